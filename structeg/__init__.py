@@ -1,0 +1,34 @@
+"""Structured prediction on PyTorch. Names load on first use, so importing the package imports no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from structeg import estimators, nn, optim, semirings
+    from structeg.errors import InputError
+    from structeg.models.loading import load
+    from structeg.structures.base import Structure
+    from structeg.structures.chain import LinearChain
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "LinearChain", "Structure", "estimators", "load", "nn", "optim", "semirings"]
+
+_HOMES = {
+    "InputError": "errors",
+    "LinearChain": "structures.chain",
+    "Structure": "structures.base",
+    "load": "models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'structeg' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"structeg.{name}")
+    globals()[name] = getattr(import_module(f"structeg.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,13 @@
+"""The error for input that the user can correct."""
+
+import math
+from numbers import Real
+
+
+class InputError(ValueError):
+    """A file, argument or setting is wrong. The message is one line that names the cause."""
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number above 0, got {value!r}")

@@ -1,0 +1,29 @@
+"""The rules of one EG update. The general route calls them from Python, and fused sweeps compile them in.
+
+ρ is an example's step size ηC and τ the temperature. A step raises the dual by C·(lin − q/2): `lin` is what it gains
+with the weights held still, and q/2 is what the weights' answer takes back.
+"""
+
+from numba.extending import register_jitable
+
+MOST_TRIALS = 40
+RETREAT = 0.4  # What a rejected step's ρ is multiplied by.
+_ROUNDING = 1e-9
+
+
+@register_jitable
+def acceptable(lin: float, q: float) -> bool:
+    return lin - q / 2 >= -_ROUNDING
+
+
+@register_jitable
+def stronger(bonus: float) -> float:
+    """The next bonus β on the gold parts, after a first visit was rejected."""
+    return 1.5 * bonus + 1.0
+
+
+@register_jitable
+def adapted(step_size: float, lin: float, q: float, aim: float, temperature: float) -> float:
+    """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
+    factor = 2.0 if lin <= _ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
+    return min(step_size * factor, 1 / temperature)

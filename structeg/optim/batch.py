@@ -1,0 +1,137 @@
+"""One batch of any structure as flat float64 matrices [B,P], which is all that the general route sees."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.kernels.cpu.jit import Array
+from structeg.optim.problem import Problem
+from structeg.structures.base import Structure, map_parts, present, refill
+from structeg.structures.checks import first_true
+
+
+def as_ids(ids: Any, count: int) -> Array:
+    array = ids.numpy(force=True) if isinstance(ids, Tensor) else np.asarray(ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"ids must be whole numbers in one dimension, got {array.dtype} of shape {list(array.shape)}")
+    if len(wrong := array[(array < 0) | (array >= count)]):
+        raise InputError(f"ids must be from 0 to num_examples - 1 = {count - 1}, got {wrong[0]}")
+    return array.astype(np.int64)
+
+
+def check_structure(structure: Any) -> Structure[Any]:
+    if not isinstance(structure, Structure):
+        raise InputError(f"the model must return a structure such as LinearChain, got {type(structure).__name__}")
+    return structure
+
+
+def flatten(parts: Sequence[Any]) -> Tensor:
+    return torch.cat([part.detach().unsqueeze(-1).flatten(1).double() for part in present(parts)], 1)
+
+
+def dots(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1)
+
+
+class Batch:
+    """The rows of a batch that count are `rows`: each id's first, among the ids that this process owns."""
+
+    def __init__(self, problem: Problem, structure: Structure[Any], gold: Tensor, ids: Array) -> None:
+        self.problem, self.scored = problem, check_structure(structure)
+        self.structure = structure._detached()._precise()
+        self.shapes = [part.shape for part in present(structure.potentials)]
+        if len(ids) != self.shapes[0][0]:
+            raise InputError(f"ids must have one entry for each of the {self.shapes[0][0]} rows, got {len(ids)}")
+        self.ids, self.labels = ids, gold
+        self.rows = np.zeros(len(ids), np.bool_)
+        self.rows[np.unique(ids, return_index=True)[1]] = True
+        self.rows &= problem.ranks.owns(ids)
+        self.mask = torch.cat(
+            [
+                (part.new_ones((), dtype=torch.bool) if mask is None else mask).expand(part.shape).unsqueeze(-1).flatten(1)
+                for part, mask in zip(self.structure.potentials, structure.part_mask())
+                if part is not None
+            ],
+            1,
+        )
+        self.gold = flatten(self.structure.indicator(gold))
+        scores = flatten(self.structure.potentials)
+        self.forbidden = (scores == -math.inf) & self.mask
+        self.unused = self.forbidden | ~self.mask
+        self.scores = scores.masked_fill_(self.unused, 0.0)
+        self._check()
+        self.target = self.scores  # ℓ + s, with 0 for forbidden parts and padding
+        if problem.objective.has_cost:
+            self.target = flatten(self.structure.cost(gold, problem.cost)).masked_fill_(self.unused, 0.0).add_(scores)
+
+    def column(self, values: Array) -> Tensor:
+        """One number for each row, as [B,1] on the batch's device."""
+        return torch.from_numpy(values).to(self.mask.device, non_blocking=True)[:, None]
+
+    @cached_property
+    def sample_weights(self) -> Array:
+        return self.problem.duals.sample_weights[self.ids] * self.rows
+
+    def unflatten(self, flat: Tensor) -> list[Tensor]:
+        pieces = flat.split([math.prod(shape[1:]) for shape in self.shapes], 1)
+        return [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes)]
+
+    def under(self, potentials: Tensor) -> Structure[Any]:
+        """The structure with these finite potentials, and the scorer's −inf put back."""
+        parts = self.unflatten(potentials.masked_fill(self.forbidden, -math.inf))
+        return self.structure.with_potentials(refill(self.structure.potentials, parts))
+
+    def distribution(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The marginals μ [B,P] and entropies H [B] of the Gibbs distributions with potentials θ."""
+        log_partition, parts = self.under(theta)._infer(summed=True)
+        marginals = flatten(parts)
+        return marginals, log_partition - dots(marginals, theta)
+
+    def stored(self) -> tuple[Tensor, Tensor, Tensor]:
+        """θ, μ and H as the duals have them."""
+        duals = self.problem.duals
+        unvisited = ~duals.visited[self.ids]
+        if unvisited.all():
+            return torch.zeros_like(self.gold), self.gold, self.gold.new_zeros(len(self.gold))
+        fresh = self.column(unvisited)
+        theta = duals.read(self.ids, self.mask).masked_fill_(self.unused | fresh, 0.0)
+        marginals, entropy = self.distribution(theta)
+        if unvisited.any():
+            marginals, entropy = torch.where(fresh, self.gold, marginals), entropy.masked_fill(fresh[:, 0], 0.0)
+        return theta, marginals, entropy
+
+    def loss(self, temperature: float) -> Tensor:
+        if temperature == 0:
+            return self.under(self.target).max_score() - dots(self.gold, self.target)
+        return temperature * self.under(self.target / temperature).log_partition() - dots(self.gold, self.target)
+
+    def transposed(self, usage: Tensor) -> list[Tensor | None]:
+        """Φᵀ·usage for each parameter, by the scorer's backward pass."""
+        with torch.enable_grad():
+            potentials = present(self.scored.potentials)
+        pairs = [(part, flow.to(part.dtype)) for part, flow in zip(potentials, self.unflatten(usage)) if part.requires_grad]
+        if not pairs:
+            raise InputError(
+                "the model's scores do not depend on the optimizer's parameters; compute them inside the closure, "
+                "without no_grad or detach"
+            )
+        outputs, flows = zip(*pairs)
+        parameters = self.problem.weights.parameters
+        return list(torch.autograd.grad(outputs, parameters, flows, retain_graph=True, allow_unused=True))
+
+    def rescored(self, structure: Structure[Any]) -> Tensor:
+        """The scores of the same batch at other weights."""
+        return flatten(map_parts(Tensor.detach, structure.potentials)).masked_fill_(self.unused, 0.0)
+
+    def _check(self) -> None:
+        if (index := first_true(~self.scores.isfinite())) is not None:
+            raise InputError(f"the scores of example {self.ids[index[0]]} hold NaN or +inf; check its inputs")
+        if (index := first_true(self.forbidden & (self.gold > 0))) is not None:
+            where = self.structure._locate(self.labels, index[0])
+            raise InputError(f"the gold labels of example {self.ids[index[0]]} are forbidden (score -inf){where}")

@@ -1,0 +1,67 @@
+"""Bounds on the optimum from both sides.
+
+    P(w) = ½‖w‖² + λ‖w‖₁ + Σ C_i loss_i(w)        D(α) = Σ C_i (⟨μ_i, ℓ_i⟩ + τH_i) − ½‖S(w(α))‖²
+
+Any w and α give D ≤ optimum ≤ P, so the best of each is kept. Every solver reports through this class.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from structeg.optim.weights import Weights, assign, snapshot
+
+
+@dataclass(frozen=True)
+class Report:
+    """The certificate after a pass: `dual` ≤ the optimum ≤ `primal`, and `gap` = (primal − dual) / primal.
+
+    `seconds` covers all passes and certificates, but not reading data, indexing features or compiling.
+    """
+
+    primal: float
+    dual: float
+    gap: float
+    passes: int
+    converged: bool
+    seconds: float
+
+
+class Certificate:
+    """The least primal so far, with its weights, and the greatest dual."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.best: Tensor | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the bounds, because the problem has changed."""
+        self.primal, self.dual = float("inf"), -float("inf")
+
+    def offer_primal(self, vector: Tensor, losses: float) -> float:
+        primal = self.weights.penalty(vector) + losses
+        if primal < self.primal:
+            self.primal, self.best = primal, assign(self.best, vector)
+        return primal
+
+    def offer_dual(self, implied: Tensor, linear: float) -> float:
+        """`linear` is the part of D that is not the norm of `implied`, w(α)."""
+        dual = linear - self.weights.conjugate(implied)
+        self.dual = max(self.dual, dual)
+        return dual
+
+    @property
+    def gap(self) -> float:
+        return max(self.primal - self.dual, 0.0) / self.primal if self.primal > 0 else 0.0
+
+    def report(self, passes: int, tol: float, seconds: float) -> Report:
+        return Report(self.primal, min(self.dual, self.primal), self.gap, passes, self.gap <= tol, seconds)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"primal": self.primal, "dual": self.dual, "best": snapshot(self.best)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.primal, self.dual = state["primal"], state["dual"]
+        self.best = snapshot(state["best"], self.weights.point.device)

@@ -1,0 +1,92 @@
+"""The dual variables θ of every example, packed without padding, and what else is kept for each example."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.kernels.cpu.jit import Array
+
+_ARRAYS = ("offsets", "sizes", "visited", "step_sizes", "priorities", "sample_weights")
+
+
+class Duals:
+    """Example i's θ is `theta[offsets[i] : offsets[i] + sizes[i]]`. It is finite, with 0 for forbidden parts.
+
+    Until its first visit an example has no θ and counts as putting all its mass on the gold structure.
+    """
+
+    def __init__(self, count: int, device: torch.device, storage: str | os.PathLike[str] | None) -> None:
+        self.offsets = np.zeros(count, np.int64)
+        self.sizes = np.full(count, -1, np.int64)
+        self.visited = np.zeros(count, np.bool_)
+        self.step_sizes = np.zeros(count)  # ρ
+        self.priorities = np.zeros(count)  # C_i G_i at the last certificate
+        self.sample_weights = np.ones(count)
+        self.used = 1  # Padding reads from and writes to entry 0.
+        self.edits = 0  # Lets a sweep notice that the marginals which it derived from θ are stale.
+        self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))  # type: ignore[arg-type]
+        if self._folder is not None and not self._folder.is_dir():
+            raise InputError(f"dual_storage must be None, 'cpu' or a folder that exists, got {str(storage)!r}")
+        self.theta = torch.zeros(1, dtype=torch.float64, device=device if storage is None else "cpu")
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def reserve(self, ids: Array, sizes: Array) -> None:
+        """Make room for the examples that have none yet, and check that the others have kept their size."""
+        new = self.sizes[ids] < 0
+        changed = ids[~new & (self.sizes[ids] != sizes)]
+        if len(changed):
+            raise InputError(
+                f"example {changed[0]} had {self.sizes[changed[0]]} parts and now has another number: an id must "
+                "always mean the same example, and a mask or lengths must cover all padding"
+            )
+        ends = self.used + np.cumsum(sizes[new])
+        self.offsets[ids[new]], self.sizes[ids[new]] = ends - sizes[new], sizes[new]
+        self.used += int(sizes[new].sum())
+        if self.used > len(self.theta):
+            # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
+            expected = int(1.05 * self.used * len(self) / (self.sizes >= 0).sum())
+            self._move(self.used if len(ids) == len(self) else max(self.used, min(expected, 2 * self.used)))
+
+    def read(self, ids: Array, mask: Tensor) -> Tensor:
+        """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
+        index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)
+        return self.theta[index].to(mask.device, torch.float64)
+
+    def write(self, ids: Array, mask: Tensor, theta: Tensor) -> None:
+        self.theta[self._index(ids, mask)] = theta.to(self.theta)
+        self.edits += 1
+
+    def state_dict(self) -> dict[str, Tensor]:
+        arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
+        return arrays | {"theta": self.theta[: self.used].to("cpu", copy=True)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _ARRAYS:
+            setattr(self, name, state[name].numpy(force=True).copy())
+        self.used = len(state["theta"])
+        self.theta = self.theta[:0].to(state["theta"].dtype)
+        self._move(self.used)
+        self.theta.copy_(state["theta"])
+        self.edits += 1
+
+    def _index(self, ids: Array, mask: Tensor) -> Tensor:
+        mask = mask.to(self.theta.device)
+        offsets = torch.from_numpy(self.offsets[ids] - 1).to(mask.device, non_blocking=True)
+        return mask.cumsum(1).add_(offsets[:, None]).mul_(mask)
+
+    def _move(self, size: int) -> None:
+        if self._folder is None:
+            larger = self.theta.new_zeros(size)
+        else:
+            with tempfile.TemporaryFile(dir=self._folder) as file:  # The mapping keeps the nameless file alive.
+                larger = torch.from_numpy(np.memmap(file, self.theta.numpy().dtype, "w+", shape=size))
+        larger[: len(self.theta)] = self.theta
+        self.theta = larger

@@ -1,0 +1,44 @@
+"""Tests that a scorer is what EG needs: deterministic, and linear in the weights up to a fixed offset."""
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.optim.batch import Batch
+from structeg.optim.general import Closure
+
+
+@torch.no_grad()
+def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
+    """Score the batch at a few random weights. The parameters are left changed."""
+    weights = batch.problem.weights
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(len(weights.point), generator=generator).to(weights.point) for _ in range(2))
+
+    def scores(vector: Tensor) -> Tensor:
+        weights.show(vector)
+        return batch.rescored(closure())
+
+    def differ(x: Tensor, y: Tensor, tolerance: float) -> bool:
+        return not (x - y).norm() <= tolerance * (x.norm() + y.norm())
+
+    def bends(a: Tensor, b: Tensor) -> bool:
+        # The tolerance allows for TensorFloat-32 products.
+        return differ(scores(a) - scores(b), scores(a - b) - scores(0 * a), 2e-3)
+
+    if differ(scores(a), scores(a), 1e-5):
+        raise InputError(
+            "the scorer is not deterministic: the same weights gave different scores. EG needs fixed features, so "
+            "switch off dropout (model.eval())"
+        )
+    if bends(a, b):
+        culprits = []
+        for number, name in enumerate(names):
+            alone = torch.zeros_like(a)
+            weights.split(alone)[number].fill_(1.0)
+            if bends(a * alone, b * alone):
+                culprits.append(name)
+        raise InputError(
+            f"the scorer is not linear in {', '.join(culprits) or 'its parameters taken together'}. Give EG only "
+            "the parameters of the last linear layer and the structure's own, and freeze the others"
+        )

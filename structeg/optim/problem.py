@@ -1,0 +1,64 @@
+"""What the optimizer shares with the routes that update and measure it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from structeg.kernels.cpu.jit import Array
+from structeg.optim.duals import Duals
+from structeg.optim.ranks import Ranks
+from structeg.optim.weights import Weights
+from structeg.structures.objectives import Objective
+
+
+@dataclass
+class Problem:
+    C: float
+    objective: Objective
+    temperature: float  # τ of the updates: the objective's own, or above it while `hinge` is cooling
+    weights: Weights
+    duals: Duals
+    ranks: Ranks
+    cost: Tensor | None = None  # by label pair
+
+    @property
+    def reach(self) -> float:
+        """How far the weights move for a unit change of the marginals.
+
+        Each of R processes counts its own change R times, so that the sum of their changes cannot lower the dual.
+        """
+        return self.C * self.ranks.size / (1 + self.weights.kappa)
+
+    @property
+    def aim(self) -> float:
+        """The share of the best step along its line that an example aims for."""
+        return 0.7 if self.objective.temperature else 1.0
+
+
+class Measurement(NamedTuple):
+    """One number for each example, at given weights. ℓ is the cost, s the scores and μ the duals' marginals."""
+
+    loss: Array  # smax(ℓ + s) − ⟨gold, ℓ + s⟩ at the objective's temperature
+    smooth_loss: Array  # the same at the updates' temperature
+    linear: Array  # ⟨μ − gold, ℓ + s⟩
+    entropy: Array
+
+
+class Data(ABC):
+    """All the training data, as the certificate needs it. Examples of other processes measure as 0."""
+
+    @abstractmethod
+    def measure(self, problem: Problem, weights: Tensor, loss_only: bool = False) -> Measurement: ...
+
+    @abstractmethod
+    def rebuild(self, problem: Problem) -> Tensor:
+        """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
+
+
+class Sweep(Data):
+    """A fused route. It knows its structure and its data, and updates many examples in turn in one call."""
+
+    @abstractmethod
+    def update(self, problem: Problem, ids: Array) -> None: ...

@@ -1,0 +1,92 @@
+"""Semirings: one recursion over a structure computes a different quantity in each.
+
+A value is a tensor shaped like the scores that it was lifted from. A semiring may add dimensions of its own in
+front, so recursions count dimensions from the back. Zero is `lift(-inf)` and one is `lift(0)`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+__all__ = ["Log", "Max", "Semiring"]
+
+
+class Semiring(ABC):
+    """Subclass this and pass an instance to `Structure.reduce`. Only `sum` has no default."""
+
+    def lift(self, scores: Tensor) -> Tensor:
+        """Scores, which are log-potentials and may be −inf, as values."""
+        return scores
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        """a ⊗ b, with broadcasting."""
+        return a + b
+
+    @abstractmethod
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        """⊕ along the negative dimension `dim`."""
+
+    def _factor_out(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Split values into (rest, a factor common to the last dimension), to keep long products precise."""
+        return values, self.lift(values.new_zeros(1))
+
+
+def _shift(values: Tensor, dim: int) -> Tensor:
+    return values.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+
+
+class Log(Semiring):
+    """⊕ is logsumexp and ⊗ is +. The total is the log-partition, and its gradient the marginals."""
+
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        # torch.logsumexp has a NaN gradient where every term is −inf.
+        shift = _shift(values, dim)
+        mass = (values - shift).exp().sum(dim)
+        empty = mass == 0
+        return (mass.masked_fill(empty, 1.0).log() + shift.squeeze(dim)).masked_fill(empty, -math.inf)
+
+    def _factor_out(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        shift = _shift(values, -1)
+        return values - shift, shift.squeeze(-1)
+
+
+class Max(Semiring):
+    """⊕ is max and ⊗ is +. The total is the best score, and its gradient the indicator of one best structure."""
+
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        return values.max(dim).values  # amax would share the gradient among ties.
+
+
+class _Sampling(Log):
+    """`Log`, but each ⊕ sends its gradient to one term, drawn by its share. The gradient is an exact sample."""
+
+    def __init__(self, generator: torch.Generator | None) -> None:
+        self.generator = generator
+
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        uniform = torch.rand(values.shape, generator=self.generator, dtype=torch.float64, device=values.device)
+        gumbel = -(-uniform.clamp_min(1e-300).log()).log()
+        drawn = values.gather(dim, (values.detach() + gumbel).argmax(dim, keepdim=True)).squeeze(dim)
+        drawn = drawn.masked_fill(drawn == -math.inf, 0.0)
+        return super().sum(values.detach(), dim) + (drawn - drawn.detach())
+
+
+class _TopK(Semiring):
+    """The k best scores, best first, along a new first dimension."""
+
+    def __init__(self, k: int) -> None:
+        self.k = k
+        # The i-th of one list with the j-th of another is beaten by i·j − 1 other pairs.
+        self.left, self.right = map(list, zip(*((i, j) for i in range(k) for j in range(k // (i + 1)))))
+
+    def lift(self, scores: Tensor) -> Tensor:
+        return torch.cat([scores[None], scores.new_full((self.k - 1, *scores.shape), -math.inf)])
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        sums = a.movedim(0, -1)[..., self.left] + b.movedim(0, -1)[..., self.right]
+        return sums.topk(self.k).values.movedim(-1, 0)
+
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        return values.movedim(dim, 0).flatten(0, 1).topk(self.k, 0).values

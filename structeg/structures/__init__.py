@@ -1,0 +1,1 @@
+"""The Structure contract and each structure. Import them from `structeg`."""

@@ -1,0 +1,334 @@
+"""The contract that every structure meets, and all that follows from it."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import Log, Max, Semiring, _Sampling, _TopK
+from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
+from structeg.structures.checks import IGNORED, first_true
+from structeg.structures.objectives import objective_named
+
+Parts = TypeVar("Parts", bound=tuple[Any, ...])
+
+
+def map_parts(function: Callable[..., Any], parts: Parts, *others: Sequence[Any]) -> Parts:
+    """Apply a function field by field. Fields that are None in `parts` stay None."""
+    return type(parts)(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
+
+
+def present(parts: Sequence[Any]) -> tuple[Tensor, ...]:
+    return tuple(part for part in parts if part is not None)
+
+
+def refill(parts: Parts, tensors: Sequence[Tensor]) -> Parts:
+    """The inverse of `present`."""
+    rest = iter(tensors)
+    return map_parts(lambda _: next(rest), parts)
+
+
+def forbidden_only(scores: Tensor) -> Tensor:
+    """−inf where the scores are −inf, and 0 elsewhere."""
+    return torch.zeros_like(scores).masked_fill(scores == -math.inf, -math.inf)
+
+
+def _row_sums(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(-1).flatten(1).sum(1)
+
+
+class Structure(ABC, Generic[Parts]):
+    """A batch of distributions over structures y, with p(y) ∝ exp(score(y)).
+
+    A structure is a set of parts, and its score is the sum of their potentials. The potentials are a named tuple of
+    tensors. Marginals, indicators and costs are the same kind of tuple, and each tensor in them leads with the batch.
+    A potential of −inf forbids its part. Results are float64 if any potential is, and float32 otherwise.
+
+    A subclass supplies `reduce`, `indicator`, `decode`, `cost` and `part_mask`.
+    """
+
+    _backends: ClassVar[tuple[str, ...]] = ()
+    _label_dims: ClassVar[int] = 2
+
+    def __init__(self, potentials: Parts, backend: str | None = None) -> None:
+        check_backend(backend, self._backends)
+        self._scores = potentials  # As given: a subclass's shared scores lack the batch dimension.
+        self._backend = backend
+
+    # The contract.
+
+    @abstractmethod
+    def reduce(self, semiring: Semiring) -> Tensor:
+        """The reference recursion: ⊕ over all structures of ⊗ over their parts, for each example."""
+
+    @abstractmethod
+    def indicator(self, labels: Tensor) -> Parts:
+        """How often the given structures use each part."""
+
+    @abstractmethod
+    def decode(self, indicator: Parts) -> Tensor:
+        """The labels of the structures that use these parts: the inverse of `indicator`."""
+
+    @abstractmethod
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Parts:
+        """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
+
+    @abstractmethod
+    def part_mask(self) -> Parts:
+        """Bools that broadcast to the potentials: False for padding. None for a field that has no padding."""
+
+    @property
+    def potentials(self) -> Parts:
+        """The potentials; shared ones are expanded, without a copy, to lead with the batch."""
+        return self._scores
+
+    def with_potentials(self, potentials: Parts) -> Self:
+        """The same lengths and settings under other potentials."""
+        other = copy.copy(self)
+        other._scores = potentials
+        return other
+
+    # Inference.
+
+    def log_partition(self) -> Tensor:
+        """log Σ_y exp(score(y)), [B]. It is −inf where every structure is forbidden."""
+        return self._value(summed=True)
+
+    def max_score(self) -> Tensor:
+        """max_y score(y), [B]."""
+        return self._value(summed=False)
+
+    def marginals(self) -> Parts:
+        """The expected use of each part: the gradient of the log-partition. Gradients flow through it."""
+        return self._infer(summed=True)[1]
+
+    def argmax(self) -> Tensor:
+        """The labels of a best structure; all −100 where every structure is forbidden."""
+        return self.decode(self._detached()._infer(summed=False)[1])
+
+    def topk(self, k: int) -> tuple[Tensor, Tensor]:
+        """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
+        if not isinstance(k, int) or k < 1:
+            raise InputError(f"k must be a whole number of at least 1, got {k!r}")
+        potentials = self.potentials
+        scores, pull_back = torch.func.vjp(lambda *parts: self._total(_TopK(k), parts), *present(potentials))[:2]
+        ranks = torch.eye(k, dtype=scores.dtype, device=scores.device)[..., None].expand(-1, -1, scores.shape[1])
+        with torch.no_grad():
+            labels = [self.decode(refill(potentials, pull_back(rank))) for rank in ranks]
+        return scores, torch.stack(labels)
+
+    def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
+        """Exact, independent samples, as labels [*shape,B,...]."""
+        if isinstance(shape, int) or any(not isinstance(size, int) or size < 0 for size in shape):
+            raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
+        count, potentials = math.prod(shape), self._detached().potentials
+        samples = self._draw(max(count, 1), potentials, generator)[:count]
+        return samples.reshape(*shape, *samples.shape[1:])
+
+    def count(self, log: bool = False) -> Tensor:
+        """The number of structures that are not forbidden, [B] in float64; exact up to 10¹². Or its logarithm."""
+        allowed = map_parts(lambda part: forbidden_only(part.detach().double()), self._scores)
+        logarithm = self.with_potentials(allowed).log_partition()
+        return logarithm if log else logarithm.exp().round()
+
+    # Scores, probabilities and losses.
+
+    def score(self, labels: Tensor) -> Tensor:
+        """The score of the given structures, [B]. `labels` are as `argmax` gives them, or a stack of such."""
+        return self._for_each(labels, lambda one: self._expect(self.indicator(one)))
+
+    def log_prob(self, labels: Tensor) -> Tensor:
+        """log p(labels), [B]; −inf for a forbidden structure."""
+        precise = self._precise()
+        return self._round(_excess(precise.log_partition(), precise.score(labels)).neg())
+
+    def entropy(self) -> Tensor:
+        """−Σ_y p(y) log p(y), [B]."""
+        return self.cross_entropy(self)
+
+    def cross_entropy(self, other: Self) -> Tensor:
+        """−Σ_y p(y) log q(y), [B], where q is `other`. It is +inf if q forbids what p allows."""
+        return self._round(self._entropies(other)[1])
+
+    def kl(self, other: Self) -> Tensor:
+        """KL(p ‖ q), [B], where q is `other`."""
+        entropy, cross_entropy = self._entropies(other)
+        return self._round(cross_entropy - entropy)
+
+    def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
+        """The loss of the gold labels, [B].
+
+        `log` is −log p(gold). `hinge` is max_y (cost(y) + score(y)) − score(gold), and `softmax_margin` has logsumexp
+        for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
+        """
+        temperature, has_cost = objective_named(objective, cost)
+        augmented = self._precise()
+        gold = augmented.indicator(labels)
+        if has_cost:
+            augmented = augmented.with_potentials(map_parts(torch.add, augmented.potentials, self.cost(labels, cost)))
+        gold_score = augmented._expect(gold)
+        self._check_gold(labels, gold_score)
+        return self._round(_excess(augmented._value(summed=temperature > 0), gold_score))
+
+    # What a subclass may override.
+
+    def _preferred(self, summed: bool) -> tuple[str, ...]:
+        """The kernels to try when no backend is forced."""
+        return ("numba",) if "numba" in self._backends else ()
+
+    def _kernel(self, backend: str, summed: bool, wanted: bool) -> Result | None:
+        """Values and, if `wanted`, marginals, from a kernel and without a graph. None leaves it to the reference."""
+        return None
+
+    def _locate(self, labels: Tensor, row: int) -> str:
+        """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
+        return ""
+
+    def _draw(self, count: int, potentials: Parts, generator: torch.Generator | None) -> Tensor:
+        def one(_: Tensor) -> Tensor:
+            return self.decode(self.with_potentials(potentials)._derive(_Sampling(generator))[1])
+
+        # Many samples of a small structure share each step of the recursion.
+        chunk = max(1, 2**16 // max(1, sum(part.numel() for part in present(potentials))))
+        return torch.func.vmap(one, randomness="different", chunk_size=chunk)(torch.empty(count))
+
+    # Shared machinery.
+
+    @property
+    def _like(self) -> Tensor:
+        return self._scores[0]
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        for part in self._scores:
+            if part is not None and part.dtype == torch.float64:
+                return torch.float64
+        return torch.float32
+
+    def _round(self, result: Tensor) -> Tensor:
+        return result.to(self._dtype)
+
+    def _precise(self) -> Self:
+        """In float64, for results that are a small difference between large sums."""
+        return self.with_potentials(map_parts(Tensor.double, self._scores))
+
+    def _detached(self) -> Self:
+        return self.with_potentials(map_parts(Tensor.detach, self._scores))
+
+    def _unpadded(self) -> Parts:
+        """The potentials in the working dtype, with 0 for padding, which may hold anything."""
+
+        def clean(part: Tensor, mask: Tensor | None) -> Tensor:
+            return self._round(part if mask is None else part.masked_fill(~mask, 0.0))
+
+        return map_parts(clean, self.potentials, self.part_mask())
+
+    def _expect(self, usage: Parts) -> Tensor:
+        """⟨usage, potentials⟩ for each example, where 0·(−inf) is 0."""
+        total = torch.zeros((), dtype=self._dtype, device=self._like.device)
+        for used, part in zip(present(usage), present(self._unpadded())):
+            forbidden = part == -math.inf
+            total = total + _row_sums(used * part.masked_fill(forbidden, 0.0))
+            total = total.masked_fill(_row_sums(forbidden & (used > 0)) > 0, -math.inf)
+        return total
+
+    def _for_each(self, labels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a function of one batch of labels to a stack of them."""
+        if not isinstance(labels, Tensor) or labels.dim() <= self._label_dims:
+            return function(labels)
+        return torch.stack([self._for_each(one, function) for one in labels])
+
+    def _entropies(self, other: Self) -> tuple[Tensor, Tensor]:
+        """The entropy, and the cross-entropy with `other`, in float64."""
+        if other is not self:
+            self._check_comparable(other)
+        precise = self._precise()
+        value, marginals = precise._infer(summed=True)
+        impossible = value == -math.inf
+        entropy = (value - precise._expect(marginals)).masked_fill(impossible, 0.0)
+        if other is self:
+            return entropy, entropy
+        rival = other._precise()
+        return entropy, _excess(rival.log_partition(), rival._expect(marginals)).masked_fill(impossible, 0.0)
+
+    def _check_comparable(self, other: Self) -> None:
+        if type(other) is not type(self):
+            raise InputError(f"other must be a {type(self).__name__}, got {type(other).__name__}")
+        mine, theirs = ([None if part is None else list(part.shape) for part in s.potentials] for s in (self, other))
+        if mine != theirs:
+            raise InputError(f"other must have potentials of shapes {mine}, got {theirs}")
+        for a, b in zip(present(self.part_mask()), present(other.part_mask())):
+            if (index := first_true(a != b)) is not None:
+                raise InputError(f"other must have the same lengths and mask, but row {index[0]} differs")
+
+    def _check_gold(self, labels: Tensor, gold_score: Tensor) -> None:
+        if (index := first_true(gold_score == -math.inf)) is not None:
+            row = index[0]
+            raise InputError(f"the gold labels of row {row} are forbidden (score -inf){self._locate(labels, row)}")
+
+    def _total(self, semiring: Semiring, parts: Sequence[Tensor]) -> Tensor:
+        total = self.with_potentials(refill(self._scores, parts)).reduce(semiring)
+        return total.masked_fill(total == -math.inf, -math.inf)  # No gradient where no structure exists.
+
+    def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
+        """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
+        potentials = map_parts(self._round, self.potentials)
+        value, pull_back = torch.func.vjp(lambda *parts: self._total(semiring, parts), *present(potentials))[:2]
+        return value, refill(potentials, pull_back(torch.ones_like(value)))
+
+    def _try_kernel(self, summed: bool, wanted: bool) -> Result | None:
+        backend = choose(self._backend, self._preferred(summed), self._like)
+        return None if backend == "reference" else self._kernel(backend, summed, wanted)
+
+    def _value(self, summed: bool) -> Tensor:
+        wanted = needs_gradient(self._scores)
+        result = self._try_kernel(summed, wanted)
+        if result is None:
+            return self._total(Log() if summed else Max(), present(self._scores))
+        return KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores) if wanted else result[0]
+
+    def _infer(self, summed: bool) -> tuple[Tensor, Parts]:
+        """The value and the marginals, in the log semiring if `summed` and in the max semiring if not."""
+        result = self._try_kernel(summed, True)
+        if result is None:
+            return self._derive(Log() if summed else Max())
+        value, marginals = result[0], type(self._scores)(*result[1])
+        if not needs_gradient(self._scores):
+            return value, marginals
+        value = KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores)
+        if not summed:
+            return value, marginals
+
+        def reference(*parts: Tensor) -> tuple[Tensor, ...]:
+            return present(self.with_potentials(refill(self._scores, parts))._derive(Log())[1])
+
+        detached = [part.detach() for part in present(marginals)]
+        return value, refill(marginals, KernelMarginals.apply(detached, reference, *present(self._scores)))
+
+
+class PartlyLabelled(Structure[Parts]):
+    """A structure that can be conditioned on some of its labels."""
+
+    @abstractmethod
+    def condition(self, allowed: Tensor) -> Self: ...
+
+    def partial_log_prob(self, allowed: Tensor) -> Tensor:
+        """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
+        precise = self._precise()
+        return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
+
+
+def labels_of(indicator: Tensor) -> Tensor:
+    """The label that is on along the last dimension, or −100."""
+    on, labels = indicator.max(-1)
+    return labels.masked_fill(~(on > 0.5), IGNORED)
+
+
+def _excess(total: Tensor, share: Tensor) -> Tensor:
+    """total − share, which is +inf wherever the share is −inf."""
+    return (total - share).masked_fill(share == -math.inf, math.inf)

@@ -1,0 +1,117 @@
+"""Checks of the tensors that cross the public boundary."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+
+IGNORED = -100
+_TRUSTING = ContextVar("trusting", default=False)
+
+
+def transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work. Neither can see into a kernel."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether a check may look at this tensor's values."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_meta or _TRUSTING.get() or torch._C._are_functorch_transforms_active())
+
+
+@contextmanager
+def trusting(enabled: bool = True) -> Iterator[None]:
+    """Skip the checks of values, each of which waits for a GPU, on input that has passed them before."""
+    token = _TRUSTING.set(enabled)
+    try:
+        yield
+    finally:
+        _TRUSTING.reset(token)
+
+
+def first_true(flags: Tensor) -> list[int] | None:
+    """The index of the first true entry; None if there is none or the values cannot be read."""
+    return flags.nonzero()[0].tolist() if readable(flags) and flags.any() else None
+
+
+def _has_kind(dtype: torch.dtype, kind: str) -> bool:
+    if kind == "floating-point":
+        return dtype.is_floating_point
+    if kind == "bool":
+        return dtype == torch.bool
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for have, want in zip(actual, shape):  # noqa: SIM110 (a generator would double the cost)
+        if not isinstance(want, str) and have != want:
+            return False
+    return True
+
+
+def check_tensor(name: str, value: Any, kind: str, like: Tensor | None, *shapes: Sequence[int | str]) -> None:
+    """Require a tensor of this kind, on the device of `like`, in one of `shapes`. A named size matches any."""
+    if not isinstance(value, Tensor):
+        raise InputError(f"{name} must be a tensor, got {type(value).__name__}")
+    if not _has_kind(value.dtype, kind):
+        raise InputError(f"{name} must have a {kind} dtype, got {value.dtype}")
+    if like is not None and value.device != like.device:
+        raise InputError(f"{name} must be on {like.device} like the scores, got {value.device}")
+    actual = value.shape
+    for shape in shapes:
+        if _fits(actual, shape):
+            return
+    expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise InputError(f"{name} must have shape {expected}, got {list(actual)}")
+
+
+def as_mask(mask: Any, like: Tensor) -> Tensor:
+    """A bool mask [B,T] from one of bools, or of zeros and ones."""
+    if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+        if (index := first_true((mask != 0) & (mask != 1))) is not None:
+            raise InputError(f"mask must hold only 0 and 1, got {mask[tuple(index)].item()} at {index}")
+        mask = mask != 0
+    check_tensor("mask", mask, "bool", like, like.shape[:2])
+    return mask
+
+
+def as_lengths(lengths: Any, like: Tensor) -> Tensor:
+    """Lengths [B] on the device of `like` [B,T,...], from a tensor on any device or a list. None means all of T."""
+    batch, width = like.shape[:2]
+    if lengths is None:
+        return torch.full((batch,), width, device=like.device)
+    if isinstance(lengths, list | tuple) and not lengths:
+        lengths = torch.zeros(0, dtype=torch.long)
+    lengths = torch.as_tensor(lengths)
+    check_tensor("lengths", lengths, "integer", None, (batch,))
+    if (index := first_true((lengths < 0) | (lengths > width))) is not None:
+        raise InputError(f"lengths must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
+    return lengths.to(like.device, torch.long)
+
+
+def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
+    if (index := first_true(used & ((labels < 0) | (labels >= count)))) is not None:
+        place = f"position {index[1]}" if len(index) == 2 else f"span {tuple(index[1:])}"
+        where = f"row {index[0]}" + (f", {place}" if len(index) > 1 else "")
+        raise InputError(f"labels must be from 0 to {count - 1}, got {int(labels[tuple(index)])} in {where}")
+
+
+def check_cost(matrix: Any, count: int, like: Tensor) -> Tensor:
+    """A cost matrix [gold, predicted] beside `like`; 0 for the gold label and 1 for the others if None."""
+    if matrix is None:
+        return 1 - torch.eye(count, dtype=like.dtype, device=like.device)
+    if isinstance(matrix, Tensor) and not matrix.is_floating_point():
+        matrix = matrix.to(like.dtype)
+    check_tensor("cost", matrix, "floating-point", None, (count, count))
+    if first_true(~(matrix >= 0) | matrix.isinf() | (matrix.diagonal() != 0)) is not None:
+        raise InputError("cost must be finite and not negative, with zeros on its diagonal")
+    return matrix.to(like)
