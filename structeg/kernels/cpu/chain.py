@@ -239,14 +239,9 @@ def forward_backward(parts: Array, length: int, labels: int, work: Scratch, out:
 
 
 @helper
-def best_score(parts: Array, length: int, labels: int, work: Scratch) -> float:
-    return _log_forward(parts, length, labels, work, False)
-
-
-@helper
 def viterbi(parts: Array, length: int, labels: int, work: Scratch) -> float:
     """The best score. If it is finite, `work.path` gets its labels; ties go to the lower label, from the end back."""
-    score, path = best_score(parts, length, labels, work), work.path
+    score, path = _log_forward(parts, length, labels, work, False), work.path
     if score == NEVER:
         return score
     for t in range(length - 1, -1, -1):
@@ -286,6 +281,8 @@ def infer(parts: Array, length: int, labels: int, work: Scratch, out: Array, sum
     """`forward_backward` if `summed`; else the best score, with the best path's indicator as the marginals."""
     if summed:
         return forward_backward(parts, length, labels, work, out, wanted)
+    if not wanted:
+        return _log_forward(parts, length, labels, work, False)
     score = viterbi(parts, length, labels, work)
     fill(out, 0, len(parts), 0.0)
     if score > NEVER:

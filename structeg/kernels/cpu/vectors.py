@@ -17,6 +17,7 @@ from structeg.kernels.cpu.simd import (
     power_of_two,
     splat,
     store,
+    total,
     where,
 )
 
@@ -113,3 +114,20 @@ def multiply(left: Array, right: Array, out: Array) -> None:
             store(out, (r1, k), b)
             store(out, (r2, k), c)
             store(out, (r3, k), d)
+
+
+@helper
+def combine(a: Array, times_a: float, b: Array, times_b: float, out: Array) -> None:
+    """out = times_a · a + times_b · b."""
+    for row in range(len(out)):
+        for k in range(0, out.shape[1], LANES):
+            store(out, (row, k), load(a, (row, k)) * times_a + load(b, (row, k)) * times_b)
+
+
+@helper
+def dot(a: Array, b: Array) -> float:
+    found = splat(0.0)
+    for row in range(len(a)):
+        for k in range(0, a.shape[1], LANES):
+            found += load(a, (row, k)) * load(b, (row, k))
+    return total(found)

@@ -1,0 +1,1 @@
+"""Readers, writers, features and metrics. Internal, and free of torch."""

@@ -1,0 +1,96 @@
+"""Numbers attributes that come with their names: from CRFsuite's files, or as python-crfsuite takes them."""
+
+from collections.abc import Iterable, Mapping
+from itertools import compress
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from structeg.data.design import Items
+from structeg.data.features import Numbering, pack_strings
+from structeg.errors import InputError
+from structeg.kernels.cpu.jit import Array
+
+
+def _flatten(token: Any, prefix: str, names: list[str], values: dict[int, float]) -> None:
+    """Append a token's attribute names, and note by its place in `names` each value other than 1."""
+    if type(token) is not dict and not isinstance(token, Mapping):
+        if isinstance(token, str) or not isinstance(token, Iterable):
+            raise InputError(f"a token's features must be a dict or a list of strings, got {token!r:.60}")
+        for name in token:
+            if not isinstance(name, str):
+                raise InputError(f"a list of features must hold strings, got {name!r:.60}")
+            names.append(prefix + name)
+        return
+    for key, value in token.items():
+        kind = type(value)
+        if kind is str or (kind is not bool and kind is not float and isinstance(value, str)):
+            names.append(f"{prefix}{key}:{value}")
+        elif kind is bool or kind is float or isinstance(value, Real | np.bool_):
+            if value != 1:
+                values[len(names)] = value
+            names.append(f"{prefix}{key}")
+        elif isinstance(value, Iterable):
+            _flatten(value, f"{prefix}{key}:", names, values)
+        else:
+            raise InputError(f"feature {key!r} must be a string, number, bool, list or dict, got {value!r:.60}")
+
+
+class Named:
+    """`{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr."""
+
+    def __init__(self, numbering: Numbering | None = None) -> None:
+        self.numbering = Numbering() if numbering is None else numbering
+
+    def __len__(self) -> int:
+        return len(self.numbering)
+
+    def look_up(self, tokens: Iterable[Any], grow: bool = False) -> Items:
+        """An attribute that training never saw becomes attribute 0 with the value 0."""
+        names: list[str] = []
+        unusual: dict[int, float] = {}
+        counts, pieces, done = [], [], 0
+        values = []
+        for token in tokens:
+            _flatten(token, "", names, unusual)
+            counts.append(len(names) - done)
+            done = len(names)
+            if done > 100_000:  # Names take ten times the memory of their numbers.
+                self._number(names, unusual, grow, pieces, values)
+                done = 0
+        self._number(names, unusual, grow, pieces, values)
+        attributes, worths = (parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in (pieces, values))
+        if not len(self):
+            return Items.constant(len(counts), False)
+        return Items(np.array(counts, np.int32), attributes, None if grow and (worths == 1).all() else worths)
+
+    def learn(self, tokens: Iterable[Any], min_count: int = 1) -> Items:
+        items = self.look_up(tokens, grow=True)
+        if min_count <= 1:
+            return items
+        kept = items.frequent(min_count)
+        self.numbering = Numbering.of(compress(self.numbering, kept.tolist()))
+        return items.renumbered(kept)
+
+    def names(self, numbers: Array) -> list[str]:
+        names = list(self.numbering)
+        return [names[number] for number in numbers.tolist()]
+
+    def packed(self, kept: Array) -> Array:
+        return pack_strings(compress(self.numbering, kept.tolist()))
+
+    def _number(
+        self, names: list[str], unusual: dict[int, float], grow: bool, pieces: list[Array], values: list[Array]
+    ) -> None:
+        numbers = self.numbering.numbers(names, grow)
+        worths = (numbers >= 0).astype(np.float64)
+        if unusual:
+            places, given = list(unusual), np.array(list(unusual.values()), np.float64)
+            if not np.isfinite(given).all():
+                raise InputError(f"feature {names[places[np.isfinite(given).argmin()]]!r} is NaN or infinite")
+            worths[places] *= given
+        pieces.append(np.maximum(numbers, 0))
+        values.append(worths)
+        names.clear()
+        unusual.clear()

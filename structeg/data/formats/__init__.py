@@ -1,0 +1,34 @@
+"""The formats of labelled sequences."""
+
+from structeg.data.formats.attributes import CRFsuiteFormat, LibsvmFormat, SvmHmmFormat
+from structeg.data.formats.base import Format, Layout
+from structeg.data.formats.columns import ColumnFormat
+from structeg.data.formats.conllu import ConlluFormat
+from structeg.data.formats.records import JsonFormat, TextFormat
+from structeg.data.text import Lines
+from structeg.errors import InputError
+
+FORMATS: dict[str, type[Format]] = {
+    "columns": ColumnFormat,
+    "conllu": ConlluFormat,
+    "jsonl": JsonFormat,
+    "text": TextFormat,
+    "crfsuite": CRFsuiteFormat,
+    "svmhmm": SvmHmmFormat,
+    "libsvm": LibsvmFormat,
+}
+_SUFFIXES = {
+    "conllu": "conllu", "jsonl": "jsonl", "json": "jsonl", "ndjson": "jsonl", "crfsuite": "crfsuite", "dat": "svmhmm",
+    "svmhmm": "svmhmm", "conll": "columns", "tsv": "columns", "csv": "columns", "iob2": "columns",
+}  # fmt: skip
+
+
+def format_by_name(name: str) -> str | None:
+    """The format that a file's name implies."""
+    return _SUFFIXES.get(name.rpartition(".")[2].lower()) if "." in name else None
+
+
+def open_format(lines: Lines, layout: Layout) -> Format:
+    if layout.format not in FORMATS:
+        raise InputError(f"{lines.prefix}format must be one of {', '.join(FORMATS)}, got {layout.format!r}")
+    return FORMATS[layout.format](lines, layout)

@@ -1,0 +1,60 @@
+"""A corpus of chains, for the sweeps. Its design has three blocks: tokens, steps, and one item for start and end."""
+
+from typing import NamedTuple
+
+from numba.extending import register_jitable
+
+from structeg.kernels.cpu import chain as _chain
+from structeg.kernels.cpu.chain import Scratch, add_path, viterbi
+from structeg.kernels.cpu.jit import Array, helper
+from structeg.kernels.cpu.simd import LANES, load, store
+from structeg.kernels.cpu.vectors import NEVER
+
+
+class Chains(NamedTuple):
+    starts: Array  # [chains + 1]: each chain's first token
+    labels: Array  # [tokens]: the gold labels, or where decoding writes
+    legal: Array  # [1 + K + 2, padded K], 0 or −inf: any token, the transitions, start and end
+    costs: Array  # [gold label, padded predicted label]
+
+
+@register_jitable
+def workspace(chains: Chains, rows: int) -> Scratch:
+    return _chain.scratch(rows, rows, len(chains.costs))
+
+
+@helper
+def constrain(chains: Chains, i: int, fixed: Array) -> None:
+    length, count, rows = chains.starts[i + 1] - chains.starts[i], len(chains.costs), len(fixed)
+    origin = 0
+    for row in range(rows):
+        if row >= rows - 2:
+            origin = count + 3 - (rows - row)
+        elif row >= length:
+            origin = origin + 1 if origin < count else 1
+        for k in range(0, count, LANES):
+            store(fixed, (row, k), load(chains.legal, (origin, k)))
+
+
+@helper
+def annotate(chains: Chains, i: int, gold: Array, cost: Array) -> None:
+    path, count = chains.labels[chains.starts[i] : chains.starts[i + 1]], len(chains.costs)
+    add_path(gold, len(path), count, path, 1.0)
+    for t in range(len(path)):
+        for k in range(0, count, LANES):
+            store(cost, (t, k), load(chains.costs, (path[t], k)))
+
+
+@helper
+def infer(chains: Chains, i: int, parts: Array, work: Scratch, out: Array, summed: bool, wanted: bool) -> float:
+    length, count = chains.starts[i + 1] - chains.starts[i], len(chains.costs)
+    return _chain.infer(parts, length, count, work, out, summed, wanted)
+
+
+@helper
+def decode(chains: Chains, i: int, parts: Array, work: Scratch) -> float:
+    path = chains.labels[chains.starts[i] : chains.starts[i + 1]]
+    score = viterbi(parts, len(path), len(chains.costs), work) if len(path) else 0.0
+    for t in range(len(path) if score > NEVER else 0):
+        path[t] = work.path[t]
+    return score

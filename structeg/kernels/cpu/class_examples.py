@@ -1,0 +1,63 @@
+"""A corpus of examples that each take one class, for the sweeps. An example is one row of parts."""
+
+import math
+from typing import NamedTuple
+
+from numba.extending import register_jitable
+
+from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.simd import LANES, load, splat, store, total, where
+from structeg.kernels.cpu.vectors import NEVER, exp, fill, first, peak
+
+
+class Classes(NamedTuple):
+    labels: Array  # [examples]: the gold classes, or where decoding writes
+    costs: Array  # [gold class, padded predicted class]
+
+
+@register_jitable
+def workspace(classes: Classes, rows: int) -> int:
+    return 0
+
+
+@helper
+def constrain(classes: Classes, i: int, fixed: Array) -> None:
+    for k in range(0, len(classes.costs), LANES):
+        store(fixed, (0, k), where(first(len(classes.costs) - k), 0.0, NEVER))
+
+
+@helper
+def annotate(classes: Classes, i: int, gold: Array, cost: Array) -> None:
+    gold[0, classes.labels[i]] = 1.0
+    for k in range(0, len(classes.costs), LANES):
+        store(cost, (0, k), load(classes.costs, (classes.labels[i], k)))
+
+
+@inline
+def _best(parts: Array, count: int) -> int:
+    best = 0
+    for label in range(1, count):
+        if parts[0, label] > parts[0, best]:
+            best = label
+    return best
+
+
+@helper
+def infer(classes: Classes, i: int, parts: Array, work: int, out: Array, summed: bool, wanted: bool) -> float:
+    top, mass, count = peak(parts, 0, 1), splat(0.0), len(classes.costs)
+    if not summed:
+        fill(out, 0, 1, 0.0)
+        out[0, _best(parts, count)] = 1.0
+        return top
+    for k in range(0, count, LANES):
+        store(out, (0, k), exp(load(parts, (0, k)) - top))
+        mass += load(out, (0, k))
+    for k in range(0, count, LANES):
+        store(out, (0, k), load(out, (0, k)) * (1 / total(mass)))
+    return top + math.log(total(mass))
+
+
+@helper
+def decode(classes: Classes, i: int, parts: Array, work: int) -> float:
+    classes.labels[i] = _best(parts, len(classes.costs))
+    return parts[0, classes.labels[i]]
