@@ -47,8 +47,8 @@ class Tagging:
         self._roles: dict[str, tuple[str, str]] = {}
 
     @classmethod
-    def detect(cls, sequences: Sequence[Sequence[str]]) -> "Tagging":
-        """The scheme in which the fewest of these sequences are illegal."""
+    def detect(cls, sequences: Sequence[Sequence[str]], by_names: bool = False) -> "Tagging":
+        """The scheme in which the fewest of these sequences are illegal; `by_names`, the usual one with such tags."""
         labels = {label for sequence in sequences for label in sequence}
         matches = [match for label in sorted(labels) if (match := _TAG.fullmatch(label))]
         prefixes = {match[1] for match in matches if match[2]}
@@ -59,7 +59,9 @@ class Tagging:
             return cls(None)
         separator = next((match[2] for match in matches if match[2]), "-")
         fitting = [name for name, scheme in _SCHEMES.items() if prefixes <= set(scheme[:4])] or list(_SCHEMES)
-        if len(fitting) == 1:
+        if prefixes == {"I"} and "IO" in fitting:
+            return cls("IO", separator)
+        if by_names or len(fitting) == 1:
             return cls(fitting[0], separator)
         reader = cls("IOB2", separator)
         distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, sequences))]

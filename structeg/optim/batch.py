@@ -101,10 +101,20 @@ class Batch:
             return torch.zeros_like(self.gold), self.gold, self.gold.new_zeros(len(self.gold))
         fresh = self.column(unvisited)
         theta = duals.read(self.ids, self.mask).masked_fill_(self.unused | fresh, 0.0)
-        marginals, entropy = self.distribution(theta)
+        if self.problem.holds_marginals:
+            marginals, entropy = theta, theta.new_zeros(len(theta))
+        else:
+            marginals, entropy = self.distribution(theta)
         if unvisited.any():
             marginals, entropy = torch.where(fresh, self.gold, marginals), entropy.masked_fill(fresh[:, 0], 0.0)
         return theta, marginals, entropy
+
+    def store(self, theta: Tensor, sizes: Array) -> None:
+        """Make θ the duals of the rows that count. `sizes` are the rows' numbers of parts."""
+        duals, ids = self.problem.duals, self.ids[self.rows]
+        duals.reserve(ids, sizes[self.rows].astype(np.int64))
+        duals.write(self.ids, self.mask if self.rows.all() else self.mask & self.column(self.rows), theta)
+        duals.visited[ids] = True
 
     def loss(self, temperature: float) -> Tensor:
         if temperature == 0:

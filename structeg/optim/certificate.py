@@ -8,9 +8,12 @@ Any w and α give D ≤ optimum ≤ P, so the best of each is kept. Every solver
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from structeg.optim.weights import Weights, assign, snapshot
+
+_NEWEST = 0.3  # The weight of the latest pass in an average.
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,38 @@ class Certificate:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.primal, self.dual = state["primal"], state["dual"]
         self.best = snapshot(state["best"], self.weights.point.device)
+
+
+class Averages:
+    """Running averages over passes, which often certify better than the latest pass."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.weights: Tensor | None = None
+        self.implied: Tensor | None = None
+        self.linear = 0.0
+
+    def of_weights(self, weights: Tensor) -> Tensor | None:
+        """The average of w, once it differs from w."""
+        if self.weights is None:
+            self.weights = weights.clone()
+            return None
+        return self.weights.lerp_(weights, _NEWEST)
+
+    def of_duals(self, implied: Tensor, linear: float) -> tuple[Tensor, float]:
+        """The averages of w(α) and of the rest of D. Entropy is concave, so they bound D at the mean α."""
+        if self.implied is None:
+            self.implied, self.linear = implied.clone(), linear
+        else:
+            self.implied.lerp_(implied, _NEWEST)
+            self.linear += _NEWEST * (linear - self.linear)
+        return self.implied, self.linear
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": snapshot(self.weights), "implied": snapshot(self.implied), "linear": self.linear}
+
+    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+        self.weights, self.implied = snapshot(state["weights"], device), snapshot(state["implied"], device)
+        self.linear = state["linear"]

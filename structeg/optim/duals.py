@@ -38,6 +38,10 @@ class Duals:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @property
+    def mapped(self) -> bool:
+        return self._folder is not None
+
     def reserve(self, ids: Array, sizes: Array) -> None:
         """Make room for the examples that have none yet, and check that the others have kept their size."""
         new = self.sizes[ids] < 0
@@ -53,12 +57,12 @@ class Duals:
         if self.used > len(self.theta):
             # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
             expected = int(1.05 * self.used * len(self) / (self.sizes >= 0).sum())
-            self._move(self.used if len(ids) == len(self) else max(self.used, min(expected, 2 * self.used)))
+            self._move(max(self.used, min(expected, 2 * len(self.theta))))
 
     def read(self, ids: Array, mask: Tensor) -> Tensor:
         """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
         index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)
-        return self.theta[index].to(mask.device, torch.float64)
+        return self.theta[index].to(mask.device)
 
     def write(self, ids: Array, mask: Tensor, theta: Tensor) -> None:
         self.theta[self._index(ids, mask)] = theta.to(self.theta)
@@ -72,7 +76,7 @@ class Duals:
         for name in _ARRAYS:
             setattr(self, name, state[name].numpy(force=True).copy())
         self.used = len(state["theta"])
-        self.theta = self.theta[:0].to(state["theta"].dtype)
+        self.theta = self.theta[:0]
         self._move(self.used)
         self.theta.copy_(state["theta"])
         self.edits += 1

@@ -24,11 +24,11 @@ class Move:
         self.weights, self.scale = weights, scale
         self.pieces: list[tuple[Tensor, Tensor, Any, Tensor]] = []
         for parameter, point, gradient in zip(weights.parameters, weights.split(weights.point), gradients):
-            if gradient is not None and gradient.is_sparse:
+            if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # On a GPU, `coalesce` would wait.
                 gradient = gradient.double().coalesce()
                 self.pieces.append((parameter, point, tuple(gradient.indices()), gradient.values() * -scale))
             elif gradient is not None:
-                self.pieces.append((parameter, point, ..., gradient.double() * -scale))
+                self.pieces.append((parameter, point, ..., gradient.double().to_dense() * -scale))
 
     def curvature(self) -> Tensor:
         """q: twice the amount by which ½‖w‖² outgrows its tangent, over the scale."""
@@ -42,9 +42,9 @@ class Move:
         return total / self.scale
 
     @torch.no_grad()
-    def commit(self) -> None:
+    def commit(self, share: float = 1.0) -> None:
         for parameter, point, index, change in self.pieces:
-            point[index] += change
+            point[index] += change if share == 1 else change * share
             parameter[index] = self.weights.shrunk(point[index]).to(parameter.dtype)
 
 
@@ -61,7 +61,6 @@ def update(problem: Problem, batch: Batch, closure: Closure) -> None:
         trial = theta * batch.column(1 - step_sizes * temperature) + batch.target * batch.column(step_sizes)
         if bonus and fresh.any():
             trial += batch.gold.clamp(max=1) * batch.column(fresh * bonus)
-        trial = trial.to(duals.theta.dtype).double()  # μ must follow from θ as it will be stored.
         new_marginals, new_entropy = batch.distribution(trial)
         change = new_marginals - marginals
         lin = dots(change, batch.target) + temperature * (new_entropy - entropy)
@@ -69,18 +68,16 @@ def update(problem: Problem, batch: Batch, closure: Closure) -> None:
         # All that the host needs crosses in one transfer.
         *rows, q = torch.cat([lin, batch.mask.sum(1), move.curvature()[None]]).tolist()
         gains, sizes = np.array(rows).reshape(2, -1)
-        duals.reserve(ids[batch.rows], sizes[batch.rows].astype(np.int64))
         if not np.isfinite(q):
             raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
         if rules.acceptable(gains @ sample_weights, q):
             break
         step_sizes, bonus = np.where(fresh, step_sizes, step_sizes * rules.RETREAT), rules.stronger(bonus)
     else:
+        duals.reserve(ids[batch.rows], sizes[batch.rows].astype(np.int64))  # It names an example that has changed.
         return
+    batch.store(trial, sizes)
     move.commit()
-    kept = batch.mask if batch.rows.all() else batch.mask & batch.column(batch.rows)
-    duals.write(ids, kept, trial)
-    duals.visited[ids[batch.rows]] = True
     shares = q / np.maximum(sample_weights, 1e-300)
     if together and not fresh.all():  # Each example's share of q is how much the move lowers the scores it raised.
         with torch.no_grad():

@@ -22,6 +22,11 @@ class Problem:
     duals: Duals
     ranks: Ranks
     cost: Tensor | None = None  # by label pair
+    # For EG's rivals:
+    holds_marginals: bool = False  # The duals are μ itself, of no entropy, in place of θ.
+    fixed_step: float | None = None  # One ρ for every step, taken whether or not the dual rises.
+    first_bonus: float = 0.0  # β at the first trial of a first visit
+    held: bool = False  # The weights stay still during a pass.
 
     @property
     def reach(self) -> float:
@@ -29,7 +34,7 @@ class Problem:
 
         Each of R processes counts its own change R times, so that the sum of their changes cannot lower the dual.
         """
-        return self.C * self.ranks.size / (1 + self.weights.kappa)
+        return 0.0 if self.held else self.C * self.ranks.size / (1 + self.weights.kappa)
 
     @property
     def aim(self) -> float:

@@ -44,6 +44,8 @@ def first_true(flags: Tensor) -> list[int] | None:
 def _has_kind(dtype: torch.dtype, kind: str) -> bool:
     if kind == "floating-point":
         return dtype.is_floating_point
+    if kind == "numeric":
+        return not dtype.is_complex
     if kind == "bool":
         return dtype == torch.bool
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
@@ -63,7 +65,7 @@ def check_tensor(name: str, value: Any, kind: str, like: Tensor | None, *shapes:
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor, got {type(value).__name__}")
     if not _has_kind(value.dtype, kind):
-        raise InputError(f"{name} must have a {kind} dtype, got {value.dtype}")
+        raise InputError(f"{name} must have {'an' if kind == 'integer' else 'a'} {kind} dtype, got {value.dtype}")
     if like is not None and value.device != like.device:
         raise InputError(f"{name} must be on {like.device} like the scores, got {value.device}")
     actual = value.shape

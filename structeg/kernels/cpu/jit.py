@@ -23,7 +23,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only kernels call. It cannot allocate, which spares it reference counting."""
+    """Compile a function that only kernels call. It counts no references, so it must not allocate or return an array."""
     return numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 

@@ -103,18 +103,19 @@ def _add(design: Design, weights: Array, row: int, k: int, change: Vector, thres
 
 
 @helper
-def _widen(design: Design, i: int, space: Room) -> Array:
-    """The example's dense inputs in float64."""
+def _widen(design: Design, i: int, space: Room) -> None:
+    """Copy the example's dense inputs to `space.inputs`, in float64."""
     begin, end, inputs = design.items[0, i], design.items[0, i + 1], design.dense.shape[1]
     for item in range(begin, end):
         for d in range(0, inputs, LANES):
             store(space.inputs, (item - begin, d), load_some(design.dense, (item, d), first(inputs - d)))
-    return space.inputs[: end - begin, :inputs]
 
 
 @helper
 def _score_dense(design: Design, i: int, weights: Array, threshold: float, space: Room, out: Array) -> None:
-    inputs, height = _widen(design, i, space), design.heights[0]
+    _widen(design, i, space)
+    height = design.heights[0]
+    inputs = space.inputs[: design.items[0, i + 1] - design.items[0, i], : design.dense.shape[1]]
     base = len(weights) - inputs.shape[1] * height
     for r in range(height):
         for d in range(inputs.shape[1]):

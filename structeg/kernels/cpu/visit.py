@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba.extending import register_jitable
 
 from structeg.kernels.cpu.examples import Corpus, annotate, constrain, infer
-from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.jit import Array, helper
 from structeg.kernels.cpu.linear import Design, Room, count_parts, count_rows, score
 from structeg.kernels.cpu.simd import LANES, above, load, load_some, store, store_some, where
 from structeg.kernels.cpu.vectors import NEVER, aligned, combine, dot, fill, first, padded
@@ -66,7 +66,7 @@ def paper(design: Design, rows: int) -> Array:
     return aligned(10 * rows, padded(design.columns))
 
 
-@inline
+@register_jitable
 def cut(p: Array, n: int) -> Sheets:
     """Sheets of n rows, side by side so that a short example stays in the cache."""
     return Sheets(
@@ -87,7 +87,7 @@ def begin(
     annotate(corpus, i, s.gold, s.target)
     for row in range(len(s.target)):
         for k in range(0, design.columns, LANES):
-            value = load(s.scores, (row, k)) + load(s.target, (row, k)) * has_cost
+            value = load(s.scores, (row, k)) + load(s.target, (row, k)) * (1.0 if has_cost else 0.0)
             store(s.target, (row, k), where(above(load(s.fixed, (row, k)), NEVER), value, 0.0))
 
 

@@ -1,0 +1,32 @@
+"""Writing a file so that, whatever happens, its name gives either the old contents or the new."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from structeg.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write to a file beside `path`, which takes its place once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def write(path: Path, contents: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(contents.encode() if isinstance(contents, str) else contents)

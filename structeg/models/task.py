@@ -1,0 +1,97 @@
+"""A model with its training data: what a solver needs."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from structeg.data.design import part_counts
+from structeg.data.formats.base import Sentence
+from structeg.kernels.cpu.jit import Array
+from structeg.models.base import Model
+from structeg.nn.scorers import Scorer
+from structeg.optim.certificate import Report
+from structeg.optim.solver import Everything, Solver
+from structeg.solvers.sweep import FusedSweep
+
+if TYPE_CHECKING:
+    from structeg.models.encoder import Encoder
+
+FUSED_BATCH = 2048  # A fused sweep updates examples one by one, so this only sets how often Python has a turn.
+
+
+@dataclass
+class Recipe:
+    """How to build a model from training data. `training.module.Learner` describes the fields."""
+
+    features: str = "default"
+    edge_features: bool = False
+    min_count: int | None = None
+    max_length: int = 40
+    stepwise: bool = False
+    counts: bool = False  # Weights come from counts, not from a solver.
+    encoder: "Encoder | None" = None
+    source: str = "the training data"  # for messages
+
+
+@dataclass
+class Task:
+    model: Model
+    scorer: Scorer
+    sentences: Sequence[Sentence]  # those that are trained on, by id
+    fused: bool = True
+    partial: list[int] = field(default_factory=list)  # the lines of sentences with unknown labels
+
+    def __post_init__(self) -> None:
+        self.show()
+
+    def __len__(self) -> int:
+        return self.scorer.design.items.shape[1] - 1
+
+    @cached_property
+    def sweep(self) -> FusedSweep:
+        return FusedSweep(self.scorer.design, self.scorer.corpus)
+
+    @cached_property
+    def hashes(self) -> Array:
+        """A number for each example, which changes when it does."""
+        texts = (repr((sentence.inputs, sentence.labels)).encode() for sentence in self.sentences)
+        return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.int64).copy()
+
+    @cached_property
+    def sizes(self) -> Array:
+        return part_counts(self.scorer.design)
+
+    def show(self) -> None:
+        """Let the model predict with the scorer's weights. On the CPU they share their memory from here on."""
+        self.model.weights = self.scorer.weight.numpy(force=True)
+
+    def step(self, solver: Any, ids: Array) -> None:
+        if self.fused or not len(ids):
+            solver.step(lambda: self.sweep, ids=ids)
+        else:
+            solver.step(lambda: self.scorer(ids), gold=self.scorer.gold(ids), ids=ids)
+
+    def everything(self, ids: Array | None = None) -> Everything:
+        """All examples, or a process's own `ids`, for a certificate."""
+        return self.sweep if self.fused else lambda: self._scored(np.arange(len(self)) if ids is None else ids)
+
+    def solve(self, solver: Solver, most_passes: int, batch_size: int = FUSED_BATCH) -> Report:
+        """Train without Lightning."""
+        while True:
+            for ids in solver.batches(batch_size):
+                self.step(solver, ids.numpy())
+            report = solver.end_pass(self.everything())
+            if report.converged or report.passes >= most_passes:
+                self.show()
+                return report
+
+    def _scored(self, ids: Array) -> Iterator[tuple[Any, ...]]:
+        """Examples of like size go together, about a million parts at a time."""
+        ids = ids[np.argsort(-self.sizes[ids], kind="stable")]
+        while len(ids):
+            batch, ids = np.split(ids, [max(1, min(512, 2**20 // max(self.sizes[ids[0]], 1)))])
+            yield self.scorer(batch), self.scorer.gold(batch), batch

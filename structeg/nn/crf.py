@@ -1,0 +1,132 @@
+"""A linear-chain CRF layer."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from structeg.errors import InputError
+from structeg.nn.reduction import reduced
+from structeg.structures.chain import LinearChain
+from structeg.structures.checks import IGNORED, as_mask, check_tensor
+from structeg.tags import Tagging
+
+WordIds = Sequence[Sequence[int | None]]
+
+
+class CRF(nn.Module):
+    """Learned transition, start and end scores over emissions [B,T,K].
+
+    Args:
+        num_labels: K.
+        start_end: whether to learn scores for the first and the last label.
+        labels: the K tag names. With them, sequences that their scheme forbids are ruled out, in loss and decoding.
+        scheme: IOB2, IOB1, IOE2, IOE1, BIOES, BILOU or BMES; by default the one that the names suggest.
+        backend: as for `LinearChain`.
+
+    The parameters start at zero, have pytorch-crf's names, and stay in float32 when the model goes to half precision.
+
+    >>> layer = CRF(3, labels=["O", "B-PER", "I-PER"])
+    >>> layer(torch.tensor([[[0.0, 1.0, 5.0], [0.0, 0.0, 1.0]]])).argmax()
+    tensor([[1, 2]])
+    """
+
+    def __init__(
+        self,
+        num_labels: int,
+        *,
+        start_end: bool = True,
+        labels: Sequence[str] | None = None,
+        scheme: str | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(num_labels, int) or num_labels < 1:
+            raise InputError(f"num_labels must be a whole number of at least 1, got {num_labels!r}")
+        if (labels is None and scheme is not None) or (labels is not None and len(labels) != num_labels):
+            raise InputError(f"labels must be the {num_labels} tag names, got {labels!r:.80}")
+        self.num_labels, self.backend = num_labels, backend
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        self.transitions = nn.Parameter(torch.zeros(num_labels, num_labels, dtype=dtype))
+        self.start_transitions = nn.Parameter(torch.zeros(num_labels, dtype=dtype)) if start_end else None
+        self.end_transitions = nn.Parameter(torch.zeros(num_labels, dtype=dtype)) if start_end else None
+        # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
+        self._penalties: Tensor | None = None
+        if labels is not None:
+            tagging = Tagging.detect([[label] for label in labels], by_names=True) if scheme is None else Tagging(scheme)
+            legal = torch.tensor(tagging.legal_moves(labels), device="cpu")
+            self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, emissions: Tensor, mask: Tensor | None = None) -> LinearChain:
+        check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
+        transitions: Tensor = self.transitions
+        start: Tensor | None = self.start_transitions
+        end: Tensor | None = self.end_transitions
+        if self._penalties is not None:
+            penalties = self._penalties.to(transitions.device, non_blocking=True)
+            transitions = transitions + penalties[:-2]
+            start = penalties[-2] if start is None else start + penalties[-2]
+            end = penalties[-1] if end is None else end + penalties[-1]
+        return LinearChain(emissions, transitions, mask, None, start, end, backend=self.backend)
+
+    def loss(
+        self,
+        emissions: Tensor,
+        labels: Tensor,
+        mask: Tensor | None = None,
+        objective: str = "log",
+        reduction: str = "mean",
+        *,
+        sample_weight: Tensor | None = None,
+        cost: Tensor | None = None,
+    ) -> Tensor:
+        """The loss of `labels` [B,T]. A position is skipped if its label is −100 or its mask is false.
+
+        `reduction` is "mean" over sequences, "token_mean" over positions, "sum" or "none". `sample_weight` [B]
+        multiplies each sequence's loss. `objective` and `cost` are as for `LinearChain.loss`.
+        """
+        check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
+        check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
+        kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
+        return reduced(self.forward(emissions, kept).loss(labels, objective, cost), reduction, sample_weight, lambda: kept)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_labels}, constrained={self._penalties is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def at_least_single(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return tensor.to(moved.device) if moved.dtype in (torch.float16, torch.bfloat16) else moved
+
+        return super()._apply(at_least_single, recurse)  # type: ignore[no-untyped-call]
+
+
+def word_mask(word_ids: WordIds) -> Tensor:
+    """The mask [B,T] that keeps each word's first subword, from a tokenizer's `word_ids` for each sequence.
+
+    >>> word_mask([[None, 0, 0, 1, None]])
+    tensor([[False,  True, False,  True, False]])
+    """
+    rows = [[word is not None and (t == 0 or word != row[t - 1]) for t, word in enumerate(row)] for row in word_ids]
+    width = max(map(len, rows), default=0)
+    return torch.tensor([row + [False] * (width - len(row)) for row in rows], dtype=torch.bool).view(len(rows), width)
+
+
+def align_labels(word_ids: WordIds, labels: Sequence[Sequence[int]]) -> Tensor:
+    """Labels [B,T] for the chain of `word_mask`: a word's label at its first subword, and −100 elsewhere."""
+    mask = word_mask(word_ids)
+    aligned = torch.full(mask.shape, IGNORED)
+    if len(labels) != len(word_ids):
+        raise InputError(f"labels must have a row for each of the {len(word_ids)} sequences, got {len(labels)}")
+    for row, t in mask.nonzero().tolist():
+        word: Any = word_ids[row][t]
+        if word >= len(labels[row]):
+            raise InputError(f"row {row} has word {word}, but only {len(labels[row])} labels")
+        aligned[row, t] = labels[row][word]
+    return aligned

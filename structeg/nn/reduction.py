@@ -1,0 +1,24 @@
+"""From a loss for each example to the loss of a batch."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.structures.checks import check_tensor
+
+
+def reduced(losses: Tensor, reduction: str, sample_weight: Tensor | None, tokens: Callable[[], Tensor]) -> Tensor:
+    """A weight multiplies its example's loss; the means still divide by the number of examples or of tokens."""
+    if sample_weight is not None:
+        check_tensor("sample_weight", sample_weight, "numeric", losses, losses.shape)
+        losses = losses * sample_weight
+    if reduction == "mean":
+        return losses.mean() if losses.shape[0] else losses.sum()
+    if reduction == "sum":
+        return losses.sum()
+    if reduction == "token_mean":
+        return losses.sum() / tokens().sum().clamp(min=1)
+    if reduction != "none":
+        raise InputError(f"reduction must be none, sum, mean or token_mean, got {reduction!r}")
+    return losses

@@ -1,0 +1,353 @@
+"""The base of the optimizers that work on the dual."""
+
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError, check_positive
+from structeg.kernels.cpu.jit import Array, clock
+from structeg.optim import general
+from structeg.optim.batch import Batch, as_ids
+from structeg.optim.certificate import Averages, Certificate, Report
+from structeg.optim.duals import Duals
+from structeg.optim.probe import check_scorer
+from structeg.optim.problem import Data, Problem, Sweep
+from structeg.optim.ranks import Ranks
+from structeg.optim.schedule import K, Progress
+from structeg.optim.weights import Weights
+from structeg.structures.checks import trusting
+from structeg.structures.objectives import objective_named
+
+_STATE_VERSION = 1
+_CHANGED = "the inputs changed during training (call refresh after changing them) or the scorer is not linear"
+
+Everything = Callable[[], Iterable[Any]] | Data
+
+
+class Solver(torch.optim.Optimizer):
+    """What EG and its rivals share: the problem, the order of visits, the certificate and the saved state.
+
+    A subclass supplies the update, on the general route and on a fused sweep. See `EG` for the arguments.
+    """
+
+    _by_gap: ClassVar[float] = K("BYGAP", 0.8)  # The share of visits that goes by the examples' gaps; the rest is spread evenly.
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        num_examples: int,
+        C: float = 1.0,
+        objective: str = "hinge",
+        tol: float = 1e-3,
+        *,
+        l1: float = 0.0,
+        seed: int | None = None,
+        dual_storage: str | os.PathLike[str] | None = None,
+        process_group: Any = None,
+    ) -> None:
+        check_positive("C", C)
+        check_positive("tol", tol)
+        if l1 != 0:
+            check_positive("l1", l1)
+        if not isinstance(num_examples, int | np.integer) or num_examples < 1:
+            raise InputError(f"num_examples must be a whole number of at least 1, got {num_examples!r}")
+        target = objective_named(objective)
+        super().__init__(params, {})
+        parameters, self._names = _trainable(self.param_groups)
+        device = parameters[0].device
+        weights, duals = Weights(parameters, float(l1)), Duals(int(num_examples), device, dual_storage)
+        self._problem = Problem(float(C), target, target.temperature, weights, duals, Ranks(process_group, device))
+        self._certificate, self._averages = Certificate(weights), Averages()
+        self._objective, self._tol = objective, float(tol)
+        self._seed = int(torch.randint(2**62, ())) if seed is None else seed
+        self._passes, self._seconds = 0, 0.0
+        self._drawn = np.zeros(num_examples, np.int64)  # Visits in this pass, first visits aside.
+        self._between = False  # Whether the parameters hold the certified weights of a pass that has just ended.
+        self._report: Report | None = None
+        self._probed = False
+        self._consolidated: list[Any] | None = None
+        weights.show_iterate()
+
+    @property
+    def report(self) -> Report | None:
+        """What the last `end_pass` returned, unless the problem has changed since."""
+        return self._report
+
+    @property
+    def converged(self) -> bool:
+        return self._report is not None and self._report.converged
+
+    def batches(self, batch_size: int) -> list[Tensor]:
+        """The ids for this pass: at first a permutation, then a draw that favours examples far from their optimum.
+
+        With several processes each gets its own ids, in equally many batches, of which the last may be empty.
+        """
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise InputError(f"batch_size must be a whole number of at least 1, got {batch_size!r}")
+        duals, ranks = self._problem.duals, self._problem.ranks
+        random = np.random.default_rng([self._seed, self._passes, ranks.rank])
+        ids = ranks.own(len(duals))
+        priorities = duals.priorities[ids]
+        if self._by_gap and priorities.sum() > 0:
+            # Evenly spaced draws give each example its expected number of visits, to within one.
+            expected = self._by_gap * len(ids) * priorities / priorities.sum() + (1 - self._by_gap)
+            ids = np.repeat(ids, np.diff(np.floor(np.cumsum(expected) + random.random()), prepend=0).astype(np.int64))
+        ids = random.permutation(ids)
+        count = math.ceil(math.ceil(len(duals) / ranks.size) / batch_size)
+        return [torch.from_numpy(ids[n * batch_size : (n + 1) * batch_size]) for n in range(count)]
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], Any],
+        *,
+        gold: Tensor | None = None,
+        ids: Any = None,
+        sample_weight: Any = None,
+        cost: Tensor | None = None,
+    ) -> None:
+        """Update the duals of one batch, and the weights with them.
+
+        Args:
+            closure: scores the batch with the current parameters and returns its structure. It is called more than once.
+            gold: the gold labels, as the structure's `argmax` would give them.
+            ids: [B], the examples' ids. Of a repeated id, the first row counts.
+            sample_weight: [B], multiplies each example's C. An example keeps its weight.
+            cost: [gold label, predicted label], in place of 1 for each wrong label. It holds for all examples.
+        """
+        problem = self._problem
+        if not callable(closure) or ids is None:
+            raise InputError("step needs a closure that returns the batch's structure, and gold= and ids=")
+        with self._working():
+            ids, self._between = as_ids(ids, len(problem.duals)), False
+            self._note(ids, sample_weight, cost)
+            np.add.at(self._drawn, ids, problem.duals.visited[ids])
+            if len(ids):
+                self._update(closure, gold, ids)
+            if problem.ranks.size > 1:
+                problem.ranks.combine(problem.weights.point)
+                problem.weights.showing_iterate = False
+
+    def end_pass(self, everything: Everything) -> Report:
+        """Compute the certificate and prepare the next pass. The parameters then hold the weights that it certifies.
+
+        `everything()` yields (structure, gold, ids) over all examples. It is called once or twice, and once more,
+        with autograd on, to confirm convergence. An item may end with a dict of `sample_weight` and `cost`; without
+        one, those given to `step` hold.
+        """
+        with self._working():
+            self._certify(self._data(everything))
+            assert self._certificate.best is not None
+            self._problem.weights.show(self._certificate.best)
+        self._passes, self._between = self._passes + 1, True
+        self._drawn[:] = 0
+        self._report = self._certificate.report(self._passes, self._tol, self._seconds)
+        return self._report
+
+    def consolidate_state_dict(self) -> None:
+        """With several processes, all call this before one calls `state_dict`, which then holds every rank's duals."""
+        if self._problem.ranks.size > 1:
+            self._consolidated = self._problem.ranks.gather(self._own_state())
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""
+        problem = self._problem
+        shares, self._consolidated = self._consolidated, None
+        return {
+            "state": {},
+            "param_groups": super().state_dict()["param_groups"],
+            "version": _STATE_VERSION,
+            "settings": self._settings(),
+            "progress": {"C": problem.C, "temperature": problem.temperature, "seed": self._seed},
+            "counts": {"passes": self._passes, "seconds": self._seconds, "between": self._between},
+            "report": None if self._report is None else asdict(self._report),
+            "cost": problem.cost,
+            "weights": problem.weights.state_dict(),
+            "certificate": self._certificate.state_dict(),
+            "averages": self._averages.state_dict(),
+            "method": self._method_state(),
+            "ranks": {share["rank"]: share for share in shares or [self._own_state()]},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume, at the saved C and with this optimizer's `tol`. The parameters get the saved weights."""
+        problem, state = self._problem, state_dict
+        if state.get("version") != _STATE_VERSION:
+            raise InputError(f"the state is not EG's, or is from a newer structeg (version {state.get('version')})")
+        for name, value in self._settings().items():
+            if state["settings"][name] != value:
+                raise InputError(f"the state was saved with {name} {state['settings'][name]}, but this has {value}")
+        if problem.ranks.rank not in state["ranks"]:
+            raise InputError("the state lacks this rank's duals; call consolidate_state_dict on every rank to save")
+        problem.C, problem.temperature, self._seed = (state["progress"][key] for key in ("C", "temperature", "seed"))
+        self._passes, self._seconds, self._between = (state["counts"][key] for key in ("passes", "seconds", "between"))
+        problem.cost = state["cost"]
+        problem.weights.load_state_dict(state["weights"])
+        self._certificate.load_state_dict(state["certificate"])
+        self._averages.load_state_dict(state["averages"], problem.weights.point.device)
+        self._load_method_state(state["method"])
+        share = state["ranks"][problem.ranks.rank]
+        problem.duals.load_state_dict(share["duals"])
+        self._drawn = share["drawn"].numpy(force=True).copy()
+        self._report = state["report"] and self._certificate.report(self._passes, self._tol, state["report"]["seconds"])
+        if self._between and self._certificate.best is not None:
+            problem.weights.show(self._certificate.best)
+        else:
+            problem.weights.show_iterate()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_problem"):
+            raise InputError("EG cannot take more parameters once it is built")
+        super().add_param_group(param_group)
+
+    # What a subclass supplies or changes.
+
+    @abstractmethod
+    def _update_batch(self, batch: Batch, closure: general.Closure) -> None: ...
+
+    def _update_sweep(self, sweep: Sweep, ids: Array) -> None:
+        sweep.update(self._problem, ids)
+
+    def _mean_weights(self, iterate: Tensor) -> Tensor | None:
+        """Weights that may have a lower hinge primal than the iterate."""
+        return self._averages.of_weights(iterate)
+
+    def _advance(self, progress: Progress) -> None:
+        """Prepare the next pass."""
+
+    def _method_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_method_state(self, state: dict[str, Any]) -> None:
+        pass
+
+    # Shared machinery.
+
+    def _settings(self) -> dict[str, Any]:
+        problem = self._problem
+        return {
+            "the method": type(self).__name__,
+            "a process count of": problem.ranks.size,
+            "num_examples": len(problem.duals),
+            "objective": self._objective,
+            "l1": problem.weights.l1,
+            "parameter shapes": [list(parameter.shape) for parameter in problem.weights.parameters],
+        }
+
+    def _own_state(self) -> dict[str, Any]:
+        problem = self._problem
+        return {"rank": problem.ranks.rank, "duals": problem.duals.state_dict(), "drawn": torch.tensor(self._drawn)}
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Timed, with autograd on and autocast off, whatever the caller's mode."""
+        began = clock()
+        device = self._problem.weights.point.device.type
+        with torch.inference_mode(False), torch.autocast(device if device != "meta" else "cpu", enabled=False):
+            yield
+        self._seconds += clock() - began
+
+    def _data(self, everything: Everything) -> Data:
+        return everything if isinstance(everything, Data) else general.Everything(everything, self._note)
+
+    def _note(self, ids: Array, sample_weight: Any = None, cost: Tensor | None = None) -> None:
+        """Remember the weights and the cost, which the certificate needs too."""
+        problem, duals = self._problem, self._problem.duals
+        if cost is not None:
+            objective_named(self._objective, cost)
+            cost = torch.as_tensor(cost).detach().cpu()
+            if problem.cost is None or not torch.equal(cost, problem.cost):
+                problem.cost = cost.clone()
+                self._forget()
+        if sample_weight is not None:
+            given = torch.as_tensor(sample_weight, dtype=torch.float64).numpy(force=True)
+            if given.shape != ids.shape or not (np.isfinite(given) & (given >= 0)).all():
+                raise InputError(f"sample_weight must be {len(ids)} finite numbers, none below 0, one for each id")
+            changed = ids[given != duals.sample_weights[ids]]
+            if duals.visited[changed].any():
+                raise InputError(f"the sample_weight of example {changed[duals.visited[changed]][0]} has changed")
+            if len(changed):
+                duals.sample_weights[ids] = given
+                self._forget()
+
+    def _forget(self) -> None:
+        self._certificate.forget()
+        self._averages.forget()
+        self._report, self._between = None, False
+
+    def _update(self, closure: Callable[[], Any], gold: Tensor | None, ids: Array) -> None:
+        problem, weights = self._problem, self._problem.weights
+        if self._probed:  # A sweep needs nothing in the parameters, so only the general route pays for the copy.
+            weights.show_iterate()
+        with trusting(not weights.point.is_cpu and self._probed and bool(problem.duals.visited[ids].all())):
+            scored = closure()
+            if isinstance(scored, Sweep):
+                self._update_sweep(scored, ids[problem.ranks.owns(ids)])
+                weights.showing_iterate = False
+                return
+            if gold is None:
+                raise InputError("step needs gold=, the batch's gold labels")
+            if not self._probed:
+                try:
+                    check_scorer(Batch(problem, scored, gold, ids), closure, self._names)
+                finally:
+                    weights.show_iterate()
+                self._probed, scored = True, closure()
+            self._update_batch(Batch(problem, scored, gold, ids), closure)
+
+    def _certify(self, data: Data) -> None:
+        problem, certificate = self._problem, self._certificate
+        weights, duals, temperature = problem.weights, problem.duals, problem.temperature
+        iterate, implied = weights.iterate(), weights.implied()
+        measured = data.measure(problem, iterate)
+        scales = problem.C * duals.sample_weights
+        loss, smooth_loss, linear, entropy = problem.ranks.totals(*((scales * column).sum() for column in measured))
+        duals.priorities = scales * np.maximum(measured.smooth_loss - measured.linear - temperature * measured.entropy, 0) ** K("GP", 1)
+        # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
+        rest = linear + problem.objective.temperature * entropy + float(iterate @ implied)
+        primal, dual = certificate.offer_primal(iterate, loss), certificate.offer_dual(implied, rest)
+        hinge = problem.objective.temperature == 0
+        if hinge or weights.kappa:
+            certificate.offer_dual(*self._averages.of_duals(implied, rest))
+        if hinge and certificate.gap > self._tol and (mean := self._mean_weights(iterate)) is not None:
+            certificate.offer_primal(mean, *problem.ranks.totals((scales * data.measure(problem, mean, True).loss).sum()))
+        exact = all(parameter.dtype == torch.float64 for parameter in weights.parameters)
+        if certificate.dual - certificate.primal > (1e-8 if exact else 1e-4) * max(certificate.primal, problem.C):
+            raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {_CHANGED}")
+        if certificate.gap <= self._tol:
+            rebuilt = problem.ranks.add_up(data.rebuild(problem))
+            drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
+            if not drift <= (1e-5 if exact else 2e-3):
+                raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {_CHANGED}")
+            corrected = rest + float(iterate @ rebuilt) - float(iterate @ implied) - weights.conjugate(rebuilt)
+            certificate.dual -= abs(corrected - dual)
+        smoothing = temperature - problem.objective.temperature
+        self._advance(Progress(iterate, implied, primal, dual, primal - loss + smooth_loss, dual + smoothing * entropy, smooth_loss - linear - temperature * entropy, certificate.primal - certificate.dual))
+
+
+def _trainable(groups: list[dict[str, Any]]) -> tuple[list[Tensor], list[str]]:
+    """The parameters that require a gradient, and names for them."""
+    parameters, names = [], []
+    for group in groups:
+        if unknown := set(group) - {"params", "param_names"}:
+            raise InputError(f"EG has no settings by parameter group, got {', '.join(sorted(unknown))}")
+        for number, parameter in enumerate(group["params"]):
+            name = group["param_names"][number] if "param_names" in group else f"parameter {number}"
+            if not parameter.requires_grad:
+                continue
+            if parameter.dtype not in (torch.float32, torch.float64):
+                raise InputError(f"params must be float32 or float64, but {name} is {parameter.dtype}")
+            if parameters and parameter.device != parameters[0].device:
+                raise InputError(f"params must share a device, got {parameters[0].device} and {parameter.device}")
+            parameters.append(parameter)
+            names.append(f"{name} {list(parameter.shape)}")
+    if not parameters:
+        raise InputError("params must hold a parameter that requires a gradient")
+    return parameters, names
