@@ -25,7 +25,7 @@ class Scorer(nn.Module, ABC):
     def __init__(self, design: Design, corpus: Any, rows: int) -> None:
         super().__init__()
         self.design, self.corpus = design, corpus
-        self.weight = nn.Parameter(torch.zeros(rows, 1 if design.packed else design.columns, dtype=torch.float64))
+        self.weight = nn.Parameter(torch.from_numpy(np.zeros((rows, 1 if design.packed else design.columns))))
         self.sparse = True  # Gradients on the CPU hold only the rows in use.
 
     @abstractmethod

@@ -84,14 +84,14 @@ class Averages:
     def of_weights(self, weights: Tensor) -> Tensor | None:
         """The average of w, once it differs from w."""
         if self.weights is None:
-            self.weights = weights.clone()
+            self.weights = assign(None, weights)
             return None
         return self.weights.lerp_(weights, _NEWEST)
 
     def of_duals(self, implied: Tensor, linear: float) -> tuple[Tensor, float]:
         """The averages of w(α) and of the rest of D. Entropy is concave, so they bound D at the mean α."""
         if self.implied is None:
-            self.implied, self.linear = implied.clone(), linear
+            self.implied, self.linear = assign(None, implied), linear
         else:
             self.implied.lerp_(implied, _NEWEST)
             self.linear += _NEWEST * (linear - self.linear)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.kernels.cpu.jit import Array
+from structeg.optim.weights import snapshot
+from structeg.structures.arrays import long_zeros
 
 _ARRAYS = ("offsets", "sizes", "visited", "step_sizes", "priorities", "sample_weights")
 
@@ -68,9 +70,9 @@ class Duals:
         self.theta[self._index(ids, mask)] = theta.to(self.theta)
         self.edits += 1
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
-        return arrays | {"theta": self.theta[: self.used].to("cpu", copy=True)}
+        return arrays | {"theta": snapshot(self.theta[: self.used])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _ARRAYS:
@@ -88,7 +90,7 @@ class Duals:
 
     def _move(self, size: int) -> None:
         if self._folder is None:
-            larger = self.theta.new_zeros(size)
+            larger = long_zeros(size, self.theta.device)
         else:
             with tempfile.TemporaryFile(dir=self._folder) as file:  # The mapping keeps the nameless file alive.
                 larger = torch.from_numpy(np.memmap(file, self.theta.numpy().dtype, "w+", shape=size))

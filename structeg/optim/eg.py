@@ -12,6 +12,7 @@ from structeg.optim import general
 from structeg.optim.batch import Batch
 from structeg.optim.schedule import Progress, Schedule
 from structeg.optim.solver import Everything, Solver
+from structeg.optim.weights import assign
 
 
 class EG(Solver):
@@ -78,7 +79,7 @@ class EG(Solver):
     def _restart(self, implied: Tensor, kappa: float) -> None:
         weights = self._problem.weights
         if self._certificate.best is not None:
-            weights.centre = self._certificate.best.clone()
+            weights.centre = assign(weights.centre, self._certificate.best)
         weights.reset(implied, kappa)
         weights.show_iterate()
         self._forget()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
+from structeg.structures.arrays import long_zeros
+
 
 class Weights:
     """w = S((κv + w(α)) / (1 + κ)), the minimiser of the Lagrangian with the proximal term (κ/2)‖w − v‖².
@@ -19,7 +21,7 @@ class Weights:
         self.l1 = l1  # λ
         self.kappa = 0.0
         size = sum(parameter.numel() for parameter in self.parameters)
-        self.point = torch.zeros(size, dtype=torch.float64, device=self.parameters[0].device)
+        self.point = long_zeros(size, self.parameters[0].device)
         self.centre: Tensor | None = None  # v; None while it is 0
         self.showing_iterate = False
         self._buffers: dict[str, Tensor] = {}
@@ -36,7 +38,7 @@ class Weights:
     def buffer(self, name: str) -> Tensor:
         """A scratch vector. Fresh memory of this size costs more than the arithmetic done in it."""
         if name not in self._buffers:
-            self._buffers[name] = torch.empty_like(self.point)
+            self._buffers[name] = long_zeros(len(self.point), self.point.device)
         return self._buffers[name]
 
     def shrunk(self, values: Tensor) -> Tensor:
@@ -96,9 +98,9 @@ class Weights:
 
 
 def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:
-    return None if vector is None else vector.to(device, copy=True)
+    return None if vector is None else long_zeros(len(vector), device).copy_(vector)
 
 
 def assign(target: Tensor | None, vector: Tensor) -> Tensor:
     """A copy of `vector`, in `target` if there is one."""
-    return vector.clone() if target is None else target.copy_(vector)
+    return (long_zeros(len(vector), vector.device) if target is None else target).copy_(vector)

@@ -15,6 +15,7 @@ from structeg.kernels.cpu.linear import Design
 from structeg.kernels.cpu.threads import spread
 from structeg.kernels.cpu.visit import Setting, State
 from structeg.optim.problem import Measurement, Problem, Sweep
+from structeg.structures.arrays import long_zeros
 
 _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
 
@@ -37,7 +38,7 @@ class FusedSweep(Sweep):
         return Measurement(*table)
 
     def rebuild(self, problem: Problem) -> Tensor:
-        total, ids = torch.zeros_like(problem.weights.point), problem.ranks.own(len(self.sizes))
+        total, ids = long_zeros(len(problem.weights.point), "cpu"), problem.ranks.own(len(self.sizes))
         weights, table = self.matrix(problem.weights.point), np.zeros((0, 0))
         sweep.measure(
             0, len(ids), self.design, self.corpus, ids, weights, *self.arguments(problem), table, self.matrix(total)

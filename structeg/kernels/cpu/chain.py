@@ -13,9 +13,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.cpu.vectors import NEGLIGIBLE, NEVER, aligned, exp, fill, finite, log, multiply, padded, peak
 
@@ -36,7 +35,7 @@ class Scratch(NamedTuple):
     path: Array
 
 
-@register_jitable
+@allocating
 def scratch(rows: int, length: int, labels: int) -> Scratch:
     """Room for any chain of up to `rows` rows of parts and `length` positions."""
     width = padded(labels)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
 
 from structeg.kernels.cpu import chain as _chain
 from structeg.kernels.cpu.chain import Scratch, add_path, viterbi
-from structeg.kernels.cpu.jit import Array, helper
+from structeg.kernels.cpu.jit import Array, allocating, helper
 from structeg.kernels.cpu.simd import LANES, load, store
 from structeg.kernels.cpu.vectors import NEVER
 
@@ -18,7 +17,7 @@ class Chains(NamedTuple):
     costs: Array  # [gold label, padded predicted label]
 
 
-@register_jitable
+@allocating
 def workspace(chains: Chains, rows: int) -> Scratch:
     return _chain.scratch(rows, rows, len(chains.costs))
 

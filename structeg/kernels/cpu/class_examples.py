@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from numba.extending import register_jitable
 
-from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import LANES, load, splat, store, total, where
 from structeg.kernels.cpu.vectors import NEVER, exp, fill, first, peak
 
@@ -15,7 +14,7 @@ class Classes(NamedTuple):
     costs: Array  # [gold class, padded predicted class]
 
 
-@register_jitable
+@allocating
 def workspace(classes: Classes, rows: int) -> int:
     return 0
 

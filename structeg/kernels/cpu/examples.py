@@ -26,7 +26,7 @@ def _dispatched(name: str) -> Any:
         chosen = getattr(sys.modules[corpus.instance_class.__module__], name)
         return lambda corpus, *arguments: chosen(corpus, *arguments)
 
-    overload(function, jit_options={"_nrt": name == "workspace", "forceinline": True}, strict=False)(choose)
+    overload(function, jit_options={"_nrt": name == "workspace", "forceinline": True, "no_cfunc_wrapper": True}, strict=False)(choose)
     return function
 
 

@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
+from numba.core import compiler, event, types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -22,14 +26,60 @@ _FOLDER = Path(__file__).parent
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True}
 
 
+class _Unlinked(JITCodeLibrary):
+    """Code that stays as LLVM IR until a kernel links it in.
+
+    numba would optimise and assemble a function again at every level of the calls that lead to it, which more than
+    doubles the time that the first run takes.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _internal(function: Function, **options: Any) -> Function:
+    """Let kernels call a function by position. It is compiled once for each tuple of argument types."""
+
+    @functools.cache
+    def compiled(kinds: tuple[Any, ...]) -> Any:
+        flags = cpu_target.options.parse_as_flags(compiler.Flags(), _OPTIONS | options | {"nopython": True})
+        flags.no_compile = flags.no_cpython_wrapper = True
+        context = cpu_target.target_context
+        library = _Unlinked(context.codegen(), function.__name__)
+        return compiler.compile_extra(cpu_target.typing_context, context, function, kinds, None, flags, {}, library)
+
+    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = compiled(signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    class Template(templates.AbstractTemplate):
+        key = function
+
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            return compiled(tuple(map(types.unliteral, kinds))).signature
+
+    templates.infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(call)
+    return function
+
+
 def helper(function: Function) -> Function:
-    """Compile a function that only kernels call. It counts no references, so it must not allocate or return an array."""
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function)
+    """A function that only kernels call. It counts no references, so it must not allocate or return an array."""
+    return _internal(function, _nrt=False)
 
 
 def inline(function: Function) -> Function:
     """A helper that is small enough to be copied into its callers."""
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _internal(function, _nrt=False, forceinline=True)
+
+
+def allocating(function: Function) -> Function:
+    """A function that kernels call, and that may allocate and return arrays."""
+    return _internal(function, _nrt=True)
 
 
 def kernel(function: Function) -> Function:

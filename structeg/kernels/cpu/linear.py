@@ -10,9 +10,8 @@ In a *packed* design the weights have one column, and 16 items share each row of
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
 
-from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import (
     LANES,
     Vector,
@@ -52,7 +51,7 @@ class Room(NamedTuple):
     parts: Array
 
 
-@register_jitable
+@allocating
 def room(design: Design, rows: int) -> Room:
     inputs, width = design.dense.shape[1], padded(design.columns)
     rows = rows if inputs else 0

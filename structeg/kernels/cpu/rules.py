@@ -4,25 +4,25 @@
 with the weights held still, and q/2 is what the weights' answer takes back.
 """
 
-from numba.extending import register_jitable
+from structeg.kernels.cpu.jit import inline
 
 MOST_TRIALS = 40
 RETREAT = 0.4  # What a rejected step's ρ is multiplied by.
 _ROUNDING = 1e-9
 
 
-@register_jitable
+@inline
 def acceptable(lin: float, q: float) -> bool:
     return lin - q / 2 >= -_ROUNDING
 
 
-@register_jitable
+@inline
 def stronger(bonus: float) -> float:
     """The next bonus β on the gold parts, after a first visit was rejected."""
     return 1.5 * bonus + 1.0
 
 
-@register_jitable
+@inline
 def adapted(step_size: float, lin: float, q: float, aim: float, temperature: float) -> float:
     """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
     factor = 2.0 if lin <= _ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)

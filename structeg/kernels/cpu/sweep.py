@@ -13,6 +13,7 @@ from structeg.kernels.cpu.visit import (
     Setting,
     Sheets,
     State,
+    anticipate,
     begin,
     cut,
     distribution,
@@ -78,9 +79,10 @@ def _step(
 def update(design: Design, corpus: Corpus, ids: Array, weights: Array, state: State, to: Setting) -> None:
     rows = most_rows(design, ids)
     space, sheets, work = room(design, rows), paper(design, rows), workspace(corpus, rows)
-    for i in ids:
+    for n, i in enumerate(ids):
         s = cut(sheets, count_rows(design, i))
         begin(design, corpus, i, weights, to.threshold, to.has_cost, space, s)
+        anticipate(design, ids[min(n + 1, len(ids) - 1)], state)
         _step(design, corpus, i, weights, state, to, space, s, work)
 
 

@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
-from structeg.kernels.cpu.jit import Array, helper, inline
+from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import (
     LANES,
     Vector,
@@ -29,12 +28,12 @@ _EXP_SERIES = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
 _ATANH_SERIES = tuple(2 / n for n in range(19, 0, -2))
 
 
-@register_jitable
+@inline
 def padded(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
 
 
-@register_jitable
+@allocating
 def aligned(rows: int, width: int) -> Array:
     """A zeroed matrix that starts on a cache line, so that no vector straddles more lines than it must."""
     flat = np.zeros(rows * width + 8)

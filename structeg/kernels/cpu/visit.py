@@ -3,12 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from numba.extending import register_jitable
 
 from structeg.kernels.cpu.examples import Corpus, annotate, constrain, infer
-from structeg.kernels.cpu.jit import Array, helper
+from structeg.kernels.cpu.jit import Array, allocating, helper
 from structeg.kernels.cpu.linear import Design, Room, count_parts, count_rows, score
-from structeg.kernels.cpu.simd import LANES, above, load, load_some, store, store_some, where
+from structeg.kernels.cpu.simd import LANES, above, load, load_some, prefetch, store, store_some, where
 from structeg.kernels.cpu.vectors import NEVER, aligned, combine, dot, fill, first, padded
 
 
@@ -52,7 +51,7 @@ class Sheets(NamedTuple):
     spare: Array
 
 
-@register_jitable
+@allocating
 def most_rows(design: Design, ids: Array) -> int:
     most = 0
     for i in ids:
@@ -60,13 +59,13 @@ def most_rows(design: Design, ids: Array) -> int:
     return most
 
 
-@register_jitable
+@allocating
 def paper(design: Design, rows: int) -> Array:
     """Room for `Sheets` of up to so many rows."""
     return aligned(10 * rows, padded(design.columns))
 
 
-@register_jitable
+@allocating
 def cut(p: Array, n: int) -> Sheets:
     """Sheets of n rows, side by side so that a short example stays in the cache."""
     return Sheets(
@@ -89,6 +88,17 @@ def begin(
         for k in range(0, design.columns, LANES):
             value = load(s.scores, (row, k)) + load(s.target, (row, k)) * (1.0 if has_cost else 0.0)
             store(s.target, (row, k), where(above(load(s.fixed, (row, k)), NEVER), value, 0.0))
+
+
+@helper
+def anticipate(design: Design, i: int, state: State) -> None:
+    """Start to fetch what a later visit to example i reads in sequence. Visits come in random order."""
+    for place in range(design.pointers[design.items[0, i]], design.pointers[design.items[0, i + 1]], 16):
+        prefetch(design.attributes, (place,))
+    for place in range(state.offsets[i], state.offsets[i] + min(count_parts(design, i), 512), 8):
+        prefetch(state.theta, (place,))
+        if len(state.marginals):
+            prefetch(state.marginals, (place,))
 
 
 @helper
