@@ -30,3 +30,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write(path: Path, contents: bytes | str) -> None:
     with replacing(path) as file:
         file.write(contents.encode() if isinstance(contents, str) else contents)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Write zeros to a file that will be mapped. A full disk is then an error here, and not a crash later."""
+    for begin in range(0, size, 1 << 24):
+        file.write(bytes(min(size - begin, 1 << 24)))
+    file.flush()

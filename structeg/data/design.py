@@ -43,6 +43,10 @@ class Items(NamedTuple):
         numbers = (np.cumsum(kept) - 1).astype(np.int32)
         return Items(counts, numbers[self.attributes[found]], None if self.values is None else self.values[found])
 
+    @classmethod
+    def none(cls, count: int) -> "Items":
+        return cls.constant(count, False)
+
     def frequent(self, min_count: float) -> Array:
         return np.bincount(self.attributes) >= min_count
 

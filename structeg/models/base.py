@@ -14,10 +14,13 @@ from structeg.errors import InputError
 from structeg.kernels.cpu import predict
 from structeg.kernels.cpu.jit import Array
 from structeg.kernels.cpu.linear import Design
+from structeg.limits import LONGEST_SENTENCE
 from structeg.models.storage import State, nest, pack_weights, unnest, unpack_weights
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
+
+_PIECE = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Model(ABC):
     kind: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]  # The first is the default.
     metric: ClassVar[str] = "f1"  # What dev data is judged by.
+    longest: ClassVar[int] = LONGEST_SENTENCE
 
     labels: list[str]
     layout = Layout()
@@ -85,19 +89,32 @@ class Model(ABC):
     def predict(self, sentences: Iterable[Any]) -> list[Any]:
         if isinstance(sentences, str) or not isinstance(sentences, Iterable):
             raise InputError(f"predict takes a list of sentences, got {sentences!r:.60}")
-        inputs = [self.checked(sentence) for sentence in sentences]
-        return self.decode(self.prepare(inputs)) if inputs else []
+        return self.predict_checked([self.checked(sentence) for sentence in sentences])
 
-    def predict_read(self, sentences: Sequence[Sentence]) -> list[Any]:
-        """Predictions for what a reader gave, in pieces of bounded size."""
-        pieces = (sentences[begin : begin + 500] for begin in range(0, len(sentences), 500))
-        return [found for piece in pieces for found in self.decode(self.prepare([s.inputs for s in piece]))]
+    def predict_checked(self, inputs: Sequence[Any]) -> list[Any]:
+        """Predictions for inputs in the form that readers give, made in pieces of bounded size."""
+        found: list[Any] = []
+        effort = 0
+        for end, one in enumerate(inputs, 1):
+            effort += self.effort(one)
+            if effort > _PIECE or end == len(inputs):
+                found += self.decode(self.prepare(inputs[len(found) : end]))
+                effort = 0
+        return found
+
+    def effort(self, inputs: Any) -> int:
+        """The memory that one sentence takes, in units of about a tagger's token."""
+        return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs) + 1
+
+    def write(self, reader: Format, sentence: Sentence, prediction: Any) -> str:
+        return reader.write(sentence, prediction)
 
     def render(self, reader: Format, sentences: Sequence[Sentence], output: Output) -> str:
         """The sentences with their predictions."""
         if output != Output():
             raise InputError(f"--confidence, --nbest and --json are for taggers, and this is a {self.kind}")
-        return "".join(map(reader.write, sentences, self.predict_read(sentences)))
+        predictions = self.predict_checked([sentence.inputs for sentence in sentences])
+        return "".join([self.write(reader, *pair) for pair in zip(sentences, predictions)])
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         """The gold labels that the model cannot predict."""

@@ -13,6 +13,7 @@ from structeg.data.formats.base import Sentence
 from structeg.kernels.cpu.jit import Array
 from structeg.models.base import Model
 from structeg.nn.scorers import Scorer
+from structeg.optim import general
 from structeg.optim.certificate import Report
 from structeg.optim.solver import Everything, Solver
 from structeg.solvers.sweep import FusedSweep
@@ -25,7 +26,7 @@ FUSED_BATCH = 2048  # A fused sweep updates examples one by one, so this only se
 
 @dataclass
 class Recipe:
-    """How to build a model from training data. `training.module.Learner` describes the fields."""
+    """How to build a model from training data. `training.options.Options` describes the fields."""
 
     features: str = "default"
     edge_features: bool = False
@@ -53,7 +54,7 @@ class Task:
 
     @cached_property
     def sweep(self) -> FusedSweep:
-        return FusedSweep(self.scorer.design, self.scorer.corpus)
+        return FusedSweep(self.scorer.design, self.scorer.corpus, general.Everything(lambda: self._scored(np.arange(len(self)))))
 
     @cached_property
     def hashes(self) -> Array:
@@ -61,9 +62,10 @@ class Task:
         texts = (repr((sentence.inputs, sentence.labels)).encode() for sentence in self.sentences)
         return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.int64).copy()
 
-    @cached_property
+    @property
     def sizes(self) -> Array:
-        return part_counts(self.scorer.design)
+        """Of each example's θ."""
+        return part_counts(self.scorer.design) if self.fused else self.scorer.dual_sizes()
 
     def show(self) -> None:
         """Let the model predict with the scorer's weights. On the CPU they share their memory from here on."""
@@ -91,7 +93,8 @@ class Task:
 
     def _scored(self, ids: Array) -> Iterator[tuple[Any, ...]]:
         """Examples of like size go together, about a million parts at a time."""
-        ids = ids[np.argsort(-self.sizes[ids], kind="stable")]
+        sizes = self.scorer.dual_sizes()
+        ids = ids[np.argsort(-sizes[ids], kind="stable")]
         while len(ids):
-            batch, ids = np.split(ids, [max(1, min(512, 2**20 // max(self.sizes[ids[0]], 1)))])
+            batch, ids = np.split(ids, [max(1, min(512, 2**20 // max(sizes[ids[0]], 1)))])
             yield self.scorer(batch), self.scorer.gold(batch), batch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
-from structeg.data.design import ranges, starts_of
+from structeg.data.design import part_counts, ranges, starts_of
 from structeg.kernels.cpu.chain_examples import Chains
 from structeg.kernels.cpu.class_examples import Classes
 from structeg.kernels.cpu.jit import Array
@@ -21,6 +21,8 @@ from structeg.structures.multiclass import Multiclass
 
 class Scorer(nn.Module, ABC):
     """From example ids to a structure, linearly in `weight`. A subclass arranges the design's blocks."""
+
+    corpus: Any
 
     def __init__(self, design: Design, corpus: Any, rows: int) -> None:
         super().__init__()
@@ -38,6 +40,10 @@ class Scorer(nn.Module, ABC):
     def forward(self, ids: Array, dense: Tensor | None = None) -> Structure[Any]:
         """`dense` [items, D] replaces the design's dense inputs, for an encoder that is being trained."""
         return self.structure(ids, [self._block(block, ids, dense) for block in range(len(self.design.heights))])
+
+    def dual_sizes(self) -> Array:
+        """The number of parts that each example has on the general route."""
+        return part_counts(self.design)
 
     def sizes(self, block: int, ids: Array) -> Array:
         return self.design.items[block, ids + 1] - self.design.items[block, ids]

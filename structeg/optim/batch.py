@@ -25,12 +25,6 @@ def as_ids(ids: Any, count: int) -> Array:
     return array.astype(np.int64)
 
 
-def check_structure(structure: Any) -> Structure[Any]:
-    if not isinstance(structure, Structure):
-        raise InputError(f"the model must return a structure such as LinearChain, got {type(structure).__name__}")
-    return structure
-
-
 def flatten(parts: Sequence[Any]) -> Tensor:
     return torch.cat([part.detach().unsqueeze(-1).flatten(1).double() for part in present(parts)], 1)
 
@@ -43,7 +37,8 @@ class Batch:
     """The rows of a batch that count are `rows`: each id's first, among the ids that this process owns."""
 
     def __init__(self, problem: Problem, structure: Structure[Any], gold: Tensor, ids: Array) -> None:
-        self.problem, self.scored = problem, check_structure(structure)
+        self.problem = problem
+        self.scored = structure = self._recast(structure)
         self.structure = structure._detached()._precise()
         self.shapes = [part.shape for part in present(structure.potentials)]
         if len(ids) != self.shapes[0][0]:
@@ -109,10 +104,19 @@ class Batch:
             marginals, entropy = torch.where(fresh, self.gold, marginals), entropy.masked_fill(fresh[:, 0], 0.0)
         return theta, marginals, entropy
 
-    def store(self, theta: Tensor, sizes: Array) -> None:
-        """Make θ the duals of the rows that count. `sizes` are the rows' numbers of parts."""
+    def best(self, potentials: Tensor) -> Tensor:
+        """The indicators [B,P] of the best structures under these potentials."""
+        return flatten(self.under(potentials)._infer(summed=False)[1])
+
+    def reserve(self, sizes: Array | None = None) -> None:
+        """Make room for the duals of the rows that count. `sizes`, their numbers of parts, spares a wait for a GPU."""
+        sizes = self.mask.sum(1).cpu().numpy() if sizes is None else sizes
+        self.problem.duals.reserve(self.ids[self.rows], sizes[self.rows].astype(np.int64))
+
+    def store(self, theta: Tensor, sizes: Array | None = None) -> None:
+        """Make θ the duals of the rows that count."""
         duals, ids = self.problem.duals, self.ids[self.rows]
-        duals.reserve(ids, sizes[self.rows].astype(np.int64))
+        self.reserve(sizes)
         duals.write(self.ids, self.mask if self.rows.all() else self.mask & self.column(self.rows), theta)
         duals.visited[ids] = True
 
@@ -137,7 +141,13 @@ class Batch:
 
     def rescored(self, structure: Structure[Any]) -> Tensor:
         """The scores of the same batch at other weights."""
-        return flatten(map_parts(Tensor.detach, structure.potentials)).masked_fill_(self.unused, 0.0)
+        return flatten(map_parts(Tensor.detach, self._recast(structure).potentials)).masked_fill_(self.unused, 0.0)
+
+    def _recast(self, structure: Any) -> Structure[Any]:
+        if not isinstance(structure, Structure):
+            raise InputError(f"the model must return a structure such as LinearChain, got {type(structure).__name__}")
+        with torch.enable_grad():
+            return structure if self.problem.recast is None else self.problem.recast(structure)
 
     def _check(self) -> None:
         if (index := first_true(~self.scores.isfinite())) is not None:

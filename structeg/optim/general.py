@@ -22,30 +22,44 @@ class Move:
 
     def __init__(self, weights: Weights, gradients: list[Tensor | None], scale: float) -> None:
         self.weights, self.scale = weights, scale
-        self.pieces: list[tuple[Tensor, Tensor, Any, Tensor]] = []
-        for parameter, point, gradient in zip(weights.parameters, weights.split(weights.point), gradients):
+        self.points = weights.split(weights.point)
+        self.pieces: list[tuple[int, Any, Tensor]] = []  # the parameter's number, an index into it, and the change
+        for number, gradient in enumerate(gradients):
             if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # On a GPU, `coalesce` would wait.
                 gradient = gradient.double().coalesce()
-                self.pieces.append((parameter, point, tuple(gradient.indices()), gradient.values() * -scale))
+                self.pieces.append((number, tuple(gradient.indices()), gradient.values() * -scale))
             elif gradient is not None:
-                self.pieces.append((parameter, point, ..., gradient.double().to_dense() * -scale))
+                self.pieces.append((number, ..., gradient.double().to_dense() * -scale))
 
     def curvature(self) -> Tensor:
         """q: twice the amount by which ½‖w‖² outgrows its tangent, over the scale."""
         total = self.weights.point.new_zeros(())
-        for _, point, index, change in self.pieces:
+        for number, index, change in self.pieces:
             if self.weights.l1:
+                point = self.points[number]
                 old, new = self.weights.shrunk(point[index]), self.weights.shrunk(point[index] + change)
                 total += ((new - old) * (new + old) - 2 * old * change).sum()
             else:
                 total += change.square().sum()
         return total / self.scale
 
+    def add_to(self, vector: Tensor, share: float = 1.0) -> None:
+        targets = self.weights.split(vector)
+        for number, index, change in self.pieces:
+            targets[number][index] += change if share == 1 else change * share
+
     @torch.no_grad()
     def commit(self, share: float = 1.0) -> None:
-        for parameter, point, index, change in self.pieces:
-            point[index] += change if share == 1 else change * share
-            parameter[index] = self.weights.shrunk(point[index]).to(parameter.dtype)
+        self.add_to(self.weights.point, share)
+        for number, index, _ in self.pieces:
+            parameter = self.weights.parameters[number]
+            parameter[index] = self.weights.shrunk(self.points[number][index]).to(parameter.dtype)
+
+
+def implied_by(batch: Batch, usage: Tensor, total: Tensor) -> None:
+    """Add Σ C_i Φ_iᵀ usage_i to `total`."""
+    problem = batch.problem
+    Move(problem.weights, batch.transposed(usage * batch.column(batch.sample_weights)), -problem.C).add_to(total)
 
 
 def update(problem: Problem, batch: Batch, closure: Closure) -> None:
@@ -74,7 +88,7 @@ def update(problem: Problem, batch: Batch, closure: Closure) -> None:
             break
         step_sizes, bonus = np.where(fresh, step_sizes, step_sizes * rules.RETREAT), rules.stronger(bonus)
     else:
-        duals.reserve(ids[batch.rows], sizes[batch.rows].astype(np.int64))  # It names an example that has changed.
+        batch.reserve(sizes)  # It names an example that has changed.
         return
     batch.store(trial, sizes)
     move.commit()
@@ -92,7 +106,7 @@ def update(problem: Problem, batch: Batch, closure: Closure) -> None:
 class Everything(Data):
     """The user's function that yields (structure, gold, ids) over all the data."""
 
-    def __init__(self, source: Callable[[], Iterable[Any]], note: Callable[..., None]) -> None:
+    def __init__(self, source: Callable[[], Iterable[Any]], note: Callable[..., None] = lambda ids: None) -> None:
         if not callable(source):
             raise InputError(f"everything must be a function that yields (structure, gold, ids), got {source!r:.60}")
         self.source, self.note = source, note
@@ -100,7 +114,8 @@ class Everything(Data):
     def measure(self, problem: Problem, weights: Tensor, loss_only: bool = False) -> Measurement:
         problem.weights.show(weights)
         table = np.zeros((4, len(problem.duals)))
-        for batch in self._batches(problem, graph=False):
+        for batch in self.batches(problem, graph=False):
+            batch.reserve()
             columns = [batch.loss(problem.objective.temperature)]
             if not loss_only:
                 _, marginals, entropy = batch.stored()
@@ -112,14 +127,12 @@ class Everything(Data):
 
     def rebuild(self, problem: Problem) -> Tensor:
         total = torch.zeros_like(problem.weights.point)
-        for batch in self._batches(problem, graph=True):
-            gradients = batch.transposed((batch.gold - batch.stored()[1]) * batch.column(batch.sample_weights))
-            for piece, gradient in zip(problem.weights.split(total), gradients):
-                if gradient is not None:
-                    piece.add_(gradient.double())
-        return total.mul_(problem.C)
+        for batch in self.batches(problem, graph=True):
+            batch.reserve()
+            implied_by(batch, batch.gold - batch.stored()[1], total)
+        return total
 
-    def _batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
+    def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         seen = ~problem.ranks.owns(np.arange(len(problem.duals)))
         with torch.set_grad_enabled(graph):
             for item in self.source():
@@ -130,7 +143,6 @@ class Everything(Data):
                 batch = Batch(problem, item[0], item[1], ids)
                 batch.rows &= ~seen[ids]
                 seen[ids] = True
-                problem.duals.reserve(ids[batch.rows], batch.mask.sum(1).cpu().numpy()[batch.rows])
                 yield batch
         if not seen.all():
             raise InputError(

@@ -1,8 +1,9 @@
 """What the optimizer shares with the routes that update and measure it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class Problem:
     fixed_step: float | None = None  # One ρ for every step, taken whether or not the dual rises.
     first_bonus: float = 0.0  # β at the first trial of a first visit
     held: bool = False  # The weights stay still during a pass.
+    recast: Callable[[Any], Any] | None = None  # Gives the scorer's structure the form that the duals need.
 
     @property
     def reach(self) -> float:
@@ -60,6 +62,10 @@ class Data(ABC):
     @abstractmethod
     def rebuild(self, problem: Problem) -> Tensor:
         """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
+
+    @abstractmethod
+    def batches(self, problem: Problem, graph: bool) -> Iterator[Any]:
+        """This process's examples once each, as `Batch`es at the model's present parameters."""
 
 
 class Sweep(Data):

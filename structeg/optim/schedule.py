@@ -52,7 +52,7 @@ class Schedule:
         smooth_gap, gap = progress.smooth_primal - progress.smooth_dual, progress.primal - progress.dual
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal
-        if problem.objective.temperature == 0 and smooth_gap < K("COOL", .5) * gap:
+        if problem.objective.temperature == 0 and (smooth_gap < K("COOL", .5) * gap or gap - smooth_gap > K("CB", 99) * progress.best or gap-smooth_gap > K("CI",1e9)*progress.inner):
             problem.temperature *= K("CF", .5)
             self.last_primal = math.inf
         if K("V",0): print(f"   m={m:.3f} kappa={old:.1f} tau={problem.temperature:.4f} gap={gap:.4g} smooth={smooth_gap:.4g} inner={progress.inner:.4g} best={progress.best:.4g} P={progress.primal:.6g} D={progress.dual:.6g}")

@@ -73,6 +73,7 @@ class Solver(torch.optim.Optimizer):
         self._between = False  # Whether the parameters hold the certified weights of a pass that has just ended.
         self._report: Report | None = None
         self._probed = False
+        self._latest_dual = 0.0  # The report has the best so far.
         self._consolidated: list[Any] | None = None
         weights.show_iterate()
 
@@ -93,14 +94,7 @@ class Solver(torch.optim.Optimizer):
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise InputError(f"batch_size must be a whole number of at least 1, got {batch_size!r}")
         duals, ranks = self._problem.duals, self._problem.ranks
-        random = np.random.default_rng([self._seed, self._passes, ranks.rank])
-        ids = ranks.own(len(duals))
-        priorities = duals.priorities[ids]
-        if self._by_gap and priorities.sum() > 0:
-            # Evenly spaced draws give each example its expected number of visits, to within one.
-            expected = self._by_gap * len(ids) * priorities / priorities.sum() + (1 - self._by_gap)
-            ids = np.repeat(ids, np.diff(np.floor(np.cumsum(expected) + random.random()), prepend=0).astype(np.int64))
-        ids = random.permutation(ids)
+        ids = self._order(np.random.default_rng([self._seed, self._passes, ranks.rank]))
         count = math.ceil(math.ceil(len(duals) / ranks.size) / batch_size)
         return [torch.from_numpy(ids[n * batch_size : (n + 1) * batch_size]) for n in range(count)]
 
@@ -212,6 +206,15 @@ class Solver(torch.optim.Optimizer):
     @abstractmethod
     def _update_batch(self, batch: Batch, closure: general.Closure) -> None: ...
 
+    def _order(self, random: np.random.Generator) -> Array:
+        ids = self._problem.ranks.own(len(self._problem.duals))
+        priorities = self._problem.duals.priorities[ids]
+        if self._by_gap and priorities.sum() > 0:
+            # Evenly spaced draws give each example its expected number of visits, to within one.
+            expected = self._by_gap * len(ids) * priorities / priorities.sum() + (1 - self._by_gap)
+            ids = np.repeat(ids, np.diff(np.floor(np.cumsum(expected) + random.random()), prepend=0).astype(np.int64))
+        return random.permutation(ids)
+
     def _update_sweep(self, sweep: Sweep, ids: Array) -> None:
         sweep.update(self._problem, ids)
 
@@ -229,6 +232,14 @@ class Solver(torch.optim.Optimizer):
         pass
 
     # Shared machinery.
+
+    def _require_hinge(self) -> None:
+        if self._objective != "hinge":
+            raise InputError(f"{type(self).__name__} solves only the hinge objective, got {self._objective!r}")
+
+    def _offer_dual(self, implied: Tensor, rest: float) -> float:
+        self._latest_dual = self._certificate.offer_dual(implied, rest)
+        return self._latest_dual
 
     def _settings(self) -> dict[str, Any]:
         problem = self._problem
@@ -312,7 +323,7 @@ class Solver(torch.optim.Optimizer):
         duals.priorities = scales * np.maximum(measured.smooth_loss - measured.linear - temperature * measured.entropy, 0) ** K("GP", 1)
         # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
         rest = linear + problem.objective.temperature * entropy + float(iterate @ implied)
-        primal, dual = certificate.offer_primal(iterate, loss), certificate.offer_dual(implied, rest)
+        primal, dual = certificate.offer_primal(iterate, loss), self._offer_dual(implied, rest)
         hinge = problem.objective.temperature == 0
         if hinge or weights.kappa:
             certificate.offer_dual(*self._averages.of_duals(implied, rest))

@@ -1,6 +1,8 @@
 """The fused route for scorers that are a `Design`: whole passes run inside kernels, on the CPU."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,13 +10,13 @@ from torch import Tensor
 
 from structeg.data.design import part_counts
 from structeg.errors import InputError
-from structeg.kernels.cpu import sweep
+from structeg.kernels.cpu import sweep, vertices
 from structeg.kernels.cpu.examples import Corpus
 from structeg.kernels.cpu.jit import Array
 from structeg.kernels.cpu.linear import Design
 from structeg.kernels.cpu.threads import spread
 from structeg.kernels.cpu.visit import Setting, State
-from structeg.optim.problem import Measurement, Problem, Sweep
+from structeg.optim.problem import Data, Measurement, Problem, Sweep
 from structeg.structures.arrays import long_zeros
 
 _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
@@ -23,12 +25,22 @@ _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spa
 class FusedSweep(Sweep):
     """Pass it to a solver in place of a structure and of `everything`. The solver's one parameter is the weights."""
 
-    def __init__(self, design: Design, corpus: Corpus) -> None:
-        self.design, self.corpus, self.sizes = design, corpus, part_counts(design)
+    def __init__(self, design: Design, corpus: Corpus, general: Data) -> None:
+        """`general` is the same data on the general route, for the little that has no kernel."""
+        self.design, self.corpus, self.sizes, self.general = design, corpus, part_counts(design), general
         self._seen: tuple[object, int, bool] | None = None  # Which duals the cached marginals follow from.
 
     def update(self, problem: Problem, ids: Array) -> None:
         sweep.update(self.design, self.corpus, ids, self.matrix(problem.weights.point), *self.arguments(problem))
+
+    def update_marginals(self, problem: Problem, ids: Array, lag: Tensor | None = None, steps: int = 0) -> None:
+        """Frank-Wolfe with a `lag`, and SMO without."""
+        weights = self.matrix(problem.weights.point)
+        lags = weights[:0] if lag is None else self.matrix(lag)
+        vertices.update(self.design, self.corpus, ids, weights, *self.arguments(problem), lags, steps)
+
+    def batches(self, problem: Problem, graph: bool) -> Iterator[Any]:
+        return self.general.batches(problem, graph)
 
     def measure(self, problem: Problem, weights: Tensor, loss_only: bool = False) -> Measurement:
         table, ids = np.zeros((4, len(self.sizes))), problem.ranks.own(len(self.sizes))

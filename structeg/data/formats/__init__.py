@@ -1,10 +1,11 @@
-"""The formats of labelled sequences."""
+"""The formats of labelled sequences and trees."""
 
 from structeg.data.formats.attributes import CRFsuiteFormat, LibsvmFormat, SvmHmmFormat
 from structeg.data.formats.base import Format, Layout
 from structeg.data.formats.columns import ColumnFormat
 from structeg.data.formats.conllu import ConlluFormat
 from structeg.data.formats.records import JsonFormat, TextFormat
+from structeg.data.formats.treebank import TreeFormat
 from structeg.data.text import Lines
 from structeg.errors import InputError
 
@@ -16,10 +17,12 @@ FORMATS: dict[str, type[Format]] = {
     "crfsuite": CRFsuiteFormat,
     "svmhmm": SvmHmmFormat,
     "libsvm": LibsvmFormat,
+    "trees": TreeFormat,
 }
 _SUFFIXES = {
     "conllu": "conllu", "jsonl": "jsonl", "json": "jsonl", "ndjson": "jsonl", "crfsuite": "crfsuite", "dat": "svmhmm",
     "svmhmm": "svmhmm", "conll": "columns", "tsv": "columns", "csv": "columns", "iob2": "columns",
+    "ptb": "trees", "mrg": "trees", "tree": "trees", "trees": "trees",
 }  # fmt: skip
 
 

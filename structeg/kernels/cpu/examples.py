@@ -12,10 +12,13 @@ from typing import Any
 
 from numba.extending import overload
 
+from structeg.kernels.cpu.arc_examples import Arcs
 from structeg.kernels.cpu.chain_examples import Chains
 from structeg.kernels.cpu.class_examples import Classes
+from structeg.kernels.cpu.forest_examples import Forests
+from structeg.kernels.cpu.span_examples import SpanTrees
 
-Corpus = Chains | Classes
+Corpus = Arcs | Chains | Classes | Forests | SpanTrees
 
 
 def _dispatched(name: str) -> Any:

@@ -8,6 +8,8 @@ from structeg.kernels.cpu.jit import inline
 
 MOST_TRIALS = 40
 RETREAT = 0.4  # What a rejected step's ρ is multiplied by.
+PAIRS_A_VISIT = 4  # SMO's steps on one example before it moves on.
+SUPPORTED = 1e-12  # A marginal below this counts as 0.
 _ROUNDING = 1e-9
 
 
@@ -27,3 +29,9 @@ def adapted(step_size: float, lin: float, q: float, aim: float, temperature: flo
     """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
     factor = 2.0 if lin <= _ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
     return min(step_size * factor, 1 / temperature)
+
+
+@inline
+def line_search(lin: float, q: float, most: float) -> float:
+    """The γ from 0 to `most` that maximises γ·lin − γ²·q/2."""
+    return 0.0 if lin <= 0 else most if q * most <= lin else lin / q
