@@ -11,3 +11,11 @@ class InputError(ValueError):
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+class Stopped(SystemExit):
+    """A signal ended the run in good order."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.message = message

@@ -15,6 +15,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_orphans(path.parent)
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -25,6 +26,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def _remove_orphans(folder: Path) -> None:
+    """Remove what killed processes left half written."""
+    import psutil
+
+    for file in folder.glob(".*.*.partial"):
+        if (process := file.suffixes[-2][1:]).isdecimal() and not psutil.pid_exists(int(process)):
+            file.unlink(missing_ok=True)
 
 
 def write(path: Path, contents: bytes | str) -> None:

@@ -1,5 +1,9 @@
 """Limits on input. Past one, the refusal is immediate. docs/formats.md lists them."""
 
+from pathlib import Path
+
+from structeg.errors import InputError
+
 LONGEST_LINE = 20_000_000  # characters
 LONGEST_SENTENCE = 20_000  # tokens, for taggers
 LONGEST_PARSE = 500  # words, for parsers; their time grows with the cube
@@ -7,3 +11,25 @@ DEEPEST_TREE = 5_000  # open brackets
 MOST_LABELS = 1_000
 MEMORY_SHARE = 0.5  # of the memory that the process may use, for the duals and the vectors of weights
 LARGEST_JUNCTION_TREE = 2**27  # table entries for a batch; inference takes about 32 bytes for each
+
+
+def memory() -> int:
+    """The bytes that this process may use: the machine's, or less under a container's or the shell's cap."""
+    import psutil
+
+    caps = [psutil.virtual_memory().total]
+    if hasattr(psutil, "RLIMIT_AS"):
+        caps.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (text := container.read_text().strip()).isdecimal():
+        caps.append(int(text))
+    return min(cap for cap in caps if cap > 0)
+
+
+def check_memory(duals: int, weights: int) -> None:
+    if duals + weights > (limit := MEMORY_SHARE * memory()):
+        remedy = "map them from a file with --model.dual_storage FOLDER" if duals > weights else "raise --model.min_count"
+        raise InputError(
+            f"the duals need {duals / 1e9:.2f} GB and the weights {weights / 1e9:.2f} GB, and the limit is "
+            f"{limit / 1e9:.2f} GB, half of this process's memory; {remedy}"
+        )

@@ -91,10 +91,13 @@ class Task:
                 self.show()
                 return report
 
-    def _scored(self, ids: Array) -> Iterator[tuple[Any, ...]]:
-        """Examples of like size go together, about a million parts at a time."""
+    def by_size(self, ids: Array) -> Iterator[Array]:
+        """Batches of examples of like size, with about a million parts each."""
         sizes = self.scorer.dual_sizes()
         ids = ids[np.argsort(-sizes[ids], kind="stable")]
         while len(ids):
             batch, ids = np.split(ids, [max(1, min(512, 2**20 // max(sizes[ids[0]], 1)))])
-            yield self.scorer(batch), self.scorer.gold(batch), batch
+            yield batch
+
+    def _scored(self, ids: Array) -> Iterator[tuple[Any, ...]]:
+        return ((self.scorer(batch), self.scorer.gold(batch), batch) for batch in self.by_size(ids))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from structeg import files
 from structeg.errors import InputError
 from structeg.kernels.cpu.jit import Array
 from structeg.optim.weights import snapshot
@@ -70,6 +71,15 @@ class Duals:
         self.theta[self._index(ids, mask)] = theta.to(self.theta)
         self.edits += 1
 
+    def adopt(self, state: dict[str, Any], ids: Array, origins: Array) -> None:
+        """Copy the duals of `origins[ids]` from a saved state, where it has them at the right size."""
+        offsets, sizes, visited, step_sizes = (state[name].numpy()[origins[ids]] for name in _ARRAYS[:4])
+        fit = visited & (sizes == self.sizes[ids])
+        for target, origin, size in zip(self.offsets[ids[fit]].tolist(), offsets[fit].tolist(), sizes[fit].tolist()):
+            self.theta[target : target + size] = state["theta"][origin : origin + size]
+        self.visited[ids[fit]], self.step_sizes[ids[fit]] = True, step_sizes[fit]
+        self.edits += 1
+
     def state_dict(self) -> dict[str, Any]:
         arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
         return arrays | {"theta": snapshot(self.theta[: self.used])}
@@ -93,6 +103,7 @@ class Duals:
             larger = long_zeros(size, self.theta.device)
         else:
             with tempfile.TemporaryFile(dir=self._folder) as file:  # The mapping keeps the nameless file alive.
-                larger = torch.from_numpy(np.memmap(file, self.theta.numpy().dtype, "w+", shape=size))
+                files.reserve(file, 8 * size)
+                larger = torch.from_numpy(np.memmap(file, np.float64, "r+", shape=size))
         larger[: len(self.theta)] = self.theta
         self.theta = larger

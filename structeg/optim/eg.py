@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from structeg.errors import check_positive
+from structeg.kernels.cpu.jit import Array
 from structeg.optim import general
 from structeg.optim.batch import Batch
-from structeg.optim.schedule import Progress, Schedule
+from structeg.optim.schedule import K, Progress, Schedule
 from structeg.optim.solver import Everything, Solver
 from structeg.optim.weights import assign
 
@@ -75,6 +76,25 @@ class EG(Solver):
         problem.C = float(C)
         with self._working():
             self._restart(problem.weights.implied() * ratio, max((1 + problem.weights.kappa) * ratio - 1, 0.0))
+
+    def _adopt(self, state: dict[str, Any], origins: Array, sizes: Array, everything: Everything) -> int:
+        """Start from an earlier run's duals. Example i was `origins[i]` there, or is new if that is −1.
+
+        Any θ of the right size is a valid start, so the certificate never depends on the match. Returns how many fit.
+        """
+        problem, duals, ids = self._problem, self._problem.duals, self._problem.ranks.own(len(self._problem.duals))
+        with self._working():
+            duals.reserve(ids, sizes[ids])
+            for share in state["ranks"].values():
+                duals.adopt(share["duals"], ids[origins[ids] >= 0], origins)
+            if not (count := int(problem.ranks.totals(duals.visited.sum())[0])):
+                return 0
+            data = self._data(everything)
+            problem.temperature = problem.objective.temperature or min(problem.temperature, K("REHEAT", 4) * state["progress"]["temperature"])
+            duals.step_sizes.clip(max=1 / problem.temperature, out=duals.step_sizes)
+            self._restart(problem.ranks.add_up(data.rebuild(problem)), 0.0)
+            self._measure(data, problem.weights.iterate())  # The first pass then goes mostly to the new examples.
+        return count
 
     def _restart(self, implied: Tensor, kappa: float) -> None:
         weights = self._problem.weights

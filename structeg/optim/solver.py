@@ -138,8 +138,7 @@ class Solver(torch.optim.Optimizer):
         """
         with self._working():
             self._certify(self._data(everything))
-            assert self._certificate.best is not None
-            self._problem.weights.show(self._certificate.best)
+            self._show_certified()
         self._passes, self._between = self._passes + 1, True
         self._drawn[:] = 0
         self._report = self._certificate.report(self._passes, self._tol, self._seconds)
@@ -191,8 +190,8 @@ class Solver(torch.optim.Optimizer):
         problem.duals.load_state_dict(share["duals"])
         self._drawn = share["drawn"].numpy(force=True).copy()
         self._report = state["report"] and self._certificate.report(self._passes, self._tol, state["report"]["seconds"])
-        if self._between and self._certificate.best is not None:
-            problem.weights.show(self._certificate.best)
+        if self._between:
+            self._show_certified()
         else:
             problem.weights.show_iterate()
 
@@ -232,6 +231,10 @@ class Solver(torch.optim.Optimizer):
         pass
 
     # Shared machinery.
+
+    def _show_certified(self) -> None:
+        weights, best = self._problem.weights, self._certificate.best
+        weights.show(weights.iterate() if best is None else best)
 
     def _require_hinge(self) -> None:
         if self._objective != "hinge":
@@ -313,14 +316,19 @@ class Solver(torch.optim.Optimizer):
                 self._probed, scored = True, closure()
             self._update_batch(Batch(problem, scored, gold, ids), closure)
 
+    def _measure(self, data: Data, iterate: Tensor) -> list[float]:
+        """The weighted sums of a `Measurement`. Each example's gap sets its share of the next pass."""
+        problem, measured = self._problem, data.measure(self._problem, iterate)
+        scales = problem.C * problem.duals.sample_weights
+        gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
+        problem.duals.priorities = (scales * gaps) ** K("GP", 1)
+        return problem.ranks.totals(*((scales * column).sum() for column in measured))
+
     def _certify(self, data: Data) -> None:
         problem, certificate = self._problem, self._certificate
         weights, duals, temperature = problem.weights, problem.duals, problem.temperature
         iterate, implied = weights.iterate(), weights.implied()
-        measured = data.measure(problem, iterate)
-        scales = problem.C * duals.sample_weights
-        loss, smooth_loss, linear, entropy = problem.ranks.totals(*((scales * column).sum() for column in measured))
-        duals.priorities = scales * np.maximum(measured.smooth_loss - measured.linear - temperature * measured.entropy, 0) ** K("GP", 1)
+        loss, smooth_loss, linear, entropy = self._measure(data, iterate)
         # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
         rest = linear + problem.objective.temperature * entropy + float(iterate @ implied)
         primal, dual = certificate.offer_primal(iterate, loss), self._offer_dual(implied, rest)
@@ -328,7 +336,8 @@ class Solver(torch.optim.Optimizer):
         if hinge or weights.kappa:
             certificate.offer_dual(*self._averages.of_duals(implied, rest))
         if hinge and certificate.gap > self._tol and (mean := self._mean_weights(iterate)) is not None:
-            certificate.offer_primal(mean, *problem.ranks.totals((scales * data.measure(problem, mean, True).loss).sum()))
+            losses = data.measure(problem, mean, loss_only=True).loss
+            certificate.offer_primal(mean, *problem.ranks.totals(problem.C * duals.sample_weights @ losses))
         exact = all(parameter.dtype == torch.float64 for parameter in weights.parameters)
         if certificate.dual - certificate.primal > (1e-8 if exact else 1e-4) * max(certificate.primal, problem.C):
             raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {_CHANGED}")

@@ -1,6 +1,8 @@
 """The weights that the duals imply, kept as one float64 vector beside the model's parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import softshrink
 
 from structeg.structures.arrays import long_zeros
+
+_LENDING = ContextVar("lending", default=False)
 
 
 class Weights:
@@ -98,7 +102,19 @@ class Weights:
 
 
 def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:
-    return None if vector is None else long_zeros(len(vector), device).copy_(vector)
+    if vector is None or _LENDING.get():
+        return vector
+    return long_zeros(len(vector), device).copy_(vector)
+
+
+@contextmanager
+def lending() -> Iterator[None]:
+    """Let `snapshot` skip its copy, for a state that is written to a file at once."""
+    token = _LENDING.set(True)
+    try:
+        yield
+    finally:
+        _LENDING.reset(token)
 
 
 def assign(target: Tensor | None, vector: Tensor) -> Tensor:

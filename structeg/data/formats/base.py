@@ -49,6 +49,11 @@ class Format(ABC):
     @abstractmethod
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str: ...
 
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
+        """Whether a file to label, which begins with these lines, is in this format and not plain text."""
+        return True
+
     def read_all(self) -> list[Sentence]:
         """The labelled sentences, of which there must be some."""
         sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]

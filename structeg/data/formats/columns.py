@@ -56,6 +56,14 @@ class ColumnFormat(Format):
                 lines[n] += separator + "predicted" + (separator + "confidence" if notes is not None else "")
         return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
 
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
+        rows = [line for line in head if not line.startswith(("#", _DOCUMENT))]
+        counts = [len(_SPACES.split(line.strip(" "))) for line in rows]
+        wide = sum(count > (layout.width or 2) for count in counts)
+        even = len(counts) > 1 and len(set(counts)) == 1
+        return even or 2 * wide <= len(counts) - (len(counts) == 2) or any("\t" in line.strip() for line in rows) or not rows
+
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         layout, option = self.layout, self.lines.prefix
         sample = sentences[:500]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from structeg.data.formats.base import Format, Sentence
+from structeg.data.formats.base import Format, Layout, Sentence
 from structeg.errors import InputError
 
 _WORD = re.compile("[^ \t]+")
@@ -68,6 +68,10 @@ class JsonFormat(Format):
             return "\n"
         record = self.with_tags(sentence.source, labels)
         return json_line(record if notes is None else record | {"confidences": list(map(float, notes))})
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
+        return not head or head[0].lstrip().startswith('{"')
 
     def with_tags(self, record: dict[str, Any], labels: Sequence[str]) -> dict[str, Any]:
         numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from structeg.data.formats.base import Format, Sentence
+from structeg.data.formats.base import Format, Layout, Sentence
 from structeg.data.formats.conllu import FIELDS, ConlluFormat, rewritten
 from structeg.data.trees import Tree
 from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
 
 _TOKEN = re.compile(r"\([ \t]*([^() \t]+)[ \t]+([^() \t]+)[ \t]*\)|([()]|[^() \t]+)")  # A whole leaf, or one piece.
+_OPENING = re.compile(r"\s*\(\s*([A-Z][^\s()]*\s*)?(\(\S|$)|\s*\([A-Z]+ [^\s()]+\)\s*$")
 _COMMENTS = ("#", "*x*", "%%", "<", ";")
 _UPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "head", "deprel"))
 
@@ -24,6 +25,11 @@ class TreeFormat(Format):
 
     def write(self, sentence: Sentence, labels: Any, notes: Sequence[str] | None = None) -> str:
         return f"{labels}\n"
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
+        lines = [line for line in head if not line.lstrip().startswith(_COMMENTS)]
+        return bool(_OPENING.match(lines[0])) if lines else False
 
     def _trees(self) -> Iterator[tuple[int, Tree]]:
         tree, began = Tree([], [], []), 0

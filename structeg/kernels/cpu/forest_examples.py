@@ -74,7 +74,8 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, summed: bool) -
     for node in range(_count(forests, i, 1)):
         top, mass = NEVER if pointers[node] < pointers[node + 1] else 0.0, 0.0
         for e in range(pointers[node], pointers[node + 1]):
-            if (score := _edge(edges, e, parts, work)) > top:
+            score = _edge(edges, e, parts, work)
+            if score > top:
                 top, work[2, node] = score, e
         for e in range(pointers[node], pointers[node + 1] if summed and pointers[node + 1] > pointers[node] + 1 else 0):
             shifted = _edge(edges, e, parts, work) - top

@@ -147,7 +147,7 @@ def _push_dense(
 
 @helper
 def _score_packed(design: Design, i: int, weights: Array, threshold: float, out: Array) -> None:
-    fill(out, len(out) - 1, len(out), 0.0)
+    fill(out, max(len(out) - 1, 0), len(out), 0.0)
     part = 0
     for block in range(len(design.heights)):
         for item in range(design.items[block, i], design.items[block, i + 1]):

@@ -1,0 +1,7 @@
+# Batch EG as the paper's Figure 2 prints it; the solver compact_eg takes the same steps without duals.
+model:
+  solver: batch_eg
+  step_size: 1.0
+  start: 5.0
+trainer:
+  max_epochs: 50

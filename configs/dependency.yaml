@@ -1,0 +1,3 @@
+# A projective dependency parser for CoNLL-U.
+model:
+  task: dependency

@@ -1,0 +1,4 @@
+# A frozen encoder alone under the head.
+model:
+  encoder: google-bert/bert-base-cased
+  features: none

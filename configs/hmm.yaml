@@ -1,0 +1,4 @@
+# A hidden Markov model, from counts.
+model:
+  task: tagger
+  solver: counts

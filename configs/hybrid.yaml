@@ -1,0 +1,4 @@
+# A frozen encoder and the sparse features under one head.
+model:
+  encoder: google-bert/bert-base-cased
+  features: default

@@ -1,0 +1,3 @@
+# A span parser for bracketed treebanks.
+model:
+  task: parser

@@ -1,0 +1,4 @@
+# A treebank PCFG, from counts.
+model:
+  task: wcfg
+  solver: counts

@@ -1,0 +1,3 @@
+# A parser over the treebank's grammar, with features of anchored rules.
+model:
+  task: wcfg

@@ -1,0 +1,3 @@
+from structeg.cli import main
+
+main()

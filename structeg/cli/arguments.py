@@ -1,0 +1,73 @@
+"""The arguments of the subcommands that need no Lightning."""
+
+import argparse
+from typing import NoReturn
+
+from structeg import __version__
+from structeg.errors import InputError
+
+LIGHTNING_COMMANDS = {
+    "fit": "train a model; `structeg fit --help` lists the options",
+    "validate": "score a run or a checkpoint on --data.val",
+    "test": "score a run or a checkpoint on --data.test",
+    "predict": "label --data.predict with a run or a checkpoint",
+}
+LAYOUT = ("format", "token_column", "label_column", "feature_columns", "separator", "unknown_label", "label_names")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+def _column(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 1000:
+        raise argparse.ArgumentTypeError(f"must be from 1 to 1000, got {text!r}")
+    return int(text)
+
+
+def _reading(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("the file's layout", "By default it is the training file's. `fit --help` says more.")
+    kinds = {"token_column": _column, "label_column": _column, "label_names": _names}
+    kinds["feature_columns"] = lambda text: list(map(_column, _names(text)))  # type: ignore[assignment,return-value]
+    for name in (*LAYOUT, "encoding"):
+        group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")  # type: ignore[arg-type]
+
+
+def parser() -> argparse.ArgumentParser:
+    main = _Parser("structeg", description="Train and run taggers, parsers and classifiers.")
+    main.add_argument("--version", action="version", version=__version__)
+    commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in LIGHTNING_COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    def add(name: str, summary: str, first: str, meaning: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument(first, help=meaning)
+        return command
+
+    label = add("label", "write a file with predictions to standard output", "model", "a folder such as run/model")
+    label.add_argument("file", nargs="?", default="-", help="a file or a folder; by default standard input")
+    label.add_argument("--confidence", action="store_true", help="add each tag's probability")
+    label.add_argument("--nbest", type=_count, metavar="N", help="give the N best sequences")
+    label.add_argument("--json", action="store_true", help="write JSON Lines, with entities and their confidence")
+    _reading(label)
+    evaluate = add("evaluate", "score a model on a labelled file", "model", "a folder such as run/model")
+    evaluate.add_argument("file", help="a file, a folder, or a corpus such as wnut17:test")
+    evaluate.add_argument("--json", action="store_true", help="write the scores, from 0 to 1, as JSON")
+    evaluate.add_argument("--strict", action="store_true", help="count only the spans that are tagged as the scheme says")
+    evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
+    _reading(evaluate)
+    inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", "a folder such as run/model")
+    inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")
+    plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
+    plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")
+    return main

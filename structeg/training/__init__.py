@@ -1,0 +1,1 @@
+"""Training under Lightning, for the command line. Internal: its options are public as `structeg fit`'s flags."""
