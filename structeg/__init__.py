@@ -5,22 +5,50 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structeg import estimators, nn, optim, semirings
-    from structeg.structures.dependency import DependencyTree
     from structeg.errors import InputError
+    from structeg.models.loading import load
+    from structeg.structures.adapter import from_torch_struct
+    from structeg.structures.base import Structure
     from structeg.structures.chain import LinearChain
+    from structeg.structures.dependency import DependencyTree
     from structeg.structures.field import MarkovField
+    from structeg.structures.grammar import WCFG
     from structeg.structures.multiclass import Multiclass
     from structeg.structures.segments import SemiMarkov
     from structeg.structures.tree import SpanTree
-    from structeg.structures.base import Structure
-    from structeg.structures.grammar import WCFG
-    from structeg.structures.adapter import from_torch_struct
-    from structeg.models.loading import load
 
 __version__ = "0.1.0"
-__all__ = ['DependencyTree', 'InputError', 'LinearChain', 'MarkovField', 'Multiclass', 'SemiMarkov', 'SpanTree', 'Structure', 'WCFG', 'estimators', 'from_torch_struct', 'load', 'nn', 'optim', 'semirings']
+__all__ = [
+    "WCFG",
+    "DependencyTree",
+    "InputError",
+    "LinearChain",
+    "MarkovField",
+    "Multiclass",
+    "SemiMarkov",
+    "SpanTree",
+    "Structure",
+    "estimators",
+    "from_torch_struct",
+    "load",
+    "nn",
+    "optim",
+    "semirings",
+]
 
-_HOMES = {'DependencyTree': 'structures.dependency', 'InputError': 'errors', 'LinearChain': 'structures.chain', 'MarkovField': 'structures.field', 'Multiclass': 'structures.multiclass', 'SemiMarkov': 'structures.segments', 'SpanTree': 'structures.tree', 'Structure': 'structures.base', 'WCFG': 'structures.grammar', 'from_torch_struct': 'structures.adapter', 'load': 'models.loading'}
+_HOMES = {
+    "DependencyTree": "structures.dependency",
+    "InputError": "errors",
+    "LinearChain": "structures.chain",
+    "MarkovField": "structures.field",
+    "Multiclass": "structures.multiclass",
+    "SemiMarkov": "structures.segments",
+    "SpanTree": "structures.tree",
+    "Structure": "structures.base",
+    "WCFG": "structures.grammar",
+    "from_torch_struct": "structures.adapter",
+    "load": "models.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,9 @@ def memory() -> int:
 
 def check_memory(duals: int, weights: int) -> None:
     if duals + weights > (limit := MEMORY_SHARE * memory()):
-        remedy = "map them from a file with --model.dual_storage FOLDER" if duals > weights else "raise --model.min_count"
+        remedy = (
+            "map them from a file with --model.dual_storage FOLDER" if duals > weights else "raise --model.min_count"
+        )
         raise InputError(
             f"the duals need {duals / 1e9:.2f} GB and the weights {weights / 1e9:.2f} GB, and the limit is "
             f"{limit / 1e9:.2f} GB, half of this process's memory; {remedy}"

@@ -1,7 +1,7 @@
 """The arguments of the subcommands that need no Lightning."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from structeg import __version__
 from structeg.errors import InputError
@@ -35,11 +35,13 @@ def _count(text: str) -> int:
 
 
 def _reading(command: argparse.ArgumentParser) -> None:
-    group = command.add_argument_group("the file's layout", "By default it is the training file's. `fit --help` says more.")
-    kinds = {"token_column": _column, "label_column": _column, "label_names": _names}
-    kinds["feature_columns"] = lambda text: list(map(_column, _names(text)))  # type: ignore[assignment,return-value]
+    group = command.add_argument_group(
+        "the file's layout", "By default it is the training file's. `fit --help` says more."
+    )
+    kinds: dict[str, Any] = {"token_column": _column, "label_column": _column, "label_names": _names}
+    kinds["feature_columns"] = lambda text: list(map(_column, _names(text)))
     for name in (*LAYOUT, "encoding"):
-        group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")  # type: ignore[arg-type]
+        group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -63,10 +65,14 @@ def parser() -> argparse.ArgumentParser:
     evaluate = add("evaluate", "score a model on a labelled file", "model", "a folder such as run/model")
     evaluate.add_argument("file", help="a file, a folder, or a corpus such as wnut17:test")
     evaluate.add_argument("--json", action="store_true", help="write the scores, from 0 to 1, as JSON")
-    evaluate.add_argument("--strict", action="store_true", help="count only the spans that are tagged as the scheme says")
+    evaluate.add_argument(
+        "--strict", action="store_true", help="count only the spans that are tagged as the scheme says"
+    )
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
     _reading(evaluate)
-    inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", "a folder such as run/model")
+    inspect = add(
+        "inspect", "show a model's labels, certificate and strongest weights", "model", "a folder such as run/model"
+    )
     inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
     plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")

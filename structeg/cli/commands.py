@@ -47,7 +47,10 @@ def evaluate(arguments: Namespace) -> None:
 
 def inspect(arguments: Namespace) -> None:
     model = open_model(arguments.model)
-    print(f"{model.kind} with {(model.weights != 0).sum():,} weights that are not zero" + ", and an encoder" * bool(model.encoder))
+    print(
+        f"{model.kind} with {(model.weights != 0).sum():,} weights that are not zero"
+        + ", and an encoder" * bool(model.encoder)
+    )
     print(f"labels: {' '.join(map(_shown, model.labels))}")
     print("\ntraining and certificate")
     for name, value in (model.training or {}).items():

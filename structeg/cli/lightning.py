@@ -57,7 +57,9 @@ class _CLI(LightningCLI):
         given, fitting = self._get(self.config_init, "trainer"), self.subcommand == "fit"
         if optimizer := self._get(self.config_init, "optimizer"):
             self.model.optimizer = functools.partial(instantiate_class, init=optimizer)
-        callbacks = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks] if given.callbacks else []
+        callbacks = (
+            given.callbacks if isinstance(given.callbacks, list) else [given.callbacks] if given.callbacks else []
+        )
         shown = given.enable_progress_bar is not False and fitting
         if shown and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks.append(_Bar())
@@ -70,7 +72,9 @@ class _CLI(LightningCLI):
             "plugins": [*plugins, SafeIO()],
             "enable_progress_bar": shown,
             "enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks),
-            "logger": (fitting and CSVLogger(given.default_root_dir, "logs")) if given.logger in (None, True) else given.logger,
+            "logger": (fitting and CSVLogger(given.default_root_dir, "logs"))
+            if given.logger in (None, True)
+            else given.logger,
             "max_epochs": epochs if given.max_epochs is None else given.max_epochs,
             "reload_dataloaders_every_n_epochs": 1,
             "use_distributed_sampler": False,
@@ -88,7 +92,10 @@ class _CLI(LightningCLI):
     def _hardware(self, given: Any) -> dict[str, Any]:
         model, accelerator = self.model, given.accelerator
         if given.precision not in _PRECISIONS:
-            raise InputError(f"precision {given.precision} cannot work, since duals are float64; use 32-true, or bf16-mixed for the encoder")
+            raise InputError(
+                f"precision {given.precision} cannot work, since duals are float64; use 32-true, "
+                "or bf16-mixed for the encoder"
+            )
         if accelerator == "auto":  # A GPU is for an encoder or a gradient optimizer; sparse models are faster fused.
             wanted = model.options.encoder or model.optimizer or model.options.route == "general"
             accelerator, model.prefer_cpu = "cuda" if wanted and torch.cuda.is_available() else "cpu", True

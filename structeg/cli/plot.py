@@ -17,7 +17,10 @@ def draw(run: Path, output: Path) -> None:
         raise InputError(f"{run} is not a finished run: it has no history.json")
     with reading(run / "history.json"):
         history = json.loads((run / "history.json").read_bytes())
-        series = {key: [row[key] for row in history["passes"]] for key in ("passes", "seconds", "primal", "dual", "gap", "dev")}
+        series = {
+            key: [row[key] for row in history["passes"]]
+            for key in ("passes", "seconds", "primal", "dual", "gap", "dev")
+        }
     if not series["passes"]:
         raise InputError(f"{run} has no passes to draw")
     figure = Figure(figsize=(12, 6.5), layout="constrained")

@@ -50,8 +50,9 @@ class Named:
         """An attribute that training never saw becomes attribute 0 with the value 0."""
         names: list[str] = []
         unusual: dict[int, float] = {}
-        counts, pieces, done = [], [], 0
-        values = []
+        pieces: list[Array] = []
+        values: list[Array] = []
+        counts, done = [], 0
         for token in tokens:
             _flatten(token, "", names, unusual)
             counts.append(len(names) - done)

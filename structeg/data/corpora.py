@@ -22,19 +22,40 @@ class Corpus(NamedTuple):
 
 CORPORA = {
     "wnut17": Corpus(
-        "WNUT 2017 emerging entities, by Derczynski et al. (2017)", "CC BY 4.0",
-        "leondz/emerging_entities_17/e52a2d2a71ac1a051ca2d532eef28653c5c02603", "conll",
-        {"train": ("wnut17train.conll", "731820e13f71af324c6b55a1575ec2ce59fbaa2a0806f8f0400b98d56cd6a7a5"), "dev": ("emerging.dev.conll", "e053b752b8155113ca66e7db08af5f2f5f43ab993694e4774f1ec5bad42312d8"), "test": ("emerging.test.annotated", "2aa79b764e56ec9264a1b30fdd9b70195bd00ff400b62edd8f399d5f13c178f0")}, {},
+        "WNUT 2017 emerging entities, by Derczynski et al. (2017)",
+        "CC BY 4.0",
+        "leondz/emerging_entities_17/e52a2d2a71ac1a051ca2d532eef28653c5c02603",
+        "conll",
+        {
+            "train": ("wnut17train.conll", "731820e13f71af324c6b55a1575ec2ce59fbaa2a0806f8f0400b98d56cd6a7a5"),
+            "dev": ("emerging.dev.conll", "e053b752b8155113ca66e7db08af5f2f5f43ab993694e4774f1ec5bad42312d8"),
+            "test": ("emerging.test.annotated", "2aa79b764e56ec9264a1b30fdd9b70195bd00ff400b62edd8f399d5f13c178f0"),
+        },
+        {},
     ),
     "uner_da_ddt": Corpus(
-        "Universal NER Danish-DDT, by Plank et al. (2020) and Mayhew et al. (2024)", "CC BY-SA 4.0",
-        "UniversalNER/UNER_Danish-DDT/983c4cdc09f8ece6069d2b692b60dc4b3649ec6e", "iob2",
-        {"train": ("da_ddt-ud-train.iob2", "a24064c7d27d22b0a7d7baf9035918aac6f120774ef0cd7ef5b00e77e7f8c330"), "dev": ("da_ddt-ud-dev.iob2", "3049c10b8523323de5eea5552213f09ef906656775dd8ecaafd95debc5697a0a"), "test": ("da_ddt-ud-test.iob2", "de86e081dccbc58dbab96c22e53b0d42bdfdd074031bf0d5e7569754efd53269")}, {"token_column": 2, "label_column": 3},
+        "Universal NER Danish-DDT, by Plank et al. (2020) and Mayhew et al. (2024)",
+        "CC BY-SA 4.0",
+        "UniversalNER/UNER_Danish-DDT/983c4cdc09f8ece6069d2b692b60dc4b3649ec6e",
+        "iob2",
+        {
+            "train": ("da_ddt-ud-train.iob2", "a24064c7d27d22b0a7d7baf9035918aac6f120774ef0cd7ef5b00e77e7f8c330"),
+            "dev": ("da_ddt-ud-dev.iob2", "3049c10b8523323de5eea5552213f09ef906656775dd8ecaafd95debc5697a0a"),
+            "test": ("da_ddt-ud-test.iob2", "de86e081dccbc58dbab96c22e53b0d42bdfdd074031bf0d5e7569754efd53269"),
+        },
+        {"token_column": 2, "label_column": 3},
     ),
     "ud_en_atis": Corpus(
-        "Universal Dependencies English-Atis, by Kuzgun, Cesur and Yıldız", "CC BY-SA 4.0",
-        "UniversalDependencies/UD_English-Atis/d1b43fe134cae17f65147e69accdf57c521d8af8", "conllu",
-        {"train": ("en_atis-ud-train.conllu", "bf34cac75bf90593720fb7e06fcecb4f3fbaf325e7a2ceefbcca10771f56ac72"), "dev": ("en_atis-ud-dev.conllu", "ba9ed59a6cf862c695043b64053194277023270ac46ad7b5182b90baee7cfee0"), "test": ("en_atis-ud-test.conllu", "5d076b73ee57d30170f8e43434e14012f472d3af323b4f04d49a57d44c38b59a")}, {},
+        "Universal Dependencies English-Atis, by Kuzgun, Cesur and Yıldız",
+        "CC BY-SA 4.0",
+        "UniversalDependencies/UD_English-Atis/d1b43fe134cae17f65147e69accdf57c521d8af8",
+        "conllu",
+        {
+            "train": ("en_atis-ud-train.conllu", "bf34cac75bf90593720fb7e06fcecb4f3fbaf325e7a2ceefbcca10771f56ac72"),
+            "dev": ("en_atis-ud-dev.conllu", "ba9ed59a6cf862c695043b64053194277023270ac46ad7b5182b90baee7cfee0"),
+            "test": ("en_atis-ud-test.conllu", "5d076b73ee57d30170f8e43434e14012f472d3af323b4f04d49a57d44c38b59a"),
+        },
+        {},
     ),
 }
 
@@ -63,7 +84,9 @@ def _download(name: str, split: str) -> str:
     address = f"{ADDRESS}/{corpus.revision}/{remote}"
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        return pooch.retrieve(address, f"sha256:{digest}", f"{split}.{corpus.suffix}", pooch.os_cache("structeg") / name)
+        return pooch.retrieve(
+            address, f"sha256:{digest}", f"{split}.{corpus.suffix}", pooch.os_cache("structeg") / name
+        )
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if "SHA256" in str(error) else type(error).__name__
         raise InputError(

@@ -45,7 +45,9 @@ def score_trees(gold: Sequence[Tree], predicted: Sequence[Tree], parameters: Par
     return overall | {f"f1_up_to_{_SHORT}_words": rates(*short)["f1"]} | summary(*counts)
 
 
-def score_arcs(gold: Sequence[Sequence[tuple[int, str]]], predicted: Sequence[Sequence[tuple[int, str]]]) -> dict[str, Any]:
+def score_arcs(
+    gold: Sequence[Sequence[tuple[int, str]]], predicted: Sequence[Sequence[tuple[int, str]]]
+) -> dict[str, Any]:
     """Over all words, punctuation included. `f1` repeats the labelled score, and `accuracy` the unlabelled one."""
     pairs = [pair for sentences in zip(gold, predicted, strict=True) for pair in zip(*sentences, strict=True)]
     count = max(len(pairs), 1)

@@ -46,7 +46,9 @@ VIEWS: dict[str, Callable[[str], str]] = {
     "word": str,
     "lower": str.lower,
     "shape": lambda word: "".join([kind for kind, _ in groupby(word.translate(_CLASSES))]),
-    "form": lambda word: _LONG_RUNS.sub(lambda run: run[1] * 4, word.translate(_CLASSES)),  # A shape that keeps runs of up to four.
+    "form": lambda word: _LONG_RUNS.sub(
+        lambda run: run[1] * 4, word.translate(_CLASSES)
+    ),  # A shape that keeps runs of up to four.
     **{f"prefix{size}": _affix(size) for size in range(1, 6)},
     **{f"suffix{size}": _affix(-size) for size in range(1, 6)},
 }

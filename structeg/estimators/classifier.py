@@ -61,7 +61,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         X, model = X[rows], Classifier(list(map(str, self.classes_)), Named())
         items = Items(np.diff(X.indptr), X.indices.astype(np.int32), None if (X.data == 1).all() else X.data)
         task = Task(model, ClassScorer(class_design(items, count), classes(labels[rows], count), X.shape[1]), ())
-        solver = EG([task.scorer.weight], len(task), self.C, self.objective, self.tol, l1=self.l1, seed=self.random_state)
+        solver = EG(
+            [task.scorer.weight], len(task), self.C, self.objective, self.tol, l1=self.l1, seed=self.random_state
+        )
         solver._note(np.arange(len(task)), weights)
         self.report_ = solve(task, solver, self.max_iter)
         self.coef_, self.n_iter_ = model.weights[: self.n_features_in_].T.copy(), self.report_.passes

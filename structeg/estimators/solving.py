@@ -17,5 +17,7 @@ def solve(task: Task, solver: EG, most_passes: Any) -> Report:
         raise InputError(f"the limit on passes must be a whole number of at least 1, got {most_passes!r}")
     report = task.solve(solver, int(most_passes))
     if not report.converged:
-        warnings.warn(f"out of passes after {report.passes}, at a gap of {report.gap:.3g}", ConvergenceWarning, stacklevel=3)
+        warnings.warn(
+            f"out of passes after {report.passes}, at a gap of {report.gap:.3g}", ConvergenceWarning, stacklevel=3
+        )
     return report

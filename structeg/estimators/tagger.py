@@ -77,13 +77,17 @@ class ChainTagger(BaseEstimator):
         if unknown := set(unused) - set(_CRFSUITE_ONLY.split()):
             raise TypeError(f"ChainTagger has no setting {', '.join(sorted(unknown))}")
         if unused:
-            warnings.warn(f"{', '.join(unused)}: no meaning here and ignored; EG runs until the gap is below tol", stacklevel=2)
+            warnings.warn(
+                f"{', '.join(unused)}: no meaning here and ignored; EG runs until the gap is below tol", stacklevel=2
+            )
 
     def fit(self, X: Iterable[Any], y: Iterable[Any], X_dev: Any = None, y_dev: Any = None) -> Self:
         """With `X_dev` and `y_dev`, `dev_score_` is their accuracy."""
         C = self._weight_of_losses()
         task = self._task(list(X), list(map(list, y)))
-        solver = EG([task.scorer.weight], len(task), C, self.objective, self.tol, l1=(self.c1 or 0) * C, seed=self.random_state)
+        solver = EG(
+            [task.scorer.weight], len(task), C, self.objective, self.tol, l1=(self.c1 or 0) * C, seed=self.random_state
+        )
         self.report_ = solve(task, solver, 1000 if self.max_iterations is None else self.max_iterations)
         self._tagger: Any = task.model
         self._tagger.training = {"objective": self.objective, "C": C} | asdict(self.report_)
@@ -170,11 +174,14 @@ class ChainTagger(BaseEstimator):
         tagging = Tagging.detect(tags) if self.constrained else Tagging(None)
         tags = list(map(tagging.explicit().convert, tags)) if self.constrained else tags
         labels, X = label_set(tags, "y"), [x if hasattr(x, "__len__") else list(x) for x in X]
-        sample = next((x for x in X if len(x)), [{}])
+        sample: Any = next((x for x in X if len(x)), [{}])
         dense = getattr(sample, "ndim", 0) == 2 and np.asarray(sample).dtype.kind in "biuf"
-        form = Form(ends=self.start_end, constrained=self.constrained, inputs=sample.shape[1] if dense else 0)  # type: ignore[union-attr]
+        form = Form(ends=self.start_end, constrained=self.constrained, inputs=sample.shape[1] if dense else 0)
         tagger = Tagger(labels, tagging, None if dense else Named(), form)
-        tagger.layout, self.classes_ = Layout(None if dense else "crfsuite"), [originals.get(name, name) for name in labels]
+        tagger.layout, self.classes_ = (
+            Layout(None if dense else "crfsuite"),
+            [originals.get(name, name) for name in labels],
+        )
         X = list(map(tagger.checked, X))
         if uneven := [n for n, (tokens, own) in enumerate(zip(X, tags)) if len(tokens) != len(own)]:
             raise InputError(f"sequence {uneven[0]} has {len(X[uneven[0]])} tokens and {len(y[uneven[0]])} labels")
@@ -185,12 +192,24 @@ class ChainTagger(BaseEstimator):
 
     def _trainable(self, task: Task, tagger: Tagger) -> Any:
         """Which weights CRFsuite would make: a pair's frequency is the sum of its values."""
-        design, gold, (attributes, _), count = task.scorer.design, task.scorer.corpus.labels, tagger.sizes, len(tagger.labels)
+        design, gold, (attributes, _), count = (
+            task.scorer.design,
+            task.scorer.corpus.labels,
+            tagger.sizes,
+            len(tagger.labels),
+        )
         end, trainable = design.pointers[len(gold)], np.ones(tagger.shape, np.bool_)
-        states = design.attributes[:end].astype(np.int64) * count + gold.repeat(np.diff(design.pointers[: len(gold) + 1]))
+        states = design.attributes[:end].astype(np.int64) * count + gold.repeat(
+            np.diff(design.pointers[: len(gold) + 1])
+        )
         moves = np.delete(gold[:-1] * count + gold[1:], design.items[0, 1:-1] - 1)
         for rows, pairs, values, all_possible in (
-            (trainable[:attributes], states, design.values[:end] if len(design.values) else None, self.all_possible_states),
+            (
+                trainable[:attributes],
+                states,
+                design.values[:end] if len(design.values) else None,
+                self.all_possible_states,
+            ),
             (trainable[attributes : attributes + count], moves, None, self.all_possible_transitions),
         ):
             if all_possible is False:

@@ -62,7 +62,9 @@ class Model(ABC):
     def decode(self, prepared: Any) -> list[Any]: ...
 
     @abstractmethod
-    def score(self, sentences: Sequence[Sentence], predictions: Sequence[Any], strict: bool = False) -> dict[str, Any]: ...
+    def score(
+        self, sentences: Sequence[Sentence], predictions: Sequence[Any], strict: bool = False
+    ) -> dict[str, Any]: ...
 
     @abstractmethod
     def strongest(self, count: int) -> dict[str, list[tuple[str, str, float]]]:
@@ -148,7 +150,7 @@ class Model(ABC):
 
 def in_use(weights: Array, begin: int, count: int, height: int = 1) -> Array:
     """Which of `count` attributes, with `height` rows each from row `begin` on, have a weight that is not 0."""
-    return weights[begin : begin + count * height].reshape(count, height * weights.shape[1]).any(1)
+    return np.asarray(weights[begin : begin + count * height].reshape(count, height * weights.shape[1]).any(1))
 
 
 def largest(weights: Array, count: int) -> tuple[Array, Array]:

@@ -24,7 +24,9 @@ def class_design(items: Items, count: int) -> Design:
     sizes = np.ones(len(items.counts), np.int64)
     if count > 2:
         return assemble([Block(sizes, items)], count)
-    return assemble([Block(2 * sizes, items._replace(counts=np.stack([0 * items.counts, items.counts], 1).ravel()))], None)
+    return assemble(
+        [Block(2 * sizes, items._replace(counts=np.stack([0 * items.counts, items.counts], 1).ravel()))], None
+    )
 
 
 def classes(labels: Array, count: int) -> Classes:
@@ -68,7 +70,11 @@ class Classifier(Model):
     def strongest(self, count: int) -> dict[str, list[tuple[str, str, float]]]:
         weights = self.weights if len(self.labels) > 2 else self.weights * [-1, 1]
         rows, columns = largest(weights, count)
-        return {"features": [(name, self.labels[k], weights[r, k]) for name, r, k in zip(self.features.names(rows), rows, columns)]}
+        return {
+            "features": [
+                (name, self.labels[k], weights[r, k]) for name, r, k in zip(self.features.names(rows), rows, columns)
+            ]
+        }
 
     def _state(self) -> tuple[State, Array]:
         kept = in_use(self.weights, 0, len(self.weights))

@@ -41,7 +41,9 @@ _DISTANCES = [1, 2, 3, 4, 5, 7, 10]
 
 
 def arc_features() -> Features:
-    return Features({"arcs": parse(" ".join(f"{name}|number[{side}]" for name in _ARCS.split() for side in "sn"), "hdcsn")})
+    return Features(
+        {"arcs": parse(" ".join(f"{name}|number[{side}]" for name in _ARCS.split() for side in "sn"), "hdcsn")}
+    )
 
 
 def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> list[list[str]]:
@@ -78,21 +80,32 @@ class DependencyParser(Parser):
 
         def anchors(heads: Array, dependents: Array) -> Array:
             side = np.sign(dependents - heads)
-            between = stretches.landmarks(np.where(side, np.minimum(heads, dependents) + 1, firsts[heads]), np.maximum(heads, dependents))
-            places = np.where(side, stretches.places[heads], stretches.places[firsts[heads]] - 1)  # The root is in the margin.
+            between = stretches.landmarks(
+                np.where(side, np.minimum(heads, dependents) + 1, firsts[heads]), np.maximum(heads, dependents)
+            )
+            places = np.where(
+                side, stretches.places[heads], stretches.places[firsts[heads]] - 1
+            )  # The root is in the margin.
             distance = np.searchsorted(_DISTANCES, np.where(side, abs(dependents - heads), heads - firsts[heads]))
             return np.stack([places, stretches.places[dependents], between, side + 1, 3 * distance + side + 1], 1)
 
         if gold is not None:
             table.learn(text, anchors(gold + firsts, words), min_count)
-        design = assemble([Block(lengths**2, table.look_up(text, anchors(words.repeat(sizes), ranges(firsts, sizes))))], None)
-        return Prepared(sentences, design, Arcs(stretches.starts, np.zeros(len(words), np.int64) if gold is None else gold))
+        design = assemble(
+            [Block(lengths**2, table.look_up(text, anchors(words.repeat(sizes), ranges(firsts, sizes))))], None
+        )
+        return Prepared(
+            sentences, design, Arcs(stretches.starts, np.zeros(len(words), np.int64) if gold is None else gold)
+        )
 
     def decode(self, prepared: Prepared) -> list[list[tuple[int, str, str]]]:
         sentences, design, arcs = prepared
         self._best(design, arcs)
         found = arcs.labels.tolist()
-        heads = [[0 if head == t else head + 1 for t, head in enumerate(found[a:b])] for a, b in pairwise(arcs.starts.tolist())]
+        heads = [
+            [0 if head == t else head + 1 for t, head in enumerate(found[a:b])]
+            for a, b in pairwise(arcs.starts.tolist())
+        ]
         relations = self.relations.predict_checked([relation_inputs(*pair, own) for pair, own in zip(sentences, heads)])  # type: ignore[call-arg,arg-type]
         return [list(zip(own, names, tags)) for own, names, (_, tags) in zip(heads, relations, sentences)]
 
@@ -100,13 +113,18 @@ class DependencyParser(Parser):
         return [[arc[:2] for arc in arcs] for arcs in super().predict(sentences)]
 
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[Any], strict: bool = False) -> dict[str, Any]:
-        return score_arcs(*([[arc[:2] for arc in arcs] for arcs in side] for side in ([s.labels for s in sentences], predictions)))
+        return score_arcs(
+            *([[arc[:2] for arc in arcs] for arcs in side] for side in ([s.labels for s in sentences], predictions))
+        )
 
     def write(self, reader: Format, sentence: Sentence, prediction: Any) -> str:
         if isinstance(reader, ArcFormat):
             return reader.write(sentence, prediction)
         words = enumerate(zip(sentence.inputs[0], prediction), 1)
-        return "".join(f"{t}\t{word}\t_\t{tag}\t_\t_\t{head}\t{name}\t_\t_\n" for t, (word, (head, name, tag)) in words) + "\n"
+        return (
+            "".join(f"{t}\t{word}\t_\t{tag}\t_\t_\t{head}\t{name}\t_\t_\n" for t, (word, (head, name, tag)) in words)
+            + "\n"
+        )
 
     def strongest(self, count: int) -> dict[str, list[tuple[str, str, float]]]:
         rows = largest(self.weights, count)[0]

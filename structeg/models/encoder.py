@@ -46,7 +46,7 @@ class Encoder(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, network: nn.Module, tokenizer: Any, window: int, unknown: int) -> None:
+    def __init__(self, network: Any, tokenizer: Any, window: int, unknown: int) -> None:
         super().__init__()
         self.network: Any = network.float().eval()
         self.tokenizer, self.window, self.unknown = tokenizer, window, unknown
@@ -108,7 +108,7 @@ class Encoder(nn.Module):
         if self.cache is None:
             return self.vectors(sentences, np.empty(shape, np.float32))
         (settings, arrays) = self.state()
-        identity = settings, [zlib.crc32(array) for array in arrays.values()], self.half_precision, sentences
+        identity = settings, [zlib.crc32(array.data) for array in arrays.values()], self.half_precision, sentences
         path = self.cache / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.float32"
         if not path.is_file() or path.stat().st_size != 4 * shape[0] * shape[1]:
             with files.replacing(path) as file:
@@ -119,7 +119,9 @@ class Encoder(nn.Module):
     def state(self) -> State:
         settings = {"config": json.loads(self.network.config.to_json_string(use_diff=False))}
         settings["config"].pop("_name_or_path", None)
-        arrays = {name: np.atleast_1d(tensor.contiguous().numpy(force=True)) for name, tensor in self.state_dict().items()}
+        arrays = {
+            name: np.atleast_1d(tensor.contiguous().numpy(force=True)) for name, tensor in self.state_dict().items()
+        }
         arrays["tokenizer"] = np.frombuffer(self.tokenizer.to_str().encode(), np.uint8)
         return settings | {"window": self.window, "unknown": self.unknown}, arrays
 
@@ -133,7 +135,9 @@ class Encoder(nn.Module):
 
         config = transformers.AutoConfig.for_model(**settings["config"])
         network = transformers.AutoModel.from_config(config, trust_remote_code=False, attn_implementation=None)
-        encoder = cls(network, Tokenizer.from_buffer(arrays["tokenizer"].tobytes()), settings["window"], settings["unknown"])
+        encoder = cls(
+            network, Tokenizer.from_buffer(arrays["tokenizer"].tobytes()), settings["window"], settings["unknown"]
+        )
         encoder.load_arrays(arrays)
         return encoder
 
@@ -153,18 +157,26 @@ class Encoder(nn.Module):
             for begin in dict.fromkeys(begins.tolist()):
                 chosen = np.flatnonzero(begins == begin)
                 places = firsts[chosen] - begin + len(self._before)
-                yield _Window(self._before + ids[begin : begin + room] + self._after, places.tolist(), (base + chosen).tolist())
+                yield _Window(
+                    self._before + ids[begin : begin + room] + self._after, places.tolist(), (base + chosen).tolist()
+                )
 
     def _encoded(self, sentences: Words) -> Iterator[tuple[list[int], Tensor]]:
         """Word numbers and their vectors, from batches of windows of like length."""
         windows, device = sorted(self._windows(sentences), key=lambda window: len(window.ids)), self.centre.device
-        network = self.network.get_encoder() if getattr(self.network.config, "is_encoder_decoder", False) else self.network
+        network = (
+            self.network.get_encoder() if getattr(self.network.config, "is_encoder_decoder", False) else self.network
+        )
         while windows:
             width = len(windows[-1].ids)
             batch = [windows.pop() for _ in range(min(len(windows), max(1, _BATCH_TOKENS // width)))]
             ids = torch.tensor([window.ids + [-1] * (width - len(window.ids)) for window in batch], device=device)
             with torch.autocast(device.type, torch.bfloat16, enabled=self.half_precision):
-                outputs = network(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_hidden_states=True)
+                outputs = network(
+                    input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_hidden_states=True
+                )
             places = [row * width + place for row, window in enumerate(batch) for place in window.places]
-            states = torch.stack([layer.flatten(0, 1)[places].float() for layer in outputs.hidden_states[1:][-_LAYERS:]])
+            states = torch.stack(
+                [layer.flatten(0, 1)[places].float() for layer in outputs.hidden_states[1:][-_LAYERS:]]
+            )
             yield [word for window in batch for word in window.words], (states.mean(0) - self.centre) * self.scale

@@ -23,9 +23,12 @@ from structeg.models.span_parser import SPAN_TEMPLATES
 from structeg.models.storage import State
 
 # `word@1` is the tag, and s the symbol. A split follows word i.
-_NODES = SPAN_TEMPLATES + """
+_NODES = (
+    SPAN_TEMPLATES
+    + """
     lower[i] lower[j] lower[i-1] lower[j+1] word@1[i-1]|word@1[i] word@1[j]|word@1[j+1] number[n]
 """
+)
 _SPLITS = """
     lower[i] lower[i+1] word@1[i]|word@1[i+1] lower[i]|word@1[i+1] word@1[i]|lower[i+1] lower[i]|lower[i+1]
     word@1[i-1]|word@1[i]|word@1[i+1] word@1[i]|word@1[i+1]|word@1[i+2] suffix3[i]|lower[i+1]
@@ -68,19 +71,31 @@ class GrammarParser(TreeParser):
     def shape(self) -> tuple[int, int]:
         return len(self.grammar.rules) + len(self.grammar.symbols) + sum(map(len, self.features.tables.values())), 1
 
-    def prepare_tagged(self, sentences: Sequence[Tagged], gold: Sequence[Array] | None = None, min_count: int = 1) -> Pruned:
+    def prepare_tagged(
+        self, sentences: Sequence[Tagged], gold: Sequence[Array] | None = None, min_count: int = 1
+    ) -> Pruned:
         """With the `gold` nodes of each sentence, those survive pruning and their attributes are learned first."""
         grammar, text = self.grammar, self.features.read(sentences, grow=gold is not None)
         charts = [self._pruned(tags, _NO_GOLD if gold is None else gold[n]) for n, (_, tags) in enumerate(sentences)]
         sizes = np.array([[len(array) for array in chart] for chart in charts]).T
         nodes, edges, rules, splits = map(np.concatenate, zip(*charts))
         del charts
-        stretches, owners, node_starts = Stretches(text, sentences), np.arange(len(sentences)).repeat(sizes[0]), starts_of(sizes[0])
-        is_root = (nodes[:, 0] == 0) & (nodes[:, 1] == text.lengths[owners] - 1) & np.isfinite(grammar.root_scores)[nodes[:, 2]]
+        stretches, owners, node_starts = (
+            Stretches(text, sentences),
+            np.arange(len(sentences)).repeat(sizes[0]),
+            starts_of(sizes[0]),
+        )
+        is_root = (
+            (nodes[:, 0] == 0)
+            & (nodes[:, 1] == text.lengths[owners] - 1)
+            & np.isfinite(grammar.root_scores)[nodes[:, 2]]
+        )
         roots, labels = np.flatnonzero(is_root), nodes[:, 4] > 0
         counts = sizes[0], sizes[2], sizes[3], np.bincount(owners[roots], minlength=len(sentences))
         pointers = np.concatenate([[0], nodes[:, 3] + starts_of(sizes[1])[owners]])
-        forests = Forests(np.array(list(map(starts_of, counts))), pointers, edges, roots - node_starts[owners[roots]], labels)
+        forests = Forests(
+            np.array(list(map(starts_of, counts))), pointers, edges, roots - node_starts[owners[roots]], labels
+        )
         base, (node_table, split_table) = stretches.starts[owners], self.features.tables.values()
         at_nodes = stretches.anchors(nodes[:, 0] + base, nodes[:, 1] + base, nodes[:, 2])
         at_splits = np.stack([splits[:, 0] + text.firsts.repeat(sizes[3]), splits[:, 1]], 1)
@@ -102,7 +117,10 @@ class GrammarParser(TreeParser):
         nodes, edges = prepared.nodes[chosen].tolist(), np.searchsorted(chosen, prepared.corpus.starts[0])
         for (words, tags), (begin, end) in zip(prepared.sentences, pairwise(edges.tolist())):
             # Tags that the grammar cannot derive get a flat tree under its commonest root.
-            spans = {(i, j): symbols[s].chain for i, j, s in nodes[begin:end] or [(0, len(words) - 1, self.grammar.root_scores.argmax())]}
+            spans = {
+                (i, j): symbols[s].chain
+                for i, j, s in nodes[begin:end] or [(0, len(words) - 1, self.grammar.root_scores.argmax())]
+            }
             trees.append(restored(words, tags, spans, self.root) if words else Tree([], [], []))
         return trees
 
@@ -112,12 +130,20 @@ class GrammarParser(TreeParser):
         base, table = len(rules) + len(names), self.features.tables["nodes"]
         rows = largest(self.weights[base : base + len(table)], count)[0]
         return {
-            "rules": [(names[rules[r, 0]], f"{names[rules[r, 1]]} {names[rules[r, 2]]}", self.weights[r, 0]) for r in order],
-            "spans": [(name, names[table.keys[r, 1]], self.weights[base + r, 0]) for name, r in zip(self.features.names("nodes", rows), rows)],
+            "rules": [
+                (names[rules[r, 0]], f"{names[rules[r, 1]]} {names[rules[r, 2]]}", self.weights[r, 0]) for r in order
+            ],
+            "spans": [
+                (name, names[table.keys[r, 1]], self.weights[base + r, 0])
+                for name, r in zip(self.features.names("nodes", rows), rows)
+            ],
         }
 
     def _state(self) -> tuple[State, Array]:
-        fixed, (nodes, splits) = len(self.grammar.rules) + len(self.grammar.symbols), map(len, self.features.tables.values())
+        fixed, (nodes, splits) = (
+            len(self.grammar.rules) + len(self.grammar.symbols),
+            map(len, self.features.tables.values()),
+        )
         kept = {"nodes": in_use(self.weights, fixed, nodes), "splits": in_use(self.weights, fixed + nodes, splits)}
         state = self._with_helpers({"symbols": self.grammar.symbols, "root": self.root, "beam": self.beam}, kept)
         state[1].update(self.grammar.arrays())

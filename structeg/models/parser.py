@@ -43,7 +43,11 @@ class Stretches:
 
     def anchors(self, first: Array, last: Array, *more: Array) -> Array:
         """Columns: the first word, the last, the length's bucket, the landmarks inside, and `more`."""
-        return np.stack([self.places[first], self.places[last], _BUCKETS[last - first + 1], self.landmarks(first, last + 1), *more], 1, dtype=np.int32)
+        return np.stack(
+            [self.places[first], self.places[last], _BUCKETS[last - first + 1], self.landmarks(first, last + 1), *more],
+            1,
+            dtype=np.int32,
+        )
 
     def landmarks(self, begin: Array, end: Array) -> Array:
         """A bit each for a verb, a comma, a conjunction, a preposition and unbalanced brackets among these words."""
@@ -84,7 +88,10 @@ class Parser(Model):
         return state
 
     def _restore_helpers(self, state: State) -> None:
-        self.tagger, self.features = Tagger.restore(unnest("tagger", state)), Features.restore(*unnest("features", state))
+        self.tagger, self.features = (
+            Tagger.restore(unnest("tagger", state)),
+            Features.restore(*unnest("features", state)),
+        )
 
 
 class TreeParser(Parser):

@@ -35,8 +35,7 @@ _FOLDS = 3
 _SMALL = 300  # sentences; below this, every attribute is kept and the parser trains on the gold tags
 _COVERED = 0.998  # The share of constituents that keep their own label in the span parser.
 _MOST_CHAINS = 7 * LANES
-import os
-_BEAM = float(os.environ.get("BEAM", 8.0))  # in nats below the PCFG's best tree
+_BEAM = 8.0  # in nats below the PCFG's best tree
 
 
 def _helper(templates: str, inputs: Sequence[Tagged], tags: Sequence[Sequence[str]], source: str) -> Tagger:
@@ -99,7 +98,10 @@ def span_task(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
     starts = starts_of([sentence.length * (sentence.length + 1) // 2 for sentence in sentences])
     gold = np.full(starts[-1], -1, np.int8)
     for sentence, start in zip(sentences, starts.tolist()):
-        n, spans = sentence.length, {span: labels for span, labels in sentence.labels.spans().items() if numbers[labels]}
+        n, spans = (
+            sentence.length,
+            {span: labels for span, labels in sentence.labels.spans().items() if numbers[labels]},
+        )
         for (i, j), labels in binarised(spans, n).items():
             gold[start + i * n - i * (i - 1) // 2 + j - i] = numbers[labels]
     dense = None if recipe.encoder is None else recipe.encoder.training_vectors([words for words, _ in tagged])
@@ -112,7 +114,7 @@ def grammar_task(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
     sentences, tagged = _tagged(parser, sentences, [sentence.labels.tags for sentence in sentences], recipe)
     # Counts need the memory of one sibling; features see further than that, and prune faster without it.
     trees = [s.labels if recipe.counts else s.labels._replace(tags=tags) for s, (_, tags) in zip(sentences, tagged)]
-    parser.grammar, gold = Grammar.read_off([derivation(tree, int(recipe.counts or "H1" in os.environ)) for tree in trees])
+    parser.grammar, gold = Grammar.read_off([derivation(tree, int(recipe.counts)) for tree in trees])
     if not len(parser.grammar.rules):
         raise InputError(f"{recipe.source}: a grammar needs a sentence of several words")
     parser.features = grammar_features(recipe.features == "default" and not recipe.counts)
@@ -121,7 +123,9 @@ def grammar_task(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
     pruned = parser.prepare_tagged(tagged, gold[: len(tagged)], _min_count(sentences, recipe))
     task = Task(parser, GrammarScorer(pruned, parser.grammar, parser.shape[0]), sentences)
     if recipe.counts:
-        parser.weights[:, 0] = np.concatenate([parser.grammar.rule_scores, np.nan_to_num(parser.grammar.root_scores, neginf=0.0)])
+        parser.weights[:, 0] = np.concatenate(
+            [parser.grammar.rule_scores, np.nan_to_num(parser.grammar.root_scores, neginf=0.0)]
+        )
     return task
 
 
@@ -160,8 +164,14 @@ def dependency_task(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
             raise InputError(f"{recipe.source}:{sentence.line}: the heads of this sentence form a cycle")
         lifted, heads[n] = lifted + (fitted != heads[n]), fitted
     if lifted:
-        _LOG.warning("%s: %d trees are not projective or have several roots; their arcs are lifted for training", recipe.source, lifted)
-    parser.relations = _helper(RELATION_TEMPLATES, inputs, [[arc[1] for arc in s.labels] for s in sentences], recipe.source)
+        _LOG.warning(
+            "%s: %d trees are not projective or have several roots; their arcs are lifted for training",
+            recipe.source,
+            lifted,
+        )
+    parser.relations = _helper(
+        RELATION_TEMPLATES, inputs, [[arc[1] for arc in s.labels] for s in sentences], recipe.source
+    )
     parser.features = arc_features()
     gold = np.array([head - 1 if head else t for own in heads for t, head in enumerate(own)])
     _, design, corpus = parser.prepare_tagged(tagged, gold, recipe.min_count or 1)

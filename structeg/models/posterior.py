@@ -1,5 +1,7 @@
 """What a tagger believes about one sentence: probabilities and runners-up. It needs no torch."""
 
+from typing import Any
+
 import numpy as np
 
 from structeg.kernels.cpu import chain_batch, predict
@@ -45,7 +47,8 @@ class Posterior:
         return found
 
     def _infer(self, emissions: Array, factor: float = 1.0) -> tuple[float, Array]:
-        potentials = tuple([part[None] * factor for part in (emissions, self.steps, self.start, self.end)])
-        value, out = np.empty(1), tuple(np.zeros_like(part) for part in potentials)
+        potentials: Any = tuple([part[None] * factor for part in (emissions, self.steps, self.start, self.end)])
+        out: Any = tuple(np.zeros_like(part) for part in potentials)
+        value = np.empty(1)
         chain_batch.marginals(0, 1, potentials, np.ones((1, len(emissions)), np.bool_), True, _NO_GOLD, value, out)
         return value[0], out[0][0]

@@ -57,13 +57,18 @@ class Reading:
                 if longest is None or sentence.length <= longest:
                     sentences.append(within_limit(model, reader, sentence))
         if unseen := model.unseen_labels(sentences):
-            _LOG.warning("%s has labels that training never saw, which count as misses: %s", source, ", ".join(unseen[:10]))
+            _LOG.warning(
+                "%s has labels that training never saw, which count as misses: %s", source, ", ".join(unseen[:10])
+            )
         return sentences
 
 
 def within_limit(model: Model, reader: Format, sentence: Sentence) -> Sentence:
     if sentence.length > model.longest:
-        raise reader.lines.error(f"the sentence has {sentence.length:,} words, and a {model.kind}'s limit is {model.longest:,}", sentence.line)
+        raise reader.lines.error(
+            f"the sentence has {sentence.length:,} words, and a {model.kind}'s limit is {model.longest:,}",
+            sentence.line,
+        )
     return sentence
 
 

@@ -81,7 +81,9 @@ class SpanParser(TreeParser):
             Block(marks, Items.none(marks.sum()), 0, self.groups),
         ]
         labels = np.empty(starts[-1], np.int8) if gold is None else gold
-        return Prepared(sentences, assemble(blocks, LANES, dense), SpanTrees(starts, labels, len(self.chains), gold is not None))
+        return Prepared(
+            sentences, assemble(blocks, LANES, dense), SpanTrees(starts, labels, len(self.chains), gold is not None)
+        )
 
     def decode(self, prepared: Prepared) -> list[Tree]:
         sentences, design, trees = prepared
@@ -92,7 +94,9 @@ class SpanParser(TreeParser):
         spans = list(zip(*((words[chosen] - base).tolist() for words in all_spans(lengths))))
         chains = [self.chains[label] for label in trees.labels[chosen].tolist()]
         return [
-            restored(words, tags, dict(zip(spans[begin:end], chains[begin:end])), self.root) if words else Tree([], [], [])
+            restored(words, tags, dict(zip(spans[begin:end], chains[begin:end])), self.root)
+            if words
+            else Tree([], [], [])
             for (words, tags), (begin, end) in zip(sentences, pairwise(edges.tolist()))
         ]
 
@@ -102,13 +106,18 @@ class SpanParser(TreeParser):
         found = {}
         for side, title in enumerate(["first words", "last words"]):
             rows, columns = largest(sides[:, side], count)
-            found[title] = [(name, names[k], sides[r, side, k]) for name, r, k in zip(self.features.names("words", rows), rows, columns)]
+            found[title] = [
+                (name, names[k], sides[r, side, k])
+                for name, r, k in zip(self.features.names("words", rows), rows, columns)
+            ]
         return found
 
     def _state(self) -> tuple[State, Array]:
         (words, spans), height = map(len, self.features.tables.values()), 2 * self.groups
         kept = {"words": in_use(self.weights, 0, words, height), "spans": in_use(self.weights, words * height, spans)}
-        rows = np.concatenate([kept["words"].repeat(height), kept["spans"], np.ones(len(self.weights) - words * height - spans, bool)])
+        rows = np.concatenate(
+            [kept["words"].repeat(height), kept["spans"], np.ones(len(self.weights) - words * height - spans, bool)]
+        )
         return self._with_helpers({"chains": self.chains, "root": self.root}, kept), rows
 
     @classmethod

@@ -43,7 +43,9 @@ def read(folder: Source) -> State:
     folder = Path(folder)
     if not (folder / "model.json").is_file():
         hint = f"; try {folder / 'model'}" if (folder / "model" / "model.json").is_file() else ""
-        raise InputError(f"{folder} is not a model: {'it has no model.json' if folder.is_dir() else 'no such folder'}{hint}")
+        raise InputError(
+            f"{folder} is not a model: {'it has no model.json' if folder.is_dir() else 'no such folder'}{hint}"
+        )
     with reading(folder):
         settings = json.loads((folder / "model.json").read_bytes())
         if not isinstance(settings, dict) or settings.get("format") != "structeg":

@@ -142,7 +142,9 @@ class Tagger(Model):
         return sorted(label for label in gold if self.tagging.role(label)[1] not in known)
 
     def render(self, reader: Format, sentences: Sequence[Sentence], output: Output) -> str:
-        return super().render(reader, sentences, output) if output == Output() else render(self, reader, sentences, output)
+        return (
+            super().render(reader, sentences, output) if output == Output() else render(self, reader, sentences, output)
+        )
 
     def attribute_names(self, numbers: Array) -> list[str]:
         if isinstance(self.features, Features):
@@ -162,9 +164,16 @@ class Tagger(Model):
         (attributes, steps), count = self.sizes, len(self.labels)
         kept = {"tokens": in_use(self.weights, 0, attributes), "steps": in_use(self.weights, attributes, steps, count)}
         kept["steps"][0] = True
-        state: State = {"scheme": self.tagging.scheme, "separator": self.tagging.separator, "form": asdict(self.form)}, {}
+        state: State = (
+            {"scheme": self.tagging.scheme, "separator": self.tagging.separator, "form": asdict(self.form)},
+            {},
+        )
         if isinstance(self.features, Features):
-            nest("features", self.features.state(kept | {"steps": kept["steps"][: len(self.features.tables["steps"])]}), state)
+            nest(
+                "features",
+                self.features.state(kept | {"steps": kept["steps"][: len(self.features.tables["steps"])]}),
+                state,
+            )
         elif self.features is not None:
             state[1]["attributes"] = self.features.packed(kept["tokens"])
         return state, np.concatenate([kept["tokens"], kept["steps"].repeat(count), np.ones(2 + self.form.inputs, bool)])

@@ -42,7 +42,9 @@ def label_set(sequences: Sequence[Sequence[Any]], source: str) -> list[str]:
     if not labels:
         raise InputError(f"{source}: no token has a label")
     if len(labels) > MOST_LABELS:
-        raise InputError(f"{source} has {len(labels):,} labels, and the limit is {MOST_LABELS:,}; check the label column")
+        raise InputError(
+            f"{source} has {len(labels):,} labels, and the limit is {MOST_LABELS:,}; check the label column"
+        )
     return labels
 
 
@@ -56,7 +58,9 @@ def chain_task(tagger: Tagger, inputs: Sequence[Any], tags: Sequence[Sequence[An
 def build(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
     label_set([sentence.labels for sentence in sentences], recipe.source)
     partial = [sentence for sentence in sentences if None in sentence.labels]
-    tagging = Tagging.detect([s.labels for s in sentences if None not in s.labels] if partial else [s.labels for s in sentences])
+    tagging = Tagging.detect(
+        [s.labels for s in sentences if None not in s.labels] if partial else [s.labels for s in sentences]
+    )
     if partial and tagging.scheme is None:
         tagging = Tagging.detect([[label] for s in partial for label in s.labels if label is not None], by_names=True)
     tags = _explicit_tags(sentences, tagging, recipe.source)
@@ -95,7 +99,10 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, source: str)
         if not converted[key][1]:
             illegal.append(sentence.line)
     if illegal:
-        message = "%s:%d: the tags break the %s scheme here, and in %d sentences in all; they are read as conlleval reads them"
+        message = (
+            "%s:%d: the tags break the %s scheme here, and in %d sentences in all; "
+            "they are read as conlleval reads them"
+        )
         _LOG.warning(message, source, illegal[0], tagging.scheme, len(illegal))
     return [converted[tuple(sentence.labels)][0] for sentence in sentences]
 

@@ -54,7 +54,9 @@ class Task:
 
     @cached_property
     def sweep(self) -> FusedSweep:
-        return FusedSweep(self.scorer.design, self.scorer.corpus, general.Everything(lambda: self._scored(np.arange(len(self)))))
+        return FusedSweep(
+            self.scorer.design, self.scorer.corpus, general.Everything(lambda: self._scored(np.arange(len(self))))
+        )
 
     @cached_property
     def hashes(self) -> Array:

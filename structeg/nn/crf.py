@@ -55,7 +55,9 @@ class CRF(nn.Module):
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
         if labels is not None:
-            tagging = Tagging.detect([[label] for label in labels], by_names=True) if scheme is None else Tagging(scheme)
+            tagging = (
+                Tagging.detect([[label] for label in labels], by_names=True) if scheme is None else Tagging(scheme)
+            )
             legal = torch.tensor(tagging.legal_moves(labels), device="cpu")
             self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
 
@@ -94,7 +96,9 @@ class CRF(nn.Module):
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
         kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
-        return reduced(self.forward(emissions, kept).loss(labels, objective, cost), reduction, sample_weight, lambda: kept)
+        return reduced(
+            self.forward(emissions, kept).loss(labels, objective, cost), reduction, sample_weight, lambda: kept
+        )
 
     def extra_repr(self) -> str:
         return f"{self.num_labels}, constrained={self._penalties is not None}"
@@ -104,7 +108,7 @@ class CRF(nn.Module):
             moved = fn(tensor)
             return tensor.to(moved.device) if moved.dtype in (torch.float16, torch.bfloat16) else moved
 
-        return super()._apply(at_least_single, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(at_least_single, recurse)
 
 
 def word_mask(word_ids: WordIds) -> Tensor:

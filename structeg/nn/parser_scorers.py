@@ -33,7 +33,7 @@ class SpanScorer(Scorer):
     def structure(self, ids: Array, blocks: list[Tensor]) -> SpanTree:
         starts, ends = blocks[0].unflatten(2, (2, -1)).unbind(2)
         own = blocks[1][self.tensor(np.arange(len(ids)))[:, None, None], self.tensor(_slots(self._cells(ids)))]
-        spans = (starts[:, :, None] + ends[:, None] + own).flatten(3)[..., : self.corpus.count]
+        spans = (starts[:, :, None] + ends[:, None] + own).flatten(3)[..., : self.corpus.choices]
         return SpanTree(spans, self.tensor(self.sizes(0, ids)), empty_label=0)
 
     def gold(self, ids: Array) -> Tensor:
@@ -43,7 +43,7 @@ class SpanScorer(Scorer):
         return self.tensor(labels)
 
     def dual_sizes(self) -> Array:
-        return np.diff(self.corpus.starts) * self.corpus.count
+        return np.diff(self.corpus.starts) * self.corpus.choices
 
     def _cells(self, ids: Array) -> Array:
         words = np.arange(self.sizes(0, ids).max())
@@ -87,7 +87,9 @@ class GrammarScorer(Scorer):
         rules = spread(1, pruned.rules[None, self._items(1, ids)[1]], (len(grammar.rules),), 0.0)
         splits = spread(2, pruned.splits[self._items(2, ids)[1]].T, (width, count), 0.0)
         rows, items = self._items(3, ids)
-        roots = spread(3, pruned.nodes[None, self.corpus.starts[0, ids[rows]] + self.corpus.roots[items], 2], (symbols,), -math.inf)
+        roots = spread(
+            3, pruned.nodes[None, self.corpus.starts[0, ids[rows]] + self.corpus.roots[items], 2], (symbols,), -math.inf
+        )
         terminals, lengths = chart.diagonal(0, 1, 2).mT[..., count:], self.tensor(self.lengths[ids])
         return WCFG(terminals, rules, roots, lengths, chart[..., :count], splits, self.tensor(grammar.rules))
 

@@ -67,7 +67,9 @@ class Scorer(nn.Module, ABC):
         rows = (design.attributes[places] + np.arange(height)[:, None]).ravel()
         values = self.tensor(np.tile(design.values[places], height)) if len(design.values) else None
         bags = self.tensor(starts_of(np.tile(counts, height))[:-1])
-        scores = embedding_bag(self.tensor(rows), self.weight, bags, mode="sum", sparse=sparse, per_sample_weights=values)
+        scores = embedding_bag(
+            self.tensor(rows), self.weight, bags, mode="sum", sparse=sparse, per_sample_weights=values
+        )
         scores = scores.view(height, len(items), width).transpose(0, 1)
         if block == 0 and (inputs := design.dense.shape[1]):
             last_rows = self.tensor(np.arange(len(self.weight) - inputs * height, len(self.weight)))
@@ -75,7 +77,9 @@ class Scorer(nn.Module, ABC):
             dense = self.tensor(design.dense[items]) if dense is None else dense
             scores = scores + (dense.to(matrix) @ matrix).view(scores.shape)
         slots = self.tensor(ranges(np.arange(len(ids)) * most, sizes))
-        return scores.new_zeros(len(ids) * most, height, width).index_copy(0, slots, scores).unflatten(0, (len(ids), most))
+        return (
+            scores.new_zeros(len(ids) * most, height, width).index_copy(0, slots, scores).unflatten(0, (len(ids), most))
+        )
 
 
 class ChainScorer(Scorer):

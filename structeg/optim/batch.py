@@ -49,7 +49,10 @@ class Batch:
         self.rows &= problem.ranks.owns(ids)
         self.mask = torch.cat(
             [
-                (part.new_ones((), dtype=torch.bool) if mask is None else mask).expand(part.shape).unsqueeze(-1).flatten(1)
+                (part.new_ones((), dtype=torch.bool) if mask is None else mask)
+                .expand(part.shape)
+                .unsqueeze(-1)
+                .flatten(1)
                 for part, mask in zip(self.structure.potentials, structure.part_mask())
                 if part is not None
             ],
@@ -129,7 +132,9 @@ class Batch:
         """Φᵀ·usage for each parameter, by the scorer's backward pass."""
         with torch.enable_grad():
             potentials = present(self.scored.potentials)
-        pairs = [(part, flow.to(part.dtype)) for part, flow in zip(potentials, self.unflatten(usage)) if part.requires_grad]
+        pairs = [
+            (part, flow.to(part.dtype)) for part, flow in zip(potentials, self.unflatten(usage)) if part.requires_grad
+        ]
         if not pairs:
             raise InputError(
                 "the model's scores do not depend on the optimizer's parameters; compute them inside the closure, "

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from structeg.optim.weights import Weights, assign, snapshot
 
-import os
 _NEWEST = 0.3  # The weight of the latest pass in an average.
 
 
@@ -87,17 +86,13 @@ class Averages:
         if self.weights is None:
             self.weights = assign(None, weights)
             return None
-        return self.weights.lerp_(weights, float(os.environ.get("NW",.3)))
+        return self.weights.lerp_(weights, _NEWEST)
 
     def of_duals(self, implied: Tensor, linear: float) -> tuple[Tensor, float]:
         """The averages of w(α) and of the rest of D. Entropy is concave, so they bound D at the mean α."""
         if self.implied is None:
             self.implied, self.linear = assign(None, implied), linear
         else:
-            _NEWEST = float(os.environ.get("ND",.3))
-            if "DOPT" in os.environ:
-                a, b, c = float(self.implied @ self.implied), float(self.implied @ implied), float(implied @ implied)
-                _NEWEST = min(max((linear - self.linear - (b - a)) / max(a - 2 * b + c, 1e-300), float(os.environ["DOPT"])), 1.0)
             self.implied.lerp_(implied, _NEWEST)
             self.linear += _NEWEST * (linear - self.linear)
         return self.implied, self.linear

@@ -33,7 +33,7 @@ class Duals:
         self.sample_weights = np.ones(count)
         self.used = 1  # Padding reads from and writes to entry 0.
         self.edits = 0  # Lets a sweep notice that the marginals which it derived from θ are stale.
-        self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))  # type: ignore[arg-type]
+        self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))
         if self._folder is not None and not self._folder.is_dir():
             raise InputError(f"dual_storage must be None, 'cpu' or a folder that exists, got {str(storage)!r}")
         self.theta = torch.zeros(1, dtype=torch.float64, device=device if storage is None else "cpu")

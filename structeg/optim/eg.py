@@ -11,9 +11,11 @@ from structeg.errors import check_positive
 from structeg.kernels.cpu.jit import Array
 from structeg.optim import general
 from structeg.optim.batch import Batch
-from structeg.optim.schedule import K, Progress, Schedule
+from structeg.optim.schedule import Progress, Schedule
 from structeg.optim.solver import Everything, Solver
 from structeg.optim.weights import assign
+
+_REHEATING = 4  # New examples need a softer problem than the one that the earlier run ended on.
 
 
 class EG(Solver):
@@ -90,7 +92,9 @@ class EG(Solver):
             if not (count := int(problem.ranks.totals(duals.visited.sum())[0])):
                 return 0
             data = self._data(everything)
-            problem.temperature = problem.objective.temperature or min(problem.temperature, K("REHEAT", 4) * state["progress"]["temperature"])
+            problem.temperature = problem.objective.temperature or min(
+                problem.temperature, _REHEATING * state["progress"]["temperature"]
+            )
             duals.step_sizes.clip(max=1 / problem.temperature, out=duals.step_sizes)
             self._restart(problem.ranks.add_up(data.rebuild(problem)), 0.0)
             self._measure(data, problem.weights.iterate())  # The first pass then goes mostly to the new examples.

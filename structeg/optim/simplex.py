@@ -54,7 +54,10 @@ def solve_simplex_qp(
     linear = _as_double("b", b, None)
     counts = np.asarray(sizes)
     if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 1).any() or [counts.sum()] != list(linear.shape):
-        raise InputError(f"sizes must be whole numbers above 0 that add up to the length of the vector b, got {sizes!r:.60} and b of shape {list(linear.shape)}")
+        raise InputError(
+            "sizes must be whole numbers above 0 that add up to the length of the vector b, "
+            f"got {sizes!r:.60} and b of shape {list(linear.shape)}"
+        )
     check_positive("tol", tol)
     if step_size is not None:
         check_positive("step_size", step_size)
@@ -63,14 +66,20 @@ def solve_simplex_qp(
     lengths = torch.as_tensor(counts, device=linear.device).long()
 
     def by_block(values: Tensor, reduction: str) -> Tensor:
-        return torch.segment_reduce(values, reduction, lengths=lengths).repeat_interleave(lengths, output_size=len(values))
+        return torch.segment_reduce(values, reduction, lengths=lengths).repeat_interleave(
+            lengths, output_size=len(values)
+        )
 
     def normalised(theta: Tensor) -> Tensor:
         theta = theta - by_block(theta, "max")
         theta = theta.clamp(min=_LOWEST) if step_size is None else theta
         return theta - by_block(theta.exp(), "sum").log()
 
-    theta = normalised(torch.zeros_like(linear) if start is None else _as_double("log(start)", _as_double("start", start, linear).log(), linear))
+    theta = normalised(
+        torch.zeros_like(linear)
+        if start is None
+        else _as_double("log(start)", _as_double("start", start, linear).log(), linear)
+    )
     alpha, iterations = theta.exp(), 0
     gradient = linear + multiply(alpha)
     size = step_size or 1 / max(norm, float(gradient.abs().max()), 1e-300)
@@ -129,5 +138,7 @@ def _checked_product(A: Any, like: Tensor, own: Callable[[Tensor], Any]) -> tupl
         raise InputError("A must be symmetric")
     spectrum = torch.linalg.eigvalsh(seen)
     if spectrum[0] < -_ROUNDING * (norm := float(spectrum.abs().max())):
-        raise InputError(f"A must be positive semi-definite, but it shows negative curvature ({float(spectrum[0]):.3g})")
+        raise InputError(
+            f"A must be positive semi-definite, but it shows negative curvature ({float(spectrum[0]):.3g})"
+        )
     return multiply, norm

@@ -21,12 +21,13 @@ from structeg.optim.duals import Duals
 from structeg.optim.probe import check_scorer
 from structeg.optim.problem import Data, Problem, Sweep
 from structeg.optim.ranks import Ranks
-from structeg.optim.schedule import K, Progress
+from structeg.optim.schedule import Progress
 from structeg.optim.weights import Weights
 from structeg.structures.checks import trusting
 from structeg.structures.objectives import objective_named
 
 _STATE_VERSION = 1
+_FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
 _CHANGED = "the inputs changed during training (call refresh after changing them) or the scorer is not linear"
 
 Everything = Callable[[], Iterable[Any]] | Data
@@ -38,7 +39,7 @@ class Solver(torch.optim.Optimizer):
     A subclass supplies the update, on the general route and on a fused sweep. See `EG` for the arguments.
     """
 
-    _by_gap: ClassVar[float] = K("BYGAP", 0.8)  # The share of visits that goes by the examples' gaps; the rest is spread evenly.
+    _by_gap: ClassVar[float] = 0.8  # The share of visits that goes by the examples' gaps; the rest is even.
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Solver(torch.optim.Optimizer):
         """Update the duals of one batch, and the weights with them.
 
         Args:
-            closure: scores the batch with the current parameters and returns its structure. It is called more than once.
+            closure: scores the batch with the current parameters and returns its structure. It is called repeatedly.
             gold: the gold labels, as the structure's `argmax` would give them.
             ids: [B], the examples' ids. Of a repeated id, the first row counts.
             sample_weight: [B], multiplies each example's C. An example keeps its weight.
@@ -321,7 +322,7 @@ class Solver(torch.optim.Optimizer):
         problem, measured = self._problem, data.measure(self._problem, iterate)
         scales = problem.C * problem.duals.sample_weights
         gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
-        problem.duals.priorities = (scales * gaps) ** K("GP", 1)
+        problem.duals.priorities = (scales * gaps) ** _FLATTENING
         return problem.ranks.totals(*((scales * column).sum() for column in measured))
 
     def _certify(self, data: Data) -> None:
@@ -337,10 +338,12 @@ class Solver(torch.optim.Optimizer):
             certificate.offer_dual(*self._averages.of_duals(implied, rest))
         if hinge and certificate.gap > self._tol and (mean := self._mean_weights(iterate)) is not None:
             losses = data.measure(problem, mean, loss_only=True).loss
-            certificate.offer_primal(mean, *problem.ranks.totals(problem.C * duals.sample_weights @ losses))
+            certificate.offer_primal(mean, *problem.ranks.totals(problem.C * float(duals.sample_weights @ losses)))
         exact = all(parameter.dtype == torch.float64 for parameter in weights.parameters)
         if certificate.dual - certificate.primal > (1e-8 if exact else 1e-4) * max(certificate.primal, problem.C):
-            raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {_CHANGED}")
+            raise InputError(
+                f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {_CHANGED}"
+            )
         if certificate.gap <= self._tol:
             rebuilt = problem.ranks.add_up(data.rebuild(problem))
             drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
@@ -349,12 +352,15 @@ class Solver(torch.optim.Optimizer):
             corrected = rest + float(iterate @ rebuilt) - float(iterate @ implied) - weights.conjugate(rebuilt)
             certificate.dual -= abs(corrected - dual)
         smoothing = temperature - problem.objective.temperature
-        self._advance(Progress(iterate, implied, primal, dual, primal - loss + smooth_loss, dual + smoothing * entropy, smooth_loss - linear - temperature * entropy, certificate.primal - certificate.dual))
+        self._advance(
+            Progress(iterate, implied, primal - dual, primal - loss + smooth_loss, dual + smoothing * entropy)
+        )
 
 
 def _trainable(groups: list[dict[str, Any]]) -> tuple[list[Tensor], list[str]]:
     """The parameters that require a gradient, and names for them."""
-    parameters, names = [], []
+    parameters: list[Tensor] = []
+    names = []
     for group in groups:
         if unknown := set(group) - {"params", "param_names"}:
             raise InputError(f"EG has no settings by parameter group, got {', '.join(sorted(unknown))}")

@@ -37,7 +37,7 @@ class _Printed(Solver):
         if not isinstance(start, Real) or not math.isfinite(start):
             raise InputError(f"start must be a finite number, got {start!r}")
         super().__init__(params, num_examples, C, objective, tol, seed=seed)
-        self._step = step_size * C  # ρ
+        self._step: float = step_size * C  # ρ
         if self._step * self._problem.temperature > 1:
             raise InputError(f"step_size times C must be at most 1 for {objective}, got {self._step:g}")
         self._problem.fixed_step, self._problem.first_bonus = self._step, float(start)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.kernels.cpu import rules
@@ -41,7 +40,10 @@ def _update(problem: Problem, batch: Batch, closure: Closure) -> None:
     for pair in range(rules.PAIRS_A_VISIT):
         batch = Batch(problem, closure(), batch.labels, batch.ids) if pair else batch
         marginals = batch.stored()[1]
-        best, worst = batch.best(batch.target), batch.best((-batch.target).masked_fill(marginals <= rules.SUPPORTED, -math.inf))
+        best, worst = (
+            batch.best(batch.target),
+            batch.best((-batch.target).masked_fill(marginals <= rules.SUPPORTED, -math.inf)),
+        )
         most = marginals.masked_fill(worst <= best, 1.0).amin(1, keepdim=True) * worst.amax(1, keepdim=True)
         if not advance(problem, batch, marginals, (best - worst) * most)[1]:
             return

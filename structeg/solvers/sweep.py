@@ -74,7 +74,9 @@ class FusedSweep(Sweep):
             self._seen = seen
         theta = duals.theta.numpy()
         marginals = theta if problem.holds_marginals else self._marginals
-        state = State(theta, duals.offsets, duals.visited, duals.step_sizes, duals.sample_weights, marginals, self._entropies)
+        state = State(
+            theta, duals.offsets, duals.visited, duals.step_sizes, duals.sample_weights, marginals, self._entropies
+        )
         fixed_step = math.nan if problem.fixed_step is None else problem.fixed_step
         numbers = problem.reach, problem.weights.threshold, problem.aim, fixed_step, problem.first_bonus
         return state, Setting(float(problem.temperature), *problem.objective, *map(float, numbers))

@@ -19,4 +19,6 @@ def from_torch_struct(distribution: Any) -> Structure[Any]:
         return SemiMarkov(distribution.log_potentials, distribution.lengths)
     if "DependencyCRF" in kinds:
         return DependencyTree(distribution.log_potentials, distribution.lengths, distribution.struct.multiroot)
-    raise InputError(f"distribution must be torch-struct's SemiMarkovCRF or DependencyCRF, got {type(distribution).__name__}")
+    raise InputError(
+        f"distribution must be torch-struct's SemiMarkovCRF or DependencyCRF, got {type(distribution).__name__}"
+    )

@@ -20,7 +20,8 @@ Parts = TypeVar("Parts", bound=tuple[Any, ...])
 
 def map_parts(function: Callable[..., Any], parts: Parts, *others: Sequence[Any]) -> Parts:
     """Apply a function field by field. Fields that are None in `parts` stay None."""
-    return type(parts)(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
+    kind: Any = type(parts)
+    return kind(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
 
 
 def present(parts: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -297,7 +298,7 @@ class Structure(ABC, Generic[Parts]):
         result = self._try_kernel(summed, True)
         if result is None:
             return self._derive(Log() if summed else Max())
-        value, marginals = result[0], type(self._scores)(*result[1])
+        value, marginals = result[0], map_parts(lambda _, found: found, self._scores, result[1])
         if not needs_gradient(self._scores):
             return value, marginals
         value = KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores)

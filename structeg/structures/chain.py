@@ -112,7 +112,10 @@ class LinearChain(PartlyLabelled[ChainParts]):
         emissions = ((labels[..., None] == torch.arange(count, device=labels.device)) & mask[..., None]).to(self._dtype)
         pairs = self._previous(labels) * count + labels
         if transitions.dim() == 4:
-            pairs, joined = pairs[:, 1:] + torch.arange(max(width - 1, 0), device=labels.device) * count**2, joined[:, 1:]
+            pairs, joined = (
+                pairs[:, 1:] + torch.arange(max(width - 1, 0), device=labels.device) * count**2,
+                joined[:, 1:],
+            )
         moves = emissions.new_zeros(transitions.shape).flatten(1).scatter_add(1, pairs, joined.to(self._dtype))
         place = mask.cumsum(1)
         return ChainParts(
@@ -203,7 +206,10 @@ class LinearChain(PartlyLabelled[ChainParts]):
             if number == 0 and start is not None and start[row, label] == -math.inf:
                 return f": label {label} at position {t} cannot come first"
             before = path[number - 1][1]
-            if number and (transitions[row, t - 1] if transitions.dim() == 4 else transitions[row])[before, label].isinf():
+            if (
+                number
+                and (transitions[row, t - 1] if transitions.dim() == 4 else transitions[row])[before, label].isinf()
+            ):
                 return f": label {label} at position {t} cannot follow label {before}"
         return f": label {path[-1][1]} at position {path[-1][0]} cannot come last"
 

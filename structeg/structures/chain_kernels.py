@@ -16,7 +16,9 @@ from structeg.structures.backends import Result
 _NO_GOLD = np.empty((0, 0), np.int64)
 
 
-def run(backend: str, scores: Any, mask: Tensor | None, dtype: torch.dtype, summed: bool, wanted: bool) -> Result | None:
+def run(
+    backend: str, scores: Any, mask: Tensor | None, dtype: torch.dtype, summed: bool, wanted: bool
+) -> Result | None:
     """Values and marginals from the named backend, or None if only the reference can be exact."""
     if backend == "numba":
         values, marginals = _numba(scores, mask, dtype, summed, wanted, _NO_GOLD)
@@ -26,14 +28,16 @@ def run(backend: str, scores: Any, mask: Tensor | None, dtype: torch.dtype, summ
         return None
     if mask is None:
         mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
+    result: tuple[Tensor, list[Tensor]] | None
     parts = [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in scores]
+    arguments: Any = *parts, mask, dtype, summed, wanted
     with torch.no_grad():
         if backend == "triton":
             from structeg.kernels.gpu import chain as triton
 
-            result = triton.marginals(*parts, mask, dtype, summed, wanted)
+            result = triton.marginals(*arguments)
         else:
-            result = matmul.marginals(*parts, mask, dtype, summed, wanted)
+            result = matmul.marginals(*arguments)
     if result is None:
         return run("numba", scores, mask, dtype, summed, wanted) if emissions.is_cpu else None
     return result[0], [None if part is None else found for part, found in zip(scores, result[1])]

@@ -25,7 +25,9 @@ class DependencyTree(Structure[ArcParts]):
     def __init__(self, arcs: Tensor, lengths: Any = None, multiroot: bool = False) -> None:
         check_tensor("arcs", arcs, "floating-point", None, ("B", "N", "N"), ("B", "N", "N", "L"))
         if arcs.shape[1] != arcs.shape[2] or 0 in arcs.shape[1:]:
-            raise InputError(f"arcs must have shape [B, N, N] or [B, N, N, L] with N, L above 0, got {list(arcs.shape)}")
+            raise InputError(
+                f"arcs must have shape [B, N, N] or [B, N, N, L] with N, L above 0, got {list(arcs.shape)}"
+            )
         self.lengths, self.multiroot = as_lengths(lengths, arcs), multiroot
         self._label_dims = arcs.dim() - 1  # type: ignore[misc]
         super().__init__(ArcParts(arcs))
@@ -79,7 +81,9 @@ class DependencyTree(Structure[ArcParts]):
     def decode(self, indicator: ArcParts) -> Tensor:
         used = indicator.arcs
         heads = labels_of((used if used.dim() == 3 else used.sum(3)).mT)
-        heads = torch.where(heads == IGNORED, heads, (heads + 1) * (heads != torch.arange(used.shape[1], device=used.device)))
+        heads = torch.where(
+            heads == IGNORED, heads, (heads + 1) * (heads != torch.arange(used.shape[1], device=used.device))
+        )
         return heads if used.dim() == 3 else torch.stack([heads, labels_of(used.sum(1))], -1)
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> ArcParts:
@@ -103,6 +107,8 @@ class DependencyTree(Structure[ArcParts]):
             ancestors = ancestors.gather(1, ancestors)
         refuse(ancestors != 0, "a cycle")
         low, high = torch.minimum(heads, words)[..., None], torch.maximum(heads, words)[..., None]
-        refuse((low < low.mT) & (low.mT < high) & (high < high.mT) & inside[:, None] & inside[..., None], "crossing arcs")
+        refuse(
+            (low < low.mT) & (low.mT < high) & (high < high.mT) & inside[:, None] & inside[..., None], "crossing arcs"
+        )
         if not self.multiroot:
             refuse(((heads == 0) & inside).sum(1) > 1, "several roots")

@@ -50,11 +50,13 @@ class MarkovField(PartlyLabelled[Tables]):
         if isinstance(potentials, Tensor) or len(potentials) != len(self.cliques):
             raise InputError(f"potentials must be a list of {len(self.cliques)} tables, one for each clique")
         sizes: dict[int, int] = {}
-        self._batch = next((len(t) for t, c in zip(potentials, self.cliques) if isinstance(t, Tensor) and t.dim() > len(c)), 1)
+        self._batch = next(
+            (len(t) for t, c in zip(potentials, self.cliques) if isinstance(t, Tensor) and t.dim() > len(c)), 1
+        )
         for number, (clique, table) in enumerate(zip(self.cliques, potentials)):
             shape = [sizes.get(vertex, "K") for vertex in clique]
             like = potentials[0] if number else None
-            check_tensor(f"potentials[{number}]", table, "floating-point", like, (self._batch, *shape), shape)  # type: ignore[arg-type]
+            check_tensor(f"potentials[{number}]", table, "floating-point", like, (self._batch, *shape), shape)
             sizes |= zip(clique, table.shape[-len(clique) :])
         self.sizes = tuple(sizes.get(vertex, 0) for vertex in range(max(sizes) + 1))
         if 0 in self.sizes:
@@ -63,7 +65,8 @@ class MarkovField(PartlyLabelled[Tables]):
         if entries * max(self._batch, 1) > LARGEST_JUNCTION_TREE:
             raise InputError(
                 f"the graph is too wide for exact inference: its junction tree has a width of at least {width} and "
-                f"would need {32 * entries * max(self._batch, 1) / 1e9:.3g} GB or more for a batch of {self._batch}, and the limit is "
+                f"would need {32 * entries * max(self._batch, 1) / 1e9:.3g} GB or more for a batch of {self._batch}, "
+                "and the limit is "
                 f"{32 * LARGEST_JUNCTION_TREE / 1e9:.3g} GB"
             )
         by_size = sorted(enumerate(self.cliques), key=lambda item: (len(item[1]), item[0]), reverse=True)
@@ -81,7 +84,9 @@ class MarkovField(PartlyLabelled[Tables]):
         buckets: list[list[tuple[list[int], Tensor]]] = [[] for _ in range(len(rank) + 1)]
         for clique, table in zip(self.cliques, self._unpadded()):
             scope = sorted(clique, key=rank.__getitem__, reverse=True)
-            buckets[rank[scope[-1]]].append((scope, semiring.lift(table.permute(0, *(1 + clique.index(v) for v in scope)))))
+            buckets[rank[scope[-1]]].append(
+                (scope, semiring.lift(table.permute(0, *(1 + clique.index(v) for v in scope))))
+            )
         for bucket in buckets[:-1]:
             scope = sorted({vertex for own, _ in bucket for vertex in own}, key=rank.__getitem__, reverse=True)
             tables = (table[(..., *(slice(None) if v in own else None for v in scope))] for own, table in bucket)
@@ -91,7 +96,10 @@ class MarkovField(PartlyLabelled[Tables]):
 
     def indicator(self, labels: Tensor) -> Tables:
         labels = self._checked(labels)
-        chosen = [self._round(labels[:, v, None] == torch.arange(size, device=labels.device)) for v, size in enumerate(self.sizes)]
+        chosen = [
+            self._round(labels[:, v, None] == torch.arange(size, device=labels.device))
+            for v, size in enumerate(self.sizes)
+        ]
         return Tables(*(functools.reduce(torch.mul, (_along(chosen[v], v, c) for v in c)) for c in self.cliques))
 
     def decode(self, indicator: Tables) -> Tensor:
@@ -102,7 +110,10 @@ class MarkovField(PartlyLabelled[Tables]):
         return self._by_vertex(self.marginals())
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Tables:
-        labels, table = self._checked(labels), check_cost(matrix, max(self.sizes), self._like.new_empty(0, dtype=self._dtype))
+        labels, table = (
+            self._checked(labels),
+            check_cost(matrix, max(self.sizes), self._like.new_empty(0, dtype=self._dtype)),
+        )
         zeros = [table.new_zeros(()).expand(part.shape) for part in self.potentials]
         return self._added(zeros, [table[labels[:, vertex], :size] for vertex, size in enumerate(self.sizes)])
 
@@ -117,7 +128,9 @@ class MarkovField(PartlyLabelled[Tables]):
             allowed = free[..., None] | (pinned == torch.arange(max(self.sizes), device=pinned.device))
         check_tensor("allowed", allowed, "bool", self._like, (self._batch, len(self.sizes), max(self.sizes)))
         penalties = self._like.new_zeros(allowed.shape).masked_fill(~allowed, -math.inf)
-        return self.with_potentials(self._added(self.potentials, [penalties[:, v, :size] for v, size in enumerate(self.sizes)]))
+        return self.with_potentials(
+            self._added(self.potentials, [penalties[:, v, :size] for v, size in enumerate(self.sizes)])
+        )
 
     def _check_comparable(self, other: Self) -> None:
         super()._check_comparable(other)
@@ -138,7 +151,10 @@ class MarkovField(PartlyLabelled[Tables]):
         check_tensor("labels", labels, "integer", self._like, (self._batch, len(self.sizes)))
         if (index := first_true((labels < 0) | (labels >= torch.tensor(self.sizes, device=labels.device)))) is not None:
             row, vertex = index
-            raise InputError(f"labels must be from 0 to {self.sizes[vertex] - 1} at vertex {vertex}, got {int(labels[row, vertex])} in row {row}")
+            raise InputError(
+                f"labels must be from 0 to {self.sizes[vertex] - 1} at vertex {vertex}, "
+                f"got {int(labels[row, vertex])} in row {row}"
+            )
         return labels.long()
 
 
@@ -179,13 +195,17 @@ def _eliminate(cliques: tuple[Clique, ...], sizes: tuple[int, ...], greedy: bool
         return sum(b not in near[a] for a, b in combinations(near[vertex], 2))
 
     fills = {vertex: fill(vertex) if greedy else 0 for vertex in near}
-    order, width, entries = [], 0, 0
+    order: list[int] = []
+    width = entries = 0
     while fills and entries < 2**60:  # Past that, no more is needed to refuse the graph.
         vertex = min(fills, key=fills.__getitem__) if greedy else len(order)
         others = near.pop(vertex)
         del fills[vertex]
         order.append(vertex)
-        width, entries = max(width, len(others)), entries + min(sizes[vertex] * math.prod(sizes[v] for v in others), 2**80)
+        width, entries = (
+            max(width, len(others)),
+            entries + min(sizes[vertex] * math.prod(sizes[v] for v in others), 2**80),
+        )
         for other in others:
             near[other] = (near[other] | others) - {other, vertex}
         if greedy:

@@ -78,11 +78,15 @@ class WCFG(PartlyLabelled[GrammarParts]):
         if not (count and tags and width):
             raise InputError(f"a grammar needs words, nonterminals and preterminals, got {width}, {count} and {tags}")
         check_tensor("rules", rules, "floating-point", terminals, (batch, *shape), shape)
-        check_tensor("roots", roots, "floating-point", None, (batch, count), (count,), (batch, count + tags), (count + tags,))
+        check_tensor(
+            "roots", roots, "floating-point", None, (batch, count), (count,), (batch, count + tags), (count + tags,)
+        )
         spans = terminals.new_zeros(()).expand(batch, width, width, count) if spans is None else spans
         check_tensor("spans", spans, "floating-point", terminals, (batch, width, width, count))
         if splits is not None:
-            check_tensor("splits", splits, "floating-point", terminals, (batch, width - 1, count), (batch, width, count))
+            check_tensor(
+                "splits", splits, "floating-point", terminals, (batch, width - 1, count), (batch, width, count)
+            )
         self.lengths, self.rule_index = as_lengths(lengths, terminals), rule_index
         self._count, self._symbols, self._rule_shape = count, count + tags, shape
         super().__init__(GrammarParts(terminals, rules, roots, spans, splits), backend)
@@ -101,7 +105,10 @@ class WCFG(PartlyLabelled[GrammarParts]):
             return lift(torch.nn.functional.pad(scores, (before, after), value=-math.inf))
 
         by_parent, children = self._by_parent()
-        rules, roots = widened(rules.flatten(1), 0, 1)[..., by_parent], widened(roots, 0, self._symbols - roots.shape[1])
+        rules, roots = (
+            widened(rules.flatten(1), 0, 1)[..., by_parent],
+            widened(roots, 0, self._symbols - roots.shape[1]),
+        )
         total, inner = lift(terminals[..., :0].sum((1, 2))), widened(terminals, count, 0)
         # `lefts` is [first word, width] and `rights` [last word, width reversed], so a span's splits line up.
         lefts = rights = inner[..., None, :]
@@ -116,7 +123,10 @@ class WCFG(PartlyLabelled[GrammarParts]):
                     inner = semiring.sum(times(inner, lift(splits[:, : width - 1].unfold(1, w, 1).mT)), -2)
                 inner = times(inner, lift(spans.diagonal(w, 1, 2).mT))
                 inner = torch.cat([inner, widened(terminals[:, w:, :0], 0, self._symbols - count)], -1)
-                lefts, rights = torch.cat([lefts, inner[..., None, :]], -2), torch.cat([inner[..., None, :], rights], -2)
+                lefts, rights = (
+                    torch.cat([lefts, inner[..., None, :]], -2),
+                    torch.cat([inner[..., None, :], rights], -2),
+                )
             total = torch.where(self.lengths == w + 1, semiring.sum(times(inner[..., 0, :], roots), -1), total)
         return total
 
@@ -125,7 +135,13 @@ class WCFG(PartlyLabelled[GrammarParts]):
         positions = torch.arange(labels.shape[1], device=labels.device)
         chart = self._round(labels[..., None] == torch.arange(self._symbols, device=labels.device))
         # A span's left child is the next shorter span that starts with it.
-        ends = torch.where(labels != IGNORED, positions, 0).cummax(2).values.roll(1, 2).clamp(max=len(positions) - 2).clamp(min=0)
+        ends = (
+            torch.where(labels != IGNORED, positions, 0)
+            .cummax(2)
+            .values.roll(1, 2)
+            .clamp(max=len(positions) - 2)
+            .clamp(min=0)
+        )
         branching = (labels != IGNORED) & (positions[:, None] < positions)
         left, right = labels.gather(2, ends), labels.gather(1, (ends + 1).clamp(max=len(positions) - 1))
         numbers = self._rule_numbers(torch.stack([labels, left, right], -1), branching)
@@ -136,16 +152,25 @@ class WCFG(PartlyLabelled[GrammarParts]):
             raise InputError(f"row {index[0]} has one word, so roots must cover the preterminals too")
         if splits is not None:
             places = ((ends * self._count + labels) * branching).flatten(1)
-            splits = chart.new_zeros(len(chart), len(positions) * self._count).scatter_add(1, places, amounts).unflatten(1, (-1, self._count))[:, : splits.shape[1]]
+            splits = (
+                chart.new_zeros(len(chart), len(positions) * self._count)
+                .scatter_add(1, places, amounts)
+                .unflatten(1, (-1, self._count))[:, : splits.shape[1]]
+            )
         return self._from_chart(chart)._replace(rules=used, roots=root[:, : roots.shape[1]], splits=splits)
 
     def decode(self, indicator: GrammarParts) -> Tensor:
         tags = labels_of(indicator.terminals)
         tags = torch.where(tags == IGNORED, tags, tags + self._count)
-        return torch.where(torch.eye(tags.shape[1], dtype=torch.bool, device=tags.device), tags[..., None], labels_of(indicator.spans))
+        return torch.where(
+            torch.eye(tags.shape[1], dtype=torch.bool, device=tags.device), tags[..., None], labels_of(indicator.spans)
+        )
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> GrammarParts:
-        labels, table = self._checked(labels), check_cost(matrix, self._symbols, self._like.new_empty(0, dtype=self._dtype))
+        labels, table = (
+            self._checked(labels),
+            check_cost(matrix, self._symbols, self._like.new_empty(0, dtype=self._dtype)),
+        )
         chart = torch.cat([table, torch.ones_like(table[:1])])[labels.masked_fill(labels == IGNORED, self._symbols)]
         return self._from_chart(chart)
 
@@ -185,9 +210,15 @@ class WCFG(PartlyLabelled[GrammarParts]):
         if not len(self._like) or self._like.shape[1] == 1:
             return None
         parts = self._detached()._unpadded()
-        if backend == "matmul" and summed and (result := grammar_kernels.by_matmul(parts, self.lengths, self._dtype, wanted)):
+        if (
+            backend == "matmul"
+            and summed
+            and (result := grammar_kernels.by_matmul(parts, self.lengths, self._dtype, wanted))
+        ):
             return result
-        return grammar_kernels.by_numba(parts, self._rules(), self.lengths, summed, wanted) if self._like.is_cpu else None
+        return (
+            grammar_kernels.by_numba(parts, self._rules(), self.lengths, summed, wanted) if self._like.is_cpu else None
+        )
 
     def _rules(self) -> Tensor:
         if self.rule_index is not None:
@@ -198,7 +229,9 @@ class WCFG(PartlyLabelled[GrammarParts]):
         """Each parent's rule numbers [NT, most], padded with R; and their left and right children."""
         index = self._rules()
         if self.rule_index is None:
-            return torch.arange(len(index), device=index.device).view(self._count, -1), index[None, : self._symbols**2, 1:].permute(2, 0, 1)
+            return torch.arange(len(index), device=index.device).view(self._count, -1), index[
+                None, : self._symbols**2, 1:
+            ].permute(2, 0, 1)
         own = index[:, 0] == torch.arange(self._count, device=index.device)[:, None]
         numbers = torch.where(own, torch.arange(len(index), device=index.device), len(index)).sort(1).values
         numbers = numbers if index.is_meta else numbers[:, : int(own.sum(1).max())]
@@ -212,7 +245,10 @@ class WCFG(PartlyLabelled[GrammarParts]):
         known, order = _keys(self.rule_index, self._symbols).sort()
         places = torch.searchsorted(known, keys).clamp(max=len(known) - 1)
         if (index := first_true(used & (known[places] != keys))) is not None:
-            raise InputError(f"labels use the rule {rules[tuple(index)].tolist()} in row {index[0]}, span {tuple(index[1:])}, but rule_index lacks it")
+            raise InputError(
+                f"labels use the rule {rules[tuple(index)].tolist()} in row {index[0]}, span {tuple(index[1:])}, "
+                "but rule_index lacks it"
+            )
         return order[places] * used
 
     def _from_chart(self, chart: Tensor) -> GrammarParts:
@@ -246,10 +282,13 @@ def _nonterminals(rule_index: Tensor, roots: int, tags: int, anchored: Any) -> i
     if isinstance(anchored, Tensor) and anchored.dim():
         count = anchored.shape[-1]
     else:  # Some rule has a preterminal child, and that tells whether `roots` covers them.
-        count = roots - tags if not rule_index.is_meta and roots > max(tags, rule_index.max()) else roots
+        count = roots - tags if not rule_index.is_meta and roots > max(tags, int(rule_index.max())) else roots
     limits = rule_index.new_tensor([count, count + tags, count + tags])
     if (index := first_true((rule_index < 0) | (rule_index >= limits))) is not None:
-        raise InputError(f"rule_index must hold a parent below {count} and children below {count + tags}, got {rule_index[index[0]].tolist()}")
+        raise InputError(
+            f"rule_index must hold a parent below {count} and children below {count + tags}, "
+            f"got {rule_index[index[0]].tolist()}"
+        )
     if readable(rule_index) and len(_keys(rule_index, count + tags).unique()) < len(rule_index):
         raise InputError("rule_index must not hold a rule twice")
     return count

@@ -39,5 +39,8 @@ def by_numba(parts: Any, rule_index: Tensor, lengths: Tensor, summed: bool, want
     # The kernel's comparisons pass over NaN, so a row that holds one is marked here.
     values[~np.all([(array < np.inf).reshape(batch, -1).all(1) for array in given], 0)] = np.nan
     dtype = parts.terminals.dtype
-    found = [None if part is None else torch.from_numpy(a).view(len(a), *part.shape[1:]).to(dtype) for part, a in zip(parts, out)]
+    found = [
+        None if part is None else torch.from_numpy(a).view(len(a), *part.shape[1:]).to(dtype)
+        for part, a in zip(parts, out)
+    ]
     return torch.from_numpy(values).to(dtype), found

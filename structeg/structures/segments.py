@@ -28,7 +28,9 @@ class SemiMarkov(Structure[SegmentParts]):
         check_tensor("edges", edges, "floating-point", None, ("B", "N-1", "K", "C", "C"))
         batch, steps, longest, count, other = edges.shape
         if count != other or not count or longest < 2 or not steps:
-            raise InputError(f"edges must have shape [B, N-1, K, C, C] with N and K of 2 or more, got {list(edges.shape)}")
+            raise InputError(
+                f"edges must have shape [B, N-1, K, C, C] with N and K of 2 or more, got {list(edges.shape)}"
+            )
         self.lengths = as_lengths(lengths, edges.new_empty(batch, steps + 1))
         super().__init__(SegmentParts(edges))
 
@@ -39,7 +41,9 @@ class SemiMarkov(Structure[SegmentParts]):
         total, arrivals = alpha[..., 0], []
         for n, leaving in enumerate(edges.unbind(1), 1):
             arrivals.append(semiring.sum(semiring.times(semiring.lift(leaving), alpha[..., None, None, :]), -1))
-            alpha = semiring.sum(torch.stack([arrivals[n - k][..., k, :] for k in range(1, min(n + 1, edges.shape[2]))], -1), -1)
+            alpha = semiring.sum(
+                torch.stack([arrivals[n - k][..., k, :] for k in range(1, min(n + 1, edges.shape[2]))], -1), -1
+            )
             total = torch.where(self.lengths == n + 1, semiring.sum(alpha, -1), total)
         return total
 
@@ -54,7 +58,10 @@ class SemiMarkov(Structure[SegmentParts]):
         starts = (positions * boundaries).cummax(1).values[:, :-1]
         sizes, ends = positions[1:] - starts, boundaries[:, 1:]
         if (index := first_true(ends & (sizes >= longest))) is not None:
-            raise InputError(f"labels must have segments shorter than {longest}, but row {index[0]} has a longer one before position {index[1] + 1}")
+            raise InputError(
+                f"labels must have segments shorter than {longest}, "
+                f"but row {index[0]} has a longer one before position {index[1] + 1}"
+            )
         places = (((starts * longest + sizes) * count + labels[:, 1:]) * count + labels.gather(1, starts)) * ends
         flat = edges.new_zeros(len(edges), math.prod(edges.shape[1:]), dtype=self._dtype)
         return SegmentParts(flat.scatter_add(1, places, self._round(ends)).view(edges.shape))
@@ -65,7 +72,9 @@ class SemiMarkov(Structure[SegmentParts]):
         final = (starts[:, None] + sizes == self.lengths[:, None, None] - 1)[..., None]
         last = labels_of((indicator.edges.sum(4) * final).sum((1, 2)))
         labels = torch.nn.functional.pad(leaving, (0, 1), value=IGNORED)
-        return torch.where(torch.arange(labels.shape[1], device=labels.device) == self.lengths[:, None] - 1, last[:, None], labels)
+        return torch.where(
+            torch.arange(labels.shape[1], device=labels.device) == self.lengths[:, None] - 1, last[:, None], labels
+        )
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> SegmentParts:
         if matrix is not None:

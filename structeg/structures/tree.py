@@ -146,7 +146,19 @@ class SpanTree(PartlyLabelled[TreeParts]):
         best = np.full((batch, width * decoded, width), IGNORED)
         empty = -1 if self.empty_label is None else self.empty_label
         seconds = batch * width * width * (count + width / 2) * (0.6e-9 if summed else 0.15e-9)
-        spread(tree_batch.marginals, batch, seconds, torch.get_num_threads(), spans, lengths, empty, summed, values, out, best)
+        spread(
+            tree_batch.marginals,
+            batch,
+            seconds,
+            torch.get_num_threads(),
+            spans,
+            lengths,
+            empty,
+            summed,
+            values,
+            out,
+            best,
+        )
         return tuple(map(torch.from_numpy, (values, out, best)))
 
     def _locate(self, labels: Tensor, row: int) -> str:

@@ -22,7 +22,7 @@ def last_in(run: str | os.PathLike[str]) -> Path:
 
 def packed(state: storage.State) -> dict[str, Any]:
     """A model's state in the types that `weights_only` loading accepts."""
-    arrays = {name: torch.from_numpy(np.require(array, requirements="CW")) for name, array in state[1].items()}
+    arrays = {name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in state[1].items()}
     return {"settings": json.dumps(state[0]), "arrays": arrays}
 
 

@@ -70,7 +70,12 @@ class Course:
         self.task.show()
         model.training = {"solver": options.solver}
         if report is not None:
-            problem = {"objective": options.objective, "C": self.chosen_C(), "l1": options.l1, "examples": len(self.task)}
+            problem = {
+                "objective": options.objective,
+                "C": self.chosen_C(),
+                "l1": options.l1,
+                "examples": len(self.task),
+            }
             model.training |= problem | {name: value for name, value in asdict(report).items() if name != "seconds"}
         if isinstance(model, Tagger) and report is not None and options.objective == "hinge":
             model.training["calibrated"] = bool(self.dev)
@@ -102,9 +107,15 @@ class Course:
     # Training by gradient, of the encoder or of the whole model.
 
     def _shuffled(self) -> list[Array]:
-        order, size = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.task)), self.batch_size or GRADIENT_BATCH
+        order, size = (
+            np.random.default_rng([self.seed, self.epoch]).permutation(len(self.task)),
+            self.batch_size or GRADIENT_BATCH,
+        )
         together = size * self.ranks.size
-        return [order[begin : begin + together][self.ranks.rank :: self.ranks.size] for begin in range(0, len(order), together)]
+        return [
+            order[begin : begin + together][self.ranks.rank :: self.ranks.size]
+            for begin in range(0, len(order), together)
+        ]
 
     def _losses(self, ids: Array, tuning: bool) -> Tensor:
         scorer, dense = self.task.scorer, None

@@ -31,7 +31,9 @@ class DualCourse(Course):
                 f"{len(task.partial)} sentences have unknown labels, the first at line {task.partial[0]}. That makes "
                 "the loss non-convex, so EG has no dual for it; use --optimizer AdamW --model.objective log"
             )
-        extra: dict[str, Any] = {"step_size": options.step_size, "start": options.start} if options.solver in PRINTED else {}
+        extra: dict[str, Any] = (
+            {"step_size": options.step_size, "start": options.start} if options.solver in PRINTED else {}
+        )
         if options.solver == "eg":
             extra = {"l1": options.l1, "dual_storage": options.dual_storage, "process_group": self.ranks.group}
         duals = 0 if options.solver == "compact_eg" else 8 * int(task.sizes[self.ranks.own(len(task))].sum())
@@ -58,7 +60,10 @@ class DualCourse(Course):
     def plan(self) -> list[Array]:
         if self.tuning:
             return self._shuffled()
-        return [ids.numpy() for ids in self.solver.batches(self.batch_size or (FUSED_BATCH if self.task.fused else _GENERAL_BATCH))]
+        return [
+            ids.numpy()
+            for ids in self.solver.batches(self.batch_size or (FUSED_BATCH if self.task.fused else _GENERAL_BATCH))
+        ]
 
     def step(self, optimizers: Sequence[Any], ids: Array, progress: float) -> None:
         if not self.tuning:
@@ -99,7 +104,11 @@ class DualCourse(Course):
         return Report(**{field.name: self.kept["row"][field.name] for field in fields(Report)})
 
     def chosen_C(self) -> float:
-        return self.C if self.kept is None or (self.solver.report is not None and self._beats_kept()) else self.kept["row"]["C"]
+        return (
+            self.C
+            if self.kept is None or (self.solver.report is not None and self._beats_kept())
+            else self.kept["row"]["C"]
+        )
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"tuning": self.tuning, "since": self.since, "kept": self.kept}

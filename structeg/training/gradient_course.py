@@ -54,7 +54,9 @@ class GradientCourse(Course):
         if self.tuned < self.options.finetune_epochs:
             self.tuned += 1
             self._encode_again()
-        (losses,) = self.ranks.totals(sum(float(self._losses(ids, False).sum()) for ids in self.task.by_size(self.ranks.own(len(self.task)))))
+        (losses,) = self.ranks.totals(
+            sum(float(self._losses(ids, False).sum()) for ids in self.task.by_size(self.ranks.own(len(self.task))))
+        )
         primal = float(self._penalty()) + self.C * losses
         if not np.isfinite(primal):
             raise InputError("the objective is no longer finite; lower --optimizer.lr")

@@ -36,15 +36,18 @@ class Keeper(Callback):
             signal.signal(number, lambda number, frame: setattr(self, "signal", number))
         self.signal = self.signal or signal.SIGTERM * trainer.received_sigterm
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         due = time.monotonic() - self.saved_at >= module.options.checkpoint_seconds
-        interrupted, terminated, overdue = module.course.ranks.totals(self.signal == signal.SIGINT, self.signal == signal.SIGTERM, due)
+        interrupted, terminated, overdue = module.course.ranks.totals(
+            self.signal == signal.SIGINT, self.signal == signal.SIGTERM, due
+        )
         if interrupted or terminated or overdue:
             self._save(trainer, module)
         if interrupted or terminated:
             trainer.strategy.barrier()
             raise Stopped(
-                f"stopped, and saved {last_in(trainer.default_root_dir)}; to resume, run the same command with --ckpt_path last",
+                f"stopped, and saved {last_in(trainer.default_root_dir)}; to resume, "
+                "run the same command with --ckpt_path last",
                 signal.SIGINT if interrupted else signal.SIGTERM,
             )
 
@@ -54,7 +57,9 @@ class Keeper(Callback):
         module.final_state = module.model.state()
         if trainer.is_global_zero:
             storage.write(run / "model", module.final_state)
-            files.write(run / "history.json", json.dumps({"metric": module.model.metric, "passes": course.history}) + "\n")
+            files.write(
+                run / "history.json", json.dumps({"metric": module.model.metric, "passes": course.history}) + "\n"
+            )
             if report is None:
                 (run / "report.json").unlink(missing_ok=True)
             else:
@@ -75,13 +80,18 @@ def _summarise(module: Any, report: Report | None, run: Path) -> None:
             mark = " (kept)" if row["C"] == course.chosen_C() else ""
             _LOG.info("C = %g: dev %s %.4f%s", row["C"], module.model.metric, row["dev"], mark)
     if report is not None and module.optimizer is not None:
-        _LOG.info("primal %.8g after %d epochs; a gradient optimizer gives no certificate", report.primal, report.passes)
+        _LOG.info(
+            "primal %.8g after %d epochs; a gradient optimizer gives no certificate", report.primal, report.passes
+        )
     elif report is not None:
         scope = " (it covers the head, given the encoder)" if options.finetune_epochs else ""
         bounds = f"gap {report.gap:.3g}{scope}, primal {report.primal:.8g}, dual {report.dual:.8g}"
         if course.done:
             _LOG.info("converged after %d passes and %.1f s: %s", report.passes, report.seconds, bounds)
         else:
-            message = "out of passes after %d, not converged to tol %g: %s; go on with --ckpt_path last and a higher --trainer.max_epochs"
+            message = (
+                "out of passes after %d, not converged to tol %g: %s; "
+                "go on with --ckpt_path last and a higher --trainer.max_epochs"
+            )
             _LOG.warning(message, course.history[-1]["passes"], options.tolerance, bounds)
     _LOG.info("saved %s", run / "model")

@@ -82,7 +82,9 @@ class Learner(LightningModule):
 
     def training_step(self, batch: int, batch_idx: int) -> None:
         course, optimizers = self.course, self.optimizers()
-        course.step(optimizers if isinstance(optimizers, list) else [optimizers], self.plan[batch], batch / len(self.plan))
+        course.step(
+            optimizers if isinstance(optimizers, list) else [optimizers], self.plan[batch], batch / len(self.plan)
+        )
         self.cursor = batch + 1
         if batch_idx + 1 < self.trainer.num_training_batches:
             return
@@ -125,7 +127,8 @@ class Learner(LightningModule):
             for optimizer, state in zip(self.course.optimizers, checkpoint["optimizer_states"], strict=True):
                 optimizer.load_state_dict(state)
             checkpoint["optimizer_states"] = []  # They are loaded here, so that damage gives a clear error.
-            loop.epoch_progress.current.completed = loop.epoch_progress.current.processed = self.course.epoch
+            epochs: Any = loop.epoch_progress.current
+            epochs.completed = epochs.processed = self.course.epoch
             loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
 
     def validation_step(self, batch: int) -> None:
@@ -147,13 +150,22 @@ class Learner(LightningModule):
         model = self._placed()
         sentences = self.files.reading.held_out(model, self.files.source(split))
         scores = model.score(sentences, model.predict_checked([sentence.inputs for sentence in sentences]))
-        self.log_dict({f"{split}_{name}": score for name, score in scores.items() if isinstance(score, float)}, batch_size=1)
+        self.log_dict(
+            {f"{split}_{name}": score for name, score in scores.items() if isinstance(score, float)}, batch_size=1
+        )
 
     def _task(self) -> Task:
-        options, trainer, device, source = self.options, self.trainer, self.trainer.strategy.root_device, self.files.source("train")
+        options, trainer, device, source = (
+            self.options,
+            self.trainer,
+            self.trainer.strategy.root_device,
+            self.files.source("train"),
+        )
         sentences, layout = self.files.reading.training(model_class(options.task), source)
         shared = {name: getattr(options, name) for name in ("features", "edge_features", "min_count", "max_length")}
-        recipe = Recipe(**shared, stepwise=options.solver.startswith("smo"), counts=options.solver == "counts", source=source)
+        recipe = Recipe(
+            **shared, stepwise=options.solver.startswith("smo"), counts=options.solver == "counts", source=source
+        )
         if options.encoder is not None:
             from structeg.models.encoder import Encoder
 
@@ -181,7 +193,9 @@ class Learner(LightningModule):
         retrain = f"to start from what still holds, retrain with --model.init_from {Path(path).parent.parent}"
         for name, value in self._settings().items():
             if saved["settings"][name] != value:
-                raise InputError(f"{path} was saved with {name} {saved['settings'][name]}, and cannot resume with {value}; {retrain}")
+                raise InputError(
+                    f"{path} was saved with {name} {saved['settings'][name]}, and cannot resume with {value}; {retrain}"
+                )
         if not np.array_equal(saved["hashes"].numpy(), self.course.task.hashes):
             raise InputError(f"the training data has changed since {path} was saved; {retrain}")
 

@@ -62,7 +62,12 @@ class ColumnFormat(Format):
         counts = [len(_SPACES.split(line.strip(" "))) for line in rows]
         wide = sum(count > (layout.width or 2) for count in counts)
         even = len(counts) > 1 and len(set(counts)) == 1
-        return even or 2 * wide <= len(counts) - (len(counts) == 2) or any("\t" in line.strip() for line in rows) or not rows
+        return (
+            even
+            or 2 * wide <= len(counts) - (len(counts) == 2)
+            or any("\t" in line.strip() for line in rows)
+            or not rows
+        )
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         layout, option = self.layout, self.lines.prefix

@@ -43,7 +43,9 @@ class TreeFormat(Format):
             for tag, word, piece in _TOKEN.findall(line):
                 if not opened and not tag and piece != "(":
                     if piece == ")" and began:
-                        raise self.lines.error(f"the tree that begins here has a ) too many, on line {self.lines.number}", began)
+                        raise self.lines.error(
+                            f"the tree that begins here has a ) too many, on line {self.lines.number}", began
+                        )
                     raise self.lines.error(f"expected a bracketed tree, got {piece[:20]!r}")
                 began = began if opened else self.lines.number
                 if piece == "(":
@@ -68,7 +70,9 @@ class TreeFormat(Format):
                     tree.words.append(word)
                 if len(opened) > DEEPEST_TREE or len(tree.words) > LONGEST_SENTENCE:
                     limits = f"{DEEPEST_TREE:,} open brackets or {LONGEST_SENTENCE:,} words"
-                    raise self.lines.error(f"the tree that begins here is past the limit of {limits}; is a ) missing?", began)
+                    raise self.lines.error(
+                        f"the tree that begins here is past the limit of {limits}; is a ) missing?", began
+                    )
                 if not opened:
                     if empty := [label for first, last, label in brackets[1:] if last < first]:
                         raise self._stray(empty[0], began)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-
 from structeg.kernels.cpu import chain as _chain
 from structeg.kernels.cpu.chain import Scratch, add_path, viterbi
 from structeg.kernels.cpu.jit import Array, allocating, helper

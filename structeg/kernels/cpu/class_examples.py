@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-
 from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import LANES, load, splat, store, total, where
 from structeg.kernels.cpu.vectors import NEVER, exp, fill, first, peak

@@ -1,10 +1,10 @@
 """What a sweep asks of a corpus. Each function is the one of that name in the module that defines the corpus's type.
 
-    workspace(corpus, rows)                             room for any example of up to so many rows of parts
-    constrain(corpus, i, fixed)                         write −inf for forbidden parts and padding, 0 for the rest
-    annotate(corpus, i, gold, cost)                     write the gold indicator and the costs into zeroed matrices
-    infer(corpus, i, parts, work, out, summed, wanted)  the log-partition or best score; its gradient, if wanted
-    decode(corpus, i, parts, work)                      the best score; its structure goes into `corpus.labels`
+workspace(corpus, rows)                             room for any example of up to so many rows of parts
+constrain(corpus, i, fixed)                         write −inf for forbidden parts and padding, 0 for the rest
+annotate(corpus, i, gold, cost)                     write the gold indicator and the costs into zeroed matrices
+infer(corpus, i, parts, work, out, summed, wanted)  the log-partition or best score; its gradient, if wanted
+decode(corpus, i, parts, work)                      the best score; its structure goes into `corpus.labels`
 """
 
 import sys
@@ -29,7 +29,9 @@ def _dispatched(name: str) -> Any:
         chosen = getattr(sys.modules[corpus.instance_class.__module__], name)
         return lambda corpus, *arguments: chosen(corpus, *arguments)
 
-    overload(function, jit_options={"_nrt": name == "workspace", "forceinline": True, "no_cfunc_wrapper": True}, strict=False)(choose)
+    overload(
+        function, jit_options={"_nrt": name == "workspace", "forceinline": True, "no_cfunc_wrapper": True}, strict=False
+    )(choose)
     return function
 
 

@@ -51,9 +51,18 @@ def chart(rules: Rules, scores: Array, terminals: Array, splits: Array) -> Chart
             if terminals[i, t] > NEVER and slots[count + t] < 0:
                 slots[count + t], size = size, size + 1
     most = len(rules.left)
-    live = Rules(np.zeros(count + 1, np.int64), np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64))
+    live = Rules(
+        np.zeros(count + 1, np.int64), np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
+    )
     width = n + LANES
-    c = Chart(slots, live, np.empty(most), np.zeros((count, width)), np.full((n, size, width), NEVER), np.full((n, size, width), NEVER))
+    c = Chart(
+        slots,
+        live,
+        np.empty(most),
+        np.zeros((count, width)),
+        np.full((n, size, width), NEVER),
+        np.full((n, size, width), NEVER),
+    )
     kept = 0
     for a in range(count):
         for r in range(rules.starts[a], rules.starts[a + 1]):
@@ -191,7 +200,14 @@ def marginals(
         value = values[b] = inside(c, spans[b], roots[b], summed)
         if not len(out[0]) or not value > NEVER:
             continue
-        uses = Chart(c.slots, c.rules, np.zeros(len(c.scores)), np.zeros(c.splits.shape), np.zeros(c.left.shape), np.zeros(c.left.shape))
+        uses = Chart(
+            c.slots,
+            c.rules,
+            np.zeros(len(c.scores)),
+            np.zeros(c.splits.shape),
+            np.zeros(c.left.shape),
+            np.zeros(c.left.shape),
+        )
         _outside(c, uses, spans[b], roots[b], value, summed, out[2][b])
         for r in range(c.rules.starts[count]):
             out[1][b, c.rules.numbers[r]] = uses.scores[r]

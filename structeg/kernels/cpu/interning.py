@@ -18,7 +18,7 @@ def _slot(slots: Array, keys: Array, key: Array) -> int:
     for value in key:
         code = (code ^ np.uint64(np.uint32(value))) * np.uint64(0x9E3779B97F4A7C15)
         code ^= code >> np.uint64(29)
-    slot = np.int64(code >> np.uint64(1)) & (len(slots) - 1)
+    slot = int(np.int64(code >> np.uint64(1))) & (len(slots) - 1)
     while slots[slot] != _EMPTY:
         same = True
         for n in range(len(key)):

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core import compiler, event, types
+from numba import types
+from numba.core import compiler, event
 from numba.core.codegen import JITCodeLibrary
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
@@ -97,7 +98,7 @@ def kernel(function: Function) -> Function:
 @functools.cache
 def _digest(module: str) -> str:
     source = (_FOLDER / f"{module.rpartition('.')[2]}.py").read_text(encoding="utf-8")
-    imported = re.findall(r"^from (structeg\.kernels\.cpu\.\w+) import", source, flags=re.MULTILINE)
+    imported = re.findall(r"^from structeg\.kernels\.cpu(?:\.| import )(\w+)", source, flags=re.MULTILINE)
     return hashlib.sha256("".join([source, *map(_digest, imported)]).encode()).hexdigest()[:16]
 
 

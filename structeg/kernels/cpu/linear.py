@@ -10,7 +10,6 @@ In a *packed* design the weights have one column, and 16 items share each row of
 
 from typing import NamedTuple
 
-
 from structeg.kernels.cpu.jit import Array, allocating, helper, inline
 from structeg.kernels.cpu.simd import (
     LANES,

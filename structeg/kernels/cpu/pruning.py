@@ -54,8 +54,8 @@ def prune(rules: Rules, scores: Array, roots: Array, terminals: Array, gold: Arr
     n, count = len(terminals), len(rules.starts) - 1
     c = chart(rules, scores, terminals, np.zeros((0, count)))
     best = inside(c, np.zeros((0, 0, 0)), roots, False)
-    left, right = np.full(c.left.shape, NEVER), np.full(c.left.shape, NEVER)
-    numbers, symbols = np.full((n, left.shape[1], n), -1, np.int32), np.zeros(left.shape[1], np.int64)
+    left, right, slots = np.full(c.left.shape, NEVER), np.full(c.left.shape, NEVER), c.left.shape[1]
+    numbers, symbols = np.full((n, slots, n), -1, np.int32), np.zeros(slots, np.int64)
     for symbol in range(len(roots)):
         if c.slots[symbol] >= 0:
             left[0, c.slots[symbol], n - 1], symbols[c.slots[symbol]] = roots[symbol], symbol
@@ -65,11 +65,11 @@ def prune(rules: Rules, scores: Array, roots: Array, terminals: Array, gold: Arr
     nodes, edges = np.empty((256, 5), np.int32), np.empty((1024, 4), np.int32)
     used_rules, used_splits = np.empty((len(scores), 1), np.int32), np.empty((n * count, 2), np.int32)
     rule_numbers, split_numbers = np.full(len(scores), -1), np.full((n, count), -1)
-    last_ends = np.full((n, left.shape[1]), -1)  # of the kept nodes so far that start at a word
+    last_ends = np.full((n, slots), -1)  # of the kept nodes so far that start at a word
     node = edge = rule = split = 0
     for i in range(n - 1, -1, -1):
         for j in range(i, n):
-            for a in range(count if j > i else left.shape[1]):
+            for a in range(count if j > i else slots):
                 if numbers[i, a, j] < 0:
                     continue
                 for r in range(c.rules.starts[a], c.rules.starts[a + 1]) if j > i else range(0):
@@ -83,7 +83,12 @@ def prune(rules: Rules, scores: Array, roots: Array, terminals: Array, gold: Arr
                             split_numbers[k, a], used_splits[split, 0], used_splits[split, 1] = split, k, a
                             split += 1
                         edges = _grown(edges, edge)
-                        edges[edge, 0], edges[edge, 1], edges[edge, 2], edges[edge, 3] = b, d, rule_numbers[r], split_numbers[k, a]
+                        edges[edge, 0], edges[edge, 1], edges[edge, 2], edges[edge, 3] = (
+                            b,
+                            d,
+                            rule_numbers[r],
+                            split_numbers[k, a],
+                        )
                         edge += 1
                 if j > i and edge == (nodes[node - 1, 3] if node else 0):  # Rounding kept it and not its children.
                     numbers[i, a, j] = -1

@@ -161,7 +161,9 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> tuple[A
         context.cast(builder, value, part, types.intp)
         for value, part in zip(cgutils.unpack_tuple(builder, values[1]), index_kind)
     ]
-    pointer = cgutils.get_item_pointer(context, builder, kind, context.make_array(kind)(context, builder, values[0]), index)
+    pointer = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, values[0]), index
+    )
     stored = ir.VectorType(context.get_data_type(kind.dtype), LANES)
     return builder.bitcast(pointer, stored.as_pointer()), stored
 

@@ -20,14 +20,14 @@ from structeg.kernels.cpu.vectors import NEGLIGIBLE, NEVER, exp, fill, first
 class SpanTrees(NamedTuple):
     starts: Array  # [sentences + 1]: each one's first span
     labels: Array  # int8 [spans]: the binarised gold trees with −1 for no span, or where decoding writes
-    count: int  # of the labels
+    choices: int  # the number of labels
     annotated: bool  # whether `labels` are gold
 
 
 @inline
 def _shape(trees: SpanTrees, i: int) -> tuple[int, int]:
     """The sentence's length, and G."""
-    return int(math.sqrt(2 * (trees.starts[i + 1] - trees.starts[i]))), (trees.count + LANES - 1) // LANES
+    return int(math.sqrt(2 * (trees.starts[i + 1] - trees.starts[i]))), (trees.choices + LANES - 1) // LANES
 
 
 @allocating
@@ -40,7 +40,9 @@ def constrain(trees: SpanTrees, i: int, fixed: Array) -> None:
     n, groups = _shape(trees, i)
     fill(fixed, 0, len(fixed), 0.0)
     for word in range(n):
-        store(fixed, (2 * groups * word + groups - 1, 0), where(first(trees.count - (groups - 1) * LANES), 0.0, NEVER))
+        store(
+            fixed, (2 * groups * word + groups - 1, 0), where(first(trees.choices - (groups - 1) * LANES), 0.0, NEVER)
+        )
 
 
 @inline
@@ -66,7 +68,12 @@ def _real(parts: Array, rows: tuple[int, int, int, int], group: int) -> Vector:
 @inline
 def _rows(n: int, groups: int, begin: int, end: int, span: int, marks: int, marked: bool) -> tuple[int, int, int, int]:
     words = 2 * groups * n
-    return 2 * groups * begin, 2 * groups * end + groups, words + span, words + n * (n + 1) // 2 + marks * groups if marked else -1
+    return (
+        2 * groups * begin,
+        2 * groups * end + groups,
+        words + span,
+        words + n * (n + 1) // 2 + marks * groups if marked else -1,
+    )
 
 
 @helper

@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work that repay the hand-over.
@@ -27,7 +28,7 @@ def spread(function: Callable[..., Any], count: int, seconds: float, threads: in
         return
     edges = [count * share // shares for share in range(shares + 1)]
     pool = _pool(os.getpid())
-    others = [pool.submit(function, begin, end, *arguments) for begin, end in zip(edges[1:], edges[2:])]
+    others = [pool.submit(function, begin, end, *arguments) for begin, end in pairwise(edges[1:])]
     function(0, edges[1], *arguments)
     for other in others:
         other.result()

@@ -16,7 +16,11 @@ def _worst_supported(corpus: Corpus, i: int, s: Sheets, work: Any) -> float:
     """`s.trial` gets the worst structure that the marginals support. Returns the most mass that it can give up."""
     for row in range(len(s.spare)):
         for k in range(0, s.spare.shape[1], LANES):
-            store(s.spare, (row, k), where(above(load(s.marginals, (row, k)), SUPPORTED), 0.0 - load(s.target, (row, k)), NEVER))
+            store(
+                s.spare,
+                (row, k),
+                where(above(load(s.marginals, (row, k)), SUPPORTED), 0.0 - load(s.target, (row, k)), NEVER),
+            )
     if infer(corpus, i, s.spare, work, s.trial, False, True) == NEVER:
         return 0.0
     least = splat(-1.0)

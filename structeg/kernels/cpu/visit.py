@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-
 from structeg.kernels.cpu.examples import Corpus, annotate, constrain, infer
 from structeg.kernels.cpu.jit import Array, allocating, helper
 from structeg.kernels.cpu.linear import Design, Room, count_parts, count_rows, score

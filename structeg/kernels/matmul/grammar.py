@@ -24,9 +24,14 @@ def log_partition(
     (words, scale), (rules, rule_scale) = factors(terminals, 2), factors(rules, 1, 2, 3)
     (roots, root_scale), (spans, span_scales) = factors(roots, 1), factors(spans, 3)
     # A preterminal child is always one word, so its share of a rule is summed once for each word.
-    (both, right_word), (left_word, two_words) = (half.split([count, words.shape[2]], 3) for half in rules.split([count, words.shape[2]], 2))
+    (both, right_word), (left_word, two_words) = (
+        half.split([count, words.shape[2]], 3) for half in rules.split([count, words.shape[2]], 2)
+    )
     both, two_words = both.flatten(2).mT, torch.einsum("bit,batu->biau", words[:, :-1], two_words)
-    left_word, right_word = torch.einsum("bit,batc->biac", words, left_word), torch.einsum("bit,bact->biac", words, right_word)
+    left_word, right_word = (
+        torch.einsum("bit,batc->biac", words, left_word),
+        torch.einsum("bit,bact->biac", words, right_word),
+    )
     if splits is not None:
         splits, split_scales = factors(splits, 2)
     total = (words[:, 0] * roots[:, count:]).sum(1) if roots.shape[1] > count else torch.zeros_like(root_scale)
@@ -40,7 +45,9 @@ def log_partition(
         if splits is not None:
             logarithms = logarithms + split_scales[:, : width - 1].unfold(1, w, 1)
         weights, scale = factors(logarithms, 2)
-        weights = weights[..., None] if splits is None else weights[..., None] * splits[:, : width - 1].unfold(1, w, 1).mT
+        weights = (
+            weights[..., None] if splits is None else weights[..., None] * splits[:, : width - 1].unfold(1, w, 1).mT
+        )
         if w == 1:
             inner = (two_words @ words[:, 1:, :, None])[..., 0] * weights[:, :, 0]
         else:
@@ -58,7 +65,10 @@ def log_partition(
         checked.append((inner.detach() + (inner == 0)).amin())
         scale = scale + top.log() + span_scales.diagonal(w, 1, 2) + rule_scale[:, None]
         lefts, rights = torch.cat([lefts, inner[:, :, None]], 2), torch.cat([inner[:, :, None], rights], 2)
-        left_scales, right_scales = torch.cat([left_scales, scale[..., None]], 2), torch.cat([scale[..., None], right_scales], 2)
+        left_scales, right_scales = (
+            torch.cat([left_scales, scale[..., None]], 2),
+            torch.cat([scale[..., None], right_scales], 2),
+        )
         totals.append((inner[:, 0] * roots[:, :count]).sum(1))
         total_scales.append(scale[:, 0])
     last = (lengths - 1).clamp(min=0)[:, None]

@@ -1,0 +1,24 @@
+"""Our built-in features as strings, for peers."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from structeg.data.templates import VIEWS, built_in
+
+
+def attribute_lists(features: str) -> Callable[[Sequence[str]], list[list[str]]]:
+    """A feature function as a user of CRFsuite would write it, for one of the built-in sets, with each view cached."""
+    templates = [(f"{t.name}=", [(atom.view, atom.offset + 2) for atom in t.atoms]) for t in built_in(features, 0)]
+    views = {view: functools.cache(VIEWS[view]) for _, atoms in templates for view, _ in atoms}
+
+    def extract(words: Sequence[str]) -> list[list[str]]:
+        seen = {name: ["<s>", "<s>", *map(view, words), "</s>", "</s>"] for name, view in views.items()}
+        columns = [
+            [name + "|".join(values) for values in zip(*(seen[view][at : at + len(words)] for view, at in atoms))]
+            if atoms
+            else [name] * len(words)
+            for name, atoms in templates
+        ]
+        return list(map(list, zip(*columns)))
+
+    return extract

@@ -1,0 +1,58 @@
+"""The parsers on CRAFT's sentences of up to 40 words, and on UD Atis."""
+
+import tempfile
+
+import structeg
+from scripts.benchmarks.common import data, evaluate, fit, say, timed
+from structeg.models.reading import Reading
+
+
+def _run(config: str, objective: str = "hinge") -> None:
+    pattern, limit = ("ud_en_atis/{}.conllu", 500) if config == "dependency" else ("craft/{}.ptb", 40)
+    train, dev, test = (data(pattern.format(split)) for split in ("train", "dev", "test"))
+    with tempfile.TemporaryDirectory() as folder:
+        process, report = fit(folder, train, "--config", config, "--model.objective", objective, "--model.tol", 1e-2)
+        outcome = (
+            f"{objective}: gap {report['gap']:.2g} after {report['passes']} passes, {report['seconds']:.0f} s"
+            if report
+            else "counts"
+        )
+        say(f"{outcome}; in all {process.seconds:.0f} s and {process.gigabytes:.2f} GB")
+        for name, file in (("dev", dev), ("test", test)):
+            scores = evaluate(folder, file, "--max_length", limit)
+            say(
+                f"  {name}: "
+                + ", ".join(f"{key} {100 * scores[key]:.2f}" for key in ("uas", "las", "f1") if key in scores)
+            )
+        model = structeg.load(f"{folder}/model")
+        words = [sentence.inputs[0] for sentence in Reading().held_out(model._model, dev, limit)][:1000]
+        say(f"  {len(words) / timed(lambda: model.predict(words)):,.0f} sentences a second, tagging included")
+
+
+def spans() -> None:
+    """The span parser."""
+    _run("parser")
+
+
+def grammar() -> None:
+    """The trained grammar."""
+    _run("wcfg")
+
+
+def pcfg() -> None:
+    """The PCFG from counts."""
+    _run("pcfg")
+
+
+def dependency() -> None:
+    """The dependency parser."""
+    _run("dependency")
+
+
+def log() -> None:
+    """All three under the log objective."""
+    for config in ("parser", "wcfg", "dependency"):
+        _run(config, "log")
+
+
+BENCHMARKS = [spans, grammar, pcfg, dependency, log]

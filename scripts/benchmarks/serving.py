@@ -1,0 +1,37 @@
+"""One sentence at a time."""
+
+import tempfile
+
+import numpy as np
+
+from scripts.benchmarks.attributes import attribute_lists
+from scripts.benchmarks.common import conll, data, fit, python, say, timed
+
+
+def single() -> None:
+    """predict_single beside sklearn-crfsuite's, on dicts of 21 features."""
+    from sklearn_crfsuite import CRF
+
+    from structeg.estimators import ChainTagger
+
+    extract = attribute_lists("basic")
+    train, test = (
+        [[dict(name.split("=", 1) for name in token) for token in extract(s.inputs[0])] for s in conll(split)]
+        for split in ("train", "test")
+    )
+    tags, settings = [sentence.labels for sentence in conll("train")], {"c1": 0.1, "c2": 0.1, "max_iterations": 50}
+    models = ChainTagger(**settings).fit(train, tags), CRF(**settings).fit(train, tags)
+    ours, theirs = (timed(lambda model=model: list(map(model.predict_single, test))) / len(test) for model in models)
+    say(f"{ours * 1e6:.0f} µs a sentence against {theirs * 1e6:.0f}; ratio {theirs / ours:.2f}")
+
+
+def start() -> None:
+    """From the start of the process to its end: label on one sentence with the CoNLL-2003 model, and --help."""
+    with tempfile.TemporaryDirectory() as folder:
+        fit(folder, data("conll2003/train.txt"))
+        for arguments in (["label", f"{folder}/model", "--format", "text"], ["--help"]):
+            times = [python("-m", "structeg", *arguments, text="Ada lives in Leeds\n").seconds for _ in range(6)]
+            say(f"{arguments[0]}: {np.median(times[1:]):.2f} s")
+
+
+BENCHMARKS = [single, start]

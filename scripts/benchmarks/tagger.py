@@ -1,0 +1,192 @@
+"""Training the sparse tagger, beside CRFsuite."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from scripts.benchmarks.attributes import attribute_lists
+from scripts.benchmarks.common import (
+    ONE_CORE,
+    conll,
+    conll_task,
+    data,
+    eg,
+    evaluate,
+    first,
+    fit,
+    passes,
+    python,
+    say,
+    timed,
+)
+from scripts.benchmarks.crfsuite import ALL_PAIRS, Trainer
+from structeg.models import storage
+from structeg.optim import EG
+
+
+def _race(C: float, c1: float, iterations: int) -> None:
+    train = conll("train")
+    task = conll_task(train)
+    reports = eg(task, C, "log", 1e-6, l1=c1 * C)
+    optimum, certified = reports[-1].primal, first(reports, lambda report: report.gap <= 1e-4)
+    near = first(reports, lambda report: report.primal <= optimum * (1 + 1e-4))
+    say(
+        f"EG: optimum {optimum:.3f}; within 1e-4 after {near.passes} passes, {near.seconds:.2f} s; "
+        f"certified after {certified.passes}, {certified.seconds:.2f} s"
+    )
+    settings = ALL_PAIRS | {"c1": c1, "c2": 1 / (2 * C), "max_iterations": iterations, "epsilon": 1e-12, "delta": 1e-12}
+    trainer = Trainer(map(attribute_lists("basic"), (s.inputs[0] for s in train)), (s.labels for s in train), settings)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.train(f"{folder}/crfsuite")
+        eg(task, C, "log", 1e-4, l1=c1 * C)
+        task.show()
+        storage.write(f"{folder}/ours", task.model.state())
+        sizes = (
+            sum(file.stat().st_size for file in Path(folder, "ours").iterdir()),
+            os.path.getsize(f"{folder}/crfsuite"),
+        )
+    close = [n for n, (_, loss) in enumerate(trainer.trace) if loss * C <= optimum * (1 + 1e-4)]
+    last = close[0] if close else len(trainer.trace) - 1
+    seconds, loss = trainer.trace[last]
+    say(f"CRFsuite: {loss * C / optimum - 1:.2g} from the optimum after {last + 1} iterations, {seconds:.1f} s")
+    say(
+        f"ratio {'' if close else 'over '}{seconds / near.seconds:.0f} to come as close, "
+        f"{seconds / certified.seconds:.0f} to certify it"
+    )
+    say(f"model files: ours {sizes[0] / 1e6:.2f} MB, CRFsuite's {sizes[1] / 1e6:.2f} MB")
+
+
+def log() -> None:
+    """CoNLL-2003, log, C = 1: the time to come within 1e-4 of the optimum."""
+    _race(1.0, 0.0, 330)
+
+
+def large_c() -> None:
+    """The same at C = 10."""
+    _race(10.0, 0.0, 600)
+
+
+def l1() -> None:
+    """The same at c1 = c2 = 0.1."""
+    _race(5.0, 0.1, 1000)
+
+
+def hinge() -> None:
+    """CoNLL-2003, hinge, C = 0.1: passes to a certified gap."""
+    reports = eg(conll_task(conll("train")), 0.1, "hinge", 1e-3)
+    for gap in (1e-2, 1e-3):
+        report = first(reports, lambda report, gap=gap: report.gap <= gap)
+        say(f"{gap:g}: {report.passes} passes, {report.seconds:.1f} s")
+
+
+def default() -> None:
+    """The whole default fit, and labelling, beside python-crfsuite's defaults on the same features."""
+    import pycrfsuite
+
+    import structeg
+
+    train, dev, test = (data(f"conll2003/{split}.txt") for split in ("train", "dev", "test"))
+    with tempfile.TemporaryDirectory() as folder:
+        fit(folder, "sample:train", "--data.val", "sample:dev")  # This compiles.
+        ours, report = fit(folder, train, "--data.val", dev)
+        theirs = python("-m", "scripts.benchmarks.crfsuite", train, f"{folder}/crfsuite")
+        say(
+            f"fit: {ours.seconds:.1f} s ({report['passes']} passes, {report['seconds']:.1f} s), {ours.gigabytes:.2f} GB"
+        )
+        say(f"CRFsuite: {theirs.seconds:.1f} s, {theirs.gigabytes:.2f} GB; ratio {theirs.seconds / ours.seconds:.1f}")
+        model, peer, extract = structeg.load(f"{folder}/model"), pycrfsuite.Tagger(), attribute_lists("default")
+        peer.open(f"{folder}/crfsuite")
+        words = [sentence.inputs[0] for sentence in conll("test")]
+        peers = model._model.score(conll("test"), [peer.tag(extract(sentence)) for sentence in words])["f1"]
+        say(
+            f"F1: dev {100 * evaluate(folder, dev)['f1']:.2f}, test {100 * evaluate(folder, test)['f1']:.2f}; "
+            f"CRFsuite's test {100 * peers:.2f}"
+        )
+        a, b = timed(lambda: model.predict(words)), timed(lambda: [peer.tag(extract(sentence)) for sentence in words])
+        tokens = sum(map(len, words))
+        say(f"labelling: {tokens / a:,.0f} tokens/s against {tokens / b:,.0f}; ratio {b / a:.1f}")
+
+
+def corpora() -> None:
+    """The defaults on other corpora, and an HMM from counts."""
+    runs = [
+        ("wnut17:train", "wnut17:test", []),
+        ("uner_da_ddt:train", "uner_da_ddt:test", []),
+        (data("conll2000/train.txt"), data("conll2000/test.txt"), ["--data.feature_columns", "[2]"]),
+        (data("conll2003/train.txt"), data("conll2003/test.txt"), ["--config", "hmm"]),
+    ]
+    for train, test, options in runs:
+        with tempfile.TemporaryDirectory() as folder:
+            process, report = fit(folder, train, *options)
+            outcome = f"gap {report['gap']:.2g} after {report['passes']} passes" if report else "HMM"
+            say(
+                f"{Path(train).parent.name or train}: {outcome}, {process.seconds:.0f} s, "
+                f"test F1 {100 * evaluate(folder, test)['f1']:.2f}"
+            )
+
+
+def scaling() -> None:
+    """Ten copies of CoNLL-2003 beside one: seconds for a pass, and memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        text, found = Path(data("conll2003/train.txt")).read_text(), []
+        for copies in (1, 10):
+            Path(folder, "train.txt").write_text((text + "\n") * copies)
+            process, report = fit(folder, f"{folder}/train.txt", "--trainer.max_epochs", 6, "--model.C", 0.1 / copies)
+            found.append((report["seconds"] / report["passes"], process.gigabytes))
+            say(f"{copies} copies: {found[-1][0]:.2f} s a pass, {found[-1][1]:.2f} GB")
+        say(f"ratios {found[1][0] / found[0][0]:.1f} and {found[1][1] / found[0][1]:.1f}")
+
+
+def compiling() -> None:
+    """The first fit on a machine, beside the second."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = (
+            "-m",
+            "structeg",
+            "fit",
+            "--data.train",
+            "sample:train",
+            "--data.val",
+            "sample:dev",
+            "--trainer.default_root_dir",
+            folder,
+        )
+        cold, warm = (python(*command, environment=ONE_CORE | {"NUMBA_CACHE_DIR": folder}).seconds for _ in range(2))
+        say(f"first {cold:.1f} s, second {warm:.1f} s")
+
+
+def path() -> None:
+    """Five values of C with warm starts, beside five cold runs."""
+    task = conll_task(conll("train"))
+    for objective, tol, values in [("hinge", 1e-2, [0.01, 0.02, 0.05, 0.1, 0.2]), ("log", 1e-3, [0.5, 1, 2, 5, 10])]:
+        cold = [eg(task, C, objective, tol)[-1] for C in values]
+        solver = EG([task.scorer.weight], len(task), values[0], objective, tol, seed=0)
+        for C in values:
+            if values[0] != C:
+                solver.warm_start(C)
+            *_, warm = passes(task, solver)
+        total = sum(report.seconds for report in cold)
+        say(
+            f"{objective}: {warm.passes} passes, {warm.seconds:.1f} s against {sum(r.passes for r in cold)}, "
+            f"{total:.1f} s; share {warm.seconds / total:.2f}"
+        )
+
+
+def retraining() -> None:
+    """After 5% more sentences: passes from the earlier run, beside a cold run's."""
+    blocks = Path(data("conll2003/train.txt")).read_text().split("\n\n")
+    for config in ("tagger", "crf"):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "less.txt").write_text("\n\n".join(blocks[: round(len(blocks) / 1.05)]))
+            fit(f"{folder}/less", f"{folder}/less.txt", "--config", config)
+            cold, warm = (
+                fit(f"{folder}/all", data("conll2003/train.txt"), "--config", config, *more)[1]
+                for more in ([], ["--model.init_from", f"{folder}/less"])
+            )
+            say(
+                f"{config}: {warm['passes']} passes, {warm['seconds']:.1f} s against {cold['passes']}, "
+                f"{cold['seconds']:.1f} s"
+            )
+
+
+BENCHMARKS = [log, large_c, l1, hinge, default, corpora, scaling, compiling, path, retraining]

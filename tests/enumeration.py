@@ -1,0 +1,258 @@
+"""Small structures, each with a list of all its labellings that shares no code or recursion with the package.
+
+A case has `inputs` (tensors), `build(inputs, backend)`, and `listing(inputs, row)`: every labelling with its score,
+which autograd can differentiate. `cost(gold, other)` counts mistakes from the labels alone.
+"""
+
+import functools
+import itertools
+import math
+
+import torch
+
+import structeg
+
+NONE = -100
+
+
+def _random(generator, *shape):
+    return torch.randn(*shape, generator=generator, dtype=torch.float64)
+
+
+class Case:
+    backends = ("reference",)
+    batch = 3
+
+    def __init__(self, seed=0, forbid=0.0, scale=1.0, **options):
+        self.__dict__.update(options)
+        generator = torch.Generator().manual_seed(seed)
+        self.inputs = [_random(generator, *shape) * scale for shape in self.shapes()]
+        for part in self.inputs:
+            part[torch.rand(part.shape, generator=generator) < forbid] = -math.inf
+
+
+class Chain(Case):
+    backends = ("reference", "numba", "matmul", "triton")
+    labels, steps = 3, ()
+    mask = torch.tensor([[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 1, 0]]).bool()
+
+    def shapes(self):
+        k = self.labels
+        return [(3, self.mask.shape[1], k), (*self.steps, k, k), (k,), (3, k)]
+
+    def build(self, inputs, backend=None):
+        emissions, transitions, start, end = inputs
+        return structeg.LinearChain(
+            emissions, transitions, self.mask.to(start.device), None, start, end, backend=backend
+        )
+
+    def listing(self, inputs, row):
+        emissions, transitions, start, end = inputs
+        places = self.mask[row].nonzero()[:, 0].tolist()
+        for path in itertools.product(range(self.labels), repeat=len(places)):
+            labels = torch.full(self.mask[row].shape, NONE)
+            labels[places] = torch.tensor(path)
+            score = start[path[0]] + end[row, path[-1]] + sum(emissions[row, t, y] for t, y in zip(places, path))
+            for t, a, b in zip(places[1:], path, path[1:]):
+                score = score + transitions[(row, t - 1)[: len(self.steps)]][a, b]
+            yield labels, score
+
+    def cost(self, gold, other):
+        return int((gold != other).sum())
+
+
+@functools.cache
+def bracketings(first, last):
+    """All binary trees, as lists of (first, last, split or None)."""
+    if first == last:
+        return [[(first, last, None)]]
+    return [
+        [(first, last, k), *a, *b]
+        for k in range(first, last)
+        for a in bracketings(first, k)
+        for b in bracketings(k + 1, last)
+    ]
+
+
+def _chart(width, spans, symbols):
+    labels = torch.full((width, width), NONE)
+    for (i, j, _), symbol in zip(spans, symbols):
+        labels[i, j] = symbol
+    return labels
+
+
+class Tree(Case):
+    backends = ("reference", "numba", "triton")
+    labels, empty, lengths = 2, None, (4, 2, 1)
+
+    def shapes(self):
+        return [(3, self.lengths[0], self.lengths[0], self.labels)]
+
+    def build(self, inputs, backend=None):
+        return structeg.SpanTree(inputs[0], list(self.lengths), self.empty, backend=backend)
+
+    def listing(self, inputs, row):
+        for spans in bracketings(0, self.lengths[row] - 1):
+            lefts = {(i, k) for i, _, k in spans if k is not None and k > i}
+            for symbols in itertools.product(range(self.labels), repeat=len(spans)):
+                if not any(symbol == self.empty and span[:2] in lefts for span, symbol in zip(spans, symbols)):
+                    first, last, _ = map(list, zip(*spans))
+                    yield _chart(self.lengths[0], spans, symbols), inputs[0][row, first, last, list(symbols)].sum()
+
+    def cost(self, gold, other):
+        a, b = (
+            {(i, j, int(y[i, j])) for i, j in (y >= 0).nonzero().tolist() if y[i, j] != self.empty}
+            for y in (gold, other)
+        )
+        return len(b - a) if self.empty is None else len(a ^ b)
+
+
+class Grammar(Case):
+    backends = ("reference", "numba", "matmul")
+    lengths, anchored, sparse, tags = (4, 2, 1), False, False, 1
+
+    def shapes(self):
+        size, width = 2 + self.tags, self.lengths[0]
+        self.rules = [
+            r for r in itertools.product(range(2), range(size), range(size)) if not self.sparse or sum(r) % 5 != 3
+        ]
+        self.rules = self.rules[::-1] if self.sparse else self.rules
+        shapes = [(3, width, self.tags), (len(self.rules),) if self.sparse else (3, 2, size, size), (size,)]
+        return shapes + [(3, width, width, 2), (3, width - 1, 2)] * self.anchored
+
+    def build(self, inputs, backend=None):
+        index = torch.tensor(self.rules, device=inputs[0].device) if self.sparse else None
+        return structeg.WCFG(*inputs[:3], list(self.lengths), *inputs[3:], rule_index=index, backend=backend)
+
+    def listing(self, inputs, row):
+        terminals, rules, roots, *anchors = inputs
+        for spans in bracketings(0, self.lengths[row] - 1):
+            choices = [range(2, 2 + self.tags) if k is None else range(2) for _, _, k in spans]
+            for symbols in itertools.product(*choices):
+                at, score = {span[:2]: symbol for span, symbol in zip(spans, symbols)}, roots[symbols[0]]
+                for i, j, k in spans:
+                    if k is None:
+                        score = score + terminals[row, i, at[i, j] - 2]
+                        continue
+                    if (rule := (at[i, j], at[i, k], at[k + 1, j])) not in self.rules:
+                        break
+                    score = score + (rules[self.rules.index(rule)] if self.sparse else rules[row][rule])
+                    score = score + (anchors[0][row, i, j, rule[0]] + anchors[1][row, k, rule[0]] if anchors else 0)
+                else:
+                    yield _chart(self.lengths[0], spans, symbols), score
+
+    def cost(self, gold, other):
+        return int(((other >= 0) & (other != gold)).sum())
+
+
+class Field(Case):
+    sizes, cliques = (2, 3, 2, 2, 2), ((1, 0), (1, 2, 3), (3, 0), (2,), (4,), (0, 2))
+
+    def shapes(self):
+        return [(3,) * (n != 2) + tuple(self.sizes[v] for v in clique) for n, clique in enumerate(self.cliques)]
+
+    def build(self, inputs, backend=None):
+        return structeg.MarkovField(self.cliques, inputs)
+
+    def listing(self, inputs, row):
+        for y in itertools.product(*map(range, self.sizes)):
+            tables = [table[row] if table.dim() > len(c) else table for table, c in zip(inputs, self.cliques)]
+            yield torch.tensor(y), sum(table[tuple(y[v] for v in c)] for table, c in zip(tables, self.cliques))
+
+    cost = Chain.cost
+
+
+class Classes(Case):
+    def shapes(self):
+        return [(3, 4)]
+
+    def build(self, inputs, backend=None):
+        return structeg.Multiclass(inputs[0])
+
+    def listing(self, inputs, row):
+        return ((torch.tensor(k), inputs[0][row, k]) for k in range(4))
+
+    cost = Chain.cost
+
+
+class Segments(Case):
+    lengths = (5, 3, 2)
+
+    def shapes(self):
+        return [(3, 4, 4, 2, 2)]
+
+    def build(self, inputs, backend=None):
+        return structeg.SemiMarkov(inputs[0], list(self.lengths))
+
+    @staticmethod
+    def edges(labels):
+        ends = [(t, y) for t, y in enumerate(labels.tolist()) if y >= 0]
+        return {(s, t - s, y, x) for (s, x), (t, y) in itertools.pairwise(ends)}
+
+    def listing(self, inputs, row):
+        n = self.lengths[row]
+        for y in itertools.product((0, 1), *[(NONE, 0, 1)] * (n - 2), (0, 1)):
+            labels = torch.tensor([*y, *[NONE] * (5 - n)])
+            if all(edge[1] < 4 for edge in self.edges(labels)):
+                yield labels, sum(inputs[0][row][edge] for edge in self.edges(labels))
+
+    def cost(self, gold, other):
+        return len(self.edges(other) - self.edges(gold))
+
+
+def is_projective_tree(heads):
+    def above(word):
+        seen = []
+        while word and word not in seen:
+            seen.append(word)
+            word = heads[word - 1]
+        return [*seen, word]
+
+    words = range(1, len(heads) + 1)
+    inside = ((h, between) for d, h in zip(words, heads) for between in range(min(d, h) + 1, max(d, h)))
+    return all(above(word)[-1] == 0 for word in words) and all(h in above(between) for h, between in inside)
+
+
+class Arcs(Case):
+    lengths, multiroot, relations = (4, 3, 1), False, ()
+
+    def shapes(self):
+        return [(3, self.lengths[0], self.lengths[0], *self.relations)]
+
+    def build(self, inputs, backend=None):
+        return structeg.DependencyTree(inputs[0], list(self.lengths), self.multiroot)
+
+    def listing(self, inputs, row):
+        n = self.lengths[row]
+        for heads in itertools.product(range(n + 1), repeat=n):
+            if is_projective_tree(heads) and (self.multiroot or heads.count(0) == 1):
+                for names in itertools.product(*[range(*self.relations or (1,))] * n):
+                    labels = torch.tensor([*zip(heads, names), *[(NONE, NONE)] * (self.lengths[0] - n)])
+                    arcs = [
+                        (h - 1 if h else d, d, name)[: 2 + len(self.relations)]
+                        for d, (h, name) in enumerate(zip(heads, names))
+                    ]
+                    yield labels if self.relations else labels[:, 0], sum(inputs[0][row][arc] for arc in arcs)
+
+    def cost(self, gold, other):
+        return int((gold != other).view(len(gold), -1).any(1).sum())
+
+
+CASES = {
+    "chain": Chain,
+    "chain by row": functools.partial(Chain, steps=(3,), backends=("reference", "numba", "triton")),
+    "chain by step": functools.partial(Chain, steps=(3, 3), backends=("reference", "numba", "triton")),
+    "chain of 17 labels": functools.partial(Chain, labels=17, mask=torch.tensor([[1, 1], [0, 1], [1, 0]]).bool()),
+    "tree": Tree,
+    "tree with empty": functools.partial(Tree, empty=1),
+    "tree of 3 labels": functools.partial(Tree, labels=3, empty=0, lengths=(3, 1, 2)),
+    "grammar": functools.partial(Grammar, tags=2, lengths=(3, 2, 1)),
+    "grammar of 5 words": functools.partial(Grammar, lengths=(5, 4, 3)),
+    "anchored grammar": functools.partial(Grammar, anchored=True),
+    "sparse grammar": functools.partial(Grammar, anchored=True, sparse=True, backends=("reference", "numba")),
+    "field": Field,
+    "classes": Classes,
+    "segments": Segments,
+    "arcs": Arcs,
+    "labelled arcs": functools.partial(Arcs, multiroot=True, relations=(2,), lengths=(3, 2, 1)),
+}

@@ -1,0 +1,260 @@
+"""Every structure, backend and dtype against enumeration. It runs on CUDA where there is one."""
+
+import functools
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from structeg import InputError
+from structeg.semirings import Semiring
+from tests.enumeration import CASES
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+UNUSABLE = {"numba"} if DEVICE == "cuda" else set() if find_spec("triton") else {"triton"}
+PAIRS = [(name, backend) for name, case in CASES.items() for backend in case().backends if backend not in UNUSABLE]
+KINDS = {"plain": {}, "forbidden": {"forbid": 0.12, "seed": 1}, "huge": {"scale": 400.0, "seed": 2}}
+every_backend = pytest.mark.parametrize(("name", "backend"), PAIRS)
+every_structure = pytest.mark.parametrize("name", CASES)
+
+
+class Truth:
+    """A case's labellings and scores by row, without the forbidden ones."""
+
+    def __init__(self, name, **options):
+        self.case = CASES[name](**options)
+        self.leaves = [part.clone().requires_grad_() for part in self.case.inputs]
+        rows = [[pair for pair in self.case.listing(self.leaves, row) if pair[1] > -math.inf] for row in range(3)]
+        self.labels = [[labels for labels, _ in row] for row in rows]
+        self.scores = [torch.stack([score for _, score in row]) if row else torch.zeros(0).double() for row in rows]
+        self.possible = torch.tensor([bool(row) for row in rows])
+        self.log_partition = torch.stack([scores.logsumexp(0) for scores in self.scores])
+
+    def build(self, backend=None, dtype=torch.float64):
+        inputs = [part.to(DEVICE, dtype, copy=True).requires_grad_() for part in self.case.inputs]
+        return self.case.build(inputs, backend), inputs
+
+    def gradients(self, total):
+        return torch.autograd.grad(total, self.leaves, retain_graph=True, materialize_grads=True)
+
+    def place(self, row, labels):
+        return next(n for n, known in enumerate(self.labels[row]) if torch.equal(known, labels.cpu()))
+
+    def gold(self):
+        return torch.stack([labels[len(labels) // 3] for labels in self.labels])
+
+
+@functools.cache
+def truth_of(name, kind="plain"):
+    return Truth(name, **KINDS[kind])
+
+
+def close(found, wanted, tolerance=1e-9):
+    assert_close(found.detach().cpu().double(), wanted.detach(), rtol=tolerance, atol=tolerance)
+
+
+@every_backend
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_log_partition_and_gradients(name, backend, kind, dtype):
+    truth, tolerance = truth_of(name, kind), 1e-9 if dtype == torch.float64 else 2e-3 if kind == "huge" else 2e-5
+    structure, inputs = truth.build(backend, dtype)
+    value, weights = structure.log_partition(), torch.tensor([1.0, 2.0, -0.5])
+    assert value.dtype == dtype
+    close(value, truth.log_partition, tolerance)
+    wanted = truth.gradients(sum(w * s.logsumexp(0) for w, s in zip(weights, truth.scores) if len(s)))
+    for found, gradient in zip(torch.autograd.grad(value, inputs, weights.to(value), materialize_grads=True), wanted):
+        close(found, gradient, tolerance)
+
+
+@every_backend
+@pytest.mark.parametrize("kind", KINDS)
+def test_best_entropy_and_count(name, backend, kind):
+    truth = truth_of(name, kind)
+    structure, _ = truth.build(backend)
+    best, top, entropy = structure.argmax().cpu(), structure.max_score(), structure.entropy()
+    assert structure.count().tolist() == list(map(len, truth.scores))
+    for row, scores in enumerate(truth.scores):
+        if not len(scores):
+            assert (best[row] == -100).all()
+            assert (top[row], entropy[row]) == (-math.inf, 0)
+            continue
+        close(scores[truth.place(row, best[row])], scores.max())
+        close(top[row], scores.max())
+        close(entropy[row], -(scores.softmax(0) * scores.log_softmax(0)).sum(), 1e-8)
+
+
+@every_backend
+def test_marginals_are_expected_indicators(name, backend):
+    truth = truth_of(name)
+    structure, _ = truth.build(backend)
+    marginals = [part for part in structure.marginals() if part is not None]
+    expected = [torch.zeros_like(part) for part in marginals]
+    chances = [scores.softmax(0).tolist() for scores in truth.scores]
+    for n in range(max(map(len, chances))):
+        labels = torch.stack([row[n % len(row)] for row in truth.labels]).to(DEVICE)
+        shares = torch.tensor([row[n] if n < len(row) else 0.0 for row in chances], dtype=torch.float64, device=DEVICE)
+        for total, used in zip(expected, [part for part in structure.indicator(labels) if part is not None]):
+            total += used * shares.view(-1, *[1] * (used.dim() - 1))
+    for found, wanted in zip(marginals, expected):
+        close(found, wanted.cpu())
+
+
+@every_backend
+@pytest.mark.parametrize("objective", ["log", "hinge", "softmax_margin"])
+def test_losses_and_their_gradients(name, backend, objective):
+    truth = truth_of(name)
+    (structure, inputs), gold, wanted = truth.build(backend), truth.gold(), []
+    for row, scores in enumerate(truth.scores):
+        costs = torch.tensor([truth.case.cost(gold[row], other) * (objective != "log") for other in truth.labels[row]])
+        top = (scores + costs).max() if objective == "hinge" else (scores + costs).logsumexp(0)
+        wanted.append(top - scores[truth.place(row, gold[row])])
+    loss = structure.loss(gold.to(DEVICE), objective)
+    close(loss, torch.stack(wanted))
+    if objective != "hinge" or "segments" not in name:
+        for found, gradient in zip(
+            torch.autograd.grad(loss.sum(), inputs, materialize_grads=True), truth.gradients(sum(wanted))
+        ):
+            close(found, gradient)
+
+
+@every_structure
+def test_scores_cross_entropy_and_kl(name):
+    truth, other = truth_of(name), Truth(name, seed=5)
+    (p, _), (q, _), gold = truth.build(), other.build(), truth.gold()
+    scores = torch.stack([truth.scores[row][truth.place(row, gold[row])] for row in range(3)])
+    close(p.score(gold.to(DEVICE)), scores)
+    close(p.log_prob(gold.to(DEVICE)), scores - truth.log_partition)
+    assert torch.equal(p.decode(p.indicator(gold.to(DEVICE))).cpu(), gold)
+    logs = [(a.log_softmax(0), b.log_softmax(0)) for a, b in zip(truth.scores, other.scores)]
+    close(p.cross_entropy(q), torch.stack([-(a.exp() * b).sum() for a, b in logs]))
+    close(p.kl(q), torch.stack([(a.exp() * (a - b)).sum() for a, b in logs]))
+
+
+@every_structure
+@pytest.mark.parametrize("kind", ["plain", "forbidden"])
+def test_topk(name, kind):
+    truth = truth_of(name, kind)
+    scores, labels = truth.build()[0].topk(6)
+    for row, known in enumerate(truth.scores):
+        count = min(6, len(known))
+        close(scores[:count, row], known.topk(count).values)
+        places = [truth.place(row, one) for one in labels[:count, row]]
+        assert len(set(places)) == count
+        close(known[places], known.topk(count).values)
+        assert (scores[count:, row] == -math.inf).all()
+        assert (labels[count:, row] == -100).all()
+
+
+@every_structure
+def test_samples_follow_the_distribution(name):
+    truth, count = truth_of(name, "forbidden"), 1500
+    samples = truth.build()[0].sample((count,)).cpu()
+    for row in truth.possible.nonzero()[:, 0].tolist():
+        distinct, counts = samples[:, row].unique(dim=0, return_counts=True)
+        found, wanted = torch.zeros(len(truth.labels[row])), truth.scores[row].detach().softmax(0) * count
+        found[[truth.place(row, one) for one in distinct]] = counts.float()
+        assert ((found - wanted).abs() <= 4.5 * wanted.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if "segments" not in name and "arcs" not in name and name != "classes"]
+)
+def test_conditioning_on_some_labels(name):
+    truth = truth_of(name)
+    structure, gold = truth.build()[0], truth.gold()
+    known = gold.masked_fill(torch.rand(gold.shape) < 0.5, -100)
+    agreeing = [[bool(((y == known[row]) | (known[row] < 0)).all()) for y in truth.labels[row]] for row in range(3)]
+    wanted = torch.stack([scores[kept].logsumexp(0) for scores, kept in zip(truth.scores, agreeing)])
+    close(structure.condition(known.to(DEVICE)).log_partition(), wanted)
+    close(structure.partial_log_prob(known.to(DEVICE)), wanted - truth.log_partition)
+
+
+@every_structure
+def test_a_users_semiring(name):
+    class Real(Semiring):
+        lift, times = staticmethod(torch.exp), staticmethod(torch.mul)
+
+        def sum(self, values, dim):
+            return values.sum(dim)
+
+    truth = truth_of(name, "forbidden")
+    close(truth.build()[0].reduce(Real()), truth.log_partition.exp())
+
+
+@every_backend
+def test_inference_mode_autocast_and_nan_padding(name, backend):
+    truth = truth_of(name)
+    plain = truth.build(backend, torch.float32)[0]
+    masks = plain.part_mask()
+    padded = [
+        p if p is None or m is None else p.detach().masked_fill(~m, math.nan) for p, m in zip(plain._scores, masks)
+    ]
+    copies = [part if part is None else part.clone() for part in padded]
+    with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
+        structure = plain.with_potentials(type(plain.potentials)(*padded))
+        found = structure.log_partition(), structure.entropy(), structure.argmax(), *structure.marginals()
+    assert_close(found, (plain.log_partition(), plain.entropy(), plain.argmax(), *plain.marginals()))
+    assert_close(padded, copies, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [pair for pair in PAIRS if pair[0] in ("chain", "tree with empty", "anchored grammar")]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_summed_in_float32(name, backend, dtype):
+    truth = truth_of(name)
+    structure, inputs = truth.build(backend, dtype)
+    wanted = truth.case.build([part.detach().double() for part in inputs], "reference").log_partition()
+    assert structure.log_partition().dtype == torch.float32
+    close(structure.log_partition(), wanted.cpu(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["chain", "chain by step", "tree with empty", "anchored grammar", "sparse grammar", "field", "segments", "arcs"],
+)
+def test_higher_derivatives(name):
+    truth = truth_of(name)
+    inputs = truth.build()[1]
+
+    def inner_layers(*parts):
+        structure = truth.case.build(parts)
+        return structure.log_partition(), structure.entropy(), structure.marginals()[0]
+
+    assert torch.autograd.gradcheck(inner_layers, inputs, fast_mode=True, nondet_tol=1e-9)
+    assert torch.autograd.gradgradcheck(inner_layers, inputs, fast_mode=True, nondet_tol=1e-9)
+
+
+@every_structure
+def test_torch_func(name):
+    truth = truth_of(name)
+    inputs = tuple(part.detach() for part in truth.build()[1])
+
+    def total(*parts):
+        return truth.case.build(parts).log_partition().sum()
+
+    wanted = truth.gradients(truth.log_partition.sum())
+    close(torch.func.grad(total)(*inputs), wanted[0])
+    close(torch.func.jvp(total, inputs, inputs)[1], sum((a * b.cpu()).sum() for a, b in zip(wanted, inputs)))
+    stacked = torch.func.vmap(lambda first: total(first, *inputs[1:]))(inputs[0].expand(2, *inputs[0].shape))
+    close(stacked, truth.log_partition.sum().expand(2))
+
+
+@every_structure
+def test_nothing_is_left_on_the_cpu(name):
+    truth = truth_of(name)
+    structure, gold = truth.case.build([part.to("meta") for part in truth.case.inputs]), truth.gold().to("meta")
+    results = [structure.log_partition(), structure.argmax(), structure.entropy(), structure.loss(gold, "hinge")]
+    assert all(result.is_meta and len(result) == 3 for result in results)
+
+
+@every_structure
+def test_wrong_labels_are_named(name):
+    truth = truth_of(name)
+    structure, gold = truth.build()[0], truth.gold().to(DEVICE)
+    for wrong in (gold[:2], gold.double(), torch.where(gold >= 0, 99, gold)):
+        with pytest.raises(InputError, match="labels must"):
+            structure.loss(wrong)
