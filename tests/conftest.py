@@ -1,14 +1,25 @@
+import io
+import logging
 import os
+import signal
+import sys
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import settings
+
+from tests import toys
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # The GPU check runs without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +32,68 @@ def data():
     if "STRUCTEG_DATA" not in os.environ:
         pytest.skip("STRUCTEG_DATA is not set")
     return Path(os.environ["STRUCTEG_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return toys.encoder(tmp_path_factory.mktemp("encoder"))
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command in this process, and checks its status. A failure must end in one line."""
+    from structeg.cli import main
+
+    def run(*arguments, status=0):
+        out, err, log = io.TextIOWrapper(io.BytesIO()), io.StringIO(), logging.getLogger("structeg")
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (("argv", ["structeg", *map(str, arguments)]), ("stdout", out), ("stderr", err)):
+                patch.setattr(sys, name, value)
+            for name in ("handlers", "propagate", "level"):
+                patch.setattr(log, name, getattr(log, name))
+            try:
+                code = main() or 0
+            except SystemExit as stop:
+                code = stop.code
+            finally:
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+        out.flush()
+        outcome = Outcome(code, out.buffer.getvalue().decode(), err.getvalue())
+        assert outcome.status == status, outcome.err
+        assert status != 1 or outcome.err.splitlines()[-1].startswith("structeg: error: ")
+        return outcome
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def fit(cli):
+    def run(folder, train, *options, status=0):
+        quiet = "--trainer.enable_progress_bar", "false"
+        return cli("fit", "--data.train", train, "--trainer.default_root_dir", folder, *quiet, *options, status=status)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def runs(fit, tmp_path_factory):
+    """The folder of a finished run of each kind, with its train and dev files."""
+    done = {}
+
+    def run(kind):
+        if kind not in done:
+            folder = tmp_path_factory.mktemp(kind)
+            train, dev = toys.write(kind, folder), toys.write(kind, folder, "dev", 10, seed=1)
+            fit(folder, train, "--data.val", dev, "--config", kind)
+            done[kind] = folder, train, dev
+        return done[kind]
+
+    return run

@@ -1,0 +1,165 @@
+import io
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
+
+from structeg import InputError, LinearChain
+from structeg.optim import EG
+from tests.problems import Problem, certifies
+
+STRUCTURES = ["chain", "chain by step", "tree of 3 labels", "anchored grammar", "field", "classes", "segments", "arcs"]
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize(("objective", "tol"), [("hinge", 1e-3), ("log", 1e-7), ("softmax_margin", 1e-7)])
+def test_the_certificate_brackets_a_general_solvers_optimum(name, objective, tol):
+    problem = Problem(name)
+    report = problem.solve(EG([problem.weight], 3, 0.7, objective, tol))
+    assert certifies(report, problem.optimum(0.7, objective), tol)
+    losses = problem.model().loss(problem.gold, objective).sum()
+    assert report.primal == pytest.approx((problem.weight.square().sum() / 2 + 0.7 * losses).item())
+
+
+@pytest.mark.parametrize(("objective", "tol"), [("hinge", 1e-4), ("log", 1e-7)])
+def test_l1_and_weights_by_example(objective, tol):
+    problem, weights = Problem(), [2.0, 0.0, 0.5]
+    report = problem.solve(EG([problem.weight], 3, 1.0, objective, tol, l1=1.5), sample_weight=weights)
+    assert certifies(report, problem.optimum(1.0, objective, weights=weights, l1=1.5), tol)
+    assert 0 < (problem.weight.abs() < 1e-3).sum() < 5
+
+
+def test_costs_by_label_pair():
+    problem, cost = Problem("classes"), torch.rand(4, 4).double() * (1 - torch.eye(4))
+    problem.costs = list(cost[problem.gold].numpy())
+    assert certifies(problem.solve(EG([problem.weight], 3, tol=1e-4), cost=cost), problem.optimum(1.0, "hinge"), 1e-4)
+
+
+def test_refresh_and_warm_start_reach_the_new_optimum():
+    problem = Problem()
+    solver = EG([problem.weight], 3, 1.0, "log", 1e-7)
+    problem.solve(solver)
+    solver.warm_start(3.0)
+    assert certifies(problem.solve(solver), problem.optimum(3.0, "log"), 1e-7)
+    problem.maps = [2 * m for m in problem.maps]
+    problem.features = [rows * [2, 2, 2, 2, 2, 1] for rows in problem.features]
+    solver.refresh(problem.everything)
+    assert not solver.converged
+    assert certifies(problem.solve(solver), problem.optimum(3.0, "log"), 1e-7)
+
+
+def test_inputs_that_change_without_refresh_are_noticed():
+    problem = Problem()
+    solver = EG([problem.weight], 3, 1.0, "log", 1e-7)
+    problem.one_pass(solver)
+    problem.maps[0] = problem.maps[0].flip(0)
+    with pytest.raises(InputError, match="inputs changed"):
+        problem.solve(solver)
+
+
+class Tagger(torch.nn.Module):
+    """Twenty ragged sequences of word ids, under a float32 embedding."""
+
+    def __init__(self, sparse=False, padding=0, between=None):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.words = [torch.randint(12, (2 + n % 5,), generator=generator) for n in range(20)]
+        self.tags = [(words + (torch.rand(len(words), generator=generator) < 0.2)) % 3 for words in self.words]
+        self.embedding, self.transitions = torch.nn.Embedding(12, 3, sparse=sparse), torch.nn.Parameter(torch.ones(3, 3))
+        self.padding, self.between = padding, between or torch.nn.Identity()
+
+    def batch(self, ids):
+        words, tags = (pad_sequence([rows[i] for i in ids], True, -100) for rows in (self.words, self.tags))
+        extra = int(torch.randint(self.padding + 1, ()))
+        words, tags = (torch.nn.functional.pad(rows, (extra, extra), value=-100) for rows in (words, tags))
+        return lambda: LinearChain(self.between(self.embedding(words.clamp(min=0))), self.transitions, words >= 0), tags
+
+    def everything(self):
+        closure, tags = self.batch(range(20))
+        yield closure(), tags, range(20)
+
+    def one_pass(self, optimizer, batches=None):
+        for ids in batches or optimizer.batches(6):
+            closure, tags = self.batch(ids)
+            optimizer.step(closure, gold=tags, ids=ids)
+        return optimizer.end_pass(self.everything)
+
+
+@pytest.mark.parametrize("variant", ["sparse", "padding", "repeats", "mapped", "inference_mode"])
+def test_a_users_habits_change_nothing(variant, tmp_path):
+    reports = []
+    for name in ("plain", variant):
+        model = Tagger(sparse=name == "sparse", padding=3 * (name == "padding"))
+        optimizer = EG(model.parameters(), 20, 1.0, "log", 1e-5, dual_storage=tmp_path if name == "mapped" else None)
+        while not optimizer.converged:
+            with torch.inference_mode(name == "inference_mode"):
+                model.one_pass(optimizer, torch.randint(20, (4, 8)).tolist() if name == "repeats" else None)
+        reports.append(optimizer.report)
+    assert reports[0].primal == pytest.approx(reports[1].primal, rel=2e-5)
+
+
+def test_a_weight_of_two_is_listing_an_example_twice():
+    weighted, doubled = Tagger(), Tagger()
+    doubled.words[19], doubled.tags[19] = doubled.words[0], doubled.tags[0]
+    a, b = (EG(model.parameters(), 20, 1.0, "log", 1e-6) for model in (weighted, doubled))
+    while not (a.converged and b.converged):
+        closure, tags = weighted.batch(range(20))
+        a.step(closure, gold=tags, ids=range(20), sample_weight=[2] + [1] * 18 + [0])
+        a.end_pass(weighted.everything)
+        doubled.one_pass(b)
+    assert a.report.primal == pytest.approx(b.report.primal, rel=1e-5)
+
+
+@pytest.mark.parametrize("objective", ["hinge", "log"])
+def test_five_passes_and_five_more_are_ten(objective):
+    models = [Tagger() for _ in range(3)]
+    whole, first, second = (EG(m.parameters(), 20, 20.0, objective, 1e-9, seed=n // 2) for n, m in enumerate(models))
+    for _ in range(5):
+        models[0].one_pass(whole)
+        models[1].one_pass(first)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for _ in range(5):
+        reports = [replace(model.one_pass(optimizer), seconds=0) for model, optimizer in ((models[0], whole), (models[2], second))]
+    assert reports[0] == reports[1]
+    assert_close(models[0].state_dict(), models[2].state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("between", "message"), [(torch.nn.Tanh(), "not linear in embedding.weight"), (torch.nn.Dropout(), "not deterministic")])
+def test_an_unfit_scorer_is_named(between, message):
+    model = Tagger(between=between)
+    with pytest.raises(InputError, match=message):
+        model.one_pass(EG(model.named_parameters(), 20))
+
+
+@pytest.mark.parametrize("options", [{"C": 0}, {"C": math.nan}, {"tol": -1}, {"objective": "crf"}, {"l1": -1}, {"num_examples": 0}])
+def test_wrong_settings_are_named(options):
+    with pytest.raises(InputError, match=f"^{next(iter(options))} must"):
+        EG(Tagger().parameters(), **{"num_examples": 20} | options)
+
+
+def test_wrong_ids_and_missing_examples_are_named():
+    model = Tagger()
+    with pytest.raises(InputError, match="ids must be from 0"):
+        model.one_pass(EG(model.parameters(), 19), [range(20)])
+    with pytest.raises(InputError, match="left out 1 of the 21"):
+        model.one_pass(EG(model.parameters(), 21), [range(20)])
+
+
+def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
+    from structeg.optim import general
+    from structeg.structures.checks import trusting
+
+    model, reads, trials = Tagger(), [], []
+    optimizer = EG(model.parameters(), 20)
+    model.one_pass(optimizer)
+    closure, tags = model.batch([3])
+    for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
+        monkeypatch.setattr(torch.Tensor, name, lambda self, read=getattr(torch.Tensor, name): reads.append(0) or read(self))
+    monkeypatch.setattr(general.Move, "curvature", lambda self, inner=general.Move.curvature: trials.append(0) or inner(self))
+    monkeypatch.setattr("structeg.optim.solver.trusting", lambda enabled: trusting())  # as it is on a GPU
+    optimizer.step(closure, gold=tags, ids=[3])
+    assert len(reads) == len(trials) > 0
