@@ -25,7 +25,9 @@ def main() -> None:
     parser.add_argument("--C", type=float, default=0.1)
     parser.add_argument("--output", default="figure4.png")
     given = parser.parse_args()
-    task = tagger_task.build(Reading().training(Tagger, given.file)[0][: given.sentences], Recipe("basic", edge_features=True))
+    task = tagger_task.build(
+        Reading().training(Tagger, given.file)[0][: given.sentences], Recipe("basic", edge_features=True)
+    )
 
     def run(name: str, kind: Any, **options: float) -> tuple[str, tuple[Any, ...]]:
         solver = kind([task.scorer.weight], len(task), given.C, tol=1e-9, seed=0, **options)
@@ -34,13 +36,19 @@ def main() -> None:
         return name, tuple(zip(*rows))
 
     paper = [run("SMO", SMO)]
-    paper += [run(f"EG, η = {step / given.C:g}, θ = {start:g}", OnlineEG, step_size=step / given.C, start=start) for start in STARTS for step in STEPS]
+    paper += [
+        run(f"EG, η = {step / given.C:g}, θ = {start:g}", OnlineEG, step_size=step / given.C, start=start)
+        for start in STARTS
+        for step in STEPS
+    ]
     best = max(paper[1:], key=lambda curve: curve[1][1][-1])
     others = [paper[0], best, run("SMO, then EG", SMOThenEG), run("Frank-Wolfe", FrankWolfe), run("default EG", EG)]
     figure = Figure(figsize=(14, 4.4), layout="constrained")
     duals, by_pass, by_time = figure.subplots(1, 3)
     for name, (count, dual, _, _) in paper:
-        duals.plot(count, dual, "k" if name == "SMO" else "--" if name.endswith(f"= {STARTS[0]:g}") else "-", label=name)
+        duals.plot(
+            count, dual, "k" if name == "SMO" else "--" if name.endswith(f"= {STARTS[0]:g}") else "-", label=name
+        )
     top = max(curve[1][-1] for _, curve in others)
     duals.set(xlabel="pass", ylabel="dual objective", ylim=(0, 1.05 * top), title="The paper's experiment")
     for name, (count, _, seconds, gap) in others:

@@ -90,7 +90,11 @@ def main() -> None:
         fit = ["-m", "structeg", "fit", "--data.train=sample:train", f"--trainer.default_root_dir={folder}"]
         fit += [f"--trainer.accelerator={given.device}", "--trainer.enable_progress_bar=false"]
         steps = {
-            "contract suite": (200, ["pytest"], [*PYTEST, "tests/structures/test_contract.py", "tests/kernels", "-k", "not sm80"]),
+            "contract suite": (
+                200,
+                ["pytest"],
+                [*PYTEST, "tests/structures/test_contract.py", "tests/kernels", "-k", "not sm80"],
+            ),
             "training": (90, ["safetensors", "scipy"], [*own, "train"]),
             "structeg fit": (40, LIGHTNING, fit),
             "benchmarks": (110, ["safetensors", "scipy"], [*own, "benchmark"]),
@@ -98,7 +102,9 @@ def main() -> None:
         }
         for name, (seconds, packages, arguments) in steps.items():
             missing = [package for package in packages if find_spec(package) is None]
-            print(f"\n== {name}" + f": skipped, since {', '.join(missing)} is not installed" * bool(missing), flush=True)
+            print(
+                f"\n== {name}" + f": skipped, since {', '.join(missing)} is not installed" * bool(missing), flush=True
+            )
             try:
                 if not missing and subprocess.run([sys.executable, *arguments], timeout=seconds).returncode:
                     failed.append(name)

@@ -34,7 +34,9 @@ def optimum(features, costs, C, objective, weights=None, l1=0.0):
     limits = optimize.LinearConstraint(np.hstack([-np.vstack(both), owners]), np.concatenate(margins))
     start = np.concatenate([np.zeros(2 * size), [margin.max() for margin in margins]])
     bounds = [(0, None)] * len(start)
-    return optimize.minimize(slack, start, jac=True, bounds=bounds, constraints=limits, method="SLSQP", tol=1e-11, options={"maxiter": 500}).fun
+    return optimize.minimize(
+        slack, start, jac=True, bounds=bounds, constraints=limits, method="SLSQP", tol=1e-11, options={"maxiter": 500}
+    ).fun
 
 
 class Problem:

@@ -43,7 +43,10 @@ def test_the_optimum_weights_and_marginals_are_crfsuites(corpus, settings):
     ours = ChainTagger(tol=1e-9, **settings).fit(*corpus)
     theirs = sklearn_crfsuite.CRF(epsilon=1e-9, delta=1e-10, max_iterations=2000, **settings).fit(*corpus)
     assert ours.report_.primal * 0.4 == pytest.approx(theirs.training_log_.last_iteration["loss"], rel=1e-5)
-    for mine, other in (ours.state_features_, theirs.state_features_), (ours.transition_features_, theirs.transition_features_):
+    for mine, other in (
+        (ours.state_features_, theirs.state_features_),
+        (ours.transition_features_, theirs.transition_features_),
+    ):
         assert max(abs(mine.get(key, 0) - other.get(key, 0)) for key in mine | other) < 5e-3
     unseen = features(["Zed", "moved", "to", "Leeds"])
     assert ours.predict_single(unseen) == theirs.predict_single(unseen)
@@ -53,11 +56,15 @@ def test_the_optimum_weights_and_marginals_are_crfsuites(corpus, settings):
 def test_crfsuites_optimum_on_conll2003(data, tmp_path):
     sentences = Reading().training(Tagger, str(data / "conll2003/train.txt"))[0][:400]
     X, y = [[[f"w={w}", f"s={w[-2:]}"] for w in s.inputs[0]] for s in sentences], [s.labels for s in sentences]
-    trainer = pycrfsuite.Trainer(params={"c2": 0.5, "feature.possible_states": 1, "feature.possible_transitions": 1}, verbose=False)
+    trainer = pycrfsuite.Trainer(
+        params={"c2": 0.5, "feature.possible_states": 1, "feature.possible_transitions": 1}, verbose=False
+    )
     for pair in zip(X, y):
         trainer.append(*pair)
     trainer.train(str(tmp_path / "model"))
-    assert ChainTagger(tol=1e-7).fit(X, y).report_.primal == pytest.approx(trainer.logparser.last_iteration["loss"], rel=1e-5)
+    assert ChainTagger(tol=1e-7).fit(X, y).report_.primal == pytest.approx(
+        trainer.logparser.last_iteration["loss"], rel=1e-5
+    )
 
 
 def test_it_pickles_clones_searches_and_saves(corpus, tmp_path):
@@ -66,7 +73,11 @@ def test_it_pickles_clones_searches_and_saves(corpus, tmp_path):
     assert search.best_params_ == {"c2": 0.1}
     assert clone(model).get_params() == model.get_params()
     model.save(tmp_path)
-    assert pickle.loads(pickle.dumps(model)).predict(corpus[0]) == structeg.load(tmp_path).predict(corpus[0]) == model.predict(corpus[0])
+    assert (
+        pickle.loads(pickle.dumps(model)).predict(corpus[0])
+        == structeg.load(tmp_path).predict(corpus[0])
+        == model.predict(corpus[0])
+    )
 
 
 def test_dense_sequences_numeric_labels_and_empty_sequences():
@@ -112,13 +123,21 @@ def test_the_primal_is_scikit_learns(data, name, objective):
     X, (classes, y) = X.toarray(), np.unique(y, return_inverse=True)
     peer = LogisticRegression(C=0.1, fit_intercept=False, tol=1e-10, max_iter=10**4)
     if objective == "hinge":  # With a vector for each of two classes, the problem is that of 2C.
-        peer = LinearSVC(C=0.1 if len(classes) > 2 else 0.05, multi_class="crammer_singer", fit_intercept=False, tol=1e-7, max_iter=10**6)
+        peer = LinearSVC(
+            C=0.1 if len(classes) > 2 else 0.05,
+            multi_class="crammer_singer",
+            fit_intercept=False,
+            tol=1e-7,
+            max_iter=10**6,
+        )
     ours = LinearClassifier(0.1, objective, 2e-5).fit(X, y)
 
     def primal(weights):
         scores = X @ (np.vstack([0 * weights, weights]) if len(classes) == 2 else weights).T
         margins = scores - scores[np.arange(len(y)), y, None]
-        losses = (margins + 1 - np.eye(len(classes))[y]).max(1) if objective == "hinge" else np.log(np.exp(margins).sum(1))
+        losses = (
+            (margins + 1 - np.eye(len(classes))[y]).max(1) if objective == "hinge" else np.log(np.exp(margins).sum(1))
+        )
         return (weights**2).sum() / 2 + 0.1 * losses.sum()
 
     assert ours.report_.primal == pytest.approx(primal(ours.coef_))

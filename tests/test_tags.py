@@ -30,9 +30,14 @@ def test_a_scheme_is_recognised_read_and_written(scheme):
 
 @pytest.mark.parametrize("scheme", SPELLINGS)
 def test_the_legal_moves_allow_exactly_what_the_scheme_writes(scheme):
-    tagging, labels = Tagging(scheme), sorted({*SPELLINGS[scheme].split(), *SPELLINGS[scheme].replace("X", "Y").split()})
+    tagging, labels = (
+        Tagging(scheme),
+        sorted({*SPELLINGS[scheme].split(), *SPELLINGS[scheme].replace("X", "Y").split()}),
+    )
     for tags in itertools.product(labels, repeat=3):
-        assert all(itertools.starmap(tagging.allows, itertools.pairwise(["O", *tags, "O"]))) == (tagging.convert(tags) == list(tags))
+        assert all(itertools.starmap(tagging.allows, itertools.pairwise(["O", *tags, "O"]))) == (
+            tagging.convert(tags) == list(tags)
+        )
 
 
 def test_unusual_labels():
@@ -55,6 +60,9 @@ def test_f1_is_seqevals(sentences):
 
 
 def test_conllevals_own_example(data):
-    blocks = [[row.split() for row in block.splitlines()] for block in (data / "conlleval/output.txt").read_text().split("\n\n")]
+    blocks = [
+        [row.split() for row in block.splitlines()]
+        for block in (data / "conlleval/output.txt").read_text().split("\n\n")
+    ]
     scores = score_tags(*([[row[column] for row in rows] for rows in blocks] for column in (-2, -1)), Tagging("IOB2"))
     assert [round(100 * scores[key], 2) for key in ("precision", "recall", "f1")] == [68.83, 80.83, 74.35]

@@ -2,7 +2,11 @@
 
 import random
 
-NOUNS, VERBS, NAMES = "dog cat bird park hill lamp".split(), "saw fed found liked".split(), "Ada Omar Mei".split()
+NOUNS, VERBS, NAMES = (
+    ["dog", "cat", "bird", "park", "hill", "lamp"],
+    ["saw", "fed", "found", "liked"],
+    ["Ada", "Omar", "Mei"],
+)
 
 
 def _phrase(r, depth=0):
@@ -36,19 +40,26 @@ def treebank(count=30, seed=0):
 
 def conllu(count=30, seed=0):
     return "".join(
-        "".join(f"{t + 1}\t{w}\t_\t{tag}\t_\t_\t{arcs[t][0] + 1}\t{arcs[t][1]}\t_\t_\n" for t, (w, tag) in enumerate(words)) + "\n"
+        "".join(
+            f"{t + 1}\t{w}\t_\t{tag}\t_\t_\t{arcs[t][0] + 1}\t{arcs[t][1]}\t_\t_\n" for t, (w, tag) in enumerate(words)
+        )
+        + "\n"
         for _, words, arcs in _sentences(count, seed)
     )
 
 
 def columns(count=30, seed=0):
     tags = {"DET": "B-THING", "NOUN": "I-THING", "PROPN": "B-PER"}
-    return "\n".join("".join(f"{w} {tags.get(tag, 'O')}\n" for w, tag in words) for _, words, _ in _sentences(count, seed))
+    return "\n".join(
+        "".join(f"{w} {tags.get(tag, 'O')}\n" for w, tag in words) for _, words, _ in _sentences(count, seed)
+    )
 
 
 def libsvm(count=30, seed=0):
     r = random.Random(seed)
-    return "".join(f"{n % 3} {n % 3 + 1}:{r.uniform(1, 2):.3f} {r.randint(4, 7)}:{r.gauss(0, 1):.3f}\n" for n in range(count))
+    return "".join(
+        f"{n % 3} {n % 3 + 1}:{r.uniform(1, 2):.3f} {r.randint(4, 7)}:{r.gauss(0, 1):.3f}\n" for n in range(count)
+    )
 
 
 CORPORA = {
@@ -76,7 +87,9 @@ def encoder(folder, window=16):
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "near", *letters, *("##" + letter for letter in letters)]
     tokenizer = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[PAD]").save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

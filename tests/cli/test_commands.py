@@ -28,16 +28,24 @@ def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
     (labelled := tmp_path / Path(dev).name).write_text(cli("label", folder / "model", dev).out)
     assert json.loads(cli("evaluate", folder / "model", labelled, "--json").out)["f1"] == 1
     assert f"{report(folder)['primal']:.8g}" in cli("inspect", folder / "model").out
-    assert {"primal", "dual", "gap"} < set(next(folder.glob("logs/*/metrics.csv")).read_text().split("\n")[0].split(","))
+    assert {"primal", "dual", "gap"} < set(
+        next(folder.glob("logs/*/metrics.csv")).read_text().split("\n")[0].split(",")
+    )
 
 
 @kinds
 def test_validate_test_and_predict(kind, runs, cli):
     folder, _, dev = runs(kind)
-    config, f1 = ("--config", folder / "config.yaml"), json.loads(cli("evaluate", folder / "model", dev, "--json").out)["f1"]
+    config, f1 = (
+        ("--config", folder / "config.yaml"),
+        json.loads(cli("evaluate", folder / "model", dev, "--json").out)["f1"],
+    )
     assert f"{f1:.4f}".rstrip("0")[:4] in cli("validate", *config).out.partition("val_f1")[2].split("\n")[0]
     assert "test_f1" in cli("test", "--ckpt_path", folder / "checkpoints/last.ckpt", "--data.test", dev).out
-    assert cli("predict", *config, "--ckpt_path", "last", "--data.predict", dev).out == cli("label", folder / "model", dev).out
+    assert (
+        cli("predict", *config, "--ckpt_path", "last", "--data.predict", dev).out
+        == cli("label", folder / "model", dev).out
+    )
 
 
 @pytest.mark.parametrize("kind", ["parser", "wcfg", "dependency"])
@@ -50,7 +58,11 @@ def test_parsers_take_plain_text_and_drop_no_line(kind, runs, cli, tmp_path):
         assert out.count("\t0\t") == 3
     else:
         first, empty, odd, single = out.splitlines()
-        assert first == "( (S (NP (NNP Ada)) (VP (VBD saw) (NP (DT the) (NN dog))) (. .)))" == structeg.load(model).predict([["Ada", "saw", "the", "dog", "."]])[0]
+        assert (
+            first
+            == "( (S (NP (NNP Ada)) (VP (VBD saw) (NP (DT the) (NN dog))) (. .)))"
+            == structeg.load(model).predict([["Ada", "saw", "the", "dog", "."]])[0]
+        )
         assert (empty, " f-LRB-x-RRB-)" in odd, " hm)" in single) == ("", True, True)
         (tmp_path / "out.ptb").write_text(out)
         assert cli("label", model, tmp_path / "out.ptb").out.split() == out.split()
@@ -61,7 +73,10 @@ def test_parsers_take_plain_text_and_drop_no_line(kind, runs, cli, tmp_path):
 
 
 def test_long_and_crossing_training_trees_are_reported(fit, tmp_path):
-    assert "have over 5 words" in fit(tmp_path, toys.write("parser", tmp_path), "--config", "parser", "--model.max_length", 5).err
+    assert (
+        "have over 5 words"
+        in fit(tmp_path, toys.write("parser", tmp_path), "--config", "parser", "--model.max_length", 5).err
+    )
     rows = "".join(f"{t}\tw{t}\t_\tX\t_\t_\t{head}\tdep\t_\t_\n" for t, head in enumerate([3, 0, 2], 1))
     (tmp_path / "a.conllu").write_text(rows)
     assert "1 trees are not projective" in fit(tmp_path, tmp_path / "a.conllu", "--config", "dependency").err
@@ -76,13 +91,25 @@ def test_a_folder_of_trees_reads_as_one_file(fit, runs, tmp_path):
     assert report(tmp_path)["primal"] == report(runs("parser")[0])["primal"]
 
 
-@pytest.mark.parametrize(("config", "kind"), [("hmm", "tagger"), ("pcfg", "wcfg"), ("crf", "tagger"), ("adamw", "tagger"), ("online_eg", "tagger"), ("batch_eg", "tagger")])
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ("hmm", "tagger"),
+        ("pcfg", "wcfg"),
+        ("crf", "tagger"),
+        ("adamw", "tagger"),
+        ("online_eg", "tagger"),
+        ("batch_eg", "tagger"),
+    ],
+)
 def test_the_other_configs_learn(config, kind, fit, cli, tmp_path):
     fit(tmp_path, toys.write(kind, tmp_path), "--config", f"configs/{config}.yaml")
     assert json.loads(cli("evaluate", tmp_path / "model", toys.write(kind, tmp_path, seed=1), "--json").out)["f1"] > 0.9
 
 
-@pytest.mark.parametrize("options", ["solver smo", "solver smo_eg", "solver frank_wolfe", "route general", "dual_storage ."])
+@pytest.mark.parametrize(
+    "options", ["solver smo", "solver smo_eg", "solver frank_wolfe", "route general", "dual_storage ."]
+)
 def test_other_solvers_and_routes_reach_the_same_optimum(options, fit, runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder, train, _ = runs("tagger")
@@ -93,7 +120,16 @@ def test_other_solvers_and_routes_reach_the_same_optimum(options, fit, runs, tmp
 
 def test_the_compact_form_from_a_config(fit, runs, tmp_path):
     for solver in ("batch_eg", "compact_eg"):
-        fit(tmp_path / solver, runs("tagger")[1], "--config", "batch_eg", "--model.solver", solver, "--trainer.max_epochs", 4)
+        fit(
+            tmp_path / solver,
+            runs("tagger")[1],
+            "--config",
+            "batch_eg",
+            "--model.solver",
+            solver,
+            "--trainer.max_epochs",
+            4,
+        )
     assert report(tmp_path / "compact_eg")["primal"] == pytest.approx(report(tmp_path / "batch_eg")["primal"])
 
 
@@ -104,12 +140,23 @@ def test_a_path_keeps_the_best_c_and_plots(fit, cli, tmp_path):
     assert list(rows) == [0.0001, 0.02, 0.1]
     assert f"C = {best['C']}: dev f1 {best['dev']:.4f} (kept)" in log
     assert report(tmp_path)["primal"] == best["primal"]
-    assert json.loads(cli("evaluate", tmp_path / "model", "sample:dev", "--json").out)["f1"] == pytest.approx(best["dev"])
+    assert json.loads(cli("evaluate", tmp_path / "model", "sample:dev", "--json").out)["f1"] == pytest.approx(
+        best["dev"]
+    )
     assert Path(cli("plot", tmp_path).out.strip()).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_bar_shows_the_certificate_and_running_out_is_said(fit, tmp_path):
-    done = fit(tmp_path, "sample:train", "--data.val", "sample:dev", "--trainer.max_epochs", 2, "--trainer.enable_progress_bar", "true")
+    done = fit(
+        tmp_path,
+        "sample:train",
+        "--data.val",
+        "sample:dev",
+        "--trainer.max_epochs",
+        2,
+        "--trainer.enable_progress_bar",
+        "true",
+    )
     assert all(f"{name}=" in done.out for name in ("primal", "dual", "gap", "val_f1"))
     assert "out of passes after 2" in done.err
     assert f"gap {report(tmp_path)['gap']:.3g}" in done.err

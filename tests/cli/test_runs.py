@@ -19,7 +19,16 @@ from structeg import InputError
 from structeg.training import checkpoints
 from tests import toys
 
-SLOW = "--model.tol", "1e-9", "--model.checkpoint_seconds", "0.2", "--trainer.max_epochs", "100000", "--data.batch_size", "20"
+SLOW = (
+    "--model.tol",
+    "1e-9",
+    "--model.checkpoint_seconds",
+    "0.2",
+    "--trainer.max_epochs",
+    "100000",
+    "--data.batch_size",
+    "20",
+)
 
 
 def weights(folder):
@@ -31,11 +40,23 @@ def report(folder):
 
 
 def command(folder, *options):
-    return [sys.executable, "-m", "structeg", "fit", "--data.train", "sample:train", "--trainer.default_root_dir", folder, *options]
+    return [
+        sys.executable,
+        "-m",
+        "structeg",
+        "fit",
+        "--data.train",
+        "sample:train",
+        "--trainer.default_root_dir",
+        folder,
+        *options,
+    ]
 
 
 def under_way(folder, *options):
-    process = subprocess.Popen(command(folder, *SLOW, *options), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command(folder, *SLOW, *options), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     while not checkpoints.last_in(folder).exists():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
@@ -67,7 +88,10 @@ def test_a_run_resumed_in_the_middle_of_a_pass_ends_the_same(kind, options, fit,
 def test_changed_data_or_settings_are_refused(fit, runs, tmp_path):
     folder, train, _ = runs("tagger")
     shutil.copytree(folder / "checkpoints", tmp_path / "checkpoints")
-    assert "--model.init_from" in fit(tmp_path, toys.write("tagger", tmp_path, seed=2), "--ckpt_path", "last", status=1).err
+    assert (
+        "--model.init_from"
+        in fit(tmp_path, toys.write("tagger", tmp_path, seed=2), "--ckpt_path", "last", status=1).err
+    )
     assert "was saved with C [0.1]" in fit(tmp_path, train, "--model.C", 1, "--ckpt_path", "last", status=1).err
 
 
@@ -120,7 +144,10 @@ def test_damaged_newer_and_hostile_files(runs, tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="truncated"):
         checkpoints.read(path)
-    for change, message in ({"structeg": {"format_version": 2}}, "upgrade structeg"), ({"extra": trap}, "not a checkpoint"):
+    for change, message in (
+        ({"structeg": {"format_version": 2}}, "upgrade structeg"),
+        ({"extra": trap}, "not a checkpoint"),
+    ):
         torch.save(checkpoint | change, path)
         with pytest.raises(InputError, match=message):
             checkpoints.read(path)
@@ -140,13 +167,23 @@ def test_two_processes_reach_the_optimum_with_half_the_duals_each(fit, data, tmp
     (tmp_path / "train.txt").write_text("\n\n".join((data / "conll2003/train.txt").read_text().split("\n\n")[:601]))
     options = "--config", "crf", "--data.train", str(tmp_path / "train.txt"), "--data.batch_size", "100"
     fit(tmp_path / "one", "", *options)
-    two = [*command(tmp_path / "two", *options, "--trainer.devices", "2", "--trainer.strategy", "ddp"), "--ckpt_path", "last"]
+    two = [
+        *command(tmp_path / "two", *options, "--trainer.devices", "2", "--trainer.strategy", "ddp"),
+        "--ckpt_path",
+        "last",
+    ]
     for more in (["--trainer.max_steps", "7"], []):
         subprocess.run([*two, *more], check=True, stdout=subprocess.DEVNULL, timeout=200)
     assert report(tmp_path / "two")["converged"]
     assert report(tmp_path / "two")["primal"] == pytest.approx(report(tmp_path / "one")["primal"], rel=1e-4)
     assert report(tmp_path / "two")["passes"] <= 2 * report(tmp_path / "one")["passes"]
-    one, shares = ([len(s["duals"]["theta"]) for s in torch.load(checkpoints.last_in(tmp_path / n))["optimizer_states"][0]["ranks"].values()] for n in ("one", "two"))
+    one, shares = (
+        [
+            len(s["duals"]["theta"])
+            for s in torch.load(checkpoints.last_in(tmp_path / n))["optimizer_states"][0]["ranks"].values()
+        ]
+        for n in ("one", "two")
+    )
     assert shares == pytest.approx([one[0] / 2] * 2, rel=0.1)
     assert "a process count of 2" in fit(tmp_path / "two", "", *options, "--ckpt_path", "last", status=1).err
 

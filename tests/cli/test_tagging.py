@@ -33,7 +33,9 @@ def sample(fit, tmp_path_factory):
 
 @pytest.mark.parametrize("scheme", ["IOB1", "BIOES", "BILOU", "BMES"])
 def test_output_is_in_the_users_scheme(scheme, fit, cli, tmp_path):
-    blocks = [zip([w for w, _ in block], Tagging(scheme).convert([tag for _, tag in block])) for block in rows(toys.columns())]
+    blocks = [
+        zip([w for w, _ in block], Tagging(scheme).convert([tag for _, tag in block])) for block in rows(toys.columns())
+    ]
     (path := tmp_path / "train.txt").write_text("\n\n".join("\n".join(map(" ".join, block)) for block in blocks))
     fit(tmp_path, path)
     assert all(gold == found for block in rows(cli("label", tmp_path / "model", path).out) for _, gold, found in block)
@@ -52,7 +54,16 @@ def test_feature_columns_and_crfpp_templates(fit, cli, tmp_path):
     (tmp_path / "train.txt").write_text("x a A\nx b B\n\nx b B\nx b B\nx a A\n")
     (tmp_path / "template").write_text("U0:%x[0,1]\nB\nB1:%x[-1,0]\n")
     for features in ("default", tmp_path / "template"):
-        fit(tmp_path, tmp_path / "train.txt", "--data.feature_columns", "[2]", "--model.features", features, "--model.C", 1)
+        fit(
+            tmp_path,
+            tmp_path / "train.txt",
+            "--data.feature_columns",
+            "[2]",
+            "--model.features",
+            features,
+            "--model.C",
+            1,
+        )
         assert structeg.load(tmp_path / "model").predict([[("x", "a"), ("x", "a"), ("x", "b")]]) == [["A", "A", "B"]]
     assert "U0:a -> A" in cli("inspect", tmp_path / "model").out
 
@@ -74,7 +85,10 @@ def test_a_file_that_the_model_fits_is_written_back_unchanged(name, text, option
 
 def test_text_json_lines_and_empty_lines(sample, cli, tmp_path):
     (tmp_path / "new.txt").write_text("Ada Marsh moved to Leeds .\n\nNothing was decided .\n")
-    assert cli("label", sample, tmp_path / "new.txt").out.split("\n")[:2] == ["Ada/B-PER Marsh/I-PER moved/O to/O Leeds/B-LOC ./O", ""]
+    assert cli("label", sample, tmp_path / "new.txt").out.split("\n")[:2] == [
+        "Ada/B-PER Marsh/I-PER moved/O to/O Leeds/B-LOC ./O",
+        "",
+    ]
     out = cli("label", sample, tmp_path / "new.txt", "--json", "--nbest", 3).out
     first, empty, _ = map(json.loads, out.splitlines())
     assert [(e["text"], e["type"]) for e in first["entities"]] == [("Ada Marsh", "PER"), ("Leeds", "LOC")]
@@ -91,26 +105,36 @@ def test_confidences_and_nbest_equal_enumeration(sample, cli, tmp_path):
     for path in itertools.product(range(len(model.labels)), repeat=3):
         if model.tagging.convert(tags := [model.labels[k] for k in path]) == tags:
             score = sum(row[k] for row, k in zip(emissions, path)) + model.transitions[path[:-1], path[1:]].sum()
-            chances[tuple(tags)] = np.exp(model.form.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]]))
+            chances[tuple(tags)] = np.exp(
+                model.form.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]])
+            )
     chances = {tags: chance / sum(chances.values()) for tags, chance in chances.items()}
     (tmp_path / "new.txt").write_text("\n".join(words))
     found = json.loads(cli("label", sample, tmp_path / "new.txt", "--json", "--nbest", 5, "--confidence").out)
     assert [one["probability"] for one in found["nbest"]] == pytest.approx(sorted(chances.values(), reverse=True)[:5])
-    assert found["confidences"][1] == pytest.approx(sum(p for tags, p in chances.items() if tags[1] == found["tags"][1]), abs=1e-6)
+    assert found["confidences"][1] == pytest.approx(
+        sum(p for tags, p in chances.items() if tags[1] == found["tags"][1]), abs=1e-6
+    )
     span = tuple(found["entities"][0][key] for key in ("start", "end", "type"))
-    assert found["entities"][0]["confidence"] == pytest.approx(sum(p for tags, p in chances.items() if span in model.tagging.spans(tags)), abs=1e-6)
+    assert found["entities"][0]["confidence"] == pytest.approx(
+        sum(p for tags, p in chances.items() if span in model.tagging.spans(tags)), abs=1e-6
+    )
 
 
 def test_hinge_confidences_are_calibrated_on_dev_data(sample, cli):
     tokens = [row for block in rows(cli("label", sample, "sample:dev", "--confidence").out) for row in block]
-    assert np.mean([float(row[3]) for row in tokens]) == pytest.approx(np.mean([row[1] == row[2] for row in tokens]), abs=0.02)
+    assert np.mean([float(row[3]) for row in tokens]) == pytest.approx(
+        np.mean([row[1] == row[2] for row in tokens]), abs=0.02
+    )
 
 
 def test_partly_labelled_sentences_need_a_gradient_optimizer(fit, cli, tmp_path):
     (tmp_path / "train.txt").write_text(toys.columns().replace("the B-THING", "the ?", 40))
     assert "non-convex" in fit(tmp_path, tmp_path / "train.txt", status=1).err
     fit(tmp_path, tmp_path / "train.txt", "--config", "adamw", "--data.batch_size", 8)
-    assert structeg.load(tmp_path / "model").predict([["Ada", "fed", "the", "cat"]]) == [["B-PER", "O", "B-THING", "I-THING"]]
+    assert structeg.load(tmp_path / "model").predict([["Ada", "fed", "the", "cat"]]) == [
+        ["B-PER", "O", "B-THING", "I-THING"]
+    ]
 
 
 def test_l1_makes_the_saved_model_small(fit, tmp_path):
@@ -134,7 +158,9 @@ def test_retraining_keeps_the_duals_of_unchanged_sentences(fit, tmp_path):
 
 def test_label_answers_a_pipe_line_by_line_and_imports_no_torch(sample):
     code = "import sys; from structeg.cli import main; main(); sys.exit('torch' in sys.modules)"
-    with subprocess.Popen([sys.executable, "-c", code, "label", sample], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", code, "label", sample], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
         for place in ("Leeds", "Lisbon"):
             os.write(process.stdin.fileno(), f"Ada moved to {place} .\n".encode())
             assert f"{place}/B-LOC" in process.stdout.readline()

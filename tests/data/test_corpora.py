@@ -26,7 +26,9 @@ def test_a_download_is_checked_cached_and_credited(tmp_path, monkeypatch, caplog
             self.wfile.write(b"a O\n")
 
     files = {"train": ("good", hashlib.sha256(b"a O\n").hexdigest()), "dev": ("bad", "0" * 64)}
-    monkeypatch.setitem(corpora.CORPORA, "toy", corpora.Corpus("A toy corpus", "CC0", "repository/commit", "txt", files, {}))
+    monkeypatch.setitem(
+        corpora.CORPORA, "toy", corpora.Corpus("A toy corpus", "CC0", "repository/commit", "txt", files, {})
+    )
     monkeypatch.delenv("STRUCTEG_DATA", raising=False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path)

@@ -31,7 +31,9 @@ def read(tmp_path_factory):
 
     def read(contents, format="columns", encoding="utf-8", **options):
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        sentences, _ = Reading(options | {"format": format}, encoding).training(model_class(SAMPLES[format][0]), str(path))
+        sentences, _ = Reading(options | {"format": format}, encoding).training(
+            model_class(SAMPLES[format][0]), str(path)
+        )
         return [(sentence.inputs, sentence.labels) for sentence in sentences]
 
     return read
@@ -104,7 +106,9 @@ def test_an_error_names_the_line_and_the_remedy(read, format, contents, message)
 def test_column_options_and_crfsuites_escapes(read):
     assert read("1\ta\tB-X\tNN\n", token_column=2, label_column=3, feature_columns=[-1]) == [([["a"], ["NN"]], ["B-X"])]
     assert read("X\ta\\:b:0.5\tc\\\\\tc\\\\\n", "crfsuite") == [([{"a:b": 0.5, "c\\": 2.0}], ["X"])]
-    assert read('{"tokens": ["a", "b"], "ner_tags": [1, -100]}', "jsonl", label_names=["O", "B-X"]) == [([["a", "b"]], ["B-X", None])]
+    assert read('{"tokens": ["a", "b"], "ner_tags": [1, -100]}', "jsonl", label_names=["O", "B-X"]) == [
+        ([["a", "b"]], ["B-X", None])
+    ]
 
 
 WORDS = st.text(st.characters(categories=["L", "N", "S", "P"], exclude_characters='#-"()?_'), min_size=1, max_size=4)
@@ -132,13 +136,17 @@ def test_what_is_written_reads_back(read, sentences):
     ]
     trees = [f"(S {' '.join(f'({tag} {word})' for word, tag in tokens)})" for tokens in sentences]
     assert [str(tree) for _, tree in read("\n".join(trees).replace(" ", "\n "), "trees")] == trees
-    numbered = "".join(f"{tag} qid:{n} {len(word)}:{n + 1}\n" for n, tokens in enumerate(sentences) for word, tag in tokens)
+    numbered = "".join(
+        f"{tag} qid:{n} {len(word)}:{n + 1}\n" for n, tokens in enumerate(sentences) for word, tag in tokens
+    )
     rows = [([{str(len(word)): n + 1} for word in own], labels) for n, (own, labels) in enumerate(zip(words, tags))]
     assert read(numbered, "svmhmm") == rows
     assert read(numbered, "libsvm") == [([token], [tag]) for row in rows for token, tag in zip(*row)]
 
 
-PIECES = st.sampled_from([b"", b"\t", b" ", b"\n", b"\n\n", b"(", b")", b":", b"#", b'"', b"\\", b"[", b"-1", b"\xff", b"\0", "²".encode()])
+PIECES = st.sampled_from(
+    [b"", b"\t", b" ", b"\n", b"\n\n", b"(", b")", b":", b"#", b'"', b"\\", b"[", b"-1", b"\xff", b"\0", "²".encode()]
+)
 DAMAGE = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 12), PIECES), min_size=1, max_size=5)
 
 

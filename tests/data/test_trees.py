@@ -34,7 +34,15 @@ def test_cleaning(tree_of):
 
 
 @pytest.mark.parametrize(
-    "text", ["(TOP (PU x))", "(PU x)", "( (A (X a)) (B (X b)))", f"(S{' (X a)' * 1500})", "(A (X a) " * 3000 + "(X a)" + ")" * 3000], ids=len
+    "text",
+    [
+        "(TOP (PU x))",
+        "(PU x)",
+        "( (A (X a)) (B (X b)))",
+        f"(S{' (X a)' * 1500})",
+        "(A (X a) " * 3000 + "(X a)" + ")" * 3000,
+    ],
+    ids=len,
 )
 def test_odd_trees_survive_binarising(tree_of, text):
     assert str(round_trip(tree_of(text))) == text
@@ -52,15 +60,33 @@ def test_evalbs_own_example(data, tree_of):
     """Its result leaves out the pairs that it skips or finds to differ in their words."""
     rows = re.findall(r"^ +\d+ +\d+ +(\d) ", (data / "evalb/sample.rsl").read_text(), re.MULTILINE)
     gold, test = (
-        [tree_of(f"( {line})") for line, status in zip((data / "evalb" / name).read_text().splitlines(), rows) if status == "0"]
+        [
+            tree_of(f"( {line})")
+            for line, status in zip((data / "evalb" / name).read_text().splitlines(), rows)
+            if status == "0"
+        ]
         for name in ("sample.gld", "sample.tst")
     )
-    gold, test = ([tree._replace(brackets=[b for b in tree.brackets if b[2] != "TOP"]) for tree in trees] for trees in (gold, test))
+    gold, test = (
+        [tree._replace(brackets=[b for b in tree.brackets if b[2] != "TOP"]) for tree in trees]
+        for trees in (gold, test)
+    )
     scores = score_trees(gold, test, Parameters(COLLINS.deleted - {"."}, {"TT": "T"}))
-    assert [round(100 * scores[key], 2) for key in ("recall", "precision", "f1", "exact_match")] == [87.76, 90.53, 89.12, 52.94]
-    assert set(re.findall(r"^DELETE_LABEL (\S+)", (data / "evalb/COLLINS.prm").read_text(), re.MULTILINE)) == COLLINS.deleted
+    assert [round(100 * scores[key], 2) for key in ("recall", "precision", "f1", "exact_match")] == [
+        87.76,
+        90.53,
+        89.12,
+        52.94,
+    ]
+    assert (
+        set(re.findall(r"^DELETE_LABEL (\S+)", (data / "evalb/COLLINS.prm").read_text(), re.MULTILINE))
+        == COLLINS.deleted
+    )
 
 
 def test_punctuation_the_wrapper_and_particles_do_not_count(tree_of):
-    gold, test = tree_of("( (S (VP (VB go) (PRT (RP up))) (. .)))"), tree_of("(TOP (S (VP (VB go) (ADVP (RP up) (NN .)))))")
+    gold, test = (
+        tree_of("( (S (VP (VB go) (PRT (RP up))) (. .)))"),
+        tree_of("(TOP (S (VP (VB go) (ADVP (RP up) (NN .)))))"),
+    )
     assert (score_trees([gold], [test])["correct"], score_trees([gold], [test])["f1"]) == (3, 1)

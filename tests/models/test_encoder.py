@@ -48,17 +48,31 @@ def test_a_frozen_encoder_is_cached_certified_and_saved_with_the_model(kind, con
     assert json.loads(cli("evaluate", tmp_path / "model", train, "--json").out)["accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("head", [[], ["--optimizer", "Adam", "--optimizer.lr", 0.05], ["--trainer.precision", "bf16-mixed"]], ids=str)
+@pytest.mark.parametrize(
+    "head", [[], ["--optimizer", "Adam", "--optimizer.lr", 0.05], ["--trainer.precision", "bf16-mixed"]], ids=str
+)
 def test_fine_tuning_moves_the_encoder_and_lowers_the_objective(head, encoder, fit, tmp_path):
     train, primals = toys.write("tagger", tmp_path), []
     for epochs in (0, 4):
-        options = "--model.encoder", encoder, "--model.finetune_epochs", epochs, "--model.encoder_lr", 0.01, "--data.batch_size", 8
+        options = (
+            "--model.encoder",
+            encoder,
+            "--model.finetune_epochs",
+            epochs,
+            "--model.encoder_lr",
+            0.01,
+            "--data.batch_size",
+            8,
+        )
         log = fit(tmp_path, train, "--config", "finetune", *options, *head).err
         primals.append(json.loads((tmp_path / "report.json").read_text())["primal"])
     assert primals[1] < 0.8 * primals[0]
     assert ("covers the head, given the encoder" in log) == ("--optimizer" not in head)
     name = "embeddings.word_embeddings.weight"
-    assert not torch.equal(open_model(tmp_path / "model").encoder.network.state_dict()[name], load_file(f"{encoder}/model.safetensors")[name])
+    assert not torch.equal(
+        open_model(tmp_path / "model").encoder.network.state_dict()[name],
+        load_file(f"{encoder}/model.safetensors")[name],
+    )
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

@@ -29,7 +29,12 @@ def test_pytorch_crfs_state_gives_its_results(reduction):
     ours.load_state_dict(theirs.state_dict())
     losses = ours.loss(emissions, labels, mask, reduction=reduction), -theirs(emissions, labels, mask, reduction)
     assert_close(*losses)
-    assert_close(*(torch.autograd.grad(loss.sum(), [emissions, layer.transitions, layer.end_transitions]) for loss, layer in zip(losses, (ours, theirs))))
+    assert_close(
+        *(
+            torch.autograd.grad(loss.sum(), [emissions, layer.transitions, layer.end_transitions])
+            for loss, layer in zip(losses, (ours, theirs))
+        )
+    )
     assert [row[row >= 0].tolist() for row in ours(emissions, mask).argmax()] == theirs.decode(emissions, mask)
 
 

@@ -68,7 +68,10 @@ class Tagger(torch.nn.Module):
         generator = torch.Generator().manual_seed(0)
         self.words = [torch.randint(12, (2 + n % 5,), generator=generator) for n in range(20)]
         self.tags = [(words + (torch.rand(len(words), generator=generator) < 0.2)) % 3 for words in self.words]
-        self.embedding, self.transitions = torch.nn.Embedding(12, 3, sparse=sparse), torch.nn.Parameter(torch.ones(3, 3))
+        self.embedding, self.transitions = (
+            torch.nn.Embedding(12, 3, sparse=sparse),
+            torch.nn.Parameter(torch.ones(3, 3)),
+        )
         self.padding, self.between = padding, between or torch.nn.Identity()
 
     def batch(self, ids):
@@ -123,19 +126,27 @@ def test_five_passes_and_five_more_are_ten(objective):
     torch.save(first.state_dict(), file := io.BytesIO())
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for _ in range(5):
-        reports = [replace(model.one_pass(optimizer), seconds=0) for model, optimizer in ((models[0], whole), (models[2], second))]
+        reports = [
+            replace(model.one_pass(optimizer), seconds=0)
+            for model, optimizer in ((models[0], whole), (models[2], second))
+        ]
     assert reports[0] == reports[1]
     assert_close(models[0].state_dict(), models[2].state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("between", "message"), [(torch.nn.Tanh(), "not linear in embedding.weight"), (torch.nn.Dropout(), "not deterministic")])
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [(torch.nn.Tanh(), "not linear in embedding.weight"), (torch.nn.Dropout(), "not deterministic")],
+)
 def test_an_unfit_scorer_is_named(between, message):
     model = Tagger(between=between)
     with pytest.raises(InputError, match=message):
         model.one_pass(EG(model.named_parameters(), 20))
 
 
-@pytest.mark.parametrize("options", [{"C": 0}, {"C": math.nan}, {"tol": -1}, {"objective": "crf"}, {"l1": -1}, {"num_examples": 0}])
+@pytest.mark.parametrize(
+    "options", [{"C": 0}, {"C": math.nan}, {"tol": -1}, {"objective": "crf"}, {"l1": -1}, {"num_examples": 0}]
+)
 def test_wrong_settings_are_named(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))} must"):
         EG(Tagger().parameters(), **{"num_examples": 20} | options)
@@ -158,8 +169,12 @@ def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
     model.one_pass(optimizer)
     closure, tags = model.batch([3])
     for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
-        monkeypatch.setattr(torch.Tensor, name, lambda self, read=getattr(torch.Tensor, name): reads.append(0) or read(self))
-    monkeypatch.setattr(general.Move, "curvature", lambda self, inner=general.Move.curvature: trials.append(0) or inner(self))
+        monkeypatch.setattr(
+            torch.Tensor, name, lambda self, read=getattr(torch.Tensor, name): reads.append(0) or read(self)
+        )
+    monkeypatch.setattr(
+        general.Move, "curvature", lambda self, inner=general.Move.curvature: trials.append(0) or inner(self)
+    )
     monkeypatch.setattr("structeg.optim.solver.trusting", lambda enabled: trusting())  # as it is on a GPU
     optimizer.step(closure, gold=tags, ids=[3])
     assert len(reads) == len(trials) > 0

@@ -20,7 +20,9 @@ def _rank(rank, folder, objective, tol):
 @pytest.mark.parametrize(("objective", "tol"), [("hinge", 1e-3), ("log", 1e-7)])
 def test_each_example_has_one_owner_and_the_certificate_covers_all(objective, tol, tmp_path):
     torch.multiprocessing.start_processes(_rank, (tmp_path, objective, tol), 2, start_method="fork")
-    (report, weight, mine), (_, other, theirs) = (torch.load(tmp_path / f"{n}.pt", weights_only=False) for n in range(2))
+    (report, weight, mine), (_, other, theirs) = (
+        torch.load(tmp_path / f"{n}.pt", weights_only=False) for n in range(2)
+    )
     assert certifies(report, Problem().optimum(1.0, objective), tol)
     assert torch.equal(weight, other)
     assert (mine, theirs) == ([True, False, True], [False, True, False])

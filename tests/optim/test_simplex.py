@@ -18,7 +18,14 @@ def problem(seed, sizes):
 def exact(A, b, sizes):
     sums = optimize.LinearConstraint(np.eye(len(sizes)).repeat(sizes, 1), 1, 1)
     start = 1 / np.repeat(sizes, sizes)
-    return optimize.minimize(lambda x: (b @ x + x @ A @ x / 2, b + A @ x), start, jac=True, bounds=[(0, None)] * len(b), constraints=sums, tol=1e-13)
+    return optimize.minimize(
+        lambda x: (b @ x + x @ A @ x / 2, b + A @ x),
+        start,
+        jac=True,
+        bounds=[(0, None)] * len(b),
+        constraints=sums,
+        tol=1e-13,
+    )
 
 
 problems = st.builds(problem, st.integers(0, 10**6), st.lists(st.integers(1, 5), min_size=1, max_size=4))
@@ -53,7 +60,10 @@ def test_a_function_and_tensors_serve_as_well():
 
 
 @pytest.mark.parametrize("as_function", [False, True])
-@pytest.mark.parametrize(("A", "message"), [([[1, 1], [0, 1]], "symmetric"), ([[1, 2], [2, 1]], "negative curvature"), ([[1, 0], [0, np.nan]], "finite")])
+@pytest.mark.parametrize(
+    ("A", "message"),
+    [([[1, 1], [0, 1]], "symmetric"), ([[1, 2], [2, 1]], "negative curvature"), ([[1, 0], [0, np.nan]], "finite")],
+)
 def test_unfit_matrices_are_refused(A, message, as_function):
     with pytest.raises(InputError, match=message):
         solve_simplex_qp(np.array(A).dot if as_function else A, [0, 0], [2])

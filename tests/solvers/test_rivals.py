@@ -9,7 +9,14 @@ from structeg.solvers import SMO, BatchEG, CompactEG, FrankWolfe, OnlineEG, SMOT
 from structeg.solvers.smo import potentials_of
 from tests.problems import Problem, certifies
 
-SOLVERS = {OnlineEG: {"step_size": 0.3}, BatchEG: {"step_size": 0.3}, CompactEG: {"step_size": 0.3}, FrankWolfe: {}, SMO: {}, SMOThenEG: {"smo_passes": 2}}
+SOLVERS = {
+    OnlineEG: {"step_size": 0.3},
+    BatchEG: {"step_size": 0.3},
+    CompactEG: {"step_size": 0.3},
+    FrankWolfe: {},
+    SMO: {},
+    SMOThenEG: {"smo_passes": 2},
+}
 
 
 @pytest.mark.parametrize("kind", SOLVERS)

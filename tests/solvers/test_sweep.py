@@ -37,8 +37,12 @@ def trace(task, fused, kind=EG, passes=4, **options):
     return found
 
 
-@pytest.mark.parametrize("options", [{"objective": "hinge"}, {"objective": "log"}, {"objective": "softmax_margin", "l1": 0.05}])
-@pytest.mark.parametrize(("kind", "recipe"), [("tagger", {}), ("tagger", {"edge_features": True}), ("classifier", {}), ("dependency", {})])
+@pytest.mark.parametrize(
+    "options", [{"objective": "hinge"}, {"objective": "log"}, {"objective": "softmax_margin", "l1": 0.05}]
+)
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("tagger", {}), ("tagger", {"edge_features": True}), ("classifier", {}), ("dependency", {})]
+)
 def test_the_routes_agree_step_for_step(kind, recipe, options, tmp_path):
     task = build(kind, tmp_path, **recipe)
     assert_close(trace(task, True, **options), trace(task, False, **options), atol=1e-6, rtol=1e-6)
@@ -76,14 +80,20 @@ def _labellings(kind, task, i):
                 labels[0][span] = symbol
             if kind == "parser" and any(k is not None and k > a and not at[a, k] for a, _, k in spans):
                 continue
-            if kind == "parser" or all(k is None or [at[a, b], at[a, k], at[k + 1, b]] in task.model.grammar.rules.tolist() for a, b, k in spans):
+            if kind == "parser" or all(
+                k is None or [at[a, b], at[a, k], at[k + 1, b]] in task.model.grammar.rules.tolist()
+                for a, b, k in spans
+            ):
                 yield labels
 
 
 TINY = {
     "parser": "(A (A (X a) (X b)) (X a))\n(A (X b) (A (X a)) (X b))\n(A (X a) (X a))\n",
     "wcfg": "(A (B (X a) (X b)) (X a))\n(A (X b) (B (X a) (X b)))\n(B (X a) (A (X a) (X a)))\n(A (X b) (X b) (X a) (X a))\n",
-    "dependency": "".join("".join(f"{t}\t{w}\t_\tX\t_\t_\t{h}\tdep\t_\t_\n" for t, (w, h) in enumerate(zip("abab", heads), 1)) + "\n" for heads in ["202", "20", "0141"]),
+    "dependency": "".join(
+        "".join(f"{t}\t{w}\t_\tX\t_\t_\t{h}\tdep\t_\t_\n" for t, (w, h) in enumerate(zip("abab", heads), 1)) + "\n"
+        for heads in ["202", "20", "0141"]
+    ),
 }
 
 
@@ -95,11 +105,20 @@ def test_parsers_equal_a_general_solver_on_toy_grammars(kind, objective, tol, tm
         structure, gold = task.scorer(np.array([i])), task.scorer.gold(np.array([i]))
         trees = [labels for labels in _labellings(kind, task, i) if structure.score(labels).isfinite()]
         margins = [structure.score(labels) - structure.score(gold) for labels in trees]
-        features.append(np.array([torch.autograd.grad(m, task.scorer.weight, retain_graph=True)[0].to_dense().flatten().numpy() for m in margins]))
+        features.append(
+            np.array(
+                [
+                    torch.autograd.grad(m, task.scorer.weight, retain_graph=True)[0].to_dense().flatten().numpy()
+                    for m in margins
+                ]
+            )
+        )
         cost = structure.with_potentials(structure.cost(gold))
         costs.append(np.array([float(cost.score(labels) - cost.score(gold)) for labels in trees]))
     assert max(map(len, features)) > 3
     _, values, basis = np.linalg.svd(np.vstack(features), full_matrices=False)  # The optimum lies in the rows' span.
-    least = optimum([np.pad(rows @ basis[values > 1e-9].T, [(0, 0), (0, 1)]) for rows in features], costs, 0.1, objective)
+    least = optimum(
+        [np.pad(rows @ basis[values > 1e-9].T, [(0, 0), (0, 1)]) for rows in features], costs, 0.1, objective
+    )
     for task.fused in (True, False):
         assert certifies(task.solve(EG([task.scorer.weight], len(task), 0.1, objective, tol), 2000, 1), least, tol)

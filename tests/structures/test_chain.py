@@ -42,7 +42,9 @@ def test_known_values(backend):
 
 
 @backends
-@pytest.mark.parametrize(("transitions", "value"), [([[0, NEVER], [0.5, 0]], 3.958434), ([[NEVER, -1], [NEVER, 0]], 2.693147)])
+@pytest.mark.parametrize(
+    ("transitions", "value"), [([[0, NEVER], [0.5, 0]], 3.958434), ([[NEVER, -1], [NEVER, 0]], 2.693147)]
+)
 def test_forbidden_moves_leave_everything_finite(backend, transitions, value):
     inputs = E.clone().requires_grad_(), torch.tensor(transitions, requires_grad=True)
     chain = LinearChain(*inputs, backend=backend)
@@ -53,7 +55,9 @@ def test_forbidden_moves_leave_everything_finite(backend, transitions, value):
 @backends
 def test_lengths_down_to_zero_with_nan_padding(backend):
     lengths = torch.tensor([3, 2, 1, 0])
-    emissions = E.repeat(4, 1, 1).masked_fill((torch.arange(3) >= lengths[:, None])[..., None], math.nan).requires_grad_()
+    emissions = (
+        E.repeat(4, 1, 1).masked_fill((torch.arange(3) >= lengths[:, None])[..., None], math.nan).requires_grad_()
+    )
     value = LinearChain(emissions, T, lengths=lengths, backend=backend).log_partition()
     near(value, [4.548455, 2.952048, 1.313262, 0])
     assert torch.autograd.grad(value.sum(), emissions)[0].isfinite().all()
@@ -80,7 +84,9 @@ def test_long_half_precision_input(backend, dtype):
 def test_float32_marginals_hold_over_10000_positions(backend):
     emissions, transitions = torch.randn(1, 10000, 4), torch.randn(4, 4)
     exact = LinearChain(emissions.double(), transitions.double()).marginals().emissions
-    assert_close(LinearChain(emissions, transitions, backend=backend).marginals().emissions.double(), exact, atol=1e-4, rtol=0)
+    assert_close(
+        LinearChain(emissions, transitions, backend=backend).marginals().emissions.double(), exact, atol=1e-4, rtol=0
+    )
 
 
 @backends
@@ -101,7 +107,9 @@ def test_forbidden_rows_and_gold_are_named(backend):
 def test_kernels_equal_the_reference_at_any_range(scale, count):
     emissions, transitions = torch.randn(3, 12, count).double() * scale, torch.randn(count, count).double() * scale
     transitions[torch.rand(count, count) < 0.3] = NEVER
-    results = [LinearChain(emissions, transitions, lengths=[12, 7, 1], backend=b) for b in ("reference", "numba", "matmul")]
+    results = [
+        LinearChain(emissions, transitions, lengths=[12, 7, 1], backend=b) for b in ("reference", "numba", "matmul")
+    ]
     for chain in results[1:]:
         assert_close(chain.marginals(), results[0].marginals())
         assert torch.equal(chain.argmax(), results[0].argmax())
@@ -154,5 +162,7 @@ def test_threads_give_the_same_and_survive_a_fork():
         threaded = _in_a_worker(emissions)
     finally:
         torch.set_num_threads(1)
-    (forked,) = torch.utils.data.DataLoader([emissions], batch_size=None, collate_fn=_in_a_worker, num_workers=1, timeout=60)
+    (forked,) = torch.utils.data.DataLoader(
+        [emissions], batch_size=None, collate_fn=_in_a_worker, num_workers=1, timeout=60
+    )
     assert_close((threaded, forked), (emissions.logsumexp(2).sum(1),) * 2)

@@ -42,7 +42,10 @@ def test_grammars_equal_torch_struct(backend):
 @pytest.mark.parametrize("multiroot", [False, True])
 def test_the_adapter_equals_torch_struct(multiroot):
     arcs, edges = torch.randn(2, 6, 6).double(), torch.randn(2, 6, 4, 3, 3).double()
-    for theirs in (torch_struct.DependencyCRF(arcs, torch.tensor([6, 4]), multiroot=multiroot), torch_struct.SemiMarkovCRF(edges)):
+    for theirs in (
+        torch_struct.DependencyCRF(arcs, torch.tensor([6, 4]), multiroot=multiroot),
+        torch_struct.SemiMarkovCRF(edges),
+    ):
         ours = structeg.from_torch_struct(theirs)
         assert_close((ours.log_partition(), ours.marginals()[0]), (theirs.partition, theirs.marginals))
     with pytest.raises(InputError, match="SemiMarkovCRF or DependencyCRF"):
@@ -53,7 +56,10 @@ def test_the_adapter_hides_torch_structs_defects():
     edges = torch.zeros(2, 6, 3, 1, 1)
     edges[0, 0, 1] = -math.inf
     with torch.inference_mode():  # No length fills the batch. The counts are Fibonacci numbers.
-        assert structeg.from_torch_struct(torch_struct.SemiMarkovCRF(edges, torch.tensor([6, 3]))).count().tolist() == [3, 2]
+        assert structeg.from_torch_struct(torch_struct.SemiMarkovCRF(edges, torch.tensor([6, 3]))).count().tolist() == [
+            3,
+            2,
+        ]
 
 
 def test_counts_are_catalan_and_schroeder_numbers():
@@ -96,7 +102,9 @@ def test_labels_that_are_no_tree_are_refused():
 
 def test_one_word_has_a_tree_only_if_roots_cover_the_preterminals():
     index = torch.tensor([[0, 1, 1]])
-    assert [WCFG(torch.zeros(1, 1, 1), torch.zeros(1), torch.zeros(n), rule_index=index).count().item() for n in (1, 2)] == [0, 1]
+    assert [
+        WCFG(torch.zeros(1, 1, 1), torch.zeros(1), torch.zeros(n), rule_index=index).count().item() for n in (1, 2)
+    ] == [0, 1]
 
 
 def _grid(rows, columns, labels):
@@ -109,8 +117,13 @@ def test_a_grid_equals_a_chain_over_its_rows():
     edges, tables = _grid(12, 3, 2)
     table, states = dict(zip(edges, tables)), torch.tensor(list(itertools.product((0, 1), repeat=3))).T
     within = [sum(table[3 * r + c, 3 * r + c + 1][0, states[c], states[c + 1]] for c in range(2)) for r in range(12)]
-    between = [sum(table[3 * r + c, 3 * r + c + 3][0, states[c, :, None], states[c]] for c in range(3)) for r in range(11)]
-    chain, field = structeg.LinearChain(torch.stack(within)[None], torch.stack(between)[None]), MarkovField(edges, tables)
+    between = [
+        sum(table[3 * r + c, 3 * r + c + 3][0, states[c, :, None], states[c]] for c in range(3)) for r in range(11)
+    ]
+    chain, field = (
+        structeg.LinearChain(torch.stack(within)[None], torch.stack(between)[None]),
+        MarkovField(edges, tables),
+    )
     assert_close(field.log_partition(), chain.log_partition())
     assert_close(field.vertex_marginals()[4][0, 1], chain.marginals().emissions[0, 1] @ states[1].double())
 
