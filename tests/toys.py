@@ -2,11 +2,8 @@
 
 import random
 
-NOUNS, VERBS, NAMES = (
-    ["dog", "cat", "bird", "park", "hill", "lamp"],
-    ["saw", "fed", "found", "liked"],
-    ["Ada", "Omar", "Mei"],
-)
+NOUNS = ["dog", "cat", "bird", "park", "hill", "lamp"]
+VERBS, NAMES = ["saw", "fed", "found", "liked"], ["Ada", "Omar", "Mei"]
 
 
 def _phrase(r, depth=0):

@@ -64,7 +64,7 @@ class _CLI(LightningCLI):
         if shown and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks.append(_Bar())
         if fitting:
-            callbacks.append(Keeper(self._parser("fit").dump(self._saved_config(), skip_none=False)))
+            callbacks.append(Keeper(self._parser("fit").dump(self._saved_config(), skip_unset=False)))
         epochs = _MOST_PASSES if not optimizer else self.model.options.finetune_epochs or _GRADIENT_EPOCHS
         plugins = given.plugins if isinstance(given.plugins, list) else [given.plugins] if given.plugins else []
         settings = self._hardware(given) | {

@@ -71,7 +71,8 @@ def test_feature_columns_and_crfpp_templates(fit, cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "options"),
     [
-        ("a.conllu", "# text = ab c\n1-2\tab\t_\t_\t_\t_\t_\t_\t_\t_\n1\ta\t_\tA\t_\t_\t0\tr\t_\t_\n2\tb\t_\tB\t_\t_\t1\tr\t_\t_\n2.1\te\t_\tE\t_\t_\t_\t_\t_\t_\n\n", []),
+        ("a.conllu", "# text = ab c\n1-2\tab\t_\t_\t_\t_\t_\t_\t_\t_\n1\ta\t_\tA\t_\t_\t0\tr\t_\t_\n"
+         "2\tb\t_\tB\t_\t_\t1\tr\t_\t_\n2.1\te\t_\tE\t_\t_\t_\t_\t_\t_\n\n", []),
         ("a.txt", "A\tw=a\tn:0.5\nB\tw=b\n\n", ["--data.format", "crfsuite"]),
         ("a.dat", "1 qid:1 1:1 # a\n2 qid:1 2:1\n", []),
     ],

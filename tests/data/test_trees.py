@@ -51,7 +51,7 @@ def test_odd_trees_survive_binarising(tree_of, text):
 @pytest.mark.parametrize("split", ["train", "dev", "test"])
 def test_every_tree_of_craft_survives(data, split, tmp_path):
     found, written = sentences(data / f"craft/{split}.ptb"), (data / f"craft/{split}.ptb").read_text().splitlines()
-    for sentence, line in zip(found, written, strict=True):
+    for sentence, line in zip(found, filter(None, written), strict=True):
         assert str(round_trip(sentence.source)).replace(" ", "") == line.replace(" ", "")
         assert round_trip(sentence.labels) == sentence.labels
 

@@ -1,4 +1,4 @@
-"""Models and checkpoints of every released format open and predict the same. The files under `released` never change."""
+"""Models and checkpoints of every released format open and predict the same. The files never change."""
 
 import json
 import shutil

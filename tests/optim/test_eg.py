@@ -168,13 +168,13 @@ def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
     optimizer = EG(model.parameters(), 20)
     model.one_pass(optimizer)
     closure, tags = model.batch([3])
+
+    def counted(calls, function):
+        return lambda self: calls.append(0) or function(self)
+
     for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
-        monkeypatch.setattr(
-            torch.Tensor, name, lambda self, read=getattr(torch.Tensor, name): reads.append(0) or read(self)
-        )
-    monkeypatch.setattr(
-        general.Move, "curvature", lambda self, inner=general.Move.curvature: trials.append(0) or inner(self)
-    )
+        monkeypatch.setattr(torch.Tensor, name, counted(reads, getattr(torch.Tensor, name)))
+    monkeypatch.setattr(general.Move, "curvature", counted(trials, general.Move.curvature))
     monkeypatch.setattr("structeg.optim.solver.trusting", lambda enabled: trusting())  # as it is on a GPU
     optimizer.step(closure, gold=tags, ids=[3])
     assert len(reads) == len(trials) > 0

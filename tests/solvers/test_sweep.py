@@ -89,7 +89,8 @@ def _labellings(kind, task, i):
 
 TINY = {
     "parser": "(A (A (X a) (X b)) (X a))\n(A (X b) (A (X a)) (X b))\n(A (X a) (X a))\n",
-    "wcfg": "(A (B (X a) (X b)) (X a))\n(A (X b) (B (X a) (X b)))\n(B (X a) (A (X a) (X a)))\n(A (X b) (X b) (X a) (X a))\n",
+    "wcfg": "(A (B (X a) (X b)) (X a))\n(A (X b) (B (X a) (X b)))\n"
+    "(B (X a) (A (X a) (X a)))\n(A (X b) (X b) (X a) (X a))\n",
     "dependency": "".join(
         "".join(f"{t}\t{w}\t_\tX\t_\t_\t{h}\tdep\t_\t_\n" for t, (w, h) in enumerate(zip("abab", heads), 1)) + "\n"
         for heads in ["202", "20", "0141"]

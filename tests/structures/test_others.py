@@ -41,7 +41,7 @@ def test_grammars_equal_torch_struct(backend):
 
 @pytest.mark.parametrize("multiroot", [False, True])
 def test_the_adapter_equals_torch_struct(multiroot):
-    arcs, edges = torch.randn(2, 6, 6).double(), torch.randn(2, 6, 4, 3, 3).double()
+    arcs, edges = torch.randn(2, 6, 6).double().requires_grad_(), torch.randn(2, 6, 4, 3, 3).double()
     for theirs in (
         torch_struct.DependencyCRF(arcs, torch.tensor([6, 4]), multiroot=multiroot),
         torch_struct.SemiMarkovCRF(edges),

@@ -1,0 +1,80 @@
+"""Runs every example of the README, the manual and the docstrings."""
+
+import doctest
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import structeg
+from structeg.data.corpora import SAMPLE
+from structeg.models.encoder import Encoder
+from tests import toys
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, encoder):
+    """The files that the pages name. The tiny encoder stands in for any."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Encoder, "load", lambda name, load=Encoder.load: load(encoder))
+    train, dev, test = ((SAMPLE / f"{split}.conll").read_text() for split in ("train", "dev", "test"))
+    texts = {"train.txt": train, "dev.txt": dev, "test.txt": test, "more.txt": f"{train}\n{dev}"}
+    texts |= {"new.txt": "Ada saw the dog .\n", "partial.txt": toys.columns().replace("the B-THING", "the ?", 9)}
+    texts |= {"train.crfsuite": "A\tw=a\nB\tw=b\n", "chunks.txt": "the DT B-NP\ndog NN I-NP\nran VBD B-VP\n"}
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    for kind, name in [("parser", "train"), ("parser", "dev"), ("dependency", "train"), ("classifier", "train")]:
+        toys.write(kind, tmp_path, name)
+    shutil.copy(ROOT / "configs/chunking.template", tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_a_pages_examples_run(page, folder, cli, encoder):
+    names = {"__name__": __name__}
+    for language, code in BLOCK.findall(page.read_text().replace("google-bert/bert-base-cased", encoder)):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+            continue
+        for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
+            if program == "torchrun" or "ddp" in arguments:
+                module = "torch.distributed.run" if program == "torchrun" else program
+                subprocess.run([sys.executable, "-m", module, *arguments], check=True, timeout=200)
+            elif program == "structeg":
+                cli(*arguments, status=int("gpu" in arguments and not torch.cuda.is_available()))
+            else:  # The scripts set up and run these very tests, or take long.
+                assert (ROOT / program).stat().st_mode & 0o100
+
+
+def test_the_lightning_example_under_the_other_import(folder):
+    code = next(code for _, code in BLOCK.findall((ROOT / "docs/neural.md").read_text()) if "LightningModule" in code)
+    exec(code.replace("import pytorch_lightning", "import lightning.pytorch"), {"__name__": __name__})
+    assert code.count("# EG") < 10
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists()
+        if heading:
+            assert heading in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", target.read_text(), re.M)]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(ROOT.glob("structeg/**/*.py")) if ">>> " in path.read_text()],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
+def test_docstrings(path):
+    module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, tried = doctest.testmod(module, extraglobs={"torch": torch, "structeg": structeg})
+    assert failed == 0 < tried
