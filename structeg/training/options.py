@@ -93,39 +93,43 @@ class Options:
         """Refuse what cannot work, before any data is read."""
         model_class(self.task)
         objective_named(self.objective)
-        numbers = [("C", value) for value in self.path or [0.0]] + [
-            ("tol", self.tolerance),
-            ("encoder_lr", self.encoder_lr),
-        ]
-        for name, value in [*numbers, *[("l1", self.l1)] * bool(self.l1)]:
-            check_positive(name, value)
-        plain, several = self.solver == "eg" and not by_gradient, len(self.path) > 1
-        problems = {
-            f"solver must be one of {', '.join(SOLVERS)} or counts, got {self.solver!r}": self.solver
-            not in (*SOLVERS, "counts"),
-            f"route must be auto, fused or general, got {self.route!r}": self.route not in ("auto", "fused", "general"),
-            f"max_length must be from 1 to {LONGEST_PARSE}, got {self.max_length}": not 0
-            < self.max_length
-            <= LONGEST_PARSE,
-            f"min_count must be at least 1, got {self.min_count}": self.min_count is not None and self.min_count < 1,
-            f"finetune_epochs must be at least 0, got {self.finetune_epochs}": self.finetune_epochs < 0,
-            "finetune_epochs needs an encoder; give --model.encoder": self.finetune_epochs and not self.encoder,
-            "give --optimizer or --model.solver, not both": by_gradient and self.solver != "eg",
-            "a list of C, init_from and dual_storage need the solver eg": not plain
-            and (several or self.init_from or self.dual_storage),
-            "l1, finetune_epochs and several processes need the solver eg or an --optimizer": self.solver != "eg"
-            and (self.l1 or self.finetune_epochs or processes > 1),
-            "a list of C is chosen on dev data; give --data.val": several and not has_dev,
-            "a list of C needs a frozen encoder; give one C, or finetune_epochs 0": several and self.finetune_epochs,
-            f"the solver {self.solver} needs --model.step_size": self.solver in PRINTED and self.step_size is None,
-            f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither": self.solver
-            not in PRINTED
-            and (self.step_size is not None or self.start),
-            "SMO trains the task tagger only; use the solver eg or frank_wolfe": self.solver.startswith("smo")
-            and self.task != "tagger",
-            "the solver counts is for the tasks tagger and wcfg, without an encoder": self.solver == "counts"
-            and (self.task not in ("tagger", "wcfg") or self.encoder),
-        }
-        for problem, present in problems.items():
-            if present:
-                raise InputError(problem)
+        for C in self.path or [0.0]:
+            check_positive("C", C)
+        check_positive("tol", self.tolerance)
+        check_positive("encoder_lr", self.encoder_lr)
+        if self.l1:
+            check_positive("l1", self.l1)
+        if self.route not in ("auto", "fused", "general"):
+            raise InputError(f"route must be auto, fused or general, got {self.route!r}")
+        if not 0 < self.max_length <= LONGEST_PARSE:
+            raise InputError(f"max_length must be from 1 to {LONGEST_PARSE}, got {self.max_length}")
+        if self.min_count is not None and self.min_count < 1:
+            raise InputError(f"min_count must be at least 1, got {self.min_count}")
+        if self.finetune_epochs < 0:
+            raise InputError(f"finetune_epochs must be at least 0, got {self.finetune_epochs}")
+        if self.finetune_epochs and not self.encoder:
+            raise InputError("finetune_epochs needs an encoder; give --model.encoder")
+        self._check_solver(by_gradient, processes)
+        if len(self.path) > 1 and not has_dev:
+            raise InputError("a list of C is chosen on dev data; give --data.val")
+        if len(self.path) > 1 and self.finetune_epochs:
+            raise InputError("a list of C needs a frozen encoder; give one C, or finetune_epochs 0")
+
+    def _check_solver(self, by_gradient: bool, processes: int) -> None:
+        solver = self.solver
+        if solver not in (*SOLVERS, "counts"):
+            raise InputError(f"solver must be one of {', '.join(SOLVERS)} or counts, got {solver!r}")
+        if by_gradient and solver != "eg":
+            raise InputError("give --optimizer or --model.solver, not both")
+        if (by_gradient or solver != "eg") and (len(self.path) > 1 or self.init_from or self.dual_storage):
+            raise InputError("a list of C, init_from and dual_storage need the solver eg")
+        if solver != "eg" and (self.l1 or self.finetune_epochs or processes > 1):
+            raise InputError("l1, finetune_epochs and several processes need the solver eg or an --optimizer")
+        if solver in PRINTED and self.step_size is None:
+            raise InputError(f"the solver {solver} needs --model.step_size")
+        if solver not in PRINTED and (self.step_size is not None or self.start):
+            raise InputError(f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither")
+        if solver.startswith("smo") and self.task != "tagger":
+            raise InputError("SMO trains the task tagger only; use the solver eg or frank_wolfe")
+        if solver == "counts" and (self.task not in ("tagger", "wcfg") or self.encoder):
+            raise InputError("the solver counts is for the tasks tagger and wcfg, without an encoder")
