@@ -62,7 +62,7 @@ def _tagged(
         _LOG.warning(message, recipe.source, len(sentences) - len(kept), len(sentences), recipe.max_length)
     inputs, predicted = [sentence.inputs[:1] for sentence in sentences], list(map(list, tags))
     parser.tagger = _helper(_TAG_TEMPLATES, inputs, tags, recipe.source)
-    for fold in range(_FOLDS if len(sentences) >= _SMALL else 0):
+    for fold in range(_FOLDS if len(sentences) >= _SMALL and not recipe.counts else 0):
         begin, end = fold * len(inputs) // _FOLDS, (fold + 1) * len(inputs) // _FOLDS
         blind = _helper(_TAG_TEMPLATES, inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], recipe.source)
         predicted[begin:end] = blind.predict_checked(inputs[begin:end])

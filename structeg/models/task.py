@@ -91,6 +91,7 @@ class Task:
             report = solver.end_pass(self.everything())
             if report.converged or report.passes >= most_passes:
                 self.show()
+                self.__dict__.pop("sweep", None)  # It holds the duals, in a cycle that would wait for the collector.
                 return report
 
     def by_size(self, ids: Array) -> Iterator[Array]:

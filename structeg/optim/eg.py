@@ -15,8 +15,6 @@ from structeg.optim.schedule import Progress, Schedule
 from structeg.optim.solver import Everything, Solver
 from structeg.optim.weights import assign
 
-_REHEATING = 4  # New examples need a softer problem than the one that the earlier run ended on.
-
 
 class EG(Solver):
     """Minimises ½‖w‖² + l1·‖w‖₁ + C Σ_i loss_i(w) by exponentiated gradient steps on the dual.
@@ -77,7 +75,10 @@ class EG(Solver):
         problem, ratio = self._problem, C / self._problem.C
         problem.C = float(C)
         with self._working():
-            self._restart(problem.weights.implied() * ratio, max((1 + problem.weights.kappa) * ratio - 1, 0.0))
+            implied = problem.weights.implied() * ratio
+            # A softer problem needs less of the proximal term, but enough to hold w near where it was.
+            stiffness = max((1 + problem.weights.kappa) * self._schedule.reheat(problem.temperature), 2.0)
+            self._restart(implied, max(stiffness * ratio - 1, 0.0))
 
     def _adopt(self, state: dict[str, Any], origins: Array, sizes: Array, everything: Everything) -> int:
         """Start from an earlier run's duals. Example i was `origins[i]` there, or is new if that is −1.
@@ -92,10 +93,7 @@ class EG(Solver):
             if not (count := int(problem.ranks.totals(duals.visited.sum())[0])):
                 return 0
             data = self._data(everything)
-            problem.temperature = problem.objective.temperature or min(
-                problem.temperature, _REHEATING * state["progress"]["temperature"]
-            )
-            duals.step_sizes.clip(max=1 / problem.temperature, out=duals.step_sizes)
+            self._schedule.reheat(min(problem.temperature, state["progress"]["temperature"]))
             self._restart(problem.ranks.add_up(data.rebuild(problem)), 0.0)
             self._measure(data, problem.weights.iterate())  # The first pass then goes mostly to the new examples.
         return count

@@ -11,7 +11,9 @@ from structeg.optim.problem import Problem
 from structeg.optim.weights import assign, snapshot
 
 FIRST_TEMPERATURE = 0.5
+_REHEATED = 1 / 16  # A changed problem is solved sooner from this τ than from the cold one that the last run ended on.
 _COOL_AT = 0.65  # τ halves once the smoothed problem's gap is under this share of the hinge's.
+_SOLVED = 0.05  # κ falls once the examples hold under this share of the smoothed gap, since it then only slows w.
 _COLDEST = 1e-9
 
 
@@ -32,6 +34,7 @@ class Progress(NamedTuple):
     gap: float
     smooth_primal: float
     smooth_dual: float
+    example_gaps: float  # Their sum is the proximal problem's gap. The rest of the smooth gap is the centre's lag.
 
 
 class Schedule:
@@ -45,6 +48,13 @@ class Schedule:
         self.last_primal = math.inf
         self.streak = 0  # passes since the smoothed primal last rose
 
+    def reheat(self, reached: float) -> float:
+        """Set τ for a changed problem, whose duals come from the temperature `reached`. Returns `reached`/τ."""
+        problem, step_sizes = self.problem, self.problem.duals.step_sizes
+        problem.temperature = problem.objective.temperature or max(reached, _REHEATED)
+        step_sizes.clip(max=1 / problem.temperature, out=step_sizes)
+        return reached / problem.temperature
+
     def advance(self, progress: Progress, step_sizes: Array) -> None:
         """`step_sizes` has an entry for each visit of the pass, first visits aside."""
         problem, weights, iterate = self.problem, self.problem.weights, progress.iterate
@@ -52,6 +62,8 @@ class Schedule:
         medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
         if voters:
             factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
+            if progress.example_gaps < _SOLVED * (progress.smooth_primal - progress.smooth_dual):
+                factor = 0.0
             kappa = max((1 + kappa) * min(max(factor, 0.7), 8.0) - 1, 0.0)
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal

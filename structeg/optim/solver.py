@@ -352,9 +352,8 @@ class Solver(torch.optim.Optimizer):
             corrected = rest + float(iterate @ rebuilt) - float(iterate @ implied) - weights.conjugate(rebuilt)
             certificate.dual -= abs(corrected - dual)
         smoothing = temperature - problem.objective.temperature
-        self._advance(
-            Progress(iterate, implied, primal - dual, primal - loss + smooth_loss, dual + smoothing * entropy)
-        )
+        smooth = primal - loss + smooth_loss, dual + smoothing * entropy, smooth_loss - linear - temperature * entropy
+        self._advance(Progress(iterate, implied, primal - dual, *smooth))
 
 
 def _trainable(groups: list[dict[str, Any]]) -> tuple[list[Tensor], list[str]]:
