@@ -71,8 +71,12 @@ class Named:
         if min_count <= 1:
             return items
         kept = items.frequent(min_count)
-        self.numbering = Numbering.of(compress(self.numbering, kept.tolist()))
+        self.keep(kept)
         return items.renumbered(kept)
+
+    def keep(self, kept: Array) -> None:
+        """Forget the attributes for which `kept` is false, and number the others in order."""
+        self.numbering = Numbering.of(compress(self.numbering, kept.tolist()))
 
     def names(self, numbers: Array) -> list[str]:
         names = list(self.numbering)

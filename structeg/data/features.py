@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +30,11 @@ class Numbering(dict[Any, int]):
 
     def numbers(self, keys: Iterable[Any], grow: bool = True) -> Array:
         """Unless `grow`, a new key is −1."""
-        get = self.get
-        return np.array(list(map(self.__getitem__, keys)) if grow else [get(key, -1) for key in keys], np.int32)
+        return np.fromiter(map(self.__getitem__, keys) if grow else map(self.get, keys, repeat(-1)), np.int32)
 
     @classmethod
     def of(cls, keys: Iterable[Any]) -> "Numbering":
-        return cls((key, number) for number, key in enumerate(keys))
+        return cls(zip(keys, count()))
 
     @classmethod
     def unpack(cls, array: Array) -> "Numbering":

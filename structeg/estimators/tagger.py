@@ -90,6 +90,7 @@ class ChainTagger(BaseEstimator):
         )
         self.report_ = solve(task, solver, 1000 if self.max_iterations is None else self.max_iterations)
         self._tagger: Any = task.model
+        self._tagger.drop_unused()
         self._tagger.training = {"objective": self.objective, "C": C} | asdict(self.report_)
         if X_dev is not None:
             self.dev_score_ = self.score(X_dev, y_dev)

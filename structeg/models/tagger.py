@@ -146,6 +146,13 @@ class Tagger(Model):
             super().render(reader, sentences, output) if output == Output() else render(self, reader, sentences, output)
         )
 
+    def drop_unused(self) -> None:
+        """Forget the named attributes whose weights are all 0. A smaller table is quicker to search."""
+        if isinstance(self.features, Named):
+            kept = in_use(self.weights, 0, len(self.features))
+            self.weights = np.concatenate([self.weights[: len(kept)][kept], self.weights[len(kept) :]])
+            self.features.keep(kept)
+
     def attribute_names(self, numbers: Array) -> list[str]:
         if isinstance(self.features, Features):
             return self.features.names("tokens", numbers)

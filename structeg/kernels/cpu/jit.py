@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import numba
 from numba import types
-from numba.core import compiler, event
+from numba.core import caching, compiler, event
 from numba.core.codegen import JITCodeLibrary
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.typing import templates
 from numpy.typing import NDArray
 
@@ -83,6 +84,14 @@ def allocating(function: Function) -> Function:
     return _internal(function, _nrt=True)
 
 
+class _Cache(caching.FunctionCache):
+    """Loads machine code without waking numba's compiler, whose imports take a third of a short `label`."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk where a folder is writable."""
     compiled = numba.njit(_nrt=True, **_OPTIONS)(function)
@@ -90,7 +99,7 @@ def kernel(function: Function) -> Function:
     chosen = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(Path(chosen or _FOLDER / "__pycache__") / _digest(function.__module__))
     with suppress(RuntimeError):
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     numba.config.CACHE_DIR = chosen
     return compiled
 
