@@ -74,7 +74,8 @@ def update(problem: Problem, batch: Batch, closure: Closure) -> None:
     for _ in range(rules.MOST_TRIALS):
         trial = theta * batch.column(1 - step_sizes * temperature) + batch.target * batch.column(step_sizes)
         if bonus and fresh.any():
-            trial += batch.gold.clamp(max=1) * batch.column(fresh * bonus)
+            # The ½ matters only where structures differ in size: one that holds gold and more must lose too.
+            trial += (batch.gold.clamp(max=1) - 0.5) * batch.column(fresh * bonus)
         new_marginals, new_entropy = batch.distribution(trial)
         change = new_marginals - marginals
         lin = dots(change, batch.target) + temperature * (new_entropy - entropy)
