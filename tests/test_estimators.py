@@ -80,6 +80,15 @@ def test_it_pickles_clones_searches_and_saves(corpus, tmp_path):
     )
 
 
+@pytest.mark.parametrize("c1", [1.0, 1e6])
+def test_attributes_without_weight_are_dropped_and_change_nothing(corpus, c1, tmp_path):
+    model = ChainTagger(c1=c1).fit(*corpus, *corpus)
+    model.save(tmp_path)
+    assert len(model._tagger.features) == model.num_attributes_ < 200
+    assert structeg.load(tmp_path).predict(corpus[0]) == model.predict(corpus[0])
+    assert model.dev_score_ == pytest.approx(np.mean(np.concatenate(model.predict(corpus[0])) == np.hstack(corpus[1])))
+
+
 def test_dense_sequences_numeric_labels_and_empty_sequences():
     y = [[0, 1, 2], [], [2, 2]]
     X = [np.eye(3)[labels] for labels in y]

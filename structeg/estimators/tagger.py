@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -89,7 +89,7 @@ class ChainTagger(BaseEstimator):
             [task.scorer.weight], len(task), C, self.objective, self.tol, l1=(self.c1 or 0) * C, seed=self.random_state
         )
         self.report_ = solve(task, solver, 1000 if self.max_iterations is None else self.max_iterations)
-        self._tagger: Any = task.model
+        self._tagger = cast(Tagger, task.model)
         self._tagger.drop_unused()
         self._tagger.training = {"objective": self.objective, "C": C} | asdict(self.report_)
         if X_dev is not None:

@@ -43,8 +43,3 @@ def check_binary(brackets: Tensor, lengths: Tensor) -> None:
             f"labels must form a binary tree over all words, with {int(wanted[row])} spans, but row {row} has "
             f"{int(counts[row])}"
         )
-
-
-def diagonal(chart: Tensor, width: int) -> Tensor:
-    """The spans of `width` + 1 words, from [B,N,N,L] to [B,N−width,L]."""
-    return chart.diagonal(width, 1, 2).transpose(1, 2)

@@ -73,6 +73,8 @@ def test_other_encodings_are_named_and_not_guessed(read, format):
         ('"\tO\nNew York\tB-X\n10\xa0km\tO\n', ['"', "New York", "10\xa0km"]),
         ("10\xa0km O\n\u2028 O\n", ["10\xa0km", "\u2028"]),
         ("token\tlabel\na\tO\n", ["a"]),
+        ('"a"\t"O"\n""""\t"O"\n7\t"O"\n', ["a", '"', "7"]),
+        ('"a"\tO\n', ['"a"']),
     ],
 )
 def test_tokens_are_kept_whole(read, text, words):

@@ -13,6 +13,7 @@ from structeg.tags import OUTSIDE
 _SPACES = re.compile("[ \t]+")
 _NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
+_QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
 _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
@@ -31,6 +32,7 @@ class ColumnFormat(Format):
         self.width = 0  # of every row, once the first is read
         self._places: list[int] = []  # of the token, each feature column and the label
         self._header: str | None = None
+        self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
@@ -120,7 +122,7 @@ class ColumnFormat(Format):
     def _split(self, line: str) -> list[str]:
         if self.separator == " ":
             return line.split() if line.isascii() and line.isprintable() else _SPACES.split(line.lstrip(" \t"))
-        if self.separator != "\t":
+        if self.separator != "\t" or self._all_quoted:
             assert self.separator is not None
             try:
                 cells = next(csv.reader([line], delimiter=self.separator, strict=True))
@@ -147,6 +149,7 @@ class ColumnFormat(Format):
         if self.separator is None:
             table = self.lines.name.lower().endswith(".csv")
             self.separator = "\t" if "\t" in line else max(",;", key=line.count) if table else " "
+        self._all_quoted = bool(_QUOTED_ROW.fullmatch(line))
         cells = self._split(line)
         self.width = len(cells)
         names = {cell.lower() for cell in cells}
