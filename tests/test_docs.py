@@ -35,7 +35,7 @@ def folder(tmp_path, monkeypatch, encoder):
         Path(name).write_text(text)
     for kind, name in [("parser", "train"), ("parser", "dev"), ("dependency", "train"), ("classifier", "train")]:
         toys.write(kind, tmp_path, name)
-    shutil.copy(ROOT / "configs/chunking.template", tmp_path)
+    shutil.copy(ROOT / "configs/chunking.template", "my.template")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)

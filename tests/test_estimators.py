@@ -8,7 +8,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_svmlight_file
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -87,6 +87,15 @@ def test_attributes_without_weight_are_dropped_and_change_nothing(corpus, c1, tm
     assert len(model._tagger.features) == model.num_attributes_ < 200
     assert structeg.load(tmp_path).predict(corpus[0]) == model.predict(corpus[0])
     assert model.dev_score_ == pytest.approx(np.mean(np.concatenate(model.predict(corpus[0])) == np.hstack(corpus[1])))
+
+
+def test_habits_of_sklearn_crfsuites_users(corpus):
+    with pytest.warns(UserWarning, match="algorithm: no meaning here"):
+        model = ChainTagger().set_params(algorithm="lbfgs", tol=1e-2)
+    assert list(map(len, cross_val_predict(model, *corpus, cv=2))) == list(map(len, corpus[1]))
+    model.fit([[{"w": "Ada"}, {"w": "sings"}]], [["B-PER", "O"]]).classes_.remove("O")
+    assert model.classes_ == ["O", "B-PER"]
+    assert model.predict_marginals([[{b"w": b"Ada"}], [[b"w:Ada"]]]) == model.predict_marginals([[{"w": "Ada"}]]) * 2
 
 
 def test_dense_sequences_numeric_labels_and_empty_sequences():

@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import os
+import re
 import sys
 import warnings
 from argparse import ArgumentError
@@ -53,8 +54,16 @@ class _CLI(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """The command line alone says what to train. A checkpoint that disagrees is refused later."""
 
+    def _set_seed(self) -> None:
+        try:
+            super()._set_seed()
+        except ValueError as error:
+            raise InputError(f"--seed_everything: {error}") from None
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given, fitting = self._get(self.config_init, "trainer"), self.subcommand == "fit"
+        if given.default_root_dir is None:
+            raise InputError("--trainer.default_root_dir must name the run's folder")
         if optimizer := self._get(self.config_init, "optimizer"):
             self.model.optimizer = functools.partial(instantiate_class, init=optimizer)
         callbacks = (
@@ -106,6 +115,8 @@ class _CLI(LightningCLI):
         if given.strategy not in ("auto", "ddp"):
             raise InputError("EG combines its processes' changes itself; use --trainer.strategy ddp or auto")
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if given.devices == "auto" else given.devices
+        if isinstance(devices, str) and not re.fullmatch(r"-1|[\d, ]+", devices):
+            raise InputError(f"--trainer.devices must be a number or a list of numbers, got {devices!r}")
         if given.strategy == "auto" and str(devices) in ("1", "[0]") and given.num_nodes == 1:
             return {"accelerator": accelerator, "devices": devices}
         return {"accelerator": accelerator, "devices": devices, "strategy": _Processes()}
@@ -124,13 +135,15 @@ class _CLI(LightningCLI):
             if subcommand == "fit" and not path.exists():
                 logging.getLogger("structeg").info("there is no %s yet, so the run starts afresh", path)
                 arguments["ckpt_path"] = None
+        elif arguments.get("ckpt_path") in ("best", "hpc", "registry"):
+            raise InputError("--ckpt_path takes last or a file; the run's model is already the one to use")
         self.model.resuming = arguments.get("ckpt_path") is not None
         return arguments | ({"return_predictions": False} if subcommand == "predict" else {})
 
 
 def _config(name: str) -> str:
     """A config that comes with the package, such as `parser` or `configs/parser.yaml`, unless a file is so named."""
-    if os.path.exists(name) or Path(name).parent not in (Path(), Path("configs")):
+    if os.path.isfile(name) or Path(name).parent not in (Path(), Path("configs")):
         return name
     found = (folder / "configs" / f"{Path(name).stem}.yaml" for folder in (_PACKAGE, _PACKAGE.parent))
     return next((str(path) for path in found if path.is_file()), name)
@@ -158,10 +171,14 @@ def run() -> None:
             load_from_checkpoint_support=False,
         )
     except (ArgumentError, MisconfigurationException) as error:
-        raise InputError(" ".join(str(error).split())[:400]) from None
+        message = " ".join(str(error).split())
+        union = r"Does not validate against any of the Union subtypes Subtypes: \[(.*)\] Errors: .* Given value: (.*)"
+        raise InputError(re.sub(union, r"expected one of \1, got \2", message)[:400]) from None
     except RuntimeError as error:
         if torch.distributed.is_initialized() and any(word in str(error) for word in ("gloo", "NCCL")):
             raise InputError("another process has ended; resume with --ckpt_path last") from None
+        if str(error).startswith("Early stopping"):  # It names the metrics that there are.
+            raise InputError(str(error)) from None
         raise
     finally:
         gc.unfreeze()

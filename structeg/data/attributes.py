@@ -19,18 +19,22 @@ def _flatten(token: Any, prefix: str, names: list[str], values: dict[int, float]
         if isinstance(token, str) or not isinstance(token, Iterable):
             raise InputError(f"a token's features must be a dict or a list of strings, got {token!r:.60}")
         for name in token:
+            name = name.decode(errors="replace") if isinstance(name, bytes) else name
             if not isinstance(name, str):
                 raise InputError(f"a list of features must hold strings, got {name!r:.60}")
             names.append(prefix + name)
         return
     for key, value in token.items():
-        kind = type(value)
-        if kind is str or (kind is not bool and kind is not float and isinstance(value, str)):
+        if type(value) is str and type(key) is str:
             names.append(f"{prefix}{key}:{value}")
-        elif kind is bool or kind is float or isinstance(value, Real | np.bool_):
+            continue
+        key = key.decode(errors="replace") if type(key) is bytes else key
+        if type(value) is bool or type(value) is float or isinstance(value, Real | np.bool_):
             if value != 1:
-                values[len(names)] = value
+                values[len(names)] = float(value)
             names.append(f"{prefix}{key}")
+        elif isinstance(value, str | bytes):
+            _flatten([value], f"{prefix}{key}:", names, values)
         elif isinstance(value, Iterable):
             _flatten(value, f"{prefix}{key}:", names, values)
         else:

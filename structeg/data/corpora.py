@@ -9,6 +9,7 @@ from structeg.errors import InputError
 
 SAMPLE = Path(__file__).parent / "sample"
 ADDRESS = "https://raw.githubusercontent.com"
+_TWO_COLUMNS = {"token_column": 1, "label_column": 2}
 
 
 class Corpus(NamedTuple):
@@ -31,7 +32,7 @@ CORPORA = {
             "dev": ("emerging.dev.conll", "e053b752b8155113ca66e7db08af5f2f5f43ab993694e4774f1ec5bad42312d8"),
             "test": ("emerging.test.annotated", "2aa79b764e56ec9264a1b30fdd9b70195bd00ff400b62edd8f399d5f13c178f0"),
         },
-        {},
+        _TWO_COLUMNS,
     ),
     "uner_da_ddt": Corpus(
         "Universal NER Danish-DDT, by Plank et al. (2020) and Mayhew et al. (2024)",
@@ -68,7 +69,7 @@ def locate(source: str) -> tuple[str, dict[str, Any]]:
     if split not in ("train", "dev", "test"):
         raise InputError(f"{source}: the splits of {name} are train, dev and test")
     if name == "sample":
-        return str(SAMPLE / f"{split}.conll"), {}
+        return str(SAMPLE / f"{split}.conll"), _TWO_COLUMNS
     corpus = CORPORA[name]
     logging.getLogger("structeg").info("%s: %s; licence %s", source, corpus.credit, corpus.licence)
     if folder := os.environ.get("STRUCTEG_DATA"):

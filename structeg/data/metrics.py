@@ -27,11 +27,12 @@ def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> d
 def score_tags(
     gold: Sequence[Sequence[str | None]], predicted: Sequence[Sequence[str]], tagging: Tagging, strict: bool = False
 ) -> dict[str, Any]:
-    """Plain labels count as spans of one token. Tokens of unknown label, and spans on them, do not count.
+    """Plain labels count as spans of one token. Tokens of unknown label, and chunks on or beside them, do not count.
 
     In `strict` mode a span counts only if it is tagged as the scheme would tag it.
     """
     read = tagging.strict_spans if strict else tagging.spans
+    reach = int(tagging.scheme is not None)  # A chunk may go on into an unknown neighbour.
     correct: list[str] = []
     found: list[str] = []
     wanted: list[str] = []
@@ -43,7 +44,12 @@ def score_tags(
             agreed += len(truth)
         else:
             agreed += sum(a == b for a, b in zip(truth, guess, strict=True))
-            guessed = [span for span in read(guess) if None not in truth[span[0] : span[1]]]
+            guessed = read(guess)
+        if None in truth:
+            true_spans, guessed = (
+                [span for span in spans if None not in truth[max(span[0] - reach, 0) : span[1] + reach]]
+                for spans in (true_spans, guessed)
+            )
         correct += [span[2] for span in set(true_spans).intersection(guessed)]
         found += [span[2] for span in guessed]
         wanted += [span[2] for span in true_spans]

@@ -1,7 +1,7 @@
 """A tagger that takes what sklearn-crfsuite takes."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from itertools import chain
 from typing import Any, Self, cast
@@ -29,6 +29,13 @@ _CRFSUITE_ONLY = """
     calibration_samples delta epsilon error_sensitive gamma keep_tempfiles linesearch max_linesearch model_filename
     num_memories pa_type period trainer_cls variance verbose
 """
+
+
+class _Predictions(list[list[Any]]):
+    """A list that NumPy takes as one object for each sequence, as `cross_val_predict` needs."""
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.fromiter(self, object, len(self))
 
 
 class ChainTagger(BaseEstimator):
@@ -76,13 +83,16 @@ class ChainTagger(BaseEstimator):
         self.start_end, self.constrained = start_end, constrained
         if unknown := set(unused) - set(_CRFSUITE_ONLY.split()):
             raise TypeError(f"ChainTagger has no setting {', '.join(sorted(unknown))}")
-        if unused:
-            warnings.warn(
-                f"{', '.join(unused)}: no meaning here and ignored; EG runs until the gap is below tol", stacklevel=2
-            )
+        _ignore(unused)
+
+    def set_params(self, **params: Any) -> Self:
+        _ignore(unused := params.keys() & _CRFSUITE_ONLY.split())
+        return super().set_params(**{name: value for name, value in params.items() if name not in unused})
 
     def fit(self, X: Iterable[Any], y: Iterable[Any], X_dev: Any = None, y_dev: Any = None) -> Self:
         """With `X_dev` and `y_dev`, `dev_score_` is their accuracy."""
+        if (X_dev is None) != (y_dev is None):
+            raise InputError("give both X_dev and y_dev, or neither")
         C = self._weight_of_losses()
         task = self._task(list(X), list(map(list, y)))
         solver = EG(
@@ -97,15 +107,15 @@ class ChainTagger(BaseEstimator):
         return self
 
     def predict(self, X: Iterable[Any]) -> list[list[Any]]:
-        found = self._fitted().predict(X)
-        return found if self._originals is None else [[self._originals[tag] for tag in tags] for tags in found]
+        found, originals = self._fitted().predict(X), self._originals
+        return _Predictions(found if originals is None else [[originals[tag] for tag in tags] for tags in found])
 
     def predict_single(self, xseq: Any) -> list[Any]:
         return self.predict([xseq])[0]
 
     def predict_marginals(self, X: Iterable[Any]) -> list[list[dict[Any, float]]]:
         """For each token, the probability of each of `classes_`."""
-        return list(map(self.predict_marginals_single, X))
+        return _Predictions(map(self.predict_marginals_single, X))
 
     def predict_marginals_single(self, xseq: Any) -> list[dict[Any, float]]:
         tagger = self._fitted()
@@ -113,7 +123,8 @@ class ChainTagger(BaseEstimator):
             return []
         design = tagger.prepare([tokens])
         marginals = Posterior(design, tagger.chains(design), 0, tagger.weights).marginals
-        return [dict(zip(self.classes_, row)) for row in marginals.tolist()]
+        classes = self.classes_
+        return [dict(zip(classes, row)) for row in marginals.tolist()]
 
     def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
         """The accuracy over tokens."""
@@ -123,6 +134,11 @@ class ChainTagger(BaseEstimator):
     def save(self, folder: Source) -> None:
         """Write a model for `structeg.load`, and for the command line on CRFsuite's files. Labels become strings."""
         storage.write(folder, self._fitted().state())
+
+    @property
+    def classes_(self) -> list[Any]:
+        """A new list each time, since people remove "O" from it."""
+        return [name if self._originals is None else self._originals.get(name, name) for name in self._fitted().labels]
 
     @property
     def state_features_(self) -> dict[tuple[Any, Any], float]:
@@ -136,8 +152,8 @@ class ChainTagger(BaseEstimator):
     @property
     def transition_features_(self) -> dict[tuple[Any, Any], float]:
         """The weights that are not zero, by (from, to)."""
-        matrix = self._fitted().transitions
-        return {(self.classes_[i], self.classes_[j]): float(matrix[i, j]) for i, j in zip(*matrix.nonzero())}
+        matrix, classes = self._fitted().transitions, self.classes_
+        return {(classes[i], classes[j]): float(matrix[i, j]) for i, j in zip(*matrix.nonzero())}
 
     @property
     def attributes_(self) -> list[Any]:
@@ -179,10 +195,7 @@ class ChainTagger(BaseEstimator):
         dense = getattr(sample, "ndim", 0) == 2 and np.asarray(sample).dtype.kind in "biuf"
         form = Form(ends=self.start_end, constrained=self.constrained, inputs=sample.shape[1] if dense else 0)
         tagger = Tagger(labels, tagging, None if dense else Named(), form)
-        tagger.layout, self.classes_ = (
-            Layout(None if dense else "crfsuite"),
-            [originals.get(name, name) for name in labels],
-        )
+        tagger.layout = Layout(None if dense else "crfsuite")
         X = list(map(tagger.checked, X))
         if uneven := [n for n, (tokens, own) in enumerate(zip(X, tags)) if len(tokens) != len(own)]:
             raise InputError(f"sequence {uneven[0]} has {len(X[uneven[0]])} tokens and {len(y[uneven[0]])} labels")
@@ -213,8 +226,15 @@ class ChainTagger(BaseEstimator):
             ),
             (trainable[attributes : attributes + count], moves, None, self.all_possible_transitions),
         ):
-            if all_possible is False:
+            if all_possible is not None and not all_possible:
                 rows &= np.bincount(pairs, minlength=rows.size).reshape(rows.shape) > 0
             if self.min_freq:
                 rows &= np.bincount(pairs, values, rows.size).reshape(rows.shape) >= self.min_freq
         return trainable
+
+
+def _ignore(names: Collection[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{', '.join(names)}: no meaning here and ignored; EG runs until the gap is below tol", stacklevel=3
+        )

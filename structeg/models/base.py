@@ -81,7 +81,7 @@ class Model(ABC):
     @classmethod
     def open(cls, lines: Lines, layout: Layout) -> Format:
         if layout.format not in cls.formats:
-            raise InputError(f"a {cls.kind} reads the formats {', '.join(cls.formats)}, not {layout.format!r}")
+            raise InputError(f"the task {cls.kind} reads the formats {', '.join(cls.formats)}, not {layout.format!r}")
         return open_format(lines, layout)
 
     def reader(self, lines: Lines, layout: Layout) -> Format:
@@ -114,7 +114,7 @@ class Model(ABC):
     def render(self, reader: Format, sentences: Sequence[Sentence], output: Output) -> str:
         """The sentences with their predictions."""
         if output != Output():
-            raise InputError(f"--confidence, --nbest and --json are for taggers, and this is a {self.kind}")
+            raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {self.kind}")
         predictions = self.predict_checked([sentence.inputs for sentence in sentences])
         return "".join([self.write(reader, *pair) for pair in zip(sentences, predictions)])
 

@@ -53,9 +53,13 @@ class Reading:
         """Labelled sentences to score the model on. Those over `longest` are left out."""
         sentences = []
         for reader in self.readers(model, source, labelled=True):
-            for sentence in reader.read_all():
+            found = reader.read_all()
+            reader.learned_layout(found)
+            for sentence in found:
                 if longest is None or sentence.length <= longest:
                     sentences.append(within_limit(model, reader, sentence))
+        if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
+            raise InputError(f"{source}: no token has a known label")
         if unseen := model.unseen_labels(sentences):
             _LOG.warning(
                 "%s has labels that training never saw, which count as misses: %s", source, ", ".join(unseen[:10])
@@ -66,7 +70,7 @@ class Reading:
 def within_limit(model: Model, reader: Format, sentence: Sentence) -> Sentence:
     if sentence.length > model.longest:
         raise reader.lines.error(
-            f"the sentence has {sentence.length:,} words, and a {model.kind}'s limit is {model.longest:,}",
+            f"the sentence has {sentence.length:,} words, and this model's limit is {model.longest:,}",
             sentence.line,
         )
     return sentence
@@ -80,7 +84,10 @@ def _files(path: str) -> list[str]:
     found = sorted(str(file) for file in shown if file.is_file())
     if not found:
         raise InputError(f"{path}: the folder has no files")
-    return [file for file in found if format_by_name(file)] or found
+    known = [file for file in found if format_by_name(file)] or found
+    if skipped := sorted(set(found) - set(known)):
+        _LOG.info("%s: skipping the files whose suffix is of no format, such as %s", path, skipped[0])
+    return known
 
 
 def _format(model: Model | type[Model], lines: Lines, labelled: bool) -> str:
@@ -90,8 +97,17 @@ def _format(model: Model | type[Model], lines: Lines, labelled: bool) -> str:
     usual = model.layout.format or model.formats[0]
     if labelled or FORMATS[usual].has_attributes:
         return usual
-    head = lines.head()
-    name = next(n for n in (usual, model.formats[0], "text") if FORMATS[n].resembles(head, model.layout))
+    if named is not None:
+        raise InputError(
+            f"{lines.name}: the suffix says {named}, but this model reads {', '.join(model.formats)}; "
+            f"name one with {lines.prefix}format"
+        )
+    head, candidates = lines.head(), [name for name in ("jsonl", usual) if name in model.formats]
+    name = next(
+        name
+        for name in (*candidates, model.formats[0], "text")
+        if FORMATS[name].resembles(head, model.layout, model.labels)
+    )
     if name == "text" and model.kind == "tagger":
         _LOG.info("%s: reading a sentence on each line; %sformat names another format", lines.name, lines.prefix)
     return name

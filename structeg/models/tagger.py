@@ -136,7 +136,7 @@ class Tagger(Model):
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         gold = {label for sentence in sentences for label in sentence.labels if label is not None}
-        if not self._converts:
+        if self.tagging.scheme is None:
             return sorted(gold.difference(self.labels))
         known = {self.tagging.role(label)[1] for label in self.labels}
         return sorted(label for label in gold if self.tagging.role(label)[1] not in known)

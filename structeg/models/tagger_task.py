@@ -65,6 +65,7 @@ def build(sentences: Sequence[Sentence], recipe: Recipe) -> Task:
         tagging = Tagging.detect([[label] for s in partial for label in s.labels if label is not None], by_names=True)
     tags = _explicit_tags(sentences, tagging, recipe.source)
     labels = label_set(tags, recipe.source)
+    _check_completable(partial, tagging, labels, recipe.source)
     if tagging.scheme is None and len(labels) > 2 and all(label.isdecimal() for label in labels):
         _LOG.info("%s: the labels are numbers, so they count as plain labels and not as chunk tags", recipe.source)
     form, inputs = Form(stepwise=recipe.stepwise), [sentence.inputs for sentence in sentences]
@@ -105,6 +106,22 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, source: str)
         )
         _LOG.warning(message, source, illegal[0], tagging.scheme, len(illegal))
     return [converted[tuple(sentence.labels)][0] for sentence in sentences]
+
+
+def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: list[str], source: str) -> None:
+    if not partial or tagging.scheme is None:
+        return
+    legal, names = np.array(tagging.legal_moves(labels)), np.array(labels)
+    for sentence in partial:
+        reachable = legal[-2]
+        for label in sentence.labels:
+            possible = reachable if label is None else reachable & (names == label)
+            reachable = legal[:-2][possible].any(0)
+        if not (possible & legal[-1]).any():
+            raise InputError(
+                f"{source}:{sentence.line}: no legal {tagging.scheme} sequence of the file's tags fits this partly "
+                "labelled sentence"
+            )
 
 
 def _features(example: Any, recipe: Recipe, form: Form) -> Features | Named:

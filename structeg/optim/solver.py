@@ -60,6 +60,8 @@ class Solver(torch.optim.Optimizer):
             check_positive("l1", l1)
         if not isinstance(num_examples, int | np.integer) or num_examples < 1:
             raise InputError(f"num_examples must be a whole number of at least 1, got {num_examples!r}")
+        if not isinstance(seed, int | np.integer | None) or (seed or 0) < 0:
+            raise InputError(f"the seed must be None or a whole number of at least 0, got {seed!r}")
         target = objective_named(objective)
         super().__init__(params, {})
         parameters, self._names = _trainable(self.param_groups)
@@ -330,6 +332,8 @@ class Solver(torch.optim.Optimizer):
         weights, duals, temperature = problem.weights, problem.duals, problem.temperature
         iterate, implied = weights.iterate(), weights.implied()
         loss, smooth_loss, linear, entropy = self._measure(data, iterate)
+        if not math.isfinite(smooth_loss + linear):
+            raise InputError("the objective overflows; lower C, or scale the inputs down")
         # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
         rest = linear + problem.objective.temperature * entropy + float(iterate @ implied)
         primal, dual = certificate.offer_primal(iterate, loss), self._offer_dual(implied, rest)

@@ -28,8 +28,8 @@ class DualCourse(Course):
         task, options = self.task, self.options
         if task.partial:
             raise InputError(
-                f"{len(task.partial)} sentences have unknown labels, the first at line {task.partial[0]}. That makes "
-                "the loss non-convex, so EG has no dual for it; use --optimizer AdamW --model.objective log"
+                f"the training data has unknown labels (--data.unknown_label), first at line {task.partial[0]}. That "
+                "makes the loss non-convex, so EG has no dual for it; use --optimizer AdamW --model.objective log"
             )
         extra: dict[str, Any] = (
             {"step_size": options.step_size, "start": options.start} if options.solver in PRINTED else {}

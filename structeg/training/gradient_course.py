@@ -22,7 +22,10 @@ class GradientCourse(Course):
             raise InputError("sentences with unknown labels train only with --model.objective log")
         self.weight = self.task.scorer.weight
         self.task.scorer.sparse = False
-        self.optimizers = [optimizer([self.weight]), *self._encoder_optimizer()]
+        try:
+            self.optimizers = [optimizer([self.weight]), *self._encoder_optimizer()]
+        except ValueError as error:
+            raise InputError(f"--optimizer: {error}") from None
         self.seconds = 0.0
 
     @property

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import TQDMProgressBar
 
 from structeg import files
-from structeg.errors import Stopped
+from structeg.errors import InputError, Stopped
 from structeg.models import storage
 from structeg.optim.certificate import Report
 from structeg.optim.weights import lending
@@ -45,6 +46,8 @@ class Keeper(Callback):
             self._save(trainer, module)
         if interrupted or terminated:
             trainer.strategy.barrier()
+            if isinstance(bar := trainer.progress_bar_callback, TQDMProgressBar):
+                bar.train_progress_bar.close()
             raise Stopped(
                 f"stopped, and saved {last_in(trainer.default_root_dir)}; to resume, "
                 "run the same command with --ckpt_path last",
@@ -53,6 +56,10 @@ class Keeper(Callback):
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         course, run = module.course, Path(trainer.default_root_dir)
+        if not (course.history or course.done):
+            if module.cursor:
+                self._save(trainer, module)
+            raise InputError("the trainer's limits ended the run before its first pass, so no model is saved")
         report = course.finish()
         module.final_state = module.model.state()
         if trainer.is_global_zero:

@@ -201,6 +201,8 @@ class Learner(LightningModule):
 
     def _adopt(self, course: DualCourse, run: str) -> None:
         path = checkpoints.last_in(run) if os.path.isdir(run) else Path(run)
+        if not path.exists() and Path(run, "model.json").exists():
+            raise InputError(f"init_from needs the duals in a run's folder, not a model; try {Path(run).parent}")
         checkpoint = checkpoints.read(path)
         with storage.reading(path):
             saved, count = checkpoint["structeg"], 0

@@ -93,7 +93,9 @@ class Options:
         """Refuse what cannot work, before any data is read."""
         model_class(self.task)
         objective_named(self.objective)
-        for C in self.path or [0.0]:
+        if not self.path:
+            raise InputError("the list of C is empty")
+        for C in self.path:
             check_positive("C", C)
         check_positive("tol", self.tolerance)
         check_positive("encoder_lr", self.encoder_lr)

@@ -178,6 +178,15 @@ def test_the_bar_shows_the_certificate_and_running_out_is_said(fit, tmp_path):
         ("--model.solver online_eg", "step_size"),
         ("--model.encoder ./missing", "cannot load the encoder"),
         ("--ckpt_path missing.ckpt", "missing.ckpt"),
+        ("--ckpt_path best", "last or a file"),
+        ("--trainer.max_epochs 0", "before its first pass"),
+        ("--trainer.devices abc", "--trainer.devices"),
+        ("--trainer.default_root_dir null", "the run's folder"),
+        ("--trainer.callbacks EarlyStopping --trainer.callbacks.monitor dev_f1", "gap"),
+        ("--optimizer Adam --optimizer.lr -1", "learning rate"),
+        ("--seed_everything -1", "--seed_everything"),
+        ("--model.C 1e300", "lower C"),
+        ("--data.feature_columns 2", "expected one of list"),
     ],
 )
 def test_bad_input_gives_a_line_and_leaves_the_earlier_model(options, cause, fit, runs, tmp_path):
@@ -185,6 +194,20 @@ def test_bad_input_gives_a_line_and_leaves_the_earlier_model(options, cause, fit
     shutil.copytree(folder / "model", tmp_path / "model")
     assert cause in fit(tmp_path, train, *options.split(), status=1).err.splitlines()[-1]
     assert (tmp_path / "model/model.json").read_bytes() == (folder / "model/model.json").read_bytes()
+
+
+def test_a_folder_named_like_a_config_does_not_hide_it(fit, runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("crf").mkdir()
+    fit("crf", runs("tagger")[1], "--config", "crf")
+    assert "objective: log" in Path("crf/config.yaml").read_text()
+
+
+def test_a_parser_reads_text_that_begins_like_a_comment_and_refuses_other_formats(cli, runs, tmp_path):
+    (tmp_path / "new.txt").write_text("# 1 hit\n")
+    model = runs("dependency")[0] / "model"
+    assert "3\thit\t" in cli("label", model, tmp_path / "new.txt").out
+    assert "the suffix says trees" in cli("label", model, runs("parser")[1], status=1).err
 
 
 def test_a_folder_that_is_no_model(cli, runs):

@@ -98,6 +98,50 @@ def test_text_json_lines_and_empty_lines(sample, cli, tmp_path):
     assert json.loads(cli("evaluate", sample, tmp_path / "new.jsonl", "--json").out)["f1"] == 1
 
 
+@pytest.fixture(scope="module")
+def wide(fit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    (folder / "train.txt").write_text(toys.columns().replace(" ", " x y "))
+    fit(folder, folder / "train.txt")
+    return folder / "model"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Ada saw the dog\n", "Ada/B-PER saw/O the/B-THING dog/I-THING\n"),
+        ("Ada saw\nMei fed Omar\n", "Ada/B-PER saw/O\nMei/B-PER fed/O Omar/B-PER\n"),
+        ("# saw Ada\n", " saw/O Ada/B-PER\n"),
+        ("Ada x y O\n", "Ada x y O B-PER\n"),
+        ("Ada\nsaw\n", "Ada\tB-PER\nsaw\tO\n"),
+        ('{"tokens": ["Ada"]}\n', '{"tokens": ["Ada"], "tags": ["B-PER"]}\n'),
+    ],
+)
+def test_label_tells_text_from_columns(text, expected, wide, cli, tmp_path):
+    (tmp_path / "new.txt").write_text(text)
+    assert cli("label", wide, tmp_path / "new.txt").out.endswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("1\tAda\tB-PER\n2\tsaw\tO\n", "--token_column"), ("Ada ?\n", "no token has a known label")]
+)
+def test_evaluate_refuses_what_it_cannot_score(text, cause, sample, cli, tmp_path):
+    (tmp_path / "test.txt").write_text(text)
+    assert cause in cli("evaluate", sample, tmp_path / "test.txt", status=1).err
+
+
+def test_a_named_corpus_keeps_its_own_columns(fit, cli, tmp_path):
+    (tmp_path / "train.txt").write_text("O moved\nB-PER Ada\nO .\n")
+    fit(tmp_path, tmp_path / "train.txt", "--data.token_column", 2, "--data.label_column", 1)
+    assert json.loads(cli("evaluate", tmp_path / "model", "sample:test", "--json").out)["accuracy"] > 0.5
+
+
+def test_a_chunk_beside_an_unknown_label_does_not_count(sample, cli, tmp_path):
+    (tmp_path / "test.txt").write_text("Ada B-PER\nMarsh ?\nmoved O\nto O\nLeeds B-LOC\n. O\n")
+    scores = json.loads(cli("evaluate", sample, tmp_path / "test.txt", "--json").out)
+    assert (scores["gold"], scores["f1"]) == (1, 1)
+
+
 def test_confidences_and_nbest_equal_enumeration(sample, cli, tmp_path):
     model, words = open_model(sample), ["Zed", "Perth", "Water"]
     design = model.prepare([[words]])
@@ -136,6 +180,8 @@ def test_partly_labelled_sentences_need_a_gradient_optimizer(fit, cli, tmp_path)
     assert structeg.load(tmp_path / "model").predict([["Ada", "fed", "the", "cat"]]) == [
         ["B-PER", "O", "B-THING", "I-THING"]
     ]
+    (tmp_path / "train.txt").write_text("Ada B-PER\nLee I-PER\n\nx O\ny I-PER\nz ?\n")
+    assert "train.txt:4: no legal IOB2" in fit(tmp_path, tmp_path / "train.txt", "--config", "adamw", status=1).err
 
 
 def test_l1_makes_the_saved_model_small(fit, tmp_path):

@@ -75,6 +75,8 @@ def test_other_encodings_are_named_and_not_guessed(read, format):
         ("token\tlabel\na\tO\n", ["a"]),
         ('"a"\t"O"\n""""\t"O"\n7\t"O"\n', ["a", '"', "7"]),
         ('"a"\tO\n', ['"a"']),
+        ("Part\tWord\tTag\nA\ta\tO\nA\tb\tO\n", ["a", "b"]),
+        ("sep=;\na,b;O\n", ["a,b"]),
     ],
 )
 def test_tokens_are_kept_whole(read, text, words):
@@ -89,6 +91,9 @@ def test_tokens_are_kept_whole(read, text, words):
         ("columns", "1\ta\tB-X\n2\tb\tO\n", r"--data\.token_column"),
         ("columns", "a B-X NN\nb O VB\n", r"--data\.label_column"),
         ("columns", "\n\n", "no sentences"),
+        ("columns", "Token\tEntity\na\tB-X\nb\tO\n", ":1: 'Entity' is no tag"),
+        ("columns", "a B-X\nb O\n\n# comment\nc O\n", ":4: 'comment' is no tag"),
+        ("columns", "a\tO\n\tO\n", ":2: the token is empty"),
         ("columns", "a O\n" * (LONGEST_SENTENCE + 1), "blank lines must separate"),
         ("jsonl", '{"tokens": ["a"], "tags": []}', ":1: there are 1 tokens but 0 tags"),
         ("crfsuite", "X\ta:b\n", ":1: .*must be a number"),
@@ -103,6 +108,12 @@ def test_tokens_are_kept_whole(read, text, words):
 def test_an_error_names_the_line_and_the_remedy(read, format, contents, message):
     with pytest.raises(InputError, match=message):
         read(contents, format)
+
+
+def test_quoted_cells_in_a_csv_file(tmp_path):
+    (tmp_path / "a.csv").write_text('"1,5";O\n"";""\nb;O\n')
+    found = Reading().training(model_class("tagger"), str(tmp_path / "a.csv"))[0]
+    assert [sentence.inputs for sentence in found] == [[["1,5"]], [["b"]]]
 
 
 def test_column_options_and_crfsuites_escapes(read):

@@ -1,5 +1,6 @@
 """What the formats share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any, ClassVar
 from structeg.data.text import Lines
 from structeg.errors import InputError
 from structeg.limits import LONGEST_SENTENCE
+
+NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,11 @@ class Format(ABC):
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str: ...
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
-        """Whether a file to label, which begins with these lines, is in this format and not plain text."""
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        """Whether a file to label, which begins with these lines, is in this format and not plain text.
+
+        `layout` and `labels` are the model's.
+        """
         return True
 
     def read_all(self) -> list[Sentence]:

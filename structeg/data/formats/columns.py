@@ -2,18 +2,19 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from structeg.data.formats.base import Format, Layout, Sentence
+from structeg.data.formats.base import NOTE, Format, Layout, Sentence
 from structeg.data.text import Lines
 from structeg.errors import InputError
 from structeg.tags import OUTSIDE
 
 _SPACES = re.compile("[ \t]+")
-_NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
 _QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
+_EMPTY_ROW = re.compile(r'(?:""|[,;])+')
 _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
@@ -32,6 +33,7 @@ class ColumnFormat(Format):
         self.width = 0  # of every row, once the first is read
         self._places: list[int] = []  # of the token, each feature column and the label
         self._header: str | None = None
+        self._hint: str | None = None  # a first line that names the separator
         self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
@@ -39,7 +41,7 @@ class ColumnFormat(Format):
         for first, block, closed in self.lines.blocks():
             begin = 0
             if spreadsheet:  # A row of empty cells is a blank line.
-                for end in [n for n, line in enumerate(block) if not line.strip(",;")]:
+                for end in [n for n, line in enumerate(block) if _EMPTY_ROW.fullmatch(line)]:
                     yield self._sentence(first + begin, block[begin:end], block[end], labelled)
                     begin = end + 1
             yield self._sentence(first + begin, block[begin:], "" if closed else None, labelled)
@@ -59,17 +61,14 @@ class ColumnFormat(Format):
         return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
-        rows = [line for line in head if not line.startswith(("#", _DOCUMENT))]
-        counts = [len(_SPACES.split(line.strip(" "))) for line in rows]
-        wide = sum(count > (layout.width or 2) for count in counts)
-        even = len(counts) > 1 and len(set(counts)) == 1
-        return (
-            even
-            or 2 * wide <= len(counts) - (len(counts) == 2)
-            or any("\t" in line.strip() for line in rows)
-            or not rows
-        )
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        rows = [line for line in head if not (NOTE.match(line) or line.startswith(_DOCUMENT))]
+        if not rows or layout.feature_columns or layout.separator or any("\t" in line.strip() for line in rows):
+            return True
+        cells = [_SPACES.split(line.strip(" ")) for line in rows]
+        width, count = Counter(map(len, cells)).most_common(1)[0]
+        tagged = any(len(row) == width and not set(row).isdisjoint(labels) for row in cells)
+        return count >= 0.7 * len(rows) and (width == 1 or count >= 5 or tagged)
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         layout, option = self.layout, self.lines.prefix
@@ -77,7 +76,8 @@ class ColumnFormat(Format):
         rows = [self._split(s.source[0][n]) for s in sample for n in s.source[1]]
         numbered = [all(w.isdecimal() for w in s.inputs[0]) and s.inputs[0][0] in ("0", "1") for s in sample]
         counted = all(w.isdecimal() for s in sample for w in s.inputs[0]) and len({row[0] for row in rows}) == len(rows)
-        if layout.token_column is None and self.width > 2 and (all(numbered) or (counted and len(rows) > 3)):
+        chosen = layout.token_column is not None and layout.width in (None, self.width)  # for a file like this one
+        if not chosen and self.width > 2 and (all(numbered) or (counted and len(rows) > 3)):
             raise self.lines.error(
                 f"column 1 holds an index; name the columns with {option}token_column and {option}label_column",
                 sample[0].line,
@@ -88,14 +88,35 @@ class ColumnFormat(Format):
                 f"column {tagged[-1] + 1} holds tags and the last does not; choose one with {option}label_column",
                 sample[0].line,
             )
+        if layout.label_column is None and tagged:
+            self._check_asides(sentences)
         places = [place + 1 for place in self._places]
         return replace(layout, token_column=places[0], feature_columns=places[1:-1], width=self.width)
 
+    def _check_asides(self, sentences: Sequence[Sentence]) -> None:
+        """Refuse a title, header or comment that has as many columns as the tokens have, but no tag like theirs."""
+        usual, doubtful = set(), []
+        for number, sentence in enumerate(sentences):
+            usual.update(sentence.labels[1:])
+            if number == 0 or sentence.inputs[0][0] == "#":
+                doubtful.append(sentence)
+            else:
+                usual.add(sentence.labels[0])
+        for sentence in doubtful:
+            if (label := sentence.labels[0]) and label not in usual and not _CHUNK_TAG.fullmatch(label):
+                raise self.lines.error(
+                    f"{label[:40]!r} is no tag like the others, so the row seems to be a header or a comment; remove "
+                    f"it, or keep it by giving {self.lines.prefix}label_column",
+                    sentence.line,
+                )
+
     def _sentence(self, first: int, block: list[str], ending: str | None, labelled: bool) -> Sentence:
+        if first == 1 and block and (named := re.fullmatch("sep=([,;])", block[0])):  # Excel's way to name it
+            self.separator, self._hint = self.separator or named[1], block[0]
         if not self.width:
             self._begin(first, block, labelled)
         kept: Sequence[int] = range(len(block))
-        if any(line[0] in "#-" or line is self._header for line in block):
+        if first == 1 or any(line[0] in "#-" or line is self._header for line in block):
             kept = [n for n, line in enumerate(block) if not self._is_aside(line)]
         if not kept:
             return Sentence([[]] * (1 + len(self.layout.feature_columns)), [], first, 0, (block, kept, ending))
@@ -105,19 +126,22 @@ class ColumnFormat(Format):
                 raise self._ragged(first + n, len(row), labelled)
         columns = [[row[place] for row in rows] for place in self._places]
         labels = self._known(columns.pop()) if labelled else None
-        if labels is not None and "" in labels:
-            raise self.lines.error("the label is empty", first + kept[labels.index("")])
+        for name, cells in (("label", labels), ("token", columns[0])) if labels is not None else ():
+            if "" in cells:
+                raise self.lines.error(
+                    f"the {name} is empty; check {self.lines.prefix}{name}_column", first + kept[cells.index("")]
+                )
         return Sentence(columns, labels, first + kept[0], len(rows), (block, kept, ending))
 
     def _is_aside(self, line: str) -> bool:
         """Whether a line is a comment, a document's mark or the header, and so not a token."""
         if line[0] != "#":
-            return line.startswith(_DOCUMENT) or line is self._header
+            return line.startswith(_DOCUMENT) or line is self._header or line is self._hint
         if not self.width:
-            return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or _NOTE.match(line))
+            return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or NOTE.match(line))
         if len(self._split(line)) != self.width:
-            return bool(line[1:2] in (" ", "#") or _NOTE.match(line))
-        return "\t" not in line and line[1:2] == " " and bool(_NOTE.match(line))
+            return bool(line[1:2] in (" ", "#") or NOTE.match(line))
+        return "\t" not in line and line[1:2] == " " and bool(NOTE.match(line))
 
     def _split(self, line: str) -> list[str]:
         if self.separator == " ":
@@ -148,25 +172,28 @@ class ColumnFormat(Format):
         line, layout, option = block[n], self.layout, self.lines.prefix
         if self.separator is None:
             table = self.lines.name.lower().endswith(".csv")
-            self.separator = "\t" if "\t" in line else max(",;", key=line.count) if table else " "
+            unquoted = _QUOTED.sub("", line)
+            self.separator = "\t" if "\t" in line else max(",;", key=unquoted.count) if table else " "
         self._all_quoted = bool(_QUOTED_ROW.fullmatch(line))
         cells = self._split(line)
         self.width = len(cells)
-        names = {cell.lower() for cell in cells}
-        if n == rows[0] and names & _TOKEN_HEADS and names & _LABEL_HEADS:
+        names, token = [cell.lower() for cell in cells], 1 if self.width == 1 else layout.token_column
+        if n == rows[0] and _TOKEN_HEADS.intersection(names) and _LABEL_HEADS.intersection(names):
             self._header = line
+            if token is None:
+                token = next(place for place, name in enumerate(names, 1) if name in _TOKEN_HEADS)
         if labelled and self.width == 1:
             raise self.lines.error(
                 f"the row has one column, so no label; {option}separator or {option}format reads other files", first + n
             )
         if not labelled and layout.width is not None and self.width > layout.width:
             raise self.lines.error(
-                f"the row has {self.width} columns and the training file had {layout.width}; for a sentence on each "
-                f"line use {option}format text",
+                f"the row has {self.width} columns and the training file had {layout.width}; give "
+                f"{option}token_column, or {option}format text for a sentence on each line",
                 first + n,
             )
-        token = 1 if self.width == 1 or layout.token_column is None else layout.token_column
-        wanted = [("token_column", token), *(("feature_columns", column) for column in layout.feature_columns)]
+        wanted = [("token_column", 1 if token is None else token)]
+        wanted += [("feature_columns", column) for column in layout.feature_columns]
         wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
         for name, column in wanted:
             if not isinstance(column, int) or not 0 < abs(column) <= self.width:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from structeg.data.formats.base import Format, Layout, Sentence
+from structeg.data.formats.base import NOTE, Format, Layout, Sentence
 from structeg.errors import InputError
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -38,8 +38,8 @@ class ConlluFormat(Format):
         return rewritten(sentence, {self._places[-1]: labels})
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
-        return not head or head[0].startswith("# ") or any(line.count("\t") > 5 for line in head)
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        return not head or bool(NOTE.match(head[0])) or any(line.count("\t") > 5 for line in head)
 
     @cached_property
     def _places(self) -> list[int]:

@@ -70,8 +70,8 @@ class JsonFormat(Format):
         return json_line(record if notes is None else record | {"confidences": list(map(float, notes))})
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
-        return not head or head[0].lstrip().startswith('{"')
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        return bool(head) and head[0].lstrip().startswith('{"')
 
     def with_tags(self, record: dict[str, Any], labels: Sequence[str]) -> dict[str, Any]:
         numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)

@@ -27,7 +27,7 @@ class TreeFormat(Format):
         return f"{labels}\n"
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout) -> bool:
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         lines = [line for line in head if not line.lstrip().startswith(_COMMENTS)]
         return bool(_OPENING.match(lines[0])) if lines else False
 
