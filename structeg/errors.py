@@ -1,7 +1,8 @@
 """The error for input that the user can correct."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 
 class InputError(ValueError):
@@ -11,6 +12,12 @@ class InputError(ValueError):
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+def as_whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
 
 
 class Stopped(SystemExit):

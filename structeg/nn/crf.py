@@ -1,13 +1,13 @@
 """A linear-chain CRF layer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from structeg.errors import InputError
+from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.chain import LinearChain
 from structeg.structures.checks import IGNORED, as_mask, check_tensor
@@ -43,10 +43,11 @@ class CRF(nn.Module):
         backend: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(num_labels, int) or num_labels < 1:
-            raise InputError(f"num_labels must be a whole number of at least 1, got {num_labels!r}")
-        if (labels is None and scheme is not None) or (labels is not None and len(labels) != num_labels):
-            raise InputError(f"labels must be the {num_labels} tag names, got {labels!r:.80}")
+        num_labels = as_whole("num_labels", num_labels)
+        names = [] if labels is None or isinstance(labels, Mapping) else list(labels)
+        named = len(names) == num_labels and all(isinstance(name, str) for name in names)
+        if not named and (labels is not None or scheme is not None):
+            raise InputError(f"labels must be a list of the {num_labels} tag names, got {labels!r:.80}")
         self.num_labels, self.backend = num_labels, backend
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self.transitions = nn.Parameter(torch.zeros(num_labels, num_labels, dtype=dtype))
@@ -54,11 +55,9 @@ class CRF(nn.Module):
         self.end_transitions = nn.Parameter(torch.zeros(num_labels, dtype=dtype)) if start_end else None
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
-        if labels is not None:
-            tagging = (
-                Tagging.detect([[label] for label in labels], by_names=True) if scheme is None else Tagging(scheme)
-            )
-            legal = torch.tensor(tagging.legal_moves(labels), device="cpu")
+        if named:
+            tagging = Tagging.detect([[name] for name in names], by_names=True) if scheme is None else Tagging(scheme)
+            legal = torch.tensor(tagging.legal_moves(names), device="cpu")
             self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
 
     def reset_parameters(self) -> None:
@@ -95,6 +94,7 @@ class CRF(nn.Module):
         """
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
+        labels = labels.long()  # In uint8, −100 would be the label 156.
         kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
         return reduced(
             self.forward(emissions, kept).loss(labels, objective, cost), reduction, sample_weight, lambda: kept

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from structeg.errors import InputError
+from structeg.errors import as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.checks import check_tensor
 from structeg.structures.tree import SpanTree
@@ -20,8 +20,7 @@ class TreeCRF(nn.Module):
 
     def __init__(self, num_labels: int, *, empty_label: int | None = None, backend: str | None = None) -> None:
         super().__init__()
-        if not isinstance(num_labels, int) or num_labels < 1:
-            raise InputError(f"num_labels must be a whole number of at least 1, got {num_labels!r}")
+        num_labels = as_whole("num_labels", num_labels)
         self.num_labels, self.empty_label, self.backend = num_labels, empty_label, backend
         self.bias = nn.Parameter(torch.zeros(num_labels))
 

@@ -137,8 +137,8 @@ class Batch:
         ]
         if not pairs:
             raise InputError(
-                "the model's scores do not depend on the optimizer's parameters; compute them inside the closure, "
-                "without no_grad or detach"
+                "the model's scores do not depend on the optimizer's parameters; compute them inside the closure "
+                "and inside everything(), without no_grad or detach"
             )
         outputs, flows = zip(*pairs)
         parameters = self.problem.weights.parameters

@@ -14,6 +14,7 @@ from torch import Tensor
 from structeg.optim.weights import Weights, assign, snapshot
 
 _NEWEST = 0.3  # The weight of the latest pass in an average.
+_SMALLEST = 1e-9  # No relative gap closes on an optimum of 0, so a smaller primal counts as this.
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ class Certificate:
 
     @property
     def gap(self) -> float:
-        return max(self.primal - self.dual, 0.0) / self.primal if self.primal > 0 else 0.0
+        return max(self.primal - max(self.dual, 0.0), 0.0) / max(self.primal, _SMALLEST)
 
     def report(self, passes: int, tol: float, seconds: float) -> Report:
-        return Report(self.primal, min(self.dual, self.primal), self.gap, passes, self.gap <= tol, seconds)
+        dual = min(max(self.dual, 0.0), self.primal)  # No loss is negative.
+        return Report(self.primal, dual, self.gap, passes, self.gap <= tol, seconds)
 
     def state_dict(self) -> dict[str, Any]:
         return {"primal": self.primal, "dual": self.dual, "best": snapshot(self.best)}

@@ -136,11 +136,13 @@ class Everything(Data):
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         seen = ~problem.ranks.owns(np.arange(len(problem.duals)))
         with torch.set_grad_enabled(graph):
-            for item in self.source():
+            for item in self.source() or ():
                 if not isinstance(item, tuple | list) or len(item) not in (3, 4):
                     raise InputError("everything() must yield (structure, gold, ids), with a dict of options or not")
-                ids = as_ids(item[2], len(seen))
-                self.note(ids, **(item[3] if len(item) == 4 else {}))
+                ids, options = as_ids(item[2], len(seen)), item[3] if len(item) == 4 else {}
+                if not isinstance(options, dict) or set(options) - {"sample_weight", "cost"}:
+                    raise InputError(f"options must be a dict of sample_weight and cost, got {options!r:.60}")
+                self.note(ids, **options)
                 batch = Batch(problem, item[0], item[1], ids)
                 batch.rows &= ~seen[ids]
                 seen[ids] = True

@@ -6,14 +6,25 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.optim.batch import Batch
 from structeg.optim.general import Closure
+from structeg.structures.base import present
 
 
 @torch.no_grad()
 def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
     """Score the batch at a few random weights. The parameters are left changed."""
+    for part in present(batch.scored.potentials):
+        if part.dtype in (torch.float16, torch.bfloat16):
+            raise InputError(f"the scores are {part.dtype}, too coarse for a certificate; compute them in float32")
     weights = batch.problem.weights
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(len(weights.point), generator=generator).to(weights.point) for _ in range(2))
+    usage = torch.randn(batch.scores.shape, generator=generator).to(batch.scores).masked_fill_(batch.unused, 0.0)
+    pull = torch.cat(
+        [
+            (torch.zeros_like(parameter) if gradient is None else gradient.to_dense()).flatten().double()
+            for parameter, gradient in zip(weights.parameters, batch.transposed(usage))
+        ]
+    )
 
     def scores(vector: Tensor) -> Tensor:
         weights.show(vector)
@@ -41,4 +52,11 @@ def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
         raise InputError(
             f"the scorer is not linear in {', '.join(culprits) or 'its parameters taken together'}. Give EG only "
             "the parameters of the last linear layer and the structure's own, and freeze the others"
+        )
+    # The backward pass must be the forward's transpose: ⟨u, Φv⟩ = ⟨Φᵀu, v⟩, here for a v along Φᵀu.
+    along, offset = pull * (a.norm() / pull.norm()), scores(0 * a)
+    forward, backward = (usage * (scores(along) - offset)).sum(), pull @ along
+    if pull.norm() > 0 and (forward - backward).abs() > 1e-2 * backward + 1e-5 * offset.norm():
+        raise InputError(
+            "the scores do not follow the parameters as their gradient says; compute all of them inside the closure"
         )

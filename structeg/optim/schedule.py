@@ -13,8 +13,10 @@ from structeg.optim.weights import assign, snapshot
 FIRST_TEMPERATURE = 0.5
 _REHEATED = 1 / 16  # A changed problem is solved sooner from this τ than from the cold one that the last run ended on.
 _COOL_AT = 0.65  # τ halves once the smoothed problem's gap is under this share of the hinge's.
-_SOLVED = 0.05  # κ falls once the examples hold under this share of the smoothed gap, since it then only slows w.
+_PATIENCE = 6  # Passes without a new low of the smoothed gap, after which the schedule turns careful for good.
+_LAG = 3.0  # When careful, κ is steered so that (1 + κ) × the examples' gaps is this many times the centre's lag.
 _COLDEST = 1e-9
+_COUNTS = "last_primal", "streak", "least_gap", "stalled"
 
 
 class _Pace(NamedTuple):
@@ -38,6 +40,10 @@ class Progress(NamedTuple):
 
 
 class Schedule:
+    """κ follows the median step, which is quick where examples are many. Where a few hard ones decide the gap, the
+    median misleads and w swings. The schedule then turns careful: κ follows how well the proximal problem is solved.
+    """
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
@@ -47,6 +53,7 @@ class Schedule:
         self.previous: Tensor | None = None  # w after the pass before
         self.last_primal = math.inf
         self.streak = 0  # passes since the smoothed primal last rose
+        self.least_gap, self.stalled = math.inf, 0  # the smoothed gap's low at this τ, and the passes since
 
     def reheat(self, reached: float) -> float:
         """Set τ for a changed problem, whose duals come from the temperature `reached`. Returns `reached`/τ."""
@@ -58,17 +65,24 @@ class Schedule:
     def advance(self, progress: Progress, step_sizes: Array) -> None:
         """`step_sizes` has an entry for each visit of the pass, first visits aside."""
         problem, weights, iterate = self.problem, self.problem.weights, progress.iterate
-        pace, kappa = _SMOOTH if problem.objective.temperature else _HINGE, weights.kappa
+        smooth_gap, kappa = progress.smooth_primal - progress.smooth_dual, weights.kappa
+        if self.stalled < _PATIENCE:
+            self.stalled = 0 if smooth_gap < self.least_gap else self.stalled + 1
+            self.least_gap = min(self.least_gap, smooth_gap)
+        careful, hinge = self.stalled == _PATIENCE, problem.objective.temperature == 0
+        pace = _HINGE if hinge and not careful else _SMOOTH
         medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
         if voters:
             factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
-            if progress.example_gaps < _SOLVED * (progress.smooth_primal - progress.smooth_dual):
-                factor = 0.0
+            if careful:
+                lag = max(smooth_gap - progress.example_gaps, 1e-300)
+                factor = min(((1 + kappa) * max(progress.example_gaps, 0.0) / (_LAG * lag)) ** 0.15, 2.0)
             kappa = max((1 + kappa) * min(max(factor, 0.7), 8.0) - 1, 0.0)
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal
-        if pace is _HINGE and progress.smooth_primal - progress.smooth_dual < _COOL_AT * progress.gap:
-            problem.temperature, self.last_primal = max(problem.temperature / 2, _COLDEST), math.inf
+        if hinge and smooth_gap < _COOL_AT * progress.gap:
+            problem.temperature = max(problem.temperature / 2, _COLDEST)
+            self.last_primal = self.least_gap = math.inf
         if kappa > 0:
             root = math.sqrt(1 + kappa)
             momentum = pace.momentum * min(self.streak / (self.streak + 3), (root - 1) / (root + 1))
@@ -79,8 +93,9 @@ class Schedule:
         weights.reset(progress.implied, kappa)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"previous": snapshot(self.previous), "last_primal": self.last_primal, "streak": self.streak}
+        return {"previous": snapshot(self.previous)} | {name: getattr(self, name) for name in _COUNTS}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.previous = snapshot(state["previous"], self.problem.weights.point.device)
-        self.last_primal, self.streak = state["last_primal"], state["streak"]
+        for name in _COUNTS:
+            setattr(self, name, state[name])

@@ -12,7 +12,6 @@ from structeg.errors import InputError, check_positive
 from structeg.kernels.cpu import rules
 
 _LOWEST = -40.0  # With an automatic step, log α stays above this, so that an entry can always come back.
-_ROUNDING = 1e-6  # Relative; a matrix may have been built in float32.
 _KRYLOV = 40
 _EXACT_SPECTRUM = 1500
 
@@ -62,7 +61,8 @@ def solve_simplex_qp(
     if step_size is not None:
         check_positive("step_size", step_size)
     own = (lambda vector: vector) if isinstance(b, Tensor) else Tensor.numpy
-    multiply, norm = _checked_product(A, linear, own)
+    rounding = 1e-11 if str(getattr(A, "dtype", "")).endswith("float64") else 1e-6  # A function may work in float32.
+    multiply, norm = _checked_product(A, linear, own, rounding)
     lengths = torch.as_tensor(counts, device=linear.device).long()
 
     def by_block(values: Tensor, reduction: str) -> Tensor:
@@ -93,7 +93,7 @@ def solve_simplex_qp(
             trial = normalised(theta - size * excess)
             change = trial.exp() - alpha
             lin, q = -float(change @ excess), float(change @ (moved := multiply(change)))
-            if q < -_ROUNDING * norm * float(change @ change):
+            if q < -rounding * norm * float(change @ change):
                 raise InputError("A must be positive semi-definite, but it shows negative curvature")
             if step_size or lin >= q / 2:
                 break
@@ -116,7 +116,9 @@ def _as_double(name: str, values: Any, like: Tensor | None, dims: int = 1) -> Te
     return tensor
 
 
-def _checked_product(A: Any, like: Tensor, own: Callable[[Tensor], Any]) -> tuple[Callable[[Tensor], Tensor], float]:
+def _checked_product(
+    A: Any, like: Tensor, own: Callable[[Tensor], Any], rounding: float
+) -> tuple[Callable[[Tensor], Tensor], float]:
     """v → Av, and A's norm. A function or a large matrix is examined on a Krylov subspace."""
     matrix = None if callable(A) else _as_double("A", A, like, 2)
 
@@ -134,10 +136,10 @@ def _checked_product(A: Any, like: Tensor, own: Callable[[Tensor], Any]) -> tupl
             basis[k], images[k] = vector, multiply(vector)
         seen = basis @ images.T
     whole = seen if matrix is None else matrix
-    if (whole - whole.T).abs().max() > _ROUNDING * whole.abs().max():
+    if (whole - whole.T).abs().max() > rounding * whole.abs().max():
         raise InputError("A must be symmetric")
     spectrum = torch.linalg.eigvalsh(seen)
-    if spectrum[0] < -_ROUNDING * (norm := float(spectrum.abs().max())):
+    if spectrum[0] < -rounding * (norm := float(spectrum.abs().max())):
         raise InputError(
             f"A must be positive semi-definite, but it shows negative curvature ({float(spectrum[0]):.3g})"
         )

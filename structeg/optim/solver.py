@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structeg.errors import InputError, check_positive
+from structeg.errors import InputError, as_whole, check_positive
 from structeg.kernels.cpu.jit import Array, clock
 from structeg.optim import general
 from structeg.optim.batch import Batch, as_ids
@@ -58,24 +58,22 @@ class Solver(torch.optim.Optimizer):
         check_positive("tol", tol)
         if l1 != 0:
             check_positive("l1", l1)
-        if not isinstance(num_examples, int | np.integer) or num_examples < 1:
-            raise InputError(f"num_examples must be a whole number of at least 1, got {num_examples!r}")
-        if not isinstance(seed, int | np.integer | None) or (seed or 0) < 0:
-            raise InputError(f"the seed must be None or a whole number of at least 0, got {seed!r}")
+        num_examples = as_whole("num_examples", num_examples)
         target = objective_named(objective)
         super().__init__(params, {})
         parameters, self._names = _trainable(self.param_groups)
         device = parameters[0].device
-        weights, duals = Weights(parameters, float(l1)), Duals(int(num_examples), device, dual_storage)
+        weights, duals = Weights(parameters, float(l1)), Duals(num_examples, device, dual_storage)
         self._problem = Problem(float(C), target, target.temperature, weights, duals, Ranks(process_group, device))
         self._certificate, self._averages = Certificate(weights), Averages()
         self._objective, self._tol = objective, float(tol)
-        self._seed = int(torch.randint(2**62, ())) if seed is None else seed
+        self._seed = int(torch.randint(2**62, ())) if seed is None else as_whole("the seed", seed, 0)
         self._passes, self._seconds = 0, 0.0
         self._drawn = np.zeros(num_examples, np.int64)  # Visits in this pass, first visits aside.
         self._between = False  # Whether the parameters hold the certified weights of a pass that has just ended.
         self._report: Report | None = None
         self._probed = False
+        self._joint = False  # Whether a batch takes one joint step, in which a repeated id counts once.
         self._latest_dual = 0.0  # The report has the best so far.
         self._consolidated: list[Any] | None = None
         weights.show_iterate()
@@ -94,11 +92,11 @@ class Solver(torch.optim.Optimizer):
 
         With several processes each gets its own ids, in equally many batches, of which the last may be empty.
         """
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise InputError(f"batch_size must be a whole number of at least 1, got {batch_size!r}")
+        batch_size = as_whole("batch_size", batch_size)
         duals, ranks = self._problem.duals, self._problem.ranks
-        ids = self._order(np.random.default_rng([self._seed, self._passes, ranks.rank]))
+        random = np.random.default_rng([self._seed, self._passes, ranks.rank])
         count = math.ceil(math.ceil(len(duals) / ranks.size) / batch_size)
+        ids = ranks.own(len(duals)) if self._joint and count == 1 else self._order(random)
         return [torch.from_numpy(ids[n * batch_size : (n + 1) * batch_size]) for n in range(count)]
 
     def step(  # type: ignore[override]
@@ -163,6 +161,7 @@ class Solver(torch.optim.Optimizer):
             "settings": self._settings(),
             "progress": {"C": problem.C, "temperature": problem.temperature, "seed": self._seed},
             "counts": {"passes": self._passes, "seconds": self._seconds, "between": self._between},
+            "joint": self._joint,
             "report": None if self._report is None else asdict(self._report),
             "cost": problem.cost,
             "weights": problem.weights.state_dict(),
@@ -184,7 +183,7 @@ class Solver(torch.optim.Optimizer):
             raise InputError("the state lacks this rank's duals; call consolidate_state_dict on every rank to save")
         problem.C, problem.temperature, self._seed = (state["progress"][key] for key in ("C", "temperature", "seed"))
         self._passes, self._seconds, self._between = (state["counts"][key] for key in ("passes", "seconds", "between"))
-        problem.cost = state["cost"]
+        problem.cost, self._joint = state["cost"], state["joint"]
         problem.weights.load_state_dict(state["weights"])
         self._certificate.load_state_dict(state["certificate"])
         self._averages.load_state_dict(state["averages"], problem.weights.point.device)
@@ -202,6 +201,9 @@ class Solver(torch.optim.Optimizer):
         if hasattr(self, "_problem"):
             raise InputError("EG cannot take more parameters once it is built")
         super().add_param_group(param_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(self.__dict__)  # torch's own keeps only the parameter groups.
 
     # What a subclass supplies or changes.
 
@@ -265,10 +267,16 @@ class Solver(torch.optim.Optimizer):
     @contextmanager
     def _working(self) -> Iterator[None]:
         """Timed, with autograd on and autocast off, whatever the caller's mode."""
-        began = clock()
+        began, cost = clock(), self._problem.cost
         device = self._problem.weights.point.device.type
         with torch.inference_mode(False), torch.autocast(device if device != "meta" else "cpu", enabled=False):
-            yield
+            try:
+                yield
+            except InputError:
+                if self._problem.cost is not cost:  # Only the structure can judge a cost, and it may have refused it.
+                    self._problem.cost = cost
+                    self._forget()
+                raise
         self._seconds += clock() - began
 
     def _data(self, everything: Everything) -> Data:
@@ -318,6 +326,7 @@ class Solver(torch.optim.Optimizer):
                     weights.show_iterate()
                 self._probed, scored = True, closure()
             self._update_batch(Batch(problem, scored, gold, ids), closure)
+            self._joint = True
 
     def _measure(self, data: Data, iterate: Tensor) -> list[float]:
         """The weighted sums of a `Measurement`. Each example's gap sets its share of the next pass."""
@@ -335,16 +344,22 @@ class Solver(torch.optim.Optimizer):
         if not math.isfinite(smooth_loss + linear):
             raise InputError("the objective overflows; lower C, or scale the inputs down")
         # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
-        rest = linear + problem.objective.temperature * entropy + float(iterate @ implied)
-        primal, dual = certificate.offer_primal(iterate, loss), self._offer_dual(implied, rest)
+        primal, overlap = certificate.offer_primal(iterate, loss), float(iterate @ implied)
+        exact = all(parameter.dtype == torch.float64 for parameter in weights.parameters)
+        rounding = 1e-8 if exact else 1e-4
+        # Near the optimum the overlap is at most 2P. Far above that, it cancels with `linear` and leaves rounding.
+        doubt = rounding * max(abs(overlap) - 2 * certificate.primal, 0.0)
+        rest = linear + problem.objective.temperature * entropy + overlap - doubt
+        dual = self._offer_dual(implied, rest)
         hinge = problem.objective.temperature == 0
         if hinge or weights.kappa:
             certificate.offer_dual(*self._averages.of_duals(implied, rest))
         if hinge and certificate.gap > self._tol and (mean := self._mean_weights(iterate)) is not None:
+            if certificate.dual <= 0 and self._passes % 8 == 7:  # The optimum may be w = 0, which EG only approaches.
+                mean = torch.zeros_like(mean)
             losses = data.measure(problem, mean, loss_only=True).loss
             certificate.offer_primal(mean, *problem.ranks.totals(problem.C * float(duals.sample_weights @ losses)))
-        exact = all(parameter.dtype == torch.float64 for parameter in weights.parameters)
-        if certificate.dual - certificate.primal > (1e-8 if exact else 1e-4) * max(certificate.primal, problem.C):
+        if certificate.dual - certificate.primal > rounding * max(certificate.primal, problem.C):
             raise InputError(
                 f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {_CHANGED}"
             )
@@ -353,7 +368,7 @@ class Solver(torch.optim.Optimizer):
             drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
             if not drift <= (1e-5 if exact else 2e-3):
                 raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {_CHANGED}")
-            corrected = rest + float(iterate @ rebuilt) - float(iterate @ implied) - weights.conjugate(rebuilt)
+            corrected = rest + float(iterate @ rebuilt) - overlap - weights.conjugate(rebuilt)
             certificate.dual -= abs(corrected - dual)
         smoothing = temperature - problem.objective.temperature
         smooth = primal - loss + smooth_loss, dual + smoothing * entropy, smooth_loss - linear - temperature * entropy
@@ -361,7 +376,7 @@ class Solver(torch.optim.Optimizer):
 
 
 def _trainable(groups: list[dict[str, Any]]) -> tuple[list[Tensor], list[str]]:
-    """The parameters that require a gradient, and names for them."""
+    """The parameters that require a gradient, once each, and names for them."""
     parameters: list[Tensor] = []
     names = []
     for group in groups:
@@ -369,7 +384,7 @@ def _trainable(groups: list[dict[str, Any]]) -> tuple[list[Tensor], list[str]]:
             raise InputError(f"EG has no settings by parameter group, got {', '.join(sorted(unknown))}")
         for number, parameter in enumerate(group["params"]):
             name = group["param_names"][number] if "param_names" in group else f"parameter {number}"
-            if not parameter.requires_grad:
+            if not parameter.requires_grad or any(parameter is other for other in parameters):
                 continue
             if parameter.dtype not in (torch.float32, torch.float64):
                 raise InputError(f"params must be float32 or float64, but {name} is {parameter.dtype}")

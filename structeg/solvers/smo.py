@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from structeg.errors import InputError
+from structeg.errors import InputError, as_whole
 from structeg.kernels.cpu import rules
 from structeg.kernels.cpu.jit import Array
 from structeg.optim.batch import Batch, flatten
@@ -95,11 +95,9 @@ class SMOThenEG(EG):
         smo_passes: int = 5,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(smo_passes, int) or smo_passes < 1:
-            raise InputError(f"smo_passes must be a whole number of at least 1, got {smo_passes!r}")
+        self._smo_passes = as_whole("smo_passes", smo_passes)
         super().__init__(params, num_examples, C, objective, tol, seed=seed)
         self._require_hinge()
-        self._smo_passes = smo_passes
         _begin(self._problem)
 
     def _update_batch(self, batch: Batch, closure: Closure) -> None:

@@ -35,6 +35,8 @@ def _obstacle(name: str, like: Tensor) -> str | None:
         return None
     if transforming():
         return "under torch.func or forward-mode autograd"
+    if torch._C._is_tracing():
+        return "under torch.jit.trace, which would record its result as a constant"
     if name == "numba" and not like.is_cpu:
         return f"on {like.device}"
     if name == "triton":

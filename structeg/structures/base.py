@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from structeg.errors import InputError
+from structeg.errors import InputError, as_whole
 from structeg.semirings import Log, Max, Semiring, _Sampling, _TopK
 from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
 from structeg.structures.checks import IGNORED, first_true
@@ -114,9 +114,7 @@ class Structure(ABC, Generic[Parts]):
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
-        if not isinstance(k, int) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, got {k!r}")
-        potentials = self.potentials
+        k, potentials = as_whole("k", k), self.potentials
         scores, pull_back = torch.func.vjp(lambda *parts: self._total(_TopK(k), parts), *present(potentials))[:2]
         ranks = torch.eye(k, dtype=scores.dtype, device=scores.device)[..., None].expand(-1, -1, scores.shape[1])
         with torch.no_grad():
@@ -125,8 +123,9 @@ class Structure(ABC, Generic[Parts]):
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
         """Exact, independent samples, as labels [*shape,B,...]."""
-        if isinstance(shape, int) or any(not isinstance(size, int) or size < 0 for size in shape):
+        if not isinstance(shape, Sequence):
             raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
+        shape = [as_whole("each size in shape", size, 0) for size in shape]
         count, potentials = math.prod(shape), self._detached().potentials
         samples = self._draw(max(count, 1), potentials, generator)[:count]
         return samples.reshape(*shape, *samples.shape[1:])

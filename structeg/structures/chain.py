@@ -149,6 +149,7 @@ class LinearChain(PartlyLabelled[ChainParts]):
         emissions = self._like
         if isinstance(allowed, Tensor) and allowed.dtype != torch.bool and allowed.dim() == 2:
             check_tensor("allowed", allowed, "integer", emissions, emissions.shape[:2])
+            allowed = allowed.long()
             check_labels(allowed, self.mask & (allowed != IGNORED), emissions.shape[2])
             pinned = allowed[..., None]
             allowed = (pinned == IGNORED) | (pinned == torch.arange(emissions.shape[2], device=emissions.device))

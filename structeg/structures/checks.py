@@ -95,13 +95,14 @@ def as_lengths(lengths: Any, like: Tensor) -> Tensor:
         lengths = torch.zeros(0, dtype=torch.long)
     lengths = torch.as_tensor(lengths)
     check_tensor("lengths", lengths, "integer", None, (batch,))
+    lengths = lengths.long()  # A narrower type would wrap what it is compared with.
     if (index := first_true((lengths < 0) | (lengths > width))) is not None:
         raise InputError(f"lengths must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
-    return lengths.to(like.device, torch.long)
+    return lengths.to(like.device)
 
 
 def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
-    if (index := first_true(used & ((labels < 0) | (labels >= count)))) is not None:
+    if (index := first_true(used & ((labels < 0) | (labels.long() >= count)))) is not None:
         place = f"position {index[1]}" if len(index) == 2 else f"span {tuple(index[1:])}"
         where = f"row {index[0]}" + (f", {place}" if len(index) > 1 else "")
         raise InputError(f"labels must be from 0 to {count - 1}, got {int(labels[tuple(index)])} in {where}")

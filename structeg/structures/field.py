@@ -123,7 +123,7 @@ class MarkovField(PartlyLabelled[Tables]):
     def condition(self, allowed: Tensor) -> Self:
         """The labellings that agree with `allowed`: bools [B,V,most labels], or labels [B,V] with −100 for any."""
         if isinstance(allowed, Tensor) and allowed.dtype != torch.bool:
-            free = allowed == IGNORED
+            free = allowed.long() == IGNORED
             pinned = self._checked(allowed.masked_fill(free, 0))[..., None]
             allowed = free[..., None] | (pinned == torch.arange(max(self.sizes), device=pinned.device))
         check_tensor("allowed", allowed, "bool", self._like, (self._batch, len(self.sizes), max(self.sizes)))

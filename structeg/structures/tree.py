@@ -50,7 +50,7 @@ class SpanTree(PartlyLabelled[TreeParts]):
         _, width, other, count = spans.shape
         if width != other or count == 0:
             raise InputError(f"spans must have shape [B, N, N, L] with at least one label, got {list(spans.shape)}")
-        if empty_label is not None and not (isinstance(empty_label, int) and 0 <= empty_label < count):
+        if empty_label is not None and not (isinstance(empty_label, int | np.integer) and 0 <= empty_label < count):
             raise InputError(f"empty_label must be None or from 0 to {count - 1}, got {empty_label!r}")
         self.lengths, self.empty_label = as_lengths(lengths, spans), empty_label
         super().__init__(TreeParts(spans), backend)

@@ -78,7 +78,7 @@ def test_a_run_resumed_in_the_middle_of_a_pass_ends_the_same(kind, options, fit,
     options = [*options.replace("DEV", train).replace("ENCODER", encoder).split(), "--data.batch_size", 8]
     fit(tmp_path / "whole", train, *options)
     steps = torch.load(checkpoints.last_in(tmp_path / "whole"))["global_step"]
-    for stop in (steps // 3 | 1, steps // 3 * 2 | 1, -1):
+    for stop in (max(steps // 3, 4) | 1, steps // 3 * 2 | 1, -1):  # A pass has four steps.
         fit(tmp_path / "broken", train, *options, "--trainer.max_steps", stop, "--ckpt_path", "last")
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
     fit(tmp_path / "broken", train, *options, "--ckpt_path", "last")

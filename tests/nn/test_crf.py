@@ -1,11 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torchcrf
 from torch.testing import assert_close
 
-from structeg import InputError, SpanTree
+from structeg import InputError, LinearChain, SpanTree
 from structeg.nn import CRF, TreeCRF, align_labels, word_mask
 
 TAGS = ["O", "B-PER", "I-PER", "I-LOC"]
@@ -103,3 +104,31 @@ def test_the_tree_layer_learns_its_bias():
     gold = tree.argmax()
     layer.loss(spans, gold, tree.lengths, reduction="sum").backward()
     assert_close(layer.bias.grad, (tree.marginals().spans - tree.indicator(gold).spans).sum((0, 1, 2)))
+
+
+def test_narrow_integers_mean_what_wide_ones_do():
+    layer, emissions, labels = CRF(np.int64(300)), torch.randn(1, 300, 300), torch.full((1, 300), 156)
+    assert layer.loss(emissions, labels.byte()) == layer.loss(emissions, labels) > 0
+    assert layer(emissions).condition(labels.byte()).count() == 1
+    assert LinearChain(emissions, layer.transitions, lengths=labels[0, :1].byte()).mask.sum() == 156
+
+
+@pytest.mark.parametrize("labels", [{0: "O", 1: "B-X"}, {"B-X": 1, "O": 0}, [0, 1]])
+def test_labels_are_a_list_of_names(labels):
+    with pytest.raises(InputError, match="list of the 2 tag names"):
+        CRF(2, labels=labels)
+
+
+@pytest.mark.parametrize("weight", [-1.0, float("nan"), float("inf")])
+def test_a_wrong_weight_is_refused(weight):
+    with pytest.raises(InputError, match="sample_weight must"):
+        CRF(2).loss(torch.zeros(1, 1, 2), torch.zeros(1, 1).long(), sample_weight=torch.tensor([weight]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_follows_its_input():
+    def total(emissions):
+        return LinearChain(emissions, torch.eye(3)).log_partition()
+
+    first, second = torch.randn(2, 2, 4, 3)
+    torch.testing.assert_close(torch.jit.trace(total, first)(second), total(second))

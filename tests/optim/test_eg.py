@@ -1,3 +1,4 @@
+import copy
 import io
 import math
 from dataclasses import replace
@@ -8,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from structeg import InputError, LinearChain
+from structeg.nn import CRF
 from structeg.optim import EG
 from tests.problems import Problem, certifies
 
@@ -178,3 +180,70 @@ def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
     monkeypatch.setattr("structeg.optim.solver.trusting", lambda enabled: trusting())  # as it is on a GPU
     optimizer.step(closure, gold=tags, ids=[3])
     assert len(reads) == len(trials) > 0
+
+
+class Dense(torch.nn.Module):
+    """Eight sequences of random vectors with random labels, which share every feature."""
+
+    def __init__(self, seed=1):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.x, self.y = torch.randn(8, 4, 10), torch.randint(3, (8, 4))
+        self.head, self.crf = torch.nn.Linear(10, 3), CRF(3)
+
+    def forward(self, ids=slice(None)):
+        return self.crf(self.head(self.x[ids]))
+
+    def solve(self, optimizer, most=400, **options):
+        while not optimizer.converged:
+            for ids in optimizer.batches(32):
+                optimizer.step(lambda ids=ids: self(ids), gold=self.y[ids], ids=ids, **options)
+            assert optimizer.end_pass(lambda: [(self(), self.y, range(8))]).passes < most
+        return optimizer.report
+
+
+@pytest.mark.parametrize("seed", [1, 3, 7])
+def test_the_hinge_converges_on_a_few_dense_examples_in_one_batch(seed):
+    model = Dense(seed)
+    assert model.solve(EG(model.parameters(), 8, seed=0)).gap <= 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains")
+def test_a_parameter_that_is_listed_twice_counts_once():
+    model = Dense()
+    once, twice = (
+        model.solve(EG([*model.parameters(), *more], 8, objective="log", seed=0)) for more in ([], [model.head.weight])
+    )
+    assert once.primal == twice.primal
+
+
+def test_an_optimum_of_zero_is_certified():
+    model = Dense()
+    assert model.solve(EG(model.parameters(), 8, seed=0), cost=torch.zeros(3, 3)).primal < 1e-9
+
+
+def test_a_refused_cost_is_not_kept_and_a_copy_trains_alike():
+    model = Dense()
+    optimizer = EG(model.parameters(), 8, objective="softmax_margin")
+    with pytest.raises(InputError, match="cost must have shape"):
+        model.solve(optimizer, cost=torch.ones(2, 2))
+    optimizer.step(model, gold=model.y, ids=range(8))
+    other, its_optimizer = copy.deepcopy((model, optimizer))
+    assert model.solve(optimizer).primal == other.solve(its_optimizer).primal
+
+
+def test_scores_from_outside_the_closure_or_in_half_precision_are_refused():
+    model = Dense()
+    optimizer = EG(model.parameters(), 8)
+    emissions = model.head(model.x)
+    with pytest.raises(InputError, match="inside the closure"):
+        optimizer.step(lambda: model.crf(emissions), gold=model.y, ids=range(8))
+    with pytest.raises(InputError, match="bfloat16"):
+        optimizer.step(torch.autocast("cpu")(model.forward), gold=model.y, ids=range(8))
+
+
+def test_a_padding_row_without_a_gradient_is_no_fault():
+    model = Tagger()
+    model.embedding.padding_idx = 0
+    model.one_pass(EG(model.parameters(), 20))
+    assert model.embedding.weight.any(1).tolist() == [False] + [True] * 11

@@ -72,3 +72,8 @@ def test_unfit_matrices_are_refused(A, message, as_function):
 def test_sizes_must_cover_the_vector():
     with pytest.raises(InputError, match="sizes must"):
         solve_simplex_qp(np.eye(3), np.zeros(3), [2])
+
+
+def test_slight_negative_curvature_in_float64_is_refused():
+    with pytest.raises(InputError, match="negative curvature"):
+        solve_simplex_qp(np.diag([1e7, -1.0, -1.0]), np.zeros(3), [3])
