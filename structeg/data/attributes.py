@@ -1,5 +1,6 @@
 """Numbers attributes that come with their names: from CRFsuite's files, or as python-crfsuite takes them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from itertools import compress
 from numbers import Real
@@ -41,6 +42,15 @@ def _flatten(token: Any, prefix: str, names: list[str], values: dict[int, float]
             raise InputError(f"feature {key!r} must be a string, number, bool, list or dict, got {value!r:.60}")
 
 
+def _values(names: list[str], unusual: dict[int, float]) -> Array:
+    values = np.ones(len(names))
+    for place, value in unusual.items():
+        if not math.isfinite(value):
+            raise InputError(f"feature {names[place]!r} is NaN or infinite")
+        values[place] = value
+    return values
+
+
 class Named:
     """`{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr."""
 
@@ -70,6 +80,16 @@ class Named:
             return Items.constant(len(counts), False)
         return Items(np.array(counts, np.int32), attributes, None if grow and (worths == 1).all() else worths)
 
+    def look_up_few(self, tokens: Iterable[Any]) -> tuple[Array, Array, Array]:
+        """With the least overhead: where each token's attributes end, their numbers or −1, and their values."""
+        names: list[str] = []
+        unusual: dict[int, float] = {}
+        ends = []
+        for token in tokens:
+            _flatten(token, "", names, unusual)
+            ends.append(len(names))
+        return np.array(ends, np.int64), self.numbering.numbers(names, False), _values(names, unusual)
+
     def learn(self, tokens: Iterable[Any], min_count: int = 1) -> Items:
         items = self.look_up(tokens, grow=True)
         if min_count <= 1:
@@ -93,13 +113,7 @@ class Named:
         self, names: list[str], unusual: dict[int, float], grow: bool, pieces: list[Array], values: list[Array]
     ) -> None:
         numbers = self.numbering.numbers(names, grow)
-        worths = (numbers >= 0).astype(np.float64)
-        if unusual:
-            places, given = list(unusual), np.array(list(unusual.values()), np.float64)
-            if not np.isfinite(given).all():
-                raise InputError(f"feature {names[places[np.isfinite(given).argmin()]]!r} is NaN or infinite")
-            worths[places] *= given
         pieces.append(np.maximum(numbers, 0))
-        values.append(worths)
+        values.append(_values(names, unusual) * (numbers >= 0))
         names.clear()
         unusual.clear()

@@ -15,6 +15,7 @@ from structeg.data.formats.base import Format, Layout, Sentence
 from structeg.data.metrics import score_tags
 from structeg.data.text import Lines
 from structeg.errors import InputError
+from structeg.kernels.cpu import predict
 from structeg.kernels.cpu.chain_examples import Chains
 from structeg.kernels.cpu.jit import Array
 from structeg.kernels.cpu.linear import Design
@@ -88,6 +89,12 @@ class Tagger(Model):
         if any(isinstance(token, str) or len(token) < count for token in tokens):
             raise InputError(f"this model takes each token as {count} strings: the word, then its feature columns")
         return [words_of(token[column] for token in tokens) for column in range(count)]
+
+    def predict_checked(self, inputs: Sequence[Any]) -> list[Any]:
+        if len(inputs) != 1 or not isinstance(self.features, Named) or self.form.stepwise or self.form.inputs:
+            return super().predict_checked(inputs)
+        path = predict.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self._tables[0])
+        return [self.in_scheme([self.labels[k] for k in path.tolist()])]
 
     def prepare(self, inputs: Sequence[Any], min_count: int | None = None, dense: Array | None = None) -> Design:
         """With a `min_count`, the attributes that come so often are learned first."""
