@@ -53,6 +53,14 @@ def test_the_optimum_weights_and_marginals_are_crfsuites(corpus, settings):
     assert ours.predict_marginals([unseen])[0][3] == pytest.approx(theirs.predict_marginals_single(unseen)[3], abs=1e-3)
 
 
+@pytest.mark.parametrize("settings", [{}, {"start_end": True, "constrained": True}], ids=str)
+def test_one_sentence_at_a_time_equals_all_at_once(corpus, settings):
+    tagger, random = ChainTagger(C=0.01, **settings).fit(*corpus), np.random.default_rng(0)
+    tagger._tagger.weights[:] = random.normal(size=tagger._tagger.shape)
+    X = [*corpus[0], [], [{}], features(["Zed", "?"])]
+    assert list(map(tagger.predict_single, X)) == tagger.predict(X)
+
+
 def test_crfsuites_optimum_on_conll2003(data, tmp_path):
     sentences = Reading().training(Tagger, str(data / "conll2003/train.txt"))[0][:400]
     X, y = [[[f"w={w}", f"s={w[-2:]}"] for w in s.inputs[0]] for s in sentences], [s.labels for s in sentences]

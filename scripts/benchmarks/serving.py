@@ -21,7 +21,8 @@ def single() -> None:
     )
     tags, settings = [sentence.labels for sentence in conll("train")], {"c1": 0.1, "c2": 0.1, "max_iterations": 50}
     models = ChainTagger(**settings).fit(train, tags), CRF(**settings).fit(train, tags)
-    ours, theirs = (timed(lambda model=model: list(map(model.predict_single, test))) / len(test) for model in models)
+    rounds = [[timed(lambda m=m: list(map(m.predict_single, test)), 0) for m in models] for _ in range(5)]
+    ours, theirs = np.median(rounds, 0) / len(test)
     say(f"{ours * 1e6:.0f} µs a sentence against {theirs * 1e6:.0f}; ratio {theirs / ours:.2f}")
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from structeg.kernels.cpu.chain import scratch, viterbi
 from structeg.kernels.cpu.examples import Corpus, constrain, decode, workspace
 from structeg.kernels.cpu.jit import Array, kernel
 from structeg.kernels.cpu.linear import Design, count_rows, room, score
@@ -29,25 +28,28 @@ def best(first: int, last: int, design: Design, corpus: Corpus, weights: Array, 
 def best_chain(ends: Array, attributes: Array, values: Array, weights: Array, legal: Array) -> Array:
     """`best` for one chain with shared transitions, which are the last weights but for start and end.
 
-    Token t's attributes end at `ends[t]`, and −1 is none. Plain arrays are much cheaper to make than a `Design`.
+    Token t's attributes end at `ends[t]`, and −1 is none. Plain arrays are much cheaper to make than a `Design`. The
+    loops are plain too: a short burst of AVX-512 slows the caller's Python by more than it saves.
     """
     length, count = len(ends), weights.shape[1]
-    parts, place = aligned(length + count + 2, padded(count)), 0
-    for row in range(len(parts)):
-        for k in range(parts.shape[1]):
-            parts[row, k] = legal[max(row - length + 1, 0), k]
+    moves = weights[-count - 2 :] + legal[1:, :count]
+    forward, path, place = np.full((length, count), -np.inf), np.zeros(length, np.int64), 0
     for t in range(length):
+        for i in range(count if t else 1):
+            before, row = (forward[t - 1, i], i) if t else (0.0, count)
+            for k in range(count):
+                forward[t, k] = max(forward[t, k], before + moves[row, k])
         while place < ends[t]:
             for k in range(count if attributes[place] >= 0 else 0):
-                parts[t, k] += values[place] * weights[attributes[place], k]
+                forward[t, k] += values[place] * weights[attributes[place], k]
             place += 1
-    for row in range(length, len(parts)):
-        for k in range(count):
-            parts[row, k] += weights[row - len(parts), k]
-    work = scratch(len(parts), length, count)
-    if length:
-        viterbi(parts, length, count, work)
-    return work.path[:length]
+    for t in range(length - 1, -1, -1):
+        top = -np.inf
+        for i in range(count):
+            value = forward[t, i] + (moves[i, path[t + 1]] if t < length - 1 else moves[count + 1, i])
+            if value > top:
+                top, path[t] = value, i
+    return path
 
 
 @kernel
