@@ -145,15 +145,16 @@ def batches() -> None:
 
 
 def letters() -> None:
-    """OCR letters, training on one fold and testing on nine. C is chosen by cross-validation within the one."""
+    """OCR letters, training on one fold and testing on nine. Settings are chosen by cross-validation within the one."""
     from sklearn.model_selection import GridSearchCV, KFold
 
-    search = GridSearchCV(
-        ChainTagger(objective="hinge", tol=1e-2),
-        {"C": [0.03, 0.1, 0.3, 1.0]},
-        cv=KFold(5, shuffle=True, random_state=0),
-    )
-    say(f"letter accuracy {100 * search.fit(*ocr(True)).score(*ocr(False)):.2f} at {search.best_params_}")
+    for name, constants, ends in (("pixels alone", 0, [False]), ("pixels and a constant", 1, [False, True])):
+        train, test = (
+            ([np.pad(x, [(0, 0), (0, constants)], constant_values=1) for x in X], y) for X, y in map(ocr, (True, False))
+        )
+        grid, folds = {"C": [0.03, 0.1, 0.3, 1.0], "start_end": ends}, KFold(5, shuffle=True, random_state=0)
+        search = GridSearchCV(ChainTagger(objective="hinge", tol=1e-2), grid, cv=folds).fit(*train)
+        say(f"{name}: letter accuracy {100 * search.score(*test):.2f} at {search.best_params_}")
 
 
 def hybrid() -> None:
