@@ -13,8 +13,17 @@ from structeg.tags import Tagging
 ALL_PAIRS = {"feature.possible_states": True, "feature.possible_transitions": True}
 
 
+class Reached(Exception):
+    pass
+
+
 class Trainer(pycrfsuite.Trainer):
-    """`trace` has the seconds and the loss after each iteration. Its clock starts with L-BFGS, after indexing."""
+    """`trace` has the seconds and the loss after each iteration. Its clock starts with L-BFGS, after indexing.
+
+    Training ends in a `Reached` once the loss is at `goal`.
+    """
+
+    goal = 0.0
 
     def __init__(self, X: Iterable[Any], y: Iterable[Sequence[str]], settings: dict[str, Any]) -> None:
         super().__init__(verbose=False)
@@ -28,6 +37,8 @@ class Trainer(pycrfsuite.Trainer):
             self.began = time.perf_counter()
         elif message.startswith("Loss:"):
             self.trace.append((time.perf_counter() - self.began, float(message.split()[1])))
+            if self.trace[-1][1] <= self.goal:
+                raise Reached
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def race() -> None:
     runs |= {
         f"AdamW, rate {r}, {e} epochs": functools.partial(_adamw, rate=r, epochs=e)
         for r in (0.003, 0.01, 0.03)
-        for e in (5, 10, 20, 40)
+        for e in (10, 30)
     }
     for name, run in runs.items():
         seconds, value = run(_Head(vectors, tags), C)

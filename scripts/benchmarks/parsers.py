@@ -18,6 +18,8 @@ def _run(config: str, objective: str = "hinge") -> None:
             else "counts"
         )
         say(f"{outcome}; in all {process.seconds:.0f} s and {process.gigabytes:.2f} GB")
+        if objective != "hinge":
+            return
         for name, file in (("dev", dev), ("test", test)):
             scores = evaluate(folder, file, "--max_length", limit)
             say(
@@ -50,7 +52,7 @@ def dependency() -> None:
 
 
 def log() -> None:
-    """All three under the log objective."""
+    """All three under the log objective, to a certified gap."""
     for config in ("parser", "wcfg", "dependency"):
         _run(config, "log")
 

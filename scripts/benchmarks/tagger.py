@@ -1,5 +1,6 @@
 """Training the sparse tagger, beside CRFsuite."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -19,12 +20,12 @@ from scripts.benchmarks.common import (
     say,
     timed,
 )
-from scripts.benchmarks.crfsuite import ALL_PAIRS, Trainer
+from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
 from structeg.models import storage
 from structeg.optim import EG
 
 
-def _race(C: float, c1: float, iterations: int) -> None:
+def _race(C: float, c1: float) -> None:
     train = conll("train")
     task = conll_task(train)
     reports = eg(task, C, "log", 1e-6, l1=c1 * C)
@@ -34,17 +35,16 @@ def _race(C: float, c1: float, iterations: int) -> None:
         f"EG: optimum {optimum:.3f}; within 1e-4 after {near.passes} passes, {near.seconds:.2f} s; "
         f"certified after {certified.passes}, {certified.seconds:.2f} s"
     )
-    settings = ALL_PAIRS | {"c1": c1, "c2": 1 / (2 * C), "max_iterations": iterations, "epsilon": 1e-12, "delta": 1e-12}
+    settings = ALL_PAIRS | {"c1": c1, "c2": 1 / (2 * C), "max_iterations": 1000, "epsilon": 1e-12, "delta": 1e-12}
     trainer = Trainer(map(attribute_lists("basic"), (s.inputs[0] for s in train)), (s.labels for s in train), settings)
-    with tempfile.TemporaryDirectory() as folder:
+    trainer.goal = 0.0 if c1 else optimum * (1 + 1e-4) / C  # With an L1 term it runs on, to write its model.
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Reached):
         trainer.train(f"{folder}/crfsuite")
         eg(task, C, "log", 1e-4, l1=c1 * C)
         task.show()
         storage.write(f"{folder}/ours", task.model.state())
-        sizes = (
-            sum(file.stat().st_size for file in Path(folder, "ours").iterdir()),
-            os.path.getsize(f"{folder}/crfsuite"),
-        )
+        ours = sum(file.stat().st_size for file in Path(folder, "ours").iterdir())
+        say(f"model files: ours {ours / 1e6:.2f} MB, CRFsuite's {os.path.getsize(f'{folder}/crfsuite') / 1e6:.2f} MB")
     close = [n for n, (_, loss) in enumerate(trainer.trace) if loss * C <= optimum * (1 + 1e-4)]
     last = close[0] if close else len(trainer.trace) - 1
     seconds, loss = trainer.trace[last]
@@ -53,22 +53,21 @@ def _race(C: float, c1: float, iterations: int) -> None:
         f"ratio {'' if close else 'over '}{seconds / near.seconds:.0f} to come as close, "
         f"{seconds / certified.seconds:.0f} to certify it"
     )
-    say(f"model files: ours {sizes[0] / 1e6:.2f} MB, CRFsuite's {sizes[1] / 1e6:.2f} MB")
 
 
 def log() -> None:
     """CoNLL-2003, log, C = 1: the time to come within 1e-4 of the optimum."""
-    _race(1.0, 0.0, 330)
+    _race(1.0, 0.0)
 
 
 def large_c() -> None:
     """The same at C = 10."""
-    _race(10.0, 0.0, 600)
+    _race(10.0, 0.0)
 
 
 def l1() -> None:
     """The same at c1 = c2 = 0.1."""
-    _race(5.0, 0.1, 1000)
+    _race(5.0, 0.1)
 
 
 def hinge() -> None:
