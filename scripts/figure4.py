@@ -14,7 +14,7 @@ from structeg.models.task import Recipe
 from structeg.optim import EG
 from structeg.solvers import SMO, FrankWolfe, OnlineEG, SMOThenEG
 
-STEPS, STARTS = (0.3, 1.0, 3.0), (5.0, 10.0)  # ηC, and θ on the gold parts
+STEPS, STARTS = (0.3, 0.6, 1.2), (3.0, 5.0)  # ηC, and θ on the gold parts
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ def main() -> None:
         by_time.semilogy(seconds, gap)
     by_pass.set(xlabel="pass", ylabel="certified gap", title="All solvers, by pass")
     by_time.set(xlabel="seconds", ylabel="certified gap", title="All solvers, by time")
-    duals.legend()
+    duals.legend(loc="lower right", fontsize="small")
     by_pass.legend()
     figure.savefig(given.output, dpi=90)
 

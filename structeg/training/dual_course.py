@@ -18,6 +18,7 @@ from structeg.training.options import PRINTED, SOLVERS
 
 _LOG = logging.getLogger("structeg")
 _GENERAL_BATCH = 64
+_SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
 _PASSES_BETWEEN = 10  # The most passes of EG before an epoch of the encoder.
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like.
 
@@ -60,10 +61,9 @@ class DualCourse(Course):
     def plan(self) -> list[Array]:
         if self.tuning:
             return self._shuffled()
-        return [
-            ids.numpy()
-            for ids in self.solver.batches(self.batch_size or (FUSED_BATCH if self.task.fused else _GENERAL_BATCH))
-        ]
+        fused = FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
+        size = self.batch_size or (fused if self.task.fused else _GENERAL_BATCH)
+        return [ids.numpy() for ids in self.solver.batches(size)]
 
     def step(self, optimizers: Sequence[Any], ids: Array, progress: float) -> None:
         if not self.tuning:
