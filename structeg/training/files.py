@@ -22,7 +22,8 @@ class Files(LightningDataModule):
         separator: tab, space or one character; by default that of the first row.
         unknown_label: marks a token whose label is not known; by default ?.
         label_names: the names of numbered tags in JSON Lines.
-        batch_size: examples in a step of one process; by default 2048 fused, 64 general, and 16 by gradient.
+        batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general, and
+            16 by gradient.
     """
 
     def __init__(
