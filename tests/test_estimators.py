@@ -56,7 +56,7 @@ def test_the_optimum_weights_and_marginals_are_crfsuites(corpus, settings):
 @pytest.mark.parametrize("settings", [{}, {"start_end": True, "constrained": True}], ids=str)
 def test_one_sentence_at_a_time_equals_all_at_once(corpus, settings):
     tagger, random = ChainTagger(C=0.01, **settings).fit(*corpus), np.random.default_rng(0)
-    tagger._tagger.weights[:] = random.normal(size=tagger._tagger.shape)
+    tagger._tagger.weights *= random.normal(size=tagger._tagger.shape)
     X = [*corpus[0], [], [{}], features(["Zed", "?"])]
     assert list(map(tagger.predict_single, X)) == tagger.predict(X)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from structeg.errors import InputError, as_whole
 from structeg.semirings import Log, Max, Semiring, _Sampling, _TopK
 from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
-from structeg.structures.checks import IGNORED, first_true
+from structeg.structures.checks import IGNORED, differentiable, first_true
 from structeg.structures.objectives import objective_named
 
 Parts = TypeVar("Parts", bound=tuple[Any, ...])
@@ -112,6 +112,7 @@ class Structure(ABC, Generic[Parts]):
         """The labels of a best structure; all −100 where every structure is forbidden."""
         return self.decode(self._detached()._infer(summed=False)[1])
 
+    @differentiable()
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
         k, potentials = as_whole("k", k), self.potentials
@@ -189,6 +190,7 @@ class Structure(ABC, Generic[Parts]):
         """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
         return ""
 
+    @differentiable()
     def _draw(self, count: int, potentials: Parts, generator: torch.Generator | None) -> Tensor:
         def one(_: Tensor) -> Tensor:
             return self.decode(self.with_potentials(potentials)._derive(_Sampling(generator))[1])
@@ -275,6 +277,7 @@ class Structure(ABC, Generic[Parts]):
         total = self.with_potentials(refill(self._scores, parts)).reduce(semiring)
         return total.masked_fill(total == -math.inf, -math.inf)  # No gradient where no structure exists.
 
+    @differentiable()
     def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
         potentials = map_parts(self._round, self.potentials)

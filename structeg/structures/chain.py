@@ -88,6 +88,12 @@ class LinearChain(PartlyLabelled[ChainParts]):
             None if end is None else end.expand(batch, -1),
         )
 
+    def with_potentials(self, potentials: ChainParts) -> Self:
+        if torch.compiler.is_compiling() and type(self) is LinearChain:  # torch 2.11 cannot trace `copy.copy`.
+            emissions, transitions, start, end = potentials
+            return type(self)(emissions, transitions, self._mask, None, start, end, backend=self._backend)
+        return super().with_potentials(potentials)
+
     def reduce(self, semiring: Semiring) -> Tensor:
         """α_t(j) = emissions_t(j) ⊗ ⊕_i α_{t−1}(i) ⊗ transitions_t(i, j), from α = start; then ⊕_j α(j) ⊗ end(j)."""
         emissions, transitions, start, end = self._unpadded()

@@ -36,6 +36,16 @@ def trusting(enabled: bool = True) -> Iterator[None]:
         _TRUSTING.reset(token)
 
 
+@contextmanager
+def differentiable() -> Iterator[None]:
+    """Trade inference mode for `no_grad`. In inference mode, torch 2.11's `torch.func` gives gradients of zero."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
+
+
 def first_true(flags: Tensor) -> list[int] | None:
     """The index of the first true entry; None if there is none or the values cannot be read."""
     return flags.nonzero()[0].tolist() if readable(flags) and flags.any() else None

@@ -196,7 +196,9 @@ def test_inference_mode_autocast_and_nan_padding(name, backend):
     with torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16):
         structure = plain.with_potentials(type(plain.potentials)(*padded))
         found = structure.log_partition(), structure.entropy(), structure.argmax(), *structure.marginals()
+        best, drawn = structure.topk(2), structure.sample((2,), torch.Generator(DEVICE).manual_seed(0))
     assert_close(found, (plain.log_partition(), plain.entropy(), plain.argmax(), *plain.marginals()))
+    assert_close((best, drawn), (plain.topk(2), plain.sample((2,), torch.Generator(DEVICE).manual_seed(0))))
     assert_close(padded, copies, equal_nan=True)
 
 
