@@ -1,0 +1,82 @@
+# pytorch_lightning==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: .
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  task: tagger
+  C:
+  - 0.02
+  - 0.1
+  objective: hinge
+  tol: 0.03
+  l1: 0.0
+  features: basic
+  edge_features: false
+  min_count: null
+  max_length: 40
+  encoder: null
+  finetune_epochs: 0
+  encoder_lr: 5.0e-05
+  vector_cache: null
+  solver: eg
+  step_size: null
+  start: 0.0
+  route: auto
+  init_from: null
+  dual_storage: null
+  checkpoint_seconds: 120.0
+data:
+  train: train.txt
+  val: train.txt
+  test: null
+  predict: null
+  format: null
+  encoding: utf-8
+  token_column: null
+  label_column: null
+  feature_columns: null
+  separator: null
+  unknown_label: null
+  label_names: null
+  batch_size: 2
+optimizer: null
