@@ -7,10 +7,10 @@ from matplotlib.figure import Figure
 
 from scripts.benchmarks.common import passes
 from structeg import InputError
-from structeg.models import tagger_task
 from structeg.models.reading import Reading
-from structeg.models.tagger import Tagger
-from structeg.models.task import Recipe
+from structeg.models.tagger import build as tagger_task
+from structeg.models.tagger.model import Tagger
+from structeg.models.training_set import Recipe
 from structeg.optim import EG
 from structeg.solvers import SMO, FrankWolfe, OnlineEG, SMOThenEG
 

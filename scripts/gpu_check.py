@@ -14,10 +14,10 @@ LIGHTNING = ["pytorch_lightning", "jsonargparse", "psutil", "safetensors", "scip
 
 def train(device: str) -> None:
     """On the general route, and checked against the fused sweep on the CPU."""
-    from structeg.models.building import BUILDERS
+    from structeg.models.classifier.build import BUILDERS
     from structeg.models.loading import model_class
     from structeg.models.reading import Reading
-    from structeg.models.task import Recipe
+    from structeg.models.training_set import Recipe
     from structeg.optim import EG
     from tests import toys
 

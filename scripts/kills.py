@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import structeg
-from structeg.training import checkpoints
+from structeg.models import checkpoints
 
 
 def _start(folder: Path, passes: int) -> subprocess.Popen[bytes]:
@@ -21,7 +21,7 @@ def _start(folder: Path, passes: int) -> subprocess.Popen[bytes]:
 
 
 def _passes(folder: Path) -> int:
-    return checkpoints.read(checkpoints.last_in(folder))["structeg"]["course"]["epoch"]
+    return checkpoints.read(checkpoints.last_in(folder))["structeg"]["progress"]["epoch"]
 
 
 def survive(folder: Path, count: int, seed: int) -> int:

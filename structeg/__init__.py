@@ -5,22 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structeg import estimators, nn, optim, semirings
+    from structeg import lightning as lightning
+    from structeg import solvers as solvers
     from structeg.errors import InputError
-    from structeg.models.loading import load
+    from structeg.models.base import Entity
+    from structeg.models.predictor import load
     from structeg.structures.adapter import from_torch_struct
+    from structeg.structures.arcs.structure import DependencyTree
     from structeg.structures.base import Structure
-    from structeg.structures.chain import LinearChain
-    from structeg.structures.dependency import DependencyTree
-    from structeg.structures.field import MarkovField
-    from structeg.structures.grammar import WCFG
-    from structeg.structures.multiclass import Multiclass
-    from structeg.structures.segments import SemiMarkov
-    from structeg.structures.tree import SpanTree
+    from structeg.structures.chain.structure import LinearChain
+    from structeg.structures.field.structure import MarkovField
+    from structeg.structures.grammar.structure import WCFG
+    from structeg.structures.multiclass.structure import Multiclass
+    from structeg.structures.segments.structure import SemiMarkov
+    from structeg.structures.spans.structure import SpanTree
+    from structeg.training.fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "WCFG",
     "DependencyTree",
+    "Entity",
     "InputError",
     "LinearChain",
     "MarkovField",
@@ -29,6 +34,7 @@ __all__ = [
     "SpanTree",
     "Structure",
     "estimators",
+    "fit",
     "from_torch_struct",
     "load",
     "nn",
@@ -36,23 +42,26 @@ __all__ = [
     "semirings",
 ]
 
+_ON_REQUEST = ("lightning", "solvers")  # `import *` leaves these out.
 _HOMES = {
-    "DependencyTree": "structures.dependency",
+    "DependencyTree": "structures.arcs.structure",
+    "Entity": "models.base",
     "InputError": "errors",
-    "LinearChain": "structures.chain",
-    "MarkovField": "structures.field",
-    "Multiclass": "structures.multiclass",
-    "SemiMarkov": "structures.segments",
-    "SpanTree": "structures.tree",
+    "LinearChain": "structures.chain.structure",
+    "MarkovField": "structures.field.structure",
+    "Multiclass": "structures.multiclass.structure",
+    "SemiMarkov": "structures.segments.structure",
+    "SpanTree": "structures.spans.structure",
     "Structure": "structures.base",
-    "WCFG": "structures.grammar",
+    "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",
-    "load": "models.loading",
+    "fit": "training.fit",
+    "load": "models.predictor",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, *_ON_REQUEST):
         raise AttributeError(f"module 'structeg' has no attribute {name!r}")
     if name not in _HOMES:
         return import_module(f"structeg.{name}")
@@ -61,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, *_ON_REQUEST]

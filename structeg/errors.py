@@ -2,7 +2,6 @@
 
 import math
 from numbers import Integral, Real
-from typing import Any
 
 
 class InputError(ValueError):
@@ -14,7 +13,7 @@ def check_positive(name: str, value: object) -> None:
         raise InputError(f"{name} must be a finite number above 0, got {value!r}")
 
 
-def as_whole(name: str, value: Any, least: int = 1) -> int:
+def as_whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)

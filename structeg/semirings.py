@@ -28,10 +28,6 @@ class Semiring(ABC):
     def sum(self, values: Tensor, dim: int) -> Tensor:
         """⊕ along the negative dimension `dim`."""
 
-    def _factor_out(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Split values into (rest, a factor common to the last dimension), to keep long products precise."""
-        return values, self.lift(values.new_zeros(1))
-
 
 def _shift(values: Tensor, dim: int) -> Tensor:
     return values.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
@@ -47,10 +43,6 @@ class Log(Semiring):
         empty = mass == 0
         return (mass.masked_fill(empty, 1.0).log() + shift.squeeze(dim)).masked_fill(empty, -math.inf)
 
-    def _factor_out(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        shift = _shift(values, -1)
-        return values - shift, shift.squeeze(-1)
-
 
 class Max(Semiring):
     """⊕ is max and ⊗ is +. The total is the best score, and its gradient the indicator of one best structure."""
@@ -59,7 +51,7 @@ class Max(Semiring):
         return values.max(dim).values  # amax would share the gradient among ties.
 
 
-class _Sampling(Log):
+class Sampling(Log):
     """`Log`, but each ⊕ sends its gradient to one term, drawn by its share. The gradient is an exact sample."""
 
     def __init__(self, generator: torch.Generator | None) -> None:
@@ -73,7 +65,7 @@ class _Sampling(Log):
         return super().sum(values.detach(), dim) + (drawn - drawn.detach())
 
 
-class _TopK(Semiring):
+class TopK(Semiring):
     """The k best scores, best first, along a new first dimension."""
 
     def __init__(self, k: int) -> None:
@@ -90,3 +82,11 @@ class _TopK(Semiring):
 
     def sum(self, values: Tensor, dim: int) -> Tensor:
         return values.movedim(dim, 0).flatten(0, 1).topk(self.k, 0).values
+
+
+def factor_out(semiring: Semiring, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Split values into (rest, a factor common to the last dimension), to keep long products precise."""
+    if not isinstance(semiring, Log):
+        return values, semiring.lift(values.new_zeros(1))
+    shift = _shift(values, -1)
+    return values - shift, shift.squeeze(-1)

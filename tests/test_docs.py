@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import structeg
-from structeg.data.corpora import SAMPLE
+from structeg.io.corpora import SAMPLE
 from structeg.models.encoder import Encoder
 from tests import toys
 

@@ -15,8 +15,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import structeg
 from structeg import InputError
 from structeg.estimators import ChainTagger, LinearClassifier
-from structeg.models.reading import Reading
-from structeg.models.tagger import Tagger
+from structeg.models.reading import DataReader
+from structeg.models.registry import KINDS
 
 
 def features(words):
@@ -29,7 +29,7 @@ def features(words):
 
 @pytest.fixture(scope="module")
 def corpus():
-    sentences = Reading().training(Tagger, "sample:train")[0][:120]
+    sentences = DataReader().training(KINDS["tagger"], "sample:train")[0][:120]
     return [features(s.inputs[0]) for s in sentences], [s.labels for s in sentences]
 
 
@@ -62,7 +62,7 @@ def test_one_sentence_at_a_time_equals_all_at_once(corpus, settings):
 
 
 def test_crfsuites_optimum_on_conll2003(data, tmp_path):
-    sentences = Reading().training(Tagger, str(data / "conll2003/train.txt"))[0][:400]
+    sentences = DataReader().training(KINDS["tagger"], str(data / "conll2003/train.txt"))[0][:400]
     X, y = [[[f"w={w}", f"s={w[-2:]}"] for w in s.inputs[0]] for s in sentences], [s.labels for s in sentences]
     trainer = pycrfsuite.Trainer(
         params={"c2": 0.5, "feature.possible_states": 1, "feature.possible_transitions": 1}, verbose=False
@@ -129,7 +129,7 @@ def test_settings_and_input_that_cannot_serve_say_so(corpus):
     for model, X, y, message in [
         (ChainTagger(c2=0), *corpus, "c2 must be above 0"),
         (ChainTagger(), [[{"a": 1}]], [["A", "B"]], "sequence 0 has 1 tokens and 2 labels"),
-        (ChainTagger(), [["word"]], [["A"]], "dict or a list of strings"),
+        (ChainTagger(), [[{"a": 1}, "word"]], [["A", "A"]], "dict or a list of strings"),
         (ChainTagger(), [[{"a": np.nan}]], [["A"]], "NaN"),
     ]:
         with pytest.raises(InputError, match=message):

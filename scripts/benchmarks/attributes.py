@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from structeg.data.templates import VIEWS, built_in
+from structeg.linear.templates import VIEWS, built_in
 
 
 def attribute_lists(features: str) -> Callable[[Sequence[str]], list[list[str]]]:

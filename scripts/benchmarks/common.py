@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from structeg.data.features import Features
-from structeg.data.formats.base import Sentence
-from structeg.data.templates import built_in
+from structeg.io.formats.base import Sentence
+from structeg.linear.features import Features
+from structeg.linear.templates import built_in
 from structeg.models.reading import Reading
-from structeg.models.tagger import Form, Tagger
-from structeg.models.tagger_task import chain_task, label_set
-from structeg.models.task import FUSED_BATCH, Task
+from structeg.models.tagger.build import chain_task, label_set
+from structeg.models.tagger.model import Form, Tagger
+from structeg.models.training_set import FUSED_BATCH, Task
 from structeg.optim import EG, Report
-from structeg.tags import Tagging
+from structeg.text.tags import Tagging
 
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 say = functools.partial(print, flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 import pycrfsuite
 
 from scripts.benchmarks.attributes import attribute_lists
-from structeg.tags import Tagging
+from structeg.text.tags import Tagging
 
 ALL_PAIRS = {"feature.possible_states": True, "feature.possible_transitions": True}
 

@@ -21,7 +21,7 @@ from scripts.benchmarks.common import (
     timed,
 )
 from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
-from structeg.models import storage
+from structeg.io import storage
 from structeg.optim import EG
 
 

@@ -1,11 +1,11 @@
 """Optima that are known from elsewhere."""
 
 from scripts.benchmarks.common import conll, conll_task, data, eg, f1, plain_task, say
-from structeg.data.features import Features
-from structeg.data.templates import read_crfpp
-from structeg.data.text import Lines
+from structeg.io.lines import Lines
+from structeg.linear.features import Features
+from structeg.linear.templates import read_crfpp
 from structeg.models.reading import Reading
-from structeg.models.tagger import Tagger
+from structeg.models.tagger.model import Tagger
 
 
 def conll2003() -> None:

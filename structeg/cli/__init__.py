@@ -15,9 +15,11 @@ class _Formatter(logging.Formatter):
 
 
 def main() -> None:
-    log, handler = logging.getLogger("structeg"), logging.StreamHandler()
+    log = logging.getLogger("structeg")
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" else logging.ERROR)
     try:
         _run()
@@ -41,7 +43,7 @@ def main() -> None:
 def _run() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     if sys.argv[1:2] and sys.argv[1] in LIGHTNING_COMMANDS:
-        from structeg.cli.lightning import run
+        from structeg.cli.trainer import run
 
         run()
         return

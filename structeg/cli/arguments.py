@@ -1,10 +1,13 @@
 """The arguments of the subcommands that need no Lightning."""
 
 import argparse
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from structeg import __version__
 from structeg.errors import InputError
+from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.limits import MOST_BEST
 
 LIGHTNING_COMMANDS = {
     "fit": "train a model; `structeg fit --help` lists the options",
@@ -12,7 +15,7 @@ LIGHTNING_COMMANDS = {
     "test": "score a run or a checkpoint on --data.test",
     "predict": "label --data.predict with a run or a checkpoint",
 }
-LAYOUT = ("format", "token_column", "label_column", "feature_columns", "separator", "unknown_label", "label_names")
+_MODEL = "a folder such as run/model, or a checkpoint"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,18 +32,22 @@ def _names(text: str) -> list[str]:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 1000:
-        raise argparse.ArgumentTypeError(f"must be from 1 to 1000, got {text!r}")
+    if not text.isdecimal() or not 0 < int(text) <= MOST_BEST:
+        raise argparse.ArgumentTypeError(f"must be from 1 to {MOST_BEST}, got {text!r}")
     return int(text)
 
 
-def _reading(command: argparse.ArgumentParser) -> None:
+def _add_layout(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group(
         "the file's layout", "By default it is the training file's. `fit --help` says more."
     )
-    kinds: dict[str, Any] = {"token_column": _column, "label_column": _column, "label_names": _names}
+    kinds: dict[str, Callable[[str], object]] = {
+        "token_column": _column,
+        "label_column": _column,
+        "label_names": _names,
+    }
     kinds["feature_columns"] = lambda text: list(map(_column, _names(text)))
-    for name in (*LAYOUT, "encoding"):
+    for name in (*LAYOUT_OPTIONS, "encoding"):
         group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")
 
 
@@ -56,23 +63,24 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument(first, help=meaning)
         return command
 
-    label = add("label", "write a file with predictions to standard output", "model", "a folder such as run/model")
+    label = add("label", "write a file with predictions to standard output", "model", _MODEL)
     label.add_argument("file", nargs="?", default="-", help="a file or a folder; by default standard input")
     label.add_argument("--confidence", action="store_true", help="add each tag's probability")
     label.add_argument("--nbest", type=_count, metavar="N", help="give the N best sequences")
     label.add_argument("--json", action="store_true", help="write JSON Lines, with entities and their confidence")
-    _reading(label)
-    evaluate = add("evaluate", "score a model on a labelled file", "model", "a folder such as run/model")
+    _add_layout(label)
+    evaluate = add("evaluate", "score a model on a labelled file", "model", _MODEL)
     evaluate.add_argument("file", help="a file, a folder, or a corpus such as wnut17:test")
     evaluate.add_argument("--json", action="store_true", help="write the scores, from 0 to 1, as JSON")
     evaluate.add_argument(
         "--strict", action="store_true", help="count only the spans that are tagged as the scheme says"
     )
+    evaluate.add_argument("--errors", action="store_true", help="list the wrong spans in their context")
+    evaluate.add_argument("--confusion", action="store_true", help="count wrong types, wrong boundaries and the like")
+    evaluate.add_argument("--html", metavar="FILE", help="write both as one page, with the entities highlighted")
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
-    _reading(evaluate)
-    inspect = add(
-        "inspect", "show a model's labels, certificate and strongest weights", "model", "a folder such as run/model"
-    )
+    _add_layout(evaluate)
+    inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", _MODEL)
     inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
     plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")

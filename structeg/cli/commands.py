@@ -1,19 +1,74 @@
 """The subcommands that need no Lightning."""
 
 import json
+import os
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-from structeg.cli.arguments import LAYOUT
+import numpy as np
+
 from structeg.errors import InputError
+from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.io.pages import confusion_rows
 from structeg.models import labelling
-from structeg.models.base import Output
+from structeg.models.evaluation import Evaluation
 from structeg.models.loading import open_model
-from structeg.models.reading import Reading
+from structeg.models.reading import DataReader
+from structeg.text.metrics import Scores
+from structeg.text.mistakes import OUTCOMES
 
 
-def _reading(arguments: Namespace) -> Reading:
-    return Reading({name: getattr(arguments, name) for name in LAYOUT}, arguments.encoding or "utf-8", "--")
+def label(arguments: Namespace) -> None:
+    details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json)
+    labelling.label(open_model(arguments.model), _reader(arguments), arguments.file, details)
+
+
+def evaluate(arguments: Namespace) -> None:
+    model = open_model(arguments.model)
+    sentences = _reader(arguments).held_out(model, arguments.file, arguments.max_length)
+    if not sentences:
+        raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
+    evaluation = Evaluation(model, sentences, arguments.strict)
+    result = evaluation.result(arguments.errors, arguments.confusion)
+    if arguments.html is not None:
+        evaluation.write_page(arguments.html, os.path.basename(arguments.file))
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    _print_scores(result)
+    if arguments.confusion:
+        _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
+    for error in result.get("errors", ()):
+        print(f"\n{_shown(arguments.file)}:{error['line']}: {error['error']}")
+        print(f"  gold       {_shown(error['gold_context'])}")
+        print(f"  predicted  {_shown(error['predicted_context'])}")
+
+
+def inspect(arguments: Namespace) -> None:
+    model = open_model(arguments.model)
+    encoder = "" if model.encoder is None else ", and an encoder"
+    print(f"{model.kind} with {np.count_nonzero(model.weights):,} weights that are not zero{encoder}")
+    print(f"labels: {' '.join(map(_shown, model.labels))}")
+    print("\ntraining and certificate")
+    for name, value in (model.training or {}).items():
+        print(f"  {name:<10}  {value:.8g}" if isinstance(value, float) else f"  {name:<10}  {value}")
+    for title, weights in model.strongest(arguments.top).items():
+        print(f"\nstrongest {title}")
+        for weight in weights:
+            print(f"  {weight.value:8.4f}  {_shown(weight.feature)} -> {_shown(weight.label)}")
+
+
+def plot(arguments: Namespace) -> None:
+    from structeg.cli.plot import draw
+
+    output = Path(arguments.output or Path(arguments.run, "plot.png"))
+    draw(Path(arguments.run), output)
+    print(output)
+
+
+def _reader(arguments: Namespace) -> DataReader:
+    return DataReader({name: getattr(arguments, name) for name in LAYOUT_OPTIONS}, arguments.encoding or "utf-8", "--")
 
 
 def _shown(text: str) -> str:
@@ -21,21 +76,8 @@ def _shown(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def label(arguments: Namespace) -> None:
-    output = Output(arguments.confidence, arguments.nbest, arguments.json)
-    labelling.label(open_model(arguments.model), _reading(arguments), arguments.file, output)
-
-
-def evaluate(arguments: Namespace) -> None:
-    model = open_model(arguments.model)
-    sentences = _reading(arguments).held_out(model, arguments.file, arguments.max_length)
-    if not sentences:
-        raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
-    scores = model.score(sentences, model.predict_checked([s.inputs for s in sentences]), arguments.strict)
-    if arguments.json:
-        print(json.dumps({"sentences": len(sentences)} | scores))
-        return
-    print(f"{len(sentences):,} sentences, {scores['tokens']:,} tokens")
+def _print_scores(scores: Scores) -> None:
+    print(f"{scores['sentences']:,} sentences, {scores['tokens']:,} tokens")
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
     if rows := scores.get("types"):
         width = max(4, *(len(_shown(name)) for name in rows))
@@ -45,25 +87,11 @@ def evaluate(arguments: Namespace) -> None:
             print(f"{_shown(name):{width}}  {rates}  {row['found']:6}  {row['gold']:6}")
 
 
-def inspect(arguments: Namespace) -> None:
-    model = open_model(arguments.model)
-    print(
-        f"{model.kind} with {(model.weights != 0).sum():,} weights that are not zero"
-        + ", and an encoder" * bool(model.encoder)
-    )
-    print(f"labels: {' '.join(map(_shown, model.labels))}")
-    print("\ntraining and certificate")
-    for name, value in (model.training or {}).items():
-        print(f"  {name:<10}  {value:.8g}" if isinstance(value, float) else f"  {name:<10}  {value}")
-    for title, rows in model.strongest(arguments.top).items():
-        print(f"\nstrongest {title}")
-        for source, target, weight in rows:
-            print(f"  {weight:8.4f}  {_shown(source)} -> {_shown(target)}")
-
-
-def plot(arguments: Namespace) -> None:
-    from structeg.cli.plot import draw
-
-    output = Path(arguments.output or Path(arguments.run, "plot.png"))
-    draw(Path(arguments.run), output)
-    print(output)
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """The first and the last column are text, and the others numbers."""
+    lines = [header, *([_shown(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    print()
+    for first, *numbers, last in lines:
+        cells = [first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]
+        print("  ".join(cells).rstrip())

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from structeg import files
 from structeg.errors import InputError
-from structeg.models.storage import reading
+from structeg.io import files
+from structeg.io.state import opening
 
 
 def draw(run: Path, output: Path) -> None:
@@ -13,10 +13,12 @@ def draw(run: Path, output: Path) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("plot needs the plot extra: pip install 'structeg[plot]'") from None
-    if not (run / "history.json").is_file():
+    prefixed = run / "structeg-history.json"  # where another program has the usual name
+    path = prefixed if prefixed.is_file() else run / "history.json"
+    if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no history.json")
-    with reading(run / "history.json"):
-        history = json.loads((run / "history.json").read_bytes())
+    with opening(path):
+        history = json.loads((path).read_bytes())
         series = {
             key: [row[key] for row in history["passes"]]
             for key in ("passes", "seconds", "primal", "dual", "gap", "dev")

@@ -3,22 +3,26 @@
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse, special
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from structeg.data.attributes import Named
-from structeg.data.design import Items
+from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.estimators.solving import solve
-from structeg.kernels.cpu.jit import Array
+from structeg.estimators.solving import RandomState, solve
 from structeg.limits import MOST_LABELS
-from structeg.models.classifier import Classifier, class_design, classes
-from structeg.models.task import Task
-from structeg.nn.scorers import ClassScorer
-from structeg.optim.eg import EG
+from structeg.linear.attributes import NamedAttributes
+from structeg.linear.matrix import Items
+from structeg.models.classifier.model import Classifier, class_matrix, classes
+from structeg.models.classifier.scorer import ClassScorer
+from structeg.models.options import ModelOptions
+from structeg.models.training_set import TrainingSet
+
+Matrix = Any  # whatever scikit-learn takes as X, dense or sparse
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
@@ -28,7 +32,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         C, objective, tol, l1: as for `structeg.optim.EG`.
         fit_intercept: adds a constant feature, whose weight is regularised like the others.
         max_iter: the most passes.
-        random_state: a seed for the order of visits.
+        random_state: for the order of visits: a seed, a RandomState or None.
 
     >>> LinearClassifier().fit([[1.0, 0.0], [0.0, 1.0]], ["a", "b"]).predict([[0.0, 2.0]]).tolist()
     ['b']
@@ -43,58 +47,69 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         *,
         l1: float = 0.0,
         max_iter: int = 1000,
-        random_state: int | None = 0,
+        random_state: RandomState = 0,
     ) -> None:
-        self.C, self.objective, self.tol, self.fit_intercept = C, objective, tol, fit_intercept
-        self.l1, self.max_iter, self.random_state = l1, max_iter, random_state
+        self.C = C
+        self.objective = objective
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.l1 = l1
+        self.max_iter = max_iter
+        self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        if not 2 <= (count := len(self.classes_)) <= MOST_LABELS:
+        count = len(self.classes_)
+        if not 2 <= count <= MOST_LABELS:
             raise InputError(f"y must have from 2 to {MOST_LABELS} classes, got {count} class{'es' * (count > 1)}")
         X = sparse.csr_array(X)
-        X = sparse.hstack([X, np.ones((X.shape[0], 1))], format="csr") if self.fit_intercept else X
+        if self.fit_intercept:
+            X = sparse.hstack([X, np.ones((X.shape[0], 1))], format="csr")
         rows, weights = _distinct(X, labels, weights)
-        X, model = X[rows], Classifier(list(map(str, self.classes_)), Named())
-        items = Items(np.diff(X.indptr), X.indices.astype(np.int32), None if (X.data == 1).all() else X.data)
-        task = Task(model, ClassScorer(class_design(items, count), classes(labels[rows], count), X.shape[1]), ())
-        solver = EG(
-            [task.scorer.weight], len(task), self.C, self.objective, self.tol, l1=self.l1, seed=self.random_state
-        )
-        solver._note(np.arange(len(task)), weights)
-        self.report_ = solve(task, solver, self.max_iter)
-        self.coef_, self.n_iter_ = model.weights[: self.n_features_in_].T.copy(), self.report_.passes
-        self.intercept_ = model.weights[-1].copy() if self.fit_intercept else np.zeros(len(self.coef_))
+        training_set = _training_set(X[rows], labels[rows], list(map(str, self.classes_)))
+        options = ModelOptions(Classifier.kind, self.C, self.objective, self.tol, self.l1)
+        self.report_ = solve(training_set, options, self.random_state, self.max_iter, weights)
+        self.n_iter_ = self.report_.passes
+        learned = training_set.model.weights
+        self.coef_ = learned[: self.n_features_in_].T.copy()
+        self.intercept_ = learned[-1].copy() if self.fit_intercept else np.zeros(len(self.coef_))
         return self
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Matrix) -> Array:
         """The scores [n, classes]; for two classes [n], those of the second."""
         check_is_fitted(self)
         scores = validate_data(self, X, accept_sparse="csr", reset=False) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Matrix) -> Array:
         best = self._class_scores(X).argmax(1)
         return self.classes_[best]
 
     @available_if(lambda self: self.objective != "hinge")
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: Matrix) -> Array:
         return special.softmax(self._class_scores(X), axis=1)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
-    def _class_scores(self, X: Any) -> Array:
+    def _class_scores(self, X: Matrix) -> Array:
         scores = self.decision_function(X)
         return np.stack([np.zeros_like(scores), scores], 1) if scores.ndim == 1 else scores
 
 
-def _distinct(X: Any, labels: Array, weights: Array) -> tuple[Array, Array]:
+def _training_set(X: sparse.csr_array, labels: Array, names: list[str]) -> TrainingSet:
+    model = Classifier(names, NamedAttributes())
+    model.weights = np.zeros((X.shape[1], model.shape[1]))
+    items = Items(np.diff(X.indptr), X.indices.astype(np.int32), None if (X.data == 1).all() else X.data)
+    return TrainingSet(model, ClassScorer(class_matrix(items, len(names)), classes(labels, len(names)), model.weights))
+
+
+def _distinct(X: sparse.csr_array, labels: Array, weights: Array) -> tuple[Array, Array]:
     """One row for each distinct example, with its copies' total weight.
 
     The order follows from the contents, so a weight of 2 gives exactly what listing the example twice gives.

@@ -1,28 +1,34 @@
 """A tagger that takes what sklearn-crfsuite takes."""
 
 import warnings
-from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from collections.abc import Collection, Hashable, Iterable, Sequence, Sized
 from itertools import chain
 from typing import Any, Self, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from structeg.data.attributes import Named
-from structeg.data.design import with_support
-from structeg.data.formats.base import Layout
-from structeg.data.text import Source
+from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
-from structeg.estimators.solving import solve
-from structeg.models import storage
-from structeg.models.posterior import Posterior
-from structeg.models.tagger import Form, Tagger
-from structeg.models.tagger_task import chain_task, label_set
-from structeg.models.task import Task
-from structeg.optim.eg import EG
-from structeg.tags import Tagging
+from structeg.estimators.solving import RandomState, solve
+from structeg.io import migrations, storage
+from structeg.io.examples import Examples
+from structeg.io.files import PathLike
+from structeg.io.formats.base import Layout
+from structeg.io.state import Json
+from structeg.linear import templates
+from structeg.linear.attributes import NamedAttributes, check_attributes
+from structeg.linear.features import Features
+from structeg.linear.matrix import FeatureMatrix, with_support
+from structeg.models.loading import restore
+from structeg.models.options import ModelOptions
+from structeg.models.predictor import pickled, unpickled
+from structeg.models.tagger.build import tagging_set
+from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.training_set import TrainingSet, label_set
+from structeg.text.tags import Tagging
 
 _CRFSUITE_ONLY = """
     algorithm averaging c calibration_candidates calibration_eta calibration_max_trials calibration_rate
@@ -31,27 +37,36 @@ _CRFSUITE_ONLY = """
 """
 
 
-class _Predictions(list[list[Any]]):
+Tokens = Any  # one sequence, in any of the forms that `ChainTagger` names
+Label = Any  # a string, or anything whose string tells it from the others
+Labels = Iterable[Label]
+
+migrations.admit_pickles_from_1()
+
+
+class _Predictions(list[list[Label]]):
     """A list that NumPy takes as one object for each sequence, as `cross_val_predict` needs."""
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.fromiter(self, object, len(self))
 
 
 class ChainTagger(BaseEstimator):
     """A linear-chain CRF or structured SVM, trained by EG.
 
-    A sequence is a list with one dict, or one list of strings, for each token; or a dense array [T, D].
+    A sequence is a list of words, which get the built-in features; or a list with one dict, or one list of strings, for
+    each token; or a dense array [T, D].
 
     Args:
-        C, objective, tol: as for `structeg.optim.EG`.
+        C, objective: as for `structeg.optim.EG`.
+        tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
         c1, c2: CRFsuite's L1 and L2 coefficients. With `c2`, C is 1/(2·c2).
         min_freq: pairs of attribute and label that are rarer than this get no weight.
         max_iterations: the most passes; 1000 if None.
         all_possible_states, all_possible_transitions: if False, only the pairs in the training data have weights.
         start_end: whether to learn scores for the first and the last label.
         constrained: whether to allow only the sequences that the tags' scheme allows.
-        random_state: a seed for the order of visits.
+        random_state: for the order of visits: a seed, a RandomState or None.
 
     CRFsuite's other settings are accepted, with a warning that they do nothing.
 
@@ -64,7 +79,7 @@ class ChainTagger(BaseEstimator):
         self,
         C: float = 1.0,
         objective: str = "log",
-        tol: float = 1e-4,
+        tol: float | None = None,
         *,
         c1: float | None = None,
         c2: float | None = None,
@@ -74,94 +89,122 @@ class ChainTagger(BaseEstimator):
         all_possible_transitions: bool | None = True,
         start_end: bool = False,
         constrained: bool = False,
-        random_state: int = 0,
-        **unused: Any,
+        random_state: RandomState = 0,
+        **unused: object,
     ) -> None:
-        self.C, self.objective, self.tol, self.c1, self.c2 = C, objective, tol, c1, c2
-        self.min_freq, self.max_iterations, self.random_state = min_freq, max_iterations, random_state
-        self.all_possible_states, self.all_possible_transitions = all_possible_states, all_possible_transitions
-        self.start_end, self.constrained = start_end, constrained
+        self.C = C
+        self.objective = objective
+        self.tol = tol
+        self.c1 = c1
+        self.c2 = c2
+        self.min_freq = min_freq
+        self.max_iterations = max_iterations
+        self.random_state = random_state
+        self.all_possible_states = all_possible_states
+        self.all_possible_transitions = all_possible_transitions
+        self.start_end = start_end
+        self.constrained = constrained
         if unknown := set(unused) - set(_CRFSUITE_ONLY.split()):
             raise TypeError(f"ChainTagger has no setting {', '.join(sorted(unknown))}")
         _ignore(unused)
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         _ignore(unused := params.keys() & _CRFSUITE_ONLY.split())
         return super().set_params(**{name: value for name, value in params.items() if name not in unused})
 
-    def fit(self, X: Iterable[Any], y: Iterable[Any], X_dev: Any = None, y_dev: Any = None) -> Self:
+    def fit(
+        self,
+        X: Iterable[Tokens],
+        y: Iterable[Labels],
+        X_dev: Iterable[Tokens] | None = None,
+        y_dev: Iterable[Labels] | None = None,
+    ) -> Self:
         """With `X_dev` and `y_dev`, `dev_score_` is their accuracy."""
         if (X_dev is None) != (y_dev is None):
             raise InputError("give both X_dev and y_dev, or neither")
         C = self._weight_of_losses()
-        task = self._task(list(X), list(map(list, y)))
-        solver = EG(
-            [task.scorer.weight], len(task), C, self.objective, self.tol, l1=(self.c1 or 0) * C, seed=self.random_state
-        )
-        self.report_ = solve(task, solver, 1000 if self.max_iterations is None else self.max_iterations)
-        self._tagger = cast(Tagger, task.model)
+        training_set = self._training_set(list(X), list(map(list, y)))
+        options = ModelOptions(Tagger.kind, C, self.objective, self.tol, l1=float(self.c1 or 0) * C)
+        max_passes = 1000 if self.max_iterations is None else self.max_iterations
+        self.report_ = solve(training_set, options, self.random_state, max_passes)
+        self._tagger = cast(Tagger, training_set.model)
         self._tagger.drop_unused()
-        self._tagger.training = {"objective": self.objective, "C": C} | asdict(self.report_)
-        if X_dev is not None:
+        if X_dev is not None and y_dev is not None:
             self.dev_score_ = self.score(X_dev, y_dev)
         return self
 
-    def predict(self, X: Iterable[Any]) -> list[list[Any]]:
-        found, originals = self._fitted().predict(X), self._originals
+    def predict(self, X: Iterable[Tokens]) -> list[list[Label]]:
+        if isinstance(X, str) or not isinstance(X, Iterable):
+            raise InputError(f"predict takes a list of sentences, got {X!r:.60}")
+        tagger = self._fitted()
+        found = tagger.predict(list(map(tagger.checked, X)))
+        originals = self._originals
         return _Predictions(found if originals is None else [[originals[tag] for tag in tags] for tags in found])
 
-    def predict_single(self, xseq: Any) -> list[Any]:
+    def predict_single(self, xseq: Tokens) -> list[Label]:
         return self.predict([xseq])[0]
 
-    def predict_marginals(self, X: Iterable[Any]) -> list[list[dict[Any, float]]]:
+    def predict_marginals(self, X: Iterable[Tokens]) -> list[list[dict[Label, float]]]:
         """For each token, the probability of each of `classes_`."""
         return _Predictions(map(self.predict_marginals_single, X))
 
-    def predict_marginals_single(self, xseq: Any) -> list[dict[Any, float]]:
+    def predict_marginals_single(self, xseq: Tokens) -> list[dict[Label, float]]:
         tagger = self._fitted()
-        if not len(tokens := tagger.checked(xseq)):
-            return []
-        design = tagger.prepare([tokens])
-        marginals = Posterior(design, tagger.chains(design), 0, tagger.weights).marginals
+        (marginals,) = tagger.marginals([tagger.checked(xseq)])
         classes = self.classes_
-        return [dict(zip(classes, row)) for row in marginals.tolist()]
+        return [dict(zip(classes, token.values())) for token in marginals]
 
-    def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
+    def score(self, X: Iterable[Tokens], y: Iterable[Labels]) -> float:
         """The accuracy over tokens."""
         pairs = zip(chain.from_iterable(self.predict(X)), chain.from_iterable(y), strict=True)
         return float(np.mean([found == wanted for found, wanted in pairs]))
 
-    def save(self, folder: Source) -> None:
-        """Write a model for `structeg.load`, and for the command line on CRFsuite's files. Labels become strings."""
+    def save(self, folder: PathLike) -> None:
+        """Write a model for `structeg.load`, and for the command line. Labels become strings."""
         storage.write(folder, self._fitted().state())
 
     @property
-    def classes_(self) -> list[Any]:
+    def classes_(self) -> list[Label]:
         """A new list each time, since people remove "O" from it."""
         return [name if self._originals is None else self._originals.get(name, name) for name in self._fitted().labels]
 
     @property
-    def state_features_(self) -> dict[tuple[Any, Any], float]:
+    def state_features_(self) -> dict[tuple[Hashable, Label], float]:
         """The weights that are not zero, by (attribute, label). A dense input's attribute is its index."""
         tagger = self._fitted()
-        matrix = tagger.weights[-tagger.form.inputs :] if tagger.features is None else tagger.weights[: tagger.sizes[0]]
-        rows, columns = matrix.nonzero()
-        names = rows.tolist() if tagger.features is None else tagger.attribute_names(rows)
-        return dict(zip(zip(names, map(self.classes_.__getitem__, columns.tolist())), matrix[rows, columns].tolist()))
+        dense = tagger.features is None
+        weights = tagger.weights[-tagger.scores.inputs :] if dense else tagger.weights[: tagger.token_attributes]
+        rows, columns = weights.nonzero()
+        names = rows.tolist() if dense else tagger.attribute_names(rows)
+        labels = map(self.classes_.__getitem__, columns.tolist())
+        return dict(zip(zip(names, labels), weights[rows, columns].tolist()))
 
     @property
-    def transition_features_(self) -> dict[tuple[Any, Any], float]:
+    def transition_features_(self) -> dict[tuple[Label, Label], float]:
         """The weights that are not zero, by (from, to)."""
-        matrix, classes = self._fitted().transitions, self.classes_
+        matrix = self._fitted().transitions
+        classes = self.classes_
         return {(classes[i], classes[j]): float(matrix[i, j]) for i, j in zip(*matrix.nonzero())}
 
     @property
-    def attributes_(self) -> list[Any]:
+    def attributes_(self) -> list[Hashable]:
         return list(dict.fromkeys(name for name, _ in self.state_features_))
 
     @property
     def num_attributes_(self) -> int:
         return len(self.attributes_)
+
+    def __getstate__(self) -> Json:
+        state = dict(super().__getstate__())
+        if "_tagger" in state:
+            state["_tagger"] = pickled(self._tagger)
+        return state
+
+    def __setstate__(self, state: Json) -> None:
+        super().__setstate__(state)
+        if (saved := state.get("_tagger")) is not None:
+            released = migrations.pickled_tagger_from_1(saved)
+            self._tagger = cast(Tagger, unpickled(saved) if released is None else restore(released, "the pickle"))
 
     def _fitted(self) -> Tagger:
         if not hasattr(self, "report_"):
@@ -172,65 +215,88 @@ class ChainTagger(BaseEstimator):
         if self.c1:
             check_positive("c1", self.c1)
         if self.c2 is None:
-            return self.C
+            check_positive("C", self.C)
+            return float(self.C)
         if self.c2 == 0:
             raise InputError("c2 must be above 0, because EG's dual needs an L2 term; try 0.01")
         check_positive("c2", self.c2)
         if self.C != 1.0:
             raise InputError("give C or c2, not both")
-        return 1 / (2 * self.c2)
+        return 1 / (2 * float(self.c2))
 
-    def _task(self, X: list[Any], y: list[list[Any]]) -> Task:
+    def _training_set(self, X: list[Tokens], y: list[list[Label]]) -> TrainingSet:
         if len(X) != len(y):
             raise InputError(f"X has {len(X)} sequences and y has {len(y)}")
+        tagging, tags = self._tags(y)
+        sequences = [tokens if isinstance(tokens, Sized) else list(tokens) for tokens in X]
+        tagger = self._tagger_for(sequences, label_set(tags, "y"), tagging)
+        examples = Examples("X", sequences)
+        inputs = []
+        for tokens, own in zip(examples, tags):
+            checked = examples.checking(tagger.checked, tokens)
+            if len(tokens) != len(own):
+                raise InputError(f"sequence {examples.number - 1} has {len(tokens)} tokens and {len(own)} labels")
+            if own:
+                inputs.append(checked)
+        try:
+            training_set = tagging_set(tagger, inputs, [own for own in tags if own])
+        except InputError:
+            for tokens in examples:  # Only now, since it reads every token again.
+                examples.checking(check_attributes, tokens)
+            raise
+        if self.min_freq or False in (self.all_possible_states, self.all_possible_transitions):
+            scorer = training_set.scorer
+            scorer.matrix = with_support(scorer.matrix, self._trainable(tagger, scorer.matrix, scorer.corpus.labels))
+        return training_set
+
+    def _tags(self, y: list[list[Label]]) -> tuple[Tagging, Sequence[Sequence[str]]]:
+        """The labels as strings, in the scheme to train in. `_originals` leads back, unless they were strings."""
         originals = {str(label): label for label in set(chain.from_iterable(y))}
         if None in originals.values():
             raise InputError("y holds None; unknown labels make the loss non-convex, so EG has no dual for them")
         self._originals = None if all(type(label) is str for label in originals.values()) else originals
         tags = y if self._originals is None else [list(map(str, labels)) for labels in y]
-        tagging = Tagging.detect(tags) if self.constrained else Tagging(None)
-        tags = list(map(tagging.explicit().convert, tags)) if self.constrained else tags
-        labels, X = label_set(tags, "y"), [x if hasattr(x, "__len__") else list(x) for x in X]
-        sample: Any = next((x for x in X if len(x)), [{}])
-        dense = getattr(sample, "ndim", 0) == 2 and np.asarray(sample).dtype.kind in "biuf"
-        form = Form(ends=self.start_end, constrained=self.constrained, inputs=sample.shape[1] if dense else 0)
-        tagger = Tagger(labels, tagging, None if dense else Named(), form)
-        tagger.layout = Layout(None if dense else "crfsuite")
-        X = list(map(tagger.checked, X))
-        if uneven := [n for n, (tokens, own) in enumerate(zip(X, tags)) if len(tokens) != len(own)]:
-            raise InputError(f"sequence {uneven[0]} has {len(X[uneven[0]])} tokens and {len(y[uneven[0]])} labels")
-        task = chain_task(tagger, [x for x in X if len(x)], [own for own in tags if own], min_count=1)
-        if self.min_freq or False in (self.all_possible_states, self.all_possible_transitions):
-            task.scorer.design = with_support(task.scorer.design, self._trainable(task, tagger))
-        return task
+        if not self.constrained:
+            return Tagging(None), tags
+        tagging = Tagging.detect(tags)
+        return tagging, list(map(tagging.explicit().convert, tags))
 
-    def _trainable(self, task: Task, tagger: Tagger) -> Any:
-        """Which weights CRFsuite would make: a pair's frequency is the sum of its values."""
-        design, gold, (attributes, _), count = (
-            task.scorer.design,
-            task.scorer.corpus.labels,
-            tagger.sizes,
-            len(tagger.labels),
-        )
-        end, trainable = design.pointers[len(gold)], np.ones(tagger.shape, np.bool_)
-        states = design.attributes[:end].astype(np.int64) * count + gold.repeat(
-            np.diff(design.pointers[: len(gold) + 1])
-        )
-        moves = np.delete(gold[:-1] * count + gold[1:], design.items[0, 1:-1] - 1)
-        for rows, pairs, values, all_possible in (
-            (
-                trainable[:attributes],
-                states,
-                design.values[:end] if len(design.values) else None,
-                self.all_possible_states,
-            ),
-            (trainable[attributes : attributes + count], moves, None, self.all_possible_transitions),
-        ):
-            if all_possible is not None and not all_possible:
-                rows &= np.bincount(pairs, minlength=rows.size).reshape(rows.shape) > 0
-            if self.min_freq:
-                rows &= np.bincount(pairs, values, rows.size).reshape(rows.shape) >= self.min_freq
+    def _tagger_for(self, sequences: Sequence[Tokens], labels: list[str], tagging: Tagging) -> Tagger:
+        """The first token says whether the inputs are vectors, words or attributes."""
+        sample: Tokens = next((tokens for tokens in sequences if len(tokens)), [{}])
+        scores = ChainScores(ends=bool(self.start_end), constrained=bool(self.constrained))
+        if getattr(sample, "ndim", 0) == 2 and np.asarray(sample).dtype.kind in "biuf":
+            scores.inputs = sample.shape[1]
+            return Tagger(labels, tagging, None, scores)
+        if isinstance(next(iter(sample)), str):
+            tagger = Tagger(
+                labels, tagging, Features({"tokens": templates.built_in("default", 0), "steps": []}), scores
+            )
+            tagger.layout = Layout("columns")
+        else:
+            tagger = Tagger(labels, tagging, NamedAttributes(), scores)
+            tagger.layout = Layout("crfsuite")
+        return tagger
+
+    def _trainable(self, tagger: Tagger, matrix: FeatureMatrix, gold: Array) -> Array:
+        """Which weights CRFsuite would make."""
+        count = len(tagger.labels)
+        attributes = tagger.token_attributes
+        trainable = np.ones(tagger.shape, np.bool_)
+        pointers = matrix.pointers[: len(gold) + 1]
+        states = matrix.attributes[: pointers[-1]].astype(np.int64) * count + gold.repeat(np.diff(pointers))
+        values = matrix.values[: pointers[-1]] if len(matrix.values) else None
+        self._restrict(trainable[:attributes], states, values, self.all_possible_states)
+        moves = np.delete(gold[:-1] * count + gold[1:], matrix.items[0, 1:-1] - 1)  # not those between two sequences
+        self._restrict(trainable[attributes : attributes + count], moves, None, self.all_possible_transitions)
         return trainable
+
+    def _restrict(self, trainable: Array, pairs: Array, values: Array | None, all_possible: bool | None) -> None:
+        """`pairs` are the places in `trainable` that the data uses. A pair's frequency is the sum of its values."""
+        if all_possible is not None and not all_possible:
+            trainable &= np.bincount(pairs, minlength=trainable.size).reshape(trainable.shape) > 0
+        if self.min_freq:
+            trainable &= np.bincount(pairs, values, trainable.size).reshape(trainable.shape) >= self.min_freq
 
 
 def _ignore(names: Collection[str]) -> None:

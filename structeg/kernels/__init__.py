@@ -1,1 +1,1 @@
-"""Compiled inner loops. Internal."""
+"""What all kernels share: compiling, caching, vectors and threads. Internal."""

@@ -1,1 +1,1 @@
-"""From raw input to predictions: taggers, parsers and classifiers. Internal; `structeg.load` is the way in."""
+"""From raw input to predictions, with a folder for each kind of model. Internal; `structeg.load` is the way in."""

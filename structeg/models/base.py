@@ -1,50 +1,68 @@
-"""What every model offers to training and to the command line."""
+"""What every model offers to training, to Python and to the command line."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from structeg.data.formats import open_format
-from structeg.data.formats.base import Format, Layout, Sentence
-from structeg.data.text import Lines
+from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.kernels.cpu import predict
-from structeg.kernels.cpu.jit import Array
-from structeg.kernels.cpu.linear import Design
-from structeg.limits import LONGEST_SENTENCE
-from structeg.models.storage import State, nest, pack_weights, unnest, unpack_weights
+from structeg.io.formats import open_format
+from structeg.io.formats.base import Format, Inputs, Labels, Layout, Sentence
+from structeg.io.lines import Lines
+from structeg.io.state import Json, ModelState, pack_weights, require
+from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
+from structeg.linear import predict
+from structeg.linear.matrix import FeatureMatrix, count_examples
+from structeg.report import Report
+from structeg.structures.corpus import Corpus
+from structeg.text.metrics import Scores
+from structeg.text.mistakes import ComparedSentence
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
 
-_PIECE = 20_000
+Prepared = TypeVar("Prepared")
+_BATCH_EFFORT = 20_000
 
 
-@dataclass(frozen=True)
-class Output:
-    """What `label` was asked for, beyond the best prediction in the input's own format."""
-
-    confidence: bool = False
-    nbest: int | None = None
-    json: bool = False
+class Weight(NamedTuple):
+    feature: str
+    label: str
+    value: float
 
 
-class Model(ABC):
-    """A linear model. `prepare` turns inputs into what `decode` needs, and does not depend on the weights."""
+class Entity(NamedTuple):
+    """`end` is one past its last character or token, and `confidence` the probability of exactly this span."""
 
-    kind: ClassVar[str]
-    formats: ClassVar[tuple[str, ...]]  # The first is the default.
-    metric: ClassVar[str] = "f1"  # What dev data is judged by.
+    text: str
+    label: str
+    start: int
+    end: int
+    confidence: float
+
+
+class Model(ABC, Generic[Prepared]):
+    """A linear model. `prepare` turns inputs into what `decode` needs, and does not depend on the weights.
+
+    A *prediction* is in the form that readers give labels in, and `for_python` turns it into what users get.
+    """
+
+    kind: ClassVar[str]  # its name in the registry
+    metric: ClassVar[str] = "f1"  # what dev data is judged by
     longest: ClassVar[int] = LONGEST_SENTENCE
+    calibrates: ClassVar[bool] = False  # whether `calibrate` does anything
 
     labels: list[str]
     layout = Layout()
     weights: Array
     encoder: "Encoder | None" = None
-    training: dict[str, Any] | None = None  # the problem's settings and its certificate
+    training: Json | None = None  # the problem's settings and its certificate
+
+    # What a kind supplies.
 
     @property
     @abstractmethod
@@ -52,100 +70,153 @@ class Model(ABC):
         """Of the weights."""
 
     @abstractmethod
-    def checked(self, sentence: Any) -> Any:
-        """One input to `predict` in the form that readers give."""
+    def checked(self, sentence: object) -> Inputs:
+        """One input from Python, in the form that readers give."""
 
     @abstractmethod
-    def prepare(self, inputs: Sequence[Any]) -> Any: ...
+    def prepare(self, inputs: Sequence[Inputs]) -> Prepared: ...
 
     @abstractmethod
-    def decode(self, prepared: Any) -> list[Any]: ...
+    def decode(self, prepared: Prepared) -> list[Labels]: ...
 
     @abstractmethod
-    def score(
-        self, sentences: Sequence[Sentence], predictions: Sequence[Any], strict: bool = False
-    ) -> dict[str, Any]: ...
+    def marginals(self, inputs: Sequence[Inputs]) -> Sequence[object]:
+        """For each input, as `Predictor.marginals` describes them."""
 
     @abstractmethod
-    def strongest(self, count: int) -> dict[str, list[tuple[str, str, float]]]:
-        """Titled lists of the largest weights, each with its feature and its label."""
+    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Labels, float]]]:
+        """For each input, up to so many predictions with their probabilities, the best first."""
 
     @abstractmethod
-    def _state(self) -> tuple[State, Array]:
+    def score(self, sentences: Sequence[Sentence], predictions: Sequence[Labels], strict: bool = False) -> Scores: ...
+
+    @abstractmethod
+    def strongest(self, count: int) -> dict[str, list[Weight]]:
+        """Titled lists of the largest weights."""
+
+    @abstractmethod
+    def _own_state(self) -> tuple[ModelState, Array]:
         """What is particular to this kind, and which rows of the weights it keeps."""
 
     @classmethod
     @abstractmethod
-    def _restore(cls, state: State) -> Self: ...
+    def _from_own_state(cls, state: ModelState) -> Self:
+        """It must check every setting and array that it takes."""
+
+    # What a kind may change.
 
     @classmethod
     def open(cls, lines: Lines, layout: Layout) -> Format:
-        if layout.format not in cls.formats:
-            raise InputError(f"the task {cls.kind} reads the formats {', '.join(cls.formats)}, not {layout.format!r}")
         return open_format(lines, layout)
 
-    def reader(self, lines: Lines, layout: Layout) -> Format:
-        """A reader of inputs that this trained model can take."""
-        return self.open(lines, layout)
+    def check_layout(self, layout: Layout) -> None:
+        """Raise unless this trained model can take inputs in this layout."""
 
-    def predict(self, sentences: Iterable[Any]) -> list[Any]:
-        if isinstance(sentences, str) or not isinstance(sentences, Iterable):
-            raise InputError(f"predict takes a list of sentences, got {sentences!r:.60}")
-        return self.predict_checked([self.checked(sentence) for sentence in sentences])
-
-    def predict_checked(self, inputs: Sequence[Any]) -> list[Any]:
-        """Predictions for inputs in the form that readers give, made in pieces of bounded size."""
-        found: list[Any] = []
-        effort = 0
-        for end, one in enumerate(inputs, 1):
-            effort += self.effort(one)
-            if effort > _PIECE or end == len(inputs):
-                found += self.decode(self.prepare(inputs[len(found) : end]))
-                effort = 0
-        return found
-
-    def effort(self, inputs: Any) -> int:
+    def effort(self, inputs: Inputs) -> int:
         """The memory that one sentence takes, in units of about a tagger's token."""
         return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs) + 1
 
-    def write(self, reader: Format, sentence: Sentence, prediction: Any) -> str:
-        return reader.write(sentence, prediction)
+    def for_python(self, prediction: Labels) -> object:
+        return prediction
 
-    def render(self, reader: Format, sentences: Sequence[Sentence], output: Output) -> str:
-        """The sentences with their predictions."""
-        if output != Output():
-            raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {self.kind}")
-        predictions = self.predict_checked([sentence.inputs for sentence in sentences])
-        return "".join([self.write(reader, *pair) for pair in zip(sentences, predictions)])
+    def write(self, reader: Format, sentence: Sentence, prediction: Labels) -> str:
+        return reader.write(sentence, prediction)
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         """The gold labels that the model cannot predict."""
         return []
 
-    def state(self) -> State:
-        (settings, arrays), rows = self._state()
+    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+        """For each input, with places in tokens."""
+        raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
+
+    def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
+        raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")
+
+    def calibrate(self, sentences: Sequence[Sentence], prepared: Prepared) -> None:
+        """Set the scale of its probabilities on dev data. Hinge scores have none of their own."""
+
+    def calibration_settings(self) -> Json:
+        """The saved state's settings that `calibrate` changes."""
+        return {"training": self.training}
+
+    def feature_settings(self) -> Json:
+        """What decides the features, beside the data, the options and the encoder; in the form of the saved state."""
+        return {"labels": self.labels}
+
+    # The same for all kinds.
+
+    @property
+    def report(self) -> Report | None:
+        training = self.training or {}
+        if "gap" not in training:
+            return None
+        return Report(**{field.name: training.get(field.name, float("nan")) for field in fields(Report)})
+
+    @property
+    def is_uncalibrated(self) -> bool:
+        return (self.training or {}).get("calibrated") is False
+
+    def predict(self, inputs: Sequence[Inputs]) -> list[Labels]:
+        return [prediction for batch in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
+
+    def batches(self, inputs: Sequence[Inputs]) -> Iterator[Sequence[Inputs]]:
+        """Runs of inputs whose memory is bounded."""
+        begin = effort = 0
+        for end, one in enumerate(inputs, 1):
+            effort += self.effort(one)
+            if effort > _BATCH_EFFORT or end == len(inputs):
+                yield inputs[begin:end]
+                begin = end
+                effort = 0
+
+    def state(self, dtype: DTypeLike = np.float32) -> ModelState:
+        own, rows = self._own_state()
         common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout), "training": self.training}
-        state = common | settings, arrays | pack_weights(self.weights[rows])
+        state = ModelState(common | own.settings, own.arrays | pack_weights(self.weights[rows], dtype))
         if self.encoder is not None:
-            nest("encoder", self.encoder.state(), state)
+            state.nest("encoder", self.encoder.state())
         return state
 
     @classmethod
-    def restore(cls, state: State) -> Self:
-        model = cls._restore(state)
-        model.layout, model.training = Layout(**state[0]["layout"]), state[0]["training"]
-        if "encoder" in state[0]:
+    def restore(cls, state: ModelState) -> Self:
+        require(state.setting("kind", str) == cls.kind, f"a part of it is no {cls.kind}")
+        model = cls._from_own_state(state)
+        require(state.setting("labels", list[str]) == model.labels, "its labels do not fit its other settings")
+        model.layout = state.setting("layout", Layout)
+        model.training = state.setting("training", dict[str, str | bool | int | float] | None)
+        if model.training and "gap" in model.training:
+            state.setting("training", _SavedReport)
+        if "encoder" in state.settings:
             from structeg.models.encoder import Encoder
 
-            model.encoder = Encoder.restore(unnest("encoder", state))
-        model.weights = unpack_weights(state[1], *model.shape)
+            model.encoder = Encoder.restore(state.nested("encoder"))
+        model._check_encoder()
+        model.weights = state.weights(*model.shape)
         return model
 
-    def _best(self, design: Design, corpus: Any) -> Array:
-        """Decode into `corpus.labels`. Returns the scores."""
-        values = np.empty(design.items.shape[1] - 1)
-        predict.best(0, len(values), design, corpus, self.weights, values)
-        return values
+    def _check_encoder(self) -> None:
+        require(self.encoder is None, f"a {self.kind} has no encoder")
+
+    def _decode_into(self, matrix: FeatureMatrix, corpus: Corpus) -> None:
+        """Write the best structures to `corpus.labels`."""
+        predict.best(matrix, corpus, self.weights, np.arange(count_examples(matrix)))
+
+
+class _SavedReport(TypedDict):
+    primal: float
+    dual: float
+    gap: float
+    passes: int
+    converged: bool
+
+
+def saved_labels(state: ModelState, least: int) -> list[str]:
+    labels: list[str] = state.setting("labels", list[str])
+    require(
+        least <= len(set(labels)) == len(labels) <= MOST_LABELS, f"it needs {least} to {MOST_LABELS} distinct labels"
+    )
+    return labels
 
 
 def in_use(weights: Array, begin: int, count: int, height: int = 1) -> Array:
@@ -161,14 +232,14 @@ def largest(weights: Array, count: int) -> tuple[Array, Array]:
     return np.divmod(top[flat[top] > 0], weights.shape[1])
 
 
-def tokens_of(sentence: Any) -> list[Any]:
+def tokens_of(sentence: object) -> list[object]:
     if isinstance(sentence, str | dict) or not isinstance(sentence, Iterable):
         raise InputError(f"a sentence must be a list of tokens, got {sentence!r:.60}")
     return list(sentence)
 
 
-def words_of(sentence: Any) -> list[str]:
+def words_of(sentence: object) -> list[str]:
     words = tokens_of(sentence)
     if wrong := [word for word in words if not isinstance(word, str)]:
         raise InputError(f"this model takes each token as a string, got {wrong[0]!r:.60}")
-    return words
+    return words  # type: ignore[return-value]

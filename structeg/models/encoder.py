@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from structeg import files
-from structeg.data.design import starts_of
+from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
-from structeg.kernels.cpu.jit import Array
-from structeg.models.storage import State
+from structeg.io import files
+from structeg.io.state import Damaged, ModelState, require
 
 Words = Sequence[Sequence[str]]
 _BATCH_TOKENS = 2048
+_LONGEST_WINDOW = 512
 _LAYERS = 4  # The last layers are averaged, since the very last is tuned to pretraining.
 _SQUARED_NORM = 64.0  # On average; about twice that of a token's sparse features.
 
@@ -30,7 +31,7 @@ class _Window(NamedTuple):
     words: list[int]  # their numbers among all words
 
 
-def _transformers() -> Any:
+def _transformers() -> ModuleType:
     try:
         import transformers
     except ImportError:
@@ -38,6 +39,10 @@ def _transformers() -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
+
+
+def _network(config: object) -> nn.Module:
+    return _transformers().AutoModel.from_config(config, trust_remote_code=False, attn_implementation=None)
 
 
 class Encoder(nn.Module):
@@ -49,7 +54,9 @@ class Encoder(nn.Module):
     def __init__(self, network: Any, tokenizer: Any, window: int, unknown: int) -> None:
         super().__init__()
         self.network: Any = network.float().eval()
-        self.tokenizer, self.window, self.unknown = tokenizer, window, unknown
+        self.tokenizer = tokenizer
+        self.window = window
+        self.unknown = unknown
         self.size: int = self.network.config.hidden_size
         self.half_precision = False  # whether to compute in bfloat16
         self.cache: Path | None = None  # the folder for `training_vectors`
@@ -60,7 +67,8 @@ class Encoder(nn.Module):
         tokenizer.encode_special_tokens = True  # The word "[SEP]" is text.
         probe = tokenizer.encode("a")
         inner = [n for n, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self._before, self._after = probe.ids[: inner[0]], probe.ids[inner[-1] + 1 :]
+        self._before = probe.ids[: inner[0]]
+        self._after = probe.ids[inner[-1] + 1 :]
 
     @classmethod
     def load(cls, name: str) -> Self:
@@ -69,7 +77,11 @@ class Encoder(nn.Module):
         try:
             network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True, trust_remote_code=False)
-            longest = min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", 512), 512)
+            longest = min(
+                tokenizer.model_max_length,
+                getattr(network.config, "max_position_embeddings", _LONGEST_WINDOW),
+                _LONGEST_WINDOW,
+            )
             return cls(network, tokenizer.backend_tokenizer, longest, tokenizer.unk_token_id or 0)
         except Exception as error:  # The hub's clients and the model classes raise many kinds.
             cause = str(error).strip().partition("\n")[0][:200]
@@ -87,10 +99,10 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def vectors(self, sentences: Words, out: Array | None = None) -> Array:
-        """`forward` as an array, without dropout. With `out` it shows a progress bar."""
+        """`forward` as an array, without dropout. With `out` it shows a progress bar on a terminal."""
         self.eval()
         total = sum(map(len, sentences))
-        with tqdm(total=total, desc="Encoding", unit="word", disable=out is None, leave=False) as bar:
+        with tqdm(total=total, desc="Encoding", unit="word", disable=out is None or None, leave=False) as bar:
             out = np.empty((total, self.size), np.float32) if out is None else out
             for words, vectors in self._encoded(sentences):
                 out[words] = vectors.numpy(force=True)
@@ -107,7 +119,7 @@ class Encoder(nn.Module):
         shape = sum(map(len, sentences)), self.size
         if self.cache is None:
             return self.vectors(sentences, np.empty(shape, np.float32))
-        (settings, arrays) = self.state()
+        settings, arrays = self.state()
         identity = settings, [zlib.crc32(array.data) for array in arrays.values()], self.half_precision, sentences
         path = self.cache / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.float32"
         if not path.is_file() or path.stat().st_size != 4 * shape[0] * shape[1]:
@@ -116,34 +128,59 @@ class Encoder(nn.Module):
                 self.vectors(sentences, np.memmap(file.name, np.float32, "r+", shape=shape))
         return np.memmap(path, np.float32, "c", shape=shape)
 
-    def state(self) -> State:
+    def state(self) -> ModelState:
         settings = {"config": json.loads(self.network.config.to_json_string(use_diff=False))}
         settings["config"].pop("_name_or_path", None)
         arrays = {
             name: np.atleast_1d(tensor.contiguous().numpy(force=True)) for name, tensor in self.state_dict().items()
         }
         arrays["tokenizer"] = np.frombuffer(self.tokenizer.to_str().encode(), np.uint8)
-        return settings | {"window": self.window, "unknown": self.unknown}, arrays
+        return ModelState(settings | {"window": self.window, "unknown": self.unknown}, arrays)
 
     def load_arrays(self, arrays: dict[str, Array]) -> None:
         self.load_state_dict({name: torch.tensor(arrays[name]).view(t.shape) for name, t in self.state_dict().items()})
 
-    @classmethod
-    def restore(cls, state: State) -> Self:
-        transformers, (settings, arrays) = _transformers(), state
+    def equals(self, state: ModelState, weights_too: bool) -> bool:
+        """Whether a saved encoder has this one's tokenizer and window; and its weights, which fine-tuning changes."""
         from tokenizers import Tokenizer
 
-        config = transformers.AutoConfig.for_model(**settings["config"])
-        network = transformers.AutoModel.from_config(config, trust_remote_code=False, attn_implementation=None)
-        encoder = cls(
-            network, Tokenizer.from_buffer(arrays["tokenizer"].tobytes()), settings["window"], settings["unknown"]
+        tokenizer = Tokenizer.from_buffer(state.arrays["tokenizer"].tobytes())  # as today's library writes it
+        own = self.state()
+        names = [
+            name for name in own.arrays if name.startswith("network.") and ".pooler." not in name
+        ]  # It may be random.
+        return (
+            tokenizer.to_str() == self.tokenizer.to_str()
+            and state.settings["window"] == self.window
+            and (not weights_too or all(np.array_equal(own.arrays[name], state.arrays.get(name, ())) for name in names))
         )
-        encoder.load_arrays(arrays)
+
+    @classmethod
+    def restore(cls, state: ModelState) -> Self:
+        transformers = _transformers()
+        from tokenizers import Tokenizer
+
+        try:
+            config = transformers.AutoConfig.for_model(**state.setting("config", dict))
+            require(getattr(config, "num_hidden_layers", 0) < len(state.arrays), "it has too many layers")
+            with torch.device("meta"):  # A damaged size must not be allocated.
+                sizes = _network(config).state_dict()
+            for name, tensor in sizes.items():
+                require(state.arrays[f"network.{name}"].size == tensor.numel(), f"{name} does not fit its config")
+            tokenizer = Tokenizer.from_buffer(state.array("tokenizer", np.uint8, None).tobytes())
+            encoder = cls(_network(config), tokenizer, state.setting("window", int), state.setting("unknown", int))
+            encoder.load_arrays(state.arrays)
+            longest = min(getattr(config, "max_position_embeddings", _LONGEST_WINDOW), _LONGEST_WINDOW)
+            require(len(encoder._before + encoder._after) < encoder.window <= longest, "its window does not fit")
+            require(0 <= encoder.unknown < max(tokenizer.get_vocab_size(), 1), "it has no such unknown token")
+            require(np.isfinite(encoder.vectors([["a"]])).all(), "its vectors are not finite")
+        except Exception as error:  # The model classes raise many kinds.
+            raise Damaged(f"its encoder does not work ({' '.join(str(error).split())})") from None
         return encoder
 
     def _windows(self, sentences: Words) -> Iterator[_Window]:
         """Windows overlap by half, and a word comes from the one in which it has most context."""
-        room = self.window - len(self._before) - len(self._after)
+        capacity = self.window - len(self._before) - len(self._after)
         texts = [[word.encode(errors="replace").decode() for word in words] for words in sentences]
         encodings = self.tokenizer.encode_batch(texts, is_pretokenized=True, add_special_tokens=False)
         for words, encoding, base in zip(sentences, encodings, starts_of([len(words) for words in sentences]).tolist()):
@@ -151,19 +188,23 @@ class Encoder(nn.Module):
             for piece, word in zip(encoding.ids, encoding.word_ids):
                 pieces[word].append(piece)
             pieces = [word or [self.unknown] for word in pieces]
-            ids, firsts = [piece for word in pieces for piece in word], starts_of([len(word) for word in pieces])[:-1]
-            stride = max(room // 2, 1)
-            begins = np.clip((firsts - room // 4) // stride * stride, 0, max(len(ids) - room, 0))
+            ids = [piece for word in pieces for piece in word]
+            firsts = starts_of([len(word) for word in pieces])[:-1]
+            stride = max(capacity // 2, 1)
+            begins = np.clip((firsts - capacity // 4) // stride * stride, 0, max(len(ids) - capacity, 0))
             for begin in dict.fromkeys(begins.tolist()):
                 chosen = np.flatnonzero(begins == begin)
                 places = firsts[chosen] - begin + len(self._before)
                 yield _Window(
-                    self._before + ids[begin : begin + room] + self._after, places.tolist(), (base + chosen).tolist()
+                    self._before + ids[begin : begin + capacity] + self._after,
+                    places.tolist(),
+                    (base + chosen).tolist(),
                 )
 
     def _encoded(self, sentences: Words) -> Iterator[tuple[list[int], Tensor]]:
         """Word numbers and their vectors, from batches of windows of like length."""
-        windows, device = sorted(self._windows(sentences), key=lambda window: len(window.ids)), self.centre.device
+        windows = sorted(self._windows(sentences), key=lambda window: len(window.ids))
+        device = self.centre.device
         network = (
             self.network.get_encoder() if getattr(self.network.config, "is_encoder_decoder", False) else self.network
         )

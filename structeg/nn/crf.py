@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
-from structeg.structures.chain import LinearChain
+from structeg.structures.chain.structure import LinearChain
 from structeg.structures.checks import IGNORED, as_mask, check_tensor
-from structeg.tags import Tagging
+from structeg.text.tags import Tagging
 
 WordIds = Sequence[Sequence[int | None]]
 
@@ -48,7 +48,8 @@ class CRF(nn.Module):
         named = len(names) == num_labels and all(isinstance(name, str) for name in names)
         if not named and (labels is not None or scheme is not None):
             raise InputError(f"labels must be a list of the {num_labels} tag names, got {labels!r:.80}")
-        self.num_labels, self.backend = num_labels, backend
+        self.num_labels = num_labels
+        self.backend = backend
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self.transitions = nn.Parameter(torch.zeros(num_labels, num_labels, dtype=dtype))
         self.start_transitions = nn.Parameter(torch.zeros(num_labels, dtype=dtype)) if start_end else None

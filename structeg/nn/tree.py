@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from structeg.errors import as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.checks import check_tensor
-from structeg.structures.tree import SpanTree
+from structeg.structures.spans.structure import SpanTree
 
 
 class TreeCRF(nn.Module):
@@ -21,7 +21,9 @@ class TreeCRF(nn.Module):
     def __init__(self, num_labels: int, *, empty_label: int | None = None, backend: str | None = None) -> None:
         super().__init__()
         num_labels = as_whole("num_labels", num_labels)
-        self.num_labels, self.empty_label, self.backend = num_labels, empty_label, backend
+        self.num_labels = num_labels
+        self.empty_label = empty_label
+        self.backend = backend
         self.bias = nn.Parameter(torch.zeros(num_labels))
 
     def reset_parameters(self) -> None:

@@ -2,34 +2,19 @@
 
     P(w) = ½‖w‖² + λ‖w‖₁ + Σ C_i loss_i(w)        D(α) = Σ C_i (⟨μ_i, ℓ_i⟩ + τH_i) − ½‖S(w(α))‖²
 
-Any w and α give D ≤ optimum ≤ P, so the best of each is kept. Every solver reports through this class.
+Any w and α give D ≤ optimum ≤ P, so the best of each is kept for as long as the inputs stay the same.
+Every solver reports through this class.
 """
-
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from structeg.io.state import Json
 from structeg.optim.weights import Weights, assign, snapshot
+from structeg.report import Report
 
 _NEWEST = 0.3  # The weight of the latest pass in an average.
 _SMALLEST = 1e-9  # No relative gap closes on an optimum of 0, so a smaller primal counts as this.
-
-
-@dataclass(frozen=True)
-class Report:
-    """The certificate after a pass: `dual` ≤ the optimum ≤ `primal`, and `gap` = (primal − dual) / primal.
-
-    `seconds` covers all passes and certificates, but not reading data, indexing features or compiling.
-    """
-
-    primal: float
-    dual: float
-    gap: float
-    passes: int
-    converged: bool
-    seconds: float
 
 
 class Certificate:
@@ -42,12 +27,14 @@ class Certificate:
 
     def forget(self) -> None:
         """Drop the bounds, because the problem has changed."""
-        self.primal, self.dual = float("inf"), -float("inf")
+        self.primal = float("inf")
+        self.dual = -float("inf")
 
     def offer_primal(self, vector: Tensor, losses: float) -> float:
         primal = self.weights.penalty(vector) + losses
         if primal < self.primal:
-            self.primal, self.best = primal, assign(self.best, vector)
+            self.primal = primal
+            self.best = assign(self.best, vector)
         return primal
 
     def offer_dual(self, implied: Tensor, linear: float) -> float:
@@ -64,11 +51,12 @@ class Certificate:
         dual = min(max(self.dual, 0.0), self.primal)  # No loss is negative.
         return Report(self.primal, dual, self.gap, passes, self.gap <= tol, seconds)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"primal": self.primal, "dual": self.dual, "best": snapshot(self.best)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.primal, self.dual = state["primal"], state["dual"]
+    def load_state_dict(self, state: Json) -> None:
+        self.primal = state["primal"]
+        self.dual = state["dual"]
         self.best = snapshot(state["best"], self.weights.point.device)
 
 
@@ -80,6 +68,9 @@ class Averages:
 
     def forget(self) -> None:
         self.weights: Tensor | None = None
+        self.forget_duals()
+
+    def forget_duals(self) -> None:
         self.implied: Tensor | None = None
         self.linear = 0.0
 
@@ -93,15 +84,17 @@ class Averages:
     def of_duals(self, implied: Tensor, linear: float) -> tuple[Tensor, float]:
         """The averages of w(α) and of the rest of D. Entropy is concave, so they bound D at the mean α."""
         if self.implied is None:
-            self.implied, self.linear = assign(None, implied), linear
+            self.implied = assign(None, implied)
+            self.linear = linear
         else:
             self.implied.lerp_(implied, _NEWEST)
             self.linear += _NEWEST * (linear - self.linear)
         return self.implied, self.linear
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"weights": snapshot(self.weights), "implied": snapshot(self.implied), "linear": self.linear}
 
-    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
-        self.weights, self.implied = snapshot(state["weights"], device), snapshot(state["implied"], device)
+    def load_state_dict(self, state: Json, device: torch.device) -> None:
+        self.weights = snapshot(state["weights"], device)
+        self.implied = snapshot(state["implied"], device)
         self.linear = state["linear"]

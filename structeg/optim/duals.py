@@ -2,18 +2,21 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from structeg import files
+from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.kernels.cpu.jit import Array
+from structeg.io import files
+from structeg.io.files import PathLike
+from structeg.io.state import Json, require
 from structeg.optim.weights import snapshot
-from structeg.structures.arrays import long_zeros
+from structeg.structures.base import Structure
+from structeg.structures.tensors import long_zeros
 
 _ARRAYS = ("offsets", "sizes", "visited", "step_sizes", "priorities", "sample_weights")
 
@@ -24,7 +27,10 @@ class Duals:
     Until its first visit an example has no θ and counts as putting all its mass on the gold structure.
     """
 
-    def __init__(self, count: int, device: torch.device, storage: str | os.PathLike[str] | None) -> None:
+    holds_marginals = False  # Whether `theta` holds μ itself, of no entropy, as Frank-Wolfe and SMO need.
+    refactor: Callable[[Structure], Structure] | None = None  # for duals with other parts than the scorer's potentials
+
+    def __init__(self, count: int, device: torch.device, storage: PathLike | None) -> None:
         self.offsets = np.zeros(count, np.int64)
         self.sizes = np.full(count, -1, np.int64)
         self.visited = np.zeros(count, np.bool_)
@@ -32,7 +38,7 @@ class Duals:
         self.priorities = np.zeros(count)  # C_i G_i at the last certificate
         self.sample_weights = np.ones(count)
         self.used = 1  # Padding reads from and writes to entry 0.
-        self.edits = 0  # Lets a sweep notice that the marginals which it derived from θ are stale.
+        self.edits = 0  # Lets the fused route notice that the marginals which it derived from θ are stale.
         self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))
         if self._folder is not None and not self._folder.is_dir():
             raise InputError(f"dual_storage must be None, 'cpu' or a folder that exists, got {str(storage)!r}")
@@ -55,7 +61,8 @@ class Duals:
                 "always mean the same example, and a mask or lengths must cover all padding"
             )
         ends = self.used + np.cumsum(sizes[new])
-        self.offsets[ids[new]], self.sizes[ids[new]] = ends - sizes[new], sizes[new]
+        self.offsets[ids[new]] = ends - sizes[new]
+        self.sizes[ids[new]] = sizes[new]
         self.used += int(sizes[new].sum())
         if self.used > len(self.theta):
             # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
@@ -71,20 +78,22 @@ class Duals:
         self.theta[self._index(ids, mask)] = theta.to(self.theta)
         self.edits += 1
 
-    def adopt(self, state: dict[str, Any], ids: Array, origins: Array) -> None:
+    def adopt(self, state: Json, ids: Array, origins: Array) -> None:
         """Copy the duals of `origins[ids]` from a saved state, where it has them at the right size."""
         offsets, sizes, visited, step_sizes = (state[name].numpy()[origins[ids]] for name in _ARRAYS[:4])
         fit = visited & (sizes == self.sizes[ids])
         for target, origin, size in zip(self.offsets[ids[fit]].tolist(), offsets[fit].tolist(), sizes[fit].tolist()):
             self.theta[target : target + size] = state["theta"][origin : origin + size]
-        self.visited[ids[fit]], self.step_sizes[ids[fit]] = True, step_sizes[fit]
+        self.visited[ids[fit]] = True
+        self.step_sizes[ids[fit]] = step_sizes[fit]
         self.edits += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
         return arrays | {"theta": snapshot(self.theta[: self.used])}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
+        self._check(state)
         for name in _ARRAYS:
             setattr(self, name, state[name].numpy(force=True).copy())
         self.used = len(state["theta"])
@@ -92,6 +101,17 @@ class Duals:
         self._move(self.used)
         self.theta.copy_(state["theta"])
         self.edits += 1
+
+    def _check(self, state: Json) -> None:
+        """The fused kernels index θ by these arrays."""
+        saved = {name: state[name].numpy(force=True) for name in _ARRAYS}
+        for name, array in saved.items():
+            own = getattr(self, name)
+            require((array.shape, array.dtype) == (own.shape, own.dtype), f"the duals' {name} have the wrong shape")
+            require(np.isfinite(array).all() and array.min() >= -(name == "sizes"), f"the duals' {name} are invalid")
+        used = len(state["theta"])
+        inside = (saved["offsets"] <= used) & (saved["sizes"] <= used - saved["offsets"])
+        require(inside.all() and (saved["sizes"][saved["visited"]] >= 0).all(), "the duals' offsets are invalid")
 
     def _index(self, ids: Array, mask: Tensor) -> Tensor:
         mask = mask.to(self.theta.device)

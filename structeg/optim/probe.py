@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.optim.batch import Batch
-from structeg.optim.general import Closure
+from structeg.optim.batch import Batch, Closure
+from structeg.optim.move import Move
 from structeg.structures.base import present
 
 
 @torch.no_grad()
-def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
+def check_scorer(batch: Batch, closure: Closure) -> None:
     """Score the batch at a few random weights. The parameters are left changed."""
     for part in present(batch.scored.potentials):
         if part.dtype in (torch.float16, torch.bfloat16):
@@ -19,15 +19,11 @@ def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(len(weights.point), generator=generator).to(weights.point) for _ in range(2))
     usage = torch.randn(batch.scores.shape, generator=generator).to(batch.scores).masked_fill_(batch.unused, 0.0)
-    pull = torch.cat(
-        [
-            (torch.zeros_like(parameter) if gradient is None else gradient.to_dense()).flatten().double()
-            for parameter, gradient in zip(weights.parameters, batch.transposed(usage))
-        ]
-    )
+    pull = torch.zeros_like(weights.point)
+    Move(weights, batch.transposed(usage), -1.0).add_to(pull)
 
     def scores(vector: Tensor) -> Tensor:
-        weights.show(vector)
+        weights.set_parameters(vector)
         return batch.rescored(closure())
 
     def differ(x: Tensor, y: Tensor, tolerance: float) -> bool:
@@ -44,7 +40,7 @@ def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
         )
     if bends(a, b):
         culprits = []
-        for number, name in enumerate(names):
+        for number, name in enumerate(weights.names):
             alone = torch.zeros_like(a)
             weights.split(alone)[number].fill_(1.0)
             if bends(a * alone, b * alone):
@@ -54,8 +50,10 @@ def check_scorer(batch: Batch, closure: Closure, names: list[str]) -> None:
             "the parameters of the last linear layer and the structure's own, and freeze the others"
         )
     # The backward pass must be the forward's transpose: ⟨u, Φv⟩ = ⟨Φᵀu, v⟩, here for a v along Φᵀu.
-    along, offset = pull * (a.norm() / pull.norm()), scores(0 * a)
-    forward, backward = (usage * (scores(along) - offset)).sum(), pull @ along
+    along = pull * (a.norm() / pull.norm())
+    offset = scores(0 * a)
+    forward = (usage * (scores(along) - offset)).sum()
+    backward = pull @ along
     if pull.norm() > 0 and (forward - backward).abs() > 1e-2 * backward + 1e-5 * offset.norm():
         raise InputError(
             "the scores do not follow the parameters as their gradient says; compute all of them inside the closure"

@@ -1,17 +1,18 @@
-"""What the optimizer shares with the routes that update and measure it."""
+"""The problem that a solver works on, with its present weights and duals."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+import torch.distributed as dist
 from torch import Tensor
 
-from structeg.kernels.cpu.jit import Array
+from structeg.errors import as_whole, check_positive
+from structeg.io.files import PathLike
 from structeg.optim.duals import Duals
+from structeg.optim.fingerprint import Fingerprint
 from structeg.optim.ranks import Ranks
 from structeg.optim.weights import Weights
-from structeg.structures.objectives import Objective
+from structeg.structures.objectives import Objective, objective_named
 
 
 @dataclass
@@ -23,53 +24,40 @@ class Problem:
     duals: Duals
     ranks: Ranks
     cost: Tensor | None = None  # by label pair
-    # For EG's rivals:
-    holds_marginals: bool = False  # The duals are μ itself, of no entropy, in place of θ.
-    fixed_step: float | None = None  # One ρ for every step, taken whether or not the dual rises.
-    first_bonus: float = 0.0  # β at the first trial of a first visit
-    held: bool = False  # The weights stay still during a pass.
-    recast: Callable[[Any], Any] | None = None  # Gives the scorer's structure the form that the duals need.
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    probed: bool = False  # whether the scorer has passed `probe.check_scorer`
 
     @property
-    def reach(self) -> float:
+    def weight_step(self) -> float:
         """How far the weights move for a unit change of the marginals.
 
         Each of R processes counts its own change R times, so that the sum of their changes cannot lower the dual.
         """
-        return 0.0 if self.held else self.C * self.ranks.size / (1 + self.weights.kappa)
-
-    @property
-    def aim(self) -> float:
-        """The share of the best step along its line that an example aims for."""
-        return 0.7 if self.objective.temperature else 1.0
+        return self.C * self.ranks.size / (1 + self.weights.kappa)
 
 
-class Measurement(NamedTuple):
-    """One number for each example, at given weights. ℓ is the cost, s the scores and μ the duals' marginals."""
-
-    loss: Array  # smax(ℓ + s) − ⟨gold, ℓ + s⟩ at the objective's temperature
-    smooth_loss: Array  # the same at the updates' temperature
-    linear: Array  # ⟨μ − gold, ℓ + s⟩
-    entropy: Array
-
-
-class Data(ABC):
-    """All the training data, as the certificate needs it. Examples of other processes measure as 0."""
-
-    @abstractmethod
-    def measure(self, problem: Problem, weights: Tensor, loss_only: bool = False) -> Measurement: ...
-
-    @abstractmethod
-    def rebuild(self, problem: Problem) -> Tensor:
-        """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
-
-    @abstractmethod
-    def batches(self, problem: Problem, graph: bool) -> Iterator[Any]:
-        """This process's examples once each, as `Batch`es at the model's present parameters."""
-
-
-class Sweep(Data):
-    """A fused route. It knows its structure and its data, and updates many examples in turn in one call."""
-
-    @abstractmethod
-    def update(self, problem: Problem, ids: Array) -> None: ...
+def define_problem(
+    parameters: Sequence[tuple[str, Tensor]],
+    num_examples: int,
+    C: float,
+    objective: str,
+    l1: float = 0.0,
+    dual_storage: PathLike | None = None,
+    process_group: "dist.ProcessGroup | None" = None,
+) -> Problem:
+    """The problem at w = 0, from named parameters and `EG`'s arguments."""
+    check_positive("C", C)
+    if l1 != 0:
+        check_positive("l1", l1)
+    num_examples = as_whole("num_examples", num_examples)
+    target = objective_named(objective)
+    names, tensors = zip(*parameters)
+    device = tensors[0].device
+    return Problem(
+        C=float(C),
+        objective=target,
+        temperature=target.temperature,
+        weights=Weights(tensors, names, float(l1)),
+        duals=Duals(num_examples, device, dual_storage),
+        ranks=Ranks(process_group, device),
+    )

@@ -1,12 +1,13 @@
 """What EG changes between passes: the temperature and the proximal term."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from structeg.kernels.cpu.jit import Array
+from structeg.arrays import Array
+from structeg.io.state import Json
 from structeg.optim.problem import Problem
 from structeg.optim.weights import assign, snapshot
 
@@ -25,7 +26,8 @@ class _Pace(NamedTuple):
 
 
 # The hinge's dual lags behind its primal under a strong proximal term, so it gets a weaker one.
-_SMOOTH, _HINGE = _Pace(0.5, 1.0), _Pace(0.1, 0.5)
+_SMOOTH = _Pace(0.5, 1.0)
+_HINGE = _Pace(0.1, 0.5)
 
 
 class Progress(NamedTuple):
@@ -53,49 +55,63 @@ class Schedule:
         self.previous: Tensor | None = None  # w after the pass before
         self.last_primal = math.inf
         self.streak = 0  # passes since the smoothed primal last rose
-        self.least_gap, self.stalled = math.inf, 0  # the smoothed gap's low at this τ, and the passes since
+        self.least_gap = math.inf
+        self.stalled = 0  # the smoothed gap's low at this τ, and the passes since
 
     def reheat(self, reached: float) -> float:
         """Set τ for a changed problem, whose duals come from the temperature `reached`. Returns `reached`/τ."""
-        problem, step_sizes = self.problem, self.problem.duals.step_sizes
+        problem = self.problem
+        step_sizes = self.problem.duals.step_sizes
         problem.temperature = problem.objective.temperature or max(reached, _REHEATED)
         step_sizes.clip(max=1 / problem.temperature, out=step_sizes)
         return reached / problem.temperature
 
     def advance(self, progress: Progress, step_sizes: Array) -> None:
         """`step_sizes` has an entry for each visit of the pass, first visits aside."""
-        problem, weights, iterate = self.problem, self.problem.weights, progress.iterate
-        smooth_gap, kappa = progress.smooth_primal - progress.smooth_dual, weights.kappa
+        problem = self.problem
+        smooth_gap = progress.smooth_primal - progress.smooth_dual
         if self.stalled < _PATIENCE:
             self.stalled = 0 if smooth_gap < self.least_gap else self.stalled + 1
             self.least_gap = min(self.least_gap, smooth_gap)
-        careful, hinge = self.stalled == _PATIENCE, problem.objective.temperature == 0
-        pace = _HINGE if hinge and not careful else _SMOOTH
-        medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
-        if voters:
-            factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
-            if careful:
-                lag = max(smooth_gap - progress.example_gaps, 1e-300)
-                factor = min(((1 + kappa) * max(progress.example_gaps, 0.0) / (_LAG * lag)) ** 0.15, 2.0)
-            kappa = max((1 + kappa) * min(max(factor, 0.7), 8.0) - 1, 0.0)
+        hinge = problem.objective.temperature == 0
+        pace = _HINGE if hinge and self.stalled < _PATIENCE else _SMOOTH
+        kappa = self._next_kappa(progress, step_sizes, pace)
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal
         if hinge and smooth_gap < _COOL_AT * progress.gap:
             problem.temperature = max(problem.temperature / 2, _COLDEST)
             self.last_primal = self.least_gap = math.inf
         if kappa > 0:
+            self._move_centre(progress.iterate, kappa, pace)
+        self.previous = assign(self.previous, progress.iterate) if kappa > 0 else None
+        problem.weights.reset(progress.implied, kappa)
+
+    def _next_kappa(self, progress: Progress, step_sizes: Array, pace: _Pace) -> float:
+        problem = self.problem
+        kappa = problem.weights.kappa
+        medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
+        if not voters:
+            return kappa
+        if self.stalled < _PATIENCE:
+            factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
+        else:
+            lag = max(progress.smooth_primal - progress.smooth_dual - progress.example_gaps, 1e-300)
+            factor = min(((1 + kappa) * max(progress.example_gaps, 0.0) / (_LAG * lag)) ** 0.15, 2.0)
+        return max((1 + kappa) * min(max(factor, 0.7), 8.0) - 1, 0.0)
+
+    def _move_centre(self, iterate: Tensor, kappa: float, pace: _Pace) -> None:
+        """v = w + momentum · (w − the w before)."""
+        weights = self.problem.weights
+        weights.centre = assign(weights.centre, iterate)
+        if self.previous is not None:
             root = math.sqrt(1 + kappa)
             momentum = pace.momentum * min(self.streak / (self.streak + 3), (root - 1) / (root + 1))
-            centre = weights.centre = assign(weights.centre, iterate)
-            if self.previous is not None:
-                centre.lerp_(self.previous, -momentum)
-        self.previous = assign(self.previous, iterate) if kappa > 0 else None
-        weights.reset(progress.implied, kappa)
+            weights.centre.lerp_(self.previous, -momentum)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"previous": snapshot(self.previous)} | {name: getattr(self, name) for name in _COUNTS}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self.previous = snapshot(state["previous"], self.problem.weights.point.device)
         for name in _COUNTS:
             setattr(self, name, state[name])

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from structeg.errors import InputError, check_positive
-from structeg.kernels.cpu import rules
+from structeg.optim import rules
 
 _LOWEST = -40.0  # With an automatic step, log α stays above this, so that an entry can always come back.
 _KRYLOV = 40
 _EXACT_SPECTRUM = 1500
+Values = ArrayLike | Tensor
+Matrix = Values | Callable[..., Values]
 
 
 class Solution(NamedTuple):
@@ -28,13 +31,13 @@ class Solution(NamedTuple):
 
 @torch.no_grad()
 def solve_simplex_qp(
-    A: Any,
-    b: Any,
+    A: Matrix,
+    b: Values,
     sizes: Sequence[int],
     tol: float = 1e-6,
     *,
     step_size: float | None = None,
-    start: Any = None,
+    start: Values | None = None,
     max_iterations: int = 100_000,
 ) -> Solution:
     """Minimise b·α + ½αᵀAα, where each block of α is a probability distribution.
@@ -80,7 +83,8 @@ def solve_simplex_qp(
         if start is None
         else _as_double("log(start)", _as_double("start", start, linear).log(), linear)
     )
-    alpha, iterations = theta.exp(), 0
+    alpha = theta.exp()
+    iterations = 0
     gradient = linear + multiply(alpha)
     size = step_size or 1 / max(norm, float(gradient.abs().max()), 1e-300)
     while True:
@@ -92,19 +96,22 @@ def solve_simplex_qp(
         for _ in range(rules.MOST_TRIALS):
             trial = normalised(theta - size * excess)
             change = trial.exp() - alpha
-            lin, q = -float(change @ excess), float(change @ (moved := multiply(change)))
+            lin = -float(change @ excess)
+            moved = multiply(change)
+            q = float(change @ moved)
             if q < -rounding * norm * float(change @ change):
                 raise InputError("A must be positive semi-definite, but it shows negative curvature")
             if step_size or lin >= q / 2:
                 break
             size *= rules.RETREAT
-        theta, alpha = trial, trial.exp()
+        theta = trial
+        alpha = trial.exp()
         gradient = gradient + moved if iterations % 50 else linear + multiply(alpha)
         if step_size is None:
             size = min(size * (min(max(lin / q, 0.5), 2.0) if q > 0 else 2.0), 1e300)
 
 
-def _as_double(name: str, values: Any, like: Tensor | None, dims: int = 1) -> Tensor:
+def _as_double(name: str, values: Values | Matrix, like: Tensor | None, dims: int = 1) -> Tensor:
     try:
         tensor = torch.as_tensor(values, dtype=torch.float64, device=None if like is None else like.device).detach()
     except (TypeError, ValueError):
@@ -117,23 +124,27 @@ def _as_double(name: str, values: Any, like: Tensor | None, dims: int = 1) -> Te
 
 
 def _checked_product(
-    A: Any, like: Tensor, own: Callable[[Tensor], Any], rounding: float
+    A: Matrix, like: Tensor, own: Callable[[Tensor], Values], rounding: float
 ) -> tuple[Callable[[Tensor], Tensor], float]:
     """v → Av, and A's norm. A function or a large matrix is examined on a Krylov subspace."""
     matrix = None if callable(A) else _as_double("A", A, like, 2)
 
     def multiply(vector: Tensor) -> Tensor:
-        return _as_double("A(vector)", A(own(vector.clone())), like) if matrix is None else matrix @ vector
+        if callable(A):
+            return _as_double("A(vector)", A(own(vector.clone())), like)
+        return cast(Tensor, matrix) @ vector
 
     seen = matrix
     if seen is None or len(like) > _EXACT_SPECTRUM:
         random = torch.randn(min(_KRYLOV, len(like)), len(like), generator=torch.Generator().manual_seed(0)).to(like)
-        basis, images = torch.zeros_like(random), torch.zeros_like(random)
+        basis = torch.zeros_like(random)
+        images = torch.zeros_like(random)
         for k, noise in enumerate(random):
             vector = torch.nn.functional.normalize(images[k - 1], dim=0) + noise * 1e-6 / math.sqrt(len(like))
             for _ in range(2):
                 vector = torch.nn.functional.normalize(vector - basis @ vector @ basis, dim=0, eps=1e-300)
-            basis[k], images[k] = vector, multiply(vector)
+            basis[k] = vector
+            images[k] = multiply(vector)
         seen = basis @ images.T
     whole = seen if matrix is None else matrix
     if (whole - whole.T).abs().max() > rounding * whole.abs().max():

@@ -1,17 +1,18 @@
 """The weights that the duals imply, kept as one float64 vector beside the model's parameters."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
-from structeg.structures.arrays import long_zeros
+from structeg.io.state import Json, require
+from structeg.structures.tensors import long_zeros
 
-_LENDING = ContextVar("lending", default=False)
+_WITHOUT_COPIES = ContextVar("without_copies", default=False)
 
 
 class Weights:
@@ -20,14 +21,15 @@ class Weights:
     S shrinks each entry toward 0 by λ/(1 + κ), for the term λ‖w‖₁. `point` is its argument.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], l1: float) -> None:
+    def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], l1: float) -> None:
+        self.names = list(names)  # of the parameters, for messages
         self.parameters = list(parameters)
         self.l1 = l1  # λ
         self.kappa = 0.0
         size = sum(parameter.numel() for parameter in self.parameters)
         self.point = long_zeros(size, self.parameters[0].device)
         self.centre: Tensor | None = None  # v; None while it is 0
-        self.showing_iterate = False
+        self.parameters_are_iterate = False
         self._buffers: dict[str, Tensor] = {}
 
     @property
@@ -68,7 +70,7 @@ class Weights:
                 torch.div(implied, 1 + kappa, out=self.point)
         else:
             torch.lerp(self.centre, implied, 1 / (1 + kappa), out=self.point)
-        self.showing_iterate = False
+        self.parameters_are_iterate = False
 
     def penalty(self, vector: Tensor) -> float:
         """½‖w‖² + λ‖w‖₁."""
@@ -80,41 +82,41 @@ class Weights:
         return float(shrunk @ shrunk) / 2
 
     @torch.no_grad()
-    def show(self, vector: Tensor) -> None:
-        """Put a vector into the model's parameters."""
+    def set_parameters(self, vector: Tensor) -> None:
         for parameter, piece in zip(self.parameters, self.split(vector)):
             parameter.copy_(piece)
-        self.showing_iterate = False
+        self.parameters_are_iterate = False
 
-    def show_iterate(self) -> None:
-        if not self.showing_iterate:
-            self.show(self.iterate())
-            self.showing_iterate = True
+    def set_parameters_to_iterate(self) -> None:
+        if not self.parameters_are_iterate:
+            self.set_parameters(self.iterate())
+            self.parameters_are_iterate = True
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"kappa": self.kappa, "point": snapshot(self.point), "centre": snapshot(self.centre)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
+        require(0 <= state["kappa"] < math.inf, "its proximal term is no number")
         self.kappa = state["kappa"]
         self.point.copy_(state["point"])
         self.centre = snapshot(state["centre"], self.point.device)
-        self.showing_iterate = False
+        self.parameters_are_iterate = False
 
 
 def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:
-    if vector is None or _LENDING.get():
+    if vector is None or _WITHOUT_COPIES.get():
         return vector
     return long_zeros(len(vector), device).copy_(vector)
 
 
 @contextmanager
-def lending() -> Iterator[None]:
+def without_copies() -> Iterator[None]:
     """Let `snapshot` skip its copy, for a state that is written to a file at once."""
-    token = _LENDING.set(True)
+    token = _WITHOUT_COPIES.set(True)
     try:
         yield
     finally:
-        _LENDING.reset(token)
+        _WITHOUT_COPIES.reset(token)
 
 
 def assign(target: Tensor | None, vector: Tensor) -> Tensor:

@@ -1,52 +1,89 @@
 """Factored SMO for chains (Taskar, Guestrin and Koller 2003), and the hybrid that goes on with EG."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 
+from structeg.arrays import Array
 from structeg.errors import InputError, as_whole
-from structeg.kernels.cpu import rules
-from structeg.kernels.cpu.jit import Array
-from structeg.optim.batch import Batch, flatten
-from structeg.optim.eg import EG
-from structeg.optim.general import Closure
-from structeg.optim.problem import Data, Problem
-from structeg.optim.schedule import Progress
+from structeg.io.state import Json
+from structeg.optim.batch import Batch, Closure, flatten
+from structeg.optim.bounds import Evaluation
+from structeg.optim.eg_solver import EGSolver
+from structeg.optim.problem import Problem
+from structeg.optim.route import Route
 from structeg.optim.solver import Solver
-from structeg.solvers.frank_wolfe import advance
+from structeg.optim.visit import FusedProblem
+from structeg.solvers import vertices
+from structeg.solvers.frank_wolfe import move_mass
 from structeg.structures.base import Structure, map_parts, refill
-from structeg.structures.chain import ChainParts, LinearChain
+from structeg.structures.chain.backends import ChainParts
+from structeg.structures.chain.structure import LinearChain
 
 _SMOOTHING = 1e-4  # The share of the uniform distribution that is mixed in, since EG never revives a zero.
 
 
-def _stepwise(structure: Structure[Any]) -> Structure[Any]:
-    """The chain with a matrix for each step, so that each edge has marginals of its own."""
-    if not isinstance(structure, LinearChain):
-        raise InputError(f"SMO trains linear chains, got {type(structure).__name__}; use EG or FrankWolfe")
-    parts = structure.potentials
-    if parts.transitions.dim() == 3:
-        parts = parts._replace(transitions=parts.transitions[:, None].expand(-1, parts.emissions.shape[1] - 1, -1, -1))
-    return structure.with_potentials(parts)
+class SMOSolver(Solver):
+    name = "SMO"
+    hinge_only = True
+
+    def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
+        super().__init__(problem, tol, seed)
+        _hold_edge_marginals(problem)
+
+    def update_batch(self, batch: Batch, closure: Closure) -> None:
+        _update_batch(batch, closure)
+
+    def update_fused(self, fused: FusedProblem, ids: Array) -> None:
+        vertices.smo(*fused, ids)
 
 
-def _begin(problem: Problem) -> None:
-    problem.holds_marginals, problem.recast, problem.temperature = True, _stepwise, 0.0
+class SMOThenEGSolver(EGSolver):
+    name = "SMOThenEG"
+    hinge_only = True
 
+    def __init__(self, problem: Problem, tol: float, seed: int | None, smo_passes: int = 5) -> None:
+        self.smo_passes = as_whole("smo_passes", smo_passes)
+        super().__init__(problem, tol, seed)
+        _hold_edge_marginals(problem)
 
-def _update(problem: Problem, batch: Batch, closure: Closure) -> None:
-    for pair in range(rules.PAIRS_A_VISIT):
-        batch = Batch(problem, closure(), batch.labels, batch.ids) if pair else batch
-        marginals = batch.stored()[1]
-        best, worst = (
-            batch.best(batch.target),
-            batch.best((-batch.target).masked_fill(marginals <= rules.SUPPORTED, -math.inf)),
-        )
-        most = marginals.masked_fill(worst <= best, 1.0).amin(1, keepdim=True) * worst.amax(1, keepdim=True)
-        if not advance(problem, batch, marginals, (best - worst) * most)[1]:
-            return
+    def update_batch(self, batch: Batch, closure: Closure) -> None:
+        if self.problem.duals.holds_marginals:
+            _update_batch(batch, closure)
+        else:
+            super().update_batch(batch, closure)
+
+    def update_fused(self, fused: FusedProblem, ids: Array) -> None:
+        if self.problem.duals.holds_marginals:
+            vertices.smo(*fused, ids)
+        else:
+            super().update_fused(fused, ids)
+
+    def certify(self, route: Route) -> Evaluation | None:
+        if not self.problem.duals.holds_marginals:
+            return super().certify(route)
+        evaluation = Solver.certify(self, route)  # EG's schedule has not begun.
+        if self.passes + 1 >= self.smo_passes:
+            self._switch_to_eg(route)
+        return evaluation
+
+    def load_own_state(self, state: Json) -> None:
+        super().load_own_state(state)
+        self.problem.duals.holds_marginals = self.problem.temperature == 0
+
+    def _switch_to_eg(self, route: Route) -> None:
+        problem = self.problem
+        for batch in route.batches(problem, graph=False):
+            uniform, _ = batch.distribution(torch.zeros_like(batch.gold))
+            mixed = torch.lerp(batch.stored().marginals, uniform, _SMOOTHING)
+            chain = batch.structure
+            assert isinstance(chain, LinearChain)
+            batch.store(flatten(potentials_of(chain, refill(chain.potentials, batch.unflatten(mixed)))))
+        problem.duals.holds_marginals = False
+        # EG's own runs reach this gap at about this temperature.
+        problem.temperature = max(0.4 * self.bounds.certificate.gap, 1e-6)
+        problem.duals.step_sizes[:] = 0.1 / problem.temperature
+        problem.weights.reset(route.rebuild(problem), 0.0)
 
 
 def potentials_of(chain: LinearChain, marginals: ChainParts) -> ChainParts:
@@ -57,76 +94,30 @@ def potentials_of(chain: LinearChain, marginals: ChainParts) -> ChainParts:
     return map_parts(torch.zeros_like, marginals)._replace(emissions=emissions, transitions=transitions)
 
 
-class SMO(Solver):
-    """For `hinge` and chains. A visit moves mass from the worst supported labelling to the best, a few times over."""
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        num_examples: int,
-        C: float = 1.0,
-        objective: str = "hinge",
-        tol: float = 1e-3,
-        *,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(params, num_examples, C, objective, tol, seed=seed)
-        self._require_hinge()
-        _begin(self._problem)
-
-    def _update_batch(self, batch: Batch, closure: Closure) -> None:
-        _update(self._problem, batch, closure)
-
-    def _update_sweep(self, sweep: Any, ids: Array) -> None:
-        sweep.update_marginals(self._problem, ids)
+def _stepwise(structure: Structure) -> Structure:
+    """The chain with a matrix for each step, so that each edge has marginals of its own."""
+    if not isinstance(structure, LinearChain):
+        raise InputError(f"SMO trains linear chains, got {type(structure).__name__}; use EG or FrankWolfe")
+    parts = structure.potentials
+    if parts.transitions.dim() == 3:
+        parts = parts._replace(transitions=parts.transitions[:, None].expand(-1, parts.emissions.shape[1] - 1, -1, -1))
+    return structure.with_potentials(parts)
 
 
-class SMOThenEG(EG):
-    """`SMO` for `smo_passes`, and then `EG` from the θ that has its marginals."""
+def _hold_edge_marginals(problem: Problem) -> None:
+    problem.duals.holds_marginals = True
+    problem.duals.refactor = _stepwise
+    problem.temperature = 0.0
 
-    def __init__(
-        self,
-        params: Iterable[Any],
-        num_examples: int,
-        C: float = 1.0,
-        objective: str = "hinge",
-        tol: float = 1e-3,
-        *,
-        smo_passes: int = 5,
-        seed: int | None = None,
-    ) -> None:
-        self._smo_passes = as_whole("smo_passes", smo_passes)
-        super().__init__(params, num_examples, C, objective, tol, seed=seed)
-        self._require_hinge()
-        _begin(self._problem)
 
-    def _update_batch(self, batch: Batch, closure: Closure) -> None:
-        if self._problem.holds_marginals:
-            _update(self._problem, batch, closure)
-        else:
-            super()._update_batch(batch, closure)
-
-    def _update_sweep(self, sweep: Any, ids: Array) -> None:
-        (sweep.update_marginals if self._problem.holds_marginals else sweep.update)(self._problem, ids)
-
-    def _advance(self, progress: Progress) -> None:
-        if not self._problem.holds_marginals:
-            super()._advance(progress)
-
-    def _certify(self, data: Data) -> None:
-        super()._certify(data)
-        problem = self._problem
-        if not problem.holds_marginals or self._passes + 1 < self._smo_passes:
+def _update_batch(batch: Batch, closure: Closure) -> None:
+    for pair in range(vertices.PAIRS_A_VISIT):
+        if pair:
+            batch = Batch(batch.problem, closure(), batch.labels, batch.ids)
+        marginals = batch.stored().marginals
+        best = batch.best(batch.augmented)
+        worst = batch.best((-batch.augmented).masked_fill(marginals <= vertices.SUPPORTED, -math.inf))
+        most = marginals.masked_fill(worst <= best, 1.0).amin(1, keepdim=True) * worst.amax(1, keepdim=True)
+        _, share = move_mass(batch, marginals, (best - worst) * most)
+        if not share:
             return
-        for batch in data.batches(problem, graph=False):
-            mixed = torch.lerp(batch.stored()[1], batch.distribution(torch.zeros_like(batch.gold))[0], _SMOOTHING)
-            chain: Any = batch.structure
-            batch.store(flatten(potentials_of(chain, refill(chain.potentials, batch.unflatten(mixed)))))
-        # EG's own runs reach this gap at about this temperature.
-        problem.holds_marginals, problem.temperature = False, max(0.4 * self._certificate.gap, 1e-6)
-        problem.duals.step_sizes[:] = 0.1 / problem.temperature
-        problem.weights.reset(data.rebuild(problem), 0.0)
-
-    def _load_method_state(self, state: dict[str, Any]) -> None:
-        super()._load_method_state(state)
-        self._problem.holds_marginals = self._problem.temperature == 0

@@ -3,12 +3,12 @@
 from typing import Any
 
 from structeg.errors import InputError
+from structeg.structures.arcs.structure import DependencyTree
 from structeg.structures.base import Structure
-from structeg.structures.dependency import DependencyTree
-from structeg.structures.segments import SemiMarkov
+from structeg.structures.segments.structure import SemiMarkov
 
 
-def from_torch_struct(distribution: Any) -> Structure[Any]:
+def from_torch_struct(distribution: Any) -> Structure:
     """A `torch_struct.SemiMarkovCRF` as a `SemiMarkov`, or a `DependencyCRF` as a `DependencyTree`.
 
     The potentials, lengths and root setting carry over, and so do gradients. Inference is structeg's, because

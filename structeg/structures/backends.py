@@ -1,6 +1,6 @@
 """Chooses between a structure's reference recursion and its kernels, and gives kernels their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,7 +14,7 @@ Scores = Sequence[Tensor | None]
 Result = tuple[Tensor, Scores]  # a value for each example, and its gradient for each example
 
 
-def check_backend(backend: str | None, offered: Sequence[str]) -> None:
+def check_backend(backend: str | None, offered: Collection[str]) -> None:
     if backend is not None and backend != "reference" and backend not in offered:
         raise InputError(f"backend must be None or one of {', '.join(['reference', *offered])}, got {backend!r}")
 
@@ -71,7 +71,7 @@ class KernelValue(torch.autograd.Function):
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         gradients = ctx.again() if torch.is_grad_enabled() else saved[: len(saved) // 2]
         return None, None, *weigh(gradients, upstream, ctx.needs_input_grad[2:])
@@ -81,12 +81,14 @@ class KernelMarginals(torch.autograd.Function):
     """A kernel's marginals. Only a backward pass pays for `reference`, which maps scores to marginals with a graph."""
 
     @staticmethod
-    def forward(ctx: Any, marginals: Scores, reference: Callable[..., Scores], *scores: Tensor) -> Any:
+    def forward(
+        ctx: Any, marginals: Scores, reference: Callable[..., Scores], *scores: Tensor
+    ) -> tuple[Tensor | None, ...]:
         ctx.reference = reference
         ctx.save_for_backward(*scores)
         return tuple(marginals)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         pull_back = torch.func.vjp(ctx.reference, *ctx.saved_tensors)[1]
         return None, None, *pull_back(upstream)

@@ -3,28 +3,32 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, Generic, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError, as_whole
-from structeg.semirings import Log, Max, Semiring, _Sampling, _TopK
+from structeg.semirings import Log, Max, Sampling, Semiring, TopK
 from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
 from structeg.structures.checks import IGNORED, differentiable, first_true
 from structeg.structures.objectives import objective_named
 
-Parts = TypeVar("Parts", bound=tuple[Any, ...])
+Parts = TypeVar("Parts", bound=tuple[Tensor | None, ...])
+Masks = tuple[Tensor | None, ...]  # an entry for each field of the parts
+# (structure, summed, wanted) gives the values, in the log semiring if `summed` and else in the max semiring, and their
+# marginals if they are `wanted`, without a graph. None leaves the work to the reference recursion.
+Kernel = Callable[..., Result | None]
 
 
-def map_parts(function: Callable[..., Any], parts: Parts, *others: Sequence[Any]) -> Parts:
+def map_parts(function: Callable[..., Tensor | None], parts: Parts, *others: Iterable[Tensor | None]) -> Parts:
     """Apply a function field by field. Fields that are None in `parts` stay None."""
-    kind: Any = type(parts)
+    kind: Callable[..., Parts] = type(parts)
     return kind(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
 
 
-def present(parts: Sequence[Any]) -> tuple[Tensor, ...]:
+def present(parts: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple(part for part in parts if part is not None)
 
 
@@ -48,16 +52,17 @@ class Structure(ABC, Generic[Parts]):
 
     A structure is a set of parts, and its score is the sum of their potentials. The potentials are a named tuple of
     tensors. Marginals, indicators and costs are the same kind of tuple, and each tensor in them leads with the batch.
-    A potential of −inf forbids its part. Results are float64 if any potential is, and float32 otherwise.
+    A potential of −inf forbids its part. A NaN makes its row's numbers NaN and its labels −100.
+    Results are float64 if any potential is, and float32 otherwise.
 
     A subclass supplies `reduce`, `indicator`, `decode`, `cost` and `part_mask`.
     """
 
-    _backends: ClassVar[tuple[str, ...]] = ()
+    _kernels: ClassVar[Mapping[str, Kernel]] = {}  # by the backend's name
     _label_dims: ClassVar[int] = 2
 
     def __init__(self, potentials: Parts, backend: str | None = None) -> None:
-        check_backend(backend, self._backends)
+        check_backend(backend, self._kernels)
         self._scores = potentials  # As given: a subclass's shared scores lack the batch dimension.
         self._backend = backend
 
@@ -80,7 +85,7 @@ class Structure(ABC, Generic[Parts]):
         """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
 
     @abstractmethod
-    def part_mask(self) -> Parts:
+    def part_mask(self) -> Masks:
         """Bools that broadcast to the potentials: False for padding. None for a field that has no padding."""
 
     @property
@@ -115,19 +120,21 @@ class Structure(ABC, Generic[Parts]):
     @differentiable()
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
-        k, potentials = as_whole("k", k), self.potentials
-        scores, pull_back = torch.func.vjp(lambda *parts: self._total(_TopK(k), parts), *present(potentials))[:2]
+        k = as_whole("k", k)
+        potentials = self.potentials
+        scores, pull_back = torch.func.vjp(lambda *parts: self._total(TopK(k), parts), *present(potentials))[:2]
         ranks = torch.eye(k, dtype=scores.dtype, device=scores.device)[..., None].expand(-1, -1, scores.shape[1])
         with torch.no_grad():
             labels = [self.decode(refill(potentials, pull_back(rank))) for rank in ranks]
-        return scores, torch.stack(labels)
+        return scores, _blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(0, 1).contiguous()
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
         """Exact, independent samples, as labels [*shape,B,...]."""
         if not isinstance(shape, Sequence):
             raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
         shape = [as_whole("each size in shape", size, 0) for size in shape]
-        count, potentials = math.prod(shape), self._detached().potentials
+        count = math.prod(shape)
+        potentials = self._detached().potentials
         samples = self._draw(max(count, 1), potentials, generator)[:count]
         return samples.reshape(*shape, *samples.shape[1:])
 
@@ -180,11 +187,7 @@ class Structure(ABC, Generic[Parts]):
 
     def _preferred(self, summed: bool) -> tuple[str, ...]:
         """The kernels to try when no backend is forced."""
-        return ("numba",) if "numba" in self._backends else ()
-
-    def _kernel(self, backend: str, summed: bool, wanted: bool) -> Result | None:
-        """Values and, if `wanted`, marginals, from a kernel and without a graph. None leaves it to the reference."""
-        return None
+        return tuple(name for name in self._kernels if name != "triton")
 
     def _locate(self, labels: Tensor, row: int) -> str:
         """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
@@ -193,7 +196,7 @@ class Structure(ABC, Generic[Parts]):
     @differentiable()
     def _draw(self, count: int, potentials: Parts, generator: torch.Generator | None) -> Tensor:
         def one(_: Tensor) -> Tensor:
-            return self.decode(self.with_potentials(potentials)._derive(_Sampling(generator))[1])
+            return self.decode(self.with_potentials(potentials)._derive(Sampling(generator))[1])
 
         # Many samples of a small structure share each step of the recursion.
         chunk = max(1, 2**16 // max(1, sum(part.numel() for part in present(potentials))))
@@ -203,7 +206,7 @@ class Structure(ABC, Generic[Parts]):
 
     @property
     def _like(self) -> Tensor:
-        return self._scores[0]
+        return cast(Tensor, self._scores[0])
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -282,11 +285,29 @@ class Structure(ABC, Generic[Parts]):
         """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
         potentials = map_parts(self._round, self.potentials)
         value, pull_back = torch.func.vjp(lambda *parts: self._total(semiring, parts), *present(potentials))[:2]
-        return value, refill(potentials, pull_back(torch.ones_like(value)))
+        marginals = refill(potentials, pull_back(torch.ones_like(value)))
+        return value, map_parts(lambda part: _blank_rows(part, value.isnan(), math.nan), marginals)
 
     def _try_kernel(self, summed: bool, wanted: bool) -> Result | None:
         backend = choose(self._backend, self._preferred(summed), self._like)
-        return None if backend == "reference" else self._kernel(backend, summed, wanted)
+        return None if backend == "reference" else self._kernels[backend](self, summed, wanted)
+
+    def _with_nan_rows(self, result: Result | None, wanted: bool) -> Result | None:
+        """For a kernel whose comparisons pass over NaN: a row that holds NaN or +inf gets NaN throughout."""
+        if result is None:
+            return None
+        values, marginals = result
+        spoiled = torch.zeros_like(values, dtype=torch.bool)
+        for part, mask in zip(self._detached().potentials, self.part_mask()):
+            if part is not None and part.numel():
+                part = part[:1] if part.stride(0) == 0 else part  # Shared scores are looked at once.
+                kept = part if mask is None else part.where(mask, 0.0)
+                spoiled |= ~(kept.unsqueeze(-1).flatten(1).amax(1) < math.inf)
+        if values.is_cpu and not spoiled.any():
+            return result
+        if wanted:
+            marginals = [None if part is None else _blank_rows(part, spoiled, math.nan) for part in marginals]
+        return values.masked_fill(spoiled, math.nan), marginals
 
     def _value(self, summed: bool) -> Tensor:
         wanted = needs_gradient(self._scores)
@@ -300,7 +321,8 @@ class Structure(ABC, Generic[Parts]):
         result = self._try_kernel(summed, True)
         if result is None:
             return self._derive(Log() if summed else Max())
-        value, marginals = result[0], map_parts(lambda _, found: found, self._scores, result[1])
+        value = result[0]
+        marginals = map_parts(lambda _, found: found, self._scores, result[1])
         if not needs_gradient(self._scores):
             return value, marginals
         value = KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores)
@@ -324,6 +346,31 @@ class PartlyLabelled(Structure[Parts]):
         """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
         precise = self._precise()
         return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
+
+
+def detached_double(structure: Structure[Parts]) -> Structure[Parts]:
+    return structure._detached()._precise()
+
+
+def value_and_marginals(structure: Structure[Parts], summed: bool) -> tuple[Tensor, Parts]:
+    """From one inference: the log-partition and marginals if `summed`, else the best score and its indicator."""
+    return structure._infer(summed)
+
+
+def locate_forbidden(structure: Structure, labels: Tensor, row: int) -> str:
+    """Where in this row the labels use a forbidden part, as words to follow the row's number."""
+    return structure._locate(labels, row)
+
+
+def most_probable(structure: Structure, count: int) -> list[tuple[Tensor, float]]:
+    """The first row's best labels with their probabilities, up to so many."""
+    scores, labels = structure.topk(count)
+    probabilities = (scores[:, 0] - structure.log_partition()[0]).exp().tolist()
+    return [(one[0], p) for one, score, p in zip(labels, scores[:, 0], probabilities) if score > -math.inf]
+
+
+def _blank_rows(tensor: Tensor, rows: Tensor, value: float) -> Tensor:
+    return tensor.masked_fill(rows.view(-1, *[1] * (tensor.dim() - 1)), value)
 
 
 def labels_of(indicator: Tensor) -> Tensor:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.errors import InputError
 
 IGNORED = -100
+Lengths = Tensor | Sequence[int] | None
 _TRUSTING = ContextVar("trusting", default=False)
 
 
@@ -70,7 +71,7 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
     return True
 
 
-def check_tensor(name: str, value: Any, kind: str, like: Tensor | None, *shapes: Sequence[int | str]) -> None:
+def check_tensor(name: str, value: object, kind: str, like: Tensor | None, *shapes: Sequence[int | str]) -> None:
     """Require a tensor of this kind, on the device of `like`, in one of `shapes`. A named size matches any."""
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -86,7 +87,7 @@ def check_tensor(name: str, value: Any, kind: str, like: Tensor | None, *shapes:
     raise InputError(f"{name} must have shape {expected}, got {list(actual)}")
 
 
-def as_mask(mask: Any, like: Tensor) -> Tensor:
+def as_mask(mask: Tensor, like: Tensor) -> Tensor:
     """A bool mask [B,T] from one of bools, or of zeros and ones."""
     if isinstance(mask, Tensor) and mask.dtype != torch.bool:
         if (index := first_true((mask != 0) & (mask != 1))) is not None:
@@ -96,7 +97,7 @@ def as_mask(mask: Any, like: Tensor) -> Tensor:
     return mask
 
 
-def as_lengths(lengths: Any, like: Tensor) -> Tensor:
+def as_lengths(lengths: Lengths, like: Tensor) -> Tensor:
     """Lengths [B] on the device of `like` [B,T,...], from a tensor on any device or a list. None means all of T."""
     batch, width = like.shape[:2]
     if lengths is None:
@@ -118,7 +119,7 @@ def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
         raise InputError(f"labels must be from 0 to {count - 1}, got {int(labels[tuple(index)])} in {where}")
 
 
-def check_cost(matrix: Any, count: int, like: Tensor) -> Tensor:
+def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
     """A cost matrix [gold, predicted] beside `like`; 0 for the gold label and 1 for the others if None."""
     if matrix is None:
         return 1 - torch.eye(count, dtype=like.dtype, device=like.device)
@@ -128,3 +129,15 @@ def check_cost(matrix: Any, count: int, like: Tensor) -> Tensor:
     if first_true(~(matrix >= 0) | matrix.isinf() | (matrix.diagonal() != 0)) is not None:
         raise InputError("cost must be finite and not negative, with zeros on its diagonal")
     return matrix.to(like)
+
+
+def check_indices(name: str, indices: Array, least: int, most: int) -> None:
+    """A kernel's last guard. It holds in every mode, also where `readable` turns the other checks off."""
+    if indices.size and (indices.min() < least or indices.max() > most):
+        raise InputError(f"{name} must be from {least} to {most}, got values from {indices.min()} to {indices.max()}")
+
+
+def check_shape(name: str, actual: Sequence[int], *shapes: tuple[int, ...]) -> None:
+    """The same for shapes, which `with_potentials` can change after the constructor has checked them."""
+    if tuple(actual) not in shapes:
+        raise InputError(f"{name} must have shape {' or '.join(str(list(s)) for s in shapes)}, got {list(actual)}")

@@ -11,6 +11,10 @@ class Objective(NamedTuple):
     temperature: float
     has_cost: bool
 
+    @property
+    def name(self) -> str:
+        return next(name for name, objective in _OBJECTIVES.items() if objective == self)
+
 
 _OBJECTIVES = {"hinge": Objective(0.0, True), "log": Objective(1.0, False), "softmax_margin": Objective(1.0, True)}
 

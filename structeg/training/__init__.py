@@ -1,1 +1,1 @@
-"""Training under Lightning, for the command line. Internal: its options are public as `structeg fit`'s flags."""
+"""The run that trains a built-in model, and its folder. Internal, and free of Lightning."""

@@ -1,137 +1,190 @@
-"""The `--model.*` options."""
+"""The options of a run beside the model's own, and the checks of them all together."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from structeg.errors import InputError, check_positive
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from structeg.errors import InputError, as_whole, check_positive
+from structeg.io.formats.base import LAYOUT_OPTIONS
 from structeg.limits import LONGEST_PARSE
-from structeg.models.loading import model_class
-from structeg.optim.eg import EG
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
+from structeg.models.registry import Ability, kind_named, kinds_with
+from structeg.optim.eg_solver import EGSolver
+from structeg.optim.ranks import Ranks
 from structeg.optim.solver import Solver
-from structeg.solvers import SMO, BatchEG, CompactEG, FrankWolfe, OnlineEG, SMOThenEG
+from structeg.solvers.frank_wolfe import FrankWolfeSolver
+from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver
+from structeg.solvers.smo import SMOSolver, SMOThenEGSolver
 from structeg.structures.objectives import objective_named
 
 SOLVERS: dict[str, type[Solver]] = {
-    "eg": EG,
-    "online_eg": OnlineEG,
-    "batch_eg": BatchEG,
-    "compact_eg": CompactEG,
-    "smo": SMO,
-    "smo_eg": SMOThenEG,
-    "frank_wolfe": FrankWolfe,
+    "eg": EGSolver,
+    "online_eg": OnlineSolver,
+    "batch_eg": BatchSolver,
+    "compact_eg": CompactSolver,
+    "smo": SMOSolver,
+    "smo_eg": SMOThenEGSolver,
+    "frank_wolfe": FrankWolfeSolver,
 }
 PRINTED = ("online_eg", "batch_eg", "compact_eg")
-# For hinge, chosen on dev data. The smooth objectives take ten times as much.
-_DEFAULT_C = {"tagger": 0.1, "parser": 0.02, "wcfg": 0.02, "dependency": 0.03, "classifier": 0.1}
-_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache")  # These may change on a resume.
+MOST_PASSES = 500
+_GRADIENT_EPOCHS = 10
+_PRECISIONS = {None: False, 32: False, "32": False, "32-true": False, "bf16": True, "bf16-mixed": True}
 
 
 @dataclass
-class Options:
-    """What to train, and how.
+class DataOptions:
+    """The data: files, folders, or corpora such as wnut17:train.
 
     Args:
-        task: tagger, parser (labelled spans), wcfg, dependency or classifier.
-        C: the weight of the losses; by default one that suits the task. Of a list, the best on dev data is kept.
-        objective: hinge, log or softmax_margin.
-        tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
-        l1: the weight of an L1 term, which makes the model sparse.
-        features: default, basic, none, or a CRF++ template file.
-        edge_features: whether a tagger's transitions see the words around them.
-        min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
-        max_length: a parser trains on the sentences of up to so many words.
-        encoder: a Hugging Face encoder's name or folder, for the tagger or the span parser.
-        finetune_epochs: epochs in which AdamW trains the encoder; with 0 it stays frozen.
-        encoder_lr: AdamW's first learning rate, which then falls linearly.
-        vector_cache: the folder for the encoder's vectors; by default `vectors` in the run's folder.
-        solver: eg, online_eg, batch_eg, compact_eg, smo, smo_eg, frank_wolfe, or counts for an HMM or a PCFG.
-        step_size: η, for online_eg, batch_eg and compact_eg.
-        start: their first θ on the gold parts.
-        route: fused (CPU kernels), general (PyTorch, on any device), or auto.
-        init_from: an earlier run's folder. Sentences that it had too start from their duals there.
-        dual_storage: cpu, or a folder for a memory-mapped file.
-        checkpoint_seconds: the time between checkpoints.
+        train: the labelled data to train on.
+        val: dev data, scored after each pass and by `validate`.
+        test: for `test`.
+        predict: for `predict`.
+        format: columns, conllu, jsonl, crfsuite, svmhmm, libsvm, trees or text; by default the suffix's or the task's.
+        encoding: of all the files.
+        token_column: counts from 1; a field's name in CoNLL-U, or a key in JSON Lines.
+        label_column: the same; by default the last, upos or tags.
+        feature_columns: further columns that the features read.
+        separator: tab, space or one character; by default that of the first row.
+        unknown_label: marks a token whose label is not known; by default ?.
+        label_names: the names of numbered tags in JSON Lines.
+        batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general, and
+            16 by gradient.
     """
 
-    task: str = "tagger"
-    C: float | list[float] | None = None
-    objective: str = "hinge"
-    tol: float | None = None
-    l1: float = 0.0
-    features: str = "default"
-    edge_features: bool = False
-    min_count: int | None = None
-    max_length: int = 40
-    encoder: str | None = None
-    finetune_epochs: int = 0
-    encoder_lr: float = 5e-5
-    vector_cache: str | None = None
-    solver: str = "eg"
-    step_size: float | None = None
-    start: float = 0.0
-    route: str = "auto"
-    init_from: str | None = None
-    dual_storage: str | None = None
-    checkpoint_seconds: float = 120.0
+    train: str | None = None
+    val: str | None = None
+    test: str | None = None
+    predict: str | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+    token_column: int | str | None = None
+    label_column: int | str | None = None
+    feature_columns: list[int | str] | None = None
+    separator: str | None = None
+    unknown_label: str | None = None
+    label_names: list[str] | None = None
+    batch_size: int | None = None
 
-    @property
-    def path(self) -> list[float]:
-        """The values of C, rising."""
-        if self.C is None:
-            return [_DEFAULT_C[self.task] * (1 if self.objective == "hinge" else 10)]
-        return sorted(set(self.C)) if isinstance(self.C, list) else [self.C]
+    def reader(self, prefix: str = "--data.") -> DataReader:
+        return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)
 
-    @property
-    def tolerance(self) -> float:
-        return self.tol if self.tol is not None else 1e-2 if self.objective == "hinge" else 1e-3
 
-    def fixed(self) -> dict[str, Any]:
-        """The options that a resumed run must share with its checkpoint."""
-        return {name: value for name, value in asdict(self).items() if name not in _FREE} | {"C": self.path}
+@dataclass
+class RunOptions:
+    """How and where a run takes its steps. On the command line, these come from `--trainer.*` and the like."""
 
-    def check(self, by_gradient: bool, processes: int, has_dev: bool) -> None:
-        """Refuse what cannot work, before any data is read."""
-        model_class(self.task)
-        objective_named(self.objective)
-        if not self.path:
-            raise InputError("the list of C is empty")
-        for C in self.path:
-            check_positive("C", C)
-        check_positive("tol", self.tolerance)
-        check_positive("encoder_lr", self.encoder_lr)
-        if self.l1:
-            check_positive("l1", self.l1)
-        if self.route not in ("auto", "fused", "general"):
-            raise InputError(f"route must be auto, fused or general, got {self.route!r}")
-        if not 0 < self.max_length <= LONGEST_PARSE:
-            raise InputError(f"max_length must be from 1 to {LONGEST_PARSE}, got {self.max_length}")
-        if self.min_count is not None and self.min_count < 1:
-            raise InputError(f"min_count must be at least 1, got {self.min_count}")
-        if self.finetune_epochs < 0:
-            raise InputError(f"finetune_epochs must be at least 0, got {self.finetune_epochs}")
-        if self.finetune_epochs and not self.encoder:
-            raise InputError("finetune_epochs needs an encoder; give --model.encoder")
-        self._check_solver(by_gradient, processes)
-        if len(self.path) > 1 and not has_dev:
-            raise InputError("a list of C is chosen on dev data; give --data.val")
-        if len(self.path) > 1 and self.finetune_epochs:
-            raise InputError("a list of C needs a frozen encoder; give one C, or finetune_epochs 0")
+    seed: int = 0
+    batch_size: int | None = None
+    ranks: Ranks = field(default_factory=lambda: Ranks(None, torch.device("cpu")))
+    fused_beside_gpu: bool = False  # whether a GPU serves only the encoder, where the fused route can do the rest
+    bfloat16: bool = False  # for the encoder
+    vector_cache: Path | None = None  # unless the model's options name one
+    optimizer: Callable[[list[Tensor]], Optimizer] | None = None  # in place of a solver
+    lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    accumulate_grad_batches: int = 1
 
-    def _check_solver(self, by_gradient: bool, processes: int) -> None:
-        solver = self.solver
-        if solver not in (*SOLVERS, "counts"):
-            raise InputError(f"solver must be one of {', '.join(SOLVERS)} or counts, got {solver!r}")
-        if by_gradient and solver != "eg":
-            raise InputError("give --optimizer or --model.solver, not both")
-        if (by_gradient or solver != "eg") and (len(self.path) > 1 or self.init_from or self.dual_storage):
-            raise InputError("a list of C, init_from and dual_storage need the solver eg")
-        if solver != "eg" and (self.l1 or self.finetune_epochs or processes > 1):
-            raise InputError("l1, finetune_epochs and several processes need the solver eg or an --optimizer")
-        if solver in PRINTED and self.step_size is None:
-            raise InputError(f"the solver {solver} needs --model.step_size")
-        if solver not in PRINTED and (self.step_size is not None or self.start):
-            raise InputError(f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither")
-        if solver.startswith("smo") and self.task != "tagger":
-            raise InputError("SMO trains the task tagger only; use the solver eg or frank_wolfe")
-        if solver == "counts" and (self.task not in ("tagger", "wcfg") or self.encoder):
-            raise InputError("the solver counts is for the tasks tagger and wcfg, without an encoder")
+
+def default_max_epochs(options: ModelOptions, by_gradient: bool) -> int:
+    return (options.finetune_epochs or _GRADIENT_EPOCHS) if by_gradient else MOST_PASSES
+
+
+def uses_bfloat16(precision: object) -> bool:
+    if precision not in list(_PRECISIONS):
+        raise InputError(
+            f"precision {precision} cannot work, since duals are float64; use 32-true, or bf16-mixed for the encoder"
+        )
+    return _PRECISIONS[precision]
+
+
+def device_type(accelerator: object, options: ModelOptions, by_gradient: bool) -> str:
+    """`auto` takes a GPU only for what the fused route does not do faster."""
+    if accelerator == "auto":
+        wanted = options.encoder or by_gradient or options.route == "general"
+        return "cuda" if wanted and torch.cuda.is_available() else "cpu"
+    if accelerator not in ("cpu", "gpu", "cuda"):
+        raise InputError(f"the accelerator {accelerator} cannot work, since duals are float64; use cpu or gpu")
+    if accelerator != "cpu" and not torch.cuda.is_available():
+        raise InputError("torch sees no CUDA GPU here; use --trainer.accelerator cpu")
+    return "cpu" if accelerator == "cpu" else "cuda"
+
+
+def check_options(options: ModelOptions, run: RunOptions, processes: int, has_dev: bool) -> None:
+    """Refuse what cannot work, before any data is read."""
+    _check_values(options)
+    _check_solver(options, run.optimizer is not None, processes)
+    _check_gradient_steps(options, run)
+    if options.encoder and Ability.ENCODER not in options.kind.abilities:
+        raise InputError(f"an encoder serves {kinds_with(Ability.ENCODER)} only")
+    if options.finetune_epochs and not options.encoder:
+        raise InputError("finetune_epochs needs an encoder; give --model.encoder")
+    if len(options.C_values) > 1 and not has_dev:
+        raise InputError("a list of C is chosen on dev data; give --data.val")
+    if len(options.C_values) > 1 and options.finetune_epochs:
+        raise InputError("a list of C needs a frozen encoder; give one C, or finetune_epochs 0")
+    if run.batch_size is not None and run.batch_size < 1:
+        raise InputError(f"batch_size must be at least 1, got {run.batch_size}")
+
+
+def _check_values(options: ModelOptions) -> None:
+    kind_named(options.task)
+    objective_named(options.objective)
+    if not options.C_values:
+        raise InputError("the list of C is empty")
+    for C in options.C_values:
+        check_positive("C", C)
+    check_positive("tol", options.tolerance)
+    check_positive("encoder_lr", options.encoder_lr)
+    if options.l1:
+        check_positive("l1", options.l1)
+    if options.route not in ("auto", "fused", "general"):
+        raise InputError(f"route must be auto, fused or general, got {options.route!r}")
+    if not 0 < options.max_length <= LONGEST_PARSE:
+        raise InputError(f"max_length must be from 1 to {LONGEST_PARSE}, got {options.max_length}")
+    if options.min_count is not None and options.min_count < 1:
+        raise InputError(f"min_count must be at least 1, got {options.min_count}")
+    if options.finetune_epochs < 0:
+        raise InputError(f"finetune_epochs must be at least 0, got {options.finetune_epochs}")
+
+
+def _check_solver(options: ModelOptions, by_gradient: bool, processes: int) -> None:
+    solver = options.solver
+    abilities = options.kind.abilities
+    if solver not in (*SOLVERS, "counts"):
+        raise InputError(f"solver must be one of {', '.join(SOLVERS)} or counts, got {solver!r}")
+    if by_gradient and solver != "eg":
+        raise InputError("give --optimizer or --model.solver, not both")
+    if (by_gradient or solver != "eg") and (len(options.C_values) > 1 or options.init_from or options.dual_storage):
+        raise InputError("a list of C, init_from and dual_storage need the solver eg")
+    if solver != "eg" and (options.l1 or options.finetune_epochs or processes > 1):
+        raise InputError("l1, finetune_epochs and several processes need the solver eg or an --optimizer")
+    if solver in PRINTED and options.step_size is None:
+        raise InputError(f"the solver {solver} needs --model.step_size")
+    if solver not in PRINTED and (options.step_size is not None or options.start):
+        raise InputError(f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither")
+    if solver.startswith("smo") and Ability.SMO not in abilities:
+        raise InputError(f"SMO trains {kinds_with(Ability.SMO)} only; use the solver eg or frank_wolfe")
+    if solver == "counts" and (Ability.COUNTS not in abilities or options.encoder):
+        raise InputError(f"the solver counts is for {kinds_with(Ability.COUNTS)}, without an encoder")
+
+
+def _check_gradient_steps(options: ModelOptions, run: RunOptions) -> None:
+    as_whole("accumulate_grad_batches", run.accumulate_grad_batches)
+    if run.gradient_clip_val:
+        check_positive("gradient_clip_val", run.gradient_clip_val)
+    if run.gradient_clip_algorithm not in (None, "norm", "value"):
+        raise InputError(f"gradient_clip_algorithm must be norm or value, got {run.gradient_clip_algorithm!r}")
+    if run.lr_scheduler is not None and run.optimizer is None:
+        raise InputError("--lr_scheduler needs an --optimizer; EG has no learning rate")
+    has_gradients = run.optimizer is not None or options.finetune_epochs
+    if not has_gradients and (run.gradient_clip_val or run.accumulate_grad_batches > 1):
+        raise InputError("clipping and accumulation need an --optimizer or finetune_epochs; EG takes no gradient steps")

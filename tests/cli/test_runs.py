@@ -16,7 +16,7 @@ import torch
 import structeg
 from scripts import kills
 from structeg import InputError
-from structeg.training import checkpoints
+from structeg.models import checkpoints
 from tests import toys
 
 SLOW = (
@@ -101,7 +101,7 @@ def test_a_signal_saves_and_says_how_to_resume(number, fit, tmp_path):
     process.send_signal(number)
     assert "--ckpt_path last" in process.communicate(timeout=60)[1]
     assert process.returncode == 128 + number
-    passes = checkpoints.read(checkpoints.last_in(tmp_path))["structeg"]["course"]["epoch"] + 2
+    passes = checkpoints.read(checkpoints.last_in(tmp_path))["structeg"]["progress"]["epoch"] + 2
     for folder in (tmp_path, tmp_path / "whole"):
         fit(folder, "sample:train", *SLOW, "--trainer.max_epochs", passes, "--ckpt_path", "last")
     assert weights(tmp_path) == weights(tmp_path / "whole")
@@ -145,7 +145,7 @@ def test_damaged_newer_and_hostile_files(runs, tmp_path):
     with pytest.raises(InputError, match="truncated"):
         checkpoints.read(path)
     for change, message in (
-        ({"structeg": {"format_version": 2}}, "upgrade structeg"),
+        ({"structeg": {"format_version": 3}}, "upgrade structeg"),
         ({"extra": trap}, "not a checkpoint"),
     ):
         torch.save(checkpoint | change, path)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import structeg
-from structeg.data.corpora import SAMPLE
+from structeg.io.corpora import SAMPLE
 from structeg.models.loading import open_model
-from structeg.tags import Tagging
+from structeg.text.tags import Tagging
 from tests import toys
 
 
@@ -144,14 +144,14 @@ def test_a_chunk_beside_an_unknown_label_does_not_count(sample, cli, tmp_path):
 
 def test_confidences_and_nbest_equal_enumeration(sample, cli, tmp_path):
     model, words = open_model(sample), ["Zed", "Perth", "Water"]
-    design = model.prepare([[words]])
-    emissions = [model.weights[design.attributes[a:b]].sum(0) for a, b in itertools.pairwise(design.pointers[:4])]
+    matrix = model.prepare([[words]])
+    emissions = [model.weights[matrix.attributes[a:b]].sum(0) for a, b in itertools.pairwise(matrix.pointers[:4])]
     chances = {}
     for path in itertools.product(range(len(model.labels)), repeat=3):
         if model.tagging.convert(tags := [model.labels[k] for k in path]) == tags:
             score = sum(row[k] for row, k in zip(emissions, path)) + model.transitions[path[:-1], path[1:]].sum()
             chances[tuple(tags)] = np.exp(
-                model.form.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]])
+                model.scores.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]])
             )
     chances = {tags: chance / sum(chances.values()) for tags, chance in chances.items()}
     (tmp_path / "new.txt").write_text("\n".join(words))

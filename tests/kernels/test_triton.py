@@ -72,7 +72,8 @@ COMPILE = """
 import itertools, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from structeg.kernels.gpu import chain, tree
+from structeg.structures.chain import gpu as chain
+from structeg.structures.spans import gpu as tree
 
 KINDS = {"order": "*i64", "lengths": "*i32", "values": "*fp64"}
 KINDS |= dict.fromkeys(["T", "K", "N", "row_stride", "step_stride"], "i32")

@@ -163,7 +163,7 @@ def test_wrong_ids_and_missing_examples_are_named():
 
 
 def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
-    from structeg.optim import general
+    from structeg.optim import move
     from structeg.structures.checks import trusting
 
     model, reads, trials = Tagger(), [], []
@@ -176,8 +176,8 @@ def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
 
     for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, counted(reads, getattr(torch.Tensor, name)))
-    monkeypatch.setattr(general.Move, "curvature", counted(trials, general.Move.curvature))
-    monkeypatch.setattr("structeg.optim.solver.trusting", lambda enabled: trusting())  # as it is on a GPU
+    monkeypatch.setattr(move.Move, "curvature", counted(trials, move.Move.curvature))
+    monkeypatch.setattr("structeg.optim.general.trusting", lambda enabled: trusting())  # as it is on a GPU
     optimizer.step(closure, gold=tags, ids=[3])
     assert len(reads) == len(trials) > 0
 

@@ -13,7 +13,7 @@ def _rank(rank, folder, objective, tol):
     problem = Problem()
     solver = EG([problem.weight], 3, 1.0, objective, tol, process_group=dist.group.WORLD)
     problem.solve(solver)
-    torch.save((solver.report, problem.weight, solver._problem.duals.visited.tolist()), folder / f"{rank}.pt")
+    torch.save((solver.report, problem.weight, solver._solver.problem.duals.visited.tolist()), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 

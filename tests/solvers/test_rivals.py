@@ -53,8 +53,8 @@ def test_batch_eg_and_its_compact_form_are_eg_qp_on_the_enumerated_dual():
         wanted = solve_simplex_qp(A, b, sizes, 1e-300, step_size=step, max_iterations=iteration)
         for problem, solver in zip(problems, solvers):
             problem.one_pass(solver)
-            assert solver._problem.weights.point.numpy() == pytest.approx(-C * wanted.solution @ rows[:, :-1])
-            assert solver._latest_dual == pytest.approx(-wanted.value)
+            assert solver._solver.problem.weights.point.numpy() == pytest.approx(-C * wanted.solution @ rows[:, :-1])
+            assert solver._solver.latest_dual == pytest.approx(-wanted.value)
     assert len(solvers[1].state_dict()["ranks"][0]["duals"]["theta"]) == 1
 
 
@@ -64,7 +64,7 @@ def test_the_weighted_average_of_frank_wolfe():
     for _ in range(6):
         solver.step(problem.model, gold=problem.gold, ids=[0, 1, 2])
         iterates.append(problem.weight.detach().clone())
-    assert_close(solver._mean_weights(iterates[-1]), sum(k * w for k, w in enumerate(iterates, 1)) / 21)
+    assert_close(solver._solver.mean_weights(iterates[-1]), sum(k * w for k, w in enumerate(iterates, 1)) / 21)
 
 
 def test_converting_marginals_gives_them_back():

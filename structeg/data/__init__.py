@@ -1,1 +1,0 @@
-"""Readers, writers, features and metrics. Internal, and free of torch."""

@@ -1,0 +1,1 @@
+"""Examples to read and to copy. They are no part of the public interface."""

@@ -1,0 +1,1 @@
+"""File formats, corpora, saved models and their migrations. Internal, and free of torch."""

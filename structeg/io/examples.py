@@ -1,0 +1,201 @@
+"""Labelled examples in memory, read into the sentences that a file would give."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, TypeVar
+
+from structeg.errors import InputError
+from structeg.io.formats.base import Layout, Sentence, check_length
+from structeg.io.formats.records import Record, RecordParser
+from structeg.io.formats.treebank import read_trees
+from structeg.io.lines import Origin
+
+Checked = TypeVar("Checked")
+
+
+class Examples(Origin):
+    """A collection of examples, to be read once. Like lines, they count from 1."""
+
+    def __init__(self, name: str, examples: object) -> None:
+        super().__init__(name, prefix="the option ")
+        if isinstance(examples, Mapping):
+            hint = f"; choose one of {', '.join(map(repr, examples))}"[:100]
+            raise InputError(f"{name} must be a path or a collection of examples, got {type(examples).__name__}{hint}")
+        if not isinstance(examples, Iterable) or isinstance(examples, bytes):
+            raise InputError(f"{name} must be a path or a collection of examples, got {examples!r:.60}")
+        self.schema = getattr(examples, "features", None)  # A Hugging Face data set names its numbered tags there.
+        self._examples = examples.to_dict("records") if hasattr(examples, "iterrows") else examples  # type: ignore[attr-defined]
+
+    def __iter__(self) -> Iterator[Any]:
+        for self.number, example in enumerate(self._examples, 1):  # noqa: B020
+            yield example
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, example {number} (index {number - 1})"
+
+    def checking(self, check: Callable[[Any], Checked], value: object) -> Checked:
+        """The check's result. Its error names the latest example."""
+        try:
+            return check(value)
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def names_of(self, key: int | str) -> Sequence[str]:
+        """The names that the data set gives to the numbers in a column, if any."""
+        column = self.schema.get(key) if isinstance(self.schema, Mapping) else None
+        return getattr(getattr(column, "feature", column), "names", None) or ()
+
+    def pair(self, example: object, form: str) -> list[object]:
+        if not isinstance(example, tuple | list) or len(example) != 2:
+            raise self.error(f"an example must be {form}, got {example!r:.60}")
+        return list(example)
+
+    def as_list(self, values: object, name: str) -> list[object]:
+        if not isinstance(listed := _plain(values), list):
+            raise self.error(f"the {name} must be a list, got {values!r:.60}")
+        return listed
+
+
+# Each reader gives the sentences, and the layout for a model that is trained on them.
+ExampleReader = Callable[[Examples, Layout], tuple[list[Sentence], Layout]]
+
+
+def read_tagged(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
+    """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes."""
+    sentences: list[Sentence] = []
+    learned = None
+    for example in examples:
+        if isinstance(example, Mapping):
+            sentence, own = _tagged_row(examples, example, layout)
+        else:
+            sentence, own = _tagged_pair(examples, example, layout)
+        if not sentence.length:
+            continue
+        learned = learned or own
+        if _token_form(own) != _token_form(learned):
+            raise examples.error(f"its tokens are {_token_form(own)}, and those before it {_token_form(learned)}")
+        sentences.append(sentence)
+    return sentences, learned or layout
+
+
+def read_bracketed(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
+    """Bracketed trees as strings, or rows that hold one under `tree`."""
+    sentences = []
+    for example in examples:
+        text = example.get(layout.label_column or "tree") if isinstance(example, Mapping) else example
+        if not isinstance(text, str):
+            raise examples.error(f"an example must be a bracketed tree, or a row with one as tree, got {example!r:.60}")
+        for number, written in read_trees(text.splitlines(), examples):
+            tree = written.cleaned()
+            sentences.append(Sentence([tree.words], tree, number, len(tree.words)))
+    return sentences, Layout("trees")
+
+
+def read_arcs(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
+    """(words, arcs) with a (head, relation, part of speech) for each word, or rows with CoNLL-U's names for those."""
+    sentences = []
+    for example in examples:
+        if isinstance(example, Mapping):
+            words = examples.as_list(example.get(layout.token_column or "tokens"), "tokens")
+            arcs: list[object] = list(zip(*(_named_column(examples, example, key, len(words)) for key in _ARC_KEYS)))
+        else:
+            given_words, given_arcs = examples.pair(
+                example, "(words, arcs), or a row with tokens, head, deprel and upos"
+            )
+            words = examples.as_list(given_words, "words")
+            arcs = examples.as_list(given_arcs, "arcs")
+        if len(words) != len(arcs):
+            raise examples.error(f"there are {len(words)} words but {len(arcs)} arcs")
+        sentence = RecordParser(examples, Layout()).sentence({"tokens": words}, labelled=False)
+        sentence.labels = [_arc(examples, arc, word, len(words)) for word, arc in enumerate(arcs, 1)]
+        sentences.append(sentence)
+    return sentences, Layout("conllu")
+
+
+def read_classified(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
+    """(attributes, label), or rows with `features` and `label`. Attributes are a dict, or a list of numbers."""
+    sentences = []
+    for example in examples:
+        key = layout.label_column or "label"
+        if isinstance(example, Mapping):
+            example = example.get(layout.token_column or "features"), example.get(key)
+        attributes, label = examples.pair(example, "(attributes, label), or a row with features and label")
+        named = replace(layout, label_column=None, label_names=layout.label_names or examples.names_of(key))
+        labels = RecordParser(examples, named).tags({"tags": _plain([label])}, 1)
+        token = examples.checking(attributes_of, attributes)
+        sentences.append(Sentence([token], labels, examples.number, 1))
+    return sentences, Layout("libsvm")
+
+
+def attributes_of(example: object) -> Mapping[object, object]:
+    """A classifier's input as a dict. A list's numbers are named from 1, as in LIBSVM."""
+    if isinstance(example, Mapping):
+        return example
+    values = _plain(example)
+    if not isinstance(values, list) or not all(isinstance(value, Real) and math.isfinite(value) for value in values):
+        raise InputError(
+            f"a classifier takes each example as a dict from index to value, or a list of numbers, got {example!r:.60}"
+        )
+    return {str(index): float(value) for index, value in enumerate(values, 1) if value}
+
+
+_ARC_KEYS = ("head", "deprel", "upos")
+
+
+def _plain(value: object) -> object:
+    """With Python's lists and numbers in place of tuples, arrays and tensors."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, tuple | list):
+        return [item if type(item) is str else _plain(item) for item in value]
+    return value
+
+
+def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Sentence, Layout]:
+    parser = RecordParser(examples, layout)
+    key = str(parser.label_key(row))
+    parser.layout = replace(layout, format="jsonl", label_names=examples.names_of(key) or layout.label_names)
+    record = {str(name): _plain(row.get(str(name))) for name in (*parser.keys, key)}
+    return parser.sentence(record, labelled=True), parser.layout
+
+
+def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[Sentence, Layout]:
+    given_tokens, given_tags = examples.pair(example, "(tokens, tags), or a row with tokens and tags")
+    tokens = examples.as_list(given_tokens, "tokens")
+    record = {"tokens": tokens, "tags": examples.as_list(given_tags, "tags")}
+    plain = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names)
+    if tokens and all(isinstance(token, Mapping) for token in tokens):
+        check_length(examples, len(tokens))
+        tags = RecordParser(examples, plain).tags(record, len(tokens))
+        return Sentence(tokens, tags, examples.number, len(tokens)), replace(plain, format="crfsuite")
+    rows = [token for token in tokens if isinstance(token, list)]
+    if rows and len(rows) == len(tokens):
+        if len(set(map(len, rows))) > 1 or not rows[0]:
+            raise examples.error("its tokens must be tuples of one size: the word, then its feature columns")
+        words, *columns = map(list, zip(*rows))
+        record |= {"tokens": words} | {str(number): column for number, column in enumerate(columns, 2)}
+        plain = replace(plain, feature_columns=list(range(2, 2 + len(columns))))
+    return RecordParser(examples, plain).sentence(record, labelled=True), plain
+
+
+def _token_form(layout: Layout) -> str:
+    if layout.format == "crfsuite":
+        return "dicts"
+    return f"tuples of {1 + len(layout.feature_columns)} strings" if layout.feature_columns else "strings"
+
+
+def _named_column(examples: Examples, row: Record, key: str, length: int) -> list[str | None]:
+    record = {key: examples.as_list(row.get(key), key)}
+    layout = Layout(label_column=key, label_names=examples.names_of(key), unknown_label="")
+    return RecordParser(examples, layout).tags(record, length)
+
+
+def _arc(examples: Examples, arc: object, word: int, length: int) -> tuple[int, str, str]:
+    if not isinstance(arc, tuple | list) or len(arc) != 3 or not all(isinstance(name, str) for name in arc[1:]):
+        raise examples.error(f"an arc must be (head, relation, part of speech), got {arc!r:.60}")
+    head, relation, tag = arc
+    if not str(head).isdecimal() or int(head) > length or int(head) == word:
+        raise examples.error(f"the head of word {word} must be 0 or another of the {length} words, got {head!r:.20}")
+    return int(head), relation, tag

@@ -1,0 +1,37 @@
+"""The formats of labelled sequences and trees."""
+
+from structeg.errors import InputError
+from structeg.io.formats.attributes import CRFsuiteFormat, LibsvmFormat, SvmHmmFormat
+from structeg.io.formats.base import Format, Layout
+from structeg.io.formats.columns import ColumnFormat
+from structeg.io.formats.conllu import ConlluFormat
+from structeg.io.formats.records import JsonFormat, TextFormat
+from structeg.io.formats.treebank import TreeFormat
+from structeg.io.lines import Lines
+
+FORMATS: dict[str, type[Format]] = {
+    "columns": ColumnFormat,
+    "conllu": ConlluFormat,
+    "jsonl": JsonFormat,
+    "text": TextFormat,
+    "crfsuite": CRFsuiteFormat,
+    "svmhmm": SvmHmmFormat,
+    "libsvm": LibsvmFormat,
+    "trees": TreeFormat,
+}
+_SUFFIXES = {
+    "conllu": "conllu", "jsonl": "jsonl", "json": "jsonl", "ndjson": "jsonl", "crfsuite": "crfsuite", "dat": "svmhmm",
+    "svmhmm": "svmhmm", "conll": "columns", "tsv": "columns", "csv": "columns", "iob2": "columns",
+    "ptb": "trees", "mrg": "trees", "tree": "trees", "trees": "trees",
+}  # fmt: skip
+
+
+def format_by_name(name: str) -> str | None:
+    """The format that a file's name implies."""
+    return _SUFFIXES.get(name.rpartition(".")[2].lower()) if "." in name else None
+
+
+def open_format(lines: Lines, layout: Layout) -> Format:
+    if layout.format not in FORMATS:
+        raise InputError(f"{lines.prefix}format must be one of {', '.join(FORMATS)}, got {layout.format!r}")
+    return FORMATS[layout.format](lines, layout)

@@ -1,0 +1,126 @@
+"""Formats whose lines hold a label and then attributes: CRFsuite, SVM^hmm and LIBSVM."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from structeg.io.formats.base import Format, Sentence, check_length
+
+_ATTRIBUTE = re.compile(r"((?:[^\\:]|\\.?)*)(?::(.*))?", re.DOTALL)
+_ESCAPE = re.compile(r"\\([\\:])")
+_LABEL = re.compile(r"\s*[^\s:]+(?=\s|$)|")
+
+
+class _Row(NamedTuple):
+    line: int
+    label: str
+    query: str
+    attributes: dict[str, float]
+
+
+class _AttributeFormat(Format):
+    has_attributes = True
+
+    def _add(self, token: dict[str, float], name: str, text: str, line: int) -> None:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise self.lines.error(f"the value of attribute {name[:40]!r} must be a number, got {text[:40]!r}", line)
+        token[name] = token.get(name, 0.0) + value
+
+
+class CRFsuiteFormat(_AttributeFormat):
+    r"""label, then `name` or `name:value`, between tabs. In a name, `\:` is a colon and `\\` a backslash."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        for first, block, closed in self.lines.blocks():
+            labels = []
+            tokens = []
+            for n, line in enumerate(block):
+                label, *fields = line.split("\t")
+                if labelled and (not label.strip() or (not fields and " " in label)):
+                    raise self.lines.error("a line must hold a label and then attributes, between tabs", first + n)
+                token: dict[str, float] = {}
+                for field in filter(None, fields):
+                    name = field
+                    value = None
+                    if ":" in field or "\\" in field:
+                        name, value = _ATTRIBUTE.findall(field)[0]
+                        name = _ESCAPE.sub(r"\1", name)
+                    self._add(token, name, value or "1", first + n)
+                labels.append(label.strip(" "))
+                tokens.append(token)
+            yield Sentence(tokens, self._known(labels) if labelled else None, first, len(tokens), (block, closed))
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        block, closed = sentence.source
+        return "".join(label + "".join(line.partition("\t")[1:]) + "\n" for label, line in zip(labels, block)) + (
+            "\n" * closed
+        )
+
+
+class LibsvmFormat(_AttributeFormat):
+    """`label index:value ... # comment`. Each line is a sentence of one token."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        for line in self.lines:
+            yield self._sentence([line], [] if (row := self._row(line, labelled)) is None else [row], labelled)
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        rest = iter(labels)
+        lines = []
+        for line in sentence.source:
+            has_row = line.partition("#")[0].strip()
+            lines.append(f"{next(rest)} {_LABEL.sub('', line, count=1).strip()}".strip() if has_row else line)
+        return "".join(line + "\n" for line in lines)
+
+    def _row(self, line: str, labelled: bool) -> _Row | None:
+        """None if the line holds only a comment."""
+        fields = line.partition("#")[0].split()
+        if not fields:
+            return None
+        label = "" if ":" in fields[0] else fields.pop(0)
+        query = ""
+        if labelled and not label:
+            raise self.lines.error("the line must begin with its label")
+        if re.fullmatch(r"[-+]?\d{1,15}(\.0*)?", label, re.ASCII):  # +1, 1 and 1.0 are one label.
+            label = str(int(float(label)))
+        token: dict[str, float] = {}
+        for field in fields:
+            index, colon, value = field.partition(":")
+            if index == "qid":
+                query = value
+            elif colon and index.isascii() and index.isdecimal():
+                self._add(token, index.lstrip("0") or "0", value, self.lines.number)
+            else:
+                raise self.lines.error(f"expected index:value, got {field[:40]!r}; check {self.lines.prefix}format")
+        return _Row(self.lines.number, label, query, {name: value for name, value in token.items() if value})
+
+    def _sentence(self, block: list[str], rows: list[_Row], known: bool) -> Sentence:
+        labels = self._known([row.label for row in rows]) if known else None
+        return Sentence(
+            [row.attributes for row in rows], labels, rows[0].line if rows else self.lines.number, len(rows), block
+        )
+
+
+class SvmHmmFormat(LibsvmFormat):
+    """As LIBSVM, but the lines with one `qid:` in a row are a sentence."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        block: list[str] = []
+        rows: list[_Row] = []
+        for line in self.lines:
+            if (row := self._row(line, labelled)) is not None:
+                if not row.query:
+                    raise self.lines.error(f"SVM^hmm needs a qid: on each line; check {self.lines.prefix}format")
+                if rows and row.query != rows[-1].query:
+                    yield self._sentence(block, rows, labelled)
+                    block = []
+                    rows = []
+                rows.append(row)
+                check_length(self.lines, len(rows))
+            block.append(line)
+        yield self._sentence(block, rows, labelled)

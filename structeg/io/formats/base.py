@@ -1,0 +1,89 @@
+"""What the formats share."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from structeg.errors import InputError
+from structeg.io.lines import Lines, Origin
+from structeg.limits import LONGEST_SENTENCE
+
+NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a file keeps what. Columns count from 1, or from the end if negative; in JSON Lines they are keys."""
+
+    format: str | None = None
+    token_column: int | str | None = None
+    label_column: int | str | None = None
+    feature_columns: Sequence[int | str] = ()
+    separator: str | None = None
+    unknown_label: str = "?"
+    label_names: Sequence[str] = ()
+    width: int | None = None  # the number of columns in the training file
+
+
+LAYOUT_OPTIONS = tuple(field.name for field in fields(Layout) if field.name != "width")  # those that users give
+
+# These two differ by the kind of model.
+Inputs = Any  # columns of strings, tokens first; or a dict of attributes for each token; or an array [T,D]
+Labels = Any  # a tag for each token, which is None where unknown; or a tree; or an arc for each word
+
+
+@dataclass(slots=True)
+class Sentence:
+    inputs: Inputs
+    labels: Labels  # None if they were not asked for
+    line: int  # or the example's number
+    length: int
+    source: Any = None  # what the format needs to write the sentence back
+
+
+class Format(ABC):
+    """Reads one file, and writes its sentences back with predictions."""
+
+    has_attributes: ClassVar[bool] = False
+    takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
+
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        self.lines = lines
+        self.layout = layout
+
+    @abstractmethod
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        """Every line belongs to a sentence, so some may have no tokens."""
+
+    @abstractmethod
+    def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str: ...
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        """Whether a file to label, which begins with these lines, is in this format and not plain text.
+
+        `layout` and `labels` are the model's.
+        """
+        return True
+
+    def read_all(self) -> list[Sentence]:
+        """The labelled sentences, of which there must be some."""
+        sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]
+        if not sentences:
+            raise InputError(f"{self.lines.name}: the file has no sentences")
+        return sentences
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        """The layout to keep with a model that is trained on these sentences. Raises if it is plainly wrong."""
+        return self.layout
+
+    def _known(self, labels: list[str]) -> Sequence[str | None]:
+        unknown = self.layout.unknown_label
+        return [None if label == unknown else label for label in labels] if unknown in labels else labels
+
+
+def check_length(origin: Origin, length: int) -> None:
+    if length > LONGEST_SENTENCE:
+        raise origin.error(f"the sentence has over {LONGEST_SENTENCE:,} tokens, which is the limit")

@@ -1,0 +1,229 @@
+"""Column files: a token on each line, and a blank line after each sentence."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from structeg.errors import InputError
+from structeg.io.formats.base import NOTE, Format, Layout, Sentence
+from structeg.io.lines import Lines
+from structeg.text.tags import OUTSIDE
+
+_SPACES = re.compile("[ \t]+")
+_QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
+_QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
+_EMPTY_ROW = re.compile(r'(?:""|[,;])+')
+_CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
+_TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
+_LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
+_DOCUMENT = "-DOCSTART-"
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+class ColumnFormat(Format):
+    takes_notes = True
+
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self.separator = _SEPARATORS.get(layout.separator or "", layout.separator)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise InputError(f"{lines.prefix}separator must be tab, space or one character, got {layout.separator!r}")
+        self.width = 0  # of every row, once the first is read
+        self._places: list[int] = []  # of the token, each feature column and the label
+        self._header: str | None = None
+        self._hint: str | None = None  # a first line that names the separator
+        self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
+        for first, block, closed in self.lines.blocks():
+            begin = 0
+            if spreadsheet:  # A row of empty cells is a blank line.
+                for end in [n for n, line in enumerate(block) if _EMPTY_ROW.fullmatch(line)]:
+                    yield self._sentence(first + begin, block[begin:end], block[end], labelled)
+                    begin = end + 1
+            yield self._sentence(first + begin, block[begin:], "" if closed else None, labelled)
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        block, kept, ending = sentence.source
+        separator = self.separator or " "
+        lines = list(block)
+        if separator == " " and self.width == 1:
+            separator = "\t"
+        for t, n in enumerate(kept):
+            lines[n] += separator + self._cell(labels[t], separator) + (separator + notes[t] if notes else "")
+        for n in range(len(block)) if len(kept) < len(block) else ():
+            if block[n].startswith(_DOCUMENT) and self.width:
+                lines[n] += separator + OUTSIDE + (separator + "1" if notes is not None else "")
+            elif block[n] is self._header:
+                lines[n] += separator + "predicted" + (separator + "confidence" if notes is not None else "")
+        return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        rows = [line for line in head if not (NOTE.match(line) or line.startswith(_DOCUMENT))]
+        if not rows or layout.feature_columns or layout.separator or any("\t" in line.strip() for line in rows):
+            return True
+        cells = [_SPACES.split(line.strip(" ")) for line in rows]
+        width, count = Counter(map(len, cells)).most_common(1)[0]
+        tagged = any(len(row) == width and not set(row).isdisjoint(labels) for row in cells)
+        return count >= 0.7 * len(rows) and (width == 1 or count >= 5 or tagged)
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        layout = self.layout
+        option = self.lines.prefix
+        sample = sentences[:500]
+        rows = [self._split(s.source[0][n]) for s in sample for n in s.source[1]]
+        numbered = [all(w.isdecimal() for w in s.inputs[0]) and s.inputs[0][0] in ("0", "1") for s in sample]
+        counted = all(w.isdecimal() for s in sample for w in s.inputs[0]) and len({row[0] for row in rows}) == len(rows)
+        chosen = layout.token_column is not None and layout.width in (None, self.width)  # for a file like this one
+        if not chosen and self.width > 2 and (all(numbered) or (counted and len(rows) > 3)):
+            raise self.lines.error(
+                f"column 1 holds an index; name the columns with {option}token_column and {option}label_column",
+                sample[0].line,
+            )
+        tagged = [n for n, column in enumerate(zip(*rows)) if _are_chunk_tags(column) and n not in self._places[1:-1]]
+        if layout.label_column is None and tagged and self.width - 1 not in tagged:
+            raise self.lines.error(
+                f"column {tagged[-1] + 1} holds tags and the last does not; choose one with {option}label_column",
+                sample[0].line,
+            )
+        if layout.label_column is None and tagged:
+            self._check_asides(sentences)
+        places = [place + 1 for place in self._places]
+        return replace(layout, token_column=places[0], feature_columns=places[1:-1], width=self.width)
+
+    def _check_asides(self, sentences: Sequence[Sentence]) -> None:
+        """Refuse a title, header or comment that has as many columns as the tokens have, but no tag like theirs."""
+        usual = set()
+        doubtful = []
+        for number, sentence in enumerate(sentences):
+            usual.update(sentence.labels[1:])
+            if number == 0 or sentence.inputs[0][0] == "#":
+                doubtful.append(sentence)
+            else:
+                usual.add(sentence.labels[0])
+        for sentence in doubtful:
+            if (label := sentence.labels[0]) and label not in usual and not _CHUNK_TAG.fullmatch(label):
+                raise self.lines.error(
+                    f"{label[:40]!r} is no tag like the others, so the row seems to be a header or a comment; remove "
+                    f"it, or keep it by giving {self.lines.prefix}label_column",
+                    sentence.line,
+                )
+
+    def _sentence(self, first: int, block: list[str], ending: str | None, labelled: bool) -> Sentence:
+        if first == 1 and block and (named := re.fullmatch("sep=([,;])", block[0])):  # Excel's way to name it
+            self.separator = self.separator or named[1]
+            self._hint = block[0]
+        if not self.width:
+            self._begin(first, block, labelled)
+        kept: Sequence[int] = range(len(block))
+        if first == 1 or any(line[0] in "#-" or line is self._header for line in block):
+            kept = [n for n, line in enumerate(block) if not self._is_aside(line)]
+        if not kept:
+            return Sentence([[]] * (1 + len(self.layout.feature_columns)), [], first, 0, (block, kept, ending))
+        rows = [self._split(block[n]) for n in kept]
+        for n, row in zip(kept, rows):
+            if len(row) != self.width:
+                raise self._ragged(first + n, len(row), labelled)
+        columns = [[row[place] for row in rows] for place in self._places]
+        labels = self._known(columns.pop()) if labelled else None
+        for name, cells in (("label", labels), ("token", columns[0])) if labels is not None else ():
+            if "" in cells:
+                raise self.lines.error(
+                    f"the {name} is empty; check {self.lines.prefix}{name}_column", first + kept[cells.index("")]
+                )
+        return Sentence(columns, labels, first + kept[0], len(rows), (block, kept, ending))
+
+    def _is_aside(self, line: str) -> bool:
+        """Whether a line is a comment, a document's mark or the header, and so not a token."""
+        if line[0] != "#":
+            return line.startswith(_DOCUMENT) or line is self._header or line is self._hint
+        if not self.width:
+            return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or NOTE.match(line))
+        if len(self._split(line)) != self.width:
+            return bool(line[1:2] in (" ", "#") or NOTE.match(line))
+        return "\t" not in line and line[1:2] == " " and bool(NOTE.match(line))
+
+    def _split(self, line: str) -> list[str]:
+        if self.separator == " ":
+            return line.split() if line.isascii() and line.isprintable() else _SPACES.split(line.lstrip(" \t"))
+        if self.separator != "\t" or self._all_quoted:
+            assert self.separator is not None
+            try:
+                cells = next(csv.reader([line], delimiter=self.separator, strict=True))
+            except csv.Error:
+                cells = line.split(self.separator)
+            while len(cells) > max(self.width, 1) and not cells[-1]:
+                cells.pop()
+        else:
+            cells = line.split("\t")
+            if '"' in line:
+                cells = [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(cell)) else cell for cell in cells]
+        return [cell.strip(" ") or cell for cell in cells] if " " in line else cells
+
+    def _cell(self, label: str, separator: str) -> str:
+        return '"' + label.replace('"', '""') + '"' if separator not in " \t" and separator in label else label
+
+    def _begin(self, first: int, block: list[str], labelled: bool) -> None:
+        """Take the separator and the columns from the first row."""
+        rows = [n for n, line in enumerate(block) if not self._is_aside(line)]
+        if not rows:
+            return
+        n = next((n for n in rows if block[n][0] != "#"), rows[0])
+        line = block[n]
+        layout = self.layout
+        option = self.lines.prefix
+        if self.separator is None:
+            table = self.lines.name.lower().endswith(".csv")
+            unquoted = _QUOTED.sub("", line)
+            self.separator = "\t" if "\t" in line else max(",;", key=unquoted.count) if table else " "
+        self._all_quoted = bool(_QUOTED_ROW.fullmatch(line))
+        cells = self._split(line)
+        self.width = len(cells)
+        names = [cell.lower() for cell in cells]
+        token = 1 if self.width == 1 else layout.token_column
+        if n == rows[0] and _TOKEN_HEADS.intersection(names) and _LABEL_HEADS.intersection(names):
+            self._header = line
+            if token is None:
+                token = next(place for place, name in enumerate(names, 1) if name in _TOKEN_HEADS)
+        if labelled and self.width == 1:
+            raise self.lines.error(
+                f"the row has one column, so no label; {option}separator or {option}format reads other files", first + n
+            )
+        if not labelled and layout.width is not None and self.width > layout.width:
+            raise self.lines.error(
+                f"the row has {self.width} columns and the training file had {layout.width}; give "
+                f"{option}token_column, or {option}format text for a sentence on each line",
+                first + n,
+            )
+        wanted = [("token_column", 1 if token is None else token)]
+        wanted += [("feature_columns", column) for column in layout.feature_columns]
+        wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
+        for name, column in wanted:
+            if not isinstance(column, int) or not 0 < abs(column) <= self.width:
+                raise self.lines.error(
+                    f"{name} needs column {column!r}, but the row has columns 1 to {self.width}", first + n
+                )
+            self._places.append(column - 1 if column > 0 else self.width + column)
+        if labelled and self._places[-1] in self._places[:-1]:
+            raise self.lines.error(
+                f"column {self._places[-1] + 1} would be both the label and an input; check {option}label_column",
+                first + n,
+            )
+
+    def _ragged(self, line: int, found: int, labelled: bool) -> InputError:
+        option = self.lines.prefix
+        hint = f"if tokens hold spaces, use tabs and {option}separator tab"
+        if found < self.width:
+            hint = f"add what is missing, or name another {option}separator"
+        if not labelled:
+            hint = f"for a sentence on each line use {option}format text; {hint}"
+        return self.lines.error(f"the row has {found} column{'s' * (found != 1)}, not {self.width}; {hint}", line)
+
+
+def _are_chunk_tags(column: Sequence[str]) -> bool:
+    tags = [cell for cell in column if _CHUNK_TAG.fullmatch(cell)]
+    return len(tags) > len(column) / 2 and set(tags) != {OUTSIDE}

@@ -1,0 +1,121 @@
+"""Formats with a sentence on each line: JSON Lines and plain text."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from structeg.errors import InputError
+from structeg.io.formats.base import Format, Layout, Sentence, check_length
+from structeg.io.lines import Origin
+from structeg.io.state import Json
+
+_WORD = re.compile("[^ \t]+")
+_LABEL_KEYS = ("tags", "ner_tags", "labels")
+_UNKNOWN_NUMBER = -100
+Record = Mapping[str, object]
+
+
+def json_line(record: Json) -> str:
+    line = json.dumps(record, ensure_ascii=False)
+    # Lone surrogates cannot be written as they are, and some readers end a line at U+2028.
+    return (line if line.isprintable() else json.dumps(record)) + "\n"
+
+
+class TextFormat(Format):
+    """Tokens between spaces. A prediction follows its token after a slash."""
+
+    takes_notes = True
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        if labelled:
+            raise InputError(f"{self.lines.name}: plain text has no labels, so it serves only for labelling")
+        for line in self.lines:
+            tokens = _WORD.findall(line)
+            check_length(self.lines, len(tokens))
+            yield Sentence([tokens], None, self.lines.number, len(tokens))
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        return " ".join(map("/".join, zip(sentence.inputs[0], labels, *([notes] if notes else [])))) + "\n"
+
+
+class RecordParser:
+    """Reads a sentence from an object of JSON Lines, or from a row like it."""
+
+    def __init__(self, origin: Origin, layout: Layout) -> None:
+        self.origin = origin
+        self.layout = layout
+        self.keys = [layout.token_column or "tokens", *layout.feature_columns]
+
+    def sentence(self, record: Record, labelled: bool) -> Sentence:
+        length = len(self._list(record, self.keys[0], "token_column", None))
+        check_length(self.origin, length)
+        columns = []
+        for key in self.keys:
+            columns.append([self._text(value, key) for value in self._list(record, key, "feature_columns", length)])
+        labels = self.tags(record, length) if labelled else None
+        return Sentence(columns, labels, self.origin.number, length, record)
+
+    def label_key(self, record: Record) -> int | str:
+        return self.layout.label_column or next((key for key in _LABEL_KEYS if key in record), "tags")
+
+    def tags(self, record: Record, length: int) -> list[str | None]:
+        return [self._label(tag) for tag in self._list(record, self.label_key(record), "label_column", length)]
+
+    def _list(self, record: Record, key: int | str, option: str, length: int | None) -> list[object]:
+        if not isinstance(values := record.get(str(key)), list):
+            raise self.origin.error(f"the object has no list named {key!r}; name one with {self.origin.prefix}{option}")
+        if length is not None and len(values) != length:
+            raise self.origin.error(f"there are {length} tokens but {len(values)} {key}")
+        return values
+
+    def _text(self, value: object, key: int | str) -> str:
+        if not isinstance(value, str | int | float):
+            raise self.origin.error(f"{key} must hold strings, got {value!r:.40}")
+        return str(value)
+
+    def _label(self, tag: object) -> str | None:
+        names = self.layout.label_names
+        if tag is None or tag in (_UNKNOWN_NUMBER, self.layout.unknown_label):
+            return None
+        if isinstance(tag, int) and names:
+            if not 0 <= tag < len(names):
+                raise self.origin.error(f"tag {tag} has no name among the {len(names)} label_names")
+            return names[tag]
+        if tag == "":
+            raise self.origin.error("a tag is empty")
+        return self._text(tag, "tags")
+
+
+class JsonFormat(Format):
+    """Objects with `tokens` and `tags`. Predictions go to `tags`, and what was there to `gold_tags`."""
+
+    takes_notes = True
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        parser = RecordParser(self.lines, self.layout)
+        for line in self.lines:
+            if not line.strip():
+                yield Sentence([[]] * len(parser.keys), [], self.lines.number, 0)
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise self.lines.error(f"JSON Lines has one object on each line, but: {error}") from None
+            if not isinstance(record, dict):
+                raise self.lines.error("JSON Lines has one object on each line, but this is no object")
+            yield parser.sentence(record, labelled)
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        if sentence.source is None:
+            return "\n"
+        record = self.with_tags(sentence.source, labels)
+        return json_line(record if notes is None else record | {"confidences": list(map(float, notes))})
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        return bool(head) and head[0].lstrip().startswith('{"')
+
+    def with_tags(self, record: Json, labels: Sequence[str]) -> Json:
+        numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)
+        gold = {"gold_tags": record["tags"]} if "tags" in record else {}
+        return record | gold | {"tags": list(map(int, labels)) if numbered else list(labels)}

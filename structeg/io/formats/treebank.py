@@ -1,0 +1,145 @@
+"""Bracketed treebanks, and CoNLL-U read for its trees."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from structeg.io.formats.base import Format, Layout, Sentence
+from structeg.io.formats.conllu import FIELDS, ConlluFormat, rewritten
+from structeg.io.lines import Origin
+from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
+from structeg.text.trees import Tree
+
+_TOKEN = re.compile(r"\([ \t]*([^() \t]+)[ \t]+([^() \t]+)[ \t]*\)|([()]|[^() \t]+)")  # A whole leaf, or one piece.
+_OPENING = re.compile(r"\s*\(\s*([A-Z][^\s()]*\s*)?(\(\S|$)|\s*\([A-Z]+ [^\s()]+\)\s*$")
+_COMMENTS = ("#", "*x*", "%%", "<", ";")
+_UPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "head", "deprel"))
+
+
+def read_trees(lines: Iterable[str], origin: Origin) -> Iterator[tuple[int, Tree]]:
+    """Each tree as written, with the number of the line on which it began."""
+    parser = _BracketParser(origin)
+    for line in lines:
+        if not parser.opened and line.lstrip().startswith(_COMMENTS):
+            continue
+        if parser.opened and line.startswith(("( (", "((")):  # Only a new tree has a bracket without a label.
+            raise parser.unclosed()
+        for tag, word, piece in _TOKEN.findall(line):
+            parser.take(tag, word, piece)
+            if not parser.opened:
+                yield parser.began, parser.finish()
+    if parser.opened:
+        raise parser.unclosed()
+
+
+class _Open(NamedTuple):
+    number: int  # among the tree's brackets
+    first_word: int
+    strings: list[str]  # its label; or the tag and the word of a leaf that is spread over lines
+
+
+class _BracketParser:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.tree = Tree([], [], [])
+        self.opened: list[_Open] = []
+        self.began = 0
+
+    def take(self, tag: str, word: str, piece: str) -> None:
+        """A whole leaf, or else a piece: a bracket or a string."""
+        if not self.opened:
+            self._begin(tag, piece)
+        if tag:
+            self._add_leaf(tag, word)
+        elif piece == "(":
+            self.opened.append(_Open(len(self.tree.brackets), len(self.tree.words), []))
+            self.tree.brackets.append((0, 0, ""))  # It keeps the place until the bracket closes.
+        elif piece == ")":
+            self._close(self.opened.pop())
+        elif len(self.opened[-1].strings) == 2 or self._has_children(self.opened[-1]):
+            raise self._stray(piece)
+        else:
+            self.opened[-1].strings.append(piece)
+        if len(self.opened) > DEEPEST_TREE or len(self.tree.words) > LONGEST_SENTENCE:
+            limits = f"{DEEPEST_TREE:,} open brackets or {LONGEST_SENTENCE:,} words"
+            raise self._error(f"the tree that begins here is past the limit of {limits}; is a ) missing?")
+
+    def finish(self) -> Tree:
+        tree = self.tree
+        self.tree = Tree([], [], [])
+        if empty := [label for first, last, label in tree.brackets[1:] if last < first]:
+            raise self._stray(empty[0])
+        return tree if tree.words else Tree([], [], [])
+
+    def unclosed(self) -> Exception:
+        return self._error(f"the tree that begins here is unbalanced: {len(self.opened)} of its brackets never close")
+
+    def _begin(self, tag: str, piece: str) -> None:
+        if piece == ")" and self.began:
+            raise self._error(f"the tree that begins here has a ) too many, on line {self.origin.number}")
+        if not tag and piece != "(":
+            raise self.origin.error(f"expected a bracketed tree, got {piece[:20]!r}")
+        self.began = self.origin.number
+
+    def _close(self, bracket: _Open) -> None:
+        if len(bracket.strings) < 2:
+            self.tree.brackets[bracket.number] = bracket.first_word, len(self.tree.words) - 1, "".join(bracket.strings)
+            return
+        if self._has_children(bracket):
+            raise self._stray(bracket.strings[1])
+        self.tree.brackets.pop()
+        self._add_leaf(*bracket.strings)
+
+    def _add_leaf(self, tag: str, word: str) -> None:
+        self.tree.tags.append(tag)
+        self.tree.words.append(word)
+
+    def _has_children(self, bracket: _Open) -> bool:
+        return bracket.number + 1 < len(self.tree.brackets) or bracket.first_word < len(self.tree.words)
+
+    def _stray(self, word: str) -> Exception:
+        problem = f"in the tree that begins here, {word[:20]!r} is not in a (TAG word) pair"
+        return self._error(f"{problem}; a bracket that is a word must be written -LRB- or -RRB-")
+
+    def _error(self, message: str) -> Exception:
+        return self.origin.error(message, self.began)
+
+
+class TreeFormat(Format):
+    """A sentence's `labels` are its cleaned tree, and its `source` the tree as written."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        for line, written in read_trees(self.lines, self.lines):
+            tree = written.cleaned()
+            yield Sentence([tree.words], tree if labelled else None, line, len(tree.words), written)
+
+    def write(self, sentence: Sentence, labels: Tree, notes: Sequence[str] | None = None) -> str:
+        return f"{labels}\n"
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        lines = [line for line in head if not line.lstrip().startswith(_COMMENTS)]
+        return bool(_OPENING.match(lines[0])) if lines else False
+
+
+class ArcFormat(ConlluFormat):
+    """A word's label is (head, relation, part of speech)."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        for sentence in super().read(labelled=False):
+            if labelled:
+                words = sentence.source[1]
+                base = sentence.line - next(iter(words), 0)
+                sentence.labels = [self._arc(fields, len(words), base + n) for n, fields in words.items()]
+            yield sentence
+
+    def write(
+        self, sentence: Sentence, labels: Sequence[tuple[int, str, str]], notes: Sequence[str] | None = None
+    ) -> str:
+        return rewritten(sentence, dict(zip((_HEAD, _RELATION, _UPOS), zip(*labels))))
+
+    def _arc(self, fields: list[str], length: int, line: int) -> tuple[int, str, str]:
+        head = fields[_HEAD].strip()
+        if not (head.isdecimal() and len(head) < 9 and int(head) <= length and int(head) != int(fields[0])):
+            raise self.lines.error(f"the head must be 0 or another of the {length} words, got {head[:20]!r}", line)
+        return int(head), fields[_RELATION], fields[_UPOS]

@@ -1,0 +1,123 @@
+"""The one place that knows what earlier releases saved. Everything else reads today's forms only.
+
+A change to a form raises its version and adds the step from the version before. A new `--model` option needs no step:
+a checkpoint that lacks it is read as having its default, which must therefore keep the earlier behaviour.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import TypeVar
+
+import numpy as np
+
+from structeg.errors import InputError
+from structeg.io.files import PathLike
+from structeg.io.state import Json, ModelState, pack_strings, pack_weights, require
+
+MODEL_VERSION = 1
+CHECKPOINT_VERSION = 2
+OPTIMIZER_VERSION = 2
+
+Saved = TypeVar("Saved")
+
+
+def check_version(path: PathLike, found: object, newest: int) -> None:
+    require(type(found) is int and found >= 1, f"{found!r:.20} is no format version")
+    if isinstance(found, int) and found > newest:
+        raise InputError(f"{path} has format version {found}, and this structeg reads up to {newest}; upgrade structeg")
+
+
+def current_model(state: ModelState, version: int, path: PathLike) -> ModelState:
+    check_version(path, version, MODEL_VERSION)
+    return _upgraded(state, version, {})
+
+
+def current_checkpoint(checkpoint: Json, path: PathLike) -> Json:
+    """The optimizers' states inside it are upgraded as they load."""
+    version = checkpoint["structeg"]["format_version"]
+    check_version(path, version, CHECKPOINT_VERSION)
+    return _upgraded(checkpoint, version, {1: _checkpoint_from_1})
+
+
+def current_optimizer(state: Json) -> Json:
+    version = state.get("version")
+    if version not in range(1, OPTIMIZER_VERSION + 1):
+        raise InputError(f"the state is not EG's, or is from a newer structeg (version {version})")
+    return _upgraded(state, state["version"], {1: _optimizer_from_1})
+
+
+def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], Saved]]) -> Saved:
+    while version in steps:
+        saved = steps[version](saved)
+        version += 1
+    return saved
+
+
+def _checkpoint_from_1(checkpoint: Json) -> Json:
+    old = checkpoint["structeg"]
+    options = dict(old["settings"])
+    training = {name: options.pop(name) for name in ("route", "optimizer", "batch_size")}
+    training["processes"] = options.pop("a process count of")
+    training |= {"lr_scheduler": None, "accumulate_grad_batches": 1}
+    course = old["course"]
+    progress = {name: course[name] for name in ("history", "epoch", "C")}
+    progress |= {"cursor": old["cursor"], "steps": checkpoint["global_step"], "matrix_checksum": None}
+    progress["turns"] = {
+        "gradient_epochs": course["tuned"],
+        "by_gradient": course.get("tuning", False),
+        "passes_since": course.get("since", 0),
+    }
+    progress |= {name: course[name] for name in ("kept", "weights", "seconds") if name in course}
+    new = {
+        "format_version": 2,
+        "settings": options | training,
+        "hashes": old["hashes"],
+        "model": old["model"] | {"version": 1},
+        "progress": progress,
+    }
+    return checkpoint | {"structeg": new}
+
+
+def _optimizer_from_1(state: Json) -> Json:
+    """Its bounds have no checksum, so they are derived again."""
+    return state | {"version": 2, "inputs": None, "checksum": None}
+
+
+# The first release pickled `ChainTagger` with its inner objects, under these names.
+
+
+class _Attributes(SimpleNamespace):
+    pass
+
+
+class _Numbering(dict[str, int]):
+    pass
+
+
+_PICKLED_IN_1: dict[str, dict[str, type]] = {
+    "structeg.tags": {"Tagging": _Attributes},
+    "structeg.data.attributes": {"Named": _Attributes},
+    "structeg.data.features": {"Numbering": _Numbering},
+    "structeg.data.formats.base": {"Layout": _Attributes},
+}
+
+
+def admit_pickles_from_1() -> None:
+    """Let `pickle` find those names. It imports the estimator's module first, which calls this."""
+    for name, classes in _PICKLED_IN_1.items():
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
+    vars(import_module("structeg.models.tagger")).update(Tagger=_Attributes, Form=_Attributes)
+
+
+def pickled_tagger_from_1(tagger: object) -> ModelState | None:
+    """The state of a tagger that was pickled so; None for any other."""
+    if not isinstance(tagger, _Attributes):
+        return None
+    settings = {"kind": "tagger", "labels": tagger.labels, "layout": vars(tagger.layout), "training": tagger.training}
+    settings |= {"scheme": tagger.tagging.scheme, "separator": tagger.tagging.separator, "form": vars(tagger.form)}
+    arrays = pack_weights(tagger.weights, np.float64)
+    if tagger.features is not None:
+        arrays["attributes"] = pack_strings(tagger.features.numbering)
+    return current_model(ModelState(settings, arrays), 1, "the pickle")

@@ -1,0 +1,120 @@
+"""How kernels are compiled, and a clock that stands still while they compile."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import compiler, event
+from numba.core.base import BaseContext
+from numba.core.codegen import JITCodeLibrary
+from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+
+from structeg.kernels.cache import KernelCache, Signature
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+# Full fastmath would assume that no value is infinite.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True}
+
+
+class _Unlinked(JITCodeLibrary):
+    """Code that stays as LLVM IR until a kernel links it in.
+
+    numba would optimise and assemble a function again at every level of the calls that lead to it, which more than
+    doubles the time that the first run takes.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _internal(function: Function, **options: bool) -> Function:
+    """Let kernels call a function by position. It is compiled once for each tuple of argument types."""
+
+    @functools.cache
+    def compiled(kinds: Signature) -> compiler.CompileResult:
+        flags = cpu_target.options.parse_as_flags(compiler.Flags(), _OPTIONS | options | {"nopython": True})
+        flags.no_compile = flags.no_cpython_wrapper = True
+        context = cpu_target.target_context
+        library = _Unlinked(context.codegen(), function.__name__)
+        return compiler.compile_extra(cpu_target.typing_context, context, function, kinds, None, flags, {}, library)
+
+    def call(
+        context: BaseContext, builder: ir.IRBuilder, signature: templates.Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        result = compiled(signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    class Template(templates.AbstractTemplate):
+        key = function
+
+        def generic(self, kinds: Signature, keywords: object) -> templates.Signature:
+            return compiled(tuple(map(types.unliteral, kinds))).signature
+
+    templates.infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(call)
+    return function
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call. It counts no references, so it must not allocate or return an array."""
+    return _internal(function, _nrt=False)
+
+
+def inline(function: Function) -> Function:
+    """A helper that is small enough to be copied into its callers."""
+    return _internal(function, _nrt=False, forceinline=True)
+
+
+def allocating(function: Function) -> Function:
+    """A function that kernels call, and that may allocate and return arrays."""
+    return _internal(function, _nrt=True)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and keep the result on disk where a folder is writable."""
+    compiled = numba.njit(_nrt=True, **_OPTIONS)(function)
+    compiled._cache = KernelCache(function)
+    return compiled
+
+
+class _CompileWatch(event.Listener):
+    """Adds up the time that numba spends on compiling, and says once that it has begun."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.depth = 0
+        self.announced = False
+
+    def on_start(self, happening: event.Event) -> None:
+        if not self.announced and happening.data["dispatcher"].py_func.__module__.startswith("structeg."):
+            self.announced = True
+            logging.getLogger("structeg").info("compiling kernels for this machine; later runs reuse them")
+        self.depth += 1
+        if self.depth == 1:
+            self.began = time.perf_counter()
+
+    def on_end(self, happening: event.Event) -> None:
+        self.depth -= 1
+        if self.depth == 0:
+            self.seconds += time.perf_counter() - self.began
+
+
+_WATCH = _CompileWatch()
+event.register("numba:compile", _WATCH)
+
+
+def clock() -> float:
+    """Seconds from an arbitrary origin, without the time spent compiling."""
+    return time.perf_counter() - _WATCH.seconds

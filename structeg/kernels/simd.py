@@ -1,0 +1,240 @@
+"""A vector of 16 float64 lanes for numba kernels.
+
+Label sets are too short for LLVM's loop vectoriser, so kernels name their vectors. LLVM splits each one into the
+registers that the processor has. `+ - * /` work lane by lane and spread a scalar over the lanes. A set of lanes is
+an integer with one bit for each.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+Vector = Any  # It exists only inside compiled code.
+Generator = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
+Intrinsic = tuple[Signature, Generator]  # what numba asks of an intrinsic, given its arguments' types
+
+_INT = ir.IntType(32)
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_LONGS = ir.VectorType(ir.IntType(64), LANES)
+_FLAGS = ir.VectorType(ir.IntType(1), LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float64x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: object, numba_type: types.Type) -> None:
+        super().__init__(manager, numba_type, _DOUBLES)
+
+
+_VECTOR = _VectorType()
+
+
+def _shuffle(builder: ir.IRBuilder, vector: ir.Value, order: list[int]) -> ir.Value:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, len(order)), order))
+
+
+def _spread(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
+    if kind == _VECTOR:
+        return value
+    scalar = context.cast(builder, value, kind, types.float64)
+    return _shuffle(builder, builder.insert_element(_DOUBLES(ir.Undefined), scalar, _INT(0)), [0] * LANES)
+
+
+def _lanewise(emit: Callable[..., ir.Value]) -> Generator:
+    """Code generation for `emit(builder, *vectors)`, with scalar arguments spread first."""
+    return lambda context, builder, signature, values: emit(
+        builder, *(_spread(context, builder, value, kind) for value, kind in zip(values, signature.args))
+    )
+
+
+def _define_operator(functions: tuple[object, ...], instruction: str) -> None:
+    generate = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    for function in functions:
+        type_callable(function)(lambda context: lambda a, b: _VECTOR if _VECTOR in (a, b) else None)
+        for operands in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+            lower_builtin(function, *operands)(generate)
+
+
+_define_operator((operator.add, operator.iadd), "fadd")
+_define_operator((operator.sub, operator.isub), "fsub")
+_define_operator((operator.mul, operator.imul), "fmul")
+_define_operator((operator.truediv,), "fdiv")
+
+
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    while (count := vector.type.count) > 1:
+        lanes = list(range(count))
+        vector = combine(_shuffle(builder, vector, lanes[: count // 2]), _shuffle(builder, vector, lanes[count // 2 :]))
+    return builder.extract_element(vector, _INT(0))
+
+
+def _flags(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.trunc(lanes, ir.IntType(LANES)), _FLAGS)
+
+
+@intrinsic
+def splat(typing: Context, value: types.Type) -> Intrinsic:
+    """The value in every lane."""
+    return _VECTOR(value), _lanewise(lambda builder, vector: vector)
+
+
+@intrinsic
+def maximum(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
+    """The larger in each lane; `b` where either is NaN."""
+    return _VECTOR(a, b), _lanewise(_larger)
+
+
+@intrinsic
+def minimum(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
+    return _VECTOR(a, b), _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
+
+
+@intrinsic
+def total(typing: Context, vector: types.Type) -> Intrinsic:
+    return types.float64(vector), _lanewise(lambda builder, x: _fold(builder, x, builder.fadd))
+
+
+@intrinsic
+def largest(typing: Context, vector: types.Type) -> Intrinsic:
+    return types.float64(vector), _lanewise(lambda builder, x: _fold(builder, x, lambda a, b: _larger(builder, a, b)))
+
+
+@intrinsic
+def above(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
+    """The lanes in which a > b."""
+
+    def emit(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        return builder.zext(builder.bitcast(builder.fcmp_ordered(">", x, y), ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(a, b), _lanewise(emit)
+
+
+@intrinsic
+def where(typing: Context, lanes: types.Type, a: types.Type, b: types.Type) -> Intrinsic:
+    """`a` in the given lanes and `b` in the others."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        x, y = (_spread(context, builder, value, kind) for value, kind in zip(values[1:], signature.args[1:]))
+        return builder.select(_flags(builder, values[0]), x, y)
+
+    return _VECTOR(types.int64, a, b), generate
+
+
+@intrinsic
+def power_of_two(typing: Context, vector: types.Type) -> Intrinsic:
+    """2ⁿ for lanes that hold n + 1.5·2⁵², a sum whose low bits are the integer n."""
+
+    def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+        biased = builder.add(builder.bitcast(x, _LONGS), _LONGS([1023] * LANES))
+        return builder.bitcast(builder.shl(biased, _LONGS([52] * LANES)), _DOUBLES)
+
+    return _VECTOR(vector), _lanewise(emit)
+
+
+@intrinsic
+def exponent(typing: Context, vector: types.Type) -> Intrinsic:
+    """The biased exponent field of each positive lane, as a number."""
+
+    def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+        field = builder.lshr(builder.bitcast(x, _LONGS), _LONGS([52] * LANES))
+        return builder.sitofp(builder.trunc(field, ir.VectorType(_INT, LANES)), _DOUBLES)
+
+    return _VECTOR(vector), _lanewise(emit)
+
+
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+) -> tuple[ir.Value, ir.Type]:
+    """The pointer to `array[index]`, and the type of a vector stored there."""
+    kind, index_kind = signature.args[:2]
+    index = [
+        context.cast(builder, value, part, types.intp)
+        for value, part in zip(cgutils.unpack_tuple(builder, values[1]), index_kind)
+    ]
+    pointer = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, values[0]), index
+    )
+    stored = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    return builder.bitcast(pointer, stored.as_pointer()), stored
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
+    pointer, stored = _address(context, builder, signature, values)
+    if len(values) == 2:
+        vector = builder.load(pointer, align=1, typ=stored)
+    else:
+        name = f"llvm.masked.load.v{LANES}{stored.element.intrinsic_name}.p0"
+        vector = _call(builder, name, stored, [pointer, _INT(1), _flags(builder, values[2]), stored(None)])
+    return vector if stored == _DOUBLES else builder.fpext(vector, _DOUBLES)
+
+
+def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
+    pointer, stored = _address(context, builder, signature, values)
+    vector = values[2] if stored == _DOUBLES else builder.fptrunc(values[2], stored)
+    if len(values) == 3:
+        builder.store(vector, pointer, align=1)
+    else:
+        name = f"llvm.masked.store.v{LANES}{stored.element.intrinsic_name}.p0"
+        _call(builder, name, ir.VoidType(), [vector, pointer, _INT(1), _flags(builder, values[3])])
+    return context.get_dummy_value()
+
+
+@intrinsic
+def load(typing: Context, array: types.Type, index: types.Type) -> Intrinsic:
+    """The 16 values from `array[index]` on, along a contiguous last axis. `index` is a tuple."""
+    return _VECTOR(array, index), _read
+
+
+@intrinsic
+def load_some(typing: Context, array: types.Type, index: types.Type, lanes: types.Type) -> Intrinsic:
+    """Like `load`, but only the given lanes are read; the others are 0."""
+    return _VECTOR(array, index, types.int64), _read
+
+
+@intrinsic
+def store(typing: Context, array: types.Type, index: types.Type, vector: types.Type) -> Intrinsic:
+    return types.none(array, index, vector), _write
+
+
+@intrinsic
+def store_some(
+    typing: Context, array: types.Type, index: types.Type, vector: types.Type, lanes: types.Type
+) -> Intrinsic:
+    return types.none(array, index, vector, types.int64), _write
+
+
+@intrinsic
+def prefetch(typing: Context, array: types.Type, index: types.Type) -> Intrinsic:
+    """Start to bring `array[index]` into the cache."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        pointer = builder.bitcast(_address(context, builder, signature, values)[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, _INT(0), _INT(3), _INT(1)])
+        return context.get_dummy_value()
+
+    return types.none(array, index), generate

@@ -1,0 +1,141 @@
+"""Arithmetic on vectors, and on matrices whose rows are padded to a whole number of them."""
+
+import math
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.simd import (
+    LANES,
+    Vector,
+    above,
+    exponent,
+    largest,
+    load,
+    maximum,
+    power_of_two,
+    splat,
+    store,
+    total,
+    where,
+)
+
+NEVER = -math.inf
+NEGLIGIBLE = -40.0  # A term this far below the largest cannot change a float64 sum.
+_ROUNDER = 1.5 * 2.0**52
+_LN2_HIGH = 0.693147180369123816490
+_LN2_LOW = 1.90821492927058770002e-10
+_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
+_ATANH_SERIES = tuple(2 / n for n in range(19, 0, -2))
+
+
+@inline
+def padded(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
+
+
+@allocating
+def aligned(rows: int, width: int) -> Array:
+    """A zeroed matrix that starts on a cache line, so that no vector straddles more lines than it must."""
+    flat = np.zeros(rows * width + 8)
+    skip = (8 - np.int64(flat.ctypes.data) // 8 % 8) % 8
+    return flat[skip : skip + rows * width].reshape((rows, width))
+
+
+@inline
+def first(count: int) -> int:
+    """The first `count` lanes, or all of them."""
+    return (1 << min(count, LANES)) - 1
+
+
+@inline
+def finite(x: Vector) -> Vector:
+    """0 in place of −inf, for products in which 0·(−inf) is 0."""
+    return where(above(x, NEVER), x, 0.0)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """eˣ to within a few units in the last place, for x ≤ 700. Below −660 it is 0."""
+    rounded = x * 1.4426950408889634 + _ROUNDER
+    n = rounded - _ROUNDER
+    rest = x - n * _LN2_HIGH - n * _LN2_LOW
+    series = splat(0.0)
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return where(above(-660.0, x), 0.0, series * power_of_two(rounded))
+
+
+@inline
+def log(x: Vector) -> Vector:
+    """ln x, for x that is 0 or a normal number."""
+    n = exponent(x * 1.4142135623730951) - 1023.0
+    mantissa = x * power_of_two(_ROUNDER - n)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    square = ratio * ratio
+    series = splat(0.0)
+    for coefficient in _ATANH_SERIES:
+        series = series * square + coefficient
+    return where(above(x, 0.0), n * 0.6931471805599453 + series * ratio, NEVER)
+
+
+@inline
+def peak(matrix: Array, begin: int, end: int) -> float:
+    """The largest entry in rows `begin` to `end`."""
+    best = splat(NEVER)
+    for row in range(begin, end):
+        for k in range(0, matrix.shape[1], LANES):
+            best = maximum(best, load(matrix, (row, k)))
+    return largest(best)
+
+
+@helper
+def fill(matrix: Array, begin: int, end: int, value: float) -> None:
+    for row in range(begin, end):
+        for k in range(0, matrix.shape[1], LANES):
+            store(matrix, (row, k), splat(value))
+
+
+@helper
+def multiply(left: Array, right: Array, out: Array) -> None:
+    """out = left @ right. `left` may have any strides; four of its rows share each load from `right`."""
+    rows, inner = left.shape
+    for k in range(0, right.shape[1], LANES):
+        for r0 in range(0, rows, 4):
+            r1 = min(r0 + 1, rows - 1)
+            r2 = min(r0 + 2, rows - 1)
+            r3 = min(r0 + 3, rows - 1)
+            a = b = c = d = splat(0.0)
+            for i in range(inner):
+                shared = load(right, (i, k))
+                a += shared * left[r0, i]
+                b += shared * left[r1, i]
+                c += shared * left[r2, i]
+                d += shared * left[r3, i]
+            store(out, (r0, k), a)
+            store(out, (r1, k), b)
+            store(out, (r2, k), c)
+            store(out, (r3, k), d)
+
+
+@helper
+def combine(a: Array, times_a: float, b: Array, times_b: float, out: Array) -> None:
+    """out = times_a · a + times_b · b."""
+    for row in range(len(out)):
+        for k in range(0, out.shape[1], LANES):
+            store(out, (row, k), load(a, (row, k)) * times_a + load(b, (row, k)) * times_b)
+
+
+@inline
+def copy(source: Array, out: Array) -> None:
+    combine(source, 1.0, source, 0.0, out)
+
+
+@helper
+def dot(a: Array, b: Array) -> float:
+    found = splat(0.0)
+    for row in range(len(a)):
+        for k in range(0, a.shape[1], LANES):
+            found += load(a, (row, k)) * load(b, (row, k))
+    return total(found)

@@ -1,0 +1,30 @@
+"""All that structeg needs of a trainer and that Lightning has no public hook for."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+def set_progress(trainer: "Trainer", epoch: int, steps: int) -> None:
+    """For a resume. Lightning's own saved loops restart the epoch's data, and change with its version."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    epochs.completed = epochs.processed = epoch  # type: ignore[attr-defined]
+    loop = trainer.fit_loop.epoch_loop
+    loop.manual_optimization.optim_step_progress.total.completed = steps
+    loop._batches_that_stepped = steps
+
+
+def training_loader(trainer: "Trainer") -> object:
+    """The loader that was given to `fit`, or that a module or a data module supplies."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def replace_training_loader(trainer: "Trainer", batches: Iterable[object]) -> None:
+    trainer.fit_loop._data_source.instance = batches
+
+
+def has_validation_loader(trainer: "Trainer") -> bool:
+    loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop
+    return any(loop._data_source.is_defined() for loop in loops)

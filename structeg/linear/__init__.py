@@ -1,0 +1,1 @@
+"""Features, the feature matrix, and its products with weights. Internal; only `scorer` imports torch."""

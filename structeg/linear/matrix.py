@@ -1,0 +1,113 @@
+"""Attributes of items, and their assembly into the `FeatureMatrix` that the kernels read."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from structeg.arrays import Array, starts_of
+from structeg.kernels.simd import LANES
+from structeg.kernels.vectors import padded
+
+_NO_VALUES = np.empty(0)
+_NO_DENSE = np.empty((0, 0), np.float32)
+_NO_SUPPORT = np.empty((0, 0), np.uint16)
+
+
+class FeatureMatrix(NamedTuple):
+    """Φ for a whole corpus. `product.py` says how it maps weights to scores."""
+
+    heights: Array  # [blocks]
+    items: Array  # [blocks, examples + 1]: where each example's items begin
+    pointers: Array  # [items + 1]: where each item's attributes begin
+    attributes: Array  # int32
+    values: Array  # float64; empty if all are 1
+    dense: Array  # float32 [items of the first block, D]
+    support: Array  # uint16 [rows, ⌈K/16⌉], the lanes that have a weight; empty if all do
+    columns: int  # of the parts: K, or 16 if packed
+    packed: bool
+
+
+class Items(NamedTuple):
+    counts: Array  # of each item's attributes
+    attributes: Array  # int32
+    values: Array | None = None
+
+    @classmethod
+    def constant(cls, count: int, present: bool) -> "Items":
+        """Items that all have attribute 0 alone, or nothing."""
+        return cls(np.full(count, present, np.int32), np.zeros(count * present, np.int32))
+
+    def renumbered(self, kept: Array) -> "Items":
+        """Only the attributes for which `kept` is true, numbered in order."""
+        found = kept[self.attributes]
+        counts = np.diff(starts_of(found)[starts_of(self.counts)])
+        numbers = (np.cumsum(kept) - 1).astype(np.int32)
+        return Items(counts, numbers[self.attributes[found]], None if self.values is None else self.values[found])
+
+    @classmethod
+    def none(cls, count: int) -> "Items":
+        return cls.constant(count, False)
+
+    def frequent(self, min_count: float) -> Array:
+        return np.bincount(self.attributes) >= min_count
+
+
+class Block(NamedTuple):
+    """Attribute a of an item has the `height` rows of weights from `base + a * height` on."""
+
+    sizes: Array  # how many items each example has
+    items: Items
+    base: int = 0
+    height: int = 1
+
+
+def assemble(blocks: Sequence[Block], columns: int | None, dense: Array | None = None) -> FeatureMatrix:
+    """The feature matrix with these blocks. It is packed if `columns` is None."""
+    examples = len(blocks[0].sizes)
+    item_starts = starts_of(np.concatenate([block.sizes for block in blocks]))
+    attributes = np.concatenate([block.items.attributes for block in blocks])
+    edges = starts_of([len(block.items.attributes) for block in blocks])
+    for block, (begin, end) in zip(blocks, pairwise(edges)):
+        if block.base or block.height > 1:
+            attributes[begin:end] *= block.height
+            attributes[begin:end] += block.base
+    values = _NO_VALUES
+    if any(block.items.values is not None for block in blocks):
+        values = np.concatenate(
+            [np.ones(len(b.items.attributes)) if b.items.values is None else b.items.values for b in blocks]
+        )
+    return FeatureMatrix(
+        heights=np.array([block.height for block in blocks]),
+        items=np.array([item_starts[n * examples : (n + 1) * examples + 1] for n in range(len(blocks))]),
+        pointers=starts_of(np.concatenate([block.items.counts for block in blocks])),
+        attributes=attributes,
+        values=values,
+        dense=_NO_DENSE if dense is None else np.asarray(dense),
+        support=_NO_SUPPORT,
+        columns=LANES if columns is None else columns,
+        packed=columns is None,
+    )
+
+
+def with_support(matrix: FeatureMatrix, trainable: Array) -> FeatureMatrix:
+    """The feature matrix in which only the true entries of `trainable`, shaped like the weights, may differ from 0."""
+    bits = np.packbits(pad_columns(trainable, False), axis=1, bitorder="little")
+    return matrix._replace(support=bits.view(np.uint16))
+
+
+def pad_columns(matrix: Array, value: float) -> Array:
+    """The matrix with rows of a whole number of vectors."""
+    wide = np.full((len(matrix), padded(matrix.shape[1])), value, matrix.dtype)
+    wide[:, : matrix.shape[1]] = matrix
+    return wide
+
+
+def part_counts(matrix: FeatureMatrix) -> Array:
+    """The size of each example's θ."""
+    return matrix.heights @ np.diff(matrix.items) * (1 if matrix.packed else matrix.columns)
+
+
+def count_examples(matrix: FeatureMatrix) -> int:
+    return matrix.items.shape[1] - 1

@@ -1,0 +1,91 @@
+"""A feature matrix's linear map in PyTorch, for the general route and for gradient optimizers."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, embedding_bag
+
+from structeg.arrays import Array, ranges, starts_of
+from structeg.linear.matrix import FeatureMatrix, part_counts
+from structeg.structures.base import Structure
+from structeg.structures.checks import IGNORED
+from structeg.structures.corpus import Corpus
+
+CorpusType = TypeVar("CorpusType", bound=Corpus)
+
+
+class Scorer(nn.Module, ABC, Generic[CorpusType]):
+    """From example ids to a structure, linearly in `weight`. A subclass arranges the matrix's blocks."""
+
+    def __init__(self, matrix: FeatureMatrix, corpus: CorpusType, weights: Array) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.corpus = corpus
+        self.weight = nn.Parameter(torch.from_numpy(weights))
+        self.sparse = True  # Gradients on the CPU hold only the rows in use.
+
+    @abstractmethod
+    def structure(self, ids: Array, blocks: list[Tensor]) -> Structure:
+        """The structure whose scores are these blocks, each [B, most items, height, K] and padded with 0."""
+
+    @abstractmethod
+    def gold(self, ids: Array) -> Tensor: ...
+
+    def forward(self, ids: Array, dense: Tensor | None = None) -> Structure:
+        """`dense` [items, D] replaces the matrix's dense inputs, for an encoder that is being trained."""
+        return self.structure(ids, [self._block(block, ids, dense) for block in range(len(self.matrix.heights))])
+
+    @torch.no_grad()
+    def example(self, i: int) -> Structure:
+        """One example's distribution, without a graph."""
+        return self(np.array([i]))
+
+    def dual_sizes(self) -> Array:
+        """The number of parts that each example has on the general route."""
+        return part_counts(self.matrix)
+
+    def sizes(self, block: int, ids: Array) -> Array:
+        return self.matrix.items[block, ids + 1] - self.matrix.items[block, ids]
+
+    def tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.weight.device, non_blocking=True)
+
+    def padded(self, values: Array, starts: Array, ids: Array, padding: float = IGNORED) -> Tensor:
+        """[B, longest, ...]: each example's run of `values`."""
+        sizes = starts[ids + 1] - starts[ids]
+        rows = np.full((len(ids), sizes.max(), *values.shape[1:]), padding, np.result_type(values, padding))
+        rows[np.arange(sizes.max()) < sizes[:, None]] = values[ranges(starts[ids], sizes)]
+        return self.tensor(rows)
+
+    def _block(self, block: int, ids: Array, dense: Tensor | None) -> Tensor:
+        sizes = self.sizes(block, ids)
+        items = ranges(self.matrix.items[block, ids], sizes)
+        height = int(self.matrix.heights[block])
+        scores = self._sparse_scores(items, height)  # [items, height, K]
+        if block == 0 and self.matrix.dense.shape[1]:
+            inputs = self.tensor(self.matrix.dense[items]) if dense is None else dense
+            scores = scores + self._dense_scores(inputs, height).view(scores.shape)
+        most = int(sizes.max())
+        slots = self.tensor(ranges(np.arange(len(ids)) * most, sizes))
+        padded = scores.new_zeros(len(ids) * most, *scores.shape[1:]).index_copy(0, slots, scores)
+        return padded.unflatten(0, (len(ids), most))
+
+    def _sparse_scores(self, items: Array, height: int) -> Tensor:
+        matrix = self.matrix
+        counts = matrix.pointers[items + 1] - matrix.pointers[items]
+        places = ranges(matrix.pointers[items], counts)
+        rows = self.tensor((matrix.attributes[places] + np.arange(height)[:, None]).ravel())
+        values = self.tensor(np.tile(matrix.values[places], height)) if len(matrix.values) else None
+        bags = self.tensor(starts_of(np.tile(counts, height))[:-1])
+        sparse = self.sparse and self.weight.is_cpu
+        scores = embedding_bag(rows, self.weight, bags, mode="sum", sparse=sparse, per_sample_weights=values)
+        return scores.view(height, len(items), self.weight.shape[1]).transpose(0, 1)
+
+    def _dense_scores(self, inputs: Tensor, height: int) -> Tensor:
+        size = inputs.shape[1]
+        last_rows = self.tensor(np.arange(len(self.weight) - size * height, len(self.weight)))
+        weights = embedding(last_rows, self.weight, sparse=self.sparse and self.weight.is_cpu).view(size, -1)
+        return inputs.to(weights) @ weights

@@ -1,0 +1,124 @@
+"""Feature templates: what they read, the built-in sets for tagging, and CRF++'s template files."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from itertools import groupby
+from typing import NamedTuple
+
+from structeg.errors import InputError
+from structeg.io.lines import Lines
+
+FARTHEST = 100  # A template cannot look further than this from its token.
+
+
+class Atom(NamedTuple):
+    view: str  # a key of VIEWS, or "number" for the anchor's own value
+    offset: int = 0
+    column: int = 0  # 0 is the token, and the rest are the feature columns
+    anchor: int = 0
+
+
+class Template(NamedTuple):
+    name: str  # Templates of one name share their attributes.
+    atoms: tuple[Atom, ...]
+
+
+class _Classes(dict[int, str]):
+    """Maps a character to its class, for `str.translate`: X, x, d, c for a letter without case, or itself."""
+
+    def __missing__(self, code: int) -> str:
+        classes = {"Lu": "X", "Lt": "X", "Ll": "x", "Nd": "d", "Lo": "c", "Lm": "c", "Mn": "", "Mc": ""}
+        self[code] = classes.get(unicodedata.category(chr(code)), chr(code))
+        return self[code]
+
+
+_CLASSES = _Classes()
+_LONG_RUNS = re.compile(r"(.)\1{4,}", re.DOTALL)
+
+
+def _affix(size: int) -> Callable[[str], str]:
+    part = slice(size) if size > 0 else slice(size, None)
+    return lambda word: word.lower()[part]
+
+
+VIEWS: dict[str, Callable[[str], str]] = {
+    "word": str,
+    "lower": str.lower,
+    "shape": lambda word: "".join([kind for kind, _ in groupby(word.translate(_CLASSES))]),
+    # A shape that keeps runs of up to four.
+    "form": lambda word: _LONG_RUNS.sub(lambda run: run[1] * 4, word.translate(_CLASSES)),
+    **{f"prefix{size}": _affix(size) for size in range(1, 6)},
+    **{f"suffix{size}": _affix(-size) for size in range(1, 6)},
+}
+_ATOM = re.compile(r"([a-z]+\d?)(?:@(\d+))?\[([a-z]?)([-+]?\d*)\]")
+
+
+def parse(text: str, anchors: str = "") -> list[Template]:
+    """Templates from text such as `bias lower[-1]|lower[0] word@1[j+1]`.
+
+    `@1` is a feature column, and a letter is one of `anchors`.
+    """
+    return [
+        Template(
+            name,
+            tuple(
+                Atom(view, int(offset or 0), int(column or 0), anchors.index(anchor))
+                for view, column, anchor, offset in _ATOM.findall(name)
+            ),
+        )
+        for name in text.split()
+    ]
+
+
+_BASIC = """
+    bias word[0] lower[-2] lower[-1] lower[0] lower[1] lower[2] shape[-1] shape[0] shape[1]
+    prefix2[0] prefix3[0] prefix4[0] suffix1[0] suffix2[0] suffix3[0] suffix4[0]
+    lower[-1]|lower[0] lower[0]|lower[1] shape[-1]|shape[0] shape[0]|shape[1]
+"""
+_MORE = """
+    form[0] shape[-1]|shape[0]|shape[1] lower[-1]|shape[0] shape[0]|lower[1]
+    shape[-2]|shape[-1]|shape[0] shape[0]|shape[1]|shape[2] suffix3[-1] suffix3[1]
+"""
+_COLUMN = """
+    word@N[-2] word@N[-1] word@N[0] word@N[1] word@N[2] word@N[-1]|word@N[0] word@N[0]|word@N[1]
+    word@N[-2]|word@N[-1]|word@N[0] word@N[-1]|word@N[0]|word@N[1] word@N[0]|word@N[1]|word@N[2] lower[0]|word@N[0]
+"""
+BUILT_IN = {"default": _BASIC + _MORE, "basic": _BASIC, "none": "bias"}
+EDGES = "lower[-2] lower[-1] lower[0] lower[1] shape[-1]|shape[0]"  # Position 0 is the token that the edge enters.
+
+
+def built_in(name: str, feature_columns: int) -> list[Template]:
+    columns = range(1, feature_columns + 1) if name != "none" else ()
+    return parse(BUILT_IN[name] + "".join(_COLUMN.replace("N", str(column)) for column in columns))
+
+
+class TemplateFile(NamedTuple):
+    tokens: list[Template]
+    edges: list[Template]  # `B` lines with macros
+    transitions: bool  # whether there is any `B` line
+
+    @property
+    def columns(self) -> int:
+        """How many columns the templates read."""
+        return 1 + max((atom.column for t in self.tokens + self.edges for atom in t.atoms), default=0)
+
+
+_MACRO = re.compile(r"%x\[\s*([-+]?\d{1,9})\s*,\s*(\d{1,3})\s*\]")
+
+
+def read_crfpp(lines: Lines) -> TemplateFile:
+    found: dict[str, list[Template]] = {"U": [], "B": []}
+    for line in filter(None, map(str.strip, lines)):
+        if line.startswith("#"):
+            continue
+        atoms = tuple(Atom("word", int(offset), int(column)) for offset, column in _MACRO.findall(line))
+        name = _MACRO.sub("{}", line)
+        if line[0] not in found or "%x" in name or name.count("{}") != len(atoms):
+            raise lines.error(f"expected a CRF++ template such as U01:%x[-1,0], got {line[:40]!r}")
+        if any(abs(atom.offset) > FARTHEST for atom in atoms):
+            raise lines.error(f"a template can look at most {FARTHEST} tokens away")
+        found[line[0]].append(Template(name, atoms))
+    if not found["U"] + found["B"]:
+        raise InputError(f"{lines.name}: the file has no templates")
+    return TemplateFile(found["U"], [t for t in found["B"] if t.atoms], bool(found["B"]))

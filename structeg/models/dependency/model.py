@@ -1,0 +1,189 @@
+"""A projective dependency parser that scores arcs one by one. A second tagger names the relations."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from structeg.arrays import Array, ranges
+from structeg.io.formats.base import Format, Inputs, Layout, Sentence
+from structeg.io.formats.treebank import ArcFormat
+from structeg.io.lines import Lines
+from structeg.io.state import ModelState
+from structeg.linear.features import Anchors, Features
+from structeg.linear.matrix import Block, FeatureMatrix, assemble
+from structeg.linear.templates import parse
+from structeg.models.base import Weight, in_use, largest
+from structeg.models.parsing.model import Parser, restore_helper
+from structeg.models.parsing.stretches import Stretches, Tagged
+from structeg.models.tagger.model import Tagger
+from structeg.structures.arcs.corpus import Arcs
+from structeg.text.evalb import score_arcs
+from structeg.text.metrics import Scores
+
+if TYPE_CHECKING:
+    from structeg.structures.base import Structure
+
+Parse = list[tuple[int, str, str]]  # each word's head, relation and tag
+# `word@1` is the tag. h is the head, d the dependent, and c the landmarks between them. Each template comes once with
+# the arc's direction, s, and once with its length too, n.
+_ARCS = """
+    lower[h] word@1[h] lower[d] word@1[d] lower[h]|lower[d] word@1[h]|word@1[d] lower[h]|word@1[d] word@1[h]|lower[d]
+    word@1[h]|word@1[d]|number[c] lower[h]|word@1[d]|lower[d-1] word@1[h]|lower[d]|lower[d-1]
+    word@1[h]|word@1[d]|lower[d-1] word@1[h]|word@1[d]|lower[d+1] lower[h-1]|word@1[h]|word@1[d]|lower[d-1]
+    word@1[h]|word@1[h+1]|word@1[d-1]|word@1[d] word@1[h-1]|word@1[h]|word@1[d-1]|word@1[d]
+    word@1[h]|word@1[h+1]|word@1[d]|word@1[d+1] word@1[h-1]|word@1[h]|word@1[d]|word@1[d+1]
+    word@1[h]|word@1[h+1]|word@1[d] word@1[h-1]|word@1[h]|word@1[d] word@1[h]|word@1[d-1]|word@1[d]
+    word@1[h]|word@1[d]|word@1[d+1] word@1[h]|word@1[d-2]|word@1[d-1]|word@1[d]
+"""
+# The columns are the word, its tag, its head, the head's tag, the head's side, and its own first dependent.
+RELATION_TEMPLATES = """
+    bias lower[0] word@1[0] lower[-1] lower[1] lower@2[0] word@4[0] lower@5[0] lower[0]|word@3[0] word@1[0]|lower@2[0]
+    word@1[0]|word@3[0]|word@4[0] word@1[0]|word@3[0]|lower@5[0] lower[0]|lower@2[0] lower@2[0]|lower@5[0]
+    word@1[-1]|word@1[0]|word@1[1] lower[0]|word@4[0] suffix3[0]|word@3[0]
+"""
+_DISTANCES = [1, 2, 3, 4, 5, 7, 10]
+
+
+def arc_features() -> Features:
+    return Features(
+        {"arcs": parse(" ".join(f"{name}|number[{side}]" for name in _ARCS.split() for side in "sn"), "hdcsn")}
+    )
+
+
+def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> list[list[str]]:
+    """The columns that `RELATION_TEMPLATES` read. Heads count from 1."""
+    head_words = [words[head - 1] if head else "" for head in heads]
+    head_tags = [tags[head - 1] if head else "" for head in heads]
+    sides = [str(max(-2, min(head - 1 - t, 2))) if head else "root" for t, head in enumerate(heads)]
+    first_dependents = {head - 1: words[t] for t, head in reversed(list(enumerate(heads)))}
+    return [words, tags, head_words, head_tags, sides, [first_dependents.get(t, "") for t in range(len(words))]]
+
+
+class ArcInputs(NamedTuple):
+    sentences: Sequence[Tagged]
+    matrix: FeatureMatrix
+    corpus: Arcs
+
+
+class DependencyParser(Parser[ArcInputs]):
+    kind = "dependency"
+    metric = "uas"
+    anchors: ClassVar = {"arcs": Anchors(places=2, numbers=3)}
+    relations: Tagger
+
+    @property
+    def labels(self) -> list[str]:  # type: ignore[override]
+        return self.relations.labels
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.features.tables["arcs"]), 1
+
+    @classmethod
+    def open(cls, lines: Lines, layout: Layout) -> Format:
+        return ArcFormat(lines, layout) if layout.format == "conllu" else super().open(lines, layout)
+
+    def prepare_tagged(self, sentences: Sequence[Tagged], gold: Array | None = None, min_count: int = 1) -> ArcInputs:
+        """With `gold` heads as `Arcs` holds them, the attributes of those arcs are learned first."""
+        text = self.features.read(sentences, grow=gold is not None)
+        table = self.features.tables["arcs"]
+        stretches = Stretches(text, sentences)
+        words = np.arange(text.lengths.sum())
+        firsts = stretches.starts[:-1].repeat(text.lengths)  # for each word, its sentence's first
+        lengths = text.lengths.repeat(text.lengths)
+        if gold is not None:
+            table.learn(text, _anchors(stretches, firsts, gold + firsts, words), min_count)
+        all_arcs = _anchors(stretches, firsts, words.repeat(lengths), ranges(firsts, lengths))
+        matrix = assemble([Block(text.lengths**2, table.look_up(text, all_arcs))], None)
+        labels = np.zeros(len(words), np.int64) if gold is None else gold
+        return ArcInputs(sentences, matrix, Arcs(stretches.starts, labels))
+
+    def decode(self, prepared: ArcInputs) -> list[Parse]:
+        sentences, matrix, corpus = prepared
+        self._decode_into(matrix, corpus)
+        found = corpus.labels.tolist()
+        heads = [
+            [0 if head == t else head + 1 for t, head in enumerate(found[begin:end])]
+            for begin, end in pairwise(corpus.starts.tolist())
+        ]
+        return self._with_relations(sentences, heads)
+
+    def for_python(self, prediction: Parse) -> list[tuple[int, str]]:
+        return [(head, relation) for head, relation, _ in prediction]
+
+    def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[int, float]]]:
+        found = []
+        for _, tree in self._distributions(inputs):
+            by_word = [] if tree is None else tree.marginals().arcs[0].T.tolist()
+            found.append([{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(by_word)])
+        return found
+
+    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Parse, float]]]:
+        from structeg.structures.base import most_probable
+
+        found = []
+        for tagged, tree in self._distributions(inputs):
+            ranked = [([], 1.0)] if tree is None else [(heads.tolist(), p) for heads, p in most_probable(tree, count)]
+            parses = self._with_relations([tagged] * len(ranked), [heads for heads, _ in ranked])
+            found.append([(parse, p) for parse, (_, p) in zip(parses, ranked)])
+        return found
+
+    def score(self, sentences: Sequence[Sentence], predictions: Sequence[Parse], strict: bool = False) -> Scores:
+        gold = [self.for_python(sentence.labels) for sentence in sentences]
+        return score_arcs(gold, list(map(self.for_python, predictions)))
+
+    def write(self, reader: Format, sentence: Sentence, prediction: Parse) -> str:
+        if isinstance(reader, ArcFormat):
+            return reader.write(sentence, prediction)
+        rows = [
+            f"{t}\t{word}\t_\t{tag}\t_\t_\t{head}\t{relation}\t_\t_\n"
+            for t, (word, (head, relation, tag)) in enumerate(zip(sentence.inputs[0], prediction), 1)
+        ]
+        return "".join(rows) + "\n"
+
+    def strongest(self, count: int) -> dict[str, list[Weight]]:
+        rows, _ = largest(self.weights, count)
+        arcs = [Weight(name, "arc", self.weights[row, 0]) for name, row in zip(self.features.names("arcs", rows), rows)]
+        return {"arcs": arcs, "relations": self.relations.strongest(count)["features"]}
+
+    def _with_relations(self, sentences: Sequence[Tagged], heads: Sequence[list[int]]) -> list[Parse]:
+        inputs = [relation_inputs(words, tags, own) for (words, tags), own in zip(sentences, heads)]
+        relations = self.relations.predict(inputs)
+        return [list(zip(own, names, tags)) for own, names, (_, tags) in zip(heads, relations, sentences)]
+
+    def _distributions(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
+        """Each sentence with its `DependencyTree`, or None if it has no words. This needs torch."""
+        from structeg.models.dependency.scorer import ArcScorer
+
+        sentences, matrix, corpus = self.prepare(inputs)
+        scorer = ArcScorer(matrix, corpus, self.weights)
+        for i, tagged in enumerate(sentences):
+            yield tagged, scorer.example(i) if tagged[0] else None
+
+    def _own_state(self) -> tuple[ModelState, Array]:
+        kept = in_use(self.weights, 0, len(self.weights))
+        state = self._state_with_helpers({}, {"arcs": kept})
+        state.nest("relations", self.relations.state())
+        return state, kept
+
+    @classmethod
+    def _from_own_state(cls, state: ModelState) -> Self:
+        parser = cls()
+        parser._restore_helpers(state)
+        parser.relations = restore_helper(state.nested("relations"), columns=len(relation_inputs([], [], [])))
+        return parser
+
+
+def _anchors(stretches: Stretches, firsts: Array, heads: Array, dependents: Array) -> Array:
+    """The templates' h, d, c, s and n for these arcs. A word that is its own head hangs from the root."""
+    side = np.sign(dependents - heads)
+    first = firsts[heads]
+    is_root = side == 0
+    head_places = np.where(is_root, stretches.places[first] - 1, stretches.places[heads])  # The root is in the margin.
+    between = stretches.landmarks(
+        np.where(is_root, first, np.minimum(heads, dependents) + 1), np.maximum(heads, dependents)
+    )
+    distance = np.searchsorted(_DISTANCES, np.where(is_root, heads - first, abs(dependents - heads)))
+    return np.stack([head_places, stretches.places[dependents], between, side + 1, 3 * distance + side + 1], 1)

@@ -1,0 +1,39 @@
+"""Scores a model on labelled sentences, and shows its mistakes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from structeg.errors import InputError
+from structeg.io import files, pages
+from structeg.io.files import PathLike
+from structeg.io.formats.base import Sentence
+from structeg.models.base import Model
+from structeg.text import mistakes
+from structeg.text.metrics import Scores
+
+
+class Evaluation:
+    def __init__(self, model: Model, sentences: Sequence[Sentence], strict: bool = False) -> None:
+        if not sentences:
+            raise InputError("no sentence is within max_length")
+        self.model = model
+        self.sentences = sentences
+        self.strict = strict
+        self.predictions = model.predict([sentence.inputs for sentence in sentences])
+        self.scores: Scores = {"sentences": len(sentences)} | model.score(sentences, self.predictions, strict)
+
+    def result(self, errors: bool, confusion: bool) -> Scores:
+        result = dict(self.scores)
+        if confusion:
+            result["confusion"] = mistakes.confusion(self._compared)
+        if errors:
+            result["errors"] = mistakes.listed(self._compared)
+        return result
+
+    def write_page(self, path: PathLike, source: str) -> None:
+        files.write(Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, self._compared))
+
+    @cached_property
+    def _compared(self) -> list[mistakes.ComparedSentence]:
+        return [self.model.compare(*pair, self.strict) for pair in zip(self.sentences, self.predictions)]

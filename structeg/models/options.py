@@ -1,0 +1,73 @@
+"""The `--model.*` options. A new one's default must keep the earlier behaviour, since saved checkpoints lack it."""
+
+from dataclasses import dataclass
+
+from structeg.models.registry import ModelKind, kind_named
+
+
+@dataclass
+class ModelOptions:
+    """What to train, and how.
+
+    Args:
+        task: tagger, parser (labelled spans), wcfg, dependency or classifier.
+        C: the weight of the losses; by default one that suits the task. Of a list, the best on dev data is kept.
+        objective: hinge, log or softmax_margin.
+        tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
+        l1: the weight of an L1 term, which makes the model sparse.
+        features: default, basic, none, or a CRF++ template file.
+        edge_features: whether a tagger's transitions see the words around them.
+        min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
+        max_length: a parser trains on the sentences of up to so many words.
+        encoder: a Hugging Face encoder's name or folder, for the tagger or the span parser.
+        finetune_epochs: epochs in which AdamW trains the encoder; with 0 it stays frozen.
+        encoder_lr: AdamW's first learning rate, which then falls linearly.
+        vector_cache: the folder for the encoder's vectors; by default `vectors` in the run's folder.
+        solver: eg, online_eg, batch_eg, compact_eg, smo, smo_eg, frank_wolfe, or counts for an HMM or a PCFG.
+        step_size: η, for online_eg, batch_eg and compact_eg.
+        start: their first θ on the gold parts.
+        route: fused (CPU kernels), general (PyTorch, on any device), or auto.
+        init_from: an earlier run's folder. Sentences that it had too start from their duals there.
+        dual_storage: cpu, or a folder for a memory-mapped file.
+        checkpoint_seconds: the time between checkpoints.
+    """
+
+    task: str = "tagger"
+    C: float | list[float] | None = None
+    objective: str = "hinge"
+    tol: float | None = None
+    l1: float = 0.0
+    features: str = "default"
+    edge_features: bool = False
+    min_count: int | None = None
+    max_length: int = 40
+    encoder: str | None = None
+    finetune_epochs: int = 0
+    encoder_lr: float = 5e-5
+    vector_cache: str | None = None
+    solver: str = "eg"
+    step_size: float | None = None
+    start: float = 0.0
+    route: str = "auto"
+    init_from: str | None = None
+    dual_storage: str | None = None
+    checkpoint_seconds: float = 120.0
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_named(self.task)
+
+    @property
+    def C_values(self) -> list[float]:
+        """Rising."""
+        if self.C is None:
+            return [self.kind.default_C * (1 if self.objective == "hinge" else 10)]
+        return sorted(set(self.C)) if isinstance(self.C, list) else [self.C]
+
+    @property
+    def tolerance(self) -> float:
+        return default_tol(self.objective) if self.tol is None else self.tol
+
+
+def default_tol(objective: str) -> float:
+    return 1e-2 if objective == "hinge" else 1e-3

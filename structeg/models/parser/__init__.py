@@ -1,0 +1,1 @@
+"""A constituency parser over labelled spans."""

@@ -1,0 +1,96 @@
+"""What the parsers share: their own part-of-speech tagger, and a limit on length."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, TypeVar
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.state import Json, ModelState, require
+from structeg.limits import LONGEST_PARSE
+from structeg.linear.features import Anchors, Features
+from structeg.models.base import Model, words_of
+from structeg.models.parsing.stretches import Tagged
+from structeg.models.tagger.model import Tagger
+from structeg.text.evalb import score_trees
+from structeg.text.metrics import Scores
+from structeg.text.trees import Chain, Tree, escaped
+
+Prepared = TypeVar("Prepared")
+Constituents = dict[tuple[int, int, str], float]  # by first word, one past the last, and label
+LEAST_MARGINAL = 1e-6
+
+
+class Parser(Model[Prepared]):
+    longest = LONGEST_PARSE
+    anchors: ClassVar[Mapping[str, Anchors]]  # for each of its tables of templates
+    tagger: Tagger
+    features: Features
+
+    def checked(self, sentence: object) -> Inputs:
+        words = words_of(sentence)
+        if len(words) > self.longest:
+            raise InputError(f"a sentence has {len(words):,} words, and the limit for parsing is {self.longest}")
+        return [words]
+
+    def effort(self, inputs: Inputs) -> int:
+        return len(inputs[0]) ** 2 // 8 + 1
+
+    def prepare(self, inputs: Sequence[Inputs]) -> Prepared:
+        words = [self.as_words(columns[0]) for columns in inputs]
+        tags = self.tagger.decode(self.tagger.prepare([[sentence] for sentence in words]))
+        return self.prepare_tagged([list(pair) for pair in zip(words, tags)])
+
+    @abstractmethod
+    def prepare_tagged(self, sentences: Sequence[Tagged]) -> Prepared: ...
+
+    def as_words(self, tokens: list[str]) -> list[str]:
+        return tokens
+
+    def feature_settings(self) -> Json:
+        return super().feature_settings() | {"features": self.features.settings()}
+
+    def _state_with_helpers(self, settings: Json, kept: dict[str, Array]) -> ModelState:
+        state = ModelState(settings, {})
+        state.nest("tagger", self.tagger.state())
+        state.nest("features", self.features.state(kept))
+        return state
+
+    def _restore_helpers(self, state: ModelState) -> None:
+        self.tagger = restore_helper(state.nested("tagger"), columns=1)
+        self.features = Features.restore(state.nested("features"), self.anchors, columns=2)
+
+
+class TreeParser(Parser[Prepared]):
+    """Its predictions are `Tree`s. `root` is the treebank's outer wrapper, if it has one."""
+
+    root: str | None
+
+    def as_words(self, tokens: list[str]) -> list[str]:
+        return [word if word.isalnum() else escaped(word) for word in tokens]
+
+    def for_python(self, prediction: Tree) -> str:
+        return str(prediction)
+
+    def score(self, sentences: Sequence[Sentence], predictions: Sequence[Tree], strict: bool = False) -> Scores:
+        return score_trees([sentence.labels for sentence in sentences], predictions)
+
+    def write(self, reader: Format, sentence: Sentence, prediction: Tree) -> str:
+        return f"{prediction}\n"
+
+
+def restore_helper(state: ModelState, columns: int) -> Tagger:
+    """A tagger that serves a parser, which gives it so many columns."""
+    tagger = Tagger.restore(state)
+    require(isinstance(tagger.features, Features) and tagger.features.columns <= columns, "its tagger does not fit")
+    return tagger
+
+
+def constituents(chances: Iterable[tuple[int, int, Chain, float]]) -> Constituents:
+    """From the probabilities of (first word, last word, unary chain) to those of single labels."""
+    found: Constituents = {}
+    for first, last, chain, probability in chances:
+        for label in dict.fromkeys(chain):
+            found[first, last + 1, label] = found.get((first, last + 1, label), 0.0) + probability
+    return {key: probability for key, probability in found.items() if probability >= LEAST_MARGINAL}

@@ -1,0 +1,193 @@
+"""A trained model as Python's users get it."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from structeg.errors import InputError, as_whole
+from structeg.io import migrations, pages, storage
+from structeg.io.examples import Examples
+from structeg.io.files import PathLike
+from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs
+from structeg.io.state import Json, ModelState
+from structeg.limits import MOST_BEST
+from structeg.models.base import Entity, Model
+from structeg.models.evaluation import Evaluation
+from structeg.models.labelling import warn_if_uncalibrated
+from structeg.models.loading import open_model, restore
+from structeg.models.reading import Data, DataReader
+from structeg.report import Report
+from structeg.text.tokens import Token, tokenize
+
+_SHOWN_LABELS = 12
+
+
+class Predictor:
+    """A trained model, as `structeg.fit` and `structeg.load` give it.
+
+    A sentence is a list of tokens. A token is a string; or a tuple of strings, for a model with feature columns; or a
+    dict from attribute to value, for a model that was trained on such. A classifier takes one such dict, or a list of
+    numbers, in place of a sentence.
+    """
+
+    def __init__(self, model: Model, seconds: float = float("nan")) -> None:
+        self._model = model
+        self._seconds = seconds
+        self._warned = False
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._model.labels)
+
+    @property
+    def report(self) -> Report | None:
+        """The certificate of its training. None for a model from counts, or one that was stopped in its first pass."""
+        report = self._model.report
+        return report and replace(report, seconds=self._seconds)
+
+    def predict(self, sentences: Iterable[object]) -> list[Any]:
+        """A prediction for each sentence.
+
+        A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
+        parser a list of (head, relation), where words count from 1 and the root is 0.
+        """
+        return list(map(self._model.for_python, self._model.predict(self._checked(sentences, self._model.checked))))
+
+    def marginals(self, sentences: Iterable[object]) -> list[Any]:
+        """The probabilities of each sentence's parts.
+
+        A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
+        head for each word. A constituency parser gives one by (first word, one past the last, label), without the
+        constituents below 1e-6.
+        """
+        model = self._probabilistic()
+        batches = model.batches(self._checked(sentences, model.checked))
+        return [found for batch in batches for found in model.marginals(batch)]
+
+    def nbest(self, sentences: Iterable[object], n: int) -> list[list[tuple[Any, float]]]:
+        """For each sentence, up to n pairs of a prediction and its probability, the best first."""
+        if as_whole("n", n) > MOST_BEST:
+            raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
+        model = self._probabilistic()
+        return [
+            [(model.for_python(prediction), probability) for prediction, probability in ranked]
+            for batch in model.batches(self._checked(sentences, model.checked))
+            for ranked in model.nbest(batch, n)
+        ]
+
+    def entities(self, texts: Iterable[object]) -> list[list[Entity]]:
+        """A tagger's entities in each text.
+
+        A string is cut at Unicode's word boundaries, and its entities' `start` and `end` count characters. For a list
+        of tokens they count tokens.
+        """
+        model = self._probabilistic()
+
+        def read(text: object) -> tuple[Inputs, str | None, list[Token]]:
+            if not isinstance(text, str):
+                return model.checked(text), None, []
+            tokens = tokenize(text)
+            return model.checked([token.text for token in tokens]), text, tokens
+
+        prepared = self._checked(texts, read)
+        batches = model.batches([inputs for inputs, _, _ in prepared])
+        found = []
+        for entities, (_, text, tokens) in zip(chain.from_iterable(map(model.entities, batches)), prepared):
+            found.append(entities if text is None else [_in_characters(entity, text, tokens) for entity in entities])
+        return found
+
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        strict: bool = False,
+        max_length: int | None = None,
+        errors: bool = False,
+        confusion: bool = False,
+        html: PathLike | None = None,
+        encoding: str = "utf-8",
+        **layout: object,
+    ) -> Json:
+        """The scores on labelled data, which is as for `structeg.fit`. They and the options are `evaluate --json`'s."""
+        if unknown := layout.keys() - set(LAYOUT_OPTIONS):
+            raise InputError(f"evaluate has no option {', '.join(sorted(unknown))}")
+        longest = None if max_length is None else as_whole("max_length", max_length)
+        sentences = DataReader(layout, encoding, "the option ").held_out(self._model, data, longest, "data")
+        evaluation = Evaluation(self._model, sentences, strict)
+        if html is not None:
+            evaluation.write_page(
+                html, os.path.basename(data) if isinstance(data, str | os.PathLike) else "the examples"
+            )
+        return evaluation.result(errors, confusion)
+
+    def save(self, path: PathLike) -> None:
+        """Write a folder for `structeg.load` and the command line. A model that is there is replaced."""
+        storage.write(path, self._model.state())
+
+    def __repr__(self) -> str:
+        return f"<structeg {'; '.join(f'{name}: {value}' for name, value in self._summary())}>"
+
+    def _repr_html_(self) -> str:
+        tables = [pages.table((), self._summary())]
+        for title, weights in self._model.strongest(5).items():
+            rows = [(weight.feature, weight.label, f"{weight.value:.3f}") for weight in weights]
+            tables.append(pages.table((f"strongest {title}", "", "weight"), rows))
+        return "".join(tables)
+
+    def __getstate__(self) -> Json:
+        return {"model": pickled(self._model), "seconds": self._seconds}
+
+    def __setstate__(self, state: Json) -> None:
+        self.__init__(unpickled(state["model"]), state["seconds"])  # type: ignore[misc]
+
+    def _summary(self) -> list[tuple[str, str]]:
+        model = self._model
+        more = len(model.labels) - _SHOWN_LABELS
+        rows = [
+            ("model", model.kind + " with an encoder" * (model.encoder is not None)),
+            ("labels", " ".join(model.labels[:_SHOWN_LABELS]) + (f" and {more} more" if more > 0 else "")),
+            ("weights", f"{np.count_nonzero(model.weights):,}"),
+        ]
+        if (report := model.report) is not None:
+            outcome = "converged" if report.converged else "not converged"
+            rows.append(("training", f"{outcome} after {report.passes} passes, at a gap of {report.gap:.3g}"))
+        return rows
+
+    def _probabilistic(self) -> Model:
+        if not self._warned:
+            warn_if_uncalibrated(self._model)
+            self._warned = True
+        return self._model
+
+    def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
+        if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
+            raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
+        examples = Examples("the input", sentences)
+        return [examples.checking(check, sentence) for sentence in examples]
+
+
+def load(folder: PathLike) -> Predictor:
+    """Open a saved model, or the one in a checkpoint. No code in it runs, and a sparse model imports no torch."""
+    return Predictor(open_model(folder))
+
+
+def pickled(model: Model) -> Json:
+    """A model as plain data, so that a pickle names no internal class."""
+    state = model.state(np.float64)
+    return {"version": migrations.MODEL_VERSION, "settings": json.dumps(state.settings), "arrays": state.arrays}
+
+
+def unpickled(saved: Json) -> Model:
+    state = ModelState(json.loads(saved["settings"]), saved["arrays"])
+    return restore(migrations.current_model(state, saved["version"], "the pickle"), "the pickle")
+
+
+def _in_characters(entity: Entity, text: str, tokens: Sequence[Token]) -> Entity:
+    start = tokens[entity.start].start
+    end = tokens[entity.end - 1].end
+    return entity._replace(text=text[start:end], start=start, end=end)

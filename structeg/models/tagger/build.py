@@ -1,0 +1,146 @@
+"""Builds a tagger from labelled sentences."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats.base import Inputs, Sentence
+from structeg.io.lines import Lines, Origin
+from structeg.linear import templates
+from structeg.linear.attributes import NamedAttributes
+from structeg.linear.features import Features, Numbering
+from structeg.models.tagger import hmm
+from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.scorer import ChainScorer
+from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.structures.checks import IGNORED
+from structeg.text.tags import Tagging
+
+_LOG = logging.getLogger("structeg")
+Tags = Sequence[str | None]
+
+
+def build(given: BuildInputs) -> TrainingSet:
+    sentences = given.sentences
+    source = given.origin.name
+    label_set([sentence.labels for sentence in sentences], source)  # Too many are refused before any more work.
+    partial = [sentence for sentence in sentences if None in sentence.labels]
+    tagging = _tagging(sentences, partial)
+    tags = _explicit_tags(sentences, tagging, given.origin)
+    labels = label_set(tags, source)
+    _check_completable(partial, tagging, labels, given.origin)
+    if tagging.scheme is None and len(labels) > 2 and all(label.isdecimal() for label in labels):
+        _LOG.info("%s: the labels are numbers, so they count as plain labels and not as chunk tags", source)
+    inputs = [sentence.inputs for sentence in sentences]
+    tagger = Tagger(labels, tagging, *_features(inputs[0], given))
+    dense = None
+    if given.encoder is not None:
+        tagger.encoder = given.encoder
+        tagger.scores.inputs = given.encoder.size
+        dense = given.encoder.training_vectors([columns[0] for columns in inputs])
+    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense)
+    training_set.sentences = sentences
+    training_set.partial = [given.origin.place(sentence.line) for sentence in partial]
+    if given.by_counts:
+        hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
+    return training_set
+
+
+def tagging_set(
+    tagger: Tagger, inputs: Sequence[Inputs], tags: Sequence[Tags], min_count: int = 1, dense: Array | None = None
+) -> TrainingSet:
+    """Learn the tagger's attributes, and give it weights of 0. The tags are among its labels, or None."""
+    matrix = tagger.prepare(inputs, min_count, dense)
+    gold = Numbering(Numbering.of(tagger.labels) | {None: IGNORED}).numbers(chain.from_iterable(tags))
+    tagger.weights = np.zeros(tagger.shape)
+    return TrainingSet(tagger, ChainScorer(matrix, tagger.chains(matrix, gold.astype(np.int64)), tagger.weights))
+
+
+def _tagging(sentences: Sequence[Sentence], partial: Sequence[Sentence]) -> Tagging:
+    tagging = Tagging.detect([sentence.labels for sentence in sentences if None not in sentence.labels])
+    if partial and tagging.scheme is None:
+        known = [[label] for sentence in partial for label in sentence.labels if label is not None]
+        return Tagging.detect(known, by_names=True)
+    return tagging
+
+
+def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, origin: Origin) -> list[Tags]:
+    """The tags in the scheme to train in. An illegal sequence is read as conlleval reads it."""
+    explicit = tagging.explicit()
+    converted: dict[tuple[str, ...], Tags] = {}  # Many sentences have the same tags.
+    illegal = set()
+    for sentence in sentences:
+        tags = sentence.labels
+        if tuple(tags) in converted:
+            continue
+        if tagging.scheme is None or None in tags:
+            if explicit.scheme != tagging.scheme:
+                raise origin.error(f"partly labelled sentences need IOB2, not {tagging.scheme}", sentence.line)
+            converted[tuple(tags)] = tags
+            continue
+        spans = tagging.spans(tags)
+        converted[tuple(tags)] = explicit.tags(spans, tags)
+        if tagging.tags(spans, tags) != tags:
+            illegal.add(tuple(tags))
+    if illegal:
+        lines = [sentence.line for sentence in sentences if tuple(sentence.labels) in illegal]
+        message = (
+            "%s: the tags break the %s scheme here, and in %d sentences in all; they are read as conlleval reads them"
+        )
+        _LOG.warning(message, origin.place(lines[0]), tagging.scheme, len(lines))
+    return [converted[tuple(sentence.labels)] for sentence in sentences]
+
+
+def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: list[str], origin: Origin) -> None:
+    if not partial or tagging.scheme is None:
+        return
+    *moves, first, last = np.array(tagging.legal_moves(labels))
+    transitions = np.array(moves)
+    names = np.array(labels)
+    for sentence in partial:
+        reachable = first
+        for label in sentence.labels:
+            possible = reachable if label is None else reachable & (names == label)
+            reachable = transitions[possible].any(0)
+        if not (possible & last).any():
+            message = f"no legal {tagging.scheme} sequence of the file's tags fits this partly labelled sentence"
+            raise origin.error(message, sentence.line)
+
+
+def _features(example: Inputs, given: BuildInputs) -> tuple[Features | NamedAttributes, ChainScores]:
+    options = given.options
+    scores = ChainScores(stepwise=options.solver.startswith("smo"))
+    if isinstance(example[0], Mapping):
+        if given.encoder is not None or options.edge_features or given.by_counts or options.features != "default":
+            raise InputError("attribute files bring their own features: no templates, edges, encoder or counts apply")
+        return NamedAttributes(), scores
+    if given.by_counts:
+        return Features({"tokens": templates.parse(hmm.TEMPLATES), "steps": []}), scores
+    steps = templates.parse(templates.EDGES) if options.edge_features else []
+    from_file = options.features not in templates.BUILT_IN
+    if from_file:
+        file = _template_file(options.features, columns=len(example))
+        tokens = file.tokens
+        steps = file.edges + steps
+        scores.transitions = file.transitions
+        scores.ends = False
+    else:
+        tokens = templates.built_in(options.features, len(example) - 1)
+    if steps:
+        scores.stepwise = True
+        steps = templates.parse("bias") + steps
+    return Features({"tokens": tokens, "steps": steps}, numbered_margins=from_file), scores
+
+
+def _template_file(path: str, columns: int) -> templates.TemplateFile:
+    if not Path(path).is_file():
+        raise InputError(f"features must be {', '.join(templates.BUILT_IN)} or a CRF++ template file, got {path!r}")
+    file = templates.read_crfpp(Lines(path))
+    if file.columns > columns:
+        raise InputError(f"{path} reads {file.columns} columns, but only {columns} are inputs")
+    return file

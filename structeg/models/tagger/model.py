@@ -1,0 +1,359 @@
+"""A linear-chain tagger over sparse attributes, dense vectors or both."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Self
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats import FORMATS
+from structeg.io.formats.base import Inputs, Layout, Sentence
+from structeg.io.state import Damaged, Json, ModelState, require
+from structeg.limits import LONGEST_SENTENCE
+from structeg.linear import predict
+from structeg.linear.attributes import NamedAttributes
+from structeg.linear.features import Anchors, Features, Numbering
+from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
+from structeg.models.base import Entity, Model, Weight, in_use, largest, saved_labels, tokens_of, words_of
+from structeg.models.tagger import kernels
+from structeg.models.tagger.calibration import best_sharpness
+from structeg.models.tagger.posterior import Posterior
+from structeg.structures.chain.corpus import Chains
+from structeg.text import mistakes
+from structeg.text.metrics import Scores, counted_spans, score_tags
+from structeg.text.tags import Tagging
+
+_ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
+_MOST_COLUMNS = 1000
+
+
+@dataclass
+class ChainScores:
+    """Which scores a tagger has."""
+
+    transitions: bool = True
+    ends: bool = True  # scores for the first and the last label
+    constrained: bool = True  # to the sequences that the scheme allows
+    stepwise: bool = False  # Each step has its own transition scores, as edge features and SMO need.
+    inputs: int = 0  # the size of the dense vectors
+    sharpness: float = 1.0  # Scores are multiplied by this to give probabilities.
+
+
+class Tagger(Model[FeatureMatrix]):
+    """The weights' rows are: token attributes, K for each step attribute, start and end, dense inputs.
+
+    Step attribute 0 is the transitions. `tagging` is the user's scheme, and `labels` are in its explicit form.
+    """
+
+    kind = "tagger"
+    calibrates = True
+
+    def __init__(
+        self, labels: list[str], tagging: Tagging, features: Features | NamedAttributes | None, scores: ChainScores
+    ) -> None:
+        self.labels = labels
+        self.tagging = tagging
+        self.features = features
+        self.scores = scores
+
+    @property
+    def token_attributes(self) -> int:
+        if isinstance(self.features, Features):
+            return len(self.features.tables["tokens"])
+        return 0 if self.features is None else len(self.features)
+
+    @property
+    def step_attributes(self) -> int:
+        return max(len(self.features.tables["steps"]), 1) if isinstance(self.features, Features) else 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        count = len(self.labels)
+        return self.token_attributes + self.step_attributes * count + 2 + self.scores.inputs, count
+
+    @property
+    def transitions(self) -> Array:
+        return self.weights[self.token_attributes :][: len(self.labels)]
+
+    # From inputs to the feature matrix.
+
+    def check_layout(self, layout: Layout) -> None:
+        has_attributes = FORMATS[str(layout.format)].has_attributes
+        if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
+            raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
+        if isinstance(self.features, Features):
+            given = 0 if layout.format == "text" else len(layout.feature_columns)
+            if given < self.features.columns - 1:
+                raise InputError(f"this model needs {self.features.columns - 1} feature columns beside the tokens")
+
+    def checked(self, sentence: object) -> Inputs:
+        if self.features is None:
+            return self._checked_vectors(sentence)
+        tokens = tokens_of(sentence)
+        if len(tokens) > LONGEST_SENTENCE:
+            raise InputError(f"a sentence has {len(tokens):,} tokens, and the limit is {LONGEST_SENTENCE:,}")
+        if isinstance(self.features, NamedAttributes):
+            return tokens
+        if (count := self.features.columns) == 1:
+            return [words_of(tokens)]
+        rows = [list(token) if isinstance(token, tuple | list | np.ndarray) else [] for token in tokens]
+        if any(len(row) < count for row in rows):
+            raise InputError(f"this model takes each token as {count} strings: the word, then its feature columns")
+        return [words_of(row[column] for row in rows) for column in range(count)]
+
+    def prepare(
+        self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
+    ) -> FeatureMatrix:
+        """With a `min_count`, the attributes that come so often are learned first."""
+        steps = None
+        if isinstance(self.features, Features):
+            lengths, tokens, steps = self._templated(self.features, inputs, min_count)
+            if self.encoder is not None and dense is None:
+                dense = self.encoder.vectors([columns[0] for columns in inputs])
+        else:
+            lengths = np.array([len(sentence) for sentence in inputs])
+            if self.features is None:
+                tokens = Items.none(lengths.sum())
+                dense = np.concatenate(inputs)
+            elif min_count is None:
+                tokens = self.features.look_up(chain.from_iterable(inputs))
+            else:
+                tokens = self.features.learn(chain.from_iterable(inputs), min_count)
+        count = len(self.labels)
+        ones = np.ones(len(lengths), np.int64)
+        step_counts = np.maximum(lengths - 1, 0) if self.scores.stepwise else ones
+        if steps is None:
+            steps = Items.constant(step_counts.sum(), self.scores.transitions)
+        ends = Items.constant(len(lengths), self.scores.ends)
+        blocks = [
+            Block(lengths, tokens),
+            Block(step_counts, steps, base=self.token_attributes, height=count),
+            Block(ones, ends, base=self.token_attributes + self.step_attributes * count, height=2),
+        ]
+        return assemble(blocks, count, dense)
+
+    def chains(self, matrix: FeatureMatrix, gold: Array | None = None) -> Chains:
+        starts = matrix.items[0]
+        labels = np.zeros(starts[-1], np.int64) if gold is None else gold
+        return Chains(starts, labels, self._legal, self._costs)
+
+    # Prediction.
+
+    def predict(self, inputs: Sequence[Inputs]) -> list[list[str]]:
+        if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or self.scores.stepwise:
+            return super().predict(inputs)
+        path = kernels.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self._legal)
+        return [self.tags(path.tolist())]
+
+    def decode(self, prepared: FeatureMatrix) -> list[list[str]]:
+        chains = self.chains(prepared)
+        self._decode_into(prepared, chains)
+        numbers = chains.labels.tolist()
+        return [self.tags(numbers[begin:end]) for begin, end in pairwise(chains.starts.tolist())]
+
+    def tags(self, path: list[int]) -> list[str]:
+        """From label numbers to tags in the user's scheme."""
+        tags = list(map(self.labels.__getitem__, path))
+        return self.tagging.convert(tags) if self._converts else tags
+
+    def posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+        """For each input, its best label numbers and its distribution, which is None if it has no tokens."""
+        matrix = self.prepare(inputs)
+        chains = self.chains(matrix)
+        self._decode_into(matrix, chains)
+        for i, (begin, end) in enumerate(pairwise(chains.starts.tolist())):
+            posterior = self._posterior(matrix, chains, i, self.scores.sharpness) if end > begin else None
+            yield chains.labels[begin:end], posterior
+
+    def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[str, float]]]:
+        return [
+            [] if posterior is None else [dict(zip(self.labels, row)) for row in posterior.marginals.tolist()]
+            for _, posterior in self.posteriors(inputs)
+        ]
+
+    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[str], float]]]:
+        return [
+            [([], 1.0)] if posterior is None else [(self.tags(path), p) for path, p in posterior.best(count)]
+            for _, posterior in self.posteriors(inputs)
+        ]
+
+    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+        return [
+            [] if posterior is None else self.entities_of(one, path, posterior)
+            for one, (path, posterior) in zip(inputs, self.posteriors(inputs))
+        ]
+
+    def entities_of(self, inputs: Inputs, path: Array, posterior: Posterior) -> list[Entity]:
+        """An entity's confidence is that its tags are these, and that neither neighbour carries it on."""
+        entities = []
+        for begin, end, label in self.tagging.spans(self.tags(path.tolist())):
+            if self.tagging.scheme is None:
+                confidence = float(posterior.marginals[begin, path[begin]])
+            else:
+                before = np.ascontiguousarray(self._separate[:, path[begin]])
+                confidence = posterior.span_probability(path, begin, end, before, self._separate[path[end - 1]])
+            text = " ".join(inputs[0][begin:end]) if isinstance(self.features, Features) else ""
+            entities.append(Entity(text, label, begin, end, confidence))
+        return entities
+
+    # Scores and calibration.
+
+    def score(self, sentences: Sequence[Sentence], predictions: Sequence[list[str]], strict: bool = False) -> Scores:
+        return score_tags([sentence.labels for sentence in sentences], predictions, self.tagging, strict)
+
+    def compare(self, sentence: Sentence, prediction: list[str], strict: bool) -> mistakes.ComparedSentence:
+        has_words = isinstance(self.features, Features)
+        words = sentence.inputs[0] if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
+        matches = mistakes.compare(*counted_spans(sentence.labels, prediction, self.tagging, strict))
+        return mistakes.ComparedSentence(sentence.line, words, matches)
+
+    def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
+        gold = {label for sentence in sentences for label in sentence.labels if label is not None}
+        if self.tagging.scheme is None:
+            return sorted(gold.difference(self.labels))
+        known = {self.tagging.role(label)[1] for label in self.labels}
+        return sorted(label for label in gold if self.tagging.role(label)[1] not in known)
+
+    def calibrate(self, sentences: Sequence[Sentence], prepared: FeatureMatrix) -> None:
+        numbers = Numbering.of(self.labels)
+        explicit = self.tagging.explicit()
+        chains = self.chains(prepared)
+        gold = {
+            i: numbers.numbers(explicit.convert(sentence.labels), grow=False)
+            for i, sentence in enumerate(sentences)
+            if None not in sentence.labels
+        }
+        self.scores.sharpness = best_sharpness(
+            lambda i, sharpness: self._posterior(prepared, chains, i, sharpness).marginals, gold, len(self.labels)
+        )
+
+    def calibration_settings(self) -> Json:
+        return super().calibration_settings() | {"form": asdict(self.scores)}
+
+    # Weights, saving and loading.
+
+    def drop_unused(self) -> None:
+        """Forget the named attributes whose weights are all 0. A smaller table is quicker to search."""
+        if isinstance(self.features, NamedAttributes):
+            kept = in_use(self.weights, 0, len(self.features))
+            self.weights = np.concatenate([self.weights[: len(kept)][kept], self.weights[len(kept) :]])
+            self.features.keep(kept)
+
+    def attribute_names(self, numbers: Array) -> list[str]:
+        if isinstance(self.features, Features):
+            return self.features.names("tokens", numbers)
+        return [] if self.features is None else self.features.names(numbers)
+
+    def strongest(self, count: int) -> dict[str, list[Weight]]:
+        rows, columns = largest(self.weights[: self.token_attributes], count)
+        features = zip(self.attribute_names(rows), columns, self.weights[rows, columns])
+        moves = zip(*largest(self.transitions, count))
+        return {
+            "features": [Weight(name, self.labels[k], value) for name, k, value in features],
+            "transitions": [Weight(self.labels[i], self.labels[j], self.transitions[i, j]) for i, j in moves],
+        }
+
+    def feature_settings(self) -> Json:
+        templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
+        return super().feature_settings() | templates
+
+    def _own_state(self) -> tuple[ModelState, Array]:
+        count = len(self.labels)
+        tokens = in_use(self.weights, 0, self.token_attributes)
+        steps = in_use(self.weights, self.token_attributes, self.step_attributes, count)
+        steps[0] = True
+        settings = {"scheme": self.tagging.scheme, "separator": self.tagging.separator, "form": asdict(self.scores)}
+        state = ModelState(settings, {})
+        if isinstance(self.features, Features):
+            kept = {"tokens": tokens, "steps": steps[: len(self.features.tables["steps"])]}
+            state.nest("features", self.features.state(kept))
+        elif self.features is not None:
+            state.arrays["attributes"] = self.features.packed(tokens)
+        return state, np.concatenate([tokens, steps.repeat(count), np.ones(2 + self.scores.inputs, bool)])
+
+    @classmethod
+    def _from_own_state(cls, state: ModelState) -> Self:
+        scores: ChainScores = state.setting("form", ChainScores)
+        require(0 < scores.sharpness < 1e6 and scores.inputs >= 0, "its form is out of range")
+        features: Features | NamedAttributes | None = None
+        if "features" in state.settings:
+            features = Features.restore(state.nested("features"), _ANCHORS, _MOST_COLUMNS)
+            require(scores.stepwise or not features.tables["steps"].templates, "its form does not fit its templates")
+        elif "attributes" in state.arrays:
+            features = NamedAttributes(Numbering.restore(state, "attributes"))
+        try:
+            tagging = Tagging(state.setting("scheme", str | None), state.setting("separator", str))
+        except InputError as error:
+            raise Damaged(str(error)) from None
+        require(tagging.separator in ("-", "_"), "its tags' separator must be - or _")
+        return cls(saved_labels(state, least=1), tagging, features, scores)
+
+    def _check_encoder(self) -> None:
+        if self.encoder is not None:
+            fits = isinstance(self.features, Features) and self.scores.inputs == self.encoder.size
+        else:
+            fits = (self.features is None) == (self.scores.inputs > 0)
+        require(fits, "its dense inputs do not fit its features")
+
+    # Internals.
+
+    @cached_property
+    def _converts(self) -> bool:
+        return self.tagging.explicit().scheme != self.tagging.scheme
+
+    @cached_property
+    def _legal(self) -> Array:
+        """As `Chains.legal`."""
+        count = len(self.labels)
+        legal = np.zeros((count + 3, count))
+        if self.scores.constrained:
+            legal[1:][~np.array(self.tagging.explicit().legal_moves(self.labels))] = -math.inf
+        return pad_columns(legal, -math.inf)
+
+    @cached_property
+    def _costs(self) -> Array:
+        return pad_columns(1 - np.eye(len(self.labels)), 0.0)
+
+    @cached_property
+    def _separate(self) -> Array:
+        """[K,K]: whether no span covers both of two neighbouring labels."""
+        spans = self.tagging.spans
+        return np.array(
+            [[all(end - begin == 1 for begin, end, _ in spans([a, b])) for b in self.labels] for a in self.labels]
+        )
+
+    def _posterior(self, matrix: FeatureMatrix, chains: Chains, i: int, sharpness: float) -> Posterior:
+        parts = predict.potentials(matrix, chains, i, self.weights)
+        parts *= sharpness
+        return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.labels))
+
+    def _templated(
+        self, features: Features, inputs: Sequence[Inputs], min_count: int | None
+    ) -> tuple[Array, Items, Items | None]:
+        """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
+        text = features.read(inputs, grow=min_count is not None)
+
+        def found(name: str, anchors: Array) -> Items:
+            table = features.tables[name]
+            return table.look_up(text, anchors) if min_count is None else table.learn(text, anchors, min_count)
+
+        tokens = found("tokens", text.places())
+        steps = found("steps", text.places(1)) if features.tables["steps"].templates else None
+        return text.lengths, tokens, steps
+
+    def _checked_vectors(self, sentence: object) -> Array:
+        try:
+            vectors = np.asarray(sentence, np.float32)
+        except (TypeError, ValueError):
+            raise InputError("this model takes each sequence as an array [T, D] of numbers") from None
+        vectors = vectors.reshape(0, self.scores.inputs) if vectors.shape == (0,) else vectors
+        if vectors.ndim != 2 or vectors.shape[1] != self.scores.inputs:
+            raise InputError(f"a sequence must have shape [T, {self.scores.inputs}], got {list(vectors.shape)}")
+        if not np.isfinite(vectors).all():
+            raise InputError("a sequence holds NaN or inf")
+        return vectors

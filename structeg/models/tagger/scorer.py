@@ -1,0 +1,25 @@
+"""The tagger's scores as a `LinearChain`."""
+
+import numpy as np
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.linear.scorer import Scorer
+from structeg.structures.chain.corpus import Chains
+from structeg.structures.chain.structure import LinearChain
+
+
+class ChainScorer(Scorer[Chains]):
+    def structure(self, ids: Array, blocks: list[Tensor]) -> LinearChain:
+        tokens, steps, ends = blocks
+        legal = self.tensor(self.corpus.legal[:, : self.matrix.columns])
+        lengths = self.sizes(0, ids)
+        transitions = steps + legal[1:-2]
+        if (self.sizes(1, ids) != lengths - 1).any():  # One matrix serves all steps.
+            transitions = transitions[:, 0]
+        start, end = (ends[:, 0] + legal[-2:]).unbind(1)
+        mask = self.tensor(np.arange(lengths.max()) < lengths[:, None])
+        return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end)
+
+    def gold(self, ids: Array) -> Tensor:
+        return self.padded(self.corpus.labels, self.corpus.starts, ids)

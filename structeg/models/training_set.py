@@ -1,0 +1,109 @@
+"""A model with its training data, and what a kind's `build` gets to make one."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats.base import Sentence
+from structeg.io.lines import Origin
+from structeg.limits import MOST_LABELS
+from structeg.linear.matrix import count_examples, part_counts
+from structeg.linear.scorer import Scorer
+from structeg.models.base import Model
+from structeg.models.options import ModelOptions
+from structeg.optim.batch import Closure
+from structeg.optim.fused import FusedRoute
+from structeg.optim.general import GeneralRoute
+from structeg.optim.route import Route
+from structeg.structures.base import Structure
+from structeg.text.tags import ordered
+
+if TYPE_CHECKING:
+    from structeg.models.encoder import Encoder
+
+_BATCH_PARTS = 2**20
+_LARGEST_BATCH = 512
+
+
+@dataclass
+class TrainingSet:
+    """It is also the general route's `ScoredExamples`."""
+
+    model: Model
+    scorer: Scorer  # On the CPU, its weights share their memory with the model's.
+    sentences: Sequence[Sentence] = ()  # those that are trained on, by id
+    partial: list[str] = field(default_factory=list)  # where the sentences with unknown labels are
+
+    def __len__(self) -> int:
+        return count_examples(self.scorer.matrix)
+
+    def route(self, fused: bool) -> Route:
+        general = GeneralRoute(self)
+        return FusedRoute(self.scorer.matrix, self.scorer.corpus, general) if fused else general
+
+    def dual_sizes(self, fused: bool) -> Array:
+        return part_counts(self.scorer.matrix) if fused else self.scorer.dual_sizes()
+
+    def batch(self, ids: Array) -> tuple[Closure, Tensor]:
+        return lambda: self.scorer(ids), self.scorer.gold(ids)
+
+    def scored_batches(self, ids: Array) -> Iterator[tuple[Structure, Tensor, Array]]:
+        for batch in self.by_size(ids):
+            yield self.scorer(batch), self.scorer.gold(batch), batch
+
+    def by_size(self, ids: Array) -> Iterator[Array]:
+        """Batches of examples of like size, which bounds their padding and their memory."""
+        sizes = self.scorer.dual_sizes()
+        ids = ids[np.argsort(-sizes[ids], kind="stable")]
+        while len(ids):
+            fitting = _BATCH_PARTS // max(sizes[ids[0]], 1)
+            batch, ids = np.split(ids, [max(1, min(_LARGEST_BATCH, fitting))])
+            yield batch
+
+    def update_model(self) -> None:
+        """Give the model the scorer's weights, wherever those are."""
+        self.model.weights = self.scorer.weight.numpy(force=True)
+
+    @cached_property
+    def hashes(self) -> Array:
+        """A number for each example, which changes when it does. Checkpoints hold them, so the recipe is fixed."""
+        texts = (repr((sentence.inputs, sentence.labels)).encode() for sentence in self.sentences)
+        return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.int64).copy()
+
+    @cached_property
+    def matrix_checksum(self) -> int:
+        """It changes when the weights' rows come to mean other features."""
+        return zlib.crc32(self.scorer.matrix.attributes.data)
+
+
+@dataclass
+class BuildInputs:
+    sentences: Sequence[Sentence]
+    origin: Origin
+    options: ModelOptions
+    train_helper: Callable[[TrainingSet], None]  # for a model that serves the main one, as a parser's tagger does
+    encoder: "Encoder | None" = None
+
+    @property
+    def by_counts(self) -> bool:
+        return self.options.solver == "counts"
+
+
+def label_set(sequences: Sequence[Sequence[str | None]], source: str) -> list[str]:
+    labels = ordered([[label for label in set(chain.from_iterable(sequences)) if label is not None]])
+    if not labels:
+        raise InputError(f"{source}: no token has a label")
+    if len(labels) > MOST_LABELS:
+        raise InputError(
+            f"{source} has {len(labels):,} labels, and the limit is {MOST_LABELS:,}; check the label column"
+        )
+    return labels

@@ -1,0 +1,118 @@
+"""Derives the certificate's bounds from the data."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.optim.certificate import Averages, Certificate
+from structeg.optim.problem import Problem
+from structeg.optim.route import Route
+from structeg.optim.schedule import Progress
+
+CHANGED = "the inputs changed during training (call refresh after changing them) or the scorer is not linear"
+
+
+class Evaluation(NamedTuple):
+    """The bounds at the present weights and duals."""
+
+    progress: Progress
+    dual: float
+    dual_linear: float  # the dual, without the norm of w(α)
+    example_gaps: Array  # C_i G_i
+
+
+class Bounds:
+    """Offers what it measures to the `certificate`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.certificate = Certificate(problem.weights)
+        self.averages = Averages()
+        self._exact = all(parameter.dtype == torch.float64 for parameter in problem.weights.parameters)
+        self._rounding = 1e-8 if self._exact else 1e-4
+
+    def forget(self) -> None:
+        self.certificate.forget()
+        self.averages.forget()
+
+    def forget_duals(self) -> None:
+        """Unlike the primal, which has its weights, the earlier passes' duals cannot be measured again."""
+        self.certificate.dual = -math.inf
+        self.averages.forget_duals()
+
+    def evaluate(self, route: Route) -> Evaluation:
+        problem = self.problem
+        iterate = problem.weights.iterate()
+        implied = problem.weights.implied()
+        measured = route.measure(problem, iterate)
+        if measured.inputs_changed:
+            self.forget()
+        loss, smooth_loss, linear, entropy = self._totals(*measured[:4])
+        if not math.isfinite(smooth_loss + linear):
+            raise InputError("the objective overflows; lower C, or scale the inputs down")
+        primal = self.certificate.offer_primal(iterate, loss)
+        # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
+        overlap = float(iterate @ implied)
+        # Near the optimum the overlap is at most 2P. Far above that, it cancels with `linear` and leaves rounding.
+        allowance = self._rounding * max(abs(overlap) - 2 * self.certificate.primal, 0.0)
+        dual_linear = linear + problem.objective.temperature * entropy + overlap - allowance
+        dual = self.certificate.offer_dual(implied, dual_linear)
+        progress = Progress(
+            iterate=iterate,
+            implied=implied,
+            gap=primal - dual,
+            smooth_primal=primal - loss + smooth_loss,
+            smooth_dual=dual + (problem.temperature - problem.objective.temperature) * entropy,
+            example_gaps=smooth_loss - linear - problem.temperature * entropy,
+        )
+        gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
+        return Evaluation(progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps)
+
+    def offer_mean_dual(self, evaluation: Evaluation) -> None:
+        self.certificate.offer_dual(*self.averages.of_duals(evaluation.progress.implied, evaluation.dual_linear))
+
+    def offer_weights(self, route: Route, weights: Tensor) -> None:
+        (loss,) = self._totals(route.losses(self.problem, weights))
+        self.certificate.offer_primal(weights, loss)
+
+    def measure_primal_again(self, route: Route) -> bool:
+        """Replace the primal by what its weights score now. Returns whether the two agree."""
+        certificate = self.certificate
+        claimed = certificate.primal
+        certificate.primal = math.inf
+        if claimed < math.inf and certificate.best is not None:
+            self.offer_weights(route, certificate.best)
+        return math.isclose(certificate.primal, claimed, rel_tol=self._rounding)
+
+    def check_order(self) -> None:
+        certificate = self.certificate
+        if certificate.dual - certificate.primal > self._rounding * max(certificate.primal, self.problem.C):
+            raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {CHANGED}")
+
+    def rebuilt(self, route: Route, implied: Tensor, cause: str) -> Tensor:
+        """w(α) from the duals alone. It must agree with `implied`, which the updates have kept."""
+        problem = self.problem
+        rebuilt = problem.ranks.add_up(route.rebuild(problem))
+        drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
+        if not drift <= (1e-5 if self._exact else 2e-3):
+            raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {cause}")
+        return rebuilt
+
+    def allow_for_drift(self, route: Route, evaluation: Evaluation) -> None:
+        """Before convergence is reported: lower the dual by what the rounding of all the updates may have added."""
+        iterate, implied, *_ = evaluation.progress
+        rebuilt = self.rebuilt(route, implied, CHANGED)
+        overlap_change = float(iterate @ rebuilt) - float(iterate @ implied)
+        corrected = evaluation.dual_linear + overlap_change - self.problem.weights.conjugate(rebuilt)
+        self.certificate.dual -= abs(corrected - evaluation.dual)
+
+    def _totals(self, *columns: Array) -> list[float]:
+        """Σ C_i x_i over the examples of all processes."""
+        scales = self.problem.C * self.problem.duals.sample_weights
+        with np.errstate(over="ignore"):  # `evaluate` says so in its own words.
+            return self.problem.ranks.totals(*((scales * column).sum() for column in columns))

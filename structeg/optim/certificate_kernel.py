@@ -1,0 +1,69 @@
+"""The certificate's sums on the fused route."""
+
+from structeg.arrays import Array
+from structeg.kernels.jit import helper, kernel
+from structeg.kernels.vectors import combine, dot
+from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.product import count_rows, dense_buffers, most_rows, push
+from structeg.optim.visit import (
+    Buffers,
+    Constants,
+    DualArrays,
+    buffer_memory,
+    buffers_in,
+    load_marginals,
+    score_example,
+)
+from structeg.structures.corpus import Corpus, Workspace, infer, workspace
+
+# What `evaluate` writes. One kernel serves all three, since each would compile the whole of inference again.
+LOSSES = 0  # out[0, i] is example i's loss.
+MEASUREMENT = 1  # out[:, i] is its `route.Measurement`.
+IMPLIED = 2  # Its sample weight × Φ_iᵀ(gold_i − μ_i) is added to `out`, which is shaped like the weights.
+
+
+@kernel
+def evaluate(
+    begin: int,
+    end: int,
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    all_ids: Array,
+    wanted: int,
+    out: Array,
+) -> None:
+    """For the examples `all_ids[begin:end]`."""
+    ids = all_ids[begin:end]
+    rows = most_rows(matrix, ids)
+    dense = dense_buffers(matrix, rows)
+    memory = buffer_memory(matrix, rows)
+    work = workspace(corpus, rows)
+    for i in ids:
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        score_example(matrix, corpus, i, weights, constants, dense, buffers)
+        if wanted == IMPLIED:
+            load_marginals(matrix, corpus, i, duals, buffers, work)
+            combine(buffers.gold, 1.0, buffers.marginals, -1.0, buffers.spare)
+            push(matrix, i, buffers.spare, duals.sample_weights[i], out, 0.0, dense)
+            continue
+        gold_score = dot(buffers.gold, buffers.augmented)
+        loss = _smooth_maximum(corpus, i, constants.final_temperature, buffers, work) - gold_score
+        out[0, i] = loss
+        if wanted == MEASUREMENT:
+            cooling = constants.temperature != constants.final_temperature
+            out[1, i] = (
+                _smooth_maximum(corpus, i, constants.temperature, buffers, work) - gold_score if cooling else loss
+            )
+            out[3, i] = load_marginals(matrix, corpus, i, duals, buffers, work)
+            out[2, i] = dot(buffers.marginals, buffers.augmented) - gold_score
+
+
+@helper
+def _smooth_maximum(corpus: Corpus, i: int, temperature: float, buffers: Buffers, work: Workspace) -> float:
+    """smax_τ(ℓ + s)."""
+    scale = temperature if temperature else 1.0
+    combine(buffers.augmented, 1 / scale, buffers.constraints, 1.0, buffers.spare)
+    return scale * infer(corpus, i, buffers.spare, work, buffers.new_marginals, temperature > 0, False)

@@ -1,0 +1,111 @@
+"""EG's update on the fused route. `eg_solver.py` has the same on the general route."""
+
+from structeg.arrays import Array
+from structeg.kernels.jit import helper, kernel
+from structeg.kernels.simd import LANES, load, minimum, store
+from structeg.kernels.vectors import combine, copy, dot, fill
+from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.product import DenseBuffers, count_rows, dense_buffers, most_rows, push
+from structeg.optim import rules
+from structeg.optim.visit import (
+    Buffers,
+    Constants,
+    DualArrays,
+    buffer_memory,
+    buffers_in,
+    distribution,
+    load_marginals,
+    prefetch_example,
+    score_example,
+    store_trial,
+    unpack,
+)
+from structeg.structures.corpus import Corpus, Workspace, workspace
+
+
+@kernel
+def update(
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    ids: Array,
+    aim: float,
+) -> None:
+    """Visit the examples one after the other, each at the weights that the one before has left."""
+    rows = most_rows(matrix, ids)
+    dense = dense_buffers(matrix, rows)
+    memory = buffer_memory(matrix, rows)
+    work = workspace(corpus, rows)
+    for n, i in enumerate(ids):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        score_example(matrix, corpus, i, weights, constants, dense, buffers)
+        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        _step(matrix, corpus, weights, duals, constants, i, aim, dense, buffers, work)
+
+
+@helper
+def _step(
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    i: int,
+    aim: float,
+    dense: DenseBuffers,
+    buffers: Buffers,
+    work: Workspace,
+) -> None:
+    """One example's step, shortened until the dual does not fall.
+
+    Each trial moves the weights at once, since most are accepted and q comes with the move.
+    """
+    temperature = constants.temperature
+    first_visit = not duals.visited[i]
+    entropy = load_marginals(matrix, corpus, i, duals, buffers, work)
+    if first_visit:
+        fill(buffers.theta, 0, len(buffers.theta), 0.0)
+        step_size = 1 / temperature
+    else:
+        unpack(matrix, i, duals.theta, duals.offsets[i], buffers.theta)
+        step_size = duals.step_sizes[i]
+    bonus = 0.0
+    sample_weight = duals.sample_weights[i]
+    scale = constants.weight_step * sample_weight
+    growth = 0.0  # of ‖w‖²
+    copy(buffers.marginals, buffers.pushed)
+    for _ in range(rules.MOST_TRIALS):
+        _propose(buffers, step_size, temperature, bonus)
+        new_entropy = distribution(corpus, i, buffers.trial, buffers, work, buffers.new_marginals)
+        change = buffers.spare
+        combine(buffers.new_marginals, 1.0, buffers.pushed, -1.0, change)
+        if scale:
+            growth += push(matrix, i, change, -scale, weights, constants.threshold, dense)
+        combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, change)
+        lin = dot(change, buffers.augmented) + temperature * (new_entropy - entropy)
+        q = growth / scale + 2 * dot(change, buffers.scores) if scale else 0.0
+        if rules.acceptable(sample_weight * lin, sample_weight * q):
+            store_trial(matrix, i, buffers, new_entropy, duals)
+            duals.step_sizes[i] = step_size if first_visit else rules.adapted(step_size, lin, q, aim, temperature)
+            return
+        copy(buffers.new_marginals, buffers.pushed)
+        if first_visit:
+            bonus = rules.stronger(bonus)
+        else:
+            step_size *= rules.RETREAT
+    # No trial was accepted, so the weights go back.
+    combine(buffers.marginals, 1.0, buffers.pushed, -1.0, buffers.spare)
+    push(matrix, i, buffers.spare, -scale, weights, constants.threshold, dense)
+
+
+@helper
+def _propose(buffers: Buffers, step_size: float, temperature: float, bonus: float) -> None:
+    """Fill `trial`."""
+    for row in range(len(buffers.trial)):
+        for k in range(0, buffers.trial.shape[1], LANES):
+            place = row, k
+            stepped = rules.proposed(load(buffers.theta, place), load(buffers.augmented, place), step_size, temperature)
+            is_gold = minimum(load(buffers.gold, place), 1.0)
+            store(buffers.trial, place, rules.favouring_gold(stepped, is_gold, bonus))

@@ -1,0 +1,135 @@
+"""Exponentiated gradient steps on the dual, with a step size for each example."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError, check_positive
+from structeg.io import migrations
+from structeg.io.state import Json
+from structeg.optim import eg_kernel, rules
+from structeg.optim.batch import Batch, Closure, dots
+from structeg.optim.bounds import Evaluation
+from structeg.optim.move import Move
+from structeg.optim.problem import Problem
+from structeg.optim.route import Route
+from structeg.optim.schedule import Schedule
+from structeg.optim.solver import Solver
+from structeg.optim.visit import FusedProblem
+from structeg.optim.weights import assign
+
+
+class EGSolver(Solver):
+    name = "EG"
+
+    def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
+        super().__init__(problem, tol, seed)
+        self.schedule = Schedule(problem)
+        self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
+
+    def update_fused(self, fused: FusedProblem, ids: Array) -> None:
+        eg_kernel.update(*fused, ids, self.aim)
+
+    def update_batch(self, batch: Batch, closure: Closure) -> None:
+        """One joint step, shortened until the dual does not fall. `rules.py` explains lin and q."""
+        problem = self.problem
+        temperature = problem.temperature
+        first_visits = ~problem.duals.visited[batch.ids]
+        step_sizes = np.where(first_visits, 1 / temperature, problem.duals.step_sizes[batch.ids])
+        bonus = 0.0
+        old = batch.stored()
+        sample_weights = batch.column(batch.sample_weights)
+        for _ in range(rules.MOST_TRIALS):
+            trial = rules.proposed(old.theta, batch.augmented, batch.column(step_sizes), temperature)
+            if bonus and first_visits.any():
+                trial = rules.favouring_gold(trial, batch.gold.clamp(max=1), batch.column(first_visits * bonus))
+            marginals, entropy = batch.distribution(trial)
+            change = marginals - old.marginals
+            lin = dots(change, batch.augmented) + temperature * (entropy - old.entropy)
+            move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
+            # All that the host needs crosses in one transfer.
+            *by_row, q = torch.cat([lin, batch.mask.sum(1), move.curvature()[None]]).tolist()
+            gains, sizes = np.array(by_row).reshape(2, -1)
+            if not np.isfinite(q):
+                raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
+            if rules.acceptable(gains @ batch.sample_weights, q):
+                break
+            step_sizes = np.where(first_visits, step_sizes, step_sizes * rules.RETREAT)
+            bonus = rules.stronger(bonus)
+        else:
+            batch.reserve(sizes)  # It names an example that has changed.
+            return
+        batch.store(trial, sizes)
+        move.commit()
+        q_shares = q / np.maximum(batch.sample_weights, 1e-300)
+        if batch.rows.sum() > 1 and not first_visits.all():
+            with torch.no_grad():  # An example's share of q is how much the move lowers the scores that it raised.
+                q_shares = dots(change, batch.scores - batch.rescored(closure())).cpu().numpy()
+        for row in np.flatnonzero(batch.rows):
+            step_size = step_sizes[row]
+            if not first_visits[row]:
+                step_size = rules.adapted(step_size, gains[row], q_shares[row], self.aim, temperature)
+            problem.duals.step_sizes[batch.ids[row]] = step_size
+
+    def certify(self, route: Route) -> Evaluation | None:
+        evaluation = super().certify(route)
+        assert evaluation is not None
+        self.schedule.advance(evaluation.progress, np.repeat(self.problem.duals.step_sizes, self.revisits))
+        return evaluation
+
+    def refresh(self, route: Route) -> None:
+        """Rebuild the weights from the duals, after the inputs have changed."""
+        problem = self.problem
+        with self.working():
+            self._restart(problem.ranks.add_up(route.rebuild(problem)), problem.weights.kappa)
+
+    def warm_start(self, C: float) -> None:
+        """Go on to another C from the present duals."""
+        check_positive("C", C)
+        problem = self.problem
+        ratio = C / problem.C
+        problem.C = float(C)
+        with self.working():
+            implied = problem.weights.implied() * ratio
+            # A softer problem needs less of the proximal term, but enough to hold w near where it was.
+            stiffness = max((1 + problem.weights.kappa) * self.schedule.reheat(problem.temperature), 2.0)
+            self._restart(implied, max(stiffness * ratio - 1, 0.0))
+
+    def adopt(self, state: Json, origins: Array, sizes: Array, route: Route) -> int:
+        """Start from an earlier run's duals. Example i was `origins[i]` there, or is new if that is −1.
+
+        Any θ of the right size is a valid start, so the certificate never depends on the match. Returns how many fit.
+        """
+        state = migrations.current_optimizer(state)
+        problem = self.problem
+        ids = problem.ranks.own(len(problem.duals))
+        with self.working():
+            problem.duals.reserve(ids, sizes[ids])
+            for share in state["ranks"].values():
+                problem.duals.adopt(share["duals"], ids[origins[ids] >= 0], origins)
+            (count,) = problem.ranks.totals(problem.duals.visited.sum())
+            if count:
+                self.schedule.reheat(min(problem.temperature, state["progress"]["temperature"]))
+                self._restart(problem.ranks.add_up(route.rebuild(problem)), 0.0)
+                self.prioritise(route)  # The first pass then goes mostly to the new examples.
+                self.bounds.forget()
+        return int(count)
+
+    def forget(self) -> None:
+        super().forget()
+        self.schedule.forget()
+
+    def own_state(self) -> Json:
+        return self.schedule.state_dict()
+
+    def load_own_state(self, state: Json) -> None:
+        self.schedule.load_state_dict(state)
+
+    def _restart(self, implied: Tensor, kappa: float) -> None:
+        weights = self.problem.weights
+        if self.bounds.certificate.best is not None:
+            weights.centre = assign(weights.centre, self.bounds.certificate.best)
+        weights.reset(implied, kappa)
+        weights.set_parameters_to_iterate()
+        self.forget()

@@ -1,0 +1,99 @@
+"""The fused route, for scores that come from a feature matrix: many examples in one call of a CPU kernel."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.kernels.threads import spread
+from structeg.linear.matrix import FeatureMatrix, part_counts
+from structeg.optim.batch import Batch
+from structeg.optim.certificate_kernel import IMPLIED, LOSSES, MEASUREMENT, evaluate
+from structeg.optim.duals import Duals
+from structeg.optim.problem import Problem
+from structeg.optim.route import Measurement, Route, UpdateRule
+from structeg.optim.visit import Constants, DualArrays, FusedProblem
+from structeg.structures.corpus import Corpus
+from structeg.structures.tensors import long_zeros
+
+_MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
+_SECONDS_A_PART = 1e-8
+
+
+class FusedRoute(Route):
+    """The problem's one parameter is the matrix's weights."""
+
+    def __init__(self, matrix: FeatureMatrix, corpus: Corpus, general: Route) -> None:
+        """`general` is the same data on the general route, for the little that has no kernel."""
+        self.matrix = matrix
+        self.corpus = corpus
+        self.general = general
+        self.sizes = part_counts(matrix)
+        self._cached_for: tuple[Duals, int, bool] | None = None
+
+    def update(self, problem: Problem, rule: UpdateRule, ids: Array) -> None:
+        weights = problem.weights
+        rule.update_fused(self._for_kernels(problem, weights.point, weights.threshold), ids[problem.ranks.owns(ids)])
+        weights.parameters_are_iterate = False
+
+    def measure(self, problem: Problem, weights: Tensor) -> Measurement:
+        table = np.zeros((4, len(self.sizes)))
+        self._evaluate(problem, weights, MEASUREMENT, table, torch.get_num_threads())
+        return Measurement(*table)
+
+    def losses(self, problem: Problem, weights: Tensor) -> Array:
+        table = np.zeros((1, len(self.sizes)))
+        self._evaluate(problem, weights, LOSSES, table, torch.get_num_threads())
+        return table[0]
+
+    def rebuild(self, problem: Problem) -> Tensor:
+        total = long_zeros(len(problem.weights.point), "cpu")
+        self._evaluate(problem, problem.weights.point, IMPLIED, self._as_table(total), threads=1)
+        return total.mul_(problem.C)
+
+    def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
+        return self.general.batches(problem, graph)
+
+    def _evaluate(self, problem: Problem, weights: Tensor, wanted: int, out: Array, threads: int) -> None:
+        ids = problem.ranks.own(len(self.sizes))
+        fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
+        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, *fused, ids, wanted, out)
+
+    def _as_table(self, vector: Tensor) -> Array:
+        return vector.numpy().reshape(-1, 1 if self.matrix.packed else self.matrix.columns)
+
+    def _for_kernels(self, problem: Problem, weights: Tensor, threshold: float) -> FusedProblem:
+        constants = Constants(
+            temperature=float(problem.temperature),
+            final_temperature=problem.objective.temperature,
+            has_cost=problem.objective.has_cost,
+            weight_step=float(problem.weight_step),
+            threshold=float(threshold),
+        )
+        return FusedProblem(self.matrix, self.corpus, self._as_table(weights), self._dual_arrays(problem), constants)
+
+    def _dual_arrays(self, problem: Problem) -> DualArrays:
+        duals = problem.duals
+        version = duals, duals.edits, duals.holds_marginals
+        if self._cached_for != version:
+            self._reset_cache(problem)
+            self._cached_for = version
+        theta = duals.theta.numpy()
+        marginals = theta if duals.holds_marginals else self._marginals
+        return DualArrays(
+            theta, duals.offsets, duals.visited, duals.step_sizes, duals.sample_weights, marginals, self._entropies
+        )
+
+    def _reset_cache(self, problem: Problem) -> None:
+        if problem.cost is not None:
+            raise InputError("the fused route takes its costs from its corpus")
+        duals = problem.duals
+        ids = problem.ranks.own(len(self.sizes))
+        duals.reserve(ids, self.sizes[ids])
+        cached = duals.used <= _MOST_CACHED and not duals.mapped and not duals.holds_marginals
+        self._marginals = np.empty(duals.used if cached else 0)
+        self._entropies = np.full(len(self.sizes), 0.0 if duals.holds_marginals else math.nan)

@@ -1,0 +1,218 @@
+"""A solver as a torch optimizer, on the general route."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError, as_whole
+from structeg.io.state import Damaged, Json
+from structeg.optim.batch import Closure, as_ids
+from structeg.optim.general import GeneralRoute
+from structeg.optim.solver import Solver
+from structeg.optim.stalling import StallWatch
+from structeg.report import Report
+from structeg.structures.base import Structure
+
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Json]
+Everything = Callable[[], Iterable[Sequence[Any]]]  # It yields (structure, gold, ids), with a dict of options or not.
+SolverType = TypeVar("SolverType", bound=Solver)
+
+
+class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
+    """The methods that `EG` and its rivals share."""
+
+    def __init__(self, params: Params, make_solver: Callable[[list[tuple[str, Tensor]]], SolverType]) -> None:
+        super().__init__(params, {})
+        self._solver = make_solver(_trainable(self.param_groups))
+        self._solver.name = type(self).__name__
+        self._stall_watch = StallWatch()
+        self._shares: list[Json] | None = None
+
+    @property
+    def report(self) -> Report | None:
+        """What the last `end_pass` returned, unless the problem has changed since."""
+        return self._solver.report
+
+    @property
+    def converged(self) -> bool:
+        return self._solver.converged
+
+    def passes(self, limit: int = 500) -> Iterator[int]:
+        """Count from 0 until training has converged, or for `limit` passes, after which it warns.
+
+        Each turn of the loop must call `end_pass`.
+        """
+        for number in range(as_whole("limit", limit)):
+            if self.converged:
+                return
+            yield number
+        if not self.converged:
+            reached = "with no call of end_pass" if self.report is None else f"at a gap of {self.report.gap:.3g}"
+            warnings.warn(f"out of passes after {limit}, {reached}", RuntimeWarning, stacklevel=2)
+
+    def batches(self, batch_size: int) -> list[Tensor]:
+        """The ids for this pass: at first a permutation, then a draw that favours examples far from their optimum.
+
+        With several processes each gets its own ids, in equally many batches, of which the last may be empty.
+        """
+        return list(map(torch.from_numpy, self._solver.plan(as_whole("batch_size", batch_size))))
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Closure,
+        *,
+        gold: Tensor | None = None,
+        ids: ArrayLike | Tensor | None = None,
+        sample_weight: ArrayLike | Tensor | None = None,
+        cost: Tensor | None = None,
+    ) -> None:
+        """Update the duals of one batch, and the weights with them.
+
+        Args:
+            closure: scores the batch with the current parameters and returns its structure. It is called repeatedly.
+            gold: the gold labels, as the structure's `argmax` would give them.
+            ids: [B], the examples' ids. Of a repeated id, the first row counts.
+            sample_weight: [B], multiplies each example's C. An example keeps its weight.
+            cost: [gold label, predicted label], in place of 1 for each wrong label. It holds for all examples.
+        """
+        if not callable(closure) or ids is None:
+            raise InputError("step needs a closure that returns the batch's structure, and gold= and ids=")
+        examples = _CallersExamples(self._solver, closure=closure, gold=gold)
+        with self._route(examples) as route:
+            self._solver.update(route, examples.accept(ids, sample_weight, cost))
+
+    def end_pass(self, everything: Everything) -> Report:
+        """Compute the certificate and prepare the next pass. The parameters then hold the weights that it certifies.
+
+        `everything()` yields (structure, gold, ids) over all examples, and leaves autograd as it finds it. It is called
+        once or twice, and more often after a resume and to confirm convergence. An item may end with a dict of
+        `sample_weight` and `cost`; without one, those given to `step` hold. A gap that has stalled gets one warning.
+        """
+        with self._route_over(everything) as route:
+            report = self._solver.end_pass(route)
+        if message := self._stall_watch.check(self._solver):
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return report
+
+    def consolidate_state_dict(self) -> None:
+        """With several processes, all call this before one calls `state_dict`, which then holds every rank's duals."""
+        if self._solver.problem.ranks.size > 1:
+            self._shares = self._solver.gather_shares()
+
+    def state_dict(self) -> Json:
+        """A copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""
+        state = self._solver.state_dict(self._shares)
+        self._shares = None
+        return {"state": {}, "param_groups": super().state_dict()["param_groups"]} | state
+
+    def load_state_dict(self, state_dict: Json) -> None:
+        """Resume, at the saved C and with this optimizer's `tol`. The parameters get the saved weights.
+
+        The next `end_pass` first holds the state against the data.
+        """
+        try:
+            self._solver.load_state_dict(state_dict)
+        except Damaged as error:
+            raise InputError(f"the state is damaged: {error}") from None
+
+    def add_param_group(self, param_group: Json) -> None:
+        if hasattr(self, "_solver"):
+            raise InputError("EG cannot take more parameters once it is built")
+        super().add_param_group(param_group)
+
+    def __getstate__(self) -> Json:
+        return dict(self.__dict__)  # torch's own keeps only the parameter groups.
+
+    def _route_over(self, everything: Everything) -> AbstractContextManager[GeneralRoute]:
+        if not callable(everything):
+            raise InputError(
+                f"everything must be a function that yields (structure, gold, ids), got {everything!r:.60}"
+            )
+        return self._route(_CallersExamples(self._solver, everything=everything))
+
+    @contextmanager
+    def _route(self, examples: "_CallersExamples") -> Iterator[GeneralRoute]:
+        """Only the structure can judge a cost, so one that came with a refused call is taken back."""
+        problem = self._solver.problem
+        cost = problem.cost
+        try:
+            yield GeneralRoute(examples)
+        except InputError:
+            if problem.cost is not cost:
+                problem.cost = cost
+                self._solver.forget()
+            raise
+
+
+def solver_of(optimizer: DualOptimizer[SolverType]) -> SolverType:
+    """A function, since an optimizer's methods are public and its solver is not."""
+    return optimizer._solver
+
+
+def audit(optimizer: DualOptimizer, everything: Everything) -> None:
+    """Hold a loaded state against the data now, and not at the next `end_pass`."""
+    with optimizer._route_over(everything) as route:
+        optimizer._solver.audit(route)
+
+
+@dataclass
+class _CallersExamples:
+    """The arguments of `step` or of `end_pass`, as `general.ScoredExamples`."""
+
+    solver: Solver
+    closure: Closure | None = None
+    gold: Tensor | None = None
+    everything: Everything = tuple
+
+    def accept(
+        self, ids: ArrayLike | Tensor, sample_weight: ArrayLike | Tensor | None = None, cost: Tensor | None = None
+    ) -> Array:
+        """Check a batch's ids. The solver keeps its options, which the certificate needs too."""
+        checked = as_ids(ids, len(self.solver.problem.duals))
+        if cost is not None:
+            self.solver.set_cost(cost)
+        if sample_weight is not None:
+            self.solver.set_sample_weights(checked, sample_weight)
+        return checked
+
+    def batch(self, ids: Array) -> tuple[Closure, Tensor]:
+        if self.closure is None or self.gold is None:
+            raise InputError("step needs gold=, the batch's gold labels")
+        return self.closure, self.gold
+
+    def scored_batches(self, ids: Array) -> Iterator[tuple[Structure, Tensor, Array]]:
+        for item in self.everything() or ():
+            if not isinstance(item, tuple | list) or len(item) not in (3, 4):
+                raise InputError("everything() must yield (structure, gold, ids), with a dict of options or not")
+            structure, gold, given_ids, *more = item
+            options = more[0] if more else {}
+            if not isinstance(options, dict) or set(options) - {"sample_weight", "cost"}:
+                raise InputError(f"options must be a dict of sample_weight and cost, got {options!r:.60}")
+            yield structure, gold, self.accept(given_ids, **options)
+
+
+def _trainable(groups: list[Json]) -> list[tuple[str, Tensor]]:
+    """The parameters that require a gradient, once each, with names for messages."""
+    named: list[tuple[str, Tensor]] = []
+    for group in groups:
+        if unknown := set(group) - {"params", "param_names"}:
+            raise InputError(f"EG has no settings by parameter group, got {', '.join(sorted(unknown))}")
+        for number, parameter in enumerate(group["params"]):
+            name = group["param_names"][number] if "param_names" in group else f"parameter {number}"
+            if not parameter.requires_grad or any(parameter is other for _, other in named):
+                continue
+            if parameter.dtype not in (torch.float32, torch.float64):
+                raise InputError(f"params must be float32 or float64, but {name} is {parameter.dtype}")
+            if named and parameter.device != (device := named[0][1].device):
+                raise InputError(f"params must share a device, got {device} and {parameter.device}")
+            named.append((f"{name} {list(parameter.shape)}", parameter))
+    if not named:
+        raise InputError("params must hold a parameter that requires a gradient")
+    return named

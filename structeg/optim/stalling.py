@@ -1,0 +1,50 @@
+"""Says once that the gap has stopped falling, and why it probably has."""
+
+import math
+
+import torch
+
+from structeg.optim.solver import Solver
+
+_PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly
+_PROGRESS = 0.9  # A gap below this share of the last mark is progress.
+
+
+class StallWatch:
+    def __init__(self) -> None:
+        self.mark = math.inf
+        self.passes_since = 0
+        self.warned = False
+
+    def check(self, solver: Solver) -> str | None:
+        """After a pass: a warning, or None."""
+        report = solver.report
+        if report is None or report.converged:
+            self.mark = math.inf
+            return None
+        if report.gap < _PROGRESS * self.mark:
+            self.mark = report.gap
+            self.passes_since = 0
+            return None
+        self.passes_since += 1
+        if self.warned or self.passes_since < max(_PATIENCE, report.passes // 3):
+            return None
+        self.warned = True
+        return (
+            f"the gap has stalled at {report.gap:.3g} for {self.passes_since} passes, above tol {solver.tol:g}; "
+            f"{_likely_cause(solver, report.gap)}"
+        )
+
+
+def _likely_cause(solver: Solver, gap: float) -> str:
+    problem = solver.problem
+    own = problem.ranks.own(len(problem.duals))
+    unvisited = own[~problem.duals.visited[own]]
+    if len(problem.duals.theta) > 1 and len(unvisited):
+        return f"{len(unvisited)} examples, such as {unvisited[0]}, have had no step, so check the ids given to step"
+    single = any(parameter.dtype == torch.float32 for parameter in problem.weights.parameters)
+    if gap < (1e-5 if single else 1e-11):
+        return "that is about the rounding of the scores, so raise tol" + " or use float64" * single
+    if problem.objective.temperature == 0 and gap < 1e-3:
+        return "the hinge closes so small a gap slowly, so raise tol or use the objective log"
+    return "the likely cause is features of unlike scale or far from 0, or a large C, so standardise them or lower C"

@@ -1,0 +1,62 @@
+"""The fused kernel of EG as printed."""
+
+from structeg.arrays import Array
+from structeg.kernels.jit import helper, kernel
+from structeg.kernels.simd import LANES, load, minimum, store
+from structeg.kernels.vectors import combine
+from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.product import count_rows, dense_buffers, most_rows, push
+from structeg.optim.visit import (
+    Buffers,
+    Constants,
+    DualArrays,
+    buffer_memory,
+    buffers_in,
+    distribution,
+    load_marginals,
+    prefetch_example,
+    score_example,
+    store_trial,
+    unpack,
+)
+from structeg.structures.corpus import Corpus, workspace
+
+
+@kernel
+def update(
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    ids: Array,
+    step_size: float,
+    start: float,
+) -> None:
+    """A step of fixed size for each example, taken whether or not the dual rises. A first visit only sets θ."""
+    rows = most_rows(matrix, ids)
+    dense = dense_buffers(matrix, rows)
+    memory = buffer_memory(matrix, rows)
+    work = workspace(corpus, rows)
+    for n, i in enumerate(ids):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        score_example(matrix, corpus, i, weights, constants, dense, buffers)
+        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        load_marginals(matrix, corpus, i, duals, buffers, work)
+        if duals.visited[i]:
+            unpack(matrix, i, duals.theta, duals.offsets[i], buffers.theta)
+            combine(buffers.theta, 1 - step_size * constants.temperature, buffers.augmented, step_size, buffers.trial)
+        else:
+            _start(buffers, start)
+        entropy = distribution(corpus, i, buffers.trial, buffers, work, buffers.new_marginals)
+        store_trial(matrix, i, buffers, entropy, duals)
+        if constants.weight_step:
+            combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, buffers.spare)
+            push(matrix, i, buffers.spare, -constants.weight_step * duals.sample_weights[i], weights, 0.0, dense)
+
+
+@helper
+def _start(buffers: Buffers, start: float) -> None:
+    for row in range(len(buffers.trial)):
+        for k in range(0, buffers.trial.shape[1], LANES):
+            store(buffers.trial, (row, k), minimum(load(buffers.gold, (row, k)), 1.0) * start)

@@ -1,0 +1,146 @@
+"""The fused kernels of the solvers whose duals are marginals: block-coordinate Frank-Wolfe and factored SMO."""
+
+from structeg.arrays import Array
+from structeg.kernels.jit import helper, inline, kernel
+from structeg.kernels.simd import LANES, above, largest, load, maximum, splat, store, where
+from structeg.kernels.vectors import NEVER, combine, dot
+from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.product import DenseBuffers, count_rows, dense_buffers, most_rows, push
+from structeg.optim.visit import (
+    Buffers,
+    Constants,
+    DualArrays,
+    buffer_memory,
+    buffers_in,
+    load_marginals,
+    pack,
+    prefetch_example,
+    score_example,
+)
+from structeg.structures.corpus import Corpus, Workspace, infer, workspace
+
+PAIRS_A_VISIT = 4  # SMO's steps on one example before it moves on.
+SUPPORTED = 1e-12  # A marginal below this counts as 0.
+
+
+@inline
+def line_search(lin: float, q: float, most: float) -> float:
+    """The γ from 0 to `most` that maximises γ·lin − γ²·q/2."""
+    return 0.0 if lin <= 0 else most if q * most <= lin else lin / q
+
+
+@kernel
+def frank_wolfe(
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    ids: Array,
+    lag: Array,
+    steps: int,
+) -> None:
+    """Move mass to each example's best structure from all others.
+
+    `lag` gathers Σ_k k(k − 1)/2 · Δw_k for the weighted average, where `steps` came before this call.
+    """
+    rows = most_rows(matrix, ids)
+    dense = dense_buffers(matrix, rows)
+    memory = buffer_memory(matrix, rows)
+    work = workspace(corpus, rows)
+    for n, i in enumerate(ids):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        _find_best(matrix, corpus, weights, duals, constants, i, dense, buffers, work)
+        combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, buffers.spare)
+        scale = constants.weight_step * duals.sample_weights[i]
+        share = _move_mass(matrix, weights, duals, i, scale, 1.0, dense, buffers)
+        if share:
+            push(matrix, i, buffers.spare, -scale * share * (steps + n) * (steps + n + 1) / 2, lag, 0.0, dense)
+
+
+@kernel
+def smo(
+    matrix: FeatureMatrix, corpus: Corpus, weights: Array, duals: DualArrays, constants: Constants, ids: Array
+) -> None:
+    """Move mass to each example's best structure from its worst supported one, a few times over."""
+    rows = most_rows(matrix, ids)
+    dense = dense_buffers(matrix, rows)
+    memory = buffer_memory(matrix, rows)
+    work = workspace(corpus, rows)
+    for n, i in enumerate(ids):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        scale = constants.weight_step * duals.sample_weights[i]
+        for _ in range(PAIRS_A_VISIT):
+            _find_best(matrix, corpus, weights, duals, constants, i, dense, buffers, work)
+            most = _find_worst(corpus, i, buffers, work)
+            combine(buffers.new_marginals, 1.0, buffers.trial, -1.0, buffers.spare)
+            if not _move_mass(matrix, weights, duals, i, scale, most, dense, buffers):
+                break
+
+
+@helper
+def _find_best(
+    matrix: FeatureMatrix,
+    corpus: Corpus,
+    weights: Array,
+    duals: DualArrays,
+    constants: Constants,
+    i: int,
+    dense: DenseBuffers,
+    buffers: Buffers,
+    work: Workspace,
+) -> None:
+    """`marginals` gets the duals, and `new_marginals` the best structure under ℓ + s."""
+    score_example(matrix, corpus, i, weights, constants, dense, buffers)
+    load_marginals(matrix, corpus, i, duals, buffers, work)
+    combine(buffers.augmented, 1.0, buffers.constraints, 1.0, buffers.spare)
+    infer(corpus, i, buffers.spare, work, buffers.new_marginals, False, True)
+
+
+@helper
+def _find_worst(corpus: Corpus, i: int, buffers: Buffers, work: Workspace) -> float:
+    """`trial` gets the worst structure that the marginals support. Returns the most mass that it can give up."""
+    rows, width = buffers.spare.shape
+    for row in range(rows):
+        for k in range(0, width, LANES):
+            supported = above(load(buffers.marginals, (row, k)), SUPPORTED)
+            store(buffers.spare, (row, k), where(supported, 0.0 - load(buffers.augmented, (row, k)), NEVER))
+    if infer(corpus, i, buffers.spare, work, buffers.trial, False, True) == NEVER:
+        return 0.0
+    negated_least = splat(-1.0)
+    for row in range(rows):
+        for k in range(0, width, LANES):
+            given_up = above(load(buffers.trial, (row, k)), load(buffers.new_marginals, (row, k)))
+            negated_least = maximum(where(given_up, 0.0 - load(buffers.marginals, (row, k)), NEVER), negated_least)
+    return -largest(negated_least)
+
+
+@helper
+def _move_mass(
+    matrix: FeatureMatrix,
+    weights: Array,
+    duals: DualArrays,
+    i: int,
+    scale: float,
+    most: float,
+    dense: DenseBuffers,
+    buffers: Buffers,
+) -> float:
+    """Take the best step of at most `most` along the direction in `spare`, and return its length."""
+    direction = buffers.spare
+    lin = dot(direction, buffers.augmented)
+    share = 0.0
+    if lin > SUPPORTED and most > 0 and scale > 0:
+        # The longest step is pushed first, since q comes with it.
+        growth = push(matrix, i, direction, -scale * most, weights, 0.0, dense)
+        q = (growth / (scale * most) + 2 * dot(direction, buffers.scores)) / most
+        share = line_search(lin, q, most)
+        if share < most:
+            push(matrix, i, direction, scale * (most - share), weights, 0.0, dense)
+    if share or not duals.visited[i]:
+        combine(buffers.marginals, 1.0, direction, share, buffers.marginals)
+        pack(matrix, i, buffers.marginals, duals.theta, duals.offsets[i])
+        duals.visited[i] = True
+    return share

@@ -1,0 +1,47 @@
+"""What the two kinds of tree share: labels [B,N,N] by first and last word, with −100 where there is no span."""
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.structures.checks import first_true
+
+
+def span_mask(lengths: Tensor, width: int) -> Tensor:
+    """[B,N,N], true for the spans inside each sentence."""
+    positions = torch.arange(width, device=lengths.device)
+    return (positions[:, None] <= positions) & (positions < lengths[:, None, None])
+
+
+def crossing(brackets: Tensor) -> Tensor:
+    """[B,N,N], true for the spans that overlap one of `brackets` [B,N,N] without nesting."""
+    positions = torch.arange(brackets.shape[1], device=brackets.device)
+    first = positions[:, None]
+    last = positions
+    if not len(positions):
+        return brackets
+    # A bracket crosses if it begins inside the span and ends after it, or ends inside and begins before.
+    latest_end = torch.where(brackets, last, -1).amax(2)
+    earliest_start = torch.where(brackets, first, len(positions)).amin(1)
+    after = torch.where(last > first, latest_end[:, None, :], -1).cummax(2).values > last
+    ends = torch.where(first < last, earliest_start[:, :, None], len(positions))
+    return after | (ends.flip(1).cummin(1).values.flip(1) < first)
+
+
+def check_nested(brackets: Tensor, inside: Tensor) -> None:
+    if (index := first_true(brackets & ~inside)) is not None:
+        raise InputError(f"labels must be -100 outside the sentence, but row {index[0]} has span {tuple(index[1:])}")
+    if (index := first_true(brackets & crossing(brackets))) is not None:
+        raise InputError(f"labels must form a tree, but in row {index[0]} span {tuple(index[1:])} crosses another")
+
+
+def check_binary(brackets: Tensor, lengths: Tensor) -> None:
+    """Nested spans form a whole binary tree exactly if there are 2n − 1."""
+    counts = brackets.sum((1, 2))
+    wanted = (2 * lengths - 1).clamp(min=0)
+    if (index := first_true(counts != wanted)) is not None:
+        row = index[0]
+        raise InputError(
+            f"labels must form a binary tree over all words, with {int(wanted[row])} spans, but row {row} has "
+            f"{int(counts[row])}"
+        )

@@ -1,0 +1,116 @@
+"""Carries a chain's tensors to its kernels and back."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.kernels.threads import spread
+from structeg.structures.backends import Result
+from structeg.structures.chain import cpu_batch
+from structeg.structures.checks import check_shape
+from structeg.structures.tensors import as_array
+
+_NO_GOLD = np.empty((0, 0), np.int64)
+
+
+class ChainParts(NamedTuple):
+    emissions: Tensor
+    transitions: Tensor
+    start: Tensor | None = None
+    end: Tensor | None = None
+
+
+class ChainInputs(NamedTuple):
+    """All that a kernel needs of a `LinearChain`."""
+
+    scores: ChainParts  # Shared ones lack the batch dimension.
+    mask: Tensor | None
+    dtype: torch.dtype
+
+
+def numba_marginals(chain: ChainInputs, summed: bool, wanted: bool) -> Result:
+    values, marginals = _numba(chain, summed, wanted, _NO_GOLD)
+    return torch.from_numpy(values), marginals
+
+
+def numba_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) -> Result | None:
+    """Losses and their gradients, or None if a loss is not finite."""
+    values, gradients = _numba(chain, summed, wanted, as_array(labels, torch.long))
+    return (torch.from_numpy(values), gradients) if np.isfinite(values).all() else None
+
+
+def numba_argmax(chain: ChainInputs) -> Tensor:
+    potentials, mask = _arrays(chain)
+    batch, width, count = potentials[0].shape
+    values = np.empty(batch)
+    paths = np.empty((batch, width), np.int64)
+    seconds = batch * width * (20 + count * count * 0.07) * 1e-9
+    spread(cpu_batch.best_paths, batch, seconds, torch.get_num_threads(), potentials, mask, values, paths)
+    return torch.from_numpy(paths)
+
+
+@torch.no_grad()
+def tensor_marginals(
+    kernel: Callable[..., Result | None], chain: ChainInputs, summed: bool, wanted: bool
+) -> Result | None:
+    """From the `marginals` of `matmul.py` or `gpu.py`, which take all four scores and a mask."""
+    scores, mask, dtype = chain
+    emissions = scores.emissions
+    if emissions.numel() == 0:
+        return None
+    _check_shapes(chain)
+    if mask is None:
+        mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
+    parts = [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in scores]
+    result = kernel(*parts, mask, dtype, summed, wanted)
+    if result is None:
+        return None
+    values, marginals = result
+    return values, [None if part is None else found for part, found in zip(scores, marginals)]
+
+
+def _check_shapes(chain: ChainInputs) -> None:
+    emissions, transitions, start, end = chain.scores
+    batch, width, count = emissions.shape
+    steps = max(width - 1, 0)
+    check_shape("transitions", transitions.shape, (count, count), (batch, count, count), (batch, steps, count, count))
+    if start is not None:
+        check_shape("start", start.shape, (count,), (batch, count))
+    if end is not None:
+        check_shape("end", end.shape, (count,), (batch, count))
+    if chain.mask is not None:
+        check_shape("mask", chain.mask.shape, (batch, width))
+
+
+def _arrays(chain: ChainInputs) -> tuple[cpu_batch.Potentials, Array]:
+    _check_shapes(chain)
+    scores, mask, dtype = chain
+    emissions = as_array(scores.emissions, dtype)
+    batch, width, count = emissions.shape
+    transitions = as_array(scores.transitions, dtype)
+    if transitions.ndim < 4:
+        transitions = transitions.reshape(-1, 1, count, count)
+    start, end = [
+        np.zeros((1, count), emissions.dtype) if part is None else as_array(part, dtype).reshape(-1, count)
+        for part in scores[2:]
+    ]
+    kept = np.ones((batch, width), np.bool_) if mask is None else as_array(mask, torch.bool)
+    return (emissions, transitions, start, end), kept
+
+
+def _numba(chain: ChainInputs, summed: bool, wanted: bool, gold: Array) -> tuple[Array, list[Tensor | None]]:
+    potentials, mask = _arrays(chain)
+    batch, width, count = potentials[0].shape
+    values = np.empty(batch, potentials[0].dtype)
+    out = tuple([np.zeros((batch if wanted else 0, *array.shape[1:]), values.dtype) for array in potentials])
+    seconds = batch * width * (60 + count * count * 0.25) * 1e-9
+    spread(cpu_batch.marginals, batch, seconds, torch.get_num_threads(), potentials, mask, summed, gold, values, out)
+    emissions, transitions, start, end = out
+    if chain.scores.transitions.dim() < 4:
+        transitions = transitions[:, 0]
+    marginals = zip(chain.scores, (emissions, transitions, start, end))
+    return values, [None if part is None else torch.from_numpy(array) for part, array in marginals]

@@ -1,0 +1,257 @@
+"""Inside-outside and CKY in log space for one sentence and a list of rules.
+
+Symbols are the nonterminals and then the preterminals. A span's scores are kept twice, as `left[first, symbol, last]`
+and as `right[last, symbol, first − 1]`, so that one vector holds 16 split points of a rule.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.kernels.jit import allocating, helper, inline, kernel
+from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total
+from structeg.kernels.vectors import NEGLIGIBLE, NEVER, exp
+
+
+class Rules(NamedTuple):
+    """Rules in the order of their parents."""
+
+    starts: Array  # [nonterminals + 1]
+    left: Array
+    right: Array
+    numbers: Array  # in the caller's list
+
+
+def sorted_rules(index: Array, nonterminals: int) -> Rules:
+    """From rows of (parent, left, right)."""
+    order = np.argsort(index[:, 0], kind="stable")
+    return Rules(np.searchsorted(index[order, 0], np.arange(nonterminals + 1)), index[order, 1], index[order, 2], order)
+
+
+class Chart(NamedTuple):
+    """Only the preterminals that some word allows have a slot, and only their rules are kept."""
+
+    slots: Array  # for each symbol, or −1
+    rules: Rules  # between slots
+    scores: Array  # of those rules
+    splits: Array  # [parent, split]
+    left: Array
+    right: Array
+
+
+@allocating
+def new_chart(rules: Rules, scores: Array, terminals: Array, splits: Array) -> Chart:
+    """The chart of a sentence with `terminals` [n,T] and `splits` [n−1 or 0, nonterminals], with its words entered."""
+    n = len(terminals)
+    count = len(rules.starts) - 1
+    slots = np.arange(count + terminals.shape[1])
+    size = count
+    for t in range(terminals.shape[1]):
+        slots[count + t] = -1
+        for i in range(n):
+            if terminals[i, t] > NEVER and slots[count + t] < 0:
+                slots[count + t] = size
+                size = size + 1
+    most = len(rules.left)
+    live = Rules(
+        np.zeros(count + 1, np.int64), np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
+    )
+    width = n + LANES
+    chart = Chart(
+        slots,
+        live,
+        np.empty(most),
+        np.zeros((count, width)),
+        np.full((n, size, width), NEVER),
+        np.full((n, size, width), NEVER),
+    )
+    kept = 0
+    for a in range(count):
+        for r in range(rules.starts[a], rules.starts[a + 1]):
+            live.left[kept] = slots[rules.left[r]]
+            live.right[kept] = slots[rules.right[r]]
+            live.numbers[kept] = rules.numbers[r]
+            chart.scores[kept] = scores[rules.numbers[r]]
+            kept += live.left[kept] >= 0 and live.right[kept] >= 0 and chart.scores[kept] > NEVER
+        live.starts[a + 1] = kept
+        for k in range(len(splits)):
+            chart.splits[a, k] = splits[k, a]
+    for i in range(n):
+        for t in range(terminals.shape[1]):
+            if slots[count + t] >= 0:
+                enter(chart, i, i, slots[count + t], terminals[i, t])
+    return chart
+
+
+@inline
+def enter(chart: Chart, i: int, j: int, slot: int, score: float) -> None:
+    chart.left[i, slot, j] = score
+    if i:
+        chart.right[j, slot, i - 1] = score
+
+
+@inline
+def applied(chart: Chart, r: int, i: int, j: int, k: int) -> Vector:
+    """Rule r over words i to j, split after words k to k + 15. It is −inf from j on."""
+    return (
+        load(chart.left, (i, chart.rules.left[r], k))
+        + load(chart.right, (j, chart.rules.right[r], k))
+        + chart.scores[r]
+    )
+
+
+@inline
+def _best(chart: Chart, a: int, i: int, j: int) -> float:
+    best = splat(NEVER)
+    for k in range(i, j, LANES):
+        found = splat(NEVER)
+        for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
+            found = maximum(applied(chart, r, i, j, k), found)
+        best = maximum(found + load(chart.splits, (a, k)), best)
+    return largest(best)
+
+
+@helper
+def inside(chart: Chart, spans: Array, roots: Array, summed: bool) -> float:
+    """The log-partition or the best score. `spans` is [N,N,nonterminals], or empty for zeros."""
+    n = len(chart.left)
+    for i in range(n - 2, -1, -1):
+        for j in range(i + 1, n):
+            for a in range(len(chart.splits)):
+                own = spans[i, j, a] if len(spans) else 0.0
+                top = _best(chart, a, i, j) if own > NEVER else NEVER
+                if summed and top > NEVER:
+                    mass = splat(0.0)
+                    for k in range(i, j, LANES):
+                        shift = load(chart.splits, (a, k)) - top
+                        for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
+                            term = applied(chart, r, i, j, k) + shift
+                            if above(term, NEGLIGIBLE):
+                                mass += exp(term)
+                    top += math.log(total(mass))
+                enter(chart, i, j, a, top + own)
+    top = NEVER
+    whole = 0.0
+    for symbol in range(len(roots)):
+        top = max(top, _rooted(chart, roots, symbol))
+    for symbol in range(len(roots) if summed and top > NEVER else 0):
+        whole += math.exp(_rooted(chart, roots, symbol) - top)
+    return top + math.log(whole) if whole else top
+
+
+@inline
+def _rooted(chart: Chart, roots: Array, symbol: int) -> float:
+    return (
+        roots[symbol] + chart.left[0, chart.slots[symbol], len(chart.left) - 1] if chart.slots[symbol] >= 0 else NEVER
+    )
+
+
+@helper
+def _share(chart: Chart, uses: Chart, a: int, i: int, j: int, used: float, inner: float) -> None:
+    """Hand a span's marginal on to its rules, splits and children."""
+    for k in range(i, j, LANES):
+        shift = load(chart.splits, (a, k)) - inner
+        split = load(uses.splits, (a, k))
+        for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
+            term = applied(chart, r, i, j, k) + shift
+            if above(term, NEGLIGIBLE):
+                share = exp(term) * used
+                left = (i, chart.rules.left[r], k)
+                right = (j, chart.rules.right[r], k)
+                store(uses.left, left, load(uses.left, left) + share)
+                store(uses.right, right, load(uses.right, right) + share)
+                uses.scores[r] += total(share)
+                split += share
+        store(uses.splits, (a, k), split)
+
+
+@helper
+def _choose(chart: Chart, uses: Chart, a: int, i: int, j: int) -> None:
+    best = NEVER
+    rule = 0
+    split = 0
+    for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
+        for k in range(i, j):
+            score = (
+                chart.left[i, chart.rules.left[r], k]
+                + chart.right[j, chart.rules.right[r], k]
+                + chart.scores[r]
+                + chart.splits[a, k]
+            )
+            if score > best:
+                best = score
+                rule = r
+                split = k
+    uses.left[i, chart.rules.left[rule], split] = uses.right[j, chart.rules.right[rule], split] = uses.splits[
+        a, split
+    ] = 1.0
+    uses.scores[rule] += 1.0
+
+
+@helper
+def _outside(chart: Chart, uses: Chart, spans: Array, roots: Array, value: float, summed: bool, out: Array) -> None:
+    """`uses.left` gets each span's marginal and `out` those of the roots."""
+    n = len(chart.left)
+    for symbol in range(len(roots)):
+        if _rooted(chart, roots, symbol) > NEVER and (summed or _rooted(chart, roots, symbol) == value):
+            out[symbol] = uses.left[0, chart.slots[symbol], n - 1] = math.exp(_rooted(chart, roots, symbol) - value)
+            if not summed:
+                break
+    for i in range(n):
+        for j in range(n - 1, i - 1, -1):
+            for slot in range(len(chart.splits) if j > i else chart.left.shape[1]):
+                used = uses.left[i, slot, j] = uses.left[i, slot, j] + (uses.right[j, slot, i - 1] if i else 0.0)
+                if j > i and used > 1e-18 and summed:
+                    _share(
+                        chart,
+                        uses,
+                        slot,
+                        i,
+                        j,
+                        used,
+                        chart.left[i, slot, j] - (spans[i, j, slot] if len(spans) else 0.0),
+                    )
+                elif j > i and used > 0.5:
+                    _choose(chart, uses, slot, i, j)
+
+
+Potentials = tuple[Array, Array, Array, Array, Array]  # terminals, rules, roots, spans and splits, each by batch
+
+
+@kernel
+def marginals(
+    begin: int, end: int, rules: Rules, given: Potentials, lengths: Array, summed: bool, values: Array, out: Potentials
+) -> None:
+    """Log-partitions, or best scores if not `summed`, into `values`; their gradients into the zeroed `out`, if any."""
+    terminals, scores, roots, spans, splits = given
+    count = len(rules.starts) - 1
+    for b in range(begin, end):
+        n = lengths[b]
+        values[b] = 0.0
+        if n == 0:
+            continue
+        chart = new_chart(rules, scores[b % len(scores)], terminals[b, :n], splits[b, : n - 1])
+        value = values[b] = inside(chart, spans[b], roots[b], summed)
+        if not len(out[0]) or not value > NEVER:
+            continue
+        uses = Chart(
+            chart.slots,
+            chart.rules,
+            np.zeros(len(chart.scores)),
+            np.zeros(chart.splits.shape),
+            np.zeros(chart.left.shape),
+            np.zeros(chart.left.shape),
+        )
+        _outside(chart, uses, spans[b], roots[b], value, summed, out[2][b])
+        for r in range(chart.rules.starts[count]):
+            out[1][b, chart.rules.numbers[r]] = uses.scores[r]
+        for i in range(n):
+            for t in range(terminals.shape[2]):
+                out[0][b, i, t] = uses.left[i, chart.slots[count + t], i] if chart.slots[count + t] >= 0 else 0.0
+            for a in range(count):
+                for j in range(i + 1, n):
+                    out[3][b, i, j, a] = uses.left[i, a, j]
+                if i < min(n - 1, splits.shape[1]):
+                    out[4][b, i, a] = uses.splits[a, i]

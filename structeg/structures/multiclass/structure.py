@@ -1,0 +1,58 @@
+"""One label for each example."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import Semiring
+from structeg.structures.base import Masks, PartlyLabelled, labels_of
+from structeg.structures.checks import check_cost, check_labels, check_tensor
+
+
+class ClassParts(NamedTuple):
+    scores: Tensor
+
+
+class Multiclass(PartlyLabelled[ClassParts]):
+    """A choice among K classes, with `scores` [B,K]. Labels are [B], and a wrong one costs 1.
+
+    >>> Multiclass(torch.tensor([[0.0, 2.0, 1.0]])).argmax()
+    tensor([1])
+    """
+
+    _label_dims = 1
+
+    def __init__(self, scores: Tensor) -> None:
+        check_tensor("scores", scores, "floating-point", None, ("B", "K"))
+        if scores.shape[1] == 0:
+            raise InputError(f"scores must have at least one class, got shape {list(scores.shape)}")
+        super().__init__(ClassParts(scores))
+
+    def reduce(self, semiring: Semiring) -> Tensor:
+        return semiring.sum(semiring.lift(self._round(self._like)), -1)
+
+    def indicator(self, labels: Tensor) -> ClassParts:
+        classes = torch.arange(self._like.shape[1], device=self._like.device)
+        return ClassParts(self._round(self._checked(labels)[:, None] == classes))
+
+    def decode(self, indicator: ClassParts) -> Tensor:
+        return labels_of(indicator.scores)
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> ClassParts:
+        return ClassParts(check_cost(matrix, self._like.shape[1], self._round(self._like))[self._checked(labels)])
+
+    def part_mask(self) -> Masks:
+        return (None,)
+
+    def condition(self, allowed: Tensor) -> Self:
+        """The choice among the classes for which `allowed` [B,K] is true."""
+        check_tensor("allowed", allowed, "bool", self._like, self._like.shape)
+        return self.with_potentials(ClassParts(self._like.masked_fill(~allowed, -math.inf)))
+
+    def _checked(self, labels: Tensor) -> Tensor:
+        check_tensor("labels", labels, "integer", self._like, self._like.shape[:1])
+        check_labels(labels, torch.ones_like(labels, dtype=torch.bool), self._like.shape[1])
+        return labels.long()

@@ -1,0 +1,89 @@
+"""Semi-Markov chains, in torch-struct's layout."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import Semiring
+from structeg.structures.base import Structure, labels_of
+from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+
+
+class SegmentParts(NamedTuple):
+    edges: Tensor
+
+
+class SemiMarkov(Structure[SegmentParts]):
+    """Labelled boundaries among N positions; the first and the last position are always boundaries.
+
+    `edges[b, n, k, to, from]`, of shape [B,N−1,K,C,C], scores the segment from boundary n to boundary n + k, for k from
+    1 to K − 1. Labels are [B,N], with −100 inside segments. The cost is 1 for each edge that the gold labels lack. A
+    row of fewer than two positions has no edge, and only the empty structure.
+    """
+
+    def __init__(self, edges: Tensor, lengths: Lengths = None) -> None:
+        check_tensor("edges", edges, "floating-point", None, ("B", "N-1", "K", "C", "C"))
+        batch, steps, longest, count, other = edges.shape
+        if count != other or not count or longest < 2 or not steps:
+            raise InputError(
+                f"edges must have shape [B, N-1, K, C, C] with N and K of 2 or more, got {list(edges.shape)}"
+            )
+        self.lengths = as_lengths(lengths, edges.new_empty(batch, steps + 1))
+        super().__init__(SegmentParts(edges))
+
+    def reduce(self, semiring: Semiring) -> Tensor:
+        """α(n, c) = ⊕_k ⊕_d α(n − k, d) ⊗ edges(n − k, k, c, d), from α(0) = 1."""
+        edges = self._unpadded().edges
+        alpha = semiring.lift(torch.zeros_like(edges[:, 0, 0, 0]))
+        total = alpha[..., 0]
+        arrivals = []
+        for n, leaving in enumerate(edges.unbind(1), 1):
+            arrivals.append(semiring.sum(semiring.times(semiring.lift(leaving), alpha[..., None, None, :]), -1))
+            alpha = semiring.sum(
+                torch.stack([arrivals[n - k][..., k, :] for k in range(1, min(n + 1, edges.shape[2]))], -1), -1
+            )
+            total = torch.where(self.lengths == n + 1, semiring.sum(alpha, -1), total)
+        return total
+
+    def indicator(self, labels: Tensor) -> SegmentParts:
+        edges = self._like
+        _, steps, longest, count, _ = edges.shape
+        check_tensor("labels", labels, "integer", edges, (len(edges), steps + 1))
+        positions = torch.arange(steps + 1, device=edges.device)
+        last = self.lengths[:, None] - 1
+        inside = (positions <= last) & (last > 0)
+        boundaries = inside & ((labels >= 0) | (positions == 0) | (positions == last))
+        check_labels(labels, boundaries, count)
+        starts = (positions * boundaries).cummax(1).values[:, :-1]
+        sizes = positions[1:] - starts
+        ends = boundaries[:, 1:]
+        if (index := first_true(ends & (sizes >= longest))) is not None:
+            raise InputError(
+                f"labels must have segments shorter than {longest}, "
+                f"but row {index[0]} has a longer one before position {index[1] + 1}"
+            )
+        places = (((starts * longest + sizes) * count + labels[:, 1:]) * count + labels.gather(1, starts)) * ends
+        flat = edges.new_zeros(len(edges), math.prod(edges.shape[1:]), dtype=self._dtype)
+        return SegmentParts(flat.scatter_add(1, places, self._round(ends)).view(edges.shape))
+
+    def decode(self, indicator: SegmentParts) -> Tensor:
+        leaving = labels_of(indicator.edges.sum((2, 3)))
+        starts, sizes = (torch.arange(size, device=leaving.device) for size in indicator.edges.shape[1:3])
+        final = (starts[:, None] + sizes == self.lengths[:, None, None] - 1)[..., None]
+        last = labels_of((indicator.edges.sum(4) * final).sum((1, 2)))
+        labels = torch.nn.functional.pad(leaving, (0, 1), value=IGNORED)
+        return torch.where(
+            torch.arange(labels.shape[1], device=labels.device) == self.lengths[:, None] - 1, last[:, None], labels
+        )
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> SegmentParts:
+        if matrix is not None:
+            raise InputError("cost must be None for a semi-Markov chain")
+        return SegmentParts((1 - self.indicator(labels).edges) * self.part_mask()[0])
+
+    def part_mask(self) -> tuple[Tensor]:
+        starts, sizes = (torch.arange(size, device=self._like.device) for size in self._like.shape[1:3])
+        return (((sizes > 0) & (starts[:, None] + sizes < self.lengths[:, None, None]))[..., None, None],)

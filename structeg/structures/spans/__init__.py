@@ -1,0 +1,1 @@
+"""Binary trees of labelled spans."""

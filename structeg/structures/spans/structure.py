@@ -1,0 +1,175 @@
+"""Binary trees of labelled spans."""
+
+import math
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import Semiring
+from structeg.structures.backends import Result, choose
+from structeg.structures.base import PartlyLabelled, forbidden_only, labels_of
+from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
+from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_cost, check_labels, check_tensor, first_true
+from structeg.structures.spans import backends
+
+
+class TreeParts(NamedTuple):
+    spans: Tensor
+
+
+class SpanTree(PartlyLabelled[TreeParts]):
+    """Binary trees over n words, with a label on each of their 2n − 1 spans. A tree scores the sum of its spans.
+
+    Args:
+        spans: [B,N,N,L], by first word, last word and label. Entries below the diagonal are not read.
+        lengths: [B].
+        empty_label: the label of spans that are no constituent. With it, the structures are trees of any branching,
+            each with one binarisation: an empty span of several words is never a left child.
+        backend: forces "reference", "numba" or "triton".
+
+    Labels are [B,N,N], with −100 where there is no span. With an empty label, gold labels need only hold the real
+    constituents. The cost is 1 for each labelled span that the gold tree lacks; with an empty label, 1 for each wrong
+    constituent and 1 for each missed one.
+
+    >>> SpanTree(torch.zeros(1, 4, 4, 1)).count()
+    tensor([5.], dtype=torch.float64)
+    """
+
+    _label_dims = 3
+
+    def __init__(
+        self, spans: Tensor, lengths: Lengths = None, empty_label: int | None = None, *, backend: str | None = None
+    ) -> None:
+        check_tensor("spans", spans, "floating-point", None, ("B", "N", "N", "L"))
+        _, width, other, count = spans.shape
+        if width != other or count == 0:
+            raise InputError(f"spans must have shape [B, N, N, L] with at least one label, got {list(spans.shape)}")
+        if empty_label is not None and not (isinstance(empty_label, int | np.integer) and 0 <= empty_label < count):
+            raise InputError(f"empty_label must be None or from 0 to {count - 1}, got {empty_label!r}")
+        self.lengths = as_lengths(lengths, spans)
+        self.empty_label = empty_label
+        super().__init__(TreeParts(spans), backend)
+
+    def reduce(self, semiring: Semiring) -> Tensor:
+        """β(i, j) = (⊕_l spans(i, j, l)) ⊗ ⊕_k β(i, k) ⊗ β(k + 1, j), a width at a time."""
+        spans = self._unpadded().spans
+        times = semiring.times
+        width = spans.shape[1]
+        total = semiring.lift(spans[..., :0].sum((1, 2, 3)))
+        any_label = real_label = semiring.sum(semiring.lift(spans), -1)
+        if self.empty_label is not None:
+            real_label = semiring.sum(semiring.lift(spans.masked_fill(self._is_empty(), -math.inf)), -1)
+        # `lefts` is [first word, width] and `rights` [last word, width reversed], so a span's splits line up.
+        lefts = rights = right = any_label.diagonal(0, -2, -1)[..., None]
+        for w in range(width):
+            if w:
+                lefts = lefts[..., :-1, :]
+                rights = rights[..., 1:, :]
+                inner = semiring.sum(times(lefts, rights), -1)
+                left, right = (times(inner, own.diagonal(w, -2, -1))[..., None] for own in (real_label, any_label))
+                lefts = torch.cat([lefts, left], -1)
+                rights = torch.cat([right, rights], -1)
+            total = torch.where(self.lengths == w + 1, right[..., 0, 0], total)
+        return total
+
+    def indicator(self, labels: Tensor) -> TreeParts:
+        labels = self._checked(labels)
+        return TreeParts(self._round(labels[..., None] == torch.arange(self._like.shape[3], device=labels.device)))
+
+    def decode(self, indicator: TreeParts) -> Tensor:
+        return labels_of(indicator.spans)
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> TreeParts:
+        labels = self._checked(labels)
+        count = self._like.shape[3]
+        table = check_cost(matrix, count, self._like.new_empty(0, dtype=self._dtype))
+        if self.empty_label is None:
+            table = torch.cat([table, torch.ones_like(table[:1])])
+        else:
+            real = ~self._is_empty()
+            table = table * (1 + (real & real[:, None])) if matrix is None else table
+            table = table - table[:, self.empty_label, None]  # A span that a tree lacks is as good as an empty one.
+        absent = count if self.empty_label is None else self.empty_label
+        return TreeParts(table[labels.masked_fill(labels == IGNORED, absent)] * self.part_mask()[0])
+
+    def part_mask(self) -> tuple[Tensor]:
+        return (span_mask(self.lengths, self._like.shape[1])[..., None],)
+
+    def argmax(self) -> Tensor:
+        if choose(self._backend, self._preferred(False), self._like) == "numba":
+            return backends.numba_argmax(self._inputs())
+        return super().argmax()
+
+    def condition(self, allowed: Tensor) -> Self:
+        """The trees that agree with `allowed`.
+
+        That is bools [B,N,N,L], the labelled spans that may be used; or bools [B,N,N], brackets that must be
+        constituents; or labels [B,N,N], spans that must be there with that label, and −100 elsewhere.
+        """
+        spans = self._like
+        if isinstance(allowed, Tensor) and allowed.dim() == 3:
+            kind = "bool" if allowed.dtype == torch.bool else "integer"
+            check_tensor("allowed", allowed, kind, spans, spans.shape[:3])
+            if kind == "bool":
+                brackets = allowed
+                fitting = ~self._is_empty()
+            else:
+                brackets = allowed != IGNORED
+                fitting = allowed[..., None] == torch.arange(spans.shape[3], device=spans.device)
+                check_labels(allowed, brackets, spans.shape[3])
+            check_nested(brackets, self.part_mask()[0][..., 0])
+            # A binary tree has every span that none of its own crosses.
+            allowed = ~crossing(brackets)[..., None] & (fitting | ~brackets[..., None])
+        check_tensor("allowed", allowed, "bool", spans, spans.shape)
+        return self.with_potentials(TreeParts(spans.masked_fill(~allowed, -math.inf)))
+
+    def min_risk(self) -> Tensor:
+        """The allowed tree of least expected cost."""
+        gains = self._detached().marginals().spans
+        if self.empty_label is not None:
+            gains = (2 * gains - 1).masked_fill(self._is_empty(), 0.0)
+        return self.with_potentials(TreeParts(gains + forbidden_only(self._like.detach()))).argmax()
+
+    def _by_numba(self, summed: bool, wanted: bool) -> Result:
+        return backends.numba_marginals(self._inputs(), summed, wanted)
+
+    def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
+        return self._with_nan_rows(backends.triton_marginals(self._inputs(), summed, wanted), wanted)
+
+    _kernels: ClassVar = {"numba": _by_numba, "triton": _by_triton}
+
+    def _inputs(self) -> backends.TreeInputs:
+        return backends.TreeInputs(self._like, self.lengths, self.empty_label, self._dtype)
+
+    def _locate(self, labels: Tensor, row: int) -> str:
+        index = first_true((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf))
+        return "" if index is None else f": span {tuple(index[:2])} cannot have label {index[2]}"
+
+    def _is_empty(self) -> Tensor:
+        """[L], true at the empty label."""
+        labels = torch.arange(self._like.shape[3], device=self._like.device)
+        return labels == (-1 if self.empty_label is None else self.empty_label)
+
+    def _checked(self, labels: Tensor) -> Tensor:
+        """The labels of whole binary trees."""
+        check_tensor("labels", labels, "integer", self._like, self._like.shape[:3])
+        labels = labels.long()
+        inside = self.part_mask()[0][..., 0]
+        check_labels(labels, labels != IGNORED, self._like.shape[3])
+        brackets = labels != IGNORED
+        if self.empty_label is None:
+            check_nested(brackets, inside)
+            check_binary(brackets, self.lengths)
+            return labels
+        brackets = brackets & (labels != self.empty_label)
+        check_nested(brackets, inside)
+        if not labels.shape[1]:
+            return labels
+        # Binarising adds the words, and each span that crosses nothing and runs to the end of its parent.
+        positions = torch.arange(labels.shape[1], device=labels.device)
+        ends = (brackets.cumsum(1) > 0) | (positions == self.lengths[:, None, None] - 1)
+        added = inside & ~crossing(brackets) & (ends | (positions[:, None] == positions))
+        return torch.where(brackets, labels, torch.where(added, self.empty_label, IGNORED))

@@ -1,0 +1,19 @@
+"""Between tensors and the NumPy arrays that CPU kernels take."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+
+
+def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
+    """A contiguous view, or a copy if there can be none."""
+    return np.ascontiguousarray((tensor if tensor.dtype == dtype else tensor.to(dtype)).numpy(force=True))
+
+
+def long_zeros(size: int, device: torch.device | str) -> Tensor:
+    """A float64 vector. NumPy asks for huge pages and torch does not, which makes first and random access faster."""
+    if torch.device(device).type == "cpu":
+        return torch.from_numpy(np.zeros(size))
+    return torch.zeros(size, dtype=torch.float64, device=device)

@@ -1,0 +1,1 @@
+"""Tag schemes, trees, tokens and metrics. Internal, and free of torch."""

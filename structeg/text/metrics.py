@@ -1,0 +1,70 @@
+"""Precision, recall and F1 of labelled spans, as conlleval counts them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from structeg.text.tags import OUTSIDE, Span, Tagging
+
+Scores = dict[str, Any]  # rates from 0 to 1, counts, and under `types` the same for each type
+
+
+def rates(correct: int, found: int, gold: int) -> Scores:
+    return {
+        "precision": correct / found if found else 0.0,
+        "recall": correct / gold if gold else 0.0,
+        "f1": 2 * correct / (found + gold) if correct else 0.0,
+        "correct": correct,
+        "found": found,
+        "gold": gold,
+    }
+
+
+def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> Scores:
+    """The rates over all types, and under `types` those of each."""
+    types = {kind: rates(correct[kind], found[kind], gold[kind]) for kind in sorted(found | gold)}
+    return rates(correct.total(), found.total(), gold.total()) | {"types": types}
+
+
+def counted_spans(
+    truth: Sequence[str | None], guess: Sequence[str], tagging: Tagging, strict: bool
+) -> tuple[list[Span], list[Span]]:
+    """One sentence's gold and predicted spans, less those that lie on or beside a token of unknown label."""
+    read = tagging.strict_spans if strict else tagging.spans
+    if truth == guess:
+        spans = read(guess)
+        return spans, spans
+    gold = read([tag or OUTSIDE for tag in truth])
+    predicted = read(guess)
+    if None not in truth:
+        return gold, predicted
+    reach = int(tagging.scheme is not None)  # A chunk may go on into an unknown neighbour.
+
+    def known(spans: list[Span]) -> list[Span]:
+        return [
+            (begin, end, kind) for begin, end, kind in spans if None not in truth[max(begin - reach, 0) : end + reach]
+        ]
+
+    return known(gold), known(predicted)
+
+
+def score_tags(
+    gold: Sequence[Sequence[str | None]], predicted: Sequence[Sequence[str]], tagging: Tagging, strict: bool = False
+) -> Scores:
+    """Plain labels count as spans of one token. Tokens of unknown label do not count.
+
+    In `strict` mode a span counts only if it is tagged as the scheme would tag it.
+    """
+    correct: list[str] = []
+    found: list[str] = []
+    wanted: list[str] = []
+    agreed = tokens = 0
+    for truth, guess in zip(gold, predicted, strict=True):
+        tokens += len(truth) - truth.count(None)
+        agreed += len(truth) if truth == guess else sum(a == b for a, b in zip(truth, guess, strict=True))
+        true_spans, guessed = counted_spans(truth, guess, tagging, strict)
+        correct += [kind for _, _, kind in set(true_spans).intersection(guessed)]
+        found += [kind for _, _, kind in guessed]
+        wanted += [kind for _, _, kind in true_spans]
+    scores = summary(Counter(correct), Counter(found), Counter(wanted))
+    return {"accuracy": agreed / tokens if tokens else 0.0, "tokens": tokens} | scores

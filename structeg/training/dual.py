@@ -1,0 +1,163 @@
+"""Training by a solver of the dual: for one C, along a list of C, or in turns with the encoder."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+from torch.optim import Optimizer
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats.base import Sentence
+from structeg.io.state import Json
+from structeg.models.options import ModelOptions
+from structeg.models.training_set import TrainingSet
+from structeg.optim.eg_solver import EGSolver
+from structeg.optim.problem import define_problem
+from structeg.optim.solver import Solver
+from structeg.report import Report
+from structeg.training.descent import Descent
+from structeg.training.options import PRINTED, SOLVERS, RunOptions
+from structeg.training.run import Run
+
+_LOG = logging.getLogger("structeg")
+_FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
+_SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
+_GENERAL_BATCH = 64
+
+
+class DualRun(Run):
+    def __init__(
+        self, training_set: TrainingSet, options: ModelOptions, run_options: RunOptions, dev: Sequence[Sentence] = ()
+    ) -> None:
+        super().__init__(training_set, options, run_options, dev)
+        if training_set.partial:
+            raise InputError(
+                f"{training_set.partial[0]}: the training data has unknown labels (--data.unknown_label). That makes "
+                "the loss non-convex, so EG has no dual for it; use --optimizer AdamW --model.objective log"
+            )
+        self.fused = takes_fused_route(options, run_options)
+        self.route = training_set.route(self.fused)
+        self.solver = self._new_solver()
+        self.descent = Descent(self) if options.finetune_epochs else None
+        self.kept: Json | None = None  # of the best C before this one: its `row` of the history, and its `weights`
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [self.descent.encoder_optimizer] if self.descent and self.descent.encoder_optimizer else []
+
+    @property
+    def done(self) -> bool:
+        last_C = self.options.C_values[-1] == self.C
+        return self.solver.converged and last_C and self.turns.gradient_epochs == self.options.finetune_epochs
+
+    def adopt(self, solver_state: Json, hashes: Array) -> int:
+        """Start from the duals of the examples that an earlier run had too. Returns how many there are."""
+        earlier = dict(zip(hashes.tolist(), range(len(hashes))))
+        origins = np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
+        return self._eg.adopt(solver_state, origins, self.training_set.dual_sizes(self.fused), self.route)
+
+    def present_report(self) -> Report | None:
+        return None if self.cursor else self.solver.report
+
+    def state(self) -> Json:
+        return super().state() | {"kept": self.kept}
+
+    def optimizer_states(self) -> list[Json]:
+        return [self.solver.state_dict(self.solver.gather_shares()), *super().optimizer_states()]
+
+    def load(self, state: Json, optimizer_states: list[Json]) -> None:
+        solver_state, *others = optimizer_states
+        super().load(state, others)
+        self.kept = state["kept"]
+        try:
+            self.solver.load_state_dict(solver_state)
+            if not self.turns.by_gradient:  # In the encoder's turn the inputs are moving, and a refresh will follow.
+                self.solver.audit(self.route)
+        except InputError as error:
+            if self.options.solver != "eg":
+                raise
+            # A parser's own tagger, or an encoder, may round differently here. Any duals are a valid start.
+            _LOG.warning("%s; the run goes on from the checkpoint's duals alone", error)
+            self._start_again_from(solver_state)
+
+    def _batches(self) -> list[Array]:
+        if self.descent is not None and self.turns.by_gradient:
+            return self.descent.batches()
+        fused_batch = _FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
+        return self.solver.plan(self.run_options.batch_size or (fused_batch if self.fused else _GENERAL_BATCH))
+
+    def _update(self, ids: Array) -> None:
+        if self.descent is not None and self.turns.by_gradient:
+            with self.descent.encoder_step():
+                self.descent.set_gradients(ids, head=[], through_encoder=True)
+        else:
+            self.solver.update(self.route, ids)
+
+    def _end_pass(self) -> None:
+        if self.turns.by_gradient:
+            self._encode_again()
+            self._eg.refresh(self.route)
+            self.turns.after_gradient_epoch()
+            return
+        report = self.solver.end_pass(self.route)
+        self._record(report)
+        self.turns.after_pass(report.converged, self.options.finetune_epochs)
+        later = [C for C in self.options.C_values if C > self.C]
+        if report.converged and later:
+            if self._beats_kept():
+                self.kept = {"row": self.history[-1], "weights": self.training_set.scorer.weight.detach().clone()}
+            self.C = later[0]
+            self._eg.warm_start(self.C)
+
+    def _keep_best(self) -> tuple[Report | None, float]:
+        self.solver.set_parameters_to_certified()
+        if self.turns.by_gradient:  # The encoder may have moved since the last certificate.
+            _LOG.warning("training stopped at an epoch of the encoder, so the head has no certificate")
+            return None, self.C
+        if self.kept is None or (self.solver.report is not None and self._beats_kept()):
+            return self.solver.report, self.C
+        self.solver.problem.weights.set_parameters(self.kept["weights"].flatten())
+        row = self.kept["row"]
+        return Report(**{field.name: row[field.name] for field in fields(Report)}), row["C"]
+
+    @property
+    def _eg(self) -> EGSolver:
+        """The solver, for what the checks of the options allow with EG only."""
+        assert isinstance(self.solver, EGSolver)
+        return self.solver
+
+    def _new_solver(self) -> Solver:
+        options = self.options
+        problem = define_problem(
+            [("the weights", self.training_set.scorer.weight)],
+            len(self.training_set),
+            self.C,
+            options.objective,
+            options.l1,
+            options.dual_storage,
+            self.ranks.group,
+        )
+        printed = (options.step_size, options.start) if options.solver in PRINTED else ()
+        return SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
+
+    def _start_again_from(self, solver_state: Json) -> None:
+        self.solver = self._new_solver()
+        self.adopt(solver_state, self.training_set.hashes)
+        self.cursor = 0
+        if self.kept is not None:  # Its weights are for the earlier features, so the list of C starts again.
+            self.kept = None
+            self.C = self.options.C_values[0]
+            self._eg.warm_start(self.C)
+
+    def _beats_kept(self) -> bool:
+        return self.kept is None or self.history[-1]["dev"] > self.kept["row"]["dev"]
+
+
+def takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
+    if options.route == "general" or options.solver == "compact_eg" or run_options.optimizer is not None:
+        return False
+    if run_options.ranks.device.type == "cpu":
+        return True
+    return run_options.ranks.size == 1 and (run_options.fused_beside_gpu or options.route == "fused")
