@@ -5,14 +5,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from scripts.benchmarks.common import passes
+from scripts.benchmarks.common import dual_run, passes, tagged
 from structeg import InputError
-from structeg.models.reading import Reading
-from structeg.models.tagger import build as tagger_task
-from structeg.models.tagger.model import Tagger
-from structeg.models.training_set import Recipe
-from structeg.optim import EG
-from structeg.solvers import SMO, FrankWolfe, OnlineEG, SMOThenEG
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
+from structeg.training.options import RunOptions
+from structeg.training.start import build_training_set
 
 STEPS, STARTS = (0.3, 0.6, 1.2), (3.0, 5.0)  # ηC, and θ on the gold parts
 
@@ -25,24 +23,24 @@ def main() -> None:
     parser.add_argument("--C", type=float, default=0.1)
     parser.add_argument("--output", default="figure4.png")
     given = parser.parse_args()
-    task = tagger_task.build(
-        Reading().training(Tagger, given.file)[0][: given.sentences], Recipe("basic", edge_features=True)
-    )
+    examples = [(sentence.inputs[0], sentence.labels) for sentence in tagged(given.file)[: given.sentences]]
+    features = ModelOptions(features="basic", edge_features=True)
+    training_set = build_training_set(features, RunOptions(), DataReader(), examples)
 
-    def run(name: str, kind: Any, **options: float) -> tuple[str, tuple[Any, ...]]:
-        solver = kind([task.scorer.weight], len(task), given.C, tol=1e-9, seed=0, **options)
-        rows = [(r.passes, solver._latest_dual, r.seconds, r.gap) for r in passes(task, solver, given.passes)]
+    def run(name: str, solver: str, **options: float) -> tuple[str, tuple[Any, ...]]:
+        started = dual_run(training_set, solver=solver, C=given.C, tol=1e-9, **options)
+        rows = [(r.passes, started.solver.latest_dual, r.seconds, r.gap) for r in passes(started, given.passes)]
         print(f"{name:24} dual {rows[-1][1]:9.3f}  gap {rows[-1][3]:8.2g}  {rows[-1][2]:5.1f} s")
         return name, tuple(zip(*rows))
 
-    paper = [run("SMO", SMO)]
+    paper = [run("SMO", "smo")]
     paper += [
-        run(f"EG, η = {step / given.C:g}, θ = {start:g}", OnlineEG, step_size=step / given.C, start=start)
+        run(f"EG, η = {step / given.C:g}, θ = {start:g}", "online_eg", step_size=step / given.C, start=start)
         for start in STARTS
         for step in STEPS
     ]
     best = max(paper[1:], key=lambda curve: curve[1][1][-1])
-    others = [paper[0], best, run("SMO, then EG", SMOThenEG), run("Frank-Wolfe", FrankWolfe), run("default EG", EG)]
+    others = [paper[0], best, run("SMO, then EG", "smo_eg"), run("Frank-Wolfe", "frank_wolfe"), run("default EG", "eg")]
     figure = Figure(figsize=(14, 4.4), layout="constrained")
     duals, by_pass, by_time = figure.subplots(1, 3)
     for name, (count, dual, _, _) in paper:

@@ -9,28 +9,24 @@ from importlib.util import find_spec
 from pathlib import Path
 
 PYTEST = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
-LIGHTNING = ["pytorch_lightning", "jsonargparse", "psutil", "safetensors", "scipy"]
+TRAINING = ["filelock", "msgspec", "platformdirs", "psutil", "regex", "safetensors", "scipy", "yaml"]
+LIGHTNING = [*TRAINING, "pytorch_lightning", "jsonargparse"]
 
 
 def train(device: str) -> None:
-    """On the general route, and checked against the fused sweep on the CPU."""
-    from structeg.models.classifier.build import BUILDERS
-    from structeg.models.loading import model_class
-    from structeg.models.reading import Reading
-    from structeg.models.training_set import Recipe
-    from structeg.optim import EG
+    """On the general route, and checked against the fused route on the CPU."""
+    import structeg
     from tests import toys
 
     for kind in ("tagger", "parser"):
         with tempfile.TemporaryDirectory() as folder:
-            sentences = Reading().training(model_class(kind), toys.write(kind, Path(folder), count=100))[0]
-        task, reports = BUILDERS[kind](sentences, Recipe()), []
-        for task.fused, place in ((True, "cpu"), (False, device)):
-            solver = EG(task.scorer.to(place).parameters(), len(task), 0.02, tol=1e-2, seed=0)
-            reports.append(task.solve(solver, 200, 32))
-        print(kind, reports[1])
-        assert reports[1].converged
-        assert abs(reports[1].primal / reports[0].primal - 1) < 2e-2, reports
+            data = toys.write(kind, Path(folder), count=100)
+            options = {"task": kind, "C": 0.02, "batch_size": 32, "max_epochs": 200, "enable_progress_bar": False}
+            fused = structeg.fit(data, route="fused", accelerator="cpu", **options).report
+            general = structeg.fit(data, route="general", accelerator=device, **options).report
+        print(kind, general)
+        assert general.converged
+        assert abs(general.primal / fused.primal - 1) < 2e-2, (fused, general)
 
 
 def benchmark(device: str) -> None:
@@ -95,9 +91,9 @@ def main() -> None:
                 ["pytest"],
                 [*PYTEST, "tests/structures/test_contract.py", "tests/kernels", "-k", "not sm80"],
             ),
-            "training": (90, ["safetensors", "scipy"], [*own, "train"]),
+            "training": (90, TRAINING, [*own, "train"]),
             "structeg fit": (40, LIGHTNING, fit),
-            "benchmarks": (110, ["safetensors", "scipy"], [*own, "benchmark"]),
+            "benchmarks": (110, TRAINING, [*own, "benchmark"]),
             "a CRF on bert-base": (35, ["transformers"], [*own, "overhead"]),
         }
         for name, (seconds, packages, arguments) in steps.items():

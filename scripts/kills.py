@@ -2,22 +2,22 @@
 
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import structeg
+from scripts import forked
 from structeg.models import checkpoints
 
 
-def _start(folder: Path, passes: int) -> subprocess.Popen[bytes]:
+def _start(folder: Path, passes: int) -> BaseProcess:
     """A checkpoint after every step, so that most kills land in the middle of a write."""
     options = {"data.train": "sample:train", "data.batch_size": 50, "model.tol": 1e-12, "model.checkpoint_seconds": 0}
     options |= {"trainer.default_root_dir": folder, "trainer.max_epochs": passes, "ckpt_path": "last"}
-    command = [sys.executable, "-m", "structeg", "fit", *(f"--{name}={value}" for name, value in options.items())]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return forked.start(["fit", *(f"--{name}={value}" for name, value in options.items())], folder.with_suffix(".log"))
 
 
 def _passes(folder: Path) -> int:
@@ -27,19 +27,19 @@ def _passes(folder: Path) -> int:
 def survive(folder: Path, count: int, seed: int) -> int:
     """Raises if a model or a checkpoint does not open, or the weights end differently. Returns the kills made."""
     broken, whole, chance, kills = folder / "broken", folder / "whole", random.Random(seed), 0
-    assert _start(broken, 1).wait() == 0
+    assert forked.wait(_start(broken, 1)) == 0
     while kills < count:
         written = (broken / "config.yaml").stat().st_mtime_ns
         process = _start(broken, _passes(broken) + 2)  # A run this short is also killed while it saves the model.
         while (broken / "config.yaml").stat().st_mtime_ns == written:
-            assert process.poll() is None, "a resumed run failed"
+            assert process.is_alive(), "a resumed run failed"
             time.sleep(0.005)
-        time.sleep(chance.uniform(0, 1.0))
+        time.sleep(chance.uniform(0, 0.6))
         process.kill()
-        kills += process.wait() < 0
+        kills += forked.wait(process) < 0
         assert structeg.load(broken / "model").predict([["the"]]) == [["O"]]
     passes = _passes(broken) + 1
-    assert [_start(run, passes).wait() for run in (broken, whole)] == [0, 0]
+    assert [forked.wait(_start(run, passes)) for run in (broken, whole)] == [0, 0]
     a, b = (json.loads((run / "model/model.json").read_text()) for run in (broken, whole))
     assert a == b, "the weights or the certificate differ from an unbroken run's"
     return kills

@@ -67,8 +67,8 @@ def cli():
                     signal.signal(number, handler)
         out.flush()
         outcome = Outcome(code, out.buffer.getvalue().decode(), err.getvalue())
-        assert outcome.status == status, outcome.err
-        assert status != 1 or outcome.err.splitlines()[-1].startswith("structeg: error: ")
+        assert outcome.status in (status if isinstance(status, tuple) else (status,)), outcome.err
+        assert outcome.status != 1 or outcome.err.splitlines()[-1].startswith("structeg: error: ")
         return outcome
 
     return run

@@ -17,6 +17,7 @@ from structeg import InputError
 from structeg.estimators import ChainTagger, LinearClassifier
 from structeg.models.reading import DataReader
 from structeg.models.registry import KINDS
+from tests import toys
 
 
 def features(words):
@@ -168,3 +169,27 @@ def test_the_primal_is_scikit_learns(data, name, objective):
 
     assert ours.report_.primal == pytest.approx(primal(ours.coef_))
     assert ours.report_.primal == pytest.approx(primal(peer.fit(X, y).coef_), rel=1e-4)
+
+
+def test_words_get_the_built_in_features():
+    X, y = zip(*toys.pairs())
+    search = GridSearchCV(ChainTagger(), {"C": [1e-6, 1.0]}, cv=2).fit(X, y)
+    assert search.best_params_ == {"C": 1.0}
+    assert pickle.loads(pickle.dumps(search.best_estimator_)).predict([["Mei", "saw"]]) == [["B-PER", "O"]]
+    same = ChainTagger(start_end=True, constrained=True).fit(X, y)
+    assert same.report_ == structeg.fit(zip(X, y), objective="log", C=1).report
+
+
+@pytest.mark.parametrize(("objective", "tol"), [("hinge", 1e-2), ("log", 1e-3)])
+def test_the_default_tol_follows_the_objective(objective, tol, corpus):
+    default, explicit = (ChainTagger(0.1, objective, given).fit(*corpus).report_ for given in (None, tol))
+    assert default == explicit
+
+
+@pytest.mark.parametrize("estimator", [ChainTagger, LinearClassifier])
+def test_any_random_state(estimator):
+    X, y = tuple(zip(*toys.pairs())) if estimator is ChainTagger else (np.eye(30) + 1, np.arange(30) % 3)
+    states = None, np.random, np.int64(3), np.random.RandomState(1), np.random.RandomState(1)
+    reports = [estimator(random_state=state).fit(X, y).report_ for state in states]
+    assert all(report.converged for report in reports)
+    assert reports[2] != reports[3] == reports[4]

@@ -52,6 +52,11 @@ def columns(count=30, seed=0):
     )
 
 
+def pairs(count=30, seed=0):
+    blocks = columns(count, seed).split("\n\n")
+    return [tuple(map(list, zip(*map(str.split, block.splitlines())))) for block in blocks]
+
+
 def libsvm(count=30, seed=0):
     r = random.Random(seed)
     return "".join(

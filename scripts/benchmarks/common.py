@@ -15,12 +15,16 @@ import numpy as np
 from structeg.io.formats.base import Sentence
 from structeg.linear.features import Features
 from structeg.linear.templates import built_in
-from structeg.models.reading import Reading
-from structeg.models.tagger.build import chain_task, label_set
-from structeg.models.tagger.model import Form, Tagger
-from structeg.models.training_set import FUSED_BATCH, Task
-from structeg.optim import EG, Report
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
+from structeg.models.registry import KINDS
+from structeg.models.tagger.build import tagging_set
+from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.training_set import TrainingSet, label_set
+from structeg.report import Report
 from structeg.text.tags import Tagging
+from structeg.training.dual import DualRun
+from structeg.training.options import RunOptions
 
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 say = functools.partial(print, flush=True)
@@ -32,25 +36,32 @@ def data(name: str) -> str:
     return str(Path(os.environ["STRUCTEG_DATA"], name))
 
 
+def tagged(path: str, **layout: object) -> list[Sentence]:
+    return DataReader(layout).training(KINDS["tagger"], path).sentences
+
+
 @functools.cache
 def conll(split: str) -> list[Sentence]:
     """CoNLL-2003 as IOB2."""
-    sentences, iob2 = Reading().training(Tagger, data(f"conll2003/{split}.txt"))[0], Tagging("IOB2")
+    sentences = tagged(data(f"conll2003/{split}.txt"))
+    iob2 = Tagging("IOB2")
     for sentence in sentences:
         sentence.labels = iob2.convert(sentence.labels)
     return sentences
 
 
-def plain_task(inputs: Sequence[Any], tags: Sequence[Sequence[str]], features: Any = None, min_count: int = 1) -> Task:
+def plain_set(
+    inputs: Sequence[Any], tags: Sequence[Sequence[str]], features: Any = None, min_count: int = 1
+) -> TrainingSet:
     """CRFsuite's problem: no start or end scores and no constraints. Without `features` the inputs are vectors."""
-    form = Form(ends=False, constrained=False, inputs=0 if features else inputs[0].shape[1])
-    tagger = Tagger(label_set(tags, "the data"), Tagging.detect(tags), features, form)
-    return chain_task(tagger, inputs, tags, min_count=min_count)
+    scores = ChainScores(ends=False, constrained=False, inputs=0 if features else inputs[0].shape[1])
+    tagger = Tagger(label_set(tags, "the data"), Tagging.detect(tags), features, scores)
+    return tagging_set(tagger, inputs, tags, min_count=min_count)
 
 
-def conll_task(sentences: Sequence[Sentence]) -> Task:
+def conll_set(sentences: Sequence[Sentence]) -> TrainingSet:
     features = Features({"tokens": built_in("basic", 0), "steps": []})
-    return plain_task([s.inputs for s in sentences], [s.labels for s in sentences], features)
+    return plain_set([s.inputs for s in sentences], [s.labels for s in sentences], features)
 
 
 def ocr(training: bool) -> tuple[list[Any], list[list[str]]]:
@@ -61,26 +72,28 @@ def ocr(training: bool) -> tuple[list[Any], list[list[str]]]:
     return [images[n] for n in chosen], [letters[n].tolist() for n in chosen]
 
 
-def passes(task: Task, solver: Any, most: int = 1000) -> Iterator[Report]:
-    for _ in range(most):
-        for ids in solver.batches(FUSED_BATCH):
-            task.step(solver, ids.numpy())
-        yield solver.end_pass(task.everything())
-        if solver.converged:
-            return
+def passes(run: DualRun, most: int = 1000) -> Iterator[Report]:
+    while run.epoch < most and not run.done:
+        run.train(run.epoch + 1)
+        yield run.solver.report
 
 
-def eg(task: Task, C: float, objective: str, tol: float, **options: Any) -> list[Report]:
-    return list(passes(task, EG([task.scorer.weight], len(task), C, objective, tol, seed=0, **options)))
+def dual_run(training_set: TrainingSet, **options: Any) -> DualRun:
+    return DualRun(training_set, ModelOptions(**options), RunOptions())
+
+
+def eg(training_set: TrainingSet, C: float, objective: str, tol: float, **options: Any) -> list[Report]:
+    return list(passes(dual_run(training_set, C=C, objective=objective, tol=tol, **options)))
 
 
 def first(reports: Sequence[Report], reached: Callable[[Report], bool]) -> Report | None:
     return next(filter(reached, reports), None)
 
 
-def f1(task: Task, sentences: Sequence[Sentence]) -> float:
-    task.show()
-    return 100 * task.model.score(sentences, task.model.predict_checked([s.inputs for s in sentences]))["f1"]
+def f1(training_set: TrainingSet, sentences: Sequence[Sentence]) -> float:
+    training_set.update_model()
+    model = training_set.model
+    return 100 * model.score(sentences, model.predict([sentence.inputs for sentence in sentences]))["f1"]
 
 
 class Process(NamedTuple):

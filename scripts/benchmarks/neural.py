@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import structeg
-from scripts.benchmarks.common import conll, data, eg, evaluate, first, fit, ocr, plain_task, say
+from scripts.benchmarks.common import conll, data, eg, evaluate, first, fit, ocr, plain_set, say
 from structeg.estimators import ChainTagger
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -68,7 +68,7 @@ class _Head(torch.nn.Module):
 
 def _general(head: _Head, C: float, objective: str, tol: float, size: int) -> Iterator[Any]:
     optimizer = structeg.optim.EG(head.parameters(), len(head.tags), C, objective, tol, seed=0)
-    while not optimizer.converged and (optimizer.report is None or optimizer.report.passes < 150):
+    for _ in optimizer.passes(150):
         for inputs, gold, ids in map(head.batch, optimizer.batches(size)):
             optimizer.step(functools.partial(head, inputs, gold), gold=gold, ids=ids)
         yield optimizer.end_pass(lambda: ((head(inputs, gold), gold, ids) for inputs, gold, ids in head.whole))
@@ -110,7 +110,7 @@ def race() -> None:
     """Frozen MiniLM vectors of CoNLL-2003, log, C = 0.1: the time to come within 1e-3 of the optimum."""
     (vectors, tags), C = _vectors(None), 0.1
     reports = eg(
-        plain_task([v.numpy() for v in vectors], [sentence.labels for sentence in conll("train")]), C, "log", 1e-6
+        plain_set([v.numpy() for v in vectors], [sentence.labels for sentence in conll("train")]), C, "log", 1e-6
     )
     optimum = reports[-1].primal
     goal = optimum * (1 + 1e-3)

@@ -4,7 +4,7 @@ import tempfile
 
 import structeg
 from scripts.benchmarks.common import data, evaluate, fit, say, timed
-from structeg.models.reading import Reading
+from structeg.models.reading import DataReader
 
 
 def _run(config: str, objective: str = "hinge") -> None:
@@ -27,7 +27,7 @@ def _run(config: str, objective: str = "hinge") -> None:
                 + ", ".join(f"{key} {100 * scores[key]:.2f}" for key in ("uas", "las", "f1") if key in scores)
             )
         model = structeg.load(f"{folder}/model")
-        words = [sentence.inputs[0] for sentence in Reading().held_out(model._model, dev, limit)][:1000]
+        words = [sentence.inputs[0] for sentence in DataReader().held_out(model._model, dev, limit)][:1000]
         say(f"  {len(words) / timed(lambda: model.predict(words)):,.0f} sentences a second, tagging included")
 
 

@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 import structeg
-from scripts.benchmarks.common import conll, conll_task, data, eg, first, ocr, passes, plain_task, say, timed
+from scripts.benchmarks.common import conll, conll_set, data, dual_run, eg, first, ocr, passes, plain_set, say, timed
 from structeg.estimators import LinearClassifier
-from structeg.solvers import FrankWolfe
 
 
 def frank_wolfe() -> None:
     """Time to a hinge gap at C = 0.1, beside Frank-Wolfe with averaging and visits by gap."""
-    for name, task in (("CoNLL-2003", conll_task(conll("train"))), ("OCR letters", plain_task(*ocr(True)))):
-        ours, theirs = eg(task, 0.1, "hinge", 1e-3), []
-        for report in passes(task, FrankWolfe([task.scorer.weight], len(task), 0.1, tol=1e-3, seed=0), 10**5):
+    for name, training_set in (("CoNLL-2003", conll_set(conll("train"))), ("OCR letters", plain_set(*ocr(True)))):
+        ours, theirs = eg(training_set, 0.1, "hinge", 1e-3), []
+        for report in passes(dual_run(training_set, solver="frank_wolfe", C=0.1, tol=1e-3), 10**5):
             theirs.append(report)
             if report.seconds > 12 * ours[-1].seconds:
                 break
@@ -34,7 +33,7 @@ def frank_wolfe() -> None:
 
 def _train(model: Any, parameters: list[torch.Tensor], x: torch.Tensor, y: torch.Tensor, C: float) -> Any:
     optimizer = structeg.optim.EG(parameters, len(x), C, "hinge", 1e-2, seed=0)
-    while not optimizer.converged:
+    for _ in optimizer.passes(1000):
         for ids in optimizer.batches(128):
             optimizer.step(lambda ids=ids: model(x[ids]), gold=y[ids], ids=ids)
         optimizer.end_pass(lambda: [(model(x), y, torch.arange(len(x)))])

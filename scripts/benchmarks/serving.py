@@ -1,11 +1,12 @@
 """One sentence at a time."""
 
+import itertools
 import tempfile
 
 import numpy as np
 
 from scripts.benchmarks.attributes import attribute_lists
-from scripts.benchmarks.common import conll, data, fit, python, say, timed
+from scripts.benchmarks.common import Process, conll, data, fit, python, say, timed
 
 
 def single() -> None:
@@ -35,4 +36,29 @@ def start() -> None:
             say(f"{arguments[0]}: {np.median(times[1:]):.2f} s")
 
 
-BENCHMARKS = [single, start]
+def growth() -> None:
+    """label's details at one size and at ten times that: seconds and memory beyond those for a single word."""
+    words = [word for sentence in conll("test") for word in sentence.inputs[0]]
+    cases = [
+        ("--json by length", [(1200, "--json"), (12_000, "--json"), (120_000, "--json")]),
+        ("--nbest 1000 by length", [(30, "--json --nbest 1000"), (300, "--json --nbest 1000")]),
+        ("300 words by --nbest", [(300, "--json --nbest 100"), (300, "--json --nbest 1000")]),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        fit(folder, data("conll2003/train.txt"), "--trainer.max_epochs", 3)
+
+        def label(length: int, options: str) -> Process:
+            text = " ".join(itertools.islice(itertools.cycle(words), length))
+            command = "-m", "structeg", "label", f"{folder}/model", "--format", "text", *options.split()
+            return min(python(*command, text=text) for _ in range(3))
+
+        least = label(1, "--json --nbest 2")
+        for name, sizes in cases:
+            say(name)
+            for length, options in sizes:
+                process = label(length, options)
+                megabytes = 1e3 * (process.gigabytes - least.gigabytes)
+                say(f"  {length:,} words, {options}: {process.seconds - least.seconds:.2f} s, {megabytes:.0f} MB")
+
+
+BENCHMARKS = [single, start, growth]

@@ -9,8 +9,9 @@ from scripts.benchmarks.attributes import attribute_lists
 from scripts.benchmarks.common import (
     ONE_CORE,
     conll,
-    conll_task,
+    conll_set,
     data,
+    dual_run,
     eg,
     evaluate,
     first,
@@ -22,13 +23,12 @@ from scripts.benchmarks.common import (
 )
 from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
 from structeg.io import storage
-from structeg.optim import EG
 
 
 def _race(C: float, c1: float) -> None:
     train = conll("train")
-    task = conll_task(train)
-    reports = eg(task, C, "log", 1e-6, l1=c1 * C)
+    training_set = conll_set(train)
+    reports = eg(training_set, C, "log", 1e-6, l1=c1 * C)
     optimum, certified = reports[-1].primal, first(reports, lambda report: report.gap <= 1e-4)
     near = first(reports, lambda report: report.primal <= optimum * (1 + 1e-4))
     say(
@@ -40,9 +40,9 @@ def _race(C: float, c1: float) -> None:
     trainer.goal = 0.0 if c1 else optimum * (1 + 1e-4) / C  # With an L1 term it runs on, to write its model.
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Reached):
         trainer.train(f"{folder}/crfsuite")
-        eg(task, C, "log", 1e-4, l1=c1 * C)
-        task.show()
-        storage.write(f"{folder}/ours", task.model.state())
+        eg(training_set, C, "log", 1e-4, l1=c1 * C)
+        training_set.update_model()
+        storage.write(f"{folder}/ours", training_set.model.state())
         ours = sum(file.stat().st_size for file in Path(folder, "ours").iterdir())
         say(f"model files: ours {ours / 1e6:.2f} MB, CRFsuite's {os.path.getsize(f'{folder}/crfsuite') / 1e6:.2f} MB")
     close = [n for n, (_, loss) in enumerate(trainer.trace) if loss * C <= optimum * (1 + 1e-4)]
@@ -72,7 +72,7 @@ def l1() -> None:
 
 def hinge() -> None:
     """CoNLL-2003, hinge, C = 0.1: passes to a certified gap."""
-    reports = eg(conll_task(conll("train")), 0.1, "hinge", 1e-3)
+    reports = eg(conll_set(conll("train")), 0.1, "hinge", 1e-3)
     for gap in (1e-2, 1e-3):
         report = first(reports, lambda report, gap=gap: report.gap <= gap)
         say(f"{gap:g}: {report.passes} passes, {report.seconds:.1f} s")
@@ -156,14 +156,14 @@ def compiling() -> None:
 
 def path() -> None:
     """Five values of C with warm starts, beside five cold runs."""
-    task = conll_task(conll("train"))
+    training_set = conll_set(conll("train"))
     for objective, tol, values in [("hinge", 1e-2, [0.01, 0.02, 0.05, 0.1, 0.2]), ("log", 1e-3, [0.5, 1, 2, 5, 10])]:
-        cold = [eg(task, C, objective, tol)[-1] for C in values]
-        solver = EG([task.scorer.weight], len(task), values[0], objective, tol, seed=0)
+        cold = [eg(training_set, C, objective, tol)[-1] for C in values]
+        run = dual_run(training_set, C=values[0], objective=objective, tol=tol)
         for C in values:
             if values[0] != C:
-                solver.warm_start(C)
-            *_, warm = passes(task, solver)
+                run.solver.warm_start(C)
+            *_, warm = passes(run)
         total = sum(report.seconds for report in cold)
         say(
             f"{objective}: {warm.passes} passes, {warm.seconds:.1f} s against {sum(r.passes for r in cold)}, "

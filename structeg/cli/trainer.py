@@ -8,12 +8,14 @@ import re
 import sys
 import warnings
 from argparse import ArgumentError
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
+import yaml
 from jsonargparse import Namespace
 
 from structeg.cli.learner import CheckpointFiles, Files, Learner
@@ -247,4 +249,6 @@ class _BuiltInCLI(_CLI):
         config = self.config["fit"].clone()
         for name in self._subcommand_method_arguments["fit"]:
             config.pop(name, None)
+        # Some callbacks, such as Timer, have a default that is an enum.
+        yaml.SafeDumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
         return self._parser("fit").dump(config, skip_unset=False)

@@ -140,6 +140,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     @contextmanager
     def _route(self, examples: "_CallersExamples") -> Iterator[GeneralRoute]:
         """Only the structure can judge a cost, so one that came with a refused call is taken back."""
+        self._shares = None  # The ranks that do not save would keep them for ever.
         problem = self._solver.problem
         cost = problem.cost
         try:

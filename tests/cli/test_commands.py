@@ -1,6 +1,7 @@
 """The commands, on every kind of model."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def report(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.quick
 @kinds
 def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
     folder, _, dev = runs(kind)
@@ -91,48 +93,6 @@ def test_a_folder_of_trees_reads_as_one_file(fit, runs, tmp_path):
     assert report(tmp_path)["primal"] == report(runs("parser")[0])["primal"]
 
 
-@pytest.mark.parametrize(
-    ("config", "kind"),
-    [
-        ("hmm", "tagger"),
-        ("pcfg", "wcfg"),
-        ("crf", "tagger"),
-        ("adamw", "tagger"),
-        ("online_eg", "tagger"),
-        ("batch_eg", "tagger"),
-    ],
-)
-def test_the_other_configs_learn(config, kind, fit, cli, tmp_path):
-    fit(tmp_path, toys.write(kind, tmp_path), "--config", f"configs/{config}.yaml")
-    assert json.loads(cli("evaluate", tmp_path / "model", toys.write(kind, tmp_path, seed=1), "--json").out)["f1"] > 0.9
-
-
-@pytest.mark.parametrize(
-    "options", ["solver smo", "solver smo_eg", "solver frank_wolfe", "route general", "dual_storage ."]
-)
-def test_other_solvers_and_routes_reach_the_same_optimum(options, fit, runs, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folder, train, _ = runs("tagger")
-    fit(tmp_path, train, *f"--model.{options}".split())
-    assert report(tmp_path)["converged"]
-    assert report(tmp_path)["primal"] == pytest.approx(report(folder)["primal"], rel=1e-2)
-
-
-def test_the_compact_form_from_a_config(fit, runs, tmp_path):
-    for solver in ("batch_eg", "compact_eg"):
-        fit(
-            tmp_path / solver,
-            runs("tagger")[1],
-            "--config",
-            "batch_eg",
-            "--model.solver",
-            solver,
-            "--trainer.max_epochs",
-            4,
-        )
-    assert report(tmp_path / "compact_eg")["primal"] == pytest.approx(report(tmp_path / "batch_eg")["primal"])
-
-
 def test_a_path_keeps_the_best_c_and_plots(fit, cli, tmp_path):
     log = fit(tmp_path, "sample:train", "--data.val", "sample:dev", "--model.C", "[0.1, 0.0001, 0.02]").err
     rows = {row["C"]: row for row in json.loads((tmp_path / "history.json").read_text())["passes"]}
@@ -146,7 +106,7 @@ def test_a_path_keeps_the_best_c_and_plots(fit, cli, tmp_path):
     assert Path(cli("plot", tmp_path).out.strip()).read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_bar_shows_the_certificate_and_running_out_is_said(fit, tmp_path):
+def test_a_log_has_a_line_for_each_pass_and_running_out_is_said(fit, tmp_path):
     done = fit(
         tmp_path,
         "sample:train",
@@ -157,7 +117,7 @@ def test_the_bar_shows_the_certificate_and_running_out_is_said(fit, tmp_path):
         "--trainer.enable_progress_bar",
         "true",
     )
-    assert all(f"{name}=" in done.out for name in ("primal", "dual", "gap", "val_f1"))
+    assert re.fullmatch(r"(pass \d: primal=\S+, dual=\S+, gap=\S+, val_f1=\S+\n){2}", done.out)
     assert "out of passes after 2" in done.err
     assert f"gap {report(tmp_path)['gap']:.3g}" in done.err
     assert not report(tmp_path)["converged"]

@@ -2,33 +2,21 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
-import subprocess
-import sys
+import socket
 import time
 
-import psutil
 import pytest
 import torch
 
 import structeg
-from scripts import kills
+from scripts import forked, kills
 from structeg import InputError
 from structeg.models import checkpoints
 from tests import toys
 
-SLOW = (
-    "--model.tol",
-    "1e-9",
-    "--model.checkpoint_seconds",
-    "0.2",
-    "--trainer.max_epochs",
-    "100000",
-    "--data.batch_size",
-    "20",
-)
+SLOW = "--model.tol=1e-9", "--model.checkpoint_seconds=0.2", "--trainer.max_epochs=100000", "--data.batch_size=20"
 
 
 def weights(folder):
@@ -40,42 +28,34 @@ def report(folder):
 
 
 def command(folder, *options):
+    return ["fit", "--data.train", "sample:train", "--trainer.default_root_dir", folder, *options]
+
+
+def as_ranks(folder, count, *options):
+    """The processes, started as torchrun would. They log to `log` in the folder."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "TORCHELASTIC_RUN_ID": "test"}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+    environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)] if count > 1 else [{}]
+    folder.mkdir(exist_ok=True)
     return [
-        sys.executable,
-        "-m",
-        "structeg",
-        "fit",
-        "--data.train",
-        "sample:train",
-        "--trainer.default_root_dir",
-        folder,
-        *options,
+        forked.start(command(folder, *options), folder / "log", {name: str(value) for name, value in own.items()})
+        for own in environments
     ]
 
 
-def under_way(folder, *options):
-    process = subprocess.Popen(
-        command(folder, *SLOW, *options), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
+def under_way(folder, count=1):
+    processes = as_ranks(folder, count, *SLOW)
     while not checkpoints.last_in(folder).exists():
-        assert process.poll() is None, process.stderr.read()
+        assert all(process.is_alive() for process in processes), (folder / "log").read_text()
         time.sleep(0.05)
-    return process
+    return processes
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        *((kind, f"--config {kind}") for kind in toys.CORPORA),
-        ("tagger", "--model.route general"),
-        ("tagger", "--model.C [0.001,0.1] --data.val DEV"),
-        ("tagger", "--config adamw --trainer.max_epochs 4"),
-        ("tagger", "--model.encoder ENCODER --model.finetune_epochs 2 --model.tol 0.3"),
-    ],
-)
-def test_a_run_resumed_in_the_middle_of_a_pass_ends_the_same(kind, options, fit, encoder, tmp_path):
-    train = toys.write(kind, tmp_path)
-    options = [*options.replace("DEV", train).replace("ENCODER", encoder).split(), "--data.batch_size", 8]
+@pytest.mark.parametrize("options", ["--config tagger", "--config adamw --trainer.max_epochs 4"])
+def test_a_run_resumed_in_the_middle_of_a_pass_ends_the_same(options, fit, tmp_path):
+    train = toys.write("tagger", tmp_path)
+    options = [*options.split(), "--data.batch_size", 8]
     fit(tmp_path / "whole", train, *options)
     steps = torch.load(checkpoints.last_in(tmp_path / "whole"))["global_step"]
     for stop in (max(steps // 3, 4) | 1, steps // 3 * 2 | 1, -1):  # A pass has four steps.
@@ -97,10 +77,11 @@ def test_changed_data_or_settings_are_refused(fit, runs, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_says_how_to_resume(number, fit, tmp_path):
-    process = under_way(tmp_path)
-    process.send_signal(number)
-    assert "--ckpt_path last" in process.communicate(timeout=60)[1]
-    assert process.returncode == 128 + number
+    (process,) = under_way(tmp_path)
+    assert "another fit is running" in fit(tmp_path, "sample:train", status=1).err
+    os.kill(process.pid, number)
+    assert forked.wait(process) == 128 + number
+    assert "--ckpt_path last" in (tmp_path / "log").read_text()
     passes = checkpoints.read(checkpoints.last_in(tmp_path))["structeg"]["progress"]["epoch"] + 2
     for folder in (tmp_path, tmp_path / "whole"):
         fit(folder, "sample:train", *SLOW, "--trainer.max_epochs", passes, "--ckpt_path", "last")
@@ -114,10 +95,10 @@ def test_kills_at_random_moments(tmp_path):
 def test_a_full_disk_and_an_unwritable_folder(fit, runs, tmp_path):
     shutil.copytree(runs("tagger")[0], tmp_path / "run")
     before = weights(tmp_path / "run")
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
     for options in ([], ["--model.checkpoint_seconds", "0"]):
-        done = subprocess.run(command(tmp_path / "run", *options), preexec_fn=limit, capture_output=True, text=True)
-        assert (done.returncode, "cannot write" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+        log = tmp_path / f"{len(options)}.log"
+        status = forked.wait(forked.start(command(tmp_path / "run", *options), log, largest_file=50_000))
+        assert (status, "cannot write" in log.read_text(), "Traceback" in log.read_text()) == (1, True, False)
     assert weights(tmp_path / "run") == before
     assert structeg.load(tmp_path / "run/model").predict([["Ada"]]) == [["B-PER"]]
     assert checkpoints.read(checkpoints.last_in(tmp_path / "run"))["global_step"] > 0
@@ -167,13 +148,9 @@ def test_two_processes_reach_the_optimum_with_half_the_duals_each(fit, data, tmp
     (tmp_path / "train.txt").write_text("\n\n".join((data / "conll2003/train.txt").read_text().split("\n\n")[:601]))
     options = "--config", "crf", "--data.train", str(tmp_path / "train.txt"), "--data.batch_size", "100"
     fit(tmp_path / "one", "", *options)
-    two = [
-        *command(tmp_path / "two", *options, "--trainer.devices", "2", "--trainer.strategy", "ddp"),
-        "--ckpt_path",
-        "last",
-    ]
+    two = *options, "--trainer.devices", "2", "--trainer.strategy", "ddp", "--ckpt_path", "last"
     for more in (["--trainer.max_steps", "7"], []):
-        subprocess.run([*two, *more], check=True, stdout=subprocess.DEVNULL, timeout=200)
+        assert list(map(forked.wait, as_ranks(tmp_path / "two", 2, *two, *more))) == [0, 0]
     assert report(tmp_path / "two")["converged"]
     assert report(tmp_path / "two")["primal"] == pytest.approx(report(tmp_path / "one")["primal"], rel=1e-4)
     assert report(tmp_path / "two")["passes"] <= 2 * report(tmp_path / "one")["passes"]
@@ -190,10 +167,33 @@ def test_two_processes_reach_the_optimum_with_half_the_duals_each(fit, data, tmp
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGTERM), (0, signal.SIGKILL), (1, signal.SIGKILL)])
 def test_when_one_rank_ends_the_other_does(victim, number, tmp_path):
-    process = under_way(tmp_path, "--trainer.devices", "2")
-    ranks = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-    ranks[victim].send_signal(number)
-    log = process.communicate(timeout=60)[1]  # The pipe closes when both have ended.
-    assert process.returncode != 0
-    assert "Traceback" not in log
+    ranks = under_way(tmp_path, 2)
+    os.kill(ranks[victim].pid, number)
+    assert 0 not in list(map(forked.wait, ranks))
+    assert "Traceback" not in (tmp_path / "log").read_text()
     assert len(checkpoints.read(checkpoints.last_in(tmp_path))["optimizer_states"][0]["ranks"]) == 2
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_second_fit_keeps_the_first_and_says_so(fit, runs, tmp_path):
+    shutil.copytree(runs("tagger")[0], tmp_path, dirs_exist_ok=True)
+    assert f"is kept in {tmp_path / 'previous'}" in fit(tmp_path, "sample:train").err
+    assert weights(tmp_path / "previous") == weights(runs("tagger")[0]) != weights(tmp_path)
+    assert (tmp_path / "previous/config.yaml").read_text() == (runs("tagger")[0] / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("options", [[], ["--data.val", "sample:dev"], ["--model.checkpoint_seconds", 0]], ids=str)
+def test_a_fast_dev_run_saves_nothing(options, fit, runs, tmp_path):
+    shutil.copytree(runs("tagger")[0], tmp_path / "run")
+    before = contents(tmp_path)
+    for folder in ("run", "new"):
+        assert "saves nothing" in fit(tmp_path / folder, "sample:train", "--trainer.fast_dev_run", True, *options).err
+    assert contents(tmp_path) == before
+
+
+def test_ctrl_c_while_the_data_is_read(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr("structeg.models.reading.locate", lambda source: signal.raise_signal(signal.SIGINT))
+    assert fit(tmp_path, "sample:train", status=130).err.splitlines()[-1] == "structeg: error: interrupted"

@@ -15,6 +15,7 @@ from structeg.models.reading import DataReader
 from structeg.models.registry import KINDS
 from tests import toys
 
+pytestmark = pytest.mark.quick
 SAMPLES = {
     "columns": ("tagger", toys.columns(3)),
     "conllu": ("dependency", "# sent_id = 1\n" + toys.conllu(3)),

@@ -89,7 +89,7 @@ for kernel, summed, (architecture, real, given) in itertools.product(kernels, (T
 
 
 def test_every_kernel_compiles_for_sm80_and_sm90(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [int(size) > 1000 for size in done.stdout.split()] == [True] * 20

@@ -1,12 +1,21 @@
 """Models and checkpoints of every released format open and predict the same. The files never change."""
 
+import dataclasses
 import json
+import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
-RUNS = sorted(path.parent for path in Path(__file__).parent.glob("released/*/*/config.yaml"))
+import structeg
+
+pytestmark = pytest.mark.quick
+RELEASED = Path(__file__).parent / "released"
+RUNS = sorted(path.parent for path in RELEASED.glob("*/*/config.yaml"))
+PYTHON = RELEASED / "v1/python"
 
 
 @pytest.fixture(params=RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -23,6 +32,7 @@ def test_every_kind_has_a_run():
 def test_the_model_and_the_checkpoint_predict_the_same(run, cli):
     new, expected = run
     assert cli("label", "model", new).out == expected
+    assert cli("label", "checkpoints/last.ckpt", new).out == expected
     assert cli("predict", "--ckpt_path", "checkpoints/last.ckpt", "--data.predict", new).out == expected
 
 
@@ -32,3 +42,71 @@ def test_the_checkpoint_resumes(run, cli):
     after = json.loads(Path("report.json").read_text())
     assert after["passes"] > before["passes"]
     assert before["dual"] <= after["dual"] <= after["primal"] <= before["primal"]
+
+
+def resumed(folder, tmp_path, monkeypatch):
+    shutil.copytree(RELEASED / "v1/unfinished" / folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    report = structeg.fit("train.txt", config="config.yaml", run=".", ckpt_path="last").report
+    return report, json.loads(Path("expected.json").read_text())
+
+
+def test_an_unfinished_run_of_eg_ends_as_the_release_would_have(tmp_path, monkeypatch):
+    report, expected = resumed("eg", tmp_path, monkeypatch)
+    assert report.converged
+    assert report.passes <= expected["passes"] + 2
+    assert max(report.dual, expected["dual"]) <= min(report.primal, expected["primal"])
+
+
+def test_an_unfinished_run_by_gradient_ends_as_the_release_would_have(tmp_path, monkeypatch):
+    report, expected = resumed("adamw", tmp_path, monkeypatch)
+    assert (report.passes, report.primal) == (expected["passes"], pytest.approx(expected["primal"]))
+
+
+def test_an_option_that_is_newer_than_the_checkpoint_has_its_default(tmp_path, monkeypatch):
+    def with_new_option(options):
+        return dataclasses.asdict(options) | ({"new": 0} if hasattr(options, "task") else {})
+
+    monkeypatch.setattr("structeg.training.resume.asdict", with_new_option)
+    assert resumed("eg", tmp_path, monkeypatch)[0].converged
+
+
+def test_an_optimizers_state_resumes():
+    saved = torch.load(PYTHON / "eg.pt")
+    x, y = saved["x"], saved["y"]
+    head, crf = torch.nn.Linear(3, 3).double(), structeg.nn.CRF(3).double()
+    optimizer = structeg.optim.EG([*head.parameters(), *crf.parameters()], 12, C=2, tol=1e-3)
+    optimizer.load_state_dict(saved["state"])
+    torch.testing.assert_close(optimizer.param_groups[0]["params"], saved["weights"])
+    assert optimizer.report.passes == 6
+    for _ in optimizer.passes(200):
+        for ids in optimizer.batches(4):
+            optimizer.step(lambda ids=ids: crf(head(x[ids])), gold=y[ids], ids=ids)
+        report = optimizer.end_pass(lambda: [(crf(head(x)), y, torch.arange(12))])
+    dual, primal = saved["final"]
+    assert report.converged
+    assert max(report.dual, dual) <= min(report.primal, primal)
+
+
+def unpickled(name):
+    expected = json.loads((PYTHON / "expected.json").read_text())[name]
+    estimator = pickle.loads((PYTHON / f"{name}.pickle").read_bytes())
+    return pickle.loads(pickle.dumps(estimator)), expected
+
+
+@pytest.mark.parametrize("name", ["chain_tagger", "dense_chain_tagger"])
+def test_a_pickled_tagger(name):
+    tagger, expected = unpickled(name)
+    X = expected["X"] if name == "chain_tagger" else list(map(np.array, expected["X"]))
+    assert tagger.predict(X) == expected["y"]
+    for found, wanted in zip(tagger.predict_marginals(X), expected.get("marginals", ())):
+        assert [list(token.values()) for token in found] == [pytest.approx(list(token.values())) for token in wanted]
+    assert tagger.report_.primal == expected["primal"]
+    assert tagger.fit(X, expected["y"]).predict(X) == expected["y"]
+
+
+def test_a_pickled_classifier():
+    classifier, expected = unpickled("linear_classifier")
+    assert classifier.predict(expected["X"]).tolist() == expected["y"]
+    assert classifier.predict_proba(expected["X"]) == pytest.approx(np.array(expected["proba"]))
+    assert classifier.report_.primal == expected["primal"]

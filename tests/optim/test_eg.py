@@ -13,6 +13,7 @@ from structeg.nn import CRF
 from structeg.optim import EG
 from tests.problems import Problem, certifies
 
+pytestmark = pytest.mark.quick
 STRUCTURES = ["chain", "chain by step", "tree of 3 labels", "anchored grammar", "field", "classes", "segments", "arcs"]
 
 
@@ -247,3 +248,59 @@ def test_a_padding_row_without_a_gradient_is_no_fault():
     model.embedding.padding_idx = 0
     model.one_pass(EG(model.parameters(), 20))
     assert model.embedding.weight.any(1).tolist() == [False] + [True] * 11
+
+
+@pytest.mark.parametrize(("objective", "tol"), [("hinge", 1e-3), ("log", 1e-6)])
+@pytest.mark.parametrize("step", [-0.2, 0.2])
+def test_the_certificate_holds_for_an_offset_as_it_is_at_the_end(objective, tol, step):
+    problem = Problem()
+    solver = EG([problem.weight], 3, 1.0, objective, tol, seed=0)
+    for number in range(1, 5):
+        problem.one_pass(solver)
+        drifted = Problem(offset=0.3 + step * number)
+        problem.offsets = drifted.offsets
+    assert certifies(problem.solve(solver), drifted.optimum(1.0, objective), tol)
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+@pytest.mark.parametrize(("bound", "factor"), [("dual", 3.0), ("primal", 0.3)])
+def test_a_saved_bound_that_is_wrong_is_not_believed(bound, factor, sealed):
+    problem = Problem()
+    first, second = (EG([problem.weight], 3, 1.0, "hinge", 1e-3, seed=0) for _ in range(2))
+    for _ in range(8):
+        problem.one_pass(first)
+    state = first.state_dict()
+    state["certificate"][bound] *= factor
+    state["averages"]["linear"] *= factor
+    if not sealed:
+        state["version"] = 1
+    second.load_state_dict(state)
+    assert certifies(problem.solve(second), problem.optimum(1.0, "hinge"), 1e-3)
+
+
+def test_saved_duals_that_do_not_imply_the_saved_weights_are_refused():
+    problem = Problem()
+    first, second = (EG([problem.weight], 3, 1.0, "log", seed=0) for _ in range(2))
+    problem.one_pass(first)
+    state = first.state_dict()
+    state["ranks"][0]["duals"]["theta"][:8] = 0
+    second.load_state_dict(state)
+    with pytest.raises(InputError, match="the saved state is damaged"):
+        second.end_pass(problem.everything)
+
+
+def test_a_loop_ends_at_convergence_or_at_its_limit():
+    problem = Problem()
+    solver = EG([problem.weight], 3, 1.0, "log", 1e-7)
+    with pytest.warns(RuntimeWarning, match="out of passes after 2, at a gap of"):
+        reports = [problem.one_pass(solver) for _ in solver.passes(2)]
+    reports += [problem.one_pass(solver) for _ in solver.passes(500)]
+    assert [report.converged for report in reports] == [False] * (len(reports) - 1) + [True]
+
+
+def test_a_stalled_gap_gets_one_warning_with_its_cause():
+    model = Tagger()
+    optimizer = EG(model.parameters(), 20, 1.0, "log")
+    with pytest.warns(RuntimeWarning, match="stalled.*10 examples, such as 10, have had no step") as caught:
+        _ = [model.one_pass(optimizer, [range(10)]) for _ in range(130)]
+    assert len(caught) == 1

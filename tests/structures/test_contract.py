@@ -10,12 +10,14 @@ from torch.testing import assert_close
 
 from structeg import InputError
 from structeg.semirings import Semiring
+from structeg.structures.base import map_parts, present, refill
 from tests.enumeration import CASES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 UNUSABLE = {"numba"} if DEVICE == "cuda" else set() if find_spec("triton") else {"triton"}
 PAIRS = [(name, backend) for name, case in CASES.items() for backend in case().backends if backend not in UNUSABLE]
 KINDS = {"plain": {}, "forbidden": {"forbid": 0.12, "seed": 1}, "huge": {"scale": 400.0, "seed": 2}}
+pytestmark = pytest.mark.quick
 every_backend = pytest.mark.parametrize(("name", "backend"), PAIRS)
 every_structure = pytest.mark.parametrize("name", CASES)
 
@@ -260,3 +262,22 @@ def test_wrong_labels_are_named(name):
     for wrong in (gold[:2], gold.double(), torch.where(gold >= 0, 99, gold)):
         with pytest.raises(InputError, match="labels must"):
             structure.loss(wrong)
+
+
+@every_backend
+def test_a_nan_spoils_its_row_and_no_other(name, backend):
+    clean = truth_of(name).build(backend)[0]._detached()
+    clean = clean.with_potentials(map_parts(torch.Tensor.contiguous, clean.potentials))
+    for field, used in enumerate(clean.marginals()):
+        if used is None:
+            continue
+        parts = [part if part is None else part.clone() for part in clean.potentials]
+        parts[field][0].view(-1)[used[0].argmax()] = math.nan
+        structure = clean.with_potentials(refill(clean.potentials, present(parts)))
+        for method in ("log_partition", "max_score", "entropy"):
+            found = getattr(structure, method)()
+            assert found[0].isnan(), method
+            assert_close(found[1:], getattr(clean, method)()[1:])
+        assert structure.marginals()[field][0].isnan().any()
+        assert (structure.argmax()[0] == -100).all()
+        assert torch.equal(structure.argmax()[1:], clean.argmax()[1:])
