@@ -1,12 +1,16 @@
 """One sentence at a time."""
 
-import itertools
+import contextlib
+import functools
+import os
 import tempfile
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 
 from scripts.benchmarks.attributes import attribute_lists
-from scripts.benchmarks.common import Process, conll, data, fit, python, say, timed
+from scripts.benchmarks.common import conll, data, fit, python, say, timed
 
 
 def single() -> None:
@@ -37,28 +41,27 @@ def start() -> None:
 
 
 def growth() -> None:
-    """label's details at one size and at ten times that: seconds and memory beyond those for a single word."""
+    """label's details at one size and at ten times that, without the start of the process."""
+    import structeg
+    from structeg.models.labelling import Details, label
+    from structeg.models.reading import DataReader
+
+    model = structeg.fit(data("conll2003/train.txt"), objective="log", max_epochs=3, enable_progress_bar=False)._model
     words = [word for sentence in conll("test") for word in sentence.inputs[0]]
-    cases = [
-        ("--json by length", [(1200, "--json"), (12_000, "--json"), (120_000, "--json")]),
-        ("--nbest 1000 by length", [(30, "--json --nbest 1000"), (300, "--json --nbest 1000")]),
-        ("300 words by --nbest", [(300, "--json --nbest 100"), (300, "--json --nbest 1000")]),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        fit(folder, data("conll2003/train.txt"), "--trainer.max_epochs", 3)
+    with tempfile.NamedTemporaryFile("w") as file, open(os.devnull, "w") as nowhere:
 
-        def label(length: int, options: str) -> Process:
-            text = " ".join(itertools.islice(itertools.cycle(words), length))
-            command = "-m", "structeg", "label", f"{folder}/model", "--format", "text", *options.split()
-            return min(python(*command, text=text) for _ in range(3))
+        def work(nbest: int | None) -> None:
+            with contextlib.redirect_stdout(nowhere):
+                label(model, DataReader({"format": "text"}), file.name, Details(nbest=nbest, json=True))
 
-        least = label(1, "--json --nbest 2")
-        for name, sizes in cases:
-            say(name)
-            for length, options in sizes:
-                process = label(length, options)
-                megabytes = 1e3 * (process.gigabytes - least.gigabytes)
-                say(f"  {length:,} words, {options}: {process.seconds - least.seconds:.2f} s, {megabytes:.0f} MB")
+        for length, nbest in [(2000, None), (20_000, None), (30, 1000), (300, 1000), (300, 100)]:
+            Path(file.name).write_text(" ".join(words[:length]))
+            seconds = timed(functools.partial(work, nbest))
+            tracemalloc.start()
+            work(nbest)
+            megabytes = tracemalloc.get_traced_memory()[1] / 1e6
+            tracemalloc.stop()
+            say(f"{length:,} words, --json{f' --nbest {nbest}' * bool(nbest)}: {seconds:.3f} s, {megabytes:.1f} MB")
 
 
 BENCHMARKS = [single, start, growth]

@@ -80,6 +80,8 @@ def check_tensor(name: str, value: object, kind: str, like: Tensor | None, *shap
     if like is not None and value.device != like.device:
         raise InputError(f"{name} must be on {like.device} like the scores, got {value.device}")
     actual = value.shape
+    if not torch.compiler.is_compiling() and actual in shapes:
+        return
     for shape in shapes:
         if _fits(actual, shape):
             return
@@ -101,7 +103,7 @@ def as_lengths(lengths: Lengths, like: Tensor) -> Tensor:
     """Lengths [B] on the device of `like` [B,T,...], from a tensor on any device or a list. None means all of T."""
     batch, width = like.shape[:2]
     if lengths is None:
-        return torch.full((batch,), width, device=like.device)
+        return like.new_full((batch,), width, dtype=torch.long)
     if isinstance(lengths, list | tuple) and not lengths:
         lengths = torch.zeros(0, dtype=torch.long)
     lengths = torch.as_tensor(lengths)
@@ -137,7 +139,14 @@ def check_indices(name: str, indices: Array, least: int, most: int) -> None:
         raise InputError(f"{name} must be from {least} to {most}, got values from {indices.min()} to {indices.max()}")
 
 
-def check_shape(name: str, actual: Sequence[int], *shapes: tuple[int, ...]) -> None:
+def check_lengths(lengths: Array, width: int) -> None:
+    """The same for a batch's lengths, which are so few that a list is quicker than NumPy."""
+    listed = lengths.tolist()
+    if listed and (min(listed) < 0 or max(listed) > width):
+        check_indices("lengths", lengths, 0, width)
+
+
+def check_shape(name: str, actual: tuple[int, ...], *shapes: tuple[int, ...]) -> None:
     """The same for shapes, which `with_potentials` can change after the constructor has checked them."""
-    if tuple(actual) not in shapes:
+    if actual not in shapes:
         raise InputError(f"{name} must have shape {' or '.join(str(list(s)) for s in shapes)}, got {list(actual)}")

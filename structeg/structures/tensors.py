@@ -8,8 +8,10 @@ from structeg.arrays import Array
 
 
 def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
-    """A contiguous view, or a copy if there can be none."""
-    return np.ascontiguousarray((tensor if tensor.dtype == dtype else tensor.to(dtype)).numpy(force=True))
+    """A contiguous view of a CPU tensor, or a copy if there can be none."""
+    if tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+    return np.ascontiguousarray(tensor.numpy(force=tensor.requires_grad or tensor.is_neg()))  # Forcing is slow.
 
 
 def long_zeros(size: int, device: torch.device | str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from structeg.kernels.threads import spread
 from structeg.structures.backends import Result
 from structeg.structures.base import present, refill
-from structeg.structures.checks import check_indices, check_shape
+from structeg.structures.checks import check_indices, check_lengths, check_shape
 from structeg.structures.grammar import cpu, matmul
 from structeg.structures.tensors import as_array
 
@@ -65,6 +65,6 @@ def _check(parts: GrammarParts, rule_index: Tensor, lengths: Tensor) -> None:
     check_shape("lengths", lengths.shape, (batch,))
     if parts.splits is not None:
         check_shape("splits", parts.splits.shape, (batch, width - 1, count), (batch, width, count))
-    check_indices("lengths", lengths.numpy(), 0, width)
+    check_lengths(lengths.numpy(), width)
     check_indices("the parents in rule_index", rule_index.numpy()[:, 0], 0, count - 1)
     check_indices("the children in rule_index", rule_index.numpy()[:, 1:], 0, symbols - 1)

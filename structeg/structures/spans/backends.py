@@ -10,7 +10,7 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.kernels.threads import spread
 from structeg.structures.backends import Result
-from structeg.structures.checks import IGNORED, check_indices, check_shape
+from structeg.structures.checks import IGNORED, check_lengths, check_shape
 from structeg.structures.spans import cpu_batch
 from structeg.structures.tensors import as_array
 
@@ -39,29 +39,30 @@ def triton_marginals(tree: TreeInputs, summed: bool, wanted: bool) -> Result | N
         return None
     from structeg.structures.spans import gpu
 
-    _check_shapes(tree)
+    _check_shapes(tree.spans.shape, tree.lengths.shape, tree.empty_label)
     lengths = tree.lengths.clamp(0, tree.spans.shape[1])  # To look at them would wait for the GPU.
     values, marginals = gpu.marginals(tree.spans.detach(), lengths, tree.empty_label, tree.dtype, summed, wanted)
     return values.masked_fill(lengths != tree.lengths, math.nan), marginals
 
 
-def _check_shapes(tree: TreeInputs) -> None:
-    batch, width, _, count = tree.spans.shape
-    least = 1 if tree.empty_label is None else tree.empty_label + 1
-    check_shape("spans", tree.spans.shape, (batch, width, width, max(count, least)))
-    check_shape("lengths", tree.lengths.shape, (batch,))
+def _check_shapes(spans: tuple[int, ...], lengths: tuple[int, ...], empty_label: int | None) -> None:
+    batch, width, _, count = spans
+    least = 1 if empty_label is None else empty_label + 1
+    check_shape("spans", spans, (batch, width, width, max(count, least)))
+    check_shape("lengths", lengths, (batch,))
 
 
 def _numba(tree: TreeInputs, summed: bool, wanted: bool, decoded: bool) -> tuple[Array, Array, Array]:
     """Values, marginals and the best labels. What is not asked for has empty rows."""
-    _check_shapes(tree)
     spans = as_array(tree.spans, tree.dtype)
     lengths = as_array(tree.lengths, torch.long)
+    _check_shapes(spans.shape, lengths.shape, tree.empty_label)
     batch, width, _, count = spans.shape
-    check_indices("lengths", lengths, 0, width)
+    check_lengths(lengths, width)
     values = np.empty(batch, spans.dtype)
     marginals = np.zeros((batch, width if wanted else 0, width, count), spans.dtype)
-    labels = np.full((batch, width if decoded else 0, width), IGNORED)
+    labels = np.empty((batch, width if decoded else 0, width), np.int64)
+    labels.fill(IGNORED)
     empty = -1 if tree.empty_label is None else tree.empty_label
     seconds = batch * width * width * (count + width / 2) * (0.6e-9 if summed else 0.15e-9)
     arguments = spans, lengths, empty, summed, values, marginals, labels

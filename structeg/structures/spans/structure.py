@@ -139,6 +139,9 @@ class SpanTree(PartlyLabelled[TreeParts]):
     def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
         return self._with_nan_rows(backends.triton_marginals(self._inputs(), summed, wanted), wanted)
 
+    def _preferred(self, summed: bool) -> tuple[str, ...]:
+        return ("numba",)
+
     _kernels: ClassVar = {"numba": _by_numba, "triton": _by_triton}
 
     def _inputs(self) -> backends.TreeInputs:
