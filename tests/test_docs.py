@@ -56,9 +56,9 @@ def test_a_pages_examples_run(page, folder, cli, encoder):
 
 
 def test_the_lightning_example_under_the_other_import(folder):
-    code = next(code for _, code in BLOCK.findall((ROOT / "docs/neural.md").read_text()) if "LightningModule" in code)
+    (_, code), *_ = BLOCK.findall((ROOT / "docs/lightning.md").read_text())
+    assert "import pytorch_lightning" in code
     exec(code.replace("import pytorch_lightning", "import lightning.pytorch"), {"__name__": __name__})
-    assert code.count("# EG") < 10
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

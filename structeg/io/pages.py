@@ -14,7 +14,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2026; background: #fff; m
 h1 { font-size: 1.4em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #dde1e6; overflow-wrap: normal }
-th:first-child, td:first-child, th:last-child, td:last-child { text-align: left }
+td { white-space: nowrap } th:first-child, td:first-child, th:last-child, td:last-child { text-align: left }
 label { margin: 0 1em 0 .2em; white-space: nowrap }
 section { display: none; grid-template-columns: 6em 1fr; gap: .1em .5em; padding: .6em 0; line-height: 1.9;
           border-top: 1px solid #dde1e6 }
