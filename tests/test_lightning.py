@@ -143,6 +143,7 @@ def test_under_a_stock_cli(package, tmp_path, monkeypatch):
 
     cli = import_module(f"{package}.cli").LightningCLI(EGModule, Data, seed_everything_default=0)
     assert cli.model.report.primal == pytest.approx(by_hand("log").primal, rel=1e-3)
+    assert cli.model.hparams["_instantiator"].startswith(package)
 
 
 class Stream(IterableDataset):
@@ -176,3 +177,30 @@ def test_data_that_eg_cannot_use(data, message):
 def test_a_scorer_that_is_not_linear_is_named():
     with pytest.raises(InputError, match="linear"):
         trainer().fit(EGModule(Deep()), loader())
+
+
+def test_a_second_fit_with_the_same_trainer_goes_on():
+    whole, broken = (EGModule(LinearTagger(3, 3), 0.1, "log") for _ in range(2))
+    trainer().fit(whole, loader())
+    fitting = trainer(max_epochs=2)
+    for limit in (2, 2, 300, 300):
+        fitting.fit_loop.max_epochs = limit
+        fitting.fit(broken, loader())
+        assert broken.report.primal == pytest.approx(primal(broken.scorer, 0.1, "log"), rel=1e-5)
+    assert broken.report == whole.report
+
+
+def test_a_resume_with_another_c_is_refused(tmp_path):
+    fitting = trainer(max_epochs=2)
+    fitting.fit(EGModule(LinearTagger(3, 3), 0.1), loader())
+    fitting.save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(InputError, match=r"saved with C 0\.1"):
+        trainer().fit(EGModule(LinearTagger(3, 3), 1.0), loader(), ckpt_path=tmp_path / "a.ckpt")
+
+
+def test_stock_callbacks_beside_a_second_optimizer(tmp_path):
+    from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor
+
+    callbacks = [EarlyStopping("primal", patience=50), LearningRateMonitor()]
+    trainer(callbacks=callbacks, logger=True, default_root_dir=tmp_path).fit(module := two_optimizers(), loader())
+    assert module.report.converged

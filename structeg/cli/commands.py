@@ -40,7 +40,7 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.confusion:
         _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
     for error in result.get("errors", ()):
-        print(f"\n{_shown(arguments.file)}:{error['line']}: {error['error']}")
+        print(f"\n{_shown(error['place'])}: {error['error']}")
         print(f"  gold       {_shown(error['gold_context'])}")
         print(f"  predicted  {_shown(error['predicted_context'])}")
 

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 else:
     LightningCLI = DDPStrategy = object
 
+_LOG = logging.getLogger("structeg")
 _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes: \[(.*)\] Errors: .* Given value: (.*)"
 
 
@@ -83,7 +84,7 @@ def _run_built_in(package: ModuleType) -> None:
 
 
 def _run_own_module(package: ModuleType) -> None:
-    with_base(_CLI, _cli_module(package).LightningCLI)(
+    with_base(_OwnModuleCLI, _cli_module(package).LightningCLI)(
         package,
         save_config_kwargs={"overwrite": True},
         trainer_defaults={"default_root_dir": "run", "max_epochs": MOST_PASSES},
@@ -135,6 +136,21 @@ class _CLI(LightningCLI):
             return super().instantiate_trainer(**defaults | settings)
         except (ValueError, RuntimeError) as error:
             raise InputError(str(error)) from None
+
+
+class _OwnModuleCLI(_CLI):
+    def before_instantiate_classes(self) -> None:
+        """As for a built-in model, `last` and the commands that score mean the run in the folder."""
+        config = self.config[str(self.subcommand)]
+        fitting = self.subcommand == "fit"
+        if config.ckpt_path != "last" and (fitting or config.ckpt_path is not None):
+            return
+        folder = config.trainer.default_root_dir or "."
+        newest = max(Path(folder).rglob("*.ckpt"), key=os.path.getmtime, default=None)
+        if newest is None and not fitting:
+            raise InputError(f"there is no checkpoint in {folder}; name one with --ckpt_path")
+        config.ckpt_path = newest and str(newest)
+        _LOG.info(f"using {newest}" if newest else f"there is no checkpoint in {folder} yet, so the run starts afresh")
 
 
 class _UnwrappedDDP(DDPStrategy):

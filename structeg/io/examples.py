@@ -1,5 +1,6 @@
 """Labelled examples in memory, read into the sentences that a file would give."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -117,6 +118,7 @@ def read_arcs(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layou
 def read_classified(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
     """(attributes, label), or rows with `features` and `label`. Attributes are a dict, or a list of numbers."""
     sentences = []
+    width = layout.width
     for example in examples:
         key = layout.label_column or "label"
         if isinstance(example, Mapping):
@@ -124,13 +126,15 @@ def read_classified(examples: Examples, layout: Layout) -> tuple[list[Sentence],
         attributes, label = examples.pair(example, "(attributes, label), or a row with features and label")
         named = replace(layout, label_column=None, label_names=layout.label_names or examples.names_of(key))
         labels = RecordParser(examples, named).tags({"tags": _plain([label])}, 1)
-        token = examples.checking(attributes_of, attributes)
+        token = examples.checking(functools.partial(attributes_of, width=width), attributes)
+        if not isinstance(attributes, Mapping):
+            width = len(examples.as_list(attributes, "features"))
         sentences.append(Sentence([token], labels, examples.number, 1))
-    return sentences, Layout("libsvm")
+    return sentences, Layout("libsvm", width=width)
 
 
-def attributes_of(example: object) -> Mapping[object, object]:
-    """A classifier's input as a dict. A list's numbers are named from 1, as in LIBSVM."""
+def attributes_of(example: object, width: int | None) -> Mapping[object, object]:
+    """A classifier's input as a dict. A list holds `width` numbers, which are named from 1, as in LIBSVM."""
     if isinstance(example, Mapping):
         return example
     values = _plain(example)
@@ -138,6 +142,8 @@ def attributes_of(example: object) -> Mapping[object, object]:
         raise InputError(
             f"a classifier takes each example as a dict from index to value, or a list of numbers, got {example!r:.60}"
         )
+    if width not in (None, len(values)):
+        raise InputError(f"there are {len(values)} features, and the training data has {width}")
     return {str(index): float(value) for index, value in enumerate(values, 1) if value}
 
 

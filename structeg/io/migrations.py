@@ -1,4 +1,4 @@
-"""The one place that knows what earlier releases saved. Everything else reads today's forms only.
+"""The one place that turns what earlier releases saved into today's forms, in which a checksum may be absent.
 
 A change to a form raises its version and adds the step from the version before. A new `--model` option needs no step:
 a checkpoint that lacks it is read as having its default, which must therefore keep the earlier behaviour.

@@ -1,5 +1,6 @@
 """HTML for people to look at. Every string from a user passes through `escape`, and a page runs no script."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -90,7 +91,7 @@ def _section(sentence: ComparedSentence) -> str:
     predicted = {span: match.outcome for match in sentence.matches for span in match.predicted}
     classes = " ".join(sorted({_class(match.outcome) for match in sentence.matches}))
     return (
-        f'<section class="{classes}"><i>{sentence.line}</i>'
+        f'<section class="{classes}"><i>{escape(os.path.basename(sentence.place))}</i>'
         f"<i>gold</i>{_highlighted(sentence.words, gold)}"
         f"<i>predicted</i>{_highlighted(sentence.words, predicted)}</section>"
     )

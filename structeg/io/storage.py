@@ -43,7 +43,8 @@ def write(folder: PathLike, state: ModelState) -> None:
 def read(folder: PathLike) -> ModelState:
     folder = Path(folder)
     if not (folder / HEADER).is_file():
-        hint = f"; try {folder / 'model'}" if (folder / "model" / HEADER).is_file() else ""
+        inside = [folder / "model"] if (folder / "model" / HEADER).is_file() else folder.glob("checkpoints/last.ckpt")
+        hint = "".join(f"; try {path}" for path in inside)
         cause = "it has no model.json" if folder.is_dir() else "no such folder"
         raise InputError(f"{folder} is not a model: {cause}{hint}")
     with opening(folder):

@@ -55,8 +55,7 @@ class LoaderExamples:
             self.loader.dataset, batch_sampler=batches, collate_fn=self.loader.collate_fn, generator=torch.Generator()
         )
         for first, second in zip(loader, loader):
-            if not isinstance(first, tuple | list) or len(first) != 2:
-                raise InputError(f"a batch must be a pair (inputs, gold), got {_described(first)}")
+            check_pair(first)
             if not _same(first, second):
                 raise InputError(
                     f"{_WHY}, so it cannot use a random data set, and the same examples loaded differently twice; "
@@ -100,5 +99,7 @@ def _same(a: object, b: object) -> bool:
     return True
 
 
-def _described(batch: object) -> str:
-    return f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+def check_pair(batch: object) -> None:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+        raise InputError(f"a batch must be a pair (inputs, gold), got {found}")

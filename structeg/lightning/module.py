@@ -15,8 +15,8 @@ from structeg.arrays import Array
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
-from structeg.lightning.examples import LoaderExamples
-from structeg.lightning.packages import LightningModule
+from structeg.lightning.examples import LoaderExamples, check_pair
+from structeg.lightning.packages import PACKAGES, LightningModule
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import audit, solver_of
 from structeg.optim.ranks import Ranks
@@ -70,7 +70,10 @@ class EGModule(LightningModule):
         check_positive("C", C)
         check_positive("tol", tol)
         objective_named(objective)
-        self.save_hyperparameters(ignore=["scorer", "optimizer"], logger=False)
+        if isinstance(optimizer, Optimizer):
+            raise InputError("optimizer must make one from parameters, as functools.partial(torch.optim.Adam) does")
+        for package in PACKAGES:  # Each one's command line adds what it needs to open the checkpoint again.
+            package.LightningModule.save_hyperparameters(self, ignore=["scorer", "optimizer"], logger=False)
         self.automatic_optimization = False
         self.scorer = scorer
         self.report: Report | None = None  # of the last pass
@@ -96,22 +99,30 @@ class EGModule(LightningModule):
             raise InputError(f"precision {trainer.precision} cannot work with EG; use {', '.join(_PRECISIONS)}")
         group = torch.distributed.group.WORLD if trainer.world_size > 1 else None
         self._ranks = Ranks(group, trainer.strategy.root_device)
-        self._turns = Turns()
-        self._epoch = 0
         self._cursor = 0  # the steps of this epoch that are done
         self._plan: list[Array] = []
         self._saved_batch_size = None
-        self.report = None
+        if not self._goes_on():
+            self._turns = Turns()
+            self._epoch = 0
+            self.report = None
 
     def configure_optimizers(self) -> list[Optimizer]:
         self._examples = LoaderExamples(trainer_state.training_loader(self.trainer))
         trainer_state.replace_training_loader(self.trainer, _Visits(self._examples, self._plan_epoch, self._ranks.size))
         own, others = self._split_parameters()
         count = len(self._examples)
+        if self._goes_on():
+            if count != len(solver_of(self._eg).problem.duals):
+                raise InputError("this trainer has trained on other examples; use a new Trainer")
+            return self.trainer.optimizers
         eg = EG(own, count, **self._settings, seed=self._seed, process_group=self._ranks.group)
+        eg.param_groups[0]["lr"] = 0.0  # EG has none, but LearningRateMonitor reads one from every optimizer.
         return [eg] if self._make_optimizer is None else [eg, self._make_optimizer(others)]
 
     def on_train_start(self) -> None:
+        if (C := solver_of(self._eg).problem.C) != self._settings["C"]:
+            raise InputError(f"the checkpoint was saved with C {C:g}, and cannot resume with {self._settings['C']:g}")
         if self._saved_batch_size != self._examples.batch_size:  # The pass has other batches, so it starts again.
             self._cursor = 0
         if self._eg.report is not None and not (self._turns.by_gradient and self._cursor):  # The run has resumed.
@@ -190,6 +201,7 @@ class EGModule(LightningModule):
         self._log_scores("val", batch)
 
     def _log_scores(self, split: str, batch: Batch) -> None:
+        check_pair(batch)
         inputs, gold = batch
         structure = self(inputs)
         loss = structure.loss(gold, self._settings["objective"]).mean()
@@ -207,6 +219,12 @@ class EGModule(LightningModule):
         if not isinstance(eg, EG):
             raise InputError("EGModule makes its own optimizers; give one for the other parameters as its optimizer")
         return eg
+
+    def _goes_on(self) -> bool:
+        """Whether this trainer has fitted this module before. It keeps its count of epochs, so EG keeps its state."""
+        own, _ = self._split_parameters()
+        earlier = [optimizer for optimizer in self.trainer.optimizers if isinstance(optimizer, EG)]
+        return bool(earlier) and earlier[0].param_groups[0]["params"][0] is own[0][1]
 
     def _is_done(self) -> bool:
         return self._eg.converged and self._turns.gradient_epochs >= self._wanted_epochs
@@ -266,13 +284,12 @@ class EGModule(LightningModule):
         with self._as_eg_needs_it():
             if self._turns.by_gradient:
                 self._eg.refresh(self._everything)
-                self._turns.after_gradient_epoch()
-            else:
-                self._turns.after_pass(self._eg.end_pass(self._everything).converged, self._wanted_epochs)
-        self.report = self._eg.report
-        # Just after the other optimizer's epoch there is no certificate, so the bounds are the trivial ones.
-        trivial = {"primal": math.inf, "dual": 0.0, "gap": 1.0}
-        bounds = trivial if self.report is None else {name: getattr(self.report, name) for name in trivial}
+            self.report = report = self._eg.end_pass(self._everything)
+        if self._turns.by_gradient:
+            self._turns.after_gradient_epoch()
+        else:
+            self._turns.after_pass(report.converged, self._wanted_epochs)
+        bounds = {"primal": report.primal, "dual": report.dual, "gap": report.gap}
         self.log_dict(bounds, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         self.trainer.should_stop |= self._is_done()
 

@@ -43,4 +43,6 @@ if TYPE_CHECKING or _OTHER is pytorch_lightning:
 else:
     LightningModule = _for_both()
 
-__all__ = ["LightningModule"]
+PACKAGES = pytorch_lightning, _OTHER
+
+__all__ = ["PACKAGES", "LightningModule"]

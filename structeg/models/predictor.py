@@ -116,6 +116,8 @@ class Predictor:
         """The scores on labelled data, which is as for `structeg.fit`. They and the options are `evaluate --json`'s."""
         if unknown := layout.keys() - set(LAYOUT_OPTIONS):
             raise InputError(f"evaluate has no option {', '.join(sorted(unknown))}")
+        if not isinstance(html, str | os.PathLike | None):
+            raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
         longest = None if max_length is None else as_whole("max_length", max_length)
         sentences = DataReader(layout, encoding, "the option ").held_out(self._model, data, longest, "data")
         evaluation = Evaluation(self._model, sentences, strict)
@@ -167,6 +169,8 @@ class Predictor:
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
         if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
             raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
+        if hasattr(sentences, "iterrows"):
+            raise InputError("a DataFrame's rows can be read in two ways; give df.to_numpy() or df.to_dict('records')")
         examples = Examples("the input", sentences)
         return [examples.checking(check, sentence) for sentence in examples]
 

@@ -78,7 +78,7 @@ class DataReader:
     def _held_out_parts(self, model: Model, data: Data, name: str) -> Iterator[LabelledData]:
         kind = kind_named(model.kind)
         if not isinstance(data, str | os.PathLike):
-            layout = model.layout if model.layout.format == "jsonl" else _in_format(model.layout, None)
+            layout = model.layout if model.layout.format in ("jsonl", "libsvm") else _in_format(model.layout, None)
             found = self._from_memory(kind, layout, Examples(name, data))
             model.check_layout(found.layout)
             yield found
@@ -88,13 +88,17 @@ class DataReader:
             yield LabelledData(sentences, reader.learned_layout(sentences), reader.lines)
 
     def _from_memory(self, kind: ModelKind, layout: Layout, examples: Examples) -> LabelledData:
+        if "label_names" in self._options():
+            examples.schema = None  # The user's names come before a data set's own.
         sentences, layout = kind.read_examples(examples, replace(layout, **self._options()))
         sentences = [sentence for sentence in sentences if sentence.length]
         if not sentences:
             raise InputError(f"{examples.name}: there are no examples")
-        for sentence in sentences if FORMATS[str(layout.format)].has_attributes else ():
-            examples.number = sentence.line
-            examples.checking(check_attributes, sentence.inputs)
+        for sentence in sentences:
+            sentence.origin = examples
+            if FORMATS[str(layout.format)].has_attributes:
+                examples.number = sentence.line
+                examples.checking(check_attributes, sentence.inputs)
         return LabelledData(sentences, layout, examples)
 
     def _formats(self, kind: ModelKind, model: Model | None, source: str, labelled: bool) -> Iterator[Format]:

@@ -14,7 +14,6 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
-from structeg.io.lines import Origin
 from structeg.limits import MOST_LABELS
 from structeg.linear.matrix import count_examples, part_counts
 from structeg.linear.scorer import Scorer
@@ -88,7 +87,7 @@ class TrainingSet:
 @dataclass
 class BuildInputs:
     sentences: Sequence[Sentence]
-    origin: Origin
+    name: str  # of the data, for messages
     options: ModelOptions
     train_helper: Callable[[TrainingSet], None]  # for a model that serves the main one, as a parser's tagger does
     encoder: "Encoder | None" = None

@@ -14,16 +14,19 @@ from structeg.optim.problem import Problem
 from structeg.optim.route import Route
 from structeg.optim.schedule import Progress
 
-CHANGED = "the inputs changed during training (call refresh after changing them) or the scorer is not linear"
+CHANGED = (
+    "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
+    "padding, or the scorer is not linear"
+)
 
 
-class Evaluation(NamedTuple):
+class PassBounds(NamedTuple):
     """The bounds at the present weights and duals."""
 
     progress: Progress
     dual: float
     dual_linear: float  # the dual, without the norm of w(α)
-    example_gaps: Array  # C_i G_i
+    example_gaps: Array  # each example's share of the gap, which is 0 once its duals fit its scores
 
 
 class Bounds:
@@ -45,7 +48,7 @@ class Bounds:
         self.certificate.dual = -math.inf
         self.averages.forget_duals()
 
-    def evaluate(self, route: Route) -> Evaluation:
+    def evaluate(self, route: Route) -> PassBounds:
         problem = self.problem
         iterate = problem.weights.iterate()
         implied = problem.weights.implied()
@@ -68,12 +71,12 @@ class Bounds:
             gap=primal - dual,
             smooth_primal=primal - loss + smooth_loss,
             smooth_dual=dual + (problem.temperature - problem.objective.temperature) * entropy,
-            example_gaps=smooth_loss - linear - problem.temperature * entropy,
+            proximal_gap=smooth_loss - linear - problem.temperature * entropy,
         )
         gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
-        return Evaluation(progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps)
+        return PassBounds(progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps)
 
-    def offer_mean_dual(self, evaluation: Evaluation) -> None:
+    def offer_mean_dual(self, evaluation: PassBounds) -> None:
         self.certificate.offer_dual(*self.averages.of_duals(evaluation.progress.implied, evaluation.dual_linear))
 
     def offer_weights(self, route: Route, weights: Tensor) -> None:
@@ -103,7 +106,7 @@ class Bounds:
             raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {cause}")
         return rebuilt
 
-    def allow_for_drift(self, route: Route, evaluation: Evaluation) -> None:
+    def allow_for_drift(self, route: Route, evaluation: PassBounds) -> None:
         """Before convergence is reported: lower the dual by what the rounding of all the updates may have added."""
         iterate, implied, *_ = evaluation.progress
         rebuilt = self.rebuilt(route, implied, CHANGED)

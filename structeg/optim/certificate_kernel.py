@@ -32,7 +32,7 @@ def evaluate(
     duals: DualArrays,
     constants: Constants,
     all_ids: Array,
-    wanted: int,
+    mode: int,
     out: Array,
 ) -> None:
     """For the examples `all_ids[begin:end]`."""
@@ -44,7 +44,7 @@ def evaluate(
     for i in ids:
         buffers = buffers_in(memory, count_rows(matrix, i))
         score_example(matrix, corpus, i, weights, constants, dense, buffers)
-        if wanted == IMPLIED:
+        if mode == IMPLIED:
             load_marginals(matrix, corpus, i, duals, buffers, work)
             combine(buffers.gold, 1.0, buffers.marginals, -1.0, buffers.spare)
             push(matrix, i, buffers.spare, duals.sample_weights[i], out, 0.0, dense)
@@ -52,13 +52,16 @@ def evaluate(
         gold_score = dot(buffers.gold, buffers.augmented)
         loss = _smooth_maximum(corpus, i, constants.final_temperature, buffers, work) - gold_score
         out[0, i] = loss
-        if wanted == MEASUREMENT:
+        if mode == MEASUREMENT:
             cooling = constants.temperature != constants.final_temperature
-            out[1, i] = (
-                _smooth_maximum(corpus, i, constants.temperature, buffers, work) - gold_score if cooling else loss
-            )
-            out[3, i] = load_marginals(matrix, corpus, i, duals, buffers, work)
-            out[2, i] = dot(buffers.marginals, buffers.augmented) - gold_score
+            smooth_loss = loss
+            if cooling:
+                smooth_loss = _smooth_maximum(corpus, i, constants.temperature, buffers, work) - gold_score
+            entropy = load_marginals(matrix, corpus, i, duals, buffers, work)
+            linear = dot(buffers.marginals, buffers.augmented) - gold_score
+            out[1, i] = smooth_loss
+            out[2, i] = linear
+            out[3, i] = entropy
 
 
 @helper

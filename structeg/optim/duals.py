@@ -35,7 +35,7 @@ class Duals:
         self.sizes = np.full(count, -1, np.int64)
         self.visited = np.zeros(count, np.bool_)
         self.step_sizes = np.zeros(count)  # ρ
-        self.priorities = np.zeros(count)  # C_i G_i at the last certificate
+        self.priorities = np.zeros(count)  # for visits, from each example's gap at the last certificate
         self.sample_weights = np.ones(count)
         self.used = 1  # Padding reads from and writes to entry 0.
         self.edits = 0  # Lets the fused route notice that the marginals which it derived from θ are stale.

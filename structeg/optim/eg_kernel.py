@@ -33,7 +33,10 @@ def update(
     ids: Array,
     aim: float,
 ) -> None:
-    """Visit the examples one after the other, each at the weights that the one before has left."""
+    """Visit the examples one after the other, each at the weights that the one before has left.
+
+    `aim` is the share of the best step along its line that each example's step size is adapted toward.
+    """
     rows = most_rows(matrix, ids)
     dense = dense_buffers(matrix, rows)
     memory = buffer_memory(matrix, rows)
@@ -42,11 +45,11 @@ def update(
         buffers = buffers_in(memory, count_rows(matrix, i))
         score_example(matrix, corpus, i, weights, constants, dense, buffers)
         prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
-        _step(matrix, corpus, weights, duals, constants, i, aim, dense, buffers, work)
+        _visit(matrix, corpus, weights, duals, constants, i, aim, dense, buffers, work)
 
 
 @helper
-def _step(
+def _visit(
     matrix: FeatureMatrix,
     corpus: Corpus,
     weights: Array,
@@ -85,6 +88,7 @@ def _step(
             growth += push(matrix, i, change, -scale, weights, constants.threshold, dense)
         combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, change)
         lin = dot(change, buffers.augmented) + temperature * (new_entropy - entropy)
+        # ‖w‖² has grown by scale · (q − 2⟨Δμ, s⟩).
         q = growth / scale + 2 * dot(change, buffers.scores) if scale else 0.0
         if rules.acceptable(sample_weight * lin, sample_weight * q):
             store_trial(matrix, i, buffers, new_entropy, duals)

@@ -10,7 +10,7 @@ from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.optim import eg_kernel, rules
 from structeg.optim.batch import Batch, Closure, dots
-from structeg.optim.bounds import Evaluation
+from structeg.optim.bounds import PassBounds
 from structeg.optim.move import Move
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
@@ -72,7 +72,8 @@ class EGSolver(Solver):
                 step_size = rules.adapted(step_size, gains[row], q_shares[row], self.aim, temperature)
             problem.duals.step_sizes[batch.ids[row]] = step_size
 
-    def certify(self, route: Route) -> Evaluation | None:
+    def certify(self, route: Route) -> PassBounds | None:
+        """And then set τ and the proximal term for the next pass."""
         evaluation = super().certify(route)
         assert evaluation is not None
         self.schedule.advance(evaluation.progress, np.repeat(self.problem.duals.step_sizes, self.revisits))

@@ -58,10 +58,10 @@ class FusedRoute(Route):
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         return self.general.batches(problem, graph)
 
-    def _evaluate(self, problem: Problem, weights: Tensor, wanted: int, out: Array, threads: int) -> None:
+    def _evaluate(self, problem: Problem, weights: Tensor, mode: int, out: Array, threads: int) -> None:
         ids = problem.ranks.own(len(self.sizes))
         fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
-        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, *fused, ids, wanted, out)
+        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, *fused, ids, mode, out)
 
     def _as_table(self, vector: Tensor) -> Array:
         return vector.numpy().reshape(-1, 1 if self.matrix.packed else self.matrix.columns)

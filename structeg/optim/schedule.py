@@ -16,6 +16,11 @@ _REHEATED = 1 / 16  # A changed problem is solved sooner from this τ than from 
 _COOL_AT = 0.65  # τ halves once the smoothed problem's gap is under this share of the hinge's.
 _PATIENCE = 6  # Passes without a new low of the smoothed gap, after which the schedule turns careful for good.
 _LAG = 3.0  # When careful, κ is steered so that (1 + κ) × the examples' gaps is this many times the centre's lag.
+_CAREFUL_POWER = 0.15
+# Limits on the factor by which 1 + κ changes after a pass.
+_FASTEST_FALL = 0.7
+_FASTEST_RISE = 8.0
+_CAREFUL_RISE = 2.0
 _COLDEST = 1e-9
 _COUNTS = "last_primal", "streak", "least_gap", "stalled"
 
@@ -38,7 +43,7 @@ class Progress(NamedTuple):
     gap: float
     smooth_primal: float
     smooth_dual: float
-    example_gaps: float  # Their sum is the proximal problem's gap. The rest of the smooth gap is the centre's lag.
+    proximal_gap: float  # the sum of the examples' gaps. The rest of the smooth gap is the centre's lag.
 
 
 class Schedule:
@@ -55,8 +60,12 @@ class Schedule:
         self.previous: Tensor | None = None  # w after the pass before
         self.last_primal = math.inf
         self.streak = 0  # passes since the smoothed primal last rose
-        self.least_gap = math.inf
-        self.stalled = 0  # the smoothed gap's low at this τ, and the passes since
+        self.least_gap = math.inf  # the smoothed gap's low at this τ
+        self.stalled = 0  # passes since that low
+
+    @property
+    def careful(self) -> bool:
+        return self.stalled >= _PATIENCE
 
     def reheat(self, reached: float) -> float:
         """Set τ for a changed problem, whose duals come from the temperature `reached`. Returns `reached`/τ."""
@@ -70,11 +79,11 @@ class Schedule:
         """`step_sizes` has an entry for each visit of the pass, first visits aside."""
         problem = self.problem
         smooth_gap = progress.smooth_primal - progress.smooth_dual
-        if self.stalled < _PATIENCE:
+        if not self.careful:
             self.stalled = 0 if smooth_gap < self.least_gap else self.stalled + 1
             self.least_gap = min(self.least_gap, smooth_gap)
         hinge = problem.objective.temperature == 0
-        pace = _HINGE if hinge and self.stalled < _PATIENCE else _SMOOTH
+        pace = _HINGE if hinge and not self.careful else _SMOOTH
         kappa = self._next_kappa(progress, step_sizes, pace)
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal
@@ -92,12 +101,14 @@ class Schedule:
         medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
         if not voters:
             return kappa
-        if self.stalled < _PATIENCE:
+        if not self.careful:
             factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
         else:
-            lag = max(progress.smooth_primal - progress.smooth_dual - progress.example_gaps, 1e-300)
-            factor = min(((1 + kappa) * max(progress.example_gaps, 0.0) / (_LAG * lag)) ** 0.15, 2.0)
-        return max((1 + kappa) * min(max(factor, 0.7), 8.0) - 1, 0.0)
+            lag = max(progress.smooth_primal - progress.smooth_dual - progress.proximal_gap, 1e-300)
+            factor = min(
+                ((1 + kappa) * max(progress.proximal_gap, 0.0) / (_LAG * lag)) ** _CAREFUL_POWER, _CAREFUL_RISE
+            )
+        return max((1 + kappa) * min(max(factor, _FASTEST_FALL), _FASTEST_RISE) - 1, 0.0)
 
     def _move_centre(self, iterate: Tensor, kappa: float, pace: _Pace) -> None:
         """v = w + momentum · (w − the w before)."""

@@ -18,7 +18,7 @@ from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.kernels.jit import clock
 from structeg.optim.batch import Batch, Closure
-from structeg.optim.bounds import Bounds, Evaluation
+from structeg.optim.bounds import Bounds, PassBounds
 from structeg.optim.general import GeneralRoute
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
@@ -27,6 +27,7 @@ from structeg.report import Report
 from structeg.structures.objectives import objective_named
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
+_TRY_ZERO_EVERY = 8  # passes
 
 
 class Solver(ABC):
@@ -51,7 +52,7 @@ class Solver(ABC):
         self.seconds = 0.0
         self.report: Report | None = None  # of the last pass, unless the problem has changed since
         self.latest_dual = 0.0  # The report has the best so far.
-        self.revisits = np.zeros(len(problem.duals), np.int64)  # in this pass
+        self.revisits = np.zeros(len(problem.duals), np.int64)  # this pass's visits, first ones aside
         self._between_passes = False
         self._steps_jointly = False  # In a joint step, a repeated id counts once.
         self._unaudited = False  # whether a saved state has been loaded, and not yet held against the data
@@ -117,7 +118,8 @@ class Solver(ABC):
             ids = np.repeat(ids, visits.astype(np.int64))
         return random.permutation(ids)
 
-    def certify(self, route: Route) -> Evaluation | None:
+    def certify(self, route: Route) -> PassBounds | None:
+        """Offer the certificate the bounds of this pass, and those of averages over passes."""
         bounds = self.bounds
         evaluation = self.prioritise(route)
         self.latest_dual = evaluation.dual
@@ -128,7 +130,7 @@ class Solver(ABC):
             mean = self.mean_weights(evaluation.progress.iterate)
             if mean is not None:
                 # The optimum may be w = 0, which EG only approaches.
-                try_zero = bounds.certificate.dual <= 0 and self.passes % 8 == 7
+                try_zero = bounds.certificate.dual <= 0 and (self.passes + 1) % _TRY_ZERO_EVERY == 0
                 bounds.offer_weights(route, torch.zeros_like(mean) if try_zero else mean)
         bounds.check_order()
         if bounds.certificate.gap <= self.tol:
@@ -154,7 +156,7 @@ class Solver(ABC):
 
     # Shared by the subclasses and their callers.
 
-    def prioritise(self, route: Route) -> Evaluation:
+    def prioritise(self, route: Route) -> PassBounds:
         """Measure the bounds. Each example's gap sets its share of the next pass."""
         evaluation = self.bounds.evaluate(route)
         self.problem.duals.priorities = evaluation.example_gaps**_FLATTENING

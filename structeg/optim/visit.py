@@ -11,6 +11,9 @@ from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import DenseBuffers, count_parts, score
 from structeg.structures.corpus import Corpus, Workspace, annotate, constrain, infer
 
+_LINE = 64  # bytes in a line of the cache
+_PREFETCHED_PARTS = 512  # The processor finds the rest by itself.
+
 
 class DualArrays(NamedTuple):
     """The arrays of `duals.Duals`, and a cache of what follows from θ."""
@@ -110,40 +113,41 @@ def score_example(
 @helper
 def prefetch_example(matrix: FeatureMatrix, i: int, duals: DualArrays) -> None:
     """Start to fetch what a later visit to example i reads in sequence. Visits come in random order."""
-    for place in range(matrix.pointers[matrix.items[0, i]], matrix.pointers[matrix.items[0, i + 1]], 16):
+    for place in range(matrix.pointers[matrix.items[0, i]], matrix.pointers[matrix.items[0, i + 1]], _LINE // 4):
         prefetch(matrix.attributes, (place,))
-    for place in range(duals.offsets[i], duals.offsets[i] + min(count_parts(matrix, i), 512), 8):
+    for place in range(duals.offsets[i], duals.offsets[i] + min(count_parts(matrix, i), _PREFETCHED_PARTS), _LINE // 8):
         prefetch(duals.theta, (place,))
         if len(duals.marginals):
             prefetch(duals.marginals, (place,))
 
 
 @helper
-def unpack(matrix: FeatureMatrix, i: int, packed: Array, offset: int, out: Array) -> None:
+def unpack(matrix: FeatureMatrix, i: int, flat: Array, offset: int, out: Array) -> None:
     """Copy example i's parts from a vector without padding."""
     size = count_parts(matrix, i)
     for row in range(len(out)):
         for k in range(0, matrix.columns, LANES):
             place = row * matrix.columns + k
             lanes = first(min(matrix.columns - k, size - place))
-            store(out, (row, k), load_some(packed, (offset + place,), lanes))
+            store(out, (row, k), load_some(flat, (offset + place,), lanes))
 
 
 @helper
-def pack(matrix: FeatureMatrix, i: int, parts: Array, packed: Array, offset: int) -> None:
+def pack(matrix: FeatureMatrix, i: int, parts: Array, flat: Array, offset: int) -> None:
     size = count_parts(matrix, i)
     for row in range(len(parts)):
         for k in range(0, matrix.columns, LANES):
             place = row * matrix.columns + k
             lanes = first(min(matrix.columns - k, size - place))
-            store_some(packed, (offset + place,), load(parts, (row, k)), lanes)
+            store_some(flat, (offset + place,), load(parts, (row, k)), lanes)
 
 
 @helper
 def distribution(corpus: Corpus, i: int, theta: Array, buffers: Buffers, work: Workspace, out: Array) -> float:
     """The entropy of the Gibbs distribution with potentials θ. `out` gets its marginals."""
     combine(theta, 1.0, buffers.constraints, 1.0, buffers.spare)
-    log_partition = infer(corpus, i, buffers.spare, work, out, True, True)
+    summed = with_marginals = True
+    log_partition = infer(corpus, i, buffers.spare, work, out, summed, with_marginals)
     return log_partition - dot(out, theta)
 
 

@@ -18,7 +18,8 @@ _WITHOUT_COPIES = ContextVar("without_copies", default=False)
 class Weights:
     """w = S((κv + w(α)) / (1 + κ)), the minimiser of the Lagrangian with the proximal term (κ/2)‖w − v‖².
 
-    S shrinks each entry toward 0 by λ/(1 + κ), for the term λ‖w‖₁. `point` is its argument.
+    S shrinks each entry toward 0 by λ/(1 + κ), for the term λ‖w‖₁. `point` is its argument. Steps change `point`;
+    the parameters follow only when they are set, which the fused route does once a pass.
     """
 
     def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], l1: float) -> None:

@@ -12,7 +12,7 @@ from structeg.errors import InputError, check_positive
 from structeg.io.state import Json
 from structeg.optim import rules
 from structeg.optim.batch import Batch, Closure, dots
-from structeg.optim.bounds import Evaluation
+from structeg.optim.bounds import PassBounds
 from structeg.optim.general import Projection
 from structeg.optim.move import Move, add_implied
 from structeg.optim.problem import Problem
@@ -79,7 +79,7 @@ class BatchSolver(PrintedSolver):
         still = fused._replace(constants=fused.constants._replace(weight_step=0.0))
         printed_kernel.update(*still, ids, self.step_size, self.start)
 
-    def certify(self, route: Route) -> Evaluation | None:
+    def certify(self, route: Route) -> PassBounds | None:
         self.problem.weights.reset(route.rebuild(self.problem), 0.0)
         return super().certify(route)
 

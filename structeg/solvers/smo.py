@@ -8,7 +8,7 @@ from structeg.arrays import Array
 from structeg.errors import InputError, as_whole
 from structeg.io.state import Json
 from structeg.optim.batch import Batch, Closure, flatten
-from structeg.optim.bounds import Evaluation
+from structeg.optim.bounds import PassBounds
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
@@ -59,7 +59,7 @@ class SMOThenEGSolver(EGSolver):
         else:
             super().update_fused(fused, ids)
 
-    def certify(self, route: Route) -> Evaluation | None:
+    def certify(self, route: Route) -> PassBounds | None:
         if not self.problem.duals.holds_marginals:
             return super().certify(route)
         evaluation = Solver.certify(self, route)  # EG's schedule has not begun.

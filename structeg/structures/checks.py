@@ -118,7 +118,9 @@ def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
     if (index := first_true(used & ((labels < 0) | (labels.long() >= count)))) is not None:
         place = f"position {index[1]}" if len(index) == 2 else f"span {tuple(index[1:])}"
         where = f"row {index[0]}" + (f", {place}" if len(index) > 1 else "")
-        raise InputError(f"labels must be from 0 to {count - 1}, got {int(labels[tuple(index)])} in {where}")
+        found = int(labels[tuple(index)])
+        hint = "; to skip a position, give the structure a mask" if found == IGNORED and len(index) == 2 else ""
+        raise InputError(f"labels must be from 0 to {count - 1}, got {found} in {where}{hint}")
 
 
 def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ class Match(NamedTuple):
 
 
 class ComparedSentence(NamedTuple):
-    line: int
+    line: int  # or the example's number
+    place: str  # the same with its file
     words: Sequence[str]
     matches: list[Match]  # in the order of the words
 
@@ -95,6 +96,7 @@ def _described(sentence: ComparedSentence, match: Match) -> dict[str, object]:
     gold = [] if match.gold is None else [match.gold]
     return {
         "line": sentence.line,
+        "place": sentence.place,
         "error": match.outcome,
         "gold": as_objects(gold),
         "predicted": as_objects(match.predicted),

@@ -20,6 +20,7 @@ from structeg.io.state import Json
 from structeg.models.options import ModelOptions
 from structeg.training.options import DataOptions
 
+_PLAIN = str | int | float | os.PathLike | list | tuple | None
 _PACKAGE = Path(__file__).parents[1]
 # Lightning's options that change what a run does, with the values at which they do nothing.
 _NEED_LIGHTNING: dict[str, list[object]] = {
@@ -84,6 +85,8 @@ def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) 
         given[name] = _section(name, given.get(name) or {}, homes)
     for key, value in options.items():
         name = key.rpartition(".")[2]
+        if name in homes and not isinstance(value, _PLAIN) and not hasattr(value, "tolist"):
+            raise InputError(f"{name} must be a number, a string, a path or a list, got {value!r:.60}")
         if name in homes:
             given[homes[name]][name] = value
         elif name in defaults or name == "seed":
@@ -91,6 +94,8 @@ def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) 
         else:
             raise InputError(f"there is no option {key!r}; `structeg fit --help` lists those of --model and --data")
     for name in ("optimizer", "lr_scheduler"):
+        if isinstance(given[name], type):
+            given[name] = f"{given[name].__module__}.{given[name].__qualname__}"
         if isinstance(given[name], str):
             given[name] = {"class_path": given[name]}
     try:

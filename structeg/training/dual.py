@@ -11,6 +11,7 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json
+from structeg.limits import check_memory
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import TrainingSet
 from structeg.optim.eg_solver import EGSolver
@@ -25,6 +26,7 @@ _LOG = logging.getLogger("structeg")
 _FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
 _SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
 _GENERAL_BATCH = 64
+_WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
 
 
 class DualRun(Run):
@@ -35,9 +37,11 @@ class DualRun(Run):
         if training_set.partial:
             raise InputError(
                 f"{training_set.partial[0]}: the training data has unknown labels (--data.unknown_label). That makes "
-                "the loss non-convex, so EG has no dual for it; use --optimizer AdamW --model.objective log"
+                "the loss non-convex, so EG has no dual for it; use --optimizer AdamW with --model.objective log"
             )
-        self.fused = takes_fused_route(options, run_options)
+        self.fused = _takes_fused_route(options, run_options)
+        if not self.fused:
+            training_set.scorer.to(self.ranks.device)
         self.route = training_set.route(self.fused)
         self.solver = self._new_solver()
         self.descent = Descent(self) if options.finetune_epochs else None
@@ -52,14 +56,28 @@ class DualRun(Run):
         last_C = self.options.C_values[-1] == self.C
         return self.solver.converged and last_C and self.turns.gradient_epochs == self.options.finetune_epochs
 
+    def check_size(self) -> None:
+        """Say what the solver will hold, and refuse it if it is past the limit."""
+        examples = len(self.training_set)
+        own_sizes = self.training_set.dual_sizes(self.fused)[self.ranks.own(examples)]
+        dual_bytes = 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum())
+        weights = self.training_set.scorer.weight
+        if weights.is_cpu:
+            in_memory = self.options.dual_storage in (None, "cpu")
+            check_memory(dual_bytes if in_memory else 0, 8 * _WEIGHT_VECTORS * weights.numel())
+        _LOG.info(f"{examples:,} examples and {weights.numel():,} weights; the duals take {dual_bytes / 1e6:,.1f} MB")
+
     def adopt(self, solver_state: Json, hashes: Array) -> int:
         """Start from the duals of the examples that an earlier run had too. Returns how many there are."""
         earlier = dict(zip(hashes.tolist(), range(len(hashes))))
         origins = np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
         return self._eg.adopt(solver_state, origins, self.training_set.dual_sizes(self.fused), self.route)
 
-    def present_report(self) -> Report | None:
-        return None if self.cursor else self.solver.report
+    def best_so_far(self) -> Report | None:
+        if self.turns.by_gradient and self.cursor:  # The encoder has moved since the last certificate.
+            return None
+        self.solver.set_parameters_to_certified()
+        return self.solver.report
 
     def state(self) -> Json:
         return super().state() | {"kept": self.kept}
@@ -85,6 +103,7 @@ class DualRun(Run):
     def _batches(self) -> list[Array]:
         if self.descent is not None and self.turns.by_gradient:
             return self.descent.batches()
+        self._go_on_to_next_C()
         fused_batch = _FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
         return self.solver.plan(self.run_options.batch_size or (fused_batch if self.fused else _GENERAL_BATCH))
 
@@ -104,8 +123,11 @@ class DualRun(Run):
         report = self.solver.end_pass(self.route)
         self._record(report)
         self.turns.after_pass(report.converged, self.options.finetune_epochs)
+
+    def _go_on_to_next_C(self) -> None:
+        """At the start of a pass, so that a checkpoint from the end of the last holds the weights that were scored."""
         later = [C for C in self.options.C_values if C > self.C]
-        if report.converged and later:
+        if self.solver.converged and later and not self.cursor:
             if self._beats_kept():
                 self.kept = {"row": self.history[-1], "weights": self.training_set.scorer.weight.detach().clone()}
             self.C = later[0]
@@ -155,7 +177,7 @@ class DualRun(Run):
         return self.kept is None or self.history[-1]["dev"] > self.kept["row"]["dev"]
 
 
-def takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
+def _takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
     if options.route == "general" or options.solver == "compact_eg" or run_options.optimizer is not None:
         return False
     if run_options.ranks.device.type == "cpu":

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+import re
 import signal
 import sys
 from contextlib import ExitStack
@@ -29,6 +30,9 @@ from structeg.training.options import RunOptions, check_options, default_max_epo
 from structeg.training.resume import find_checkpoint, resume, start_from_earlier
 from structeg.training.run import Run
 from structeg.training.start import start_run
+
+# What the command line's options have in front of the keywords' names.
+_FLAG = re.compile(r"(?<![\w/-])--(?:(?:model|data|trainer)\.|(?=optimizer|lr_scheduler|ckpt_path))")
 
 
 def fit(
@@ -55,7 +59,14 @@ def fit(
     >>> model.predict([["Ada", "sings"]])
     [['B-PER', 'O']]
     """
-    parsed = parse_config(config, options)
+    try:
+        return _fit(train, val, parse_config(config, options), run)
+    except InputError as error:
+        error.args = (_FLAG.sub("", str(error)),)
+        raise
+
+
+def _fit(train: Data, val: Data | None, parsed: Config, run: PathLike | None) -> Predictor:
     val = parsed.data.val if val is None else val
     parsed.data.train = _path_or_none(train)
     parsed.data.val = _path_or_none(val)

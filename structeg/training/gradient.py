@@ -32,7 +32,7 @@ class GradientRun(Run):
         assert run_options.optimizer is not None
         if training_set.partial and options.objective != "log":
             raise InputError("sentences with unknown labels train only with --model.objective log")
-        self.weight = training_set.scorer.weight
+        self.weight = training_set.scorer.to(self.ranks.device).weight
         training_set.scorer.sparse = False
         try:
             self.optimizer = run_options.optimizer([self.weight])

@@ -32,7 +32,7 @@ SOLVERS: dict[str, type[Solver]] = {
     "smo_eg": SMOThenEGSolver,
     "frank_wolfe": FrankWolfeSolver,
 }
-PRINTED = ("online_eg", "batch_eg", "compact_eg")
+PRINTED = ("online_eg", "batch_eg", "compact_eg")  # EG as the paper prints it, with a fixed step size
 MOST_PASSES = 500
 _GRADIENT_EPOCHS = 10
 _PRECISIONS = {None: False, 32: False, "32": False, "32-true": False, "bf16": True, "bf16-mixed": True}

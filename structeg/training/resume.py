@@ -25,8 +25,8 @@ _FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache
 def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
     """Every process must call it. `model_state` spares the work where it is at hand."""
     if model_state is None:
+        run.describe(run.best_so_far(), run.C)
         run.training_set.update_model()
-        run.describe(run.present_report(), run.C)
         model_state = run.model.state()
     return {
         "epoch": run.epoch,

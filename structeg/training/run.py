@@ -1,5 +1,6 @@
 """One training run of a built-in model. `structeg.fit`, the command line and the estimators all drive it."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -15,6 +16,8 @@ from structeg.models.training_set import TrainingSet
 from structeg.report import Report
 from structeg.training.options import RunOptions
 from structeg.training.turns import Turns
+
+_MANY_LABELS = 100  # from which calibration takes long enough to be announced
 
 
 class Run(ABC):
@@ -90,6 +93,8 @@ class Run(ABC):
         """After `finish`: scale the model's probabilities on the dev data, if it needs that. Returns whether it did."""
         if not (self.dev and self.model.is_uncalibrated and self.model.training):
             return False
+        if len(self.model.labels) > _MANY_LABELS:
+            logging.getLogger("structeg").info("calibrating the confidences on the dev data")
         self.model.calibrate(self.dev, self._dev_inputs())
         self.model.training["calibrated"] = True
         return True
@@ -137,8 +142,8 @@ class Run(ABC):
         """Those that work by gradient."""
         return []
 
-    def present_report(self) -> Report | None:
-        """The report of the weights that the scorer holds now, if they have one."""
+    def best_so_far(self) -> Report | None:
+        """Put the weights for a checkpoint's model into the scorer. Returns their report, if they have one."""
         return None
 
     @property

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 import torch
@@ -77,12 +78,14 @@ def test_a_scheduler_clipping_and_accumulation(fit, tmp_path):
 
 def test_a_module_and_data_of_ones_own(cli, tmp_path):
     options = "--config", "own_module", "--trainer.default_root_dir", tmp_path
-    last = cli("fit", *options).out.splitlines()[-1]
+    assert "there is no checkpoint" in cli("validate", *options, status=1).err
+    cli("fit", *options, "--trainer.max_epochs", 2)
+    first, *_, last = re.findall("pass .*", cli("fit", *options, "--ckpt_path", "last").out)
+    assert first.startswith("pass 3: ")
     values = {name: float(value) for name, value in (pair.split("=") for pair in last.partition(": ")[2].split(", "))}
     assert values["gap"] <= 1e-3
     assert values["val_accuracy"] > 0.85
-    (checkpoint,) = tmp_path.glob("**/*.ckpt")
-    scores = cli("validate", *options, "--ckpt_path", checkpoint).out
+    scores = cli("validate", *options).out
     assert float(scores.partition("val_accuracy")[2].strip(" │").split()[0]) == pytest.approx(
         values["val_accuracy"], 1e-2
     )

@@ -212,3 +212,10 @@ def test_label_answers_a_pipe_line_by_line_and_imports_no_torch(sample):
             os.write(process.stdin.fileno(), f"Ada moved to {place} .\n".encode())
             assert f"{place}/B-LOC" in process.stdout.readline()
     assert process.returncode == 0
+
+
+def test_a_message_names_the_file_within_a_folder(fit, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.conll").write_text(toys.columns())
+    (tmp_path / "data/b.conll").write_text("Ada B-PER\n\nsaw O\nMei I-PER\n")
+    assert "b.conll:3: the tags break" in fit(tmp_path, tmp_path / "data").err

@@ -101,6 +101,7 @@ def test_entities_count_characters_or_tokens(tagger):
         (lambda model: model.marginals([[1]]), "each token as a string"),
         (lambda model: model.nbest([["Ada"]], 0), "n must be"),
         (lambda model: model.nbest([["Ada"]], 1001), "n must be at most"),
+        (lambda model: model.evaluate("sample:dev", html=True), "html must be the path"),
         (lambda model: model.evaluate("sample:dev", columns=2), "no option columns"),
     ],
 )
@@ -130,6 +131,8 @@ def test_mistakes_are_sorted_by_their_cause(tagger, cli, tmp_path):
     }
     tagger.save(tmp_path)
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"tokens": a, "tags": b}) for a, b in MISTAKEN))
+    for error in result["errors"]:
+        error["place"] = f"{path}:{error['line']}"
     assert json.loads(cli("evaluate", tmp_path, path, "--errors", "--confusion", "--json").out) == result
     out = cli("evaluate", tmp_path, path, "--errors", "--confusion").out
     assert "a.jsonl:2: missed\n  gold       Ada Marsh [moved]ORG" in out

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import structeg
 from structeg import InputError
@@ -57,6 +58,7 @@ def test_a_hugging_face_data_set_with_numbered_tags(train):
         assert model.report == plain.report
         assert model.evaluate(form) == plain.evaluate(toys.pairs())
     assert train(rows, label_names=names).report == train(data.to_pandas(), label_names=names).report == plain.report
+    assert train(data, label_names=list("abcd")).labels == list("abcd")
     with pytest.raises(InputError, match="choose one of 'train'"):
         train(datasets.DatasetDict(train=data))
 
@@ -75,6 +77,7 @@ def test_tokens_with_more_than_a_word(token, train):
         ("tagger", (["a", "b"], ["O"]), "2 tokens"),
         ("tagger", ("a b", ["O", "O"]), "the tokens must be a list"),
         ("tagger", ([None], ["O"]), "string"),
+        ("tagger", (["a"], [float("nan")]), "got nan"),
         ("tagger", ([{"a": 1}], ["O"]), "its tokens are dicts"),
         ("tagger", {"words": ["a"]}, "tokens"),
         ("tagger", None, "an example must be"),
@@ -102,9 +105,10 @@ def test_a_bad_example_is_named_by_its_number(kind, example, message, train):
         ({"config": "missing.yaml"}, "missing.yaml: No such file"),
         ({"config": {"model": {"nothing": 1}}}, "no option model.nothing"),
         ({"optimizer": "Nothing"}, "no class 'Nothing'"),
-        ({"lr_scheduler": "StepLR"}, "needs an --optimizer"),
+        ({"lr_scheduler": "StepLR"}, "^lr_scheduler needs an optimizer"),
         ({"gradient_clip_val": 1}, "EG takes no gradient steps"),
         ({"ckpt_path": "last"}, "needs the run's folder"),
+        ({"init_from": {}}, "init_from must be"),
         ({"seed": -1}, "seed must be"),
         ({"val": []}, "val: there are no examples"),
     ],
@@ -157,3 +161,14 @@ def test_it_imports_no_lightning(tmp_path):
         "import structeg, sys; structeg.fit('sample:train', run='.'); sys.exit('lightning' in str(list(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+
+
+def test_a_classifiers_rows_of_numbers_keep_their_width(train):
+    import pandas
+
+    model = train(list(zip(np.eye(3), "abc")), task="classifier", optimizer=torch.optim.Adam)
+    assert model.predict(np.eye(3)) == list("abc")
+    with pytest.raises(InputError, match="2 features, and the training data has 3"):
+        model.predict([[1, 0]])
+    with pytest.raises(InputError, match="to_numpy"):
+        model.predict(pandas.DataFrame(np.eye(3)))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import structeg
 from structeg import InputError
 from structeg.models import checkpoints
 from tests import toys
@@ -109,3 +110,19 @@ def test_a_run_passes_between_python_and_the_command_line(train, cli, tmp_path):
     cli("fit", "--config", tmp_path / "config.yaml", "--trainer.max_epochs", 4, "--ckpt_path", "last")
     train(data, config=tmp_path / "config.yaml", run=tmp_path, max_epochs=500, ckpt_path="last")
     assert header(tmp_path) == header(tmp_path / "whole")
+
+
+def test_a_checkpoint_from_the_first_pass_holds_the_model_so_far(train, interrupt_at, tmp_path):
+    interrupt_at({3})
+    so_far = train(toys.pairs(), run=tmp_path, batch_size=8)
+    with pytest.raises(InputError, match=r"try .*last.ckpt"):
+        structeg.load(tmp_path)
+    saved = structeg.load(checkpoints.last_in(tmp_path))
+    assert saved.evaluate(toys.pairs())["f1"] == so_far.evaluate(toys.pairs())["f1"] > 0.5
+
+
+def test_a_checkpoint_between_two_values_of_c_holds_the_certified_model(train, interrupt_at, tmp_path):
+    first = train(toys.pairs(), C=0.001).report
+    interrupt_at({first.passes})
+    train(toys.pairs(), toys.pairs(), C=[0.001, 0.1], run=tmp_path)
+    assert structeg.load(checkpoints.last_in(tmp_path)).report == first

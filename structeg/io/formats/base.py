@@ -41,6 +41,15 @@ class Sentence:
     line: int  # or the example's number
     length: int
     source: Any = None  # what the format needs to write the sentence back
+    origin: Origin | None = None  # of a labelled sentence, for messages
+
+    @property
+    def place(self) -> str:
+        assert self.origin is not None
+        return self.origin.place(self.line)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
 
 
 class Format(ABC):
@@ -73,6 +82,8 @@ class Format(ABC):
         sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]
         if not sentences:
             raise InputError(f"{self.lines.name}: the file has no sentences")
+        for sentence in sentences:
+            sentence.origin = self.lines
         return sentences
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:

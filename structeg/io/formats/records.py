@@ -69,7 +69,7 @@ class RecordParser:
         return values
 
     def _text(self, value: object, key: int | str) -> str:
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | int | float) or value != value:  # pandas has NaN for what is missing.
             raise self.origin.error(f"{key} must hold strings, got {value!r:.40}")
         return str(value)
 

@@ -14,11 +14,11 @@ def build(given: BuildInputs) -> TrainingSet:
     sentences = given.sentences
     if given.options.edge_features or given.options.features != "default":
         raise InputError("a classifier's file brings its own features: no templates, edges or encoder apply")
-    if unknown := [sentence.line for sentence in sentences if None in sentence.labels]:
-        raise given.origin.error("the example has no label", unknown[0])
-    labels = label_set([sentence.labels for sentence in sentences], given.origin.name)
+    if unknown := [sentence for sentence in sentences if None in sentence.labels]:
+        raise unknown[0].error("the example has no label")
+    labels = label_set([sentence.labels for sentence in sentences], given.name)
     if len(labels) < 2:
-        raise InputError(f"{given.origin.name}: a classifier needs two classes or more, but all are {labels[0]!r}")
+        raise InputError(f"{given.name}: a classifier needs two classes or more, but all are {labels[0]!r}")
     model = Classifier(labels, NamedAttributes())
     items = model.features.learn((sentence.inputs[0] for sentence in sentences), given.options.min_count or 1)
     gold = Numbering.of(labels).numbers(sentence.labels[0] for sentence in sentences)

@@ -45,7 +45,7 @@ class Classifier(Model[FeatureMatrix]):
         return max(len(self.features), 1), len(self.labels) if len(self.labels) > 2 else 1
 
     def checked(self, sentence: object) -> Inputs:
-        return [attributes_of(sentence)]
+        return [attributes_of(sentence, self.layout.width)]
 
     def prepare(self, inputs: Sequence[Inputs]) -> FeatureMatrix:
         return class_matrix(self.features.look_up(tokens[0] if tokens else {} for tokens in inputs), len(self.labels))

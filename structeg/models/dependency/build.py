@@ -8,7 +8,7 @@ import numpy as np
 from structeg.io.formats.base import Sentence
 from structeg.models.dependency.model import RELATION_TEMPLATES, DependencyParser, arc_features, relation_inputs
 from structeg.models.dependency.scorer import ArcScorer
-from structeg.models.parsing.build import tag_for_training, train_helper
+from structeg.models.parser_base.build import tag_for_training, train_helper
 from structeg.models.training_set import BuildInputs, TrainingSet
 
 
@@ -32,11 +32,11 @@ def _projective_heads(given: BuildInputs, sentences: Sequence[Sentence], heads: 
     lifted = []
     for sentence, own in zip(sentences, heads):
         if (fitted := projective(own)) is None:
-            raise given.origin.error("the heads of this sentence form a cycle", sentence.line)
+            raise sentence.error("the heads of this sentence form a cycle")
         lifted.append(fitted)
     if changed := sum(before != after for before, after in zip(heads, lifted)):
         message = "%s: %d trees are not projective or have several roots; their arcs are lifted for training"
-        logging.getLogger("structeg").warning(message, given.origin.name, changed)
+        logging.getLogger("structeg").warning(message, given.name, changed)
     return lifted
 
 

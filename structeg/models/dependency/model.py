@@ -15,8 +15,8 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, assemble
 from structeg.linear.templates import parse
 from structeg.models.base import Weight, in_use, largest
-from structeg.models.parsing.model import Parser, restore_helper
-from structeg.models.parsing.stretches import Stretches, Tagged
+from structeg.models.parser_base.model import Parser, restore_helper
+from structeg.models.parser_base.stretches import Stretches, Tagged
 from structeg.models.tagger.model import Tagger
 from structeg.structures.arcs.corpus import Arcs
 from structeg.text.evalb import score_arcs

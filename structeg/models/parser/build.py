@@ -11,7 +11,7 @@ from structeg.io.formats.base import Sentence
 from structeg.kernels.vectors import padded
 from structeg.models.parser.model import MOST_CHAINS, SpanParser, span_features
 from structeg.models.parser.scorer import SpanScorer
-from structeg.models.parsing.build import min_count, root_wrapper, tag_for_training
+from structeg.models.parser_base.build import min_count, root_wrapper, tag_for_training
 from structeg.models.training_set import BuildInputs, TrainingSet
 from structeg.text.trees import Chain, Spans, binarised
 

@@ -14,8 +14,8 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.linear.templates import parse
 from structeg.models.base import Weight, in_use, largest
-from structeg.models.parsing.model import LEAST_MARGINAL, Constituents, TreeParser, constituents
-from structeg.models.parsing.stretches import SPAN_TEMPLATES, Stretches, Tagged
+from structeg.models.parser_base.model import LEAST_MARGINAL, Constituents, TreeParser, constituents
+from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.structures.spans.corpus import SpanTrees
 from structeg.text.trees import Chain, Tree, restored
 

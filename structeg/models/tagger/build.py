@@ -10,7 +10,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Inputs, Sentence
-from structeg.io.lines import Lines, Origin
+from structeg.io.lines import Lines
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
@@ -27,13 +27,13 @@ Tags = Sequence[str | None]
 
 def build(given: BuildInputs) -> TrainingSet:
     sentences = given.sentences
-    source = given.origin.name
+    source = given.name
     label_set([sentence.labels for sentence in sentences], source)  # Too many are refused before any more work.
     partial = [sentence for sentence in sentences if None in sentence.labels]
     tagging = _tagging(sentences, partial)
-    tags = _explicit_tags(sentences, tagging, given.origin)
+    tags = _explicit_tags(sentences, tagging)
     labels = label_set(tags, source)
-    _check_completable(partial, tagging, labels, given.origin)
+    _check_completable(partial, tagging, labels)
     if tagging.scheme is None and len(labels) > 2 and all(label.isdecimal() for label in labels):
         _LOG.info("%s: the labels are numbers, so they count as plain labels and not as chunk tags", source)
     inputs = [sentence.inputs for sentence in sentences]
@@ -45,7 +45,7 @@ def build(given: BuildInputs) -> TrainingSet:
         dense = given.encoder.training_vectors([columns[0] for columns in inputs])
     training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense)
     training_set.sentences = sentences
-    training_set.partial = [given.origin.place(sentence.line) for sentence in partial]
+    training_set.partial = [sentence.place for sentence in partial]
     if given.by_counts:
         hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
     return training_set
@@ -69,7 +69,7 @@ def _tagging(sentences: Sequence[Sentence], partial: Sequence[Sentence]) -> Tagg
     return tagging
 
 
-def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, origin: Origin) -> list[Tags]:
+def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags]:
     """The tags in the scheme to train in. An illegal sequence is read as conlleval reads it."""
     explicit = tagging.explicit()
     converted: dict[tuple[str, ...], Tags] = {}  # Many sentences have the same tags.
@@ -80,7 +80,7 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, origin: Orig
             continue
         if tagging.scheme is None or None in tags:
             if explicit.scheme != tagging.scheme:
-                raise origin.error(f"partly labelled sentences need IOB2, not {tagging.scheme}", sentence.line)
+                raise sentence.error(f"partly labelled sentences need IOB2, not {tagging.scheme}")
             converted[tuple(tags)] = tags
             continue
         spans = tagging.spans(tags)
@@ -88,15 +88,15 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging, origin: Orig
         if tagging.tags(spans, tags) != tags:
             illegal.add(tuple(tags))
     if illegal:
-        lines = [sentence.line for sentence in sentences if tuple(sentence.labels) in illegal]
+        broken = [sentence for sentence in sentences if tuple(sentence.labels) in illegal]
         message = (
             "%s: the tags break the %s scheme here, and in %d sentences in all; they are read as conlleval reads them"
         )
-        _LOG.warning(message, origin.place(lines[0]), tagging.scheme, len(lines))
+        _LOG.warning(message, broken[0].place, tagging.scheme, len(broken))
     return [converted[tuple(sentence.labels)] for sentence in sentences]
 
 
-def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: list[str], origin: Origin) -> None:
+def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: list[str]) -> None:
     if not partial or tagging.scheme is None:
         return
     *moves, first, last = np.array(tagging.legal_moves(labels))
@@ -109,7 +109,7 @@ def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: li
             reachable = transitions[possible].any(0)
         if not (possible & last).any():
             message = f"no legal {tagging.scheme} sequence of the file's tags fits this partly labelled sentence"
-            raise origin.error(message, sentence.line)
+            raise sentence.error(message)
 
 
 def _features(example: Inputs, given: BuildInputs) -> tuple[Features | NamedAttributes, ChainScores]:

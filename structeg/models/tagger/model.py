@@ -210,7 +210,7 @@ class Tagger(Model[FeatureMatrix]):
         has_words = isinstance(self.features, Features)
         words = sentence.inputs[0] if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
         matches = mistakes.compare(*counted_spans(sentence.labels, prediction, self.tagging, strict))
-        return mistakes.ComparedSentence(sentence.line, words, matches)
+        return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         gold = {label for sentence in sentences for label in sentence.labels if label is not None}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from structeg.errors import InputError
-from structeg.models.parsing.build import min_count, root_wrapper, tag_for_training
+from structeg.models.parser_base.build import min_count, root_wrapper, tag_for_training
 from structeg.models.training_set import BuildInputs, TrainingSet
 from structeg.models.wcfg.grammar import Grammar, derivation
 from structeg.models.wcfg.model import GrammarParser, grammar_features
@@ -21,7 +21,7 @@ def build(given: BuildInputs) -> TrainingSet:
     memory = 1 if given.by_counts else 0
     parser.grammar, gold = Grammar.read_off([derivation(tree, memory) for tree in trees])
     if not len(parser.grammar.rules):
-        raise InputError(f"{given.origin.name}: a grammar needs a sentence of several words")
+        raise InputError(f"{given.name}: a grammar needs a sentence of several words")
     parser.features = grammar_features(built_in=given.options.features == "default" and not given.by_counts)
     used = 1 if given.by_counts else len(sentences)  # Counts need no charts, but a training set has at least one.
     pruned = parser.prepare_tagged(tagged[:used], gold[:used], min_count(given, sentences))

@@ -9,7 +9,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.io.state import ModelState, require
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.parsing.stretches import Tagged
+from structeg.models.parser_base.stretches import Tagged
 from structeg.structures.grammar.corpus import Forests
 from structeg.text.trees import Chain, Tree, binarised
 

@@ -16,8 +16,8 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, Items, assemble
 from structeg.linear.templates import Template, parse
 from structeg.models.base import Weight, in_use, largest
-from structeg.models.parsing.model import Constituents, TreeParser, constituents
-from structeg.models.parsing.stretches import SPAN_TEMPLATES, Stretches, Tagged
+from structeg.models.parser_base.model import Constituents, TreeParser, constituents
+from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.models.wcfg.derivations import best_derivations
 from structeg.models.wcfg.grammar import Grammar, Pruned
 from structeg.structures.grammar.corpus import Forests

@@ -31,14 +31,14 @@ def constrain(chains: Chains, i: int, out: Array) -> None:
     length = chains.starts[i + 1] - chains.starts[i]
     count = len(chains.costs)
     rows = len(out)
-    origin = 0
+    legal_row = 0  # for the tokens
     for row in range(rows):
-        if row >= rows - 2:
-            origin = count + 3 - (rows - row)
-        elif row >= length:
-            origin = origin + 1 if origin < count else 1
+        if row >= rows - 2:  # start and end
+            legal_row = count + 3 - (rows - row)
+        elif row >= length:  # the rows of a transition matrix, again for each step that has its own
+            legal_row = legal_row + 1 if legal_row < count else 1
         for k in range(0, count, LANES):
-            store(out, (row, k), load(chains.legal, (origin, k)))
+            store(out, (row, k), load(chains.legal, (legal_row, k)))
 
 
 @helper

@@ -37,77 +37,77 @@ class Scratch(NamedTuple):
 
 
 @allocating
-def scratch(rows: int, length: int, labels: int) -> Scratch:
-    """DenseBuffers for any chain of up to `rows` rows of parts and `length` positions."""
-    width = padded(labels)
+def scratch(rows: int, length: int, label_count: int) -> Scratch:
+    """For any chain of up to `rows` rows of parts and `length` positions."""
+    width = padded(label_count)
     return Scratch(
         aligned(rows, width),
         aligned(length, width),
         aligned(length, width),
-        aligned(labels, width),
+        aligned(label_count, width),
         aligned(1, length + 1)[0],
         np.zeros(length + 1, np.int64),
     )
 
 
 @inline
-def step_row(parts: Array, length: int, labels: int, t: int) -> int:
+def step_row(parts: Array, length: int, label_count: int, t: int) -> int:
     """The first row of the transitions that enter position t."""
-    return length if len(parts) == length + labels + 2 else length + (t - 1) * labels
+    return length if len(parts) == length + label_count + 2 else length + (t - 1) * label_count
 
 
 @inline
-def _product(vectors: Array, t: int, matrix: Array, row: int, labels: int, k: int) -> Vector:
-    """One block of vectors[t] @ matrix[row : row + labels]."""
+def _product(vectors: Array, t: int, matrix: Array, row: int, label_count: int, k: int) -> Vector:
+    """One block of vectors[t] @ matrix[row : row + label_count]."""
     even = odd = splat(0.0)
-    for i in range(0, labels - 1, 2):
+    for i in range(0, label_count - 1, 2):
         even += load(matrix, (row + i, k)) * vectors[t, i]
         odd += load(matrix, (row + i + 1, k)) * vectors[t, i + 1]
-    if labels % 2:
-        even += load(matrix, (row + labels - 1, k)) * vectors[t, labels - 1]
+    if label_count % 2:
+        even += load(matrix, (row + label_count - 1, k)) * vectors[t, label_count - 1]
     return even + odd
 
 
 @inline
-def _best_entry(vectors: Array, t: int, matrix: Array, row: int, labels: int, k: int) -> Vector:
+def _best_entry(vectors: Array, t: int, matrix: Array, row: int, label_count: int, k: int) -> Vector:
     """`_product` in the max semiring."""
     best = splat(NEVER)
-    for i in range(labels):
+    for i in range(label_count):
         best = maximum(load(matrix, (row + i, k)) + vectors[t, i], best)
     return best
 
 
 @helper
-def _exponentiate(parts: Array, length: int, labels: int, factors: Array) -> float:
+def _exponentiate(parts: Array, length: int, label_count: int, factors: Array) -> float:
     """Write exp(parts), each emission row and each matrix divided by its largest. Returns the log of the divisors."""
     shift = 0.0
     row = 0
     rows = len(parts)
     while row < rows:
         matrix = length <= row < rows - 2
-        end = row + (labels if matrix else 1)
+        end = row + (label_count if matrix else 1)
         top = peak(parts, row, end)
         top = top if top > NEVER else 0.0
-        shift += top * (length - 1 if matrix and rows == length + labels + 2 else 1)
+        shift += top * (length - 1 if matrix and rows == length + label_count + 2 else 1)
         for r in range(row, end):
-            for k in range(0, labels, LANES):
+            for k in range(0, label_count, LANES):
                 store(factors, (r, k), exp(load(parts, (r, k)) - top))
         row = end
     return shift
 
 
 @helper
-def _rescaled_forward(factors: Array, length: int, labels: int, work: Scratch) -> float:
+def _rescaled_forward(factors: Array, length: int, label_count: int, work: Scratch) -> float:
     """α_t = (α_{t−1} @ transitions) ∘ emissions_t, scaled to sum to 1. Returns the log of the scales, or NaN."""
     forward = work.forward
     rows = len(factors)
     logarithm = 0.0
     product = 1.0
     for t in range(length):
-        row = step_row(factors, length, labels, t)
+        row = step_row(factors, length, label_count, t)
         mass = splat(0.0)
-        for k in range(0, labels, LANES):
-            value = _product(forward, t - 1, factors, row, labels, k) if t else load(factors, (rows - 2, k))
+        for k in range(0, label_count, LANES):
+            value = _product(forward, t - 1, factors, row, label_count, k) if t else load(factors, (rows - 2, k))
             value *= load(factors, (t, k))
             if t == length - 1:
                 value *= load(factors, (rows - 1, k))
@@ -117,7 +117,7 @@ def _rescaled_forward(factors: Array, length: int, labels: int, work: Scratch) -
         if not scale > 1 / _MOST:
             return math.nan
         inverse = work.scales[t] = 1 / scale
-        for k in range(0, labels, LANES):
+        for k in range(0, label_count, LANES):
             store(forward, (t, k), load(forward, (t, k)) * inverse)
         product *= scale
         if not 1 / _MOST < product < _MOST:
@@ -127,20 +127,20 @@ def _rescaled_forward(factors: Array, length: int, labels: int, work: Scratch) -
 
 
 @helper
-def _rescaled_backward(factors: Array, length: int, labels: int, work: Scratch, out: Array) -> bool:
+def _rescaled_backward(factors: Array, length: int, label_count: int, work: Scratch, out: Array) -> bool:
     """Write the emissions' marginals, and emissions_t ∘ β_t to `work.backward`. False if underflow could matter."""
     backward = work.backward
     flipped_row = -1
     for t in range(length - 1, -1, -1):
-        row = step_row(factors, length, labels, t + 1)
+        row = step_row(factors, length, label_count, t + 1)
         if t < length - 1 and row != flipped_row:
             flipped_row = row
-            for i in range(labels):
-                for j in range(labels):
+            for i in range(label_count):
+                for j in range(label_count):
                     work.flipped[j, i] = factors[row + i, j]
-        for k in range(0, labels, LANES):
+        for k in range(0, label_count, LANES):
             last = t == length - 1
-            value = splat(1.0) if last else _product(backward, t + 1, work.flipped, 0, labels, k) + _FLOOR
+            value = splat(1.0) if last else _product(backward, t + 1, work.flipped, 0, label_count, k) + _FLOOR
             marginal = load(work.forward, (t, k)) * value
             store(out, (t, k), where(above(marginal, _NOISE), marginal, 0.0))
             value *= work.scales[t]
@@ -153,20 +153,24 @@ def _rescaled_backward(factors: Array, length: int, labels: int, work: Scratch, 
 
 
 @helper
-def _rescaled_pairs(factors: Array, length: int, labels: int, work: Scratch, out: Array) -> None:
+def _rescaled_pairs(factors: Array, length: int, label_count: int, work: Scratch, out: Array) -> None:
     """The transitions' marginals: Σ_t α_{t−1}ᵀ (emissions_t ∘ β_t), times the transitions."""
-    steps = (len(factors) - length - 2) // labels
+    steps = (len(factors) - length - 2) // label_count
     for step in range(steps):
         end = length - 1 if steps == 1 else step + 1
-        multiply(work.forward[step:end, :labels].T, work.backward[step + 1 : end + 1], out[length + step * labels :])
+        multiply(
+            work.forward[step:end, :label_count].T,
+            work.backward[step + 1 : end + 1],
+            out[length + step * label_count :],
+        )
     for row in range(length, len(factors) - 2):
-        for k in range(0, labels, LANES):
+        for k in range(0, label_count, LANES):
             marginal = load(out, (row, k)) * load(factors, (row, k))
             store(out, (row, k), where(above(marginal, _NOISE), marginal, 0.0))
 
 
 @helper
-def log_forward(parts: Array, length: int, labels: int, work: Scratch, summed: bool) -> float:
+def log_forward(parts: Array, length: int, label_count: int, work: Scratch, summed: bool) -> float:
     """The forward recursion in log space, with logsumexp if `summed` and max if not.
 
     `work.forward` gets α_t less its largest entry, and `work.backward` the share that entered from position t − 1.
@@ -175,14 +179,14 @@ def log_forward(parts: Array, length: int, labels: int, work: Scratch, summed: b
     shift = 0.0
     rows = len(parts)
     for t in range(length):
-        row = step_row(parts, length, labels, t)
+        row = step_row(parts, length, label_count, t)
         best = splat(NEVER)
-        for k in range(0, labels, LANES):
-            entry = _best_entry(forward, t - 1, parts, row, labels, k) if t else load(parts, (rows - 2, k))
+        for k in range(0, label_count, LANES):
+            entry = _best_entry(forward, t - 1, parts, row, label_count, k) if t else load(parts, (rows - 2, k))
             if t and summed:
                 top = finite(entry)
                 mass = splat(0.0)
-                for i in range(labels):
+                for i in range(label_count):
                     term = load(parts, (row + i, k)) + forward[t - 1, i] - top
                     if above(term, NEGLIGIBLE):
                         mass += exp(term)
@@ -197,28 +201,28 @@ def log_forward(parts: Array, length: int, labels: int, work: Scratch, summed: b
         if top_score == NEVER:
             return NEVER
         shift += top_score
-        for k in range(0, labels, LANES):
+        for k in range(0, label_count, LANES):
             store(forward, (t, k), load(forward, (t, k)) - top_score)
     if not summed:
         return shift
     mass = splat(0.0)
-    for k in range(0, labels, LANES):
+    for k in range(0, label_count, LANES):
         mass += exp(load(forward, (length - 1, k)))
     work.scales[0] = total(mass)
     return shift + math.log(work.scales[0])
 
 
 @helper
-def _log_backward(parts: Array, length: int, labels: int, work: Scratch, out: Array) -> None:
+def _log_backward(parts: Array, length: int, label_count: int, work: Scratch, out: Array) -> None:
     """Hand each label's marginal back to its predecessors, in proportion to what they gave it."""
-    for k in range(0, labels, LANES):
+    for k in range(0, label_count, LANES):
         store(out, (length - 1, k), exp(load(work.forward, (length - 1, k))) / work.scales[0])
     for t in range(length - 1, 0, -1):
-        row = step_row(parts, length, labels, t)
-        for k in range(0, labels, LANES):
+        row = step_row(parts, length, label_count, t)
+        for k in range(0, label_count, LANES):
             marginal = load(out, (t, k))
             entry = where(above(marginal, 1e-18), load(work.backward, (t, k)), math.inf)
-            for i in range(labels):
+            for i in range(label_count):
                 term = load(parts, (row + i, k)) + work.forward[t - 1, i] - entry
                 if above(term, NEGLIGIBLE):
                     pair = marginal * exp(term)
@@ -227,38 +231,38 @@ def _log_backward(parts: Array, length: int, labels: int, work: Scratch, out: Ar
 
 
 @helper
-def forward_backward(parts: Array, length: int, labels: int, work: Scratch, out: Array, wanted: bool) -> float:
+def forward_backward(parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool) -> float:
     """The log-partition. `out` gets the marginals if they are `wanted`, and is spoiled either way."""
     rows = len(parts)
     factors = work.factors[:rows]
-    value = _exponentiate(parts, length, labels, factors) + _rescaled_forward(factors, length, labels, work)
-    if not math.isnan(value) and _rescaled_backward(factors, length, labels, work, out):
+    value = _exponentiate(parts, length, label_count, factors) + _rescaled_forward(factors, length, label_count, work)
+    if not math.isnan(value) and _rescaled_backward(factors, length, label_count, work, out):
         if wanted:
-            _rescaled_pairs(factors, length, labels, work, out)
+            _rescaled_pairs(factors, length, label_count, work, out)
     else:
-        value = log_forward(parts, length, labels, work, True)
+        value = log_forward(parts, length, label_count, work, True)
         if wanted:
             fill(out, 0, rows, 0.0)
             if value > NEVER:
-                _log_backward(parts, length, labels, work, out)
-    for k in range(0, labels, LANES):
+                _log_backward(parts, length, label_count, work, out)
+    for k in range(0, label_count, LANES):
         store(out, (rows - 2, k), load(out, (0, k)))
         store(out, (rows - 1, k), load(out, (length - 1, k)))
     return value
 
 
 @helper
-def viterbi(parts: Array, length: int, labels: int, work: Scratch) -> float:
+def viterbi(parts: Array, length: int, label_count: int, work: Scratch) -> float:
     """The best score. If it is finite, `work.path` gets its labels; ties go to the lower label, from the end back."""
-    score = log_forward(parts, length, labels, work, False)
+    score = log_forward(parts, length, label_count, work, False)
     path = work.path
     if score == NEVER:
         return score
     for t in range(length - 1, -1, -1):
-        row = step_row(parts, length, labels, t + 1)
+        row = step_row(parts, length, label_count, t + 1)
         best = NEVER
         chosen = 0
-        for i in range(labels):
+        for i in range(label_count):
             value = work.forward[t, i] + (parts[row + i, path[t + 1]] if t < length - 1 else 0.0)
             if value > best:
                 best = value
@@ -268,35 +272,35 @@ def viterbi(parts: Array, length: int, labels: int, work: Scratch) -> float:
 
 
 @helper
-def add_path(out: Array, length: int, labels: int, path: Array, amount: float) -> None:
+def add_path(out: Array, length: int, label_count: int, path: Array, amount: float) -> None:
     """Add `amount` to every part that the path uses."""
     out[len(out) - 2, path[0]] += amount
     out[len(out) - 1, path[length - 1]] += amount
     for t in range(length):
         out[t, path[t]] += amount
         if t:
-            out[step_row(out, length, labels, t) + path[t - 1], path[t]] += amount
+            out[step_row(out, length, label_count, t) + path[t - 1], path[t]] += amount
 
 
 @helper
-def path_score(parts: Array, length: int, labels: int, path: Array) -> float:
+def path_score(parts: Array, length: int, label_count: int, path: Array) -> float:
     score = parts[len(parts) - 2, path[0]] + parts[len(parts) - 1, path[length - 1]]
     for t in range(length):
         score += parts[t, path[t]]
         if t:
-            score += parts[step_row(parts, length, labels, t) + path[t - 1], path[t]]
+            score += parts[step_row(parts, length, label_count, t) + path[t - 1], path[t]]
     return score
 
 
 @helper
-def infer(parts: Array, length: int, labels: int, work: Scratch, out: Array, summed: bool, wanted: bool) -> float:
+def infer(parts: Array, length: int, label_count: int, work: Scratch, out: Array, summed: bool, wanted: bool) -> float:
     """`forward_backward` if `summed`; else the best score, with the best path's indicator as the marginals."""
     if summed:
-        return forward_backward(parts, length, labels, work, out, wanted)
+        return forward_backward(parts, length, label_count, work, out, wanted)
     if not wanted:
-        return log_forward(parts, length, labels, work, False)
-    score = viterbi(parts, length, labels, work)
+        return log_forward(parts, length, label_count, work, False)
+    score = viterbi(parts, length, label_count, work)
     fill(out, 0, len(parts), 0.0)
     if score > NEVER:
-        add_path(out, length, labels, work.path, 1.0)
+        add_path(out, length, label_count, work.path, 1.0)
     return score

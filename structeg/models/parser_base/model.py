@@ -11,7 +11,7 @@ from structeg.io.state import Json, ModelState, require
 from structeg.limits import LONGEST_PARSE
 from structeg.linear.features import Anchors, Features
 from structeg.models.base import Model, words_of
-from structeg.models.parsing.stretches import Tagged
+from structeg.models.parser_base.stretches import Tagged
 from structeg.models.tagger.model import Tagger
 from structeg.text.evalb import score_trees
 from structeg.text.metrics import Scores

@@ -8,7 +8,7 @@ from structeg.errors import InputError
 from structeg.io.formats.base import Inputs, Sentence
 from structeg.linear.features import Features
 from structeg.linear.templates import parse
-from structeg.models.parsing.stretches import Tagged
+from structeg.models.parser_base.stretches import Tagged
 from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.training_set import BuildInputs, label_set
@@ -30,11 +30,11 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
         raise InputError("a parser's features are default or none, and it has no edge_features")
     kept = [n for n, sentence in enumerate(sentences) if sentence.length <= options.max_length]
     if not kept:
-        raise InputError(f"{given.origin.name}: every sentence has over {options.max_length} words; raise max_length")
+        raise InputError(f"{given.name}: every sentence has over {options.max_length} words; raise max_length")
     if len(kept) < len(sentences):
         message = "%s: %d of %d sentences have over %d words (max_length) and do not train the parser"
         left_out = len(sentences) - len(kept)
-        logging.getLogger("structeg").warning(message, given.origin.name, left_out, len(sentences), options.max_length)
+        logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.max_length)
     inputs = [sentence.inputs[:1] for sentence in sentences]
     tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags)
     predicted = list(map(list, tags))
@@ -50,7 +50,7 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
 def train_helper(given: BuildInputs, templates: str, inputs: Sequence[Inputs], tags: Sequence[Sequence[str]]) -> Tagger:
     """A tagger that serves a parser."""
     features = Features({"tokens": parse(templates), "steps": []})
-    tagger = Tagger(label_set(tags, given.origin.name), Tagging(None), features, ChainScores())
+    tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
     given.train_helper(tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2))
     return tagger
 
