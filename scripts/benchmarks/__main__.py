@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-GROUPS = ("values", "tagger", "serving", "layers", "neural", "parsers", "rivals", "processes")
+GROUPS = ("values", "tagger", "serving", "layers", "convergence", "neural", "parsers", "rivals", "processes")
 
 
 def main() -> None:

@@ -109,13 +109,13 @@ def _adamw(head: _Head, C: float, rate: float, epochs: int) -> tuple[float, floa
 def race() -> None:
     """Frozen MiniLM vectors of CoNLL-2003, log, C = 0.1: the time to come within 1e-3 of the optimum."""
     (vectors, tags), C = _vectors(None), 0.1
-    reports = eg(
-        plain_set([v.numpy() for v in vectors], [sentence.labels for sentence in conll("train")]), C, "log", 1e-6
-    )
-    optimum = reports[-1].primal
+    training_set = plain_set([v.numpy() for v in vectors], [sentence.labels for sentence in conll("train")])
+    optimum = eg(training_set, C, "log", 1e-6)[-1].primal
     goal = optimum * (1 + 1e-3)
+    reports = eg(training_set, C, "log", 1e-4)
     fused = first(reports, lambda report: report.primal <= goal)
-    say(f"EG, fused: {fused.passes} passes, {fused.seconds:.1f} s")
+    say(f"EG, fused: {fused.passes} passes, {fused.seconds:.1f} s; {len(reports)} passes to a certified 1e-4")
+    say(f"EG, fused, hinge: {len(eg(training_set, C, 'hinge', 1e-3))} passes to a certified 1e-3")
     general = first(_general(_Head(vectors, tags), C, "log", 1e-6, 64), lambda report: report.primal <= goal)
     say(f"EG, general route at batch size 64: {general.passes} passes, {general.seconds:.1f} s")
     runs = {f"L-BFGS, memory {m}": functools.partial(_lbfgs, goal=goal, memory=m, limit=60) for m in (10, 100)}

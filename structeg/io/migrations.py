@@ -82,7 +82,13 @@ def _checkpoint_from_1(checkpoint: Json) -> Json:
 
 def _optimizer_from_1(state: Json) -> Json:
     """Its bounds have no checksum, so they are derived again."""
-    return state | {"version": 2, "inputs": None, "checksum": None}
+    added = {
+        "settings": {"weight_decay": None},
+        "weights": {"stiffness": None, "implied": None},
+        "method": {"gaps": [], "may_turn": True, "curvature": None},
+    }
+    widened = {name: state[name] | fields for name, fields in added.items()}
+    return state | widened | {"version": 2, "bundle": {"implied": [], "rest": []}, "inputs": None, "checksum": None}
 
 
 # The first release pickled `ChainTagger` with its inner objects, under these names.

@@ -3,6 +3,8 @@
 Label sets are too short for LLVM's loop vectoriser, so kernels name their vectors. LLVM splits each one into the
 registers that the processor has. `+ - * /` work lane by lane and spread a scalar over the lanes. A set of lanes is
 an integer with one bit for each.
+
+`like` can narrow a vector to float32. Arithmetic with such a vector stays in float32, and all else widens it.
 """
 
 import operator
@@ -23,22 +25,25 @@ Intrinsic = tuple[Signature, Generator]  # what numba asks of an intrinsic, give
 
 _INT = ir.IntType(32)
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _LONGS = ir.VectorType(ir.IntType(64), LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 
 class _VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"float64x{LANES}")
+    def __init__(self, bits: int) -> None:
+        super().__init__(name=f"float{bits}x{LANES}")
+        self.bits = bits
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: object, numba_type: types.Type) -> None:
-        super().__init__(manager, numba_type, _DOUBLES)
+    def __init__(self, manager: object, numba_type: _VectorType) -> None:
+        super().__init__(manager, numba_type, _DOUBLES if numba_type.bits == 64 else _FLOATS)
 
 
-_VECTOR = _VectorType()
+_VECTOR = _VectorType(64)
+_NARROW = _VectorType(32)
 
 
 def _shuffle(builder: ir.IRBuilder, vector: ir.Value, order: list[int]) -> ir.Value:
@@ -48,6 +53,8 @@ def _shuffle(builder: ir.IRBuilder, vector: ir.Value, order: list[int]) -> ir.Va
 def _spread(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
     if kind == _VECTOR:
         return value
+    if kind == _NARROW:
+        return builder.fpext(value, _DOUBLES)
     scalar = context.cast(builder, value, kind, types.float64)
     return _shuffle(builder, builder.insert_element(_DOUBLES(ir.Undefined), scalar, _INT(0)), [0] * LANES)
 
@@ -59,10 +66,25 @@ def _lanewise(emit: Callable[..., ir.Value]) -> Generator:
     )
 
 
+def _in_result_precision(emit: Callable[..., ir.Value]) -> Generator:
+    """As `_lanewise`, but narrow if the result is. LLVM drops a widening that is narrowed again."""
+
+    def narrow(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+        return emit(builder, *(builder.fptrunc(vector, _FLOATS) for vector in vectors))
+
+    return lambda context, builder, signature, values: _lanewise(narrow if signature.return_type == _NARROW else emit)(
+        context, builder, signature, values
+    )
+
+
+def _result_type(*operands: types.Type) -> types.Type | None:
+    return _NARROW if _NARROW in operands else _VECTOR if _VECTOR in operands else None
+
+
 def _define_operator(functions: tuple[object, ...], instruction: str) -> None:
-    generate = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    generate = _in_result_precision(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
     for function in functions:
-        type_callable(function)(lambda context: lambda a, b: _VECTOR if _VECTOR in (a, b) else None)
+        type_callable(function)(lambda context: lambda a, b: _result_type(a, b))
         for operands in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
             lower_builtin(function, *operands)(generate)
 
@@ -92,6 +114,19 @@ def _flags(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
 def splat(typing: Context, value: types.Type) -> Intrinsic:
     """The value in every lane."""
     return _VECTOR(value), _lanewise(lambda builder, vector: vector)
+
+
+@intrinsic
+def like(typing: Context, array: types.Array, value: types.Type) -> Intrinsic:
+    """The value as a vector of the array's precision."""
+    convert = _in_result_precision(lambda builder, vector: vector)
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        return convert(context, builder, signature.return_type(signature.args[1]), values[1:])
+
+    return (_NARROW if array.dtype == types.float32 else _VECTOR)(array, value), generate
 
 
 @intrinsic
@@ -193,7 +228,8 @@ def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, val
 
 def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
     pointer, stored = _address(context, builder, signature, values)
-    vector = values[2] if stored == _DOUBLES else builder.fptrunc(values[2], stored)
+    vector = _spread(context, builder, values[2], signature.args[2])
+    vector = vector if stored == _DOUBLES else builder.fptrunc(vector, stored)
     if len(values) == 3:
         builder.store(vector, pointer, align=1)
     else:

@@ -14,6 +14,7 @@ from structeg.kernels.simd import (
     largest,
     load,
     maximum,
+    minimum,
     power_of_two,
     splat,
     store,
@@ -38,8 +39,13 @@ def padded(count: int) -> int:
 @allocating
 def aligned(rows: int, width: int) -> Array:
     """A zeroed matrix that starts on a cache line, so that no vector straddles more lines than it must."""
-    flat = np.zeros(rows * width + 8)
-    skip = (8 - np.int64(flat.ctypes.data) // 8 % 8) % 8
+    return on_cache_line(np.zeros(rows * width + LANES), rows, width)
+
+
+@allocating
+def on_cache_line(flat: Array, rows: int, width: int) -> Array:
+    """A matrix within `flat`, which has a vector to spare."""
+    skip = -np.int64(flat.ctypes.data) % 64 // flat.itemsize
     return flat[skip : skip + rows * width].reshape((rows, width))
 
 
@@ -53,6 +59,12 @@ def first(count: int) -> int:
 def finite(x: Vector) -> Vector:
     """0 in place of −inf, for products in which 0·(−inf) is 0."""
     return where(above(x, NEVER), x, 0.0)
+
+
+@inline
+def shrunk(x: Vector, threshold: float) -> Vector:
+    """Each lane moved toward 0 by the threshold, and no further than to 0."""
+    return x - minimum(maximum(x, -threshold), threshold) if threshold else x
 
 
 @inline

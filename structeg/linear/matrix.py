@@ -10,6 +10,9 @@ from structeg.arrays import Array, starts_of
 from structeg.kernels.simd import LANES
 from structeg.kernels.vectors import padded
 
+_NEGLIGIBLE = 1e-11
+_SAMPLE = 1000
+_LARGE = 10.0  # Values up to this size are as good as indicators.
 _NO_VALUES = np.empty(0)
 _NO_DENSE = np.empty((0, 0), np.float32)
 _NO_SUPPORT = np.empty((0, 0), np.uint16)
@@ -27,6 +30,9 @@ class FeatureMatrix(NamedTuple):
     support: Array  # uint16 [rows, ⌈K/16⌉], the lanes that have a weight; empty if all do
     columns: int  # of the parts: K, or 16 if packed
     packed: bool
+    least_usage: float  # A row of parts that is used less than this leaves the weights alone.
+    stiffness: Array = _NO_VALUES  # [rows], by which `push` divides a row's change and threshold; empty if all are 1
+    precision: Array = _NO_VALUES  # empty; its dtype is that of the products with `dense`
 
 
 class Items(NamedTuple):
@@ -88,6 +94,7 @@ def assemble(blocks: Sequence[Block], columns: int | None, dense: Array | None =
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,
         packed=columns is None,
+        least_usage=_NEGLIGIBLE / np.abs(values).max(initial=1.0),
     )
 
 
@@ -111,3 +118,25 @@ def part_counts(matrix: FeatureMatrix) -> Array:
 
 def count_examples(matrix: FeatureMatrix) -> int:
     return matrix.items.shape[1] - 1
+
+
+def attribute_stiffness(matrix: FeatureMatrix, rows: int) -> Array | None:
+    """For each row of weights, the mean square of its attribute's values where those are large; None if none is."""
+    if np.abs(matrix.values).max(initial=0.0) <= _LARGE:
+        return None
+    stiffness = np.ones(rows)
+    for items, height in zip(matrix.items, matrix.heights):
+        places = slice(*matrix.pointers[items[[0, -1]]])
+        counts = np.bincount(matrix.attributes[places], minlength=rows)
+        squares = np.bincount(matrix.attributes[places], matrix.values[places] ** 2, rows) / np.maximum(counts, 1)
+        large = np.flatnonzero(squares > _LARGE**2)
+        stiffness[large[:, None] + np.arange(height)] = squares[large, None]
+    return stiffness if stiffness.max() > 1 else None
+
+
+def dense_square(matrix: FeatureMatrix) -> float:
+    """The mean ‖x‖² of a sample of the dense inputs; 0 if their items have attributes besides a bias."""
+    items = len(matrix.dense)
+    if not matrix.dense.size or matrix.pointers[items] > items:
+        return 0.0
+    return float(np.square(matrix.dense[:: items // _SAMPLE + 1], dtype=np.float64).sum(1).mean())

@@ -6,7 +6,7 @@ from structeg.arrays import Array
 from structeg.kernels.jit import kernel
 from structeg.kernels.vectors import aligned, combine, padded
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import count_rows, dense_buffers, most_rows, score
+from structeg.linear.product import count_rows, most_rows, open_table, score
 from structeg.structures.corpus import Corpus, constrain, decode, workspace
 
 
@@ -14,13 +14,13 @@ from structeg.structures.corpus import Corpus, constrain, decode, workspace
 def best(matrix: FeatureMatrix, corpus: Corpus, weights: Array, ids: Array) -> None:
     """Decode these examples into `corpus.labels`."""
     most = most_rows(matrix, ids)
-    buffers = dense_buffers(matrix, most)
+    table = open_table(matrix, weights)
     work = workspace(corpus, most)
     parts = aligned(most, padded(matrix.columns))
     constraints = aligned(most, padded(matrix.columns))
-    for i in ids:
+    for n, i in enumerate(ids):
         rows = count_rows(matrix, i)
-        score(matrix, i, weights, 0.0, buffers, parts[:rows])
+        score(matrix, i, ids[min(n + 1, len(ids) - 1)], table, 0.0, parts[:rows])
         constrain(corpus, i, constraints[:rows])
         combine(parts, 1.0, constraints, 1.0, parts[:rows])
         decode(corpus, i, parts[:rows], work)
@@ -32,7 +32,7 @@ def potentials(matrix: FeatureMatrix, corpus: Corpus, i: int, weights: Array) ->
     rows = count_rows(matrix, i)
     parts = np.empty((rows, padded(matrix.columns)))
     constraints = np.empty((rows, padded(matrix.columns)))
-    score(matrix, i, weights, 0.0, dense_buffers(matrix, rows), parts)
+    score(matrix, i, i, open_table(matrix, weights), 0.0, parts)
     constrain(corpus, i, constraints)
     combine(parts, 1.0, constraints, 1.0, parts)
     return parts

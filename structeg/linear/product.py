@@ -18,34 +18,33 @@ from structeg.kernels.simd import (
     above,
     load,
     load_some,
-    maximum,
-    minimum,
     splat,
     store,
     store_some,
     total,
     where,
 )
-from structeg.kernels.vectors import aligned, fill, first, multiply, padded
+from structeg.kernels.vectors import fill, first, shrunk
+from structeg.linear import dense
+from structeg.linear.dense import DenseWeights
 from structeg.linear.matrix import FeatureMatrix
 
-_STILL = 1e-11  # A row of marginals that moves less than this leaves the weights alone.
 
+class Table(NamedTuple):
+    """The weights as a kernel holds them. What `push` adds to the dense ones reaches `rows` at `close_table`."""
 
-class DenseBuffers(NamedTuple):
-    """For the dense products."""
-
-    inputs: Array
-    weights: Array
-    parts: Array
+    rows: Array
+    dense: DenseWeights
 
 
 @allocating
-def dense_buffers(matrix: FeatureMatrix, rows: int) -> DenseBuffers:
-    inputs = matrix.dense.shape[1]
-    width = padded(matrix.columns)
-    rows = rows if inputs else 0
-    return DenseBuffers(aligned(rows, padded(inputs)), aligned(inputs, width), aligned(rows, width))
+def open_table(matrix: FeatureMatrix, weights: Array) -> Table:
+    return Table(weights, dense.transposed(matrix, weights))
+
+
+@inline
+def close_table(matrix: FeatureMatrix, table: Table) -> None:
+    dense.write_back(matrix, table.dense, table.rows)
 
 
 @inline
@@ -67,11 +66,6 @@ def _lanes(matrix: FeatureMatrix, row: int, k: int) -> int:
 
 
 @inline
-def _shrunk(values: Vector, threshold: float) -> Vector:
-    return values - minimum(maximum(values, -threshold), threshold) if threshold else values
-
-
-@inline
 def _shrunk_scalar(value: float, threshold: float) -> float:
     return value - min(max(value, -threshold), threshold)
 
@@ -82,62 +76,24 @@ def _value(matrix: FeatureMatrix, place: int) -> float:
 
 
 @inline
+def _over_stiffness(matrix: FeatureMatrix, row: int, value: float) -> float:
+    return value / matrix.stiffness[row] if len(matrix.stiffness) else value
+
+
+@inline
 def _add(matrix: FeatureMatrix, weights: Array, row: int, k: int, change: Vector, threshold: float) -> Vector:
-    """Add to one vector of weights. Returns how much their squares grew, after shrinking."""
+    """Add to one vector of weights. Returns how much their squares grew, after shrinking, times the stiffness."""
     lanes = _lanes(matrix, row, k)
+    stiffness = 1.0
+    if len(matrix.stiffness):
+        stiffness = matrix.stiffness[row]
+        change = change * (1 / stiffness)
+        threshold /= stiffness
     old = load_some(weights, (row, k), lanes)
     store_some(weights, (row, k), old + change, lanes)
-    old, new = _shrunk(old, threshold), _shrunk(where(lanes, old + change, 0.0), threshold)
-    return (new - old) * (new + old)
-
-
-@helper
-def _widen(matrix: FeatureMatrix, i: int, buffers: DenseBuffers) -> None:
-    """Copy the example's dense inputs to `buffers.inputs`, in float64."""
-    begin = matrix.items[0, i]
-    end = matrix.items[0, i + 1]
-    inputs = matrix.dense.shape[1]
-    for item in range(begin, end):
-        for d in range(0, inputs, LANES):
-            store(buffers.inputs, (item - begin, d), load_some(matrix.dense, (item, d), first(inputs - d)))
-
-
-@helper
-def _score_dense(
-    matrix: FeatureMatrix, i: int, weights: Array, threshold: float, buffers: DenseBuffers, out: Array
-) -> None:
-    _widen(matrix, i, buffers)
-    height = matrix.heights[0]
-    inputs = buffers.inputs[: matrix.items[0, i + 1] - matrix.items[0, i], : matrix.dense.shape[1]]
-    base = len(weights) - inputs.shape[1] * height
-    for r in range(height):
-        for d in range(inputs.shape[1]):
-            for k in range(0, matrix.columns, LANES):
-                found = load_some(weights, (base + d * height + r, k), first(matrix.columns - k))
-                store(buffers.weights, (d, k), _shrunk(found, threshold))
-        multiply(inputs, buffers.weights, buffers.parts)
-        for item in range(len(inputs)):
-            for k in range(0, matrix.columns, LANES):
-                store(out, (item * height + r, k), load(out, (item * height + r, k)) + load(buffers.parts, (item, k)))
-
-
-@helper
-def _push_dense(
-    matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float, buffers: DenseBuffers
-) -> float:
-    height = matrix.heights[0]
-    growth = splat(0.0)
-    inputs = buffers.inputs[: matrix.items[0, i + 1] - matrix.items[0, i], : matrix.dense.shape[1]]
-    base = len(weights) - inputs.shape[1] * height
-    for r in range(height):
-        for item in range(len(inputs)):
-            for k in range(0, matrix.columns, LANES):
-                store(buffers.parts, (item, k), load(usage, (item * height + r, k)) * scale)
-        multiply(inputs.T, buffers.parts, buffers.weights)
-        for d in range(inputs.shape[1]):
-            for k in range(0, matrix.columns, LANES):
-                growth += _add(matrix, weights, base + d * height + r, k, load(buffers.weights, (d, k)), threshold)
-    return total(growth)
+    new = shrunk(where(lanes, old + change, 0.0), threshold)
+    old = shrunk(old, threshold)
+    return (new - old) * (new + old) * stiffness
 
 
 @helper
@@ -148,7 +104,9 @@ def _score_packed(matrix: FeatureMatrix, i: int, weights: Array, threshold: floa
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             found = 0.0
             for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
-                found += _shrunk_scalar(weights[matrix.attributes[place], 0], threshold) * _value(matrix, place)
+                row = matrix.attributes[place]
+                weight = _shrunk_scalar(weights[row, 0], threshold and _over_stiffness(matrix, row, threshold))
+                found += weight * _value(matrix, place)
             out[part // LANES, part % LANES] = found
             part += 1
 
@@ -161,19 +119,22 @@ def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weig
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             used = usage[part // LANES, part % LANES]
             part += 1
-            if abs(used) > _STILL:
+            if abs(used) > matrix.least_usage:
                 for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
-                    old = weights[matrix.attributes[place], 0]
-                    new = weights[matrix.attributes[place], 0] = old + used * scale * _value(matrix, place)
-                    old = _shrunk_scalar(old, threshold)
-                    new = _shrunk_scalar(new, threshold)
-                    growth += (new - old) * (new + old)
+                    row = matrix.attributes[place]
+                    ease = _over_stiffness(matrix, row, 1.0)
+                    old = weights[row, 0]
+                    new = weights[row, 0] = old + used * scale * _value(matrix, place) * ease
+                    old = _shrunk_scalar(old, threshold * ease)
+                    new = _shrunk_scalar(new, threshold * ease)
+                    growth += (new - old) * (new + old) / ease
     return growth
 
 
 @helper
-def score(matrix: FeatureMatrix, i: int, weights: Array, threshold: float, buffers: DenseBuffers, out: Array) -> None:
-    """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`."""
+def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold: float, out: Array) -> None:
+    """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`. Example `upcoming` comes next."""
+    weights = table.rows
     if matrix.packed:
         _score_packed(matrix, i, weights, threshold, out)
         return
@@ -185,19 +146,21 @@ def score(matrix: FeatureMatrix, i: int, weights: Array, threshold: float, buffe
                     found = splat(0.0)
                     lanes = first(matrix.columns - k)
                     for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
-                        weight = _shrunk(load_some(weights, (matrix.attributes[place] + r, k), lanes), threshold)
+                        own_row = matrix.attributes[place] + r
+                        weight = load_some(weights, (own_row, k), lanes)
+                        if threshold:
+                            weight = shrunk(weight, _over_stiffness(matrix, own_row, threshold))
                         found += weight * _value(matrix, place)
                     store(out, (row, k), found)
                 row += 1
     if matrix.dense.shape[1]:
-        _score_dense(matrix, i, weights, threshold, buffers, out)
+        dense.add_scores(matrix, i, upcoming, table.dense.values, threshold, out)
 
 
 @helper
-def push(
-    matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float, buffers: DenseBuffers
-) -> float:
-    """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖². `score` must have seen example i last."""
+def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
+    """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖²."""
+    weights = table.rows
     if matrix.packed:
         return _push_packed(matrix, i, usage, scale, weights, threshold)
     row = 0
@@ -207,13 +170,13 @@ def push(
             for r in range(matrix.heights[block]):
                 for k in range(0, matrix.columns, LANES):
                     used = load(usage, (row, k))
-                    if above(used * used, _STILL * _STILL):
+                    if above(used * used, matrix.least_usage**2):
                         for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                             change = used * (scale * _value(matrix, place))
                             growth += _add(matrix, weights, matrix.attributes[place] + r, k, change, threshold)
                 row += 1
     if matrix.dense.shape[1]:
-        return total(growth) + _push_dense(matrix, i, usage, scale, weights, threshold, buffers)
+        return total(growth) + dense.add_usage(matrix, i, usage, scale, table.dense, threshold)
     return total(growth)
 
 

@@ -87,8 +87,8 @@ class Batch:
         return self.problem.duals.sample_weights[self.ids] * self.rows
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([math.prod(shape[1:]) for shape in self.shapes], 1)
-        return [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes)]
+        pieces = flat.split([math.prod(shape[1:]) for shape in self.shapes], -1)
+        return [piece.reshape(*flat.shape[:-2], *shape) for piece, shape in zip(pieces, self.shapes)]
 
     def under(self, potentials: Tensor) -> Structure:
         """The structure with these finite potentials, and the scorer's −inf put back."""
@@ -141,7 +141,7 @@ class Batch:
         return temperature * self.under(self.augmented / temperature).log_partition() - dots(self.gold, self.augmented)
 
     def transposed(self, usage: Tensor) -> list[Tensor | None]:
-        """Φᵀ·usage for each parameter, by the scorer's backward pass."""
+        """Φᵀ·usage for each parameter, by the scorer's backward pass. A stack of usages [S,B,P] gives stacks."""
         with torch.enable_grad():
             potentials = present(self.scored.potentials)
         pairs = [
@@ -154,7 +154,12 @@ class Batch:
             )
         outputs, flows = zip(*pairs)
         parameters = self.problem.weights.parameters
-        return list(torch.autograd.grad(outputs, parameters, flows, retain_graph=True, allow_unused=True))
+        stacked = usage.dim() == 3
+        return list(
+            torch.autograd.grad(
+                outputs, parameters, flows, retain_graph=True, allow_unused=True, is_grads_batched=stacked
+            )
+        )
 
     def rescored(self, structure: Structure) -> Tensor:
         """The scores of the same batch at other weights."""

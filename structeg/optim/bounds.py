@@ -9,11 +9,13 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.optim.bundle import Bundle
 from structeg.optim.certificate import Averages, Certificate
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
 from structeg.optim.schedule import Progress
 
+_FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
 CHANGED = (
     "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
     "padding, or the scorer is not linear"
@@ -27,6 +29,7 @@ class PassBounds(NamedTuple):
     dual: float
     dual_linear: float  # the dual, without the norm of w(α)
     example_gaps: Array  # each example's share of the gap, which is 0 once its duals fit its scores
+    inputs_changed: bool
 
 
 class Bounds:
@@ -36,17 +39,20 @@ class Bounds:
         self.problem = problem
         self.certificate = Certificate(problem.weights)
         self.averages = Averages()
-        self._exact = all(parameter.dtype == torch.float64 for parameter in problem.weights.parameters)
+        self.bundle = Bundle(problem.weights)
+        self._exact = problem.is_exact
         self._rounding = 1e-8 if self._exact else 1e-4
 
     def forget(self) -> None:
         self.certificate.forget()
         self.averages.forget()
+        self.bundle.forget()
 
     def forget_duals(self) -> None:
         """Unlike the primal, which has its weights, the earlier passes' duals cannot be measured again."""
         self.certificate.dual = -math.inf
         self.averages.forget_duals()
+        self.bundle.forget()
 
     def evaluate(self, route: Route) -> PassBounds:
         problem = self.problem
@@ -71,13 +77,26 @@ class Bounds:
             gap=primal - dual,
             smooth_primal=primal - loss + smooth_loss,
             smooth_dual=dual + (problem.temperature - problem.objective.temperature) * entropy,
+            example_gap=loss - linear - problem.objective.temperature * entropy,
             proximal_gap=smooth_loss - linear - problem.temperature * entropy,
         )
+        if not problem.weights.is_uniform:
+            lag = problem.weights.lag(implied)
+            smooth_dual = progress.smooth_primal - progress.proximal_gap - lag
+            progress = progress._replace(gap=progress.example_gap + lag, smooth_dual=smooth_dual)
         gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
-        return PassBounds(progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps)
+        return PassBounds(
+            progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps, measured.inputs_changed
+        )
 
     def offer_mean_dual(self, evaluation: PassBounds) -> None:
-        self.certificate.offer_dual(*self.averages.of_duals(evaluation.progress.implied, evaluation.dual_linear))
+        certificate = self.certificate
+        latest = evaluation.progress.implied, evaluation.dual_linear
+        weights = self.problem.weights
+        if weights.is_uniform and (self.problem.objective.temperature or len(weights.point) > _FEW_WEIGHTS):
+            certificate.offer_dual(*self.averages.of_duals(*latest))
+        elif certificate.best is not None:
+            certificate.dual = max(certificate.dual, self.bundle.mix(*latest, certificate.primal, certificate.best))
 
     def offer_weights(self, route: Route, weights: Tensor) -> None:
         (loss,) = self._totals(route.losses(self.problem, weights))
@@ -112,7 +131,10 @@ class Bounds:
         rebuilt = self.rebuilt(route, implied, CHANGED)
         overlap_change = float(iterate @ rebuilt) - float(iterate @ implied)
         corrected = evaluation.dual_linear + overlap_change - self.problem.weights.conjugate(rebuilt)
-        self.certificate.dual -= abs(corrected - evaluation.dual)
+        # The best duals' w(α) is within √(2·gap) of w, which can be far nearer than this pass's.
+        drift = self.problem.weights.distance(rebuilt, implied)
+        distance = math.sqrt(2 * max(self.certificate.primal - self.certificate.dual, 0.0))
+        self.certificate.dual -= min(abs(corrected - evaluation.dual), drift * (distance + drift / 2))
 
     def _totals(self, *columns: Array) -> list[float]:
         """Σ C_i x_i over the examples of all processes."""

@@ -4,13 +4,14 @@ from structeg.arrays import Array
 from structeg.kernels.jit import helper, kernel
 from structeg.kernels.vectors import combine, dot
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import count_rows, dense_buffers, most_rows, push
+from structeg.linear.product import close_table, count_rows, most_rows, open_table, push
 from structeg.optim.visit import (
     Buffers,
     Constants,
     DualArrays,
     buffer_memory,
     buffers_in,
+    following,
     load_marginals,
     score_example,
 )
@@ -38,16 +39,17 @@ def evaluate(
     """For the examples `all_ids[begin:end]`."""
     ids = all_ids[begin:end]
     rows = most_rows(matrix, ids)
-    dense = dense_buffers(matrix, rows)
+    table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
     work = workspace(corpus, rows)
-    for i in ids:
+    implied = open_table(matrix, out if mode == IMPLIED else weights)
+    for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
-        score_example(matrix, corpus, i, weights, constants, dense, buffers)
+        score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
         if mode == IMPLIED:
             load_marginals(matrix, corpus, i, duals, buffers, work)
             combine(buffers.gold, 1.0, buffers.marginals, -1.0, buffers.spare)
-            push(matrix, i, buffers.spare, duals.sample_weights[i], out, 0.0, dense)
+            push(matrix, i, buffers.spare, duals.sample_weights[i], implied, 0.0)
             continue
         gold_score = dot(buffers.gold, buffers.augmented)
         loss = _smooth_maximum(corpus, i, constants.final_temperature, buffers, work) - gold_score
@@ -62,6 +64,8 @@ def evaluate(
             out[1, i] = smooth_loss
             out[2, i] = linear
             out[3, i] = entropy
+    if mode == IMPLIED:
+        close_table(matrix, implied)
 
 
 @helper

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,25 @@ class Duals:
 
     def write(self, ids: Array, mask: Tensor, theta: Tensor) -> None:
         self.theta[self._index(ids, mask)] = theta.to(self.theta)
+        self.edits += 1
+
+    @contextmanager
+    def uniform(self) -> Iterator[None]:
+        """For a while, every θ is 0."""
+        theta = self.theta
+        self.theta = long_zeros(len(theta), theta.device)
+        self.edits += 1
+        try:
+            yield
+        finally:
+            self.theta = theta
+            self.edits += 1
+
+    def make_uniform(self, step_size: float) -> None:
+        """Set every θ to 0."""
+        self.theta.zero_()
+        self.step_sizes[:] = step_size
+        self.priorities[:] = 0.0
         self.edits += 1
 
     def adopt(self, state: Json, ids: Array, origins: Array) -> None:

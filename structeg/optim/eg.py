@@ -3,7 +3,9 @@
 import torch.distributed as dist
 from torch import Tensor
 
+from structeg.errors import InputError, check_positive
 from structeg.io.files import PathLike
+from structeg.io.state import Json
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.optimizer import DualOptimizer, Everything, Params
 from structeg.optim.problem import define_problem
@@ -16,7 +18,8 @@ class EG(DualOptimizer[EGSolver]):
     converged when the duality gap proves that the objective is within `tol`, relatively, of its minimum.
 
     Args:
-        params: the weights w, in float32 or float64, or their (name, parameter) pairs.
+        params: the weights w, in float32 or float64, or their (name, parameter) pairs, or groups of them. A group's
+            `weight_decay`, 1 by default, multiplies its ½‖w‖². With a small one such as 1e-4, a bias is all but free.
         num_examples: examples are known by their ids, from 0 to `num_examples` − 1.
         C: the weight of the losses.
         objective: "hinge", "log" or "softmax_margin".
@@ -39,6 +42,8 @@ class EG(DualOptimizer[EGSolver]):
     True
     """
 
+    _group_settings = ("weight_decay",)
+
     def __init__(
         self,
         params: Params,
@@ -54,6 +59,8 @@ class EG(DualOptimizer[EGSolver]):
     ) -> None:
         def make_solver(parameters: list[tuple[str, Tensor]]) -> EGSolver:
             problem = define_problem(parameters, num_examples, C, objective, l1, dual_storage, process_group)
+            decays = {id(parameter): _decay(group) for group in self.param_groups for parameter in group["params"]}
+            problem.weights.set_decay([decays[id(parameter)] for _, parameter in parameters])
             return EGSolver(problem, tol, seed)
 
         super().__init__(params, make_solver)
@@ -66,3 +73,14 @@ class EG(DualOptimizer[EGSolver]):
     def warm_start(self, C: float) -> None:
         """Go on to another C from the present duals. Earlier bounds are dropped."""
         self._solver.warm_start(C)
+
+
+def _decay(group: Json) -> float:
+    decay = group.get("weight_decay", 1.0)
+    if decay == 0:
+        raise InputError(
+            "weight_decay must be above 0, since EG's dual exists only where every weight has a penalty; "
+            "with 1e-4, the weights are all but free"
+        )
+    check_positive("weight_decay", decay)
+    return float(decay)

@@ -5,7 +5,7 @@ from structeg.kernels.jit import helper, kernel
 from structeg.kernels.simd import LANES, load, minimum, store
 from structeg.kernels.vectors import combine, copy, dot, fill
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import DenseBuffers, count_rows, dense_buffers, most_rows, push
+from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push
 from structeg.optim import rules
 from structeg.optim.visit import (
     Buffers,
@@ -14,6 +14,7 @@ from structeg.optim.visit import (
     buffer_memory,
     buffers_in,
     distribution,
+    following,
     load_marginals,
     prefetch_example,
     score_example,
@@ -38,26 +39,26 @@ def update(
     `aim` is the share of the best step along its line that each example's step size is adapted toward.
     """
     rows = most_rows(matrix, ids)
-    dense = dense_buffers(matrix, rows)
+    table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
     work = workspace(corpus, rows)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
-        score_example(matrix, corpus, i, weights, constants, dense, buffers)
-        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
-        _visit(matrix, corpus, weights, duals, constants, i, aim, dense, buffers, work)
+        score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
+        prefetch_example(matrix, following(ids, n), duals)
+        _visit(matrix, corpus, table, duals, constants, i, aim, buffers, work)
+    close_table(matrix, table)
 
 
 @helper
 def _visit(
     matrix: FeatureMatrix,
     corpus: Corpus,
-    weights: Array,
+    table: Table,
     duals: DualArrays,
     constants: Constants,
     i: int,
     aim: float,
-    dense: DenseBuffers,
     buffers: Buffers,
     work: Workspace,
 ) -> None:
@@ -80,12 +81,12 @@ def _visit(
     growth = 0.0  # of ‖w‖²
     copy(buffers.marginals, buffers.pushed)
     for _ in range(rules.MOST_TRIALS):
-        _propose(buffers, step_size, temperature, bonus)
+        propose_theta(buffers, step_size, temperature, bonus)
         new_entropy = distribution(corpus, i, buffers.trial, buffers, work, buffers.new_marginals)
         change = buffers.spare
         combine(buffers.new_marginals, 1.0, buffers.pushed, -1.0, change)
         if scale:
-            growth += push(matrix, i, change, -scale, weights, constants.threshold, dense)
+            growth += push(matrix, i, change, -scale, table, constants.threshold)
         combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, change)
         lin = dot(change, buffers.augmented) + temperature * (new_entropy - entropy)
         # ‖w‖² has grown by scale · (q − 2⟨Δμ, s⟩).
@@ -101,11 +102,11 @@ def _visit(
             step_size *= rules.RETREAT
     # No trial was accepted, so the weights go back.
     combine(buffers.marginals, 1.0, buffers.pushed, -1.0, buffers.spare)
-    push(matrix, i, buffers.spare, -scale, weights, constants.threshold, dense)
+    push(matrix, i, buffers.spare, -scale, table, constants.threshold)
 
 
 @helper
-def _propose(buffers: Buffers, step_size: float, temperature: float, bonus: float) -> None:
+def propose_theta(buffers: Buffers, step_size: float, temperature: float, bonus: float) -> None:
     """Fill `trial`."""
     for row in range(len(buffers.trial)):
         for k in range(0, buffers.trial.shape[1], LANES):

@@ -8,9 +8,11 @@ from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
-from structeg.optim import eg_kernel, rules
+from structeg.optim import eg_kernel, joint, rules
 from structeg.optim.batch import Batch, Closure, dots
 from structeg.optim.bounds import PassBounds
+from structeg.optim.curvature_schedule import CurvatureSchedule, is_slow
+from structeg.optim.first_step import first_kappa
 from structeg.optim.move import Move
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
@@ -22,14 +24,20 @@ from structeg.optim.weights import assign
 
 class EGSolver(Solver):
     name = "EG"
+    may_follow_curvature = True  # until that has been tried
 
     def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
         super().__init__(problem, tol, seed)
         self.schedule = Schedule(problem)
+        self.curvature_schedule: CurvatureSchedule | None = None  # in place of `schedule`, if that proves slow
+        self.gaps: list[float] = []  # after each pass, since the problem last changed
         self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        eg_kernel.update(*fused, ids, self.aim)
+        if self.curvature_schedule is None:
+            eg_kernel.update(*fused, ids, self.aim)
+        else:
+            joint.update_in_groups(self.problem, self.curvature_schedule.curvature, fused, ids, self.aim)
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
         """One joint step, shortened until the dual does not fall. `rules.py` explains lin and q."""
@@ -39,6 +47,8 @@ class EGSolver(Solver):
         step_sizes = np.where(first_visits, 1 / temperature, problem.duals.step_sizes[batch.ids])
         bonus = 0.0
         old = batch.stored()
+        if not problem.duals.visited.any():
+            problem.weights.kappa = first_kappa(batch)
         sample_weights = batch.column(batch.sample_weights)
         for _ in range(rules.MOST_TRIALS):
             trial = rules.proposed(old.theta, batch.augmented, batch.column(step_sizes), temperature)
@@ -49,7 +59,7 @@ class EGSolver(Solver):
             lin = dots(change, batch.augmented) + temperature * (entropy - old.entropy)
             move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
             # All that the host needs crosses in one transfer.
-            *by_row, q = torch.cat([lin, batch.mask.sum(1), move.curvature()[None]]).tolist()
+            *by_row, q = torch.cat([lin, batch.mask.sum(1), move.q[None]]).tolist()
             gains, sizes = np.array(by_row).reshape(2, -1)
             if not np.isfinite(q):
                 raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
@@ -74,10 +84,25 @@ class EGSolver(Solver):
 
     def certify(self, route: Route) -> PassBounds | None:
         """And then set τ and the proximal term for the next pass."""
+        problem = self.problem
+        if self.curvature_schedule is not None:  # Under so stiff a term, w(α) cannot be told from w.
+            problem.weights.set_implied(problem.ranks.add_up(route.rebuild(problem)))
         evaluation = super().certify(route)
         assert evaluation is not None
-        self.schedule.advance(evaluation.progress, np.repeat(self.problem.duals.step_sizes, self.revisits))
+        if evaluation.inputs_changed:
+            self._forget_progress()
+        self.gaps.append(self.bounds.certificate.gap)
+        random = np.random.default_rng([self.seed, self.passes, problem.ranks.rank, 1])
+        if self.curvature_schedule is not None:
+            self.curvature_schedule.advance(route, evaluation.progress, self.tol, random)
+        elif not self._turn_to_curvature(route, random):
+            self.schedule.advance(evaluation.progress, np.repeat(problem.duals.step_sizes, self.revisits))
         return evaluation
+
+    def audit_duals(self, route: Route) -> None:
+        """Under a curvature, each certificate starts from the duals alone."""
+        if self.curvature_schedule is None:
+            super().audit_duals(route)
 
     def refresh(self, route: Route) -> None:
         """Rebuild the weights from the duals, after the inputs have changed."""
@@ -95,7 +120,7 @@ class EGSolver(Solver):
             implied = problem.weights.implied() * ratio
             # A softer problem needs less of the proximal term, but enough to hold w near where it was.
             stiffness = max((1 + problem.weights.kappa) * self.schedule.reheat(problem.temperature), 2.0)
-            self._restart(implied, max(stiffness * ratio - 1, 0.0))
+            self._restart(implied, max(stiffness * ratio - 1, 0.0) if self.curvature_schedule is None else 0.0)
 
     def adopt(self, state: Json, origins: Array, sizes: Array, route: Route) -> int:
         """Start from an earlier run's duals. Example i was `origins[i]` there, or is new if that is −1.
@@ -120,12 +145,42 @@ class EGSolver(Solver):
     def forget(self) -> None:
         super().forget()
         self.schedule.forget()
+        self._forget_progress()
 
     def own_state(self) -> Json:
-        return self.schedule.state_dict()
+        curvature = None if self.curvature_schedule is None else self.curvature_schedule.state_dict()
+        turn = {"gaps": list(self.gaps), "may_turn": self.may_follow_curvature, "curvature": curvature}
+        return self.schedule.state_dict() | turn
 
     def load_own_state(self, state: Json) -> None:
         self.schedule.load_state_dict(state)
+        self.gaps = list(state["gaps"])
+        self.may_follow_curvature = type(self).may_follow_curvature and state["may_turn"]
+        self.curvature_schedule = None
+        self.problem.weights.curvature = None
+        if state["curvature"] is not None:
+            self.curvature_schedule = CurvatureSchedule(self.problem)
+            self.curvature_schedule.load_state_dict(state["curvature"])
+
+    def _forget_progress(self) -> None:
+        self.gaps = []
+        if self.curvature_schedule is not None:
+            self.curvature_schedule.forget()
+
+    def _turn_to_curvature(self, route: Route, random: np.random.Generator) -> bool:
+        """If the plain schedule is slow, and the curvature suits the problem."""
+        problem = self.problem
+        if not (self.may_follow_curvature and is_slow(problem, self.gaps, self.tol, route.name)):
+            return False
+        (visited,) = problem.ranks.totals(problem.duals.visited.sum())
+        if visited < len(problem.duals):
+            return False
+        self.may_follow_curvature = False
+        schedule = CurvatureSchedule(problem)
+        if not schedule.begin(route, random):
+            return False
+        self.curvature_schedule = schedule
+        return True
 
     def _restart(self, implied: Tensor, kappa: float) -> None:
         weights = self.problem.weights

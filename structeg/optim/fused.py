@@ -11,8 +11,10 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.kernels.threads import spread
 from structeg.linear.matrix import FeatureMatrix, part_counts
+from structeg.optim import curvature_kernel
 from structeg.optim.batch import Batch
 from structeg.optim.certificate_kernel import IMPLIED, LOSSES, MEASUREMENT, evaluate
+from structeg.optim.curvature import Sketch
 from structeg.optim.duals import Duals
 from structeg.optim.problem import Problem
 from structeg.optim.route import Measurement, Route, UpdateRule
@@ -22,10 +24,13 @@ from structeg.structures.tensors import long_zeros
 
 _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
 _SECONDS_A_PART = 1e-8
+_NOISE = 2**14  # random numbers, of which each example takes a run
 
 
 class FusedRoute(Route):
     """The problem's one parameter is the matrix's weights."""
+
+    name = "fused"
 
     def __init__(self, matrix: FeatureMatrix, corpus: Corpus, general: Route) -> None:
         """`general` is the same data on the general route, for the little that has no kernel."""
@@ -37,7 +42,11 @@ class FusedRoute(Route):
 
     def update(self, problem: Problem, rule: UpdateRule, ids: Array) -> None:
         weights = problem.weights
-        rule.update_fused(self._for_kernels(problem, weights.point, weights.threshold), ids[problem.ranks.owns(ids)])
+        fused = self._for_kernels(problem, weights.point, weights.threshold)
+        if weights.stiffness is not None and weights.curvature is None:
+            by_row = self._as_table(weights.stiffness)[:, 0].copy()
+            fused = fused._replace(matrix=fused.matrix._replace(stiffness=by_row))
+        rule.update_fused(fused, ids[problem.ranks.owns(ids)])
         weights.parameters_are_iterate = False
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
@@ -54,6 +63,15 @@ class FusedRoute(Route):
         total = long_zeros(len(problem.weights.point), "cpu")
         self._evaluate(problem, problem.weights.point, IMPLIED, self._as_table(total), threads=1)
         return total.mul_(problem.C)
+
+    def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
+        ids = problem.ranks.own(len(self.sizes))
+        matrix, corpus, weights, duals, _ = self._for_kernels(problem, problem.weights.point, threshold=0.0)
+        noise = random.standard_normal(_NOISE + self.sizes.max())
+        starts = random.integers(_NOISE, size=(len(ids), rounds))
+        out = np.zeros((rows, *weights.shape))
+        directions = curvature_kernel.sketch(matrix, corpus, duals, ids, noise, starts, out)
+        return Sketch(torch.from_numpy(out.reshape(rows, -1)), directions)
 
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         return self.general.batches(problem, graph)
@@ -74,7 +92,8 @@ class FusedRoute(Route):
             weight_step=float(problem.weight_step),
             threshold=float(threshold),
         )
-        return FusedProblem(self.matrix, self.corpus, self._as_table(weights), self._dual_arrays(problem), constants)
+        matrix = self.matrix._replace(precision=np.empty(0, np.float32)) if problem.single_precision else self.matrix
+        return FusedProblem(matrix, self.corpus, self._as_table(weights), self._dual_arrays(problem), constants)
 
     def _dual_arrays(self, problem: Problem) -> DualArrays:
         duals = problem.duals

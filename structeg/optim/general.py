@@ -10,11 +10,13 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.optim.batch import Batch, Closure, dots
+from structeg.optim.curvature import Sketch
 from structeg.optim.fingerprint import random_direction
-from structeg.optim.move import Move, add_implied
+from structeg.optim.move import add_gradients, add_implied
 from structeg.optim.probe import check_scorer
 from structeg.optim.problem import Problem
 from structeg.optim.route import Measurement, Route, UpdateRule
+from structeg.optim.sketcher import Sketcher
 from structeg.structures.base import Structure, present
 from structeg.structures.checks import trusting
 
@@ -28,6 +30,8 @@ class ScoredExamples(Protocol):
 
 
 class GeneralRoute(Route):
+    name = "general"
+
     def __init__(self, examples: ScoredExamples) -> None:
         self.examples = examples
 
@@ -74,6 +78,12 @@ class GeneralRoute(Route):
             add_implied(batch, batch.gold - batch.stored().marginals, total)
         return total
 
+    def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
+        sketcher = Sketcher(problem, rows, rounds, random)
+        for batch in self.batches(problem, graph=True):
+            sketcher.add(batch)
+        return sketcher.sketch
+
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         count = len(problem.duals)
         seen = ~problem.ranks.owns(np.arange(count))
@@ -100,7 +110,7 @@ class Projection:
         self.needs_graph = known is None
         self.pullback = torch.zeros_like(weights) if known is None else known
         self.sums = weights.new_zeros(2)  # the projection, and the squares that say how much of it is rounding
-        self.exact = all(parameter.dtype == torch.float64 for parameter in problem.weights.parameters)
+        self.exact = problem.is_exact
 
     def add(self, batch: Batch) -> None:
         parts = present(batch.scored.potentials)
@@ -110,7 +120,7 @@ class Projection:
         terms = (batch.augmented + batch.gold).mul_(direction).flatten()
         self.sums += torch.stack([terms.sum(), terms @ terms])
         if self.needs_graph and any(part.requires_grad for part in parts):
-            Move(self.problem.weights, batch.transposed(direction), -1.0).add_to(self.pullback)
+            add_gradients(self.problem.weights, batch.transposed(direction), 1.0, self.pullback)
 
     def has_changed(self) -> bool:
         fingerprint = self.problem.fingerprint

@@ -1,5 +1,6 @@
 """A change to the weights on the general route."""
 
+from collections.abc import Iterator
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -7,42 +8,63 @@ import torch
 from torch import Tensor
 
 from structeg.optim.batch import Batch
-from structeg.optim.weights import Weights
+from structeg.optim.weights import Weights, shrunk
+
+Gradients = list[Tensor | None]  # for each parameter
 
 
 class _Piece(NamedTuple):
     parameter: int  # its number
     place: tuple[Tensor, ...] | EllipsisType
-    change: Tensor
+    values: Tensor
+
+
+def _pieces(gradients: Gradients) -> Iterator[_Piece]:
+    """In float64. Of a sparse gradient, only its rows are touched."""
+    for number, gradient in enumerate(gradients):
+        if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # On a GPU, `coalesce` would wait.
+            gradient = gradient.double().coalesce()
+            yield _Piece(number, tuple(gradient.indices()), gradient.values())
+        elif gradient is not None:
+            yield _Piece(number, ..., gradient.double().to_dense())
+
+
+def add_gradients(weights: Weights, gradients: Gradients, scale: float, total: Tensor) -> None:
+    """`total` is a flat vector like the weights."""
+    targets = weights.split(total)
+    for number, place, values in _pieces(gradients):
+        targets[number][place] += values * scale
+
+
+def add_implied(batch: Batch, usage: Tensor, total: Tensor) -> None:
+    """Add Σ C_i Φ_iᵀ usage_i to `total`."""
+    problem = batch.problem
+    add_gradients(problem.weights, batch.transposed(usage * batch.column(batch.sample_weights)), problem.C, total)
 
 
 class Move:
-    """The change `-scale * gradients` to the weights. Of a sparse gradient, only its rows are touched."""
+    """How the weights answer a change of `-scale * gradients` to w(α).
 
-    def __init__(self, weights: Weights, gradients: list[Tensor | None], scale: float) -> None:
+    `q` is twice the amount by which the dual's quadratic term outgrows its tangent, over the scale.
+    """
+
+    def __init__(self, weights: Weights, gradients: Gradients, scale: float) -> None:
         self.weights = weights
-        self.scale = scale
         self.points = weights.split(weights.point)
         self.pieces: list[_Piece] = []
-        for number, gradient in enumerate(gradients):
-            if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # On a GPU, `coalesce` would wait.
-                gradient = gradient.double().coalesce()
-                self.pieces.append(_Piece(number, tuple(gradient.indices()), gradient.values() * -scale))
-            elif gradient is not None:
-                self.pieces.append(_Piece(number, ..., gradient.double().to_dense() * -scale))
-
-    def curvature(self) -> Tensor:
-        """q: twice the amount by which ½‖w‖² outgrows its tangent, over the scale."""
-        total = self.weights.point.new_zeros(())
-        for number, place, change in self.pieces:
-            if self.weights.l1:
-                point = self.points[number]
-                old = self.weights.shrunk(point[place])
-                new = self.weights.shrunk(point[place] + change)
-                total += ((new - old) * (new + old) - 2 * old * change).sum()
-            else:
-                total += change.square().sum()
-        return total / self.scale
+        self.q = weights.point.new_zeros(())
+        if weights.curvature is not None:
+            gradient = torch.zeros_like(weights.point)
+            add_gradients(weights, gradients, 1.0, gradient)
+            fall = weights.curvature.solve(gradient) * scale
+            self.pieces = [_Piece(number, ..., -part) for number, part in enumerate(weights.split(fall))]
+            self.q = gradient @ fall
+            return
+        for piece in _pieces(gradients):
+            stiffness = self._stiffness(piece)
+            change = piece.values * (-scale / stiffness)
+            self.pieces.append(piece._replace(values=change))
+            self.q += (self._excess_growth(piece, change) * stiffness).sum() / scale
 
     def add_to(self, vector: Tensor, share: float = 1.0) -> None:
         targets = self.weights.split(vector)
@@ -52,13 +74,23 @@ class Move:
     @torch.no_grad()
     def commit(self, share: float = 1.0) -> None:
         self.add_to(self.weights.point, share)
-        for number, place, _ in self.pieces:
-            parameter = self.weights.parameters[number]
-            parameter[place] = self.weights.shrunk(self.points[number][place]).to(parameter.dtype)
+        for piece in self.pieces:
+            parameter = self.weights.parameters[piece.parameter]
+            parameter[piece.place] = self._shrunk(piece, self._point(piece)).to(parameter.dtype)
 
+    def _excess_growth(self, piece: _Piece, change: Tensor) -> Tensor:
+        if not self.weights.l1:
+            return change.square()
+        old = self._shrunk(piece, self._point(piece))
+        new = self._shrunk(piece, self._point(piece) + change)
+        return (new - old) * (new + old) - 2 * old * change
 
-def add_implied(batch: Batch, usage: Tensor, total: Tensor) -> None:
-    """Add Σ C_i Φ_iᵀ usage_i to `total`."""
-    problem = batch.problem
-    gradients = batch.transposed(usage * batch.column(batch.sample_weights))
-    Move(problem.weights, gradients, -problem.C).add_to(total)
+    def _point(self, piece: _Piece) -> Tensor:
+        return self.points[piece.parameter][piece.place]
+
+    def _stiffness(self, piece: _Piece) -> Tensor | float:
+        stiffness = self.weights.stiffness
+        return 1.0 if stiffness is None else self.weights.split(stiffness)[piece.parameter][piece.place]
+
+    def _shrunk(self, piece: _Piece, values: Tensor) -> Tensor:
+        return shrunk(values, self.weights.threshold / self._stiffness(piece)) if self.weights.l1 else values

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -28,8 +28,15 @@ SolverType = TypeVar("SolverType", bound=Solver)
 class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     """The methods that `EG` and its rivals share."""
 
+    _group_settings: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, params: Params, make_solver: Callable[[list[tuple[str, Tensor]]], SolverType]) -> None:
         super().__init__(params, {})
+        for group in self.param_groups:
+            if unknown := set(group) - {"params", "param_names", *self._group_settings}:
+                raise InputError(
+                    f"{type(self).__name__} has no setting {', '.join(sorted(unknown))} for a parameter group"
+                )
         self._solver = make_solver(_trainable(self.param_groups))
         self._solver.name = type(self).__name__
         self._stall_watch = StallWatch()
@@ -203,8 +210,6 @@ def _trainable(groups: list[Json]) -> list[tuple[str, Tensor]]:
     """The parameters that require a gradient, once each, with names for messages."""
     named: list[tuple[str, Tensor]] = []
     for group in groups:
-        if unknown := set(group) - {"params", "param_names"}:
-            raise InputError(f"EG has no settings by parameter group, got {', '.join(sorted(unknown))}")
         for number, parameter in enumerate(group["params"]):
             name = group["param_names"][number] if "param_names" in group else f"parameter {number}"
             if not parameter.requires_grad or any(parameter is other for _, other in named):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.optim.batch import Batch, Closure
-from structeg.optim.move import Move
+from structeg.optim.move import add_gradients
 from structeg.structures.base import present
 
 
@@ -20,7 +20,7 @@ def check_scorer(batch: Batch, closure: Closure) -> None:
     a, b = (torch.randn(len(weights.point), generator=generator).to(weights.point) for _ in range(2))
     usage = torch.randn(batch.scores.shape, generator=generator).to(batch.scores).masked_fill_(batch.unused, 0.0)
     pull = torch.zeros_like(weights.point)
-    Move(weights, batch.transposed(usage), -1.0).add_to(pull)
+    add_gradients(weights, batch.transposed(usage), 1.0, pull)
 
     def scores(vector: Tensor) -> Tensor:
         weights.set_parameters(vector)
@@ -30,7 +30,6 @@ def check_scorer(batch: Batch, closure: Closure) -> None:
         return not (x - y).norm() <= tolerance * (x.norm() + y.norm())
 
     def bends(a: Tensor, b: Tensor) -> bool:
-        # The tolerance allows for TensorFloat-32 products.
         return differ(scores(a) - scores(b), scores(a - b) - scores(0 * a), 2e-3)
 
     if differ(scores(a), scores(a), 1e-5):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,7 +26,13 @@ class Problem:
     ranks: Ranks
     cost: Tensor | None = None  # by label pair
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    single_precision: bool = False  # whether the fused route multiplies dense inputs in float32
     probed: bool = False  # whether the scorer has passed `probe.check_scorer`
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether scores are computed in float64."""
+        return not self.single_precision and all(p.dtype == torch.float64 for p in self.weights.parameters)
 
     @property
     def weight_step(self) -> float:

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.optim.batch import Batch, Closure
+from structeg.optim.curvature import Sketch
 from structeg.optim.problem import Problem
 from structeg.optim.visit import FusedProblem
 
@@ -35,6 +37,8 @@ class UpdateRule(Protocol):
 class Route(ABC):
     """Examples that belong to other processes are left alone, and measure as 0."""
 
+    name: str
+
     @abstractmethod
     def update(self, problem: Problem, rule: UpdateRule, ids: Array) -> None:
         """Apply the rule to these examples' duals, and to the weights with them."""
@@ -49,6 +53,10 @@ class Route(ABC):
     @abstractmethod
     def rebuild(self, problem: Problem) -> Tensor:
         """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
+
+    @abstractmethod
+    def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
+        """This process's share of the curvature at C = τ = 1, from up to so many directions of each example."""
 
     @abstractmethod
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:

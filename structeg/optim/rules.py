@@ -9,6 +9,7 @@ from structeg.kernels.simd import Vector
 
 MOST_TRIALS = 40
 RETREAT = 0.4  # What a rejected step's ρ is multiplied by.
+NUDGE = 1e-4  # the size of the change to θ that shows an example's curvature
 _ROUNDING = 1e-9
 
 
@@ -43,3 +44,15 @@ def adapted(step_size: float, lin: float, q: float, aim: float, temperature: flo
     """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
     factor = 2.0 if lin <= _ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
     return min(step_size * factor, 1 / temperature)
+
+
+@inline
+def least_variance(whole: Vector) -> Vector:
+    """A direction with less is rounding. `whole` is the variance before the earlier directions are taken out."""
+    return 1e-7 + 1e-3 * whole
+
+
+@inline
+def last_share(variance: Vector) -> Vector:
+    """An example's last direction stands for all that are left, each of which has a variance of at most about ½."""
+    return 1.0 + 2.0 * variance

@@ -21,7 +21,7 @@ _CAREFUL_POWER = 0.15
 _FASTEST_FALL = 0.7
 _FASTEST_RISE = 8.0
 _CAREFUL_RISE = 2.0
-_COLDEST = 1e-9
+COLDEST = 1e-9
 _COUNTS = "last_primal", "streak", "least_gap", "stalled"
 
 
@@ -36,14 +36,18 @@ _HINGE = _Pace(0.1, 0.5)
 
 
 class Progress(NamedTuple):
-    """Where a pass has ended. The smooth values are those of the problem at the updates' temperature."""
+    """Where a pass has ended. The smooth values are those of the problem at the updates' temperature.
+
+    Where the proximal term is not uniform, the gaps measure the distance between w and w(α) as `Weights.lag` does.
+    """
 
     iterate: Tensor
     implied: Tensor
     gap: float
     smooth_primal: float
     smooth_dual: float
-    proximal_gap: float  # the sum of the examples' gaps. The rest of the smooth gap is the centre's lag.
+    example_gap: float  # the part of `gap` that is not the distance between w and w(α)
+    proximal_gap: float  # the same of the smooth gap. The rest of that is the centre's lag.
 
 
 class Schedule:
@@ -88,11 +92,12 @@ class Schedule:
         self.streak = self.streak + 1 if progress.smooth_primal <= self.last_primal else 0
         self.last_primal = progress.smooth_primal
         if hinge and smooth_gap < _COOL_AT * progress.gap:
-            problem.temperature = max(problem.temperature / 2, _COLDEST)
+            problem.temperature = max(problem.temperature / 2, COLDEST)
             self.last_primal = self.least_gap = math.inf
-        if kappa > 0:
+        has_centre = kappa > 0 or not problem.weights.is_uniform
+        if has_centre:
             self._move_centre(progress.iterate, kappa, pace)
-        self.previous = assign(self.previous, progress.iterate) if kappa > 0 else None
+        self.previous = assign(self.previous, progress.iterate) if has_centre else None
         problem.weights.reset(progress.implied, kappa)
 
     def _next_kappa(self, progress: Progress, step_sizes: Array, pace: _Pace) -> float:

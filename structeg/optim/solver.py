@@ -20,6 +20,7 @@ from structeg.kernels.jit import clock
 from structeg.optim.batch import Batch, Closure
 from structeg.optim.bounds import Bounds, PassBounds
 from structeg.optim.general import GeneralRoute
+from structeg.optim.precision import full_precision
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
 from structeg.optim.visit import FusedProblem
@@ -124,7 +125,7 @@ class Solver(ABC):
         evaluation = self.prioritise(route)
         self.latest_dual = evaluation.dual
         hinge = self.problem.objective.temperature == 0
-        if hinge or self.problem.weights.kappa:
+        if hinge or self.problem.weights.kappa or not self.problem.weights.is_uniform:
             bounds.offer_mean_dual(evaluation)
         if hinge and bounds.certificate.gap > self.tol:
             mean = self.mean_weights(evaluation.progress.iterate)
@@ -195,10 +196,10 @@ class Solver(ABC):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Timed, with autograd on and autocast off, whatever the caller's mode."""
+        """Timed, with autograd on and in full precision, whatever the caller's mode."""
         began = clock()
         device = self.problem.weights.point.device.type
-        with torch.inference_mode(False), torch.autocast(device if device != "meta" else "cpu", enabled=False):
+        with torch.inference_mode(False), full_precision(device):
             yield
         self.seconds += clock() - began
 
@@ -222,6 +223,7 @@ class Solver(ABC):
             "weights": problem.weights.state_dict(),
             "certificate": self.bounds.certificate.state_dict(),
             "averages": self.bounds.averages.state_dict(),
+            "bundle": self.bounds.bundle.state_dict(),
             "method": self.own_state(),
             "ranks": {share["rank"]: share for share in shares or [self._share()]},
         }
@@ -271,6 +273,7 @@ class Solver(ABC):
         bounds = self.bounds
         bounds.certificate.load_state_dict(state["certificate"])
         bounds.averages.load_state_dict(state["averages"], self.problem.weights.point.device)
+        bounds.bundle.load_state_dict(state["bundle"])
         saved = state["report"]
         self.report = saved and bounds.certificate.report(self.passes, self.tol, saved["seconds"])
         if state["checksum"] != _bounds_checksum(state):
@@ -287,12 +290,14 @@ class Solver(ABC):
 
     def _settings(self) -> Json:
         problem = self.problem
+        decay = problem.weights.decay
         return {
             "the method": self.name,
             "a process count of": problem.ranks.size,
             "num_examples": len(problem.duals),
             "objective": problem.objective.name,
             "l1": problem.weights.l1,
+            "weight_decay": None if decay is None else [float(own.max()) for own in problem.weights.split(decay)],
             "parameter shapes": [list(parameter.shape) for parameter in problem.weights.parameters],
         }
 
@@ -306,7 +311,8 @@ def _bounds_checksum(state: Json) -> int:
     certificate = state["certificate"]
     averages = state["averages"]
     numbers = certificate["primal"], certificate["dual"], averages["linear"], state["progress"]["C"], state["inputs"]
-    checksum = zlib.crc32(repr(numbers).encode())
-    if averages["implied"] is not None:
-        checksum = zlib.crc32(averages["implied"].contiguous().numpy(force=True).data, checksum)
+    checksum = zlib.crc32(repr((numbers, state["bundle"]["rest"])).encode())
+    for implied in (averages["implied"], *state["bundle"]["implied"]):
+        if implied is not None:
+            checksum = zlib.crc32(implied.contiguous().numpy(force=True).data, checksum)
     return checksum

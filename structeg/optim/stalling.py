@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from structeg.optim.curvature import MOST_WEIGHTS
+from structeg.optim.curvature_schedule import can_follow_curvature
 from structeg.optim.solver import Solver
 
 _PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly
@@ -47,4 +49,9 @@ def _likely_cause(solver: Solver, gap: float) -> str:
         return "that is about the rounding of the scores, so raise tol" + " or use float64" * single
     if problem.objective.temperature == 0 and gap < 1e-3:
         return "the hinge closes so small a gap slowly, so raise tol or use the objective log"
-    return "the likely cause is features of unlike scale or far from 0, or a large C, so standardise them or lower C"
+    if not can_follow_curvature(problem):
+        return (
+            "the likely cause is a large C, or features far from 0 or of unlike scale, which EG adapts to only without "
+            f"l1 and up to {MOST_WEIGHTS:,} weights; lower C, or scale them"
+        )
+    return "the likely cause is a C that is large for the size of the features, so lower C"

@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from structeg.arrays import Array
-from structeg.kernels.jit import allocating, helper
+from structeg.kernels.jit import allocating, helper, inline
 from structeg.kernels.simd import LANES, above, load, load_some, prefetch, store, store_some, where
 from structeg.kernels.vectors import NEVER, aligned, combine, copy, dot, fill, first, padded
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import DenseBuffers, count_parts, score
+from structeg.linear.product import Table, count_parts, score
 from structeg.structures.corpus import Corpus, Workspace, annotate, constrain, infer
 
 _LINE = 64  # bytes in a line of the cache
@@ -90,14 +90,14 @@ def score_example(
     matrix: FeatureMatrix,
     corpus: Corpus,
     i: int,
-    weights: Array,
+    upcoming: int,
+    table: Table,
     constants: Constants,
-    dense: DenseBuffers,
     buffers: Buffers,
 ) -> None:
-    """Fill `constraints`, `gold`, `scores` and `augmented`."""
+    """Fill `constraints`, `gold`, `scores` and `augmented`. The example `upcoming` is visited next."""
     augmented = buffers.augmented
-    score(matrix, i, weights, constants.threshold, dense, buffers.scores)
+    score(matrix, i, upcoming, table, constants.threshold, buffers.scores)
     constrain(corpus, i, buffers.constraints)
     fill(buffers.gold, 0, len(augmented), 0.0)
     fill(augmented, 0, len(augmented), 0.0)
@@ -108,6 +108,11 @@ def score_example(
             value = load(buffers.scores, (row, k)) + load(augmented, (row, k)) * cost_weight
             allowed = above(load(buffers.constraints, (row, k)), NEVER)
             store(augmented, (row, k), where(allowed, value, 0.0))
+
+
+@inline
+def following(ids: Array, n: int) -> int:
+    return ids[min(n + 1, len(ids) - 1)]
 
 
 @helper

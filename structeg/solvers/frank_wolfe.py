@@ -20,7 +20,7 @@ def move_mass(batch: Batch, marginals: Tensor, direction: Tensor) -> tuple[Move,
     problem = batch.problem
     weighted = direction * batch.column(batch.sample_weights)
     move = Move(problem.weights, batch.transposed(weighted), problem.weight_step)
-    share = vertices.line_search(float(dots(weighted, batch.augmented).sum()), float(move.curvature()), 1.0)
+    share = vertices.line_search(float(dots(weighted, batch.augmented).sum()), float(move.q), 1.0)
     batch.store(marginals + share * direction)
     move.commit(share)
     return move, share

@@ -5,7 +5,7 @@ from structeg.kernels.jit import helper, kernel
 from structeg.kernels.simd import LANES, load, minimum, store
 from structeg.kernels.vectors import combine
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import count_rows, dense_buffers, most_rows, push
+from structeg.linear.product import close_table, count_rows, most_rows, open_table, push
 from structeg.optim.visit import (
     Buffers,
     Constants,
@@ -13,6 +13,7 @@ from structeg.optim.visit import (
     buffer_memory,
     buffers_in,
     distribution,
+    following,
     load_marginals,
     prefetch_example,
     score_example,
@@ -35,13 +36,13 @@ def update(
 ) -> None:
     """A step of fixed size for each example, taken whether or not the dual rises. A first visit only sets θ."""
     rows = most_rows(matrix, ids)
-    dense = dense_buffers(matrix, rows)
+    table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
     work = workspace(corpus, rows)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
-        score_example(matrix, corpus, i, weights, constants, dense, buffers)
-        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
+        prefetch_example(matrix, following(ids, n), duals)
         load_marginals(matrix, corpus, i, duals, buffers, work)
         if duals.visited[i]:
             unpack(matrix, i, duals.theta, duals.offsets[i], buffers.theta)
@@ -52,7 +53,8 @@ def update(
         store_trial(matrix, i, buffers, entropy, duals)
         if constants.weight_step:
             combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, buffers.spare)
-            push(matrix, i, buffers.spare, -constants.weight_step * duals.sample_weights[i], weights, 0.0, dense)
+            push(matrix, i, buffers.spare, -constants.weight_step * duals.sample_weights[i], table, 0.0)
+    close_table(matrix, table)
 
 
 @helper

@@ -5,13 +5,14 @@ from structeg.kernels.jit import helper, inline, kernel
 from structeg.kernels.simd import LANES, above, largest, load, maximum, splat, store, where
 from structeg.kernels.vectors import NEVER, combine, dot
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import DenseBuffers, count_rows, dense_buffers, most_rows, push
+from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push
 from structeg.optim.visit import (
     Buffers,
     Constants,
     DualArrays,
     buffer_memory,
     buffers_in,
+    following,
     load_marginals,
     pack,
     prefetch_example,
@@ -44,19 +45,22 @@ def frank_wolfe(
 
     `lag` gathers Σ_k k(k − 1)/2 · Δw_k for the weighted average, where `steps` came before this call.
     """
+    lags = open_table(matrix, lag)
     rows = most_rows(matrix, ids)
-    dense = dense_buffers(matrix, rows)
+    table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
     work = workspace(corpus, rows)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
-        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
-        _find_best(matrix, corpus, weights, duals, constants, i, dense, buffers, work)
+        prefetch_example(matrix, following(ids, n), duals)
+        _find_best(matrix, corpus, table, duals, constants, i, buffers, work)
         combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, buffers.spare)
         scale = constants.weight_step * duals.sample_weights[i]
-        share = _move_mass(matrix, weights, duals, i, scale, 1.0, dense, buffers)
+        share = _move_mass(matrix, table, duals, i, scale, 1.0, buffers)
         if share:
-            push(matrix, i, buffers.spare, -scale * share * (steps + n) * (steps + n + 1) / 2, lag, 0.0, dense)
+            push(matrix, i, buffers.spare, -scale * share * (steps + n) * (steps + n + 1) / 2, lags, 0.0)
+    close_table(matrix, table)
+    close_table(matrix, lags)
 
 
 @kernel
@@ -65,35 +69,35 @@ def smo(
 ) -> None:
     """Move mass to each example's best structure from its worst supported one, a few times over."""
     rows = most_rows(matrix, ids)
-    dense = dense_buffers(matrix, rows)
+    table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
     work = workspace(corpus, rows)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
-        prefetch_example(matrix, ids[min(n + 1, len(ids) - 1)], duals)
+        prefetch_example(matrix, following(ids, n), duals)
         scale = constants.weight_step * duals.sample_weights[i]
         for _ in range(PAIRS_A_VISIT):
-            _find_best(matrix, corpus, weights, duals, constants, i, dense, buffers, work)
+            _find_best(matrix, corpus, table, duals, constants, i, buffers, work)
             most = _find_worst(corpus, i, buffers, work)
             combine(buffers.new_marginals, 1.0, buffers.trial, -1.0, buffers.spare)
-            if not _move_mass(matrix, weights, duals, i, scale, most, dense, buffers):
+            if not _move_mass(matrix, table, duals, i, scale, most, buffers):
                 break
+    close_table(matrix, table)
 
 
 @helper
 def _find_best(
     matrix: FeatureMatrix,
     corpus: Corpus,
-    weights: Array,
+    table: Table,
     duals: DualArrays,
     constants: Constants,
     i: int,
-    dense: DenseBuffers,
     buffers: Buffers,
     work: Workspace,
 ) -> None:
     """`marginals` gets the duals, and `new_marginals` the best structure under ℓ + s."""
-    score_example(matrix, corpus, i, weights, constants, dense, buffers)
+    score_example(matrix, corpus, i, i, table, constants, buffers)
     load_marginals(matrix, corpus, i, duals, buffers, work)
     combine(buffers.augmented, 1.0, buffers.constraints, 1.0, buffers.spare)
     infer(corpus, i, buffers.spare, work, buffers.new_marginals, False, True)
@@ -120,12 +124,11 @@ def _find_worst(corpus: Corpus, i: int, buffers: Buffers, work: Workspace) -> fl
 @helper
 def _move_mass(
     matrix: FeatureMatrix,
-    weights: Array,
+    table: Table,
     duals: DualArrays,
     i: int,
     scale: float,
     most: float,
-    dense: DenseBuffers,
     buffers: Buffers,
 ) -> float:
     """Take the best step of at most `most` along the direction in `spare`, and return its length."""
@@ -134,11 +137,11 @@ def _move_mass(
     share = 0.0
     if lin > SUPPORTED and most > 0 and scale > 0:
         # The longest step is pushed first, since q comes with it.
-        growth = push(matrix, i, direction, -scale * most, weights, 0.0, dense)
+        growth = push(matrix, i, direction, -scale * most, table, 0.0)
         q = (growth / (scale * most) + 2 * dot(direction, buffers.scores)) / most
         share = line_search(lin, q, most)
         if share < most:
-            push(matrix, i, direction, scale * (most - share), weights, 0.0, dense)
+            push(matrix, i, direction, scale * (most - share), table, 0.0)
     if share or not duals.visited[i]:
         combine(buffers.marginals, 1.0, direction, share, buffers.marginals)
         pack(matrix, i, buffers.marginals, duals.theta, duals.offsets[i])

@@ -12,10 +12,11 @@ from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json
 from structeg.limits import check_memory
+from structeg.linear.matrix import attribute_stiffness, dense_square
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import TrainingSet
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.problem import define_problem
+from structeg.optim.problem import Problem, define_problem
 from structeg.optim.solver import Solver
 from structeg.report import Report
 from structeg.training.descent import Descent
@@ -26,6 +27,10 @@ _LOG = logging.getLogger("structeg")
 _FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
 _SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
 _GENERAL_BATCH = 64
+_FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
+# So many dense inputs are multiplied in float32, as they came, unless `tol` is near its rounding.
+_MANY_INPUTS = 2**22
+_LEAST_SINGLE_TOL = 1e-5
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
 
 
@@ -161,8 +166,19 @@ class DualRun(Run):
             options.dual_storage,
             self.ranks.group,
         )
+        if options.solver == "eg":
+            self._adapt_to_features(problem)
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
         return SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
+
+    def _adapt_to_features(self, problem: Problem) -> None:
+        scorer = self.training_set.scorer
+        rows, columns = scorer.weight.shape
+        if (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:
+            problem.weights.stiffness = scorer.tensor(by_row.repeat(columns))
+        problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
+        many = scorer.matrix.dense.size >= _MANY_INPUTS
+        problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 
     def _start_again_from(self, solver_state: Json) -> None:
         self.solver = self._new_solver()

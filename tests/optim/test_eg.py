@@ -173,11 +173,11 @@ def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
     closure, tags = model.batch([3])
 
     def counted(calls, function):
-        return lambda self: calls.append(0) or function(self)
+        return lambda *arguments: calls.append(0) or function(*arguments)
 
     for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, counted(reads, getattr(torch.Tensor, name)))
-    monkeypatch.setattr(move.Move, "curvature", counted(trials, move.Move.curvature))
+    monkeypatch.setattr(move.Move, "__init__", counted(trials, move.Move.__init__))
     monkeypatch.setattr("structeg.optim.general.trusting", lambda enabled: trusting())  # as it is on a GPU
     optimizer.step(closure, gold=tags, ids=[3])
     assert len(reads) == len(trials) > 0

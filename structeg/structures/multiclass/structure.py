@@ -1,13 +1,14 @@
 """One label for each example."""
 
 import math
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
+from structeg.structures.backends import Result
 from structeg.structures.base import Masks, PartlyLabelled, labels_of
 from structeg.structures.checks import check_cost, check_labels, check_tensor
 
@@ -51,6 +52,24 @@ class Multiclass(PartlyLabelled[ClassParts]):
         """The choice among the classes for which `allowed` [B,K] is true."""
         check_tensor("allowed", allowed, "bool", self._like, self._like.shape)
         return self.with_potentials(ClassParts(self._like.masked_fill(~allowed, -math.inf)))
+
+    def _directly(self, summed: bool, wanted: bool) -> Result | None:
+        """A softmax or a maximum, which is several times quicker than deriving the marginals."""
+        if torch.compiler.is_compiling():
+            return None
+        scores = self._round(self._like.detach())
+        if summed:
+            values = scores.logsumexp(1)
+            marginals = (scores - values[:, None]).exp_()
+        else:
+            values, best = scores.max(1)
+            marginals = torch.zeros_like(scores).scatter_(1, best[:, None], 1.0)
+        spoiled = values * 0  # NaN where a score is NaN or +inf
+        impossible = values == -math.inf
+        marginals = marginals.add_(spoiled[:, None]).masked_fill_(impossible[:, None], 0.0)
+        return values.where(impossible, values + spoiled), [marginals]
+
+    _kernels: ClassVar = {"direct": _directly}
 
     def _checked(self, labels: Tensor) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:1])
