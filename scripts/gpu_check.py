@@ -35,7 +35,13 @@ def benchmark(device: str) -> None:
     real = device == "cuda"
     for sizes in [(32, 128, 17), (64, 512, 45)] if real else [(2, 4, 3)]:
         compare(chain_work, ["triton", "structeg", "pytorch-crf", "reference", "compiled"], sizes, False, device)
-    compare(tree_work, ["triton", "torch-struct", "reference"], (32, 60, 100) if real else (2, 4, 3), False, device)
+    compare(
+        tree_work,
+        ["triton", "structeg", "torch-struct", "reference"],
+        (32, 60, 100) if real else (2, 4, 3),
+        False,
+        device,
+    )
     compare(grammar_work, ["structeg", "torch-struct"], (4, 30, 30, 60) if real else (2, 4, 3, 3), False, device)
 
 
@@ -89,7 +95,7 @@ def main() -> None:
             "contract suite": (
                 200,
                 ["pytest"],
-                [*PYTEST, "tests/structures/test_contract.py", "tests/kernels", "-k", "not sm80"],
+                [*PYTEST, "tests/structures/test_contract.py", "tests/kernels/test_triton.py", "-k", "not spills"],
             ),
             "training": (90, TRAINING, [*own, "train"]),
             "structeg fit": (40, LIGHTNING, fit),

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from structeg.structures.arcs.structure import DependencyTree
     from structeg.structures.base import Structure
     from structeg.structures.chain.structure import LinearChain
+    from structeg.structures.checks import unchecked
     from structeg.structures.field.structure import MarkovField
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
@@ -40,6 +41,7 @@ __all__ = [
     "nn",
     "optim",
     "semirings",
+    "unchecked",
 ]
 
 _ON_REQUEST = ("lightning", "solvers")  # `import *` leaves these out.
@@ -57,6 +59,7 @@ _HOMES = {
     "from_torch_struct": "structures.adapter",
     "fit": "training.fit",
     "load": "models.predictor",
+    "unchecked": "structures.checks",
 }
 
 

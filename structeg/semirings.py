@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from structeg.devices import widest
+
 __all__ = ["Log", "Max", "Semiring"]
 
 
@@ -58,8 +60,8 @@ class Sampling(Log):
         self.generator = generator
 
     def sum(self, values: Tensor, dim: int) -> Tensor:
-        uniform = torch.rand(values.shape, generator=self.generator, dtype=torch.float64, device=values.device)
-        gumbel = -(-uniform.clamp_min(1e-300).log()).log()
+        uniform = torch.rand(values.shape, generator=self.generator, dtype=widest(values.device), device=values.device)
+        gumbel = -(-uniform.clamp_min(torch.finfo(uniform.dtype).tiny).log()).log()
         drawn = values.gather(dim, (values.detach() + gumbel).argmax(dim, keepdim=True)).squeeze(dim)
         drawn = drawn.masked_fill(drawn == -math.inf, 0.0)
         return super().sum(values.detach(), dim) + (drawn - drawn.detach())

@@ -32,7 +32,7 @@ class Case:
 
 
 class Chain(Case):
-    backends = ("reference", "numba", "matmul", "triton")
+    backends = ("reference", "numba", "shallow", "matmul", "triton")
     labels, steps = 3, ()
     mask = torch.tensor([[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 1, 0]]).bool()
 
@@ -82,7 +82,7 @@ def _chart(width, spans, symbols):
 
 
 class Tree(Case):
-    backends = ("reference", "numba", "triton")
+    backends = ("reference", "numba", "shallow", "triton")
     labels, empty, lengths = 2, None, (4, 2, 1)
 
     def shapes(self):
@@ -240,8 +240,8 @@ class Arcs(Case):
 
 CASES = {
     "chain": Chain,
-    "chain by row": functools.partial(Chain, steps=(3,), backends=("reference", "numba", "triton")),
-    "chain by step": functools.partial(Chain, steps=(3, 3), backends=("reference", "numba", "triton")),
+    "chain by row": functools.partial(Chain, steps=(3,), backends=("reference", "numba", "shallow", "triton")),
+    "chain by step": functools.partial(Chain, steps=(3, 3), backends=("reference", "numba", "shallow", "triton")),
     "chain of 17 labels": functools.partial(Chain, labels=17, mask=torch.tensor([[1, 1], [0, 1], [1, 0]]).bool()),
     "tree": Tree,
     "tree with empty": functools.partial(Tree, empty=1),

@@ -4,7 +4,18 @@ from importlib import import_module
 
 import torch
 
-GROUPS = ("values", "tagger", "serving", "layers", "convergence", "neural", "parsers", "rivals", "processes")
+GROUPS = (
+    "values",
+    "tagger",
+    "serving",
+    "layers",
+    "launches",
+    "convergence",
+    "neural",
+    "parsers",
+    "rivals",
+    "processes",
+)
 
 
 def main() -> None:

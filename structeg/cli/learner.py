@@ -5,7 +5,6 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,7 +21,6 @@ from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import Details, label
 from structeg.models.loading import open_model, restore
 from structeg.models.options import ModelOptions
-from structeg.optim.ranks import Ranks
 from structeg.training.checkpointer import Checkpointer
 from structeg.training.folder import RunFolder
 from structeg.training.messages import summarise
@@ -87,9 +85,9 @@ class Learner(LightningModule):
         if stage != "fit":
             return
         trainer = self.trainer
-        ranks = Ranks(torch.distributed.group.WORLD if trainer.world_size > 1 else None, trainer.strategy.root_device)
+        group = torch.distributed.group.WORLD if trainer.world_size > 1 else None
         data = self.files.options
-        run_options = replace(self.run_options, ranks=ranks)
+        run_options = self.run_options.on(trainer.strategy.root_device, group)
         self.run = start_run(self.options, run_options, data.reader(), self.files.source("train"), data.val)
         self.checkpointer = Checkpointer(
             self.run, self.folder, functools.partial(trainer.save_checkpoint, weights_only=False)

@@ -59,11 +59,11 @@ def _checkpoint_from_1(checkpoint: Json) -> Json:
     old = checkpoint["structeg"]
     options = dict(old["settings"])
     training = {name: options.pop(name) for name in ("route", "optimizer", "batch_size")}
-    training["processes"] = options.pop("a process count of")
+    del options["a process count of"]
     training |= {"lr_scheduler": None, "accumulate_grad_batches": 1}
     course = old["course"]
     progress = {name: course[name] for name in ("history", "epoch", "C")}
-    progress |= {"cursor": old["cursor"], "steps": checkpoint["global_step"], "matrix_checksum": None}
+    progress |= {"cursor": old["cursor"], "planned": 0, "steps": checkpoint["global_step"], "matrix_checksum": None}
     progress["turns"] = {
         "gradient_epochs": course["tuned"],
         "by_gradient": course.get("tuning", False),

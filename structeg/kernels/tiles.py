@@ -1,5 +1,6 @@
 """For Triton kernels: sums and maxima that take a long axis one tile at a time."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -36,5 +37,11 @@ def share(used: tl.tensor, term: tl.tensor, whole: tl.tensor) -> tl.tensor:
     return used * tl.exp(tl.where(used > 0, term - finite(whole), NEVER))
 
 
-def tile(size: int) -> int:
-    return min(max(triton.next_power_of_2(size), 16), 64)
+def launch_options(tile: int) -> dict[str, int]:
+    """Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs than we have."""
+    return {"num_warps": tile // 8} | ({} if torch.version.hip else {"maxnreg": 255})
+
+
+def tile(size: int, itemsize: int) -> int:
+    """The largest keeps every kernel within its registers."""
+    return min(max(triton.next_power_of_2(size), 16), 32 if itemsize == 4 else 16)

@@ -101,7 +101,7 @@ class EGModule(LightningModule):
         self._ranks = Ranks(group, trainer.strategy.root_device)
         self._cursor = 0  # the steps of this epoch that are done
         self._plan: list[Array] = []
-        self._saved_batch_size = None
+        self._saved_batches = None
         if not self._goes_on():
             self._turns = Turns()
             self._epoch = 0
@@ -123,7 +123,7 @@ class EGModule(LightningModule):
     def on_train_start(self) -> None:
         if (C := solver_of(self._eg).problem.C) != self._settings["C"]:
             raise InputError(f"the checkpoint was saved with C {C:g}, and cannot resume with {self._settings['C']:g}")
-        if self._saved_batch_size != self._examples.batch_size:  # The pass has other batches, so it starts again.
+        if self._saved_batches != self._batches():  # The pass has other batches, so it starts again.
             self._cursor = 0
         if self._eg.report is not None and not (self._turns.by_gradient and self._cursor):  # The run has resumed.
             with self._as_eg_needs_it():
@@ -157,7 +157,7 @@ class EGModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         if hasattr(self, "_examples"):
             checkpoint["eg_module"] = {"epoch": self._epoch, "cursor": self._cursor, "turns": asdict(self._turns)}
-            checkpoint["eg_module"]["batch_size"] = self._examples.batch_size
+            checkpoint["eg_module"]["batches"] = self._batches()
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
         if self._trainer is None or self.trainer.state.fn != "fit":
@@ -168,7 +168,7 @@ class EGModule(LightningModule):
         self._epoch = saved["epoch"]
         self._cursor = saved["cursor"]
         self._turns = Turns(**saved["turns"])
-        self._saved_batch_size = saved["batch_size"]
+        self._saved_batches = saved["batches"]
         checkpoint.pop("loops", None)
         trainer_state.set_progress(self.trainer, self._epoch, checkpoint["global_step"])
 
@@ -268,6 +268,9 @@ class EGModule(LightningModule):
             self._plan = [ids.numpy() for ids in self._eg.batches(examples.batch_size)]
         stand_in = np.zeros(1, np.int64)
         return [ids if len(ids) and number >= self._cursor else stand_in for number, ids in enumerate(self._plan)]
+
+    def _batches(self) -> dict[str, int]:
+        return {"size": self._examples.batch_size, "processes": self._ranks.size}
 
     def _set_gradients(self, inputs: object, gold: Tensor, ids: Array) -> Tensor:
         _, others = self._split_parameters()

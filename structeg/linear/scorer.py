@@ -26,6 +26,8 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         self.corpus = corpus
         self.weight = nn.Parameter(torch.from_numpy(weights))
         self.sparse = True  # Gradients on the CPU hold only the rows in use.
+        self.backend: str | None = None  # for a structure that has a choice of them
+        self._resident: dict[str, Tensor | None] = {}
 
     @abstractmethod
     def structure(self, ids: Array, blocks: list[Tensor]) -> Structure:
@@ -42,6 +44,10 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
     def example(self, i: int) -> Structure:
         """One example's distribution, without a graph."""
         return self(np.array([i]))
+
+    def forget_resident(self) -> None:
+        """After the matrix has changed in place."""
+        self._resident.clear()
 
     def dual_sizes(self) -> Array:
         """The number of parts that each example has on the general route."""
@@ -60,13 +66,25 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         rows[np.arange(sizes.max()) < sizes[:, None]] = values[ranges(starts[ids], sizes)]
         return self.tensor(rows)
 
+    def _rows_of(self, field: str, index: Array) -> Tensor:
+        """Of one of the matrix's arrays. It stays on an accelerator, if it takes at most half of the free memory."""
+        array = getattr(self.matrix, field)
+        device = self.weight.device
+        if device.type == "cpu":
+            return self.tensor(array[index])
+        if field not in self._resident:
+            fits = device.type != "cuda" or array.nbytes <= torch.cuda.mem_get_info(device)[0] // 2
+            self._resident[field] = self.tensor(array) if fits else None
+        whole = self._resident[field]
+        return self.tensor(array[index]) if whole is None else whole[self.tensor(index)]
+
     def _block(self, block: int, ids: Array, dense: Tensor | None) -> Tensor:
         sizes = self.sizes(block, ids)
         items = ranges(self.matrix.items[block, ids], sizes)
         height = int(self.matrix.heights[block])
         scores = self._sparse_scores(items, height)  # [items, height, K]
         if block == 0 and self.matrix.dense.shape[1]:
-            inputs = self.tensor(self.matrix.dense[items]) if dense is None else dense
+            inputs = self._rows_of("dense", items) if dense is None else dense
             scores = scores + self._dense_scores(inputs, height).view(scores.shape)
         most = int(sizes.max())
         slots = self.tensor(ranges(np.arange(len(ids)) * most, sizes))
@@ -77,8 +95,8 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         matrix = self.matrix
         counts = matrix.pointers[items + 1] - matrix.pointers[items]
         places = ranges(matrix.pointers[items], counts)
-        rows = self.tensor((matrix.attributes[places] + np.arange(height)[:, None]).ravel())
-        values = self.tensor(np.tile(matrix.values[places], height)) if len(matrix.values) else None
+        rows = (self._rows_of("attributes", places) + self.tensor(np.arange(height)[:, None])).flatten()
+        values = self._rows_of("values", places).repeat(height) if len(matrix.values) else None
         bags = self.tensor(starts_of(np.tile(counts, height))[:-1])
         sparse = self.sparse and self.weight.is_cpu
         scores = embedding_bag(rows, self.weight, bags, mode="sum", sparse=sparse, per_sample_weights=values)
@@ -88,4 +106,4 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         size = inputs.shape[1]
         last_rows = self.tensor(np.arange(len(self.weight) - size * height, len(self.weight)))
         weights = embedding(last_rows, self.weight, sparse=self.sparse and self.weight.is_cpu).view(size, -1)
-        return inputs.to(weights) @ weights
+        return inputs.to(weights.device).to(weights.dtype) @ weights

@@ -97,17 +97,20 @@ class Encoder(nn.Module):
             out = out.index_copy(0, torch.tensor(words, device=out.device), vectors)
         return out
 
-    @torch.no_grad()
-    def vectors(self, sentences: Words, out: Array | None = None) -> Array:
-        """`forward` as an array, without dropout. With `out` it shows a progress bar on a terminal."""
-        self.eval()
-        total = sum(map(len, sentences))
-        with tqdm(total=total, desc="Encoding", unit="word", disable=out is None or None, leave=False) as bar:
-            out = np.empty((total, self.size), np.float32) if out is None else out
-            for words, vectors in self._encoded(sentences):
-                out[words] = vectors.numpy(force=True)
-                bar.update(len(words))
+    def vectors(self, sentences: Words) -> Array:
+        """`forward` as an array, without dropout."""
+        out = np.empty((sum(map(len, sentences)), self.size), np.float32)
+        self.fill(out, np.arange(len(out)), sentences, quiet=True)
         return out
+
+    @torch.no_grad()
+    def fill(self, out: Array, rows: Array, sentences: Words, quiet: bool = False) -> None:
+        """Write the words' vectors to these rows, with a progress bar on a terminal."""
+        self.eval()
+        with tqdm(total=len(rows), desc="Encoding", unit="word", disable=quiet or None, leave=False) as bar:
+            for words, vectors in self._encoded(sentences):
+                out[rows[words]] = vectors.numpy(force=True)
+                bar.update(len(words))
 
     def training_vectors(self, sentences: Words) -> Array:
         """Set the centre and scale by these sentences. Their vectors are mapped from the cache, if there is one."""
@@ -117,15 +120,17 @@ class Encoder(nn.Module):
         self.centre.copy_(sample.mean(0))
         self.scale.copy_((_SQUARED_NORM / sample.var(0, correction=0).sum().clamp(min=1e-6)).sqrt())
         shape = sum(map(len, sentences)), self.size
+        rows = np.arange(shape[0])
         if self.cache is None:
-            return self.vectors(sentences, np.empty(shape, np.float32))
+            self.fill(vectors := np.empty(shape, np.float32), rows, sentences)
+            return vectors
         settings, arrays = self.state()
         identity = settings, [zlib.crc32(array.data) for array in arrays.values()], self.half_precision, sentences
         path = self.cache / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}.float32"
         if not path.is_file() or path.stat().st_size != 4 * shape[0] * shape[1]:
             with files.replacing(path) as file:
                 files.reserve(file, 4 * shape[0] * shape[1])
-                self.vectors(sentences, np.memmap(file.name, np.float32, "r+", shape=shape))
+                self.fill(np.memmap(file.name, np.float32, "r+", shape=shape), rows, sentences)
         return np.memmap(path, np.float32, "c", shape=shape)
 
     def state(self) -> ModelState:

@@ -27,6 +27,7 @@ class ModelOptions:
         step_size: η, for online_eg, batch_eg and compact_eg.
         start: their first θ on the gold parts.
         route: fused (CPU kernels), general (PyTorch, on any device), or auto.
+        backend: the layer's kernel on the general route and under a gradient optimizer, such as triton.
         init_from: an earlier run's folder. Sentences that it had too start from their duals there.
         dual_storage: cpu, or a folder for a memory-mapped file.
         checkpoint_seconds: the time between checkpoints.
@@ -52,6 +53,7 @@ class ModelOptions:
     init_from: str | None = None
     dual_storage: str | None = None
     checkpoint_seconds: float = 120.0
+    backend: str | None = None
 
     @property
     def kind(self) -> ModelKind:

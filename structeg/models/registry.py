@@ -15,6 +15,7 @@ class Ability(Flag):
     ENCODER = auto()  # It can take an encoder's vectors.
     COUNTS = auto()  # The solver `counts` can set its weights.
     SMO = auto()
+    BACKEND = auto()  # Its structure has a choice of kernels.
     MAX_LENGTH = auto()  # It trains on, and is tuned on, the sentences of up to `max_length` words.
 
 
@@ -41,7 +42,7 @@ _ALL = (
         formats=("columns", "conllu", "jsonl", "text", "crfsuite", "svmhmm"),
         read_examples=examples.read_tagged,
         default_C=0.1,
-        abilities=Ability.ENCODER | Ability.COUNTS | Ability.SMO,
+        abilities=Ability.ENCODER | Ability.BACKEND | Ability.COUNTS | Ability.SMO,
         detailed_labeller="DetailedLabeller",
     ),
     ModelKind(
@@ -50,7 +51,7 @@ _ALL = (
         formats=("trees", "text"),
         read_examples=examples.read_bracketed,
         default_C=0.02,
-        abilities=Ability.ENCODER | Ability.MAX_LENGTH,
+        abilities=Ability.ENCODER | Ability.BACKEND | Ability.MAX_LENGTH,
     ),
     ModelKind(
         "wcfg",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.checks import IGNORED, as_mask, check_tensor
+from structeg.structures.checks import IGNORED, as_mask, check_tensor, with_one_wait
 from structeg.text.tags import Tagging
 
 WordIds = Sequence[Sequence[int | None]]
@@ -96,10 +96,13 @@ class CRF(nn.Module):
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
         labels = labels.long()  # In uint8, −100 would be the label 156.
-        kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
-        return reduced(
-            self.forward(emissions, kept).loss(labels, objective, cost), reduction, sample_weight, lambda: kept
-        )
+
+        def compute() -> Tensor:
+            kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
+            losses = self.forward(emissions, kept).loss(labels, objective, cost)
+            return reduced(losses, reduction, sample_weight, lambda: kept)
+
+        return with_one_wait(compute, emissions)
 
     def extra_repr(self) -> str:
         return f"{self.num_labels}, constrained={self._penalties is not None}"

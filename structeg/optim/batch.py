@@ -161,6 +161,10 @@ class Batch:
             )
         )
 
+    def score_again(self, closure: Closure) -> None:
+        """A new graph of the same scores, since setting the parameters may have spoiled the old one."""
+        self.scored = self._refactored(closure())
+
     def rescored(self, structure: Structure) -> Tensor:
         """The scores of the same batch at other weights."""
         return flatten(map_parts(Tensor.detach, self._refactored(structure).potentials)).masked_fill_(self.unused, 0.0)

@@ -39,7 +39,7 @@ class Bundle:
         stacked = torch.stack(self.implied)
         rest = stacked.new_tensor(self.rest)
         shares = _best_shares(stacked, rest, best[places], weights.decays()[places], weights.l1, primal)
-        mixture = shares @ stacked
+        mixture = stacked.T @ shares
         mixed_rest = float(shares @ rest)
         begin = 1 if len(self.rest) > 1 else 0
         self.implied = [mixture, *self.implied[begin:]]

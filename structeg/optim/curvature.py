@@ -127,7 +127,7 @@ class _LowRank(Curvature):
 
     def solve(self, vector: Tensor) -> Tensor:
         scaled = vector / self._root
-        return (scaled - _solved(self._factor, self._rows @ scaled) @ self._rows) / self._root
+        return (scaled - self._rows.T @ _solved(self._factor, self._rows @ scaled)) / self._root
 
     def state_dict(self) -> Json:
         sketches = [rows.to("cpu", copy=True) for rows in self.sketches]

@@ -50,6 +50,9 @@ class EGSolver(Solver):
         if not problem.duals.visited.any():
             problem.weights.kappa = first_kappa(batch)
         sample_weights = batch.column(batch.sample_weights)
+        needs_shares = batch.rows.sum() > 1 and not first_visits.all()
+        # On an accelerator, the shares of q come with each trial: a wasted scoring costs less than a second wait.
+        looks_ahead = needs_shares and not batch.mask.is_cpu
         for _ in range(rules.MOST_TRIALS):
             trial = rules.proposed(old.theta, batch.augmented, batch.column(step_sizes), temperature)
             if bonus and first_visits.any():
@@ -58,13 +61,18 @@ class EGSolver(Solver):
             change = marginals - old.marginals
             lin = dots(change, batch.augmented) + temperature * (entropy - old.entropy)
             move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
-            # All that the host needs crosses in one transfer.
-            *by_row, q = torch.cat([lin, batch.mask.sum(1), move.q[None]]).tolist()
-            gains, sizes = np.array(by_row).reshape(2, -1)
+            columns = [lin, batch.mask.sum(1), move.q.expand(len(lin))]
+            if looks_ahead:
+                move.preview()
+                columns.append(_shares_of_q(batch, closure, change))
+            gains, sizes, (q, *_), *shares = torch.stack(columns).numpy(force=True)  # in one transfer
             if not np.isfinite(q):
                 raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
             if rules.acceptable(gains @ batch.sample_weights, q):
                 break
+            if looks_ahead:
+                problem.weights.set_parameters_to_iterate()
+                batch.score_again(closure)
             step_sizes = np.where(first_visits, step_sizes, step_sizes * rules.RETREAT)
             bonus = rules.stronger(bonus)
         else:
@@ -72,10 +80,12 @@ class EGSolver(Solver):
             return
         batch.store(trial, sizes)
         move.commit()
-        q_shares = q / np.maximum(batch.sample_weights, 1e-300)
-        if batch.rows.sum() > 1 and not first_visits.all():
-            with torch.no_grad():  # An example's share of q is how much the move lowers the scores that it raised.
-                q_shares = dots(change, batch.scores - batch.rescored(closure())).cpu().numpy()
+        if looks_ahead:
+            (q_shares,) = shares
+        elif needs_shares:
+            q_shares = _shares_of_q(batch, closure, change).numpy()
+        else:
+            q_shares = q / np.maximum(batch.sample_weights, 1e-300)
         for row in np.flatnonzero(batch.rows):
             step_size = step_sizes[row]
             if not first_visits[row]:
@@ -189,3 +199,9 @@ class EGSolver(Solver):
         weights.reset(implied, kappa)
         weights.set_parameters_to_iterate()
         self.forget()
+
+
+@torch.no_grad()
+def _shares_of_q(batch: Batch, closure: Closure, change: Tensor) -> Tensor:
+    """An example's share is how much the move, which the parameters must hold, lowers the scores that it raised."""
+    return dots(change, batch.scores - batch.rescored(closure()))

@@ -45,37 +45,33 @@ class GeneralRoute(Route):
             finally:
                 weights.set_parameters_to_iterate()
             problem.probed = True
-        with trusting(not weights.point.is_cpu and bool(problem.duals.visited[ids].all())):
+        with trusting(_is_trusted(problem, ids)):
             rule.update_batch(Batch(problem, closure(), gold, ids), closure)
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
         problem.weights.set_parameters(weights)
-        cooling = problem.temperature != problem.objective.temperature
-        projection = Projection(problem, weights)
-        table = np.zeros((4, len(problem.duals)))
-        for batch in self.batches(problem, graph=projection.needs_graph):
-            batch.reserve()
-            projection.add(batch)
-            duals = batch.stored()
-            loss = batch.loss(problem.objective.temperature)
-            smooth_loss = batch.loss(problem.temperature) if cooling else loss
-            linear = dots(duals.marginals - batch.gold, batch.augmented)
-            columns = torch.stack([loss, smooth_loss, linear, duals.entropy]).cpu().numpy()
-            table[:, batch.ids[batch.rows]] = columns[:, batch.rows]
-        return Measurement(table[0], table[1], table[2], table[3], projection.has_changed())
+        with trusting(trusted := _is_trusted(problem, problem.ranks.own(len(problem.duals)))):
+            measured = self._measure(problem, weights)
+        if trusted and (measured.inputs_changed or not np.isfinite(measured.smooth_loss).all()):
+            for _ in self.batches(problem, graph=False):  # Their checks name what is wrong.
+                pass
+        return measured
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
         problem.weights.set_parameters(weights)
-        losses = np.zeros(len(problem.duals))
-        for batch in self.batches(problem, graph=False):
-            losses[batch.ids[batch.rows]] = batch.loss(problem.objective.temperature).cpu().numpy()[batch.rows]
-        return losses
+        columns = _Columns(problem)
+        with trusting(_is_trusted(problem, problem.ranks.own(len(problem.duals)))):
+            for batch in self.batches(problem, graph=False):
+                columns.add(batch, batch.loss(problem.objective.temperature))
+        return columns.read(count=1)[0]
 
     def rebuild(self, problem: Problem) -> Tensor:
         total = torch.zeros_like(problem.weights.point)
+        columns = _Columns(problem)
         for batch in self.batches(problem, graph=True):
-            batch.reserve()
+            columns.add(batch)
             add_implied(batch, batch.gold - batch.stored().marginals, total)
+        columns.read(count=0)
         return total
 
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
@@ -98,6 +94,49 @@ class GeneralRoute(Route):
                 f"everything() left out {(~seen).sum()} of the {count} examples, such as {seen.argmin()}; "
                 "the certificate needs them all"
             )
+
+    def _measure(self, problem: Problem, weights: Tensor) -> Measurement:
+        cooling = problem.temperature != problem.objective.temperature
+        projection = Projection(problem, weights)
+        columns = _Columns(problem)
+        for batch in self.batches(problem, graph=projection.needs_graph):
+            projection.add(batch)
+            duals = batch.stored()
+            loss = batch.loss(problem.objective.temperature)
+            smooth_loss = batch.loss(problem.temperature) if cooling else loss
+            linear = dots(duals.marginals - batch.gold, batch.augmented)
+            columns.add(batch, loss, smooth_loss, linear, duals.entropy)
+        table = columns.read(count=4)
+        return Measurement(table[0], table[1], table[2], table[3], projection.has_changed())
+
+
+def _is_trusted(problem: Problem, ids: Array) -> bool:
+    """On an accelerator each check of values is a wait, so examples that have passed them once are spared."""
+    return not problem.weights.point.is_cpu and bool(problem.duals.visited[ids].all())
+
+
+class _Columns:
+    """Gathers numbers for each example on the device, so that a whole pass waits once."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.ids: list[Array] = []  # −1 for a row that does not count
+        self.values: list[Tensor] = []
+
+    def add(self, batch: Batch, *columns: Tensor) -> None:
+        self.ids.append(np.where(batch.rows, batch.ids, -1))
+        self.values.append(torch.stack([batch.mask.sum(1), *columns]))
+
+    def read(self, count: int) -> Array:
+        """[count, all examples]. It names an example whose number of parts has changed."""
+        duals = self.problem.duals
+        table = np.zeros((count, len(duals)))
+        if self.ids:
+            ids = np.concatenate(self.ids)
+            values = torch.cat(self.values, 1).numpy(force=True)[:, ids >= 0]
+            duals.reserve(ids[ids >= 0], values[0].astype(np.int64))
+            table[:, ids[ids >= 0]] = values[1:]
+        return table
 
 
 class Projection:

@@ -71,12 +71,23 @@ class Move:
         for number, place, change in self.pieces:
             targets[number][place] += change if share == 1 else change * share
 
-    @torch.no_grad()
+    def preview(self) -> None:
+        """Move the parameters alone."""
+        for piece in self.pieces:
+            self._set_parameter(piece, self._point(piece) + piece.values)
+        self.weights.parameters_are_iterate = False
+
     def commit(self, share: float = 1.0) -> None:
+        """The parameters must be the iterate, or its preview."""
         self.add_to(self.weights.point, share)
         for piece in self.pieces:
-            parameter = self.weights.parameters[piece.parameter]
-            parameter[piece.place] = self._shrunk(piece, self._point(piece)).to(parameter.dtype)
+            self._set_parameter(piece, self._point(piece))
+        self.weights.parameters_are_iterate = True
+
+    @torch.no_grad()
+    def _set_parameter(self, piece: _Piece, point: Tensor) -> None:
+        parameter = self.weights.parameters[piece.parameter]
+        parameter[piece.place] = self._shrunk(piece, point).to(parameter.dtype)
 
     def _excess_growth(self, piece: _Piece, change: Tensor) -> Tensor:
         if not self.weights.l1:

@@ -111,7 +111,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     def consolidate_state_dict(self) -> None:
         """With several processes, all call this before one calls `state_dict`, which then holds every rank's duals."""
         if self._solver.problem.ranks.size > 1:
-            self._shares = self._solver.gather_shares()
+            self._shares = self._solver.gather_shares(everywhere=True)
 
     def state_dict(self) -> Json:
         """A copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""
@@ -122,7 +122,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     def load_state_dict(self, state_dict: Json) -> None:
         """Resume, at the saved C and with this optimizer's `tol`. The parameters get the saved weights.
 
-        The next `end_pass` first holds the state against the data.
+        The state may come from another number of processes. The next `end_pass` first holds the state against the data.
         """
         try:
             self._solver.load_state_dict(state_dict)

@@ -17,8 +17,12 @@ def check_scorer(batch: Batch, closure: Closure) -> None:
             raise InputError(f"the scores are {part.dtype}, too coarse for a certificate; compute them in float32")
     weights = batch.problem.weights
     generator = torch.Generator().manual_seed(0)
-    a, b = (torch.randn(len(weights.point), generator=generator).to(weights.point) for _ in range(2))
-    usage = torch.randn(batch.scores.shape, generator=generator).to(batch.scores).masked_fill_(batch.unused, 0.0)
+    a, b = (torch.randn(len(weights.point), generator=generator, device="cpu").to(weights.point) for _ in range(2))
+    usage = (
+        torch.randn(batch.scores.shape, generator=generator, device="cpu")
+        .to(batch.scores)
+        .masked_fill_(batch.unused, 0.0)
+    )
     pull = torch.zeros_like(weights.point)
     add_gradients(weights, batch.transposed(usage), 1.0, pull)
 

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from structeg.errors import as_whole, check_positive
+from structeg.devices import widest
+from structeg.errors import InputError, as_whole, check_positive
 from structeg.io.files import PathLike
 from structeg.optim.duals import Duals
 from structeg.optim.fingerprint import Fingerprint
@@ -60,6 +61,11 @@ def define_problem(
     target = objective_named(objective)
     names, tensors = zip(*parameters)
     device = tensors[0].device
+    if widest(device) != torch.float64:
+        raise InputError(
+            f"the duals need float64, which {device.type} lacks; keep EG's parameters on the CPU, and move the "
+            "features there"
+        )
     return Problem(
         C=float(C),
         objective=target,

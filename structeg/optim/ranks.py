@@ -1,5 +1,8 @@
 """The processes that train together. With no process group, every method is that of a single process."""
 
+import pickle
+from collections.abc import Iterator
+from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +13,8 @@ from torch import Tensor
 from structeg.arrays import Array
 
 Item = TypeVar("Item")
+_PIECE_BYTES = 2**25
+_MANY_WEIGHTS = 2**16
 
 
 class Ranks:
@@ -38,20 +43,68 @@ class Ranks:
             return [float(number) for number in numbers]
         return self.add_up(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
-    def gather(self, item: Item) -> list[Item]:
-        """Every rank's item, on every rank."""
-        items = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item, group=self.group)
-        return items
+    def gather(self, item: Item, everywhere: bool) -> list[Item]:
+        """Every rank's item in host memory: on rank 0, or on all. Only a piece at a time passes through the device."""
+        if self.size == 1:
+            return [item]
+        assert self.group is not None
+        own = torch.frombuffer(bytearray(pickle.dumps(item)), dtype=torch.uint8)
+        items = []
+        for rank, size in enumerate(self._each(len(own))):
+            pieces = []
+            for begin in range(0, size, _PIECE_BYTES):
+                if rank == self.rank:
+                    piece = own[begin : begin + _PIECE_BYTES].to(self.device)
+                else:
+                    piece = own.new_empty(min(size - begin, _PIECE_BYTES), device=self.device)
+                dist.broadcast(piece, dist.get_global_rank(self.group, rank), self.group)
+                if everywhere or self.rank == 0:
+                    pieces.append(piece.numpy(force=True).tobytes())
+            if pieces:
+                items.append(pickle.loads(b"".join(pieces)))
+        return items or [item]
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
-        """A process whose batch was empty has no gradients, and counts as 0."""
-        for parameter in parameters if self.size > 1 else ():
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = self.add_up(gradient).div_(self.size)
+        """In buckets, as DDP does. A process whose batch was empty has no gradients, and counts as 0."""
+        for bucket in _buckets(parameters) if self.size > 1 else ():
+            gradients = [torch.zeros_like(own) if own.grad is None else own.grad for own in bucket]
+            flat = self.add_up(torch.cat([gradient.flatten() for gradient in gradients])).div_(self.size)
+            for parameter, piece in zip(bucket, flat.split([parameter.numel() for parameter in bucket])):
+                parameter.grad = piece.view(parameter.shape)
 
-    def combine(self, point: Tensor) -> None:
-        """Each rank has moved `point` by R times its own change, so the mean holds the sum of the changes (CoCoA+)."""
-        if self.size > 1:
+    def combine(self, point: Tensor, before: Tensor) -> None:
+        """Each rank has moved `point` by R times its own change, so the mean holds the sum of the changes (CoCoA+).
+
+        Where few of many weights have changed, only those are sent.
+        """
+        if len(point) < _MANY_WEIGHTS:
             self.add_up(point).div_(self.size)
+            return
+        places = (point != before).nonzero()[:, 0]
+        counts = self._each(len(places))
+        if self.size * max(counts) > len(point) // 2:
+            self.add_up(point).div_(self.size)
+            return
+        own = point.new_zeros(2, max(counts))  # the places, and their changes
+        own[0, : len(places)] = places
+        own[1, : len(places)] = point[places] - before[places]
+        every = [torch.empty_like(own) for _ in counts]
+        dist.all_gather(every, own, self.group)
+        point[places] = before[places]
+        for (changed, changes), count in zip(every, counts):
+            point[changed[:count].long()] += changes[:count] / self.size
+
+    def _each(self, count: int) -> list[int]:
+        return [int(total) for total in self.totals(*(count * (rank == self.rank) for rank in range(self.size)))]
+
+
+def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    for _, alike in groupby(parameters, lambda parameter: (parameter.dtype, parameter.device)):
+        bucket: list[Tensor] = []
+        for parameter in alike:
+            bucket.append(parameter)
+            if sum(member.nbytes for member in bucket) >= _PIECE_BYTES:
+                yield bucket
+                bucket = []
+        if bucket:
+            yield bucket

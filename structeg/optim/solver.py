@@ -23,11 +23,13 @@ from structeg.optim.general import GeneralRoute
 from structeg.optim.precision import full_precision
 from structeg.optim.problem import Problem
 from structeg.optim.route import Route
+from structeg.optim.shares import own_share
 from structeg.optim.visit import FusedProblem
 from structeg.report import Report
 from structeg.structures.objectives import objective_named
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
+_PROCESSES = "a process count of"
 _TRY_ZERO_EVERY = 8  # passes
 
 
@@ -48,7 +50,7 @@ class Solver(ABC):
         self.problem = problem
         self.bounds = Bounds(problem)
         self.tol = float(tol)
-        self.seed = int(torch.randint(2**62, ())) if seed is None else as_whole("the seed", seed, 0)
+        self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else as_whole("the seed", seed, 0)
         self.passes = 0
         self.seconds = 0.0
         self.report: Report | None = None  # of the last pass, unless the problem has changed since
@@ -80,11 +82,13 @@ class Solver(ABC):
         with self.working():
             self._between_passes = False
             np.add.at(self.revisits, ids, problem.duals.visited[ids])
+            point = problem.weights.point
+            before = problem.weights.buffer("before").copy_(point) if problem.ranks.size > 1 else point
             if len(ids):
                 route.update(problem, self, ids)
                 self._steps_jointly = isinstance(route, GeneralRoute)
             if problem.ranks.size > 1:
-                problem.ranks.combine(problem.weights.point)
+                problem.ranks.combine(point, before)
                 problem.weights.parameters_are_iterate = False
 
     def end_pass(self, route: Route) -> Report:
@@ -177,14 +181,14 @@ class Solver(ABC):
 
     def set_cost(self, cost: Tensor) -> None:
         objective_named(self.problem.objective.name, cost)
-        cost = torch.as_tensor(cost).detach().cpu()
+        cost = torch.as_tensor(cost, device="cpu").detach()
         if self.problem.cost is None or not torch.equal(cost, self.problem.cost):
             self.problem.cost = cost.clone()
             self.forget()
 
     def set_sample_weights(self, ids: Array, sample_weight: ArrayLike | Tensor) -> None:
         duals = self.problem.duals
-        given = torch.as_tensor(sample_weight, dtype=torch.float64).numpy(force=True)
+        given = torch.as_tensor(sample_weight, dtype=torch.float64, device="cpu").numpy(force=True)
         if given.shape != ids.shape or not (np.isfinite(given) & (given >= 0)).all():
             raise InputError(f"sample_weight must be {len(ids)} finite numbers, none below 0, one for each id")
         changed = ids[given != duals.sample_weights[ids]]
@@ -205,9 +209,9 @@ class Solver(ABC):
 
     # Saving and resuming.
 
-    def gather_shares(self) -> list[Json]:
-        """Every process's duals. All processes must call it."""
-        return self.problem.ranks.gather(self._share())
+    def gather_shares(self, everywhere: bool) -> list[Json]:
+        """Every process's duals, for rank 0 or for all. All processes must call it."""
+        return self.problem.ranks.gather(self._share(), everywhere)
 
     def state_dict(self, shares: list[Json] | None = None) -> Json:
         problem = self.problem
@@ -234,16 +238,14 @@ class Solver(ABC):
         state = migrations.current_optimizer(state)
         problem = self.problem
         for name, value in self._settings().items():
-            if state["settings"][name] != value:
+            if name != _PROCESSES and state["settings"][name] != value:
                 raise InputError(f"the state was saved with {name} {state['settings'][name]}, but this has {value}")
-        if problem.ranks.rank not in state["ranks"]:
-            raise InputError("the state lacks this rank's duals; call consolidate_state_dict on every rank to save")
-        share = state["ranks"][problem.ranks.rank]
+        share = own_share(state["ranks"], state["settings"][_PROCESSES], problem.ranks, len(problem.duals))
         problem.duals.load_state_dict(share["duals"])
         problem.weights.load_state_dict(state["weights"])
         problem.C = state["progress"]["C"]
         problem.temperature = state["progress"]["temperature"]
-        problem.cost = state["cost"]
+        problem.cost = None if state["cost"] is None else state["cost"].cpu()
         problem.fingerprint.forget()
         problem.fingerprint.value = state["inputs"]
         self.seed = state["progress"]["seed"]
@@ -293,7 +295,7 @@ class Solver(ABC):
         decay = problem.weights.decay
         return {
             "the method": self.name,
-            "a process count of": problem.ranks.size,
+            _PROCESSES: problem.ranks.size,
             "num_examples": len(problem.duals),
             "objective": problem.objective.name,
             "l1": problem.weights.l1,
@@ -303,7 +305,11 @@ class Solver(ABC):
 
     def _share(self) -> Json:
         problem = self.problem
-        return {"rank": problem.ranks.rank, "duals": problem.duals.state_dict(), "drawn": torch.tensor(self.revisits)}
+        return {
+            "rank": problem.ranks.rank,
+            "duals": problem.duals.state_dict(),
+            "drawn": torch.from_numpy(self.revisits.copy()),
+        }
 
 
 def _bounds_checksum(state: Json) -> int:

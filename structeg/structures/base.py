@@ -9,10 +9,11 @@ from typing import ClassVar, Generic, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
+from structeg.devices import widest
 from structeg.errors import InputError, as_whole
 from structeg.semirings import Log, Max, Sampling, Semiring, TopK
 from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
-from structeg.structures.checks import IGNORED, differentiable, first_true
+from structeg.structures.checks import IGNORED, differentiable, first_true, with_one_wait
 from structeg.structures.objectives import objective_named
 
 Parts = TypeVar("Parts", bound=tuple[Tensor | None, ...])
@@ -60,6 +61,7 @@ class Structure(ABC, Generic[Parts]):
 
     _kernels: ClassVar[Mapping[str, Kernel]] = {}  # by the backend's name
     _label_dims: ClassVar[int] = 2
+    _clamps_labels: ClassVar[bool] = False  # whether it indexes through `checks.as_index`, so that checks can wait
 
     def __init__(self, potentials: Parts, backend: str | None = None) -> None:
         check_backend(backend, self._kernels)
@@ -140,7 +142,7 @@ class Structure(ABC, Generic[Parts]):
 
     def count(self, log: bool = False) -> Tensor:
         """The number of structures that are not forbidden, [B] in float64; exact up to 10¹². Or its logarithm."""
-        allowed = map_parts(lambda part: forbidden_only(part.detach().double()), self._scores)
+        allowed = map_parts(forbidden_only, self._detached()._precise()._scores)
         logarithm = self.with_potentials(allowed).log_partition()
         return logarithm if log else logarithm.exp().round()
 
@@ -174,14 +176,9 @@ class Structure(ABC, Generic[Parts]):
         `log` is −log p(gold). `hinge` is max_y (cost(y) + score(y)) − score(gold), and `softmax_margin` has logsumexp
         for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
         """
-        temperature, has_cost = objective_named(objective, cost)
-        augmented = self._precise()
-        gold = augmented.indicator(labels)
-        if has_cost:
-            augmented = augmented.with_potentials(map_parts(torch.add, augmented.potentials, self.cost(labels, cost)))
-        gold_score = augmented._expect(gold)
-        self._check_gold(labels, gold_score)
-        return self._round(_excess(augmented._value(summed=temperature > 0), gold_score))
+        if self._clamps_labels:
+            return with_one_wait(lambda: self._loss(labels, objective, cost), self._like)
+        return self._loss(labels, objective, cost)
 
     # What a subclass may override.
 
@@ -219,8 +216,9 @@ class Structure(ABC, Generic[Parts]):
         return result.to(self._dtype)
 
     def _precise(self) -> Self:
-        """In float64, for results that are a small difference between large sums."""
-        return self.with_potentials(map_parts(Tensor.double, self._scores))
+        """In float64 if the device has it, for results that are a small difference between large sums."""
+        dtype = widest(self._like.device)
+        return self.with_potentials(map_parts(lambda part: part.to(dtype), self._scores))
 
     def _detached(self) -> Self:
         return self.with_potentials(map_parts(Tensor.detach, self._scores))
@@ -241,6 +239,28 @@ class Structure(ABC, Generic[Parts]):
             total = total + _row_sums(used * part.masked_fill(forbidden, 0.0))
             total = total.masked_fill(_row_sums(forbidden & (used > 0)) > 0, -math.inf)
         return total
+
+    def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
+        temperature, has_cost = objective_named(objective, cost)
+        summed = temperature > 0
+        augmented = self._precise()
+        gold = augmented.indicator(labels)
+        if has_cost:
+            augmented = augmented.with_potentials(map_parts(torch.add, augmented.potentials, self.cost(labels, cost)))
+        wanted = needs_gradient(augmented._scores)
+        result = None if torch.compiler.is_compiling() else augmented._try_kernel(summed, wanted)
+        # A kernel's marginals less the gold are the whole gradient, so the gold score then needs no graph.
+        gold_score = augmented._expect(gold) if result is None else _score_of(gold, augmented._detached().potentials)
+        self._check_gold(labels, gold_score)
+        if result is None:
+            return self._round(_excess(augmented._value(summed), gold_score))
+        loss = _excess(result[0], gold_score)
+        if wanted:
+            gradients = map_parts(lambda used, marginals: marginals - used, gold, result[1])
+            loss = KernelValue.apply(
+                (loss, gradients), lambda: map_parts(torch.sub, augmented._infer(summed)[1], gold), *augmented._scores
+            )
+        return self._round(loss)
 
     def _for_each(self, labels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function of one batch of labels to a stack of them."""
@@ -377,6 +397,14 @@ def labels_of(indicator: Tensor) -> Tensor:
     """The label that is on along the last dimension, or −100."""
     on, labels = indicator.max(-1)
     return labels.masked_fill(~(on > 0.5), IGNORED)
+
+
+def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
+    """`Structure._expect` in fewer operations, where no gradient is wanted."""
+    terms = [
+        _row_sums((used * part).where(used > 0, 0.0)) for used, part in zip(present(indicator), present(potentials))
+    ]
+    return torch.stack(terms).sum(0)
 
 
 def _excess(total: Tensor, share: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Checks of the tensors that cross the public boundary."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from structeg.errors import InputError
 IGNORED = -100
 Lengths = Tensor | Sequence[int] | None
 _TRUSTING = ContextVar("trusting", default=False)
+_POSTPONED: ContextVar[list[Tensor] | None] = ContextVar("postponed", default=None)
+Value = TypeVar("Value")
 
 
 def transforming() -> bool:
@@ -37,6 +40,40 @@ def trusting(enabled: bool = True) -> Iterator[None]:
         _TRUSTING.reset(token)
 
 
+def unchecked() -> AbstractContextManager[None]:
+    """Within this, the values of labels, masks, lengths and costs are not checked, so a loss never waits for a GPU.
+
+    Wrong ones then give a wrong result or an error from torch. Shapes and dtypes are still checked.
+
+    >>> from structeg import Multiclass
+    >>> with unchecked():
+    ...     Multiclass(torch.zeros(1, 2)).loss(torch.tensor([0]))
+    tensor([0.6931])
+    """
+    return trusting()
+
+
+def with_one_wait(function: Callable[[], Value], like: Tensor) -> Value:
+    """Read all the checks of a call from the device at once. If one has failed, the call is repeated to explain it.
+
+    So until then the call goes on with the wrong values, and must not use them as indices.
+    """
+    if like.is_cpu or not readable(like) or _POSTPONED.get() is not None:
+        return function()
+    failures: list[Tensor] = []
+    token = _POSTPONED.set(failures)
+    try:
+        result = function()
+    finally:
+        _POSTPONED.reset(token)
+    return function() if failures and torch.stack(failures).any() else result
+
+
+def as_index(labels: Tensor, count: int) -> Tensor:
+    """Clamped while their check is postponed. Where there is no check, a wrong index is left for torch to refuse."""
+    return labels if torch.compiler.is_compiling() or _POSTPONED.get() is None else labels.clamp(0, count - 1)
+
+
 @contextmanager
 def differentiable() -> Iterator[None]:
     """Trade inference mode for `no_grad`. In inference mode, torch 2.11's `torch.func` gives gradients of zero."""
@@ -49,7 +86,12 @@ def differentiable() -> Iterator[None]:
 
 def first_true(flags: Tensor) -> list[int] | None:
     """The index of the first true entry; None if there is none or the values cannot be read."""
-    return flags.nonzero()[0].tolist() if readable(flags) and flags.any() else None
+    if not readable(flags):
+        return None
+    if not flags.is_cpu and (postponed := _POSTPONED.get()) is not None:
+        postponed.append(flags.any())
+        return None
+    return flags.nonzero()[0].tolist() if flags.any() else None
 
 
 def _has_kind(dtype: torch.dtype, kind: str) -> bool:
@@ -105,13 +147,13 @@ def as_lengths(lengths: Lengths, like: Tensor) -> Tensor:
     if lengths is None:
         return like.new_full((batch,), width, dtype=torch.long)
     if isinstance(lengths, list | tuple) and not lengths:
-        lengths = torch.zeros(0, dtype=torch.long)
-    lengths = torch.as_tensor(lengths)
+        lengths = torch.zeros(0, dtype=torch.long, device="cpu")
+    lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")
     check_tensor("lengths", lengths, "integer", None, (batch,))
     lengths = lengths.long()  # A narrower type would wrap what it is compared with.
     if (index := first_true((lengths < 0) | (lengths > width))) is not None:
         raise InputError(f"lengths must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
-    return lengths.to(like.device)
+    return lengths.to(like.device, non_blocking=lengths.is_cpu)
 
 
 def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
@@ -132,7 +174,7 @@ def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
     check_tensor("cost", matrix, "floating-point", None, (count, count))
     if first_true(~(matrix >= 0) | matrix.isinf() | (matrix.diagonal() != 0)) is not None:
         raise InputError("cost must be finite and not negative, with zeros on its diagonal")
-    return matrix.to(like)
+    return matrix.to(like.dtype).to(like.device, non_blocking=matrix.is_cpu)
 
 
 def check_indices(name: str, indices: Array, least: int, most: int) -> None:

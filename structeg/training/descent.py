@@ -77,7 +77,7 @@ class Descent:
         group["lr"] = run.options.encoder_lr * (
             1 - (run.turns.gradient_epochs + progress) / run.options.finetune_epochs
         )
-        with seeded(run.ranks.device, run.run_options.seed, run.epoch, progress, run.ranks.rank):
+        with seeded(run.run_options.encoder_device, run.run_options.seed, run.epoch, progress, run.ranks.rank):
             yield
         self.encoder_optimizer.step()
 

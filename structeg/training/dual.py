@@ -27,6 +27,9 @@ _LOG = logging.getLogger("structeg")
 _FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
 _SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
 _GENERAL_BATCH = 64
+_LARGEST_GPU_BATCH = 512
+_GPU_PARTS = 2**22  # of a padded batch
+_FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
 # So many dense inputs are multiplied in float32, as they came, unless `tol` is near its rounding.
 _MANY_INPUTS = 2**22
@@ -88,7 +91,7 @@ class DualRun(Run):
         return super().state() | {"kept": self.kept}
 
     def optimizer_states(self) -> list[Json]:
-        return [self.solver.state_dict(self.solver.gather_shares()), *super().optimizer_states()]
+        return [self.solver.state_dict(self.solver.gather_shares(everywhere=False)), *super().optimizer_states()]
 
     def load(self, state: Json, optimizer_states: list[Json]) -> None:
         solver_state, *others = optimizer_states
@@ -109,8 +112,17 @@ class DualRun(Run):
         if self.descent is not None and self.turns.by_gradient:
             return self.descent.batches()
         self._go_on_to_next_C()
-        fused_batch = _FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
-        return self.solver.plan(self.run_options.batch_size or (fused_batch if self.fused else _GENERAL_BATCH))
+        return self.solver.plan(self.run_options.batch_size or self._default_batch_size())
+
+    def _default_batch_size(self) -> int:
+        if self.fused:
+            return _FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
+        if self.ranks.device.type == "cpu":
+            return _GENERAL_BATCH
+        # A step's launches cost the same at any size, but few steps a pass need more passes.
+        filling = _GPU_PARTS // max(int(self.training_set.dual_sizes(fused=False).max()), 1)
+        leaving_steps = len(self.training_set) // (_FEWEST_STEPS * self.ranks.size)
+        return max(min(filling, leaving_steps, _LARGEST_GPU_BATCH), _GENERAL_BATCH)
 
     def _update(self, ids: Array) -> None:
         if self.descent is not None and self.turns.by_gradient:
@@ -194,7 +206,7 @@ class DualRun(Run):
 
 
 def _takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
-    if options.route == "general" or options.solver == "compact_eg" or run_options.optimizer is not None:
+    if options.route == "general" or options.backend or options.solver == "compact_eg":
         return False
     if run_options.ranks.device.type == "cpu":
         return True

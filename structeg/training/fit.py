@@ -21,7 +21,6 @@ from structeg.models import checkpoints
 from structeg.models.loading import restore
 from structeg.models.predictor import Predictor
 from structeg.models.reading import Data
-from structeg.optim.ranks import Ranks
 from structeg.training.checkpointer import Checkpointer
 from structeg.training.config import Config, factory, parse_config
 from structeg.training.folder import RunFolder
@@ -126,7 +125,7 @@ def _train(run: Run, config: Config, folder: RunFolder | None) -> Predictor:
     assert checkpointer.final_state is not None
     model = restore(checkpointer.final_state, "the trained model")  # It predicts as the saved one, and holds no duals.
     if model.encoder is not None:
-        model.encoder.to(run.ranks.device)
+        model.encoder.to(run.run_options.encoder_device)
     return Predictor(model, math.nan if report is None else report.seconds)
 
 
@@ -136,7 +135,6 @@ def _run_options(config: Config, folder: PathLike | None) -> RunOptions:
     return RunOptions(
         seed=as_whole("seed", config.seed_everything, 0),
         batch_size=config.data.batch_size,
-        ranks=Ranks(None, device),
         fused_beside_gpu=trainer.accelerator == "auto",
         bfloat16=uses_bfloat16(trainer.precision),
         vector_cache=None if folder is None else Path(folder, "vectors"),
@@ -145,7 +143,7 @@ def _run_options(config: Config, folder: PathLike | None) -> RunOptions:
         gradient_clip_val=trainer.gradient_clip_val,
         gradient_clip_algorithm=trainer.gradient_clip_algorithm,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
-    )
+    ).on(device)
 
 
 def _path_or_none(data: Data | None) -> str | None:

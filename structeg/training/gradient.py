@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -111,6 +112,12 @@ class GradientRun(Run):
 
     def _keep_best(self) -> tuple[Report | None, float]:
         return self._report(self.history[-1]["primal"]) if self.history else None, self.C
+
+    def _needed_vectors(self) -> Array:
+        """Once the encoder is frozen again, batches take any sentence's vectors."""
+        if self.turns.gradient_epochs < self.options.finetune_epochs:
+            return super()._needed_vectors()
+        return np.arange(len(self.training_set))
 
     def _report(self, primal: float) -> Report:
         return Report(primal, dual=0.0, gap=1.0, passes=self.epoch, converged=False, seconds=self.seconds)

@@ -1,14 +1,16 @@
 """The options of a run beside the model's own, and the checks of them all together."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from structeg.devices import widest
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.io.formats.base import LAYOUT_OPTIONS
 from structeg.limits import LONGEST_PARSE
@@ -35,6 +37,7 @@ SOLVERS: dict[str, type[Solver]] = {
 PRINTED = ("online_eg", "batch_eg", "compact_eg")  # EG as the paper prints it, with a fixed step size
 MOST_PASSES = 500
 _GRADIENT_EPOCHS = 10
+_BACKENDS = ("reference", "numba", "shallow", "triton")
 _PRECISIONS = {None: False, 32: False, "32": False, "32-true": False, "bf16": True, "bf16-mixed": True}
 
 
@@ -55,8 +58,8 @@ class DataOptions:
         separator: tab, space or one character; by default that of the first row.
         unknown_label: marks a token whose label is not known; by default ?.
         label_names: the names of numbered tags in JSON Lines.
-        batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general, and
-            16 by gradient.
+        batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
+            to 512 on a GPU), and 16 by gradient.
     """
 
     train: str | None = None
@@ -92,6 +95,17 @@ class RunOptions:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str | None = None
     accumulate_grad_batches: int = 1
+    device_for_encoder: torch.device | None = None  # where that is not the ranks' device
+
+    @property
+    def encoder_device(self) -> torch.device:
+        return self.device_for_encoder or self.ranks.device
+
+    def on(self, device: torch.device, group: "dist.ProcessGroup | None" = None) -> "RunOptions":
+        """A device without float64 serves only the encoder."""
+        if widest(device) == torch.float64:
+            return replace(self, ranks=Ranks(group, device))
+        return replace(self, ranks=Ranks(group, torch.device("cpu")), device_for_encoder=device)
 
 
 def default_max_epochs(options: ModelOptions, by_gradient: bool) -> int:
@@ -111,8 +125,14 @@ def device_type(accelerator: object, options: ModelOptions, by_gradient: bool) -
     if accelerator == "auto":
         wanted = options.encoder or by_gradient or options.route == "general"
         return "cuda" if wanted and torch.cuda.is_available() else "cpu"
+    if accelerator == "mps":
+        if not options.encoder:
+            raise InputError("mps serves only an encoder, since duals are float64; use --trainer.accelerator cpu")
+        if not torch.backends.mps.is_available():
+            raise InputError("torch sees no MPS device here; use --trainer.accelerator cpu")
+        return "mps"
     if accelerator not in ("cpu", "gpu", "cuda"):
-        raise InputError(f"the accelerator {accelerator} cannot work, since duals are float64; use cpu or gpu")
+        raise InputError(f"the accelerator {accelerator} cannot work, since duals are float64; use cpu, gpu or mps")
     if accelerator != "cpu" and not torch.cuda.is_available():
         raise InputError("torch sees no CUDA GPU here; use --trainer.accelerator cpu")
     return "cpu" if accelerator == "cpu" else "cuda"
@@ -148,6 +168,13 @@ def _check_values(options: ModelOptions) -> None:
         check_positive("l1", options.l1)
     if options.route not in ("auto", "fused", "general"):
         raise InputError(f"route must be auto, fused or general, got {options.route!r}")
+    if options.backend is not None:
+        if Ability.BACKEND not in options.kind.abilities:
+            raise InputError(f"a backend serves {kinds_with(Ability.BACKEND)} only")
+        if options.backend not in _BACKENDS:
+            raise InputError(f"backend must be one of {', '.join(_BACKENDS)}, got {options.backend!r}")
+        if options.route == "fused":
+            raise InputError("the fused route has its own kernels; leave out --model.backend")
     if not 0 < options.max_length <= LONGEST_PARSE:
         raise InputError(f"max_length must be from 1 to {LONGEST_PARSE}, got {options.max_length}")
     if options.min_count is not None and options.min_count < 1:

@@ -19,7 +19,8 @@ from structeg.training.gradient import GradientRun
 from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
-_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache")  # These may change on a resume.
+# These may change on a resume.
+_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend")
 
 
 def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
@@ -106,7 +107,6 @@ def _fixed_settings(run: Run) -> Json:
         "lr_scheduler": type(run.scheduler).__name__ if isinstance(run, GradientRun) and run.scheduler else None,
         "accumulate_grad_batches": run.run_options.accumulate_grad_batches,
         "batch_size": run.run_options.batch_size,
-        "processes": run.ranks.size,
     }
 
 
@@ -117,8 +117,7 @@ def _what_changed(run: Run, saved: Json, saved_model: ModelState) -> str | None:
     )  # An option that is newer than the checkpoint had its default.
     for name, value in _fixed_settings(run).items():
         if then[name] != value:
-            shown = "a process count of" if name == "processes" else name
-            return f"was saved with {shown} {then[name]}, and cannot resume with {value}"
+            return f"was saved with {name} {then[name]}, and cannot resume with {value}"
     if not np.array_equal(saved["hashes"].numpy(), run.training_set.hashes):
         return "cannot resume, since the training data has changed"
     for name, value in json.loads(json.dumps(run.model.feature_settings())).items():

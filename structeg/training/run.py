@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from torch.optim import Optimizer
 
-from structeg.arrays import Array
+from structeg.arrays import Array, ranges
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json, require
@@ -40,7 +40,7 @@ class Run(ABC):
         self.epoch = 0  # passes that are done, those that train the encoder included
         self.steps = 0
         self.cursor = 0  # the steps of this pass that are done
-        self.planned = 0  # and all its steps
+        self.planned = 0  # and all its steps; 0 if that is not known
         self._prepared_dev: object = None
 
     # The loop.
@@ -57,6 +57,8 @@ class Run(ABC):
     def plan(self) -> list[Array]:
         """The batches of ids that remain of this pass. A resumed run gets the same."""
         batches = self._batches()
+        if self.planned != len(batches) and (self.planned or self.cursor >= len(batches)):
+            self.cursor = 0  # The pass was begun on other devices, so it begins again.
         self.planned = len(batches)
         require(0 <= self.cursor < self.planned, "its place in the pass does not exist")
         return batches[self.cursor :]
@@ -116,7 +118,7 @@ class Run(ABC):
 
     def state(self) -> Json:
         """What a resume needs, beside `optimizer_states` and the encoder's weights."""
-        counts = {"epoch": self.epoch, "steps": self.steps, "cursor": self.cursor}
+        counts = {"epoch": self.epoch, "steps": self.steps, "cursor": self.cursor, "planned": self.planned}
         return counts | {"history": self.history, "turns": asdict(self.turns), "C": self.C}
 
     def optimizer_states(self) -> list[Json]:
@@ -127,6 +129,7 @@ class Run(ABC):
         self.epoch = state["epoch"]
         self.steps = state["steps"]
         self.cursor = state["cursor"]
+        self.planned = state["planned"]
         self.history = state["history"]
         self.turns = Turns(**state["turns"])
         self.C = state["C"]
@@ -180,9 +183,16 @@ class Run(ABC):
     def _encode_again(self) -> None:
         """After the encoder has changed."""
         assert self.model.encoder is not None
-        words = [sentence.inputs[0] for sentence in self.training_set.sentences]
-        self.model.encoder.vectors(words, self.training_set.scorer.matrix.dense)
+        scorer = self.training_set.scorer
+        ids = self._needed_vectors()
+        rows = ranges(scorer.matrix.items[0, ids], scorer.sizes(0, ids))
+        self.model.encoder.fill(scorer.matrix.dense, rows, [self.training_set.sentences[i].inputs[0] for i in ids])
+        scorer.forget_resident()
         self._prepared_dev = None
+
+    def _needed_vectors(self) -> Array:
+        """The sentences whose vectors this process reads from the feature matrix."""
+        return self.ranks.own(len(self.training_set))
 
 
 class CountsRun(Run):

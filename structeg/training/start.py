@@ -38,6 +38,7 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
     training_set = build(BuildInputs(sentences, origin.name, options, _train_helper, _encoder(options, run_options)))
     training_set.model.layout = layout
+    training_set.scorer.backend = options.backend
     return training_set
 
 
@@ -50,7 +51,7 @@ def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None"
         return None
     from structeg.models.encoder import Encoder
 
-    encoder = Encoder.load(options.encoder).to(run_options.ranks.device)
+    encoder = Encoder.load(options.encoder).to(run_options.encoder_device)
     encoder.half_precision = run_options.bfloat16
     encoder.cache = Path(options.vector_cache) if options.vector_cache else run_options.vector_cache
     return encoder

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -162,7 +164,35 @@ def test_two_processes_reach_the_optimum_with_half_the_duals_each(fit, data, tmp
         for n in ("one", "two")
     )
     assert shares == pytest.approx([one[0] / 2] * 2, rel=0.1)
-    assert "a process count of 2" in fit(tmp_path / "two", "", *options, "--ckpt_path", "last", status=1).err
+
+
+def test_a_run_resumes_on_any_number_of_processes(fit, tmp_path):
+    options = "--config", "crf", "--data.batch_size", "16", "--ckpt_path", "last"
+    fit(tmp_path / "whole", "sample:train", *options)
+    duals = []
+    for count, steps in [(2, 17), (3, 26), (1, -1)]:
+        more = "--trainer.devices", str(count), "--trainer.max_steps", str(steps)
+        assert set(map(forked.wait, as_ranks(tmp_path / "moved", count, *options, *more))) == {0}
+        duals.append(report(tmp_path / "moved")["dual"])
+    assert duals == sorted(duals)
+    assert "duals alone" not in (tmp_path / "moved/log").read_text()
+    assert report(tmp_path / "moved")["converged"]
+    assert report(tmp_path / "moved")["primal"] == pytest.approx(report(tmp_path / "whole")["primal"], rel=1e-4)
+
+
+def test_two_nodes_under_torchrun(fit, tmp_path):
+    fit(tmp_path / "one", "sample:train", "--config", "crf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch = f"torch.distributed.run --nnodes 2 --master_addr 127.0.0.1 --master_port {free.getsockname()[1]}"
+    own = "-m", "structeg", *command(tmp_path / "two", "--config", "crf", "--trainer.num_nodes", "2")
+    nodes = [subprocess.Popen([sys.executable, "-m", *launch.split(), "--node_rank", n, *own]) for n in "01"]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert len(checkpoints.read(checkpoints.last_in(tmp_path / "two"))["optimizer_states"][0]["ranks"]) == 2
+    assert report(tmp_path / "two")["primal"] == pytest.approx(report(tmp_path / "one")["primal"], rel=1e-4)
 
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGTERM), (0, signal.SIGKILL), (1, signal.SIGKILL)])

@@ -8,8 +8,12 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import _disable_current_modes
 
+import structeg
 from structeg import LinearChain, SpanTree
+from structeg.nn import CRF
+from tests.counting import counting
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,7 +21,17 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture(autouse=True)
 def _dirty_buffers(monkeypatch):
-    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, math.nan, **options))
+    def dirty(allocate):
+        def filled(*arguments, **options):
+            buffer = allocate(*arguments, **options)
+            with _disable_current_modes():
+                buffer.fill_(math.nan if buffer.is_floating_point() else -1)
+            return buffer
+
+        return filled
+
+    monkeypatch.setattr(torch, "empty_like", dirty(torch.empty_like))
+    monkeypatch.setattr(torch.Tensor, "new_empty", dirty(torch.Tensor.new_empty))
 
 
 def scores(*shape):
@@ -68,28 +82,60 @@ def test_the_operations_of_a_call_do_not_grow_with_the_length():
     assert len({calls(SpanTree(scores(2, n, n, 3), backend="triton")) for n in (3, 9)}) == 1
 
 
+@pytest.mark.parametrize("objective", ["log", "softmax_margin", "hinge"])
+def test_a_loss_and_its_backward_pass_are_twenty_launches(objective, monkeypatch):
+    from structeg.structures.chain import gpu
+
+    layer = CRF(9, backend="triton").to(DEVICE)
+    emissions, labels = (
+        scores(2, 6, 9).nan_to_num(0, 0, 0).float().requires_grad_(),
+        torch.zeros(2, 6).long().to(DEVICE),
+    )
+    with counting() as counts:
+        for kernel in (gpu._chain, gpu._pairs):
+            monkeypatch.setattr(kernel, "run", counts.as_one(kernel.run, "launches"))
+        layer.loss(emissions, labels, objective=objective).backward()
+    assert counts.launches <= 20
+    assert counts.waits == 1
+
+
+def test_eg_trains_through_it():
+    sentences = [(["a", "b"], ["X", "Y"]), (["b", "c", "a"], ["Y", "Y", "X"])]
+    options = {"objective": "log", "tol": 1e-3, "accelerator": DEVICE, "enable_progress_bar": False}
+    ours, fused = (structeg.fit(sentences, backend=backend, **options).report for backend in ("triton", None))
+    assert ours.primal == pytest.approx(fused.primal, rel=1e-3)
+
+
 COMPILE = """
-import itertools, triton
+import itertools, re, subprocess, sys, tempfile, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from structeg.kernels.tiles import launch_options, tile
 from structeg.structures.chain import gpu as chain
 from structeg.structures.spans import gpu as tree
 
-KINDS = {"order": "*i64", "lengths": "*i32", "values": "*fp64"}
-KINDS |= dict.fromkeys(["T", "K", "N", "row_stride", "step_stride"], "i32")
-targets = [(80, "*fp32", "*bf16"), (90, "*fp64", "*fp32")]
-kernels = chain._forward, chain._backward, chain._pairs, tree._inside, tree._outside
-for kernel, summed, (architecture, real, given) in itertools.product(kernels, (True, False), targets):
-    constants = {"SUMMED": summed, "TILE": 32, "STEPWISE": architecture == 80}
+architecture, real, given, itemsize = int(sys.argv[1]), *sys.argv[2:4], int(sys.argv[4])
+KINDS = {"order": "*i32", "lengths": "*i32", "labels": "*i64", "mask": "*i1", "N": "i32"}
+KINDS |= dict.fromkeys(chain._SIZES, "i32") | dict.fromkeys(["emissions", "transitions"], given)
+tiles = {tile(size, itemsize) for size in range(1, 1000)}
+kernels = chain._chain, chain._pairs, tree._inside, tree._outside
+for kernel, summed, size in itertools.product(kernels, (True, False), tiles):
+    constants = {"SUMMED": summed, "TILE": size, "STEPWISE": architecture == 80, "GOLD": True, "WANTED": True}
     constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    kinds = KINDS | {"transitions": given} | dict.fromkeys(constants, "constexpr")
+    kinds = KINDS | dict.fromkeys(constants, "constexpr")
     source = ASTSource(kernel, {name: kinds.get(name, real) for name in kernel.arg_names}, constants)
-    print(len(triton.compile(source, target=GPUTarget("cuda", architecture, 32)).asm["cubin"]))
+    with tempfile.NamedTemporaryFile() as file:
+        options = launch_options(size)
+        file.write(triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options).asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    print(re.search(r"STACK:([0-9]+)", usage)[1])
 """
 
 
-def test_every_kernel_compiles_for_sm80_and_sm90(tmp_path):
+@pytest.mark.parametrize("target", [("80", "*fp32", "*bf16", "4"), ("90", "*fp64", "*fp32", "8")], ids=["sm80", "sm90"])
+def test_every_kernel_compiles_and_spills_no_register(target, tmp_path):
     environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", COMPILE, *target], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [int(size) > 1000 for size in done.stdout.split()] == [True] * 20
+    assert set(done.stdout.split()) == {"0"}

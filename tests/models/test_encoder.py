@@ -5,12 +5,17 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import structeg
 from structeg import InputError
 from structeg.models.encoder import Encoder
 from structeg.models.loading import open_model
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
+from structeg.training.options import RunOptions
+from structeg.training.start import start_run
 from tests import toys
 
 
@@ -85,3 +90,33 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
 def test_a_real_encoder(fit, cli, tmp_path):
     fit(tmp_path, "sample:train", "--config", "frozen", "--model.encoder", "sentence-transformers/all-MiniLM-L6-v2")
     assert json.loads(cli("evaluate", tmp_path / "model", "sample:test", "--json").out)["f1"] > 0.7
+
+
+def _fine_tune(rank, folder, encoder, train):
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    options = ModelOptions(encoder=str(encoder), finetune_epochs=1, encoder_lr=0.01)
+    run = start_run(options, RunOptions().on(torch.device("cpu"), dist.group.WORLD), DataReader(), train, None)
+    matrix, sentences = run.training_set.scorer.matrix, run.training_set.sentences
+    before = matrix.dense.copy()
+    run.train(200)
+    own = np.arange(len(sentences)).repeat(np.diff(matrix.items[0])) % 2 == rank
+    now = run.model.encoder.vectors([sentence.inputs[0] for sentence in sentences])
+    assert run.done
+    assert matrix.dense[own] == pytest.approx(now[own], abs=1e-4)
+    assert np.array_equal(matrix.dense[~own], before[~own])
+    np.save(folder / f"{rank}.npy", now - before)
+    dist.destroy_process_group()
+
+
+def test_each_process_encodes_its_own_sentences_again(encoder, tmp_path):
+    arguments = tmp_path, encoder, toys.write("tagger", tmp_path)
+    torch.multiprocessing.start_processes(_fine_tune, arguments, 2, start_method="fork")
+    first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(2))
+    assert np.abs(first).max() > 0.01
+    assert np.array_equal(first, second)
+
+
+def test_a_device_without_float64_serves_the_encoder_alone(monkeypatch):
+    monkeypatch.setattr("structeg.training.options.widest", lambda device: torch.float32)
+    options = RunOptions().on(torch.device("mps"))
+    assert (options.encoder_device.type, options.ranks.device.type) == ("mps", "cpu")

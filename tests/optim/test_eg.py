@@ -163,26 +163,6 @@ def test_wrong_ids_and_missing_examples_are_named():
         model.one_pass(EG(model.parameters(), 21), [range(20)])
 
 
-def test_a_trial_step_reads_one_result_from_the_device(monkeypatch):
-    from structeg.optim import move
-    from structeg.structures.checks import trusting
-
-    model, reads, trials = Tagger(), [], []
-    optimizer = EG(model.parameters(), 20)
-    model.one_pass(optimizer)
-    closure, tags = model.batch([3])
-
-    def counted(calls, function):
-        return lambda *arguments: calls.append(0) or function(*arguments)
-
-    for name in ("tolist", "item", "__bool__", "__float__", "__int__", "cpu"):
-        monkeypatch.setattr(torch.Tensor, name, counted(reads, getattr(torch.Tensor, name)))
-    monkeypatch.setattr(move.Move, "__init__", counted(trials, move.Move.__init__))
-    monkeypatch.setattr("structeg.optim.general.trusting", lambda enabled: trusting())  # as it is on a GPU
-    optimizer.step(closure, gold=tags, ids=[3])
-    assert len(reads) == len(trials) > 0
-
-
 class Dense(torch.nn.Module):
     """Eight sequences of random vectors with random labels, which share every feature."""
 

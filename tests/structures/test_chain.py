@@ -12,7 +12,7 @@ from tests.enumeration import Chain
 
 E, T = torch.tensor([[[1.0, 0], [0, 2], [1, 0]]]), torch.tensor([[0, -1], [0.5, 0]])
 NEVER = -math.inf
-backends = pytest.mark.parametrize("backend", ["reference", "numba", "matmul"])
+backends = pytest.mark.parametrize("backend", ["reference", "numba", "shallow", "matmul"])
 
 
 def near(found, wanted, tolerance=2e-6):
@@ -108,7 +108,8 @@ def test_kernels_equal_the_reference_at_any_range(scale, count):
     emissions, transitions = torch.randn(3, 12, count).double() * scale, torch.randn(count, count).double() * scale
     transitions[torch.rand(count, count) < 0.3] = NEVER
     results = [
-        LinearChain(emissions, transitions, lengths=[12, 7, 1], backend=b) for b in ("reference", "numba", "matmul")
+        LinearChain(emissions, transitions, lengths=[12, 7, 1], backend=b)
+        for b in ("reference", "numba", "shallow", "matmul")
     ]
     for chain in results[1:]:
         assert_close(chain.marginals(), results[0].marginals())

@@ -18,7 +18,7 @@ class SpanScorer(Scorer[SpanTrees]):
         starts, ends = blocks[0].unflatten(2, (2, -1)).unbind(2)
         own = blocks[1][self.tensor(np.arange(len(ids)))[:, None, None], self.tensor(cell_numbers(self._cells(ids)))]
         spans = (starts[:, :, None] + ends[:, None] + own).flatten(3)[..., : self.corpus.choices]
-        return SpanTree(spans, self.tensor(self.sizes(0, ids)), empty_label=0)
+        return SpanTree(spans, self.tensor(self.sizes(0, ids)), empty_label=0, backend=self.backend)
 
     def gold(self, ids: Array) -> Tensor:
         cells = self._cells(ids)

@@ -19,7 +19,7 @@ class ChainScorer(Scorer[Chains]):
             transitions = transitions[:, 0]
         start, end = (ends[:, 0] + legal[-2:]).unbind(1)
         mask = self.tensor(np.arange(lengths.max()) < lengths[:, None])
-        return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end)
+        return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end, backend=self.backend)
 
     def gold(self, ids: Array) -> Tensor:
         return self.padded(self.corpus.labels, self.corpus.starts, ids)

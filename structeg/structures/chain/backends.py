@@ -1,5 +1,7 @@
 """Carries a chain's tensors to its kernels and back."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +13,8 @@ from structeg.arrays import Array
 from structeg.kernels.threads import spread
 from structeg.structures.backends import Result
 from structeg.structures.chain import cpu_batch
-from structeg.structures.checks import check_shape
+from structeg.structures.chain.links import Links
+from structeg.structures.checks import check_shape, readable
 from structeg.structures.tensors import as_array
 
 _NO_GOLD = np.empty((0, 0), np.int64)
@@ -43,6 +46,17 @@ def numba_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) -
     return (torch.from_numpy(values), gradients) if np.isfinite(values).all() else None
 
 
+def triton_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) -> Result | None:
+    """The same. Unless the checks are off, it waits for the device to learn whether the losses are finite."""
+    from structeg.structures.chain import gpu
+
+    result = tensor_marginals(functools.partial(gpu.marginals, gold=labels.long()), chain, summed, wanted)
+    return None if result is None or (readable(labels) and not math.isfinite(result[0].sum())) else result
+
+
+LOSSES = {"numba": numba_loss, "triton": triton_loss}
+
+
 def numba_argmax(chain: ChainInputs) -> Tensor:
     potentials, mask = _arrays(chain)
     batch, width, count = potentials[0].shape
@@ -71,6 +85,17 @@ def tensor_marginals(
         return None
     values, marginals = result
     return values, [None if part is None else found for part, found in zip(scores, marginals)]
+
+
+def links_of(chain: ChainInputs) -> Links:
+    _check_shapes(chain)
+    scores, mask, dtype = chain
+    emissions = scores.emissions
+    if mask is None:
+        mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
+    given = [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in scores]
+    emissions, transitions, start, end = (part.to(dtype) for part in given)
+    return Links.of(emissions, transitions, start, end, mask)
 
 
 def _check_shapes(chain: ChainInputs) -> None:

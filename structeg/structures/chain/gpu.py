@@ -1,15 +1,23 @@
 """Forward-backward and Viterbi in log space: one program for each chain, which takes the labels in tiles.
 
-A program keeps its vectors in global memory, with a barrier between positions. `order` lists each row's unmasked
-positions, and the buffers are indexed by place in that list.
+A program keeps its vectors in global memory, with a barrier between positions. `order` lists the row's unmasked
+positions, and the buffers are indexed by place in that list. With gold labels, their score and their indicator are
+subtracted, which gives a loss and its gradient in the same two launches.
 """
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import NEVER, finite, fold, folded, share, tile
+from structeg.kernels.tiles import NEVER, finite, fold, folded, launch_options, share, tile
+
+_NAN = tl.constexpr(math.nan)
+_INF = tl.constexpr(math.inf)
+_BLOCK = tl.constexpr(128)
+_SIZES = ["T", "K", "row_stride", "step_stride", "start_stride", "end_stride"]
 
 
 @triton.jit
@@ -18,54 +26,94 @@ def _moves(transitions: tl.tensor, i: tl.tensor, j: tl.tensor, K: tl.tensor, dty
     return tl.where(inside, tl.load(transitions + i[:, None] * K + j[None, :], inside, 0.0).to(dtype), NEVER)
 
 
-@triton.jit(do_not_specialize=["T", "K", "row_stride", "step_stride"])
-def _forward(
+@triton.jit
+def _list_positions(mask: tl.tensor, order: tl.tensor, T: tl.tensor) -> tl.tensor:
+    """Fill `order`, and return its length."""
+    length = tl.zeros([], tl.int32)
+    for t0 in range(0, T, _BLOCK):
+        t = t0 + tl.arange(0, _BLOCK)
+        kept = (tl.load(mask + t, t < T, 0) != 0).to(tl.int32)
+        tl.store(order + length + tl.cumsum(kept, 0) - 1, t, kept != 0)
+        length += tl.sum(kept, 0)
+    tl.debug_barrier()
+    return length
+
+
+@triton.jit
+def _count_unsound(scores: tl.tensor, count: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Of NaN and +inf, which the recursion's comparisons would pass over."""
+    found = tl.zeros([_BLOCK], tl.int32)
+    for begin in range(0, count, _BLOCK):
+        places = begin + tl.arange(0, _BLOCK)
+        found += tl.where(tl.load(scores + places, places < count, 0.0).to(dtype) < _INF, 0, 1)
+    return tl.sum(found, 0)
+
+
+@triton.jit
+def _gold_label(labels: tl.tensor, position: tl.tensor, K: tl.tensor) -> tl.tensor:
+    """Safe as an index."""
+    return tl.minimum(tl.maximum(tl.load(labels + position), 0), K - 1).to(tl.int32)
+
+
+@triton.jit
+def _advance(
     nodes: tl.tensor,
-    transitions: tl.tensor,
-    order: tl.tensor,
-    lengths: tl.tensor,
+    matrix: tl.tensor,
     alphas: tl.tensor,
     entries: tl.tensor,
-    values: tl.tensor,
-    T: tl.tensor,
+    t: tl.tensor,
     K: tl.tensor,
-    row_stride: tl.tensor,
-    step_stride: tl.tensor,
     SUMMED: tl.constexpr,
     TILE: tl.constexpr,
-) -> None:
-    """`alphas` gets α_t less its maximum. `entries` gets what entered from t − 1, or the best label there."""
-    b = tl.program_id(0).to(tl.int64)
+) -> tl.tensor:
+    """`alphas` gets α_t less its maximum, which is returned. `entries` gets what came from t − 1, or its best label."""
     lanes = tl.arange(0, TILE)
     dtype: tl.constexpr = alphas.dtype.element_ty
-    total = tl.zeros([], tl.float64)
-    for t in range(tl.load(lengths + b)):
-        here = (b * T + t) * K
-        peaks = tl.full([TILE], NEVER, dtype)
-        matrix = transitions + b * row_stride + (tl.load(order + b * T + t) - 1) * step_stride
-        for j0 in range(0, K, TILE):
-            j = j0 + lanes
-            entry = tl.zeros([TILE], dtype)
-            if t > 0:
-                top = tl.full([TILE], NEVER, dtype)
-                extra = tl.zeros([TILE], dtype)
-                for i0 in range(0, K, TILE):
-                    before = tl.load(alphas + here - K + i0 + lanes, i0 + lanes < K, NEVER)
-                    top, extra = fold(top, extra, before[:, None] + _moves(matrix, i0 + lanes, j, K, dtype), i0, SUMMED)
-                entry = folded(top, extra, SUMMED)
-                tl.store(entries + here + j, entry if SUMMED else extra, j < K)
-            alpha = entry + tl.load(nodes + here + j, j < K, NEVER)
-            tl.store(alphas + here + j, alpha, j < K)
-            peaks = tl.maximum(peaks, alpha)
-        peak = tl.max(peaks, 0)
-        total += peak.to(tl.float64)
-        tl.debug_barrier()
-        for j0 in range(0, K, TILE):
-            raw = tl.load(alphas + here + j0 + lanes, j0 + lanes < K)
-            tl.debug_barrier()  # Threads may hold copies of one entry, and all must read it before any writes.
-            tl.store(alphas + here + j0 + lanes, raw - finite(peak), j0 + lanes < K)
-        tl.debug_barrier()
-    tl.store(values + b, total)
+    here = t * K
+    peaks = tl.full([TILE], NEVER, dtype)
+    for j0 in range(0, K, TILE):
+        j = j0 + lanes
+        entry = tl.zeros([TILE], dtype)
+        if t > 0:
+            top = tl.full([TILE], NEVER, dtype)
+            extra = tl.zeros([TILE], dtype)
+            for i0 in range(0, K, TILE):
+                before = tl.load(alphas + here - K + i0 + lanes, i0 + lanes < K, NEVER)
+                top, extra = fold(top, extra, before[:, None] + _moves(matrix, i0 + lanes, j, K, dtype), i0, SUMMED)
+            entry = folded(top, extra, SUMMED)
+            tl.store(entries + here + j, entry if SUMMED else extra, j < K)
+        alpha = entry + tl.load(nodes + here + j, j < K, NEVER)
+        tl.store(alphas + here + j, alpha, j < K)
+        peaks = tl.maximum(peaks, alpha)
+    peak = tl.max(peaks, 0)
+    tl.debug_barrier()
+    for j0 in range(0, K, TILE):
+        raw = tl.load(alphas + here + j0 + lanes, j0 + lanes < K)
+        tl.debug_barrier()  # Threads may hold copies of one entry, and all must read it before any writes.
+        tl.store(alphas + here + j0 + lanes, raw - finite(peak), j0 + lanes < K)
+    tl.debug_barrier()
+    return peak
+
+
+@triton.jit
+def _finish(
+    last: tl.tensor, uses: tl.tensor, possible: tl.tensor, K: tl.tensor, SUMMED: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """`uses` gets the marginals of the last α, whose maximum is 0. Returns its logsumexp, or that maximum."""
+    lanes = tl.arange(0, TILE)
+    mass = tl.zeros([], last.dtype.element_ty)
+    best = K
+    for j0 in range(0, K, TILE):
+        alpha = tl.load(last + j0 + lanes, j0 + lanes < K, NEVER)
+        mass += tl.sum(tl.exp(alpha), 0)
+        best = tl.minimum(best, tl.min(tl.where(alpha == 0, j0 + lanes, K), 0))
+    mass = tl.where(possible, mass, 1.0)
+    for j0 in range(0, K, TILE):
+        alpha = tl.load(last + j0 + lanes, j0 + lanes < K, NEVER)
+        used = tl.exp(alpha) / mass if SUMMED else tl.where(j0 + lanes == best, 1.0, 0.0)
+        tl.store(uses + j0 + lanes, tl.where(possible, used, 0.0), j0 + lanes < K)
+    tl.debug_barrier()
+    return tl.log(mass) if SUMMED else mass * 0
 
 
 @triton.jit
@@ -91,50 +139,122 @@ def _pair(
     return pair
 
 
-@triton.jit(do_not_specialize=["T", "K", "row_stride", "step_stride"])
-def _backward(
+@triton.jit(do_not_specialize=_SIZES)
+def _chain(
+    emissions: tl.tensor,
     transitions: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    mask: tl.tensor,
+    labels: tl.tensor,
     order: tl.tensor,
     lengths: tl.tensor,
     alphas: tl.tensor,
     entries: tl.tensor,
     uses: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
     T: tl.tensor,
     K: tl.tensor,
     row_stride: tl.tensor,
     step_stride: tl.tensor,
+    start_stride: tl.tensor,
+    end_stride: tl.tensor,
     SUMMED: tl.constexpr,
+    GOLD: tl.constexpr,
+    WANTED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Hand each label's marginal back to its predecessors. `uses` comes with those of the last position."""
+    """`out` [B, T + 2, K] comes zeroed, and gets the marginals of the emissions, and then of start and end."""
     b = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, TILE)
-    length = tl.load(lengths + b)
-    for back in range(1, length):
-        here = (b * T + length - back) * K
-        matrix = transitions + b * row_stride + (tl.load(order + b * T + length - back) - 1) * step_stride
+    dtype: tl.constexpr = alphas.dtype.element_ty
+    emissions += b * T * K
+    transitions += b * row_stride
+    labels += b * T
+    order += b * T
+    alphas += b * T * K
+    entries += b * T * K
+    uses += b * T * K
+    out += b * (T + 2) * K
+    length = _list_positions(mask + b * T, order, T)
+    tl.store(lengths + b, length)
+
+    # The nodes wait in `uses`, with the start and end scores added.
+    unsound = tl.zeros([], tl.int32)
+    for t in range(length):
+        for j0 in range(0, K, TILE):
+            j = j0 + lanes
+            node = tl.load(emissions + tl.load(order + t).to(tl.int64) * K + j, j < K, 0.0).to(dtype)
+            if t == 0:
+                node += tl.load(start + b * start_stride + j, j < K, 0.0).to(dtype)
+            if length - 1 == t:
+                node += tl.load(end + b * end_stride + j, j < K, 0.0).to(dtype)
+            tl.store(uses + t * K + j, node, j < K)
+    tl.debug_barrier()
+    unsound += _count_unsound(uses, length * K, dtype)
+
+    total = tl.zeros([], tl.float64)
+    gold = tl.zeros([], tl.float64)
+    previous = tl.zeros([], tl.int32)
+    for t in range(length):
+        position = tl.load(order + t)
+        matrix = transitions + (position.to(tl.int64) - 1) * step_stride
+        if t == 1 or (t > 1 and step_stride > 0):
+            unsound += _count_unsound(matrix, K * K, dtype)
+        if GOLD:
+            label = _gold_label(labels, position, K)
+            unsound += (label != tl.load(labels + position)).to(tl.int32)
+            gold += tl.load(uses + t * K + label).to(tl.float64)
+            if t > 0:
+                gold += tl.load(matrix + previous * K + label).to(tl.float64)
+            previous = label
+        total += _advance(uses, matrix, alphas, entries, t, K, SUMMED, TILE).to(tl.float64)
+    if length > 0:
+        last = (length - 1) * K
+        total += _finish(alphas + last, uses + last, total > NEVER, K, SUMMED, TILE).to(tl.float64)
+    tl.store(values + b, tl.where(unsound > 0, _NAN, total - gold))
+
+    # Each label's marginal is handed back to its predecessors.
+    for back in range(length if WANTED else 0):
+        t = length - 1 - back
+        position = tl.load(order + t)
+        matrix = transitions + (position.to(tl.int64) - 1) * step_stride
         for i0 in range(0, K, TILE):
-            found = tl.zeros([TILE], uses.dtype.element_ty)
-            for j0 in range(0, K, TILE):
-                found += tl.sum(_pair(alphas, entries, uses, matrix, here, i0 + lanes, j0 + lanes, K, SUMMED), 1)
-            tl.store(uses + here - K + i0 + lanes, found, i0 + lanes < K)
+            i = i0 + lanes
+            used = tl.where(unsound > 0, _NAN, tl.load(uses + t * K + i, i < K, 0.0))
+            if GOLD:
+                used -= tl.where(i == _gold_label(labels, position, K), 1.0, 0.0)
+            tl.store(out + position.to(tl.int64) * K + i, used, i < K)
+            if back == 0:
+                tl.store(out + (T + 1) * K + i, used, i < K)
+            if t == 0:
+                tl.store(out + T * K + i, used, i < K)
+            else:
+                found = tl.zeros([TILE], dtype)
+                for j0 in range(0, K, TILE):
+                    found += tl.sum(_pair(alphas, entries, uses, matrix, t * K, i, j0 + lanes, K, SUMMED), 1)
+                tl.store(uses + (t - 1) * K + i, found, i < K)
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["T", "K", "row_stride", "step_stride"])
+@triton.jit(do_not_specialize=_SIZES[:4])
 def _pairs(
     transitions: tl.tensor,
+    labels: tl.tensor,
     order: tl.tensor,
     lengths: tl.tensor,
     alphas: tl.tensor,
     entries: tl.tensor,
     uses: tl.tensor,
+    values: tl.tensor,
     out: tl.tensor,
     T: tl.tensor,
     K: tl.tensor,
     row_stride: tl.tensor,
     step_stride: tl.tensor,
     SUMMED: tl.constexpr,
+    GOLD: tl.constexpr,
     STEPWISE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -144,14 +264,21 @@ def _pairs(
     j = tl.program_id(2) * TILE + tl.arange(0, TILE)
     cells = i[:, None] * K + j[None, :]
     inside = (i < K)[:, None] & (j < K)[None, :]
-    found = tl.zeros([TILE, TILE], out.dtype.element_ty)
+    value = tl.load(values + b)
+    spoiled = tl.where(value == value, 0.0, _NAN)
+    found = tl.zeros([TILE, TILE], out.dtype.element_ty) + spoiled
     for t in range(1, tl.load(lengths + b)):
-        step = tl.load(order + b * T + t) - 1
-        pair = _pair(
-            alphas, entries, uses, transitions + b * row_stride + step * step_stride, (b * T + t) * K, i, j, K, SUMMED
-        )
+        position = tl.load(order + b * T + t)
+        step = position.to(tl.int64) - 1
+        matrix = transitions + b * row_stride + step * step_stride
+        pair = _pair(alphas, entries, uses, matrix, (b * T + t) * K, i, j, K, SUMMED)
+        if GOLD:
+            before = _gold_label(labels + b * T, tl.load(order + b * T + t - 1), K)
+            pair -= tl.where(
+                (i == before)[:, None] & (j == _gold_label(labels + b * T, position, K))[None, :], 1.0, 0.0
+            )
         if STEPWISE:
-            tl.store(out + (b * (T - 1) + step) * K * K + cells, pair, inside)
+            tl.store(out + (b * (T - 1) + step) * K * K + cells, pair + spoiled, inside)
         else:
             found += pair
     if not STEPWISE:
@@ -167,37 +294,30 @@ def marginals(
     dtype: torch.dtype,
     summed: bool,
     wanted: bool,
+    gold: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """As `matmul.marginals`, for any transitions."""
+    """As `matmul.marginals`, for any transitions. A NaN, a +inf or a gold label out of range makes its row NaN."""
     batch, width, count = emissions.shape
     stepwise = transitions.dim() == 4
-    order = mask.sort(dim=1, descending=True, stable=True).indices.contiguous()
-    lengths = mask.sum(1, dtype=torch.int32)
-    spread = order[..., None].expand(emissions.shape)
-    last = (lengths.long() - 1).clamp(min=0).view(-1, 1, 1).expand(-1, 1, count)
-    nodes = emissions.gather(1, spread).to(dtype).contiguous()
-    nodes[:, 0] += start
-    nodes.scatter_add_(1, last, end.to(dtype).expand(batch, count)[:, None])
     transitions = transitions.contiguous() if transitions.numel() else transitions.new_zeros(batch, 1, count, count)
     sizes = width, count, transitions.stride(0) * (transitions.dim() > 2), count * count * stepwise
-    alphas = torch.empty_like(nodes)
-    entries = torch.empty_like(nodes)
-    values = nodes.new_empty(batch, dtype=torch.float64)
-    chains = (transitions, order, lengths, alphas, entries)
-    options = {"SUMMED": summed, "TILE": tile(count)}
-    with torch.cuda.device_of(nodes):
-        _forward[(batch,)](nodes, *chains, values, *sizes, **options)
-        final = alphas.gather(1, last)
-        empty = (lengths == 0) | (values == -torch.inf)
-        if summed:
-            values += final.logsumexp(2)[:, 0].masked_fill(empty, 0.0)
+    order = mask.new_empty(batch, width, dtype=torch.int32)
+    lengths = order.new_empty(batch)
+    alphas, entries, uses = (emissions.new_empty(emissions.shape, dtype=dtype) for _ in range(3))
+    values = alphas.new_empty(batch)
+    out = alphas.new_zeros(batch if wanted else 1, width + 2, count)
+    shared = order if gold is None else gold.contiguous(), order, lengths, alphas, entries, uses, values
+    size = tile(count, dtype.itemsize)
+    options = {"SUMMED": summed, "GOLD": gold is not None, "TILE": size} | launch_options(size)
+    scores = emissions.contiguous(), transitions, start.contiguous(), end.contiguous()
+    end_strides = count * (start.dim() - 1), count * (end.dim() - 1)
+    with torch.cuda.device_of(alphas):
+        _chain[(batch,)](*scores, mask.contiguous(), *shared, out, *sizes, *end_strides, WANTED=wanted, **options)
         if not wanted:
-            return values.to(dtype), [values] * 4
-        final = final.softmax(2) if summed else torch.zeros_like(final).scatter_(2, final.argmax(2, keepdim=True), 1.0)
-        uses = torch.zeros_like(nodes).scatter_(1, last, final.masked_fill_(empty[:, None, None], 0.0))
-        moves = nodes.new_zeros(batch, *[width - 1] * stepwise, count, count)
-        tiles = triton.cdiv(count, tile(count))
-        _backward[(batch,)](*chains, uses, *sizes, **options)
+            return values, [values] * 4
+        shape = (batch, width - 1, count, count) if stepwise else (batch, count, count)
+        moves = alphas.new_zeros(shape) if stepwise else alphas.new_empty(shape)
+        tiles = triton.cdiv(count, size)
         if moves.numel():
-            _pairs[(batch, tiles, tiles)](*chains, uses, moves, *sizes, STEPWISE=stepwise, **options)
-    return values.to(dtype), [torch.zeros_like(uses).scatter_(1, spread, uses), moves, uses[:, 0], final[:, 0]]
+            _pairs[(batch, tiles, tiles)](transitions, *shared, moves, *sizes, STEPWISE=stepwise, **options)
+    return values, [out[:, :width], moves, out[:, width], out[:, width + 1]]

@@ -10,9 +10,18 @@ from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
 from structeg.structures.backends import KernelValue, Result, choose, needs_gradient, weigh
 from structeg.structures.base import Masks, PartlyLabelled, forbidden_only, labels_of, map_parts, present
-from structeg.structures.chain import backends, matmul
+from structeg.structures.chain import backends, matmul, shallow
 from structeg.structures.chain.backends import ChainInputs, ChainParts
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, as_mask, check_cost, check_labels, check_tensor
+from structeg.structures.checks import (
+    IGNORED,
+    Lengths,
+    as_index,
+    as_lengths,
+    as_mask,
+    check_cost,
+    check_labels,
+    check_tensor,
+)
 from structeg.structures.objectives import objective_named
 
 _MANY_LABELS = 128  # From here on, matrix products over the batch beat one chain at a time.
@@ -28,7 +37,7 @@ class LinearChain(PartlyLabelled[ChainParts]):
             the later one.
         lengths: [B], in place of `mask`.
         start, end: [K] or [B,K].
-        backend: forces "reference", "numba", "matmul" or "triton".
+        backend: forces "reference", "numba", "shallow", "matmul" or "triton".
 
     Labels are [B,T], with −100 where masked. The cost is the Hamming distance.
 
@@ -36,6 +45,8 @@ class LinearChain(PartlyLabelled[ChainParts]):
     >>> chain.argmax()
     tensor([[0, 1]])
     """
+
+    _clamps_labels = True
 
     def __init__(
         self,
@@ -107,30 +118,13 @@ class LinearChain(PartlyLabelled[ChainParts]):
         return torch.where(mask.any(1), total, one)
 
     def indicator(self, labels: Tensor) -> ChainParts:
-        _, transitions, start, end = self.potentials
-        labels = self._checked(labels)
-        mask = self.mask
-        joined = self._joined()
-        _, width, count = self._like.shape
-        emissions = ((labels[..., None] == torch.arange(count, device=labels.device)) & mask[..., None]).to(self._dtype)
-        pairs = self._previous(labels) * count + labels
-        if transitions.dim() == 4:
-            pairs = pairs[:, 1:] + torch.arange(max(width - 1, 0), device=labels.device) * count**2
-            joined = joined[:, 1:]
-        moves = emissions.new_zeros(transitions.shape).flatten(1).scatter_add(1, pairs, joined.to(self._dtype))
-        place = mask.cumsum(1)
-        return ChainParts(
-            emissions,
-            moves.view(transitions.shape),
-            None if start is None else (emissions * (place == 1)[..., None]).sum(1),
-            None if end is None else (emissions * (place == place[:, -1:])[..., None]).sum(1),
-        )
+        return self._indicator(self._checked(labels), self.mask)
 
     def decode(self, indicator: ChainParts) -> Tensor:
         return labels_of(indicator.emissions)
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> ChainParts:
-        costs = self._emission_costs(self._checked(labels), matrix)
+        costs = self._cost_matrix(matrix)[self._checked(labels)] * self.mask[..., None]
         return map_parts(lambda part: costs.new_zeros(()).expand(part.shape), self.potentials)._replace(emissions=costs)
 
     def part_mask(self) -> Masks:
@@ -143,6 +137,8 @@ class LinearChain(PartlyLabelled[ChainParts]):
         backend = choose(self._backend, self._preferred(False), self._like)
         if backend == "numba":
             return backends.numba_argmax(self._inputs())
+        if backend == "shallow" and self._like.numel():
+            return shallow.best(backends.links_of(self._inputs()), wanted=True)[1]
         return super().argmax()
 
     def condition(self, allowed: Tensor) -> Self:
@@ -167,16 +163,19 @@ class LinearChain(PartlyLabelled[ChainParts]):
     def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
         temperature, has_cost = objective_named(objective, cost)
         summed = temperature > 0
-        if torch.compiler.is_compiling() or choose(self._backend, self._preferred(summed), self._like) != "numba":
+        if torch.compiler.is_compiling():
+            return super().loss(labels, objective, cost)
+        fused = backends.LOSSES.get(choose(self._backend, self._preferred(summed), self._like))
+        if fused is None:
             return super().loss(labels, objective, cost)
         # One kernel call subtracts the gold path too. It marks what is wrong, and the general code then explains it.
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:2])
         chain = self
         if has_cost:
-            emissions = self._like + self._emission_costs(self._checked(labels), cost)
+            emissions = self._like + self._cost_matrix(cost)[labels.long().clamp(0, self._like.shape[2] - 1)]
             chain = self.with_potentials(self._scores._replace(emissions=emissions))
         wanted = needs_gradient(chain._scores)
-        result = backends.numba_loss(chain._inputs(), summed, wanted, labels)
+        result = fused(chain._inputs(), summed, wanted, labels)
         if result is None:
             return super().loss(labels, objective, cost)
         if not wanted:
@@ -187,25 +186,42 @@ class LinearChain(PartlyLabelled[ChainParts]):
 
     def _preferred(self, summed: bool) -> tuple[str, ...]:
         batch, _, count = self._like.shape
-        if self._scores.transitions.dim() != 2:
-            return ("numba",)
-        return ("matmul",) if summed and count >= _MANY_LABELS and batch > 2 else ("numba", "matmul")
+        if not self._like.is_cpu:
+            return ("shallow",)
+        many = self._scores.transitions.dim() == 2 and count >= _MANY_LABELS and batch > 2
+        return ("matmul",) if summed and many else ("numba",)
 
     def _by_numba(self, summed: bool, wanted: bool) -> Result:
         return backends.numba_marginals(self._inputs(), summed, wanted)
 
     def _by_matmul(self, summed: bool, wanted: bool) -> Result | None:
         result = backends.tensor_marginals(matmul.marginals, self._inputs(), summed, wanted)
-        if result is None and self._like.is_cpu:
-            return self._by_numba(summed, wanted)
+        if result is None:
+            return self._by_numba(summed, wanted) if self._like.is_cpu else self._by_shallow(summed, wanted)
         return result if summed else self._with_nan_rows(result, wanted)  # A sum with NaN fails the test of exactness.
+
+    def _by_shallow(self, summed: bool, wanted: bool) -> Result | None:
+        if not self._like.numel():
+            return None
+        links = backends.links_of(self._inputs())
+        if not summed:
+            values, labels = shallow.best(links, wanted)
+            if not wanted:
+                return values, [values] * 4
+            spoiled = values.nan_to_num(math.nan, 0.0, 0.0) * 0
+            indicator = self._indicator(labels.clamp(min=0), labels >= 0)
+            return values, map_parts(lambda part: part + spoiled.view(-1, *[1] * (part.dim() - 1)), indicator)
+        values, (emissions, moves, start, end) = shallow.marginals(links, wanted)
+        if wanted:
+            moves = moves[:, 1:] if self._scores.transitions.dim() == 4 else moves[:, 0]
+        return values, map_parts(lambda _, found: found, self._scores, (emissions, moves, start, end))
 
     def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
         from structeg.structures.chain import gpu
 
-        return self._with_nan_rows(backends.tensor_marginals(gpu.marginals, self._inputs(), summed, wanted), wanted)
+        return backends.tensor_marginals(gpu.marginals, self._inputs(), summed, wanted)
 
-    _kernels: ClassVar = {"numba": _by_numba, "matmul": _by_matmul, "triton": _by_triton}
+    _kernels: ClassVar = {"numba": _by_numba, "shallow": _by_shallow, "matmul": _by_matmul, "triton": _by_triton}
 
     def _inputs(self) -> ChainInputs:
         return ChainInputs(self._scores, self._mask, self._dtype)
@@ -236,6 +252,25 @@ class LinearChain(PartlyLabelled[ChainParts]):
         zeros = self._like.new_zeros(self._like.shape[2])
         return tuple(self._round(zeros if part is None else part) for part in self._scores)
 
+    def _indicator(self, labels: Tensor, mask: Tensor) -> ChainParts:
+        """Of labels that are all in range. `mask` is the chain's own, but may leave out whole rows."""
+        _, transitions, start, end = self.potentials
+        place = mask.cumsum(1)
+        joined = mask & (place > 1)
+        _, width, count = self._like.shape
+        emissions = ((labels[..., None] == torch.arange(count, device=labels.device)) & mask[..., None]).to(self._dtype)
+        pairs = self._previous(labels) * count + labels
+        if transitions.dim() == 4:
+            pairs = pairs[:, 1:] + torch.arange(max(width - 1, 0), device=labels.device) * count**2
+            joined = joined[:, 1:]
+        moves = emissions.new_zeros(transitions.shape).flatten(1).scatter_add(1, pairs, joined.to(self._dtype))
+        return ChainParts(
+            emissions,
+            moves.view(transitions.shape),
+            None if start is None else (emissions * (place == 1)[..., None]).sum(1),
+            None if end is None else (emissions * (place == place[:, -1:])[..., None]).sum(1),
+        )
+
     def _joined(self) -> Tensor:
         """[B,T], true at the positions that a transition enters."""
         return self.mask & (self.mask.cumsum(1) > 1)
@@ -248,11 +283,10 @@ class LinearChain(PartlyLabelled[ChainParts]):
     def _checked(self, labels: Tensor) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:2])
         check_labels(labels, self.mask, self._like.shape[2])
-        return labels.long().masked_fill(~self.mask, 0)
+        return as_index(labels.long().masked_fill(~self.mask, 0), self._like.shape[2])
 
-    def _emission_costs(self, labels: Tensor, matrix: Tensor | None) -> Tensor:
-        like = self._like.new_empty(0, dtype=self._dtype)
-        return check_cost(matrix, self._like.shape[2], like)[labels] * self.mask[..., None]
+    def _cost_matrix(self, matrix: Tensor | None) -> Tensor:
+        return check_cost(matrix, self._like.shape[2], self._like.new_empty(0, dtype=self._dtype))
 
 
 # `torch.compile` and `torch.export` see inference as two opaque operators, so a graph does not grow with the length.

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from structeg.devices import widest
 from structeg.kernels.threads import spread
 from structeg.structures.backends import Result
 from structeg.structures.base import present, refill
@@ -24,6 +25,8 @@ class GrammarParts(NamedTuple):
 
 def matmul_marginals(parts: GrammarParts, lengths: Tensor, dtype: torch.dtype, wanted: bool) -> Result | None:
     """From dense potentials with 0 for padding. None if underflow could matter."""
+    if widest(lengths.device) != torch.float64:
+        return None
     with torch.inference_mode(False), torch.set_grad_enabled(wanted):
         leaves = [part.detach().to(torch.float64, copy=True).requires_grad_(wanted) for part in present(parts)]
         values, exact = matmul.log_partition(*refill(parts, leaves), lengths.clone())

@@ -10,7 +10,7 @@ from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.backends import Result
 from structeg.structures.base import Masks, PartlyLabelled, labels_of
-from structeg.structures.checks import check_cost, check_labels, check_tensor
+from structeg.structures.checks import as_index, check_cost, check_labels, check_tensor
 
 
 class ClassParts(NamedTuple):
@@ -25,6 +25,7 @@ class Multiclass(PartlyLabelled[ClassParts]):
     """
 
     _label_dims = 1
+    _clamps_labels = True
 
     def __init__(self, scores: Tensor) -> None:
         check_tensor("scores", scores, "floating-point", None, ("B", "K"))
@@ -74,4 +75,4 @@ class Multiclass(PartlyLabelled[ClassParts]):
     def _checked(self, labels: Tensor) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:1])
         check_labels(labels, torch.ones_like(labels, dtype=torch.bool), self._like.shape[1])
-        return labels.long()
+        return as_index(labels.long(), self._like.shape[1])

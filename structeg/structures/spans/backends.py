@@ -11,7 +11,7 @@ from structeg.arrays import Array
 from structeg.kernels.threads import spread
 from structeg.structures.backends import Result
 from structeg.structures.checks import IGNORED, check_lengths, check_shape
-from structeg.structures.spans import cpu_batch
+from structeg.structures.spans import cpu_batch, labelled
 from structeg.structures.tensors import as_array
 
 
@@ -34,14 +34,14 @@ def numba_argmax(tree: TreeInputs) -> Tensor:
     return torch.from_numpy(labels)
 
 
-def triton_marginals(tree: TreeInputs, summed: bool, wanted: bool) -> Result | None:
+def tensor_marginals(charts: labelled.Charts, tree: TreeInputs, summed: bool, wanted: bool) -> Result | None:
+    """From the `charts` of `shallow.py` or `gpu.py`."""
     if tree.spans.numel() == 0:
         return None
-    from structeg.structures.spans import gpu
-
     _check_shapes(tree.spans.shape, tree.lengths.shape, tree.empty_label)
     lengths = tree.lengths.clamp(0, tree.spans.shape[1])  # To look at them would wait for the GPU.
-    values, marginals = gpu.marginals(tree.spans.detach(), lengths, tree.empty_label, tree.dtype, summed, wanted)
+    spans = tree.spans.detach().to(tree.dtype)
+    values, marginals = labelled.marginals(charts, spans, lengths, tree.empty_label, summed, wanted)
     return values.masked_fill(lengths != tree.lengths, math.nan), marginals
 
 

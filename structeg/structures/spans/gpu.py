@@ -3,14 +3,13 @@
 Charts are [first word, last word]. The outside pass gathers from a span's parents, so no two threads add to one cell.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import NEVER, fold, folded, share, tile
+from structeg.kernels.tiles import NEVER, fold, folded, launch_options, share, tile
+from structeg.structures.spans.labelled import SpanUses
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -119,34 +118,15 @@ def _outside(
         tl.debug_barrier()
 
 
-def marginals(
-    spans: Tensor, lengths: Tensor, empty: int | None, dtype: torch.dtype, summed: bool, wanted: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """Log-partitions, or best scores if not `summed`, and their gradients."""
-    batch, width, _, count = spans.shape
-    device = spans.device
-    choices = [spans.to(dtype)]  # the labels of a right child, and then of a left child if they differ
-    if empty is not None:
-        several_words = ~torch.eye(width, dtype=torch.bool, device=device)[..., None]
-        choices.append(choices[0].masked_fill(several_words & (torch.arange(count, device=device) == empty), -math.inf))
-    own = [(scores.logsumexp(3) if summed else scores.amax(3)).contiguous() for scores in choices]
-    charts = [torch.empty_like(own[0]) for _ in range(3)]
-    options = {"SUMMED": summed, "TILE": tile(width)}
-    root = (lengths - 1).clamp(min=0)[:, None]
+def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, summed: bool, wanted: bool) -> SpanUses:
+    batch, width, _ = as_left.shape
+    lefts, rights, inners = (torch.empty_like(as_left) for _ in range(3))
+    size = tile(width, as_left.element_size())
+    options = {"SUMMED": summed, "TILE": size} | launch_options(size)
     sizes = lengths.int().contiguous()
-    with torch.cuda.device_of(spans):
-        _inside[(batch,)](own[-1], own[0], sizes, *charts, width, **options)
-        values = charts[1][:, 0].gather(1, root)[:, 0].masked_fill(lengths == 0, 0.0)
-        if not wanted:
-            return values, [values]
-        left = torch.zeros_like(own[0])
-        right = torch.zeros_like(own[0])
-        right[:, 0].scatter_(1, root, ((values > -math.inf) & (lengths > 0)).to(dtype)[:, None])
-        _outside[(batch,)](sizes, *charts, left, right, width, **options)
-    out = torch.zeros_like(choices[0])
-    for scores, total, used in zip(choices, own, [left + right] if empty is None else [right, left]):
-        if summed:
-            out.addcmul_((scores - total[..., None]).exp_().masked_fill_(used[..., None] == 0, 0.0), used[..., None])
-        else:
-            out.scatter_add_(3, scores.argmax(3, keepdim=True), used[..., None])
-    return values, [out]
+    with torch.cuda.device_of(as_left):
+        _inside[(batch,)](as_left, as_right, sizes, lefts, rights, inners, width, **options)
+        uses = SpanUses.at_root(rights, lengths, wanted)
+        if wanted:
+            _outside[(batch,)](sizes, lefts, rights, inners, uses.left, uses.right, width, **options)
+    return uses

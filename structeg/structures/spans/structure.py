@@ -12,8 +12,17 @@ from structeg.semirings import Semiring
 from structeg.structures.backends import Result, choose
 from structeg.structures.base import PartlyLabelled, forbidden_only, labels_of
 from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_cost, check_labels, check_tensor, first_true
-from structeg.structures.spans import backends
+from structeg.structures.checks import (
+    IGNORED,
+    Lengths,
+    as_index,
+    as_lengths,
+    check_cost,
+    check_labels,
+    check_tensor,
+    first_true,
+)
+from structeg.structures.spans import backends, shallow
 
 
 class TreeParts(NamedTuple):
@@ -28,7 +37,7 @@ class SpanTree(PartlyLabelled[TreeParts]):
         lengths: [B].
         empty_label: the label of spans that are no constituent. With it, the structures are trees of any branching,
             each with one binarisation: an empty span of several words is never a left child.
-        backend: forces "reference", "numba" or "triton".
+        backend: forces "reference", "numba", "shallow" or "triton".
 
     Labels are [B,N,N], with −100 where there is no span. With an empty label, gold labels need only hold the real
     constituents. The cost is 1 for each labelled span that the gold tree lacks; with an empty label, 1 for each wrong
@@ -39,6 +48,7 @@ class SpanTree(PartlyLabelled[TreeParts]):
     """
 
     _label_dims = 3
+    _clamps_labels = True
 
     def __init__(
         self, spans: Tensor, lengths: Lengths = None, empty_label: int | None = None, *, backend: str | None = None
@@ -93,7 +103,9 @@ class SpanTree(PartlyLabelled[TreeParts]):
             table = table * (1 + (real & real[:, None])) if matrix is None else table
             table = table - table[:, self.empty_label, None]  # A span that a tree lacks is as good as an empty one.
         absent = count if self.empty_label is None else self.empty_label
-        return TreeParts(table[labels.masked_fill(labels == IGNORED, absent)] * self.part_mask()[0])
+        return TreeParts(
+            table[as_index(labels.masked_fill(labels == IGNORED, absent), len(table))] * self.part_mask()[0]
+        )
 
     def part_mask(self) -> tuple[Tensor]:
         return (span_mask(self.lengths, self._like.shape[1])[..., None],)
@@ -137,12 +149,19 @@ class SpanTree(PartlyLabelled[TreeParts]):
         return backends.numba_marginals(self._inputs(), summed, wanted)
 
     def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
-        return self._with_nan_rows(backends.triton_marginals(self._inputs(), summed, wanted), wanted)
+        from structeg.structures.spans import gpu
+
+        return self._with_nan_rows(backends.tensor_marginals(gpu.charts, self._inputs(), summed, wanted), wanted)
+
+    def _by_shallow(self, summed: bool, wanted: bool) -> Result | None:
+        if torch.compiler.is_compiling():  # A compiler does better with the reference than with writes to views.
+            return None
+        return self._with_nan_rows(backends.tensor_marginals(shallow.charts, self._inputs(), summed, wanted), wanted)
 
     def _preferred(self, summed: bool) -> tuple[str, ...]:
-        return ("numba",)
+        return ("numba", "shallow")
 
-    _kernels: ClassVar = {"numba": _by_numba, "triton": _by_triton}
+    _kernels: ClassVar = {"numba": _by_numba, "shallow": _by_shallow, "triton": _by_triton}
 
     def _inputs(self) -> backends.TreeInputs:
         return backends.TreeInputs(self._like, self.lengths, self.empty_label, self._dtype)
