@@ -205,7 +205,7 @@ class CheckpointFiles(CheckpointIO):
         return lightnings | checkpoints.read(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        Path(path).unlink(missing_ok=True)
+        checkpoints.remove(path)
 
 
 class _Plan:

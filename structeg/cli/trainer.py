@@ -12,7 +12,7 @@ from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import yaml
@@ -22,6 +22,7 @@ from structeg.cli.learner import CheckpointFiles, Files, Learner
 from structeg.cli.packages import prepare, with_base
 from structeg.cli.progress import with_progress
 from structeg.errors import InputError
+from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.models import checkpoints
 from structeg.training.folder import RunFolder
@@ -158,6 +159,10 @@ class _UnwrappedDDP(DDPStrategy):
 
     def configure_ddp(self) -> None:
         pass
+
+    def save_checkpoint(self, checkpoint: Json, filepath: PathLike, storage_options: object = None) -> None:
+        """On every rank, since each writes its own duals."""
+        checkpoints.write(filepath, checkpoint, cast(Learner, self.lightning_module).run.ranks)
 
 
 class _BuiltInCLI(_CLI):

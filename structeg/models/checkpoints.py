@@ -1,9 +1,16 @@
-"""Checkpoint files: written atomically, and opened without running any code. Each record in one has a checksum."""
+"""Checkpoint files: written atomically, and opened without running any code. Each record in one has a checksum.
+
+Of several processes, each writes its own duals to a file in a folder beside the checkpoint, which names those files.
+"""
 
 import json
 import os
+import secrets
 import zipfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,12 +20,51 @@ from structeg.io import files, migrations
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, opening
 
+if TYPE_CHECKING:
+    from structeg.optim.ranks import Ranks
+
 
 def last_in(run: PathLike) -> Path:
     return Path(run, "checkpoints", "last.ckpt")
 
 
-def write(path: PathLike, checkpoint: Json) -> None:
+def share_files(path: PathLike) -> list[Path]:
+    return sorted(_shares_folder(path).glob("*-rank*.pt"))
+
+
+def write(path: PathLike, checkpoint: Json, ranks: "Ranks | None" = None) -> None:
+    """All the ranks must call it. The shares get new names, so the last checkpoint stays whole until this one is."""
+    solver, *others = checkpoint.get("optimizer_states") or [{}]
+    names: dict[int, str] = {}
+    if ranks is not None and ranks.size > 1 and "ranks" in solver:
+        (stamp,) = ranks.totals(secrets.randbits(32))
+        names = {rank: f"{int(stamp):x}-rank{rank}.pt" for rank in range(ranks.size)}
+        _save(_shares_folder(path) / names[ranks.rank], solver["ranks"][ranks.rank])
+        ranks.totals(0)  # Once all have come here, all shares are written.
+        checkpoint = checkpoint | {"optimizer_states": [solver | {"ranks": names}, *others]}
+    if ranks is None or ranks.rank == 0:
+        _save(path, checkpoint)
+        _remove_shares(path, kept=names.values())
+
+
+def remove(path: PathLike) -> None:
+    Path(path).unlink(missing_ok=True)
+    _remove_shares(path, kept=())
+
+
+def _shares_folder(path: PathLike) -> Path:
+    return Path(f"{path}.duals")
+
+
+def _remove_shares(path: PathLike, kept: Collection[str]) -> None:
+    for file in share_files(path):
+        if file.name not in kept:
+            file.unlink(missing_ok=True)
+    with suppress(OSError):  # It is absent, or in use.
+        _shares_folder(path).rmdir()
+
+
+def _save(path: PathLike, checkpoint: Json) -> None:
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
@@ -34,6 +80,38 @@ def write(path: PathLike, checkpoint: Json) -> None:
 def read(path: PathLike) -> Json:
     if not os.path.isfile(path):
         raise InputError(f"{path}: no such checkpoint")
+    checkpoint = _load(path)
+    if not isinstance(checkpoint, dict) or "structeg" not in checkpoint:
+        raise InputError(f"{path} is not a checkpoint of structeg's built-in models")
+    with opening(path):
+        for state in checkpoint.get("optimizer_states", ()):
+            if any(isinstance(share, str) for share in state.get("ranks", {}).values()):
+                state["ranks"] = _SharesOnDisk(_shares_folder(os.path.realpath(path)), state["ranks"])
+        return migrations.current_checkpoint(checkpoint, path)
+
+
+class _SharesOnDisk(Mapping[int, Json]):
+    """Each is read when it is asked for, so a rank holds only its own, and opening the model needs none."""
+
+    def __init__(self, folder: Path, names: dict[int, str]) -> None:
+        self.paths = {rank: folder / Path(name).name for rank, name in names.items()}
+
+    def __getitem__(self, rank: int) -> Json:
+        if not (path := self.paths[rank]).is_file():
+            raise InputError(f"{path} is missing; a checkpoint of several processes needs that folder to resume")
+        return _load(path)
+
+    def __contains__(self, rank: object) -> bool:
+        return rank in self.paths
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+
+def _load(path: PathLike) -> Any:
     try:
         with open(path, "rb") as file:  # Opened once, since a run may replace it at any moment.
             altered = zipfile.ZipFile(file).testzip()  # torch writes the checksums, but does not check them.
@@ -43,10 +121,7 @@ def read(path: PathLike) -> Json:
         raise InputError(f"{path} is truncated, damaged or not a checkpoint of structeg") from None
     if altered:
         raise InputError(f"{path} is damaged: a part of it does not match its checksum")
-    if not isinstance(checkpoint, dict) or "structeg" not in checkpoint:
-        raise InputError(f"{path} is not a checkpoint of structeg's built-in models")
-    with opening(path):
-        return migrations.current_checkpoint(checkpoint, path)
+    return checkpoint
 
 
 def is_foreign(path: Path) -> bool:

@@ -111,7 +111,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     def consolidate_state_dict(self) -> None:
         """With several processes, all call this before one calls `state_dict`, which then holds every rank's duals."""
         if self._solver.problem.ranks.size > 1:
-            self._shares = self._solver.gather_shares(everywhere=True)
+            self._shares = self._solver.gather_shares()
 
     def state_dict(self) -> Json:
         """A copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""

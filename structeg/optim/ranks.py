@@ -43,8 +43,8 @@ class Ranks:
             return [float(number) for number in numbers]
         return self.add_up(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
-    def gather(self, item: Item, everywhere: bool) -> list[Item]:
-        """Every rank's item in host memory: on rank 0, or on all. Only a piece at a time passes through the device."""
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item in every rank's host memory. Only a piece at a time passes through the device."""
         if self.size == 1:
             return [item]
         assert self.group is not None
@@ -58,11 +58,9 @@ class Ranks:
                 else:
                     piece = own.new_empty(min(size - begin, _PIECE_BYTES), device=self.device)
                 dist.broadcast(piece, dist.get_global_rank(self.group, rank), self.group)
-                if everywhere or self.rank == 0:
-                    pieces.append(piece.numpy(force=True).tobytes())
-            if pieces:
-                items.append(pickle.loads(b"".join(pieces)))
-        return items or [item]
+                pieces.append(piece.numpy(force=True).tobytes())
+            items.append(pickle.loads(b"".join(pieces)))
+        return items
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
         """In buckets, as DDP does. A process whose batch was empty has no gradients, and counts as 0."""

@@ -1,5 +1,7 @@
 """A saved state holds each rank's share of the duals. On another number of ranks, they are dealt out again."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -10,7 +12,7 @@ from structeg.optim.duals import Duals
 from structeg.optim.ranks import Ranks
 
 
-def own_share(shares: dict[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
+def own_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
     """`saved_by` is the number of ranks that there were."""
     needed = [ranks.rank] if saved_by == ranks.size else range(saved_by)
     if not needed or any(rank not in shares for rank in needed):
@@ -23,11 +25,12 @@ def own_share(shares: dict[int, Json], saved_by: int, ranks: Ranks, examples: in
     own = ranks.own(examples)
     for rank in needed:
         saved = Duals(examples, torch.device("cpu"), None)
-        saved.load_state_dict(shares[rank]["duals"])
+        share = shares[rank]
+        saved.load_state_dict(share["duals"])
         ids = own[own % saved_by == rank]
         for name in ("sizes", "visited", "step_sizes", "priorities", "sample_weights"):
             getattr(dealt, name)[ids] = getattr(saved, name)[ids]
-        drawn[ids] = shares[rank]["drawn"].numpy(force=True)[ids]
+        drawn[ids] = share["drawn"].numpy(force=True)[ids]
         sizes = saved.sizes[ids].clip(min=0)
         dealt.offsets[ids] = dealt.used + starts_of(sizes)[:-1]
         dealt.used += int(sizes.sum())

@@ -209,9 +209,9 @@ class Solver(ABC):
 
     # Saving and resuming.
 
-    def gather_shares(self, everywhere: bool) -> list[Json]:
-        """Every process's duals, for rank 0 or for all. All processes must call it."""
-        return self.problem.ranks.gather(self._share(), everywhere)
+    def gather_shares(self) -> list[Json]:
+        """Every process's duals. All processes must call it."""
+        return self.problem.ranks.gather(self._share())
 
     def state_dict(self, shares: list[Json] | None = None) -> Json:
         problem = self.problem

@@ -20,7 +20,7 @@ _LOG = logging.getLogger("structeg")
 
 
 class Checkpointer:
-    """Every process has one, and the first writes. Without a folder it only notices signals.
+    """Every process has one, and the first writes all but the others' duals. Without a folder it only notices signals.
 
     `write` saves a checkpoint to a path, for a caller that has more to put into it than `checkpoint_of` does.
     """
@@ -30,7 +30,7 @@ class Checkpointer:
         self.folder = folder
         self.final_state: ModelState | None = None  # the finished model's
         self.signal = 0
-        self._write = write or (lambda path: checkpoints.write(path, checkpoint_of(run, self.final_state)))
+        self._write = write or (lambda path: checkpoints.write(path, checkpoint_of(run, self.final_state), run.ranks))
         self._saved_at = time.monotonic()
 
     @contextmanager

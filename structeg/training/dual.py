@@ -91,7 +91,7 @@ class DualRun(Run):
         return super().state() | {"kept": self.kept}
 
     def optimizer_states(self) -> list[Json]:
-        return [self.solver.state_dict(self.solver.gather_shares(everywhere=False)), *super().optimizer_states()]
+        return [self.solver.state_dict(), *super().optimizer_states()]
 
     def load(self, state: Json, optimizer_states: list[Json]) -> None:
         solver_state, *others = optimizer_states

@@ -45,7 +45,8 @@ class RunFiles:
 
     def existing(self) -> list[Path]:
         singles = (self.checkpoint, self.config, self.report, self.history)
-        return [*storage.own_files(self.model), *(path for path in singles if path.is_file())]
+        shares = checkpoints.share_files(self.checkpoint)
+        return [*storage.own_files(self.model), *shares, *(path for path in singles if path.is_file())]
 
     def model_header(self) -> bytes | None:
         return (self.model / storage.HEADER).read_bytes() if storage.own_files(self.model) else None
@@ -53,6 +54,7 @@ class RunFiles:
     def remove(self) -> None:
         for path in reversed(self.existing()):
             path.unlink()
+        checkpoints.remove(self.checkpoint)
         for folder in (self.model, self.checkpoint.parent, self.root):
             with suppress(OSError):  # It holds something else too.
                 folder.rmdir()
@@ -143,7 +145,8 @@ class RunFolder:
         checkpoint = self.files.checkpoint
         resumed = self.resumed_from
         continues = resumed is not None and resumed.resolve() == checkpoint.resolve()
-        return not continues and bool(self.files.existing())
+        shares = checkpoints.share_files(checkpoint)  # Alone, they are what a failed save has left.
+        return not continues and any(path not in shares for path in self.files.existing())
 
     def _home_for_earlier_run(self) -> RunFiles:
         """A run that made no model of its own must not push out one that did."""

@@ -24,7 +24,7 @@ _FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache
 
 
 def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
-    """Every process must call it. `model_state` spares the work where it is at hand."""
+    """With this process's duals. `model_state` spares the work where it is at hand."""
     if model_state is None:
         run.describe(run.best_so_far(), run.C)
         run.training_set.update_model()

@@ -122,7 +122,7 @@ class Run(ABC):
         return counts | {"history": self.history, "turns": asdict(self.turns), "C": self.C}
 
     def optimizer_states(self) -> list[Json]:
-        """Every process must call it."""
+        """A solver's holds only this process's duals."""
         return [optimizer.state_dict() for optimizer in self.optimizers]
 
     def load(self, state: Json, optimizer_states: list[Json]) -> None:

@@ -159,7 +159,7 @@ def test_two_processes_reach_the_optimum_with_half_the_duals_each(fit, data, tmp
     one, shares = (
         [
             len(s["duals"]["theta"])
-            for s in torch.load(checkpoints.last_in(tmp_path / n))["optimizer_states"][0]["ranks"].values()
+            for s in checkpoints.read(checkpoints.last_in(tmp_path / n))["optimizer_states"][0]["ranks"].values()
         ]
         for n in ("one", "two")
     )
@@ -173,11 +173,24 @@ def test_a_run_resumes_on_any_number_of_processes(fit, tmp_path):
     for count, steps in [(2, 17), (3, 26), (1, -1)]:
         more = "--trainer.devices", str(count), "--trainer.max_steps", str(steps)
         assert set(map(forked.wait, as_ranks(tmp_path / "moved", count, *options, *more))) == {0}
+        assert len(checkpoints.share_files(checkpoints.last_in(tmp_path / "moved"))) == count * (count > 1)
         duals.append(report(tmp_path / "moved")["dual"])
     assert duals == sorted(duals)
     assert "duals alone" not in (tmp_path / "moved/log").read_text()
     assert report(tmp_path / "moved")["converged"]
     assert report(tmp_path / "moved")["primal"] == pytest.approx(report(tmp_path / "whole")["primal"], rel=1e-4)
+
+
+def test_the_ranks_files_stay_with_their_checkpoint(fit, cli, tmp_path):
+    options = "--config", "crf", "--trainer.max_epochs", "2"
+    for _ in range(2):
+        assert set(map(forked.wait, as_ranks(tmp_path, 2, *options, "--trainer.devices", "2"))) == {0}
+        assert (tmp_path / "log").read_text().count("is kept in") == (tmp_path / "previous").exists()
+    fit(tmp_path / "again", "sample:train", "--config", "crf", "--model.init_from", tmp_path / "previous")
+    checkpoint = checkpoints.last_in(tmp_path)
+    checkpoints.share_files(checkpoint)[1].unlink()
+    cli("evaluate", checkpoint, "sample:test")
+    assert "rank1.pt is missing" in fit(tmp_path, "sample:train", *options, "--ckpt_path", "last", status=1).err
 
 
 def test_two_nodes_under_torchrun(fit, tmp_path):
