@@ -1,4 +1,4 @@
-"""The dtypes that devices have."""
+"""What differs between devices."""
 
 import torch
 
@@ -11,3 +11,8 @@ def widest(device: torch.device) -> torch.dtype:
         except (TypeError, RuntimeError):
             return torch.float32
     return torch.float64
+
+
+def launch_options(tile: int) -> dict[str, int]:
+    """For Triton. Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs."""
+    return {"num_warps": tile // 8} | ({} if torch.version.hip else {"maxnreg": 255})

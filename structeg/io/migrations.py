@@ -88,7 +88,8 @@ def _optimizer_from_1(state: Json) -> Json:
         "method": {"gaps": [], "may_turn": True, "curvature": None},
     }
     widened = {name: state[name] | fields for name, fields in added.items()}
-    return state | widened | {"version": 2, "bundle": {"implied": [], "rest": []}, "inputs": None, "checksum": None}
+    widened["bundle"] = {"implied": [], "rest": []}
+    return state | widened | {"version": 2, "noise": 0.0, "inputs": None, "checksum": None}
 
 
 # The first release pickled `ChainTagger` with its inner objects, under these names.

@@ -1,6 +1,5 @@
 """For Triton kernels: sums and maxima that take a long axis one tile at a time."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -35,11 +34,6 @@ def folded(top: tl.tensor, extra: tl.tensor, SUMMED: tl.constexpr) -> tl.tensor:
 def share(used: tl.tensor, term: tl.tensor, whole: tl.tensor) -> tl.tensor:
     """The part of the marginal `used` that goes to one term of a log-sum."""
     return used * tl.exp(tl.where(used > 0, term - finite(whole), NEVER))
-
-
-def launch_options(tile: int) -> dict[str, int]:
-    """Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs than we have."""
-    return {"num_warps": tile // 8} | ({} if torch.version.hip else {"maxnreg": 255})
 
 
 def tile(size: int, itemsize: int) -> int:

@@ -16,6 +16,7 @@ from structeg.optim.route import Route
 from structeg.optim.schedule import Progress
 
 _FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
+_NUDGE = 2**-21
 CHANGED = (
     "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
     "padding, or the scorer is not linear"
@@ -40,11 +41,13 @@ class Bounds:
         self.certificate = Certificate(problem.weights)
         self.averages = Averages()
         self.bundle = Bundle(problem.weights)
+        self.noise = 0.0  # the most by which rounding has been seen to move the primal
         self._exact = problem.is_exact
         self._rounding = 1e-8 if self._exact else 1e-4
 
     def forget(self) -> None:
         self.certificate.forget()
+        self.noise = 0.0
         self.averages.forget()
         self.bundle.forget()
 
@@ -135,6 +138,17 @@ class Bounds:
         drift = self.problem.weights.distance(rebuilt, implied)
         distance = math.sqrt(2 * max(self.certificate.primal - self.certificate.dual, 0.0))
         self.certificate.dual -= min(abs(corrected - evaluation.dual), drift * (distance + drift / 2))
+
+    def allow_for_rounding(self, route: Route) -> None:
+        """The same for float32 scores, whose terms may cancel. Nudged by a few last digits, weights round anew."""
+        certificate = self.certificate
+        if self.problem.is_exact or certificate.best is None:
+            return
+        for factor in (1 - _NUDGE, 1 + _NUDGE):
+            nudged = certificate.best * factor
+            (loss,) = self._totals(route.losses(self.problem, nudged))
+            self.noise = max(self.noise, abs(self.problem.weights.penalty(nudged) + loss - certificate.primal))
+        certificate.dual -= 3 * self.noise  # Either bound is the luckiest of many.
 
     def _totals(self, *columns: Array) -> list[float]:
         """Σ C_i x_i over the examples of all processes."""

@@ -1,5 +1,7 @@
 """The exponentiated gradient optimizer."""
 
+from typing import ClassVar
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -42,7 +44,7 @@ class EG(DualOptimizer[EGSolver]):
     True
     """
 
-    _group_settings = ("weight_decay",)
+    _group_settings: ClassVar[tuple[str, ...]] = ("weight_decay",)
 
     def __init__(
         self,

@@ -100,7 +100,7 @@ class EGSolver(Solver):
         evaluation = super().certify(route)
         assert evaluation is not None
         if evaluation.inputs_changed:
-            self._forget_progress()
+            self.forget_progress()
         self.gaps.append(self.bounds.certificate.gap)
         random = np.random.default_rng([self.seed, self.passes, problem.ranks.rank, 1])
         if self.curvature_schedule is not None:
@@ -155,7 +155,7 @@ class EGSolver(Solver):
     def forget(self) -> None:
         super().forget()
         self.schedule.forget()
-        self._forget_progress()
+        self.forget_progress()
 
     def own_state(self) -> Json:
         curvature = None if self.curvature_schedule is None else self.curvature_schedule.state_dict()
@@ -171,8 +171,9 @@ class EGSolver(Solver):
         if state["curvature"] is not None:
             self.curvature_schedule = CurvatureSchedule(self.problem)
             self.curvature_schedule.load_state_dict(state["curvature"])
+            self.problem.single_precision = False
 
-    def _forget_progress(self) -> None:
+    def forget_progress(self) -> None:
         self.gaps = []
         if self.curvature_schedule is not None:
             self.curvature_schedule.forget()
@@ -190,6 +191,7 @@ class EGSolver(Solver):
         if not schedule.begin(route, random):
             return False
         self.curvature_schedule = schedule
+        problem.single_precision = False  # Such features have terms that cancel.
         return True
 
     def _restart(self, implied: Tensor, kappa: float) -> None:

@@ -9,14 +9,18 @@ import torch
 
 @contextmanager
 def full_precision(device: str) -> Iterator[None]:
-    """torch has an older setting for all products and a newer one for each backend. Both end as they were."""
+    """torch has older settings, and newer ones for each backend, which must agree. All end as they were."""
     backends: Any = torch.backends
     switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
     each = [switch.fp32_precision for switch in switches]
     overall = "highest"
-    with suppress(RuntimeError):  # It cannot be read where the newer ones contradict it.
+    with suppress(RuntimeError):  # These cannot be read where the newer ones contradict it.
         overall = torch.get_float32_matmul_precision()
+    cudnn_tf32 = True
+    with suppress(RuntimeError):
+        cudnn_tf32 = backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
     for switch in switches:
         switch.fp32_precision = "ieee"
     try:
@@ -24,5 +28,6 @@ def full_precision(device: str) -> Iterator[None]:
             yield
     finally:
         torch.set_float32_matmul_precision(overall)
+        backends.cudnn.allow_tf32 = cudnn_tf32
         for switch, precision in zip(switches, each):
             switch.fp32_precision = precision

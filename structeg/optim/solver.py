@@ -140,6 +140,7 @@ class Solver(ABC):
         bounds.check_order()
         if bounds.certificate.gap <= self.tol:
             bounds.allow_for_drift(route, evaluation)
+            bounds.allow_for_rounding(route)
         return evaluation
 
     def mean_weights(self, iterate: Tensor) -> Tensor | None:
@@ -152,6 +153,9 @@ class Solver(ABC):
         self.bounds.rebuilt(route, self.problem.weights.implied(), cause)
         if self.bounds.certificate.dual == -math.inf and self.report is not None:
             self.bounds.evaluate(route)
+
+    def forget_progress(self) -> None:  # noqa: B027
+        """The objective is not what it was, so its earlier values must not steer the passes to come."""
 
     def own_state(self) -> Json:
         return {}
@@ -228,6 +232,7 @@ class Solver(ABC):
             "certificate": self.bounds.certificate.state_dict(),
             "averages": self.bounds.averages.state_dict(),
             "bundle": self.bounds.bundle.state_dict(),
+            "noise": self.bounds.noise,
             "method": self.own_state(),
             "ranks": {share["rank"]: share for share in shares or [self._share()]},
         }
@@ -264,6 +269,7 @@ class Solver(ABC):
         with self.working():
             if not self.bounds.measure_primal_again(route):
                 self.bounds.forget_duals()
+                self.forget_progress()
             self.audit_duals(route)
             self._restore_parameters()
         self.seconds = seconds
@@ -276,6 +282,7 @@ class Solver(ABC):
         bounds.certificate.load_state_dict(state["certificate"])
         bounds.averages.load_state_dict(state["averages"], self.problem.weights.point.device)
         bounds.bundle.load_state_dict(state["bundle"])
+        bounds.noise = abs(state["noise"])
         saved = state["report"]
         self.report = saved and bounds.certificate.report(self.passes, self.tol, saved["seconds"])
         if state["checksum"] != _bounds_checksum(state):

@@ -45,7 +45,8 @@ def _likely_cause(solver: Solver, gap: float) -> str:
     if len(problem.duals.theta) > 1 and len(unvisited):
         return f"{len(unvisited)} examples, such as {unvisited[0]}, have had no step, so check the ids given to step"
     single = any(parameter.dtype == torch.float32 for parameter in problem.weights.parameters)
-    if gap < (1e-5 if single else 1e-11):
+    rounding = 10 * solver.bounds.noise / solver.bounds.certificate.primal if solver.bounds.noise else 0.0
+    if gap < max(rounding, 1e-5 if single else 1e-11):
         return "that is about the rounding of the scores, so raise tol" + " or use float64" * single
     if problem.objective.temperature == 0 and gap < 1e-3:
         return "the hinge closes so small a gap slowly, so raise tol or use the objective log"
@@ -54,4 +55,5 @@ def _likely_cause(solver: Solver, gap: float) -> str:
             "the likely cause is a large C, or features far from 0 or of unlike scale, which EG adapts to only without "
             f"l1 and up to {MOST_WEIGHTS:,} weights; lower C, or scale them"
         )
-    return "the likely cause is a C that is large for the size of the features, so lower C"
+    advice = "the likely cause is a C that is large for the size of the features, so lower C"
+    return advice + "; if they lie very far from 0, use float64" * single

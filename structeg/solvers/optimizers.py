@@ -94,6 +94,8 @@ class SMO(_ByMarginals):
 class SMOThenEG(EG):
     """`SMO` for `smo_passes`, and then `EG` from the θ that has its marginals."""
 
+    _group_settings = ()
+
     def __init__(
         self,
         params: Params,

@@ -243,7 +243,8 @@ class Structure(ABC, Generic[Parts]):
     def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
         temperature, has_cost = objective_named(objective, cost)
         summed = temperature > 0
-        augmented = self._precise()
+        dtype = widest(self._like.device)
+        augmented = self.with_potentials(map_parts(lambda part: part.to(dtype, copy=True), self._scores))
         gold = augmented.indicator(labels)
         if has_cost:
             augmented = augmented.with_potentials(map_parts(torch.add, augmented.potentials, self.cost(labels, cost)))

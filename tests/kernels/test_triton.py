@@ -110,7 +110,8 @@ COMPILE = """
 import itertools, re, subprocess, sys, tempfile, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from structeg.kernels.tiles import launch_options, tile
+from structeg.devices import launch_options
+from structeg.kernels.tiles import tile
 from structeg.structures.chain import gpu as chain
 from structeg.structures.spans import gpu as tree
 

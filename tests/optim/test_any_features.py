@@ -1,6 +1,7 @@
 """Convergence on features of unlike scale, against the optima of other solvers."""
 
 import io
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from structeg import InputError, LinearChain, Multiclass
 from structeg.estimators import ChainTagger, LinearClassifier
 from structeg.optim import EG
 from structeg.optim.optimizer import solver_of
+from structeg.solvers import SMOThenEG
 from tests import problems as small
 from tests.problems import certifies
 
@@ -242,3 +244,39 @@ def test_tf32_does_not_reach_egs_products():
     finally:
         torch.set_float32_matmul_precision("highest")
     assert certifies(report, logistic_optimum(*PROBLEMS["wine"]), 1e-4)
+
+
+def test_float32_scores_that_cancel_certify_nothing_false():
+    torch.manual_seed(4)
+    centred = torch.randn(96, 5)
+    x, y, head = centred + 3e5, (centred[:, :3] + torch.randn(96, 3)).argmax(1), nn.Linear(5, 3)
+    optimizer = EG(head.parameters(), 96, 10.0, seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in optimizer.passes(150):
+            for ids in optimizer.batches(32):
+                optimizer.step(lambda ids=ids: Multiclass(head(x[ids])), gold=y[ids], ids=ids)
+            optimizer.end_pass(lambda: [(Multiclass(head(x)), y, range(96))])
+    assert not optimizer.converged
+    assert "use float64" in str(caught[0].message)
+
+
+def test_a_resume_under_a_curvature_on_other_inputs_solves_those():
+    model, (X, y, C) = Wine(torch.float64), PROBLEMS["wine"]
+    first, second = (EG(model.parameters(), 178, C, "log", 1e-5, seed=0) for _ in range(2))
+    for _ in range(16):
+        model.one_pass(first)
+    second.load_state_dict(first.state_dict())
+    model.x /= 10
+    assert certifies(model.solve(second), logistic_optimum(X / 10, y, C), 1e-5)
+
+
+def test_a_rival_refuses_weight_decay():
+    with pytest.raises(InputError, match="no setting weight_decay"):
+        SMOThenEG([{"params": Wine().parameters(), "weight_decay": 2.0}], 178)
+
+
+def test_a_scorer_may_set_cudnns_flags():
+    model = Wine()
+    model.forward = torch.backends.cudnn.flags(enabled=False)(model.forward)
+    assert model.one_pass(EG(model.parameters(), 178)).passes == 1
+    assert torch.backends.cudnn.allow_tf32

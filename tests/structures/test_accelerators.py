@@ -160,6 +160,15 @@ def test_long_chains_are_precise_in_float32(count):
     assert_close(single, LinearChain(emissions.double(), transitions).marginals().emissions.float(), atol=1e-4, rtol=0)
 
 
+def test_marginals_add_up_also_under_a_mask_of_minus_1e9():
+    spans = torch.randn(1, 3, 3, 2)
+    spans[0, 1, 1] = -1e9
+    assert_close(SpanTree(spans, backend="shallow").marginals().spans.sum(), torch.tensor(5.0))
+    chain = LinearChain(spans[:, 1], torch.zeros(2, 2), backend="shallow")
+    assert_close(chain.marginals().emissions.sum(2), torch.ones(1, 3))
+    assert_close(structeg.Multiclass(torch.full((1, 3), -1e9)).marginals().scores, torch.full((1, 3), 1 / 3))
+
+
 def test_a_state_loads_under_another_default_device():
     problem = Problem()
     with torch.device("meta"):

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import NEVER, finite, fold, folded, launch_options, share, tile
+from structeg.devices import launch_options
+from structeg.kernels.tiles import NEVER, finite, fold, folded, share, tile
 
 _NAN = tl.constexpr(math.nan)
 _INF = tl.constexpr(math.inf)

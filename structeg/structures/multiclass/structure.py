@@ -61,14 +61,12 @@ class Multiclass(PartlyLabelled[ClassParts]):
         scores = self._round(self._like.detach())
         if summed:
             values = scores.logsumexp(1)
-            marginals = (scores - values[:, None]).exp_()
+            marginals = scores.softmax(1)
         else:
             values, best = scores.max(1)
             marginals = torch.zeros_like(scores).scatter_(1, best[:, None], 1.0)
-        spoiled = values * 0  # NaN where a score is NaN or +inf
-        impossible = values == -math.inf
-        marginals = marginals.add_(spoiled[:, None]).masked_fill_(impossible[:, None], 0.0)
-        return values.where(impossible, values + spoiled), [marginals]
+            marginals.masked_fill_(values.isnan()[:, None], math.nan)
+        return values, [marginals.masked_fill_((values == -math.inf)[:, None], 0.0)]
 
     _kernels: ClassVar = {"direct": _directly}
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import NEVER, fold, folded, launch_options, share, tile
+from structeg.devices import launch_options
+from structeg.kernels.tiles import NEVER, fold, folded, share, tile
 from structeg.structures.spans.labelled import SpanUses
 
 

@@ -46,9 +46,9 @@ def marginals(
     if not wanted:
         return values, [values]
     out = torch.zeros_like(choices[0])
-    for scores, total, used in zip(choices, own, [left + right] if empty is None else [right, left]):
+    for scores, used in zip(choices, [left + right] if empty is None else [right, left]):
         if summed:
-            out.addcmul_(scores.sub_(total[..., None]).exp_().masked_fill_(used[..., None] == 0, 0.0), used[..., None])
+            out.addcmul_(scores.softmax(3).masked_fill_(used[..., None] == 0, 0.0), used[..., None])
         else:
             out.scatter_add_(3, scores.argmax(3, keepdim=True), used[..., None])
     return values, [out]

@@ -3,7 +3,6 @@
 Charts are [B, first word, last word]. A diagonal's children are strided views of them, [B, first word, split].
 """
 
-import torch
 from torch import Tensor
 
 from structeg.structures.spans.labelled import SpanUses
@@ -14,25 +13,23 @@ def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, summed: bool, wan
     width = as_left.shape[1]
     lefts = as_left.clone()
     rights = as_right.clone()
-    inners = torch.zeros_like(lefts)
     splits = []  # for each diagonal: the scores of its splits, or the best split
     for w in range(1, width):
         terms = _left_children(lefts, w) + _right_children(rights, w)
         if summed:
-            inner = torch.logsumexp(terms, 2, out=inners.diagonal(w, 1, 2))
+            inner = terms.logsumexp(2)
         else:
             inner, terms = terms.max(2)
         splits.append(terms if wanted else inner)
         lefts.diagonal(w, 1, 2).add_(inner)
         rights.diagonal(w, 1, 2).add_(inner)
     uses = SpanUses.at_root(rights, lengths, wanted)
-    inners.clamp_(min=torch.finfo(inners.dtype).min)
     for w in range(width - 1 if wanted else 0, 0, -1):
         used = (uses.left.diagonal(w, 1, 2) + uses.right.diagonal(w, 1, 2))[..., None]
         children = _left_children(uses.left, w), _right_children(uses.right, w)
         terms = splits.pop()
         if summed:
-            shares = terms.sub_(inners.diagonal(w, 1, 2)[..., None]).exp_()
+            shares = terms.softmax(2).nan_to_num_(0.0)  # NaN where no split is allowed
             for child in children:
                 child.addcmul_(shares, used)
         else:
