@@ -44,6 +44,7 @@ def test_a_pages_examples_run(page, folder, cli, encoder):
     for language, code in BLOCK.findall(page.read_text().replace("google-bert/bert-base-cased", encoder)):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
+        if language != "sh":
             continue
         for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
             if program == "torchrun" or "ddp" in arguments:

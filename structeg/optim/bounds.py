@@ -16,7 +16,7 @@ from structeg.optim.route import Route
 from structeg.optim.schedule import Progress
 
 _FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
-_NUDGE = 2**-21
+_NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
 CHANGED = (
     "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
     "padding, or the scorer is not linear"
@@ -140,14 +140,12 @@ class Bounds:
         self.certificate.dual -= min(abs(corrected - evaluation.dual), drift * (distance + drift / 2))
 
     def allow_for_rounding(self, route: Route) -> None:
-        """The same for float32 scores, whose terms may cancel. Nudged by a few last digits, weights round anew."""
+        """Lower the dual by what float32 scores may be off. Nudged by a few last digits, the weights round anew."""
         certificate = self.certificate
         if self.problem.is_exact or certificate.best is None:
             return
-        for factor in (1 - _NUDGE, 1 + _NUDGE):
-            nudged = certificate.best * factor
-            (loss,) = self._totals(route.losses(self.problem, nudged))
-            self.noise = max(self.noise, abs(self.problem.weights.penalty(nudged) + loss - certificate.primal))
+        losses = [self._totals(route.losses(self.problem, certificate.best * factor))[0] for factor in _NUDGES]
+        self.noise = max(self.noise, max(losses) - min(losses))
         certificate.dual -= 3 * self.noise  # Either bound is the luckiest of many.
 
     def _totals(self, *columns: Array) -> list[float]:

@@ -63,7 +63,7 @@ class GeneralRoute(Route):
         with trusting(_is_trusted(problem, problem.ranks.own(len(problem.duals)))):
             for batch in self.batches(problem, graph=False):
                 columns.add(batch, batch.loss(problem.objective.temperature))
-        return columns.read(count=1)[0]
+        return columns.read(count=1, reserve=False)[0]
 
     def rebuild(self, problem: Problem) -> Tensor:
         total = torch.zeros_like(problem.weights.point)
@@ -127,14 +127,15 @@ class _Columns:
         self.ids.append(np.where(batch.rows, batch.ids, -1))
         self.values.append(torch.stack([batch.mask.sum(1), *columns]))
 
-    def read(self, count: int) -> Array:
-        """[count, all examples]. It names an example whose number of parts has changed."""
+    def read(self, count: int, reserve: bool = True) -> Array:
+        """[count, all examples]. Reserving their duals names an example whose number of parts has changed."""
         duals = self.problem.duals
         table = np.zeros((count, len(duals)))
         if self.ids:
             ids = np.concatenate(self.ids)
             values = torch.cat(self.values, 1).numpy(force=True)[:, ids >= 0]
-            duals.reserve(ids[ids >= 0], values[0].astype(np.int64))
+            if reserve:
+                duals.reserve(ids[ids >= 0], values[0].astype(np.int64))
             table[:, ids[ids >= 0]] = values[1:]
         return table
 

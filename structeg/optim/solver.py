@@ -137,10 +137,11 @@ class Solver(ABC):
                 # The optimum may be w = 0, which EG only approaches.
                 try_zero = bounds.certificate.dual <= 0 and (self.passes + 1) % _TRY_ZERO_EVERY == 0
                 bounds.offer_weights(route, torch.zeros_like(mean) if try_zero else mean)
+        if bounds.certificate.gap <= self.tol:
+            bounds.allow_for_rounding(route)
         bounds.check_order()
         if bounds.certificate.gap <= self.tol:
             bounds.allow_for_drift(route, evaluation)
-            bounds.allow_for_rounding(route)
         return evaluation
 
     def mean_weights(self, iterate: Tensor) -> Tensor | None:
