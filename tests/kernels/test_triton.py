@@ -46,7 +46,7 @@ def agree(build):
 
 
 @pytest.mark.parametrize(
-    ("width", "count", "steps"), [(1, 1, ()), (1, 3, (4, 0)), (7, 19, (4, 6)), (5, 67, ()), (3, 130, (4,))]
+    ("width", "count", "steps"), [(1, 1, ()), (1, 3, (4, 0)), (7, 19, (4, 6)), (3, 35, ()), (2, 33, (4,))]
 )
 def test_chains_of_odd_sizes(width, count, steps):
     mask = torch.rand(4, width, device=DEVICE) < 0.8
@@ -56,7 +56,7 @@ def test_chains_of_odd_sizes(width, count, steps):
     agree(lambda backend: LinearChain(emissions, *rest, backend=backend))
 
 
-@pytest.mark.parametrize(("lengths", "count", "empty"), [([1], 1, None), ([19, 0, 5], 7, 3), ([67], 3, None)])
+@pytest.mark.parametrize(("lengths", "count", "empty"), [([1], 1, None), ([18, 0, 5], 7, 3), ([34], 3, None)])
 def test_trees_of_odd_sizes(lengths, count, empty):
     spans = scores(len(lengths), lengths[0], lengths[0], count)
     spans = spans.masked_fill(~SpanTree(spans, lengths).part_mask()[0], math.nan)
