@@ -49,6 +49,8 @@ def is_slow(problem: Problem, gaps: Sequence[float], tol: float, route: str) -> 
     earliest = _FIRST_FORECAST
     patience = _SMOOTH_PATIENCE if problem.objective.temperature else _HINGE_PATIENCE
     if len(weights.point) > _FEW_WEIGHTS:
+        if problem.well_scaled:  # One κ serves them well enough.
+            return False
         patience *= _COSTLY_PATIENCE[route]
         if weights.stiffness is not None and weights.stiffness.max() > _HUGE:
             earliest = _BUNDLE_FILLED

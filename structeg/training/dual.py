@@ -189,6 +189,8 @@ class DualRun(Run):
         if (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:
             problem.weights.stiffness = scorer.tensor(by_row.repeat(columns))
         problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
+        raw_vectors = scorer.matrix.dense.size and self.model.encoder is None
+        problem.well_scaled = not (len(scorer.matrix.values) or raw_vectors)
         many = scorer.matrix.dense.size >= _MANY_INPUTS
         problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 

@@ -16,10 +16,15 @@ from torch.testing import assert_close
 from scripts.benchmarks import convergence, problems
 from structeg import InputError, LinearChain, Multiclass
 from structeg.estimators import ChainTagger, LinearClassifier
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
 from structeg.optim import EG
 from structeg.optim.optimizer import solver_of
 from structeg.solvers import SMOThenEG
+from structeg.training.options import RunOptions
+from structeg.training.start import start_run
 from tests import problems as small
+from tests import toys
 from tests.problems import certifies
 
 PROBLEMS = problems.raw() | problems.gaussian()
@@ -280,3 +285,10 @@ def test_a_scorer_may_set_cudnns_flags():
     model.forward = torch.backends.cudnn.flags(enabled=False)(model.forward)
     assert model.one_pass(EG(model.parameters(), 178)).passes == 1
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_tagger_of_indicators_keeps_its_cheap_passes(tmp_path):
+    run = start_run(ModelOptions(tol=1e-6), RunOptions(), DataReader(), toys.write("tagger", tmp_path), None)
+    run.train(150)
+    assert run.solver.passes == 150
+    assert run.solver.curvature_schedule is None
