@@ -268,16 +268,19 @@ def test_wrong_labels_are_named(name):
 def test_a_nan_spoils_its_row_and_no_other(name, backend):
     clean = truth_of(name).build(backend)[0]._detached()
     clean = clean.with_potentials(map_parts(torch.Tensor.contiguous, clean.potentials))
+    wanted = {method: getattr(clean, method)() for method in ("log_partition", "max_score", "entropy")}
+    wanted_labels = clean.argmax()
     for field, used in enumerate(clean.marginals()):
         if used is None:
             continue
         parts = [part if part is None else part.clone() for part in clean.potentials]
         parts[field][0].view(-1)[used[0].argmax()] = math.nan
         structure = clean.with_potentials(refill(clean.potentials, present(parts)))
-        for method in ("log_partition", "max_score", "entropy"):
+        for method, values in wanted.items():
             found = getattr(structure, method)()
             assert found[0].isnan(), method
-            assert_close(found[1:], getattr(clean, method)()[1:])
+            assert_close(found[1:], values[1:])
         assert structure.marginals()[field][0].isnan().any()
-        assert (structure.argmax()[0] == -100).all()
-        assert torch.equal(structure.argmax()[1:], clean.argmax()[1:])
+        labels = structure.argmax()
+        assert (labels[0] == -100).all()
+        assert torch.equal(labels[1:], wanted_labels[1:])
