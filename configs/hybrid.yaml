@@ -2,3 +2,5 @@
 model:
   encoder: google-bert/bert-base-cased
   features: default
+  last_subword: true
+  bioes: true

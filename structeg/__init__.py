@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structeg import estimators, nn, optim, semirings
+    from structeg import hf as hf
     from structeg import lightning as lightning
     from structeg import solvers as solvers
     from structeg.errors import InputError
@@ -44,7 +45,7 @@ __all__ = [
     "unchecked",
 ]
 
-_ON_REQUEST = ("lightning", "solvers")  # `import *` leaves these out.
+_ON_REQUEST = ("hf", "lightning", "solvers")  # `import *` leaves these out.
 _HOMES = {
     "DependencyTree": "structures.arcs.structure",
     "Entity": "models.base",

@@ -26,7 +26,7 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def folder(tmp_path, monkeypatch, encoder):
     """The files that the pages name. The tiny encoder stands in for any."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Encoder, "load", lambda name, load=Encoder.load: load(encoder))
+    monkeypatch.setattr(Encoder, "load", lambda name, *rest, load=Encoder.load: load(encoder, *rest))
     train, dev, test = ((SAMPLE / f"{split}.conll").read_text() for split in ("train", "dev", "test"))
     texts = {"train.txt": train, "dev.txt": dev, "test.txt": test, "more.txt": f"{train}\n{dev}"}
     texts |= {"new.txt": "Ada saw the dog .\n", "partial.txt": toys.columns().replace("the B-THING", "the ?", 9)}

@@ -46,7 +46,7 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
         "label_column": _column,
         "label_names": _names,
     }
-    kinds["feature_columns"] = lambda text: list(map(_column, _names(text)))
+    kinds["feature_columns"] = kinds["numeric_columns"] = lambda text: list(map(_column, _names(text)))
     for name in (*LAYOUT_OPTIONS, "encoding"):
         group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")
 
@@ -82,6 +82,9 @@ def parser() -> argparse.ArgumentParser:
     _add_layout(evaluate)
     inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", _MODEL)
     inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")
+    export = add("export", "write a tagger over an encoder for use elsewhere", "model", _MODEL)
+    export.add_argument("out", help="a new or empty folder, or that of an earlier export")
+    export.add_argument("--format", choices=("transformers", "onnx"), default="transformers")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
     plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")
     return main

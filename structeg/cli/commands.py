@@ -59,6 +59,13 @@ def inspect(arguments: Namespace) -> None:
             print(f"  {weight.value:8.4f}  {_shown(weight.feature)} -> {_shown(weight.label)}")
 
 
+def export(arguments: Namespace) -> None:
+    from structeg.cli.export import export
+
+    export(open_model(arguments.model), Path(arguments.out), arguments.format)
+    print(arguments.out)
+
+
 def plot(arguments: Namespace) -> None:
     from structeg.cli.plot import draw
 

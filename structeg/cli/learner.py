@@ -71,7 +71,7 @@ class Learner(LightningModule):
         # The command sets these before `fit`.
         self.run_options = RunOptions()
         self.folder: RunFolder | None = None  # None if nothing is to be saved
-        self.resuming = False
+        self.resumed_from: Path | None = None
         self.cleanup = ExitStack()
         self._model: Model | None = None
 
@@ -88,14 +88,15 @@ class Learner(LightningModule):
         group = torch.distributed.group.WORLD if trainer.world_size > 1 else None
         data = self.files.options
         run_options = self.run_options.on(trainer.strategy.root_device, group)
-        self.run = start_run(self.options, run_options, data.reader(), self.files.source("train"), data.val)
+        train = self.files.source("train")
+        self.run = start_run(self.options, run_options, data.reader(), train, data.val, self.resumed_from)
         self.checkpointer = Checkpointer(
             self.run, self.folder, functools.partial(trainer.save_checkpoint, weights_only=False)
         )
         for callback in (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks):
             if monitor := getattr(callback, "monitor", None):
                 self.run.check_metric(monitor)
-        if self.options.init_from is not None and not self.resuming:
+        if self.options.init_from is not None and self.resumed_from is None:
             start_from_earlier(self.run, self.options.init_from)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:

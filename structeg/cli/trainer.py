@@ -204,7 +204,7 @@ class _BuiltInCLI(_CLI):
         check_options(learner.options, learner.run_options, trainer.world_size, self.datamodule.options.val is not None)
         trainer.limit_val_batches = 0  # Each pass ends with its own score on the dev data.
         resumed_from = find_checkpoint(ckpt_path, trainer.default_root_dir)
-        learner.resuming = resumed_from is not None
+        learner.resumed_from = resumed_from
         with learner.cleanup:
             if not self.given.trainer.fast_dev_run:
                 learner.folder = RunFolder(trainer.default_root_dir, self._saved_config(), resumed_from)

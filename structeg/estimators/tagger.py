@@ -269,9 +269,7 @@ class ChainTagger(BaseEstimator):
             scores.inputs = sample.shape[1]
             return Tagger(labels, tagging, None, scores)
         if isinstance(next(iter(sample)), str):
-            tagger = Tagger(
-                labels, tagging, Features({"tokens": templates.built_in("default", 0), "steps": []}), scores
-            )
+            tagger = Tagger(labels, tagging, Features({"tokens": templates.built_in("default"), "steps": []}), scores)
             tagger.layout = Layout("columns")
         else:
             tagger = Tagger(labels, tagging, NamedAttributes(), scores)

@@ -171,7 +171,7 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
     given_tokens, given_tags = examples.pair(example, "(tokens, tags), or a row with tokens and tags")
     tokens = examples.as_list(given_tokens, "tokens")
     record = {"tokens": tokens, "tags": examples.as_list(given_tags, "tags")}
-    plain = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names)
+    plain = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
     if tokens and all(isinstance(token, Mapping) for token in tokens):
         check_length(examples, len(tokens))
         tags = RecordParser(examples, plain).tags(record, len(tokens))
@@ -182,14 +182,14 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
             raise examples.error("its tokens must be tuples of one size: the word, then its feature columns")
         words, *columns = map(list, zip(*rows))
         record |= {"tokens": words} | {str(number): column for number, column in enumerate(columns, 2)}
-        plain = replace(plain, feature_columns=list(range(2, 2 + len(columns))))
+        plain = replace(plain, feature_columns=list(range(2, 2 + len(columns))), numeric_columns=layout.numeric_columns)
     return RecordParser(examples, plain).sentence(record, labelled=True), plain
 
 
 def _token_form(layout: Layout) -> str:
     if layout.format == "crfsuite":
         return "dicts"
-    return f"tuples of {1 + len(layout.feature_columns)} strings" if layout.feature_columns else "strings"
+    return f"tuples of {1 + len(layout.input_columns)} strings" if layout.input_columns else "strings"
 
 
 def _named_column(examples: Examples, row: Record, key: str, length: int) -> list[str | None]:

@@ -1,7 +1,6 @@
 """The one place that turns what earlier releases saved into today's forms, in which a checksum may be absent.
 
-A change to a form raises its version and adds the step from the version before. A new `--model` option needs no step:
-a checkpoint that lacks it is read as having its default, which must therefore keep the earlier behaviour.
+A change to a form raises its version and adds the step from the version before.
 """
 
 import sys
@@ -16,9 +15,15 @@ from structeg.errors import InputError
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, pack_strings, pack_weights, require
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 CHECKPOINT_VERSION = 2
 OPTIMIZER_VERSION = 2
+
+# The `--model` options that release 0.1 lacked, at the values that give its behaviour.
+OPTIONS_IN_1: Json = {
+    "encoder_layers": None, "last_subword": False, "bioes": False, "context": False, "lexicons": None,
+    "word_vectors": None,
+}  # fmt: skip
 
 Saved = TypeVar("Saved")
 
@@ -31,7 +36,7 @@ def check_version(path: PathLike, found: object, newest: int) -> None:
 
 def current_model(state: ModelState, version: int, path: PathLike) -> ModelState:
     check_version(path, version, MODEL_VERSION)
-    return _upgraded(state, version, {})
+    return _upgraded(state, version, {1: _model_from_1})
 
 
 def current_checkpoint(checkpoint: Json, path: PathLike) -> Json:
@@ -55,6 +60,29 @@ def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], 
     return saved
 
 
+def _model_from_1(state: ModelState) -> ModelState:
+    arrays = dict(state.arrays)
+    if "encoder.scale" in arrays:  # It was one number for all dimensions.
+        arrays["encoder.scale"] = np.full_like(arrays["encoder.centre"], arrays["encoder.scale"][0])
+    return ModelState(_model_settings_from_1(state.settings), arrays)
+
+
+def _model_settings_from_1(old: Json) -> Json:
+    """A parser holds its taggers as models inside it."""
+    new = {
+        name: _model_settings_from_1(value) if isinstance(value, dict) and "kind" in value else value
+        for name, value in old.items()
+    }
+    new["layout"] = old["layout"] | {"numeric_columns": [], "scheme": None}
+    if "encoder" in old:
+        new["encoder"] = old["encoder"] | {"layers": None, "last_subword": False}
+    if old["kind"] == "tagger":
+        new["form"] = old["form"] | {"bioes": False}
+        new["resources"] = dict.fromkeys(("context", "mentions", "vectors"), False)
+        new["resources"] |= {"lexicons": [], "numeric": [], "checksum": 0}
+    return new
+
+
 def _checkpoint_from_1(checkpoint: Json) -> Json:
     old = checkpoint["structeg"]
     options = dict(old["settings"])
@@ -72,7 +100,8 @@ def _checkpoint_from_1(checkpoint: Json) -> Json:
     progress |= {name: course[name] for name in ("kept", "weights", "seconds") if name in course}
     new = {
         "format_version": 2,
-        "settings": options | training,
+        "settings": options | training | OPTIONS_IN_1,
+        "first_edition": True,
         "hashes": old["hashes"],
         "model": old["model"] | {"version": 1},
         "progress": progress,

@@ -223,6 +223,8 @@ def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, val
     else:
         name = f"llvm.masked.load.v{LANES}{stored.element.intrinsic_name}.p0"
         vector = _call(builder, name, stored, [pointer, _INT(1), _flags(builder, values[2]), stored(None)])
+    if isinstance(stored.element, ir.IntType):
+        vector = builder.sitofp(vector, _FLOATS)
     return vector if stored == _DOUBLES else builder.fpext(vector, _DOUBLES)
 
 

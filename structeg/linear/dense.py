@@ -12,11 +12,21 @@ from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
 from structeg.kernels.simd import LANES, Vector, like, load, load_some, prefetch, store, total
 from structeg.kernels.vectors import first, on_cache_line, padded, shrunk
-from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix
 
 _TILE = 3  # Three by three sums fill the registers.
 Three = tuple[Vector, Vector, Vector]
 Places = tuple[tuple[int, int], ...]
+
+
+class DenseMap(NamedTuple):
+    """From each row of `inputs` to `height` × `columns` outputs."""
+
+    inputs: Array
+    starts: Array  # [examples + 1]: where each example's rows begin
+    height: int
+    columns: int
+    unit: float  # what an input of 1 is worth
 
 
 class DenseWeights(NamedTuple):
@@ -27,91 +37,90 @@ class DenseWeights(NamedTuple):
 
 
 @allocating
-def transposed(matrix: FeatureMatrix, weights: Array) -> DenseWeights:
-    inputs = matrix.dense.shape[1]
-    rows = _whole_tiles(_count_outputs(matrix)) if inputs else 0
+def dense_map(matrix: FeatureMatrix, columns: int) -> DenseMap:
+    unit = FIXED_POINT_STEP if matrix.dense.itemsize == 2 else 1.0
+    return DenseMap(matrix.dense, matrix.dense_starts, matrix.heights[0], columns, unit)
+
+
+@allocating
+def transposed(linear: DenseMap, weights: Array, precision: Array) -> DenseWeights:
+    """A copy of the last D × outputs weights, in the dtype of `precision`."""
+    inputs = linear.inputs.shape[1]
+    rows = _whole_tiles(_count_outputs(linear)) if inputs else 0
     width = _whole_tiles(padded(inputs) // LANES) * LANES
-    both = on_cache_line(np.zeros(2 * rows * width + LANES, matrix.precision.dtype), 2 * rows, width)
-    row = len(weights) - inputs * matrix.heights[0]
+    both = on_cache_line(np.zeros(2 * rows * width + LANES, precision.dtype), 2 * rows, width)
     for d in range(inputs):
-        for r in range(matrix.heights[0]):
-            for k in range(matrix.columns):
-                both[r * matrix.columns + k, d] = weights[row, k]
-            row += 1
+        for output in range(_count_outputs(linear)):
+            both[output, d] = weights[_weight_place(linear, weights, d, output)]
     return DenseWeights(both[:rows], both[rows:])
 
 
 @helper
-def write_back(matrix: FeatureMatrix, copy: DenseWeights, weights: Array) -> None:
-    inputs = matrix.dense.shape[1]
-    row = len(weights) - inputs * matrix.heights[0]
-    for d in range(inputs):
-        for r in range(matrix.heights[0]):
-            for k in range(matrix.columns):
-                weights[row, k] += copy.changes[r * matrix.columns + k, d]
-            row += 1
+def write_back(linear: DenseMap, copy: DenseWeights, weights: Array) -> None:
+    for d in range(linear.inputs.shape[1]):
+        for output in range(_count_outputs(linear)):
+            weights[_weight_place(linear, weights, d, output)] += copy.changes[output, d]
 
 
 @helper
-def add_scores(matrix: FeatureMatrix, i: int, upcoming: int, weights: Array, threshold: float, out: Array) -> None:
+def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshold: float, out: Array) -> None:
     """out += inputs @ S(weights)ᵀ. Meanwhile the upcoming example's inputs are fetched, which takes about as long."""
-    fetched = matrix.items[0, upcoming] * matrix.dense.shape[1]
-    fetch_end = matrix.items[0, upcoming + 1] * matrix.dense.shape[1]
-    begin = matrix.items[0, i]
-    end = matrix.items[0, i + 1]
-    height = matrix.heights[0]
+    fetched = linear.starts[upcoming] * linear.inputs.shape[1]
+    fetch_end = linear.starts[upcoming + 1] * linear.inputs.shape[1]
+    begin = linear.starts[i]
+    end = linear.starts[i + 1]
+    height = linear.height
     zero = like(weights, 0.0)
     for output in range(0, len(weights), _TILE):
-        places = _places(matrix, output)
-        count = _count_outputs(matrix) - output
+        places = _places(linear, output)
+        count = _count_outputs(linear) - output
         for item in range(begin, end, _TILE):
             second = min(item + 1, end - 1)
             third = min(item + 2, end - 1)
             a = b = c = zero, zero, zero
-            for d in range(0, matrix.dense.shape[1], LANES):
-                prefetch(matrix.dense, (0, fetched))
+            for d in range(0, linear.inputs.shape[1], LANES):
+                prefetch(linear.inputs, (0, fetched))
                 fetched = min(fetched + LANES, fetch_end)
                 w = _weight(weights, output, d), _weight(weights, output + 1, d), _weight(weights, output + 2, d)
                 if threshold:
                     w = shrunk(w[0], threshold), shrunk(w[1], threshold), shrunk(w[2], threshold)
-                lanes = _lanes(matrix, d)
-                a = _plus_product(a, w, load_some(matrix.dense, (item, d), lanes))
-                b = _plus_product(b, w, load_some(matrix.dense, (second, d), lanes))
-                c = _plus_product(c, w, load_some(matrix.dense, (third, d), lanes))
-            _add_totals(a, count, out, (item - begin) * height, places)
+                lanes = _lanes(linear, d)
+                a = _plus_product(a, w, load_some(linear.inputs, (item, d), lanes))
+                b = _plus_product(b, w, load_some(linear.inputs, (second, d), lanes))
+                c = _plus_product(c, w, load_some(linear.inputs, (third, d), lanes))
+            _add_totals(a, linear.unit, count, out, (item - begin) * height, places)
             if second > item:
-                _add_totals(b, count, out, (second - begin) * height, places)
+                _add_totals(b, linear.unit, count, out, (second - begin) * height, places)
             if third > second:
-                _add_totals(c, count, out, (third - begin) * height, places)
+                _add_totals(c, linear.unit, count, out, (third - begin) * height, places)
     for place in range(fetched, fetch_end, LANES):
-        prefetch(matrix.dense, (0, place))
+        prefetch(linear.inputs, (0, place))
 
 
 @helper
-def add_usage(
-    matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: DenseWeights, threshold: float
-) -> float:
+def add_usage(linear: DenseMap, i: int, usage: Array, scale: float, weights: DenseWeights, threshold: float) -> float:
     """weights += scale · usageᵀ @ inputs. Returns the growth of ‖S(weights)‖²."""
     values = weights.values
+    scale *= linear.unit
     zero = growth = like(values, 0.0)
     for output in range(0, len(values), _TILE):
-        (r0, k0), (r1, k1), (r2, k2) = _places(matrix, output)
-        count = _count_outputs(matrix) - output
+        (r0, k0), (r1, k1), (r2, k2) = _places(linear, output)
+        count = _count_outputs(linear) - output
         scales = scale, scale * (count > 1), scale * (count > 2)
         for d in range(0, values.shape[1], _TILE * LANES):
-            lanes = _lanes(matrix, d), _lanes(matrix, d + LANES), _lanes(matrix, d + 2 * LANES)
+            lanes = _lanes(linear, d), _lanes(linear, d + LANES), _lanes(linear, d + 2 * LANES)
             a = b = c = zero, zero, zero
             row = 0
-            for item in range(matrix.items[0, i], matrix.items[0, i + 1]):
+            for item in range(linear.starts[i], linear.starts[i + 1]):
                 used = (
                     _usage(values, usage, row + r0, k0),
                     _usage(values, usage, row + r1, k1),
                     _usage(values, usage, row + r2, k2),
                 )
-                a = _plus_product(a, used, load_some(matrix.dense, (item, d), lanes[0]))
-                b = _plus_product(b, used, load_some(matrix.dense, (item, d + LANES), lanes[1]))
-                c = _plus_product(c, used, load_some(matrix.dense, (item, d + 2 * LANES), lanes[2]))
-                row += matrix.heights[0]
+                a = _plus_product(a, used, load_some(linear.inputs, (item, d), lanes[0]))
+                b = _plus_product(b, used, load_some(linear.inputs, (item, d + LANES), lanes[1]))
+                c = _plus_product(c, used, load_some(linear.inputs, (item, d + 2 * LANES), lanes[2]))
+                row += linear.height
             growth += _add_changes(a, scales, weights, output, d, threshold)
             growth += _add_changes(b, scales, weights, output, d + LANES, threshold)
             growth += _add_changes(c, scales, weights, output, d + 2 * LANES, threshold)
@@ -124,20 +133,25 @@ def _whole_tiles(count: int) -> int:
 
 
 @inline
-def _count_outputs(matrix: FeatureMatrix) -> int:
-    return matrix.heights[0] * matrix.columns
+def _count_outputs(linear: DenseMap) -> int:
+    return linear.height * linear.columns
 
 
 @inline
-def _lanes(matrix: FeatureMatrix, d: int) -> int:
-    return first(max(matrix.dense.shape[1] - d, 0))
+def _weight_place(linear: DenseMap, weights: Array, d: int, output: int) -> tuple[int, int]:
+    return divmod(weights.size - (linear.inputs.shape[1] - d) * _count_outputs(linear) + output, weights.shape[1])
 
 
 @inline
-def _places(matrix: FeatureMatrix, output: int) -> Places:
+def _lanes(linear: DenseMap, d: int) -> int:
+    return first(max(linear.inputs.shape[1] - d, 0))
+
+
+@inline
+def _places(linear: DenseMap, output: int) -> Places:
     """The row and column of a tile's outputs among an item's parts. Past the end, the last is repeated."""
-    last = _count_outputs(matrix) - 1
-    columns = matrix.columns
+    last = _count_outputs(linear) - 1
+    columns = linear.columns
     return divmod(output, columns), divmod(min(output + 1, last), columns), divmod(min(output + 2, last), columns)
 
 
@@ -157,13 +171,13 @@ def _plus_product(sums: Three, factors: Three, x: Vector) -> Three:
 
 
 @inline
-def _add_totals(sums: Three, count: int, out: Array, row: int, places: Places) -> None:
+def _add_totals(sums: Three, unit: float, count: int, out: Array, row: int, places: Places) -> None:
     """Of the first `count` sums."""
-    out[row + places[0][0], places[0][1]] += total(sums[0])
+    out[row + places[0][0], places[0][1]] += unit * total(sums[0])
     if count > 1:
-        out[row + places[1][0], places[1][1]] += total(sums[1])
+        out[row + places[1][0], places[1][1]] += unit * total(sums[1])
     if count > 2:
-        out[row + places[2][0], places[2][1]] += total(sums[2])
+        out[row + places[2][0], places[2][1]] += unit * total(sums[2])
 
 
 @inline

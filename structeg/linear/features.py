@@ -12,7 +12,7 @@ from structeg.linear import interning
 from structeg.linear.matrix import Items
 from structeg.linear.templates import FARTHEST, VIEWS, Template
 
-Columns = Sequence[Sequence[str]]  # One sentence: its tokens, then each feature column.
+Columns = Sequence[Sequence[str | None]]  # One sentence: its tokens, then each feature column. None makes no attribute.
 _CHUNK = 1 << 18  # Attributes looked up in one call.
 
 
@@ -111,6 +111,11 @@ class Table:
         self.reset(self.keys[kept])
         return items.renumbered(kept)
 
+    def attributes_of(self, name: str) -> Array:
+        """The numbers of those that the templates of this name have made."""
+        groups = self._groups[[template.name == name for template in self.templates]]
+        return np.flatnonzero(np.isin(self.keys[:, 0], groups))
+
     def string_places(self, keys: Array) -> Array:
         """Which entries of these keys stand for strings."""
         strings = np.zeros((len(self._groups), keys.shape[1]), np.bool_)
@@ -162,8 +167,12 @@ class Features:
             functions = [VIEWS[view] for source, view in self._views if source == column]
             words = Numbering()
             kinds = words.numbers(chain.from_iterable(sentence[column] for sentence in sentences))
-            values = self.vocabulary.numbers([function(word) for word in words for function in functions], grow)
-            views[places, done : done + len(functions)] = values.reshape(len(words), len(functions))[kinds]
+            known = [word for word in words if word is not None]
+            values = self.vocabulary.numbers([function(word) for word in known for function in functions], grow)
+            values = values.reshape(len(known), len(functions))
+            if None in words:
+                values = np.insert(values, words[None], -1, axis=0)
+            views[places, done : done + len(functions)] = values[kinds]
             done += len(functions)
         return Text(views, firsts, lengths)
 

@@ -10,6 +10,8 @@ from structeg.arrays import Array, starts_of
 from structeg.kernels.simd import LANES
 from structeg.kernels.vectors import padded
 
+MANY_INPUTS = 2**22  # dense ones, from which kernels for narrower types are worth compiling
+FIXED_POINT_STEP = 2.0**-10  # of dense inputs in int16, which reach ±32
 _NEGLIGIBLE = 1e-11
 _SAMPLE = 1000
 _LARGE = 10.0  # Values up to this size are as good as indicators.
@@ -26,7 +28,8 @@ class FeatureMatrix(NamedTuple):
     pointers: Array  # [items + 1]: where each item's attributes begin
     attributes: Array  # int32
     values: Array  # float64; empty if all are 1
-    dense: Array  # float32 [items of the first block, D]
+    dense: Array  # [rows, D]: float32, or int16 in steps of `FIXED_POINT_STEP`
+    dense_starts: Array  # [examples + 1]: where each example's rows of `dense` begin
     support: Array  # uint16 [rows, ⌈K/16⌉], the lanes that have a weight; empty if all do
     columns: int  # of the parts: K, or 16 if packed
     packed: bool
@@ -69,8 +72,13 @@ class Block(NamedTuple):
     height: int = 1
 
 
-def assemble(blocks: Sequence[Block], columns: int | None, dense: Array | None = None) -> FeatureMatrix:
-    """The feature matrix with these blocks. It is packed if `columns` is None."""
+def assemble(
+    blocks: Sequence[Block], columns: int | None, dense: Array | None = None, dense_sizes: Array | None = None
+) -> FeatureMatrix:
+    """The feature matrix with these blocks. It is packed if `columns` is None.
+
+    An example has `dense_sizes` rows of `dense`; by default one for each item of the first block.
+    """
     examples = len(blocks[0].sizes)
     item_starts = starts_of(np.concatenate([block.sizes for block in blocks]))
     attributes = np.concatenate([block.items.attributes for block in blocks])
@@ -91,11 +99,23 @@ def assemble(blocks: Sequence[Block], columns: int | None, dense: Array | None =
         attributes=attributes,
         values=values,
         dense=_NO_DENSE if dense is None else np.asarray(dense),
+        dense_starts=starts_of(blocks[0].sizes if dense_sizes is None else dense_sizes),
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,
         packed=columns is None,
         least_usage=_NEGLIGIBLE / np.abs(values).max(initial=1.0),
     )
+
+
+def as_stored(inputs: Array, dtype: np.dtype) -> Array:
+    """Dense inputs in one of the types that a feature matrix holds."""
+    if dtype != np.int16:
+        return inputs
+    return np.rint(inputs / FIXED_POINT_STEP).clip(-32767, 32767).astype(np.int16)
+
+
+def as_floats(stored: Array) -> Array:
+    return stored * np.float32(FIXED_POINT_STEP) if stored.dtype == np.int16 else stored
 
 
 def with_support(matrix: FeatureMatrix, trainable: Array) -> FeatureMatrix:
@@ -139,4 +159,4 @@ def dense_square(matrix: FeatureMatrix) -> float:
     items = len(matrix.dense)
     if not matrix.dense.size or matrix.pointers[items] > items:
         return 0.0
-    return float(np.square(matrix.dense[:: items // _SAMPLE + 1], dtype=np.float64).sum(1).mean())
+    return float(np.square(as_floats(matrix.dense[:: items // _SAMPLE + 1]), dtype=np.float64).sum(1).mean())

@@ -5,7 +5,8 @@ The weights are a table of K columns. An example is a run of *items* in each of 
 attributes a, of value × weights[a + r]. A chain, for one, has tokens of height 1 and steps of height K.
 
 Items of the first block may also have D dense inputs, whose weights are the last D × height rows.
-In a *packed* feature matrix the weights have one column, and 16 items share each row of parts.
+In a *packed* feature matrix the weights have one column, and 16 items share each row of parts. Its dense inputs
+belong to words, and `bilinear.py` says how they score the items.
 """
 
 from typing import NamedTuple
@@ -24,9 +25,9 @@ from structeg.kernels.simd import (
     total,
     where,
 )
-from structeg.kernels.vectors import fill, first, shrunk
-from structeg.linear import dense
-from structeg.linear.dense import DenseWeights
+from structeg.kernels.vectors import aligned, fill, first, padded, shrunk
+from structeg.linear import bilinear, dense
+from structeg.linear.dense import DenseMap, DenseWeights
 from structeg.linear.matrix import FeatureMatrix
 
 
@@ -34,17 +35,26 @@ class Table(NamedTuple):
     """The weights as a kernel holds them. What `push` adds to the dense ones reaches `rows` at `close_table`."""
 
     rows: Array
+    linear: DenseMap
     dense: DenseWeights
+    outputs: Array  # room for those of one example's words, in a packed matrix
 
 
 @allocating
 def open_table(matrix: FeatureMatrix, weights: Array) -> Table:
-    return Table(weights, dense.transposed(matrix, weights))
+    columns = matrix.dense.shape[1] + 2 * bilinear.OFFSETS if matrix.packed else matrix.columns
+    longest = 0
+    for i in range(len(matrix.dense_starts) - 1 if matrix.packed and matrix.dense.shape[1] else 0):
+        longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
+    linear = dense.dense_map(matrix, columns)
+    return Table(
+        weights, linear, dense.transposed(linear, weights, matrix.precision), aligned(longest, padded(columns))
+    )
 
 
 @inline
 def close_table(matrix: FeatureMatrix, table: Table) -> None:
-    dense.write_back(matrix, table.dense, table.rows)
+    dense.write_back(table.linear, table.dense, table.rows)
 
 
 @inline
@@ -132,11 +142,25 @@ def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weig
 
 
 @helper
+def _push_bilinear(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
+    if not matrix.dense.shape[1]:
+        return 0.0
+    fill(table.outputs, 0, matrix.dense_starts[i + 1] - matrix.dense_starts[i], 0.0)
+    if not bilinear.add_usage(table.linear, i, usage, matrix.least_usage, table.outputs):
+        return 0.0
+    return dense.add_usage(table.linear, i, table.outputs, scale, table.dense, threshold)
+
+
+@helper
 def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold: float, out: Array) -> None:
     """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`. Example `upcoming` comes next."""
     weights = table.rows
     if matrix.packed:
         _score_packed(matrix, i, weights, threshold, out)
+        if matrix.dense.shape[1]:
+            fill(table.outputs, 0, matrix.dense_starts[i + 1] - matrix.dense_starts[i], 0.0)
+            dense.add_scores(table.linear, i, upcoming, table.dense.values, threshold, table.outputs)
+            bilinear.add_scores(table.linear, i, table.outputs, out)
         return
     row = 0
     for block in range(len(matrix.heights)):
@@ -154,7 +178,7 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                     store(out, (row, k), found)
                 row += 1
     if matrix.dense.shape[1]:
-        dense.add_scores(matrix, i, upcoming, table.dense.values, threshold, out)
+        dense.add_scores(table.linear, i, upcoming, table.dense.values, threshold, out)
 
 
 @helper
@@ -162,7 +186,9 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
     """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖²."""
     weights = table.rows
     if matrix.packed:
-        return _push_packed(matrix, i, usage, scale, weights, threshold)
+        return _push_packed(matrix, i, usage, scale, weights, threshold) + _push_bilinear(
+            matrix, i, usage, scale, table, threshold
+        )
     row = 0
     growth = splat(0.0)
     for block in range(len(matrix.heights)):
@@ -176,7 +202,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
                             growth += _add(matrix, weights, matrix.attributes[place] + r, k, change, threshold)
                 row += 1
     if matrix.dense.shape[1]:
-        return total(growth) + dense.add_usage(matrix, i, usage, scale, table.dense, threshold)
+        return total(growth) + dense.add_usage(table.linear, i, usage, scale, table.dense, threshold)
     return total(growth)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
 from structeg.arrays import Array, ranges, starts_of
-from structeg.linear.matrix import FeatureMatrix, part_counts
+from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix, part_counts
 from structeg.structures.base import Structure
 from structeg.structures.checks import IGNORED
 from structeg.structures.corpus import Corpus
@@ -53,6 +53,20 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         """The number of parts that each example has on the general route."""
         return part_counts(self.matrix)
 
+    def dense_rows(self, ids: Array) -> Array:
+        starts = self.matrix.dense_starts
+        return ranges(starts[ids], starts[ids + 1] - starts[ids])
+
+    def dense_scores(self, ids: Array, inputs: Tensor) -> Tensor:
+        """What these examples' dense inputs add to the first block's items."""
+        return inputs @ self.dense_weights(int(self.matrix.heights[0]))
+
+    def dense_weights(self, height: int) -> Tensor:
+        """[D, height × K]."""
+        size = self.matrix.dense.shape[1]
+        last_rows = self.tensor(np.arange(len(self.weight) - size * height, len(self.weight)))
+        return embedding(last_rows, self.weight, sparse=self.sparse and self.weight.is_cpu).view(size, -1)
+
     def sizes(self, block: int, ids: Array) -> Array:
         return self.matrix.items[block, ids + 1] - self.matrix.items[block, ids]
 
@@ -84,8 +98,9 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         height = int(self.matrix.heights[block])
         scores = self._sparse_scores(items, height)  # [items, height, K]
         if block == 0 and self.matrix.dense.shape[1]:
-            inputs = self._rows_of("dense", items) if dense is None else dense
-            scores = scores + self._dense_scores(inputs, height).view(scores.shape)
+            inputs = self._dense_inputs(ids) if dense is None else dense
+            inputs = inputs.to(self.weight.device).to(self.weight.dtype)
+            scores = scores + self.dense_scores(ids, inputs).view(scores.shape)
         most = int(sizes.max())
         slots = self.tensor(ranges(np.arange(len(ids)) * most, sizes))
         padded = scores.new_zeros(len(ids) * most, *scores.shape[1:]).index_copy(0, slots, scores)
@@ -102,8 +117,6 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         scores = embedding_bag(rows, self.weight, bags, mode="sum", sparse=sparse, per_sample_weights=values)
         return scores.view(height, len(items), self.weight.shape[1]).transpose(0, 1)
 
-    def _dense_scores(self, inputs: Tensor, height: int) -> Tensor:
-        size = inputs.shape[1]
-        last_rows = self.tensor(np.arange(len(self.weight) - size * height, len(self.weight)))
-        weights = embedding(last_rows, self.weight, sparse=self.sparse and self.weight.is_cpu).view(size, -1)
-        return inputs.to(weights.device).to(weights.dtype) @ weights
+    def _dense_inputs(self, ids: Array) -> Tensor:
+        stored = self._rows_of("dense", self.dense_rows(ids))
+        return stored if stored.is_floating_point() else stored.float() * FIXED_POINT_STEP

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -88,8 +88,8 @@ BUILT_IN = {"default": _BASIC + _MORE, "basic": _BASIC, "none": "bias"}
 EDGES = "lower[-2] lower[-1] lower[0] lower[1] shape[-1]|shape[0]"  # Position 0 is the token that the edge enters.
 
 
-def built_in(name: str, feature_columns: int) -> list[Template]:
-    columns = range(1, feature_columns + 1) if name != "none" else ()
+def built_in(name: str, feature_columns: Sequence[int] = ()) -> list[Template]:
+    columns = feature_columns if name != "none" else ()
     return parse(BUILT_IN[name] + "".join(_COLUMN.replace("N", str(column)) for column in columns))
 
 

@@ -112,6 +112,14 @@ class Model(ABC, Generic[Prepared]):
     def check_layout(self, layout: Layout) -> None:
         """Raise unless this trained model can take inputs in this layout."""
 
+    def check_values(self, inputs: Inputs) -> None:
+        """Raise unless the model can take one sentence's inputs, as a reader gave them."""
+
+    @property
+    def reads_documents(self) -> bool:
+        """Whether its sentences should come through `io.documents`."""
+        return False
+
     def effort(self, inputs: Inputs) -> int:
         """The memory that one sentence takes, in units of about a tagger's token."""
         return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs) + 1

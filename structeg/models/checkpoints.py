@@ -90,6 +90,13 @@ def read(path: PathLike) -> Json:
         return migrations.current_checkpoint(checkpoint, path)
 
 
+def is_first_edition(path: PathLike) -> bool:
+    """Whether its run began under release 0.1, which made other features from the same options."""
+    checkpoint = read(path)
+    with opening(path):
+        return bool(checkpoint["structeg"]["first_edition"])
+
+
 class _SharesOnDisk(Mapping[int, Json]):
     """Each is read when it is asked for, so a rank holds only its own, and opening the model needs none."""
 

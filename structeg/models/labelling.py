@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from structeg.errors import InputError
 from structeg.io.batching import file_batches, stream_batches
+from structeg.io.documents import in_documents
 from structeg.io.formats.base import Format, Labels, Sentence
 from structeg.models.base import Model
-from structeg.models.reading import DataReader, within_limit
+from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
 
 
@@ -54,7 +55,11 @@ def warn_if_uncalibrated(model: Model) -> None:
 
 
 def _read(model: Model, reader: Format) -> Iterator[list[Sentence]]:
-    sentences = (within_limit(model, reader.lines, sentence) for sentence in reader.read(labelled=False))
+    sentences: Iterator[Sentence] = (
+        checked_for(model, reader.lines, sentence) for sentence in reader.read(labelled=False)
+    )
+    if model.reads_documents:
+        sentences = in_documents(sentences)
     return stream_batches(sentences) if reader.lines.is_stream else file_batches(sentences)
 
 

@@ -1,4 +1,4 @@
-"""The `--model.*` options. A new one's default must keep the earlier behaviour, since saved checkpoints lack it."""
+"""The `--model.*` options. A checkpoint that lacks one resumes with its value in `migrations.OPTIONS_IN_1`."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,15 @@ class ModelOptions:
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.
-        encoder: a Hugging Face encoder's name or folder, for the tagger or the span parser.
+        encoder: a Hugging Face encoder's name or folder, for the tagger, the span parser or the dependency parser.
+        encoder_layers: the layers whose mean is a word's vector, where 0 is the embeddings and -1 the last; by
+            default the last four, or the middle ones for the dependency parser.
+        last_subword: whether a word's vector has that of its last subword beside that of its first.
+        bioes: whether a tagger of chunks also learns which tokens end one. Its tags stay in the data's scheme.
+        context: whether a tagger reads the document around a sentence; by default it does where the data marks
+            documents and has chunks, with the default features and no fine-tuning.
+        lexicons: for a tagger, files with a name of one or several words on each line.
+        word_vectors: for a tagger, a text file of GloVe, word2vec or fastText.
         finetune_epochs: epochs in which AdamW trains the encoder; with 0 it stays frozen.
         encoder_lr: AdamW's first learning rate, which then falls linearly.
         vector_cache: the folder for the encoder's vectors; by default `vectors` in the run's folder.
@@ -54,6 +62,12 @@ class ModelOptions:
     dual_storage: str | None = None
     checkpoint_seconds: float = 120.0
     backend: str | None = None
+    encoder_layers: list[int] | None = None
+    last_subword: bool = False
+    bioes: bool = False
+    context: bool | None = None
+    lexicons: list[str] | None = None
+    word_vectors: str | None = None
 
     @property
     def kind(self) -> ModelKind:

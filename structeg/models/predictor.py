@@ -11,6 +11,7 @@ import numpy as np
 
 from structeg.errors import InputError, as_whole
 from structeg.io import migrations, pages, storage
+from structeg.io.documents import linked
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
 from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs
@@ -50,15 +51,17 @@ class Predictor:
         report = self._model.report
         return report and replace(report, seconds=self._seconds)
 
-    def predict(self, sentences: Iterable[object]) -> list[Any]:
+    def predict(self, sentences: Iterable[object], *, document: bool = False) -> list[Any]:
         """A prediction for each sentence.
 
         A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
         parser a list of (head, relation), where words count from 1 and the root is 0.
-        """
-        return list(map(self._model.for_python, self._model.predict(self._checked(sentences, self._model.checked))))
 
-    def marginals(self, sentences: Iterable[object]) -> list[Any]:
+        Each sentence stands alone, unless `document` says that they are one running text.
+        """
+        return list(map(self._model.for_python, self._model.predict(self._inputs(sentences, document))))
+
+    def marginals(self, sentences: Iterable[object], *, document: bool = False) -> list[Any]:
         """The probabilities of each sentence's parts.
 
         A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
@@ -66,17 +69,17 @@ class Predictor:
         constituents below 1e-6.
         """
         model = self._probabilistic()
-        batches = model.batches(self._checked(sentences, model.checked))
+        batches = model.batches(self._inputs(sentences, document))
         return [found for batch in batches for found in model.marginals(batch)]
 
-    def nbest(self, sentences: Iterable[object], n: int) -> list[list[tuple[Any, float]]]:
+    def nbest(self, sentences: Iterable[object], n: int, *, document: bool = False) -> list[list[tuple[Any, float]]]:
         """For each sentence, up to n pairs of a prediction and its probability, the best first."""
         if as_whole("n", n) > MOST_BEST:
             raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
         model = self._probabilistic()
         return [
             [(model.for_python(prediction), probability) for prediction, probability in ranked]
-            for batch in model.batches(self._checked(sentences, model.checked))
+            for batch in model.batches(self._inputs(sentences, document))
             for ranked in model.nbest(batch, n)
         ]
 
@@ -165,6 +168,10 @@ class Predictor:
             warn_if_uncalibrated(self._model)
             self._warned = True
         return self._model
+
+    def _inputs(self, sentences: Iterable[object], document: bool) -> list[Inputs]:
+        inputs = self._checked(sentences, self._model.checked)
+        return linked(inputs) if document and self._model.reads_documents else inputs
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
         if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from structeg.errors import InputError
 from structeg.io.corpora import locate
+from structeg.io.documents import in_documents
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
 from structeg.io.formats import FORMATS, format_by_name
@@ -55,9 +56,9 @@ class DataReader:
         if isinstance(data, str | os.PathLike):
             name = os.fspath(data)
         sentences = [
-            within_limit(model, origin, sentence)
+            checked_for(model, origin, sentence)
             for found, _, origin in self._held_out_parts(model, data, name)
-            for sentence in found
+            for sentence in (in_documents(found) if model.reads_documents else found)
             if longest is None or sentence.length <= longest
         ]
         if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
@@ -113,7 +114,7 @@ class DataReader:
             layout = Layout() if model is None else model.layout
             if name != layout.format:
                 layout = _in_format(layout, name)
-            elif options.keys() & {"token_column", "feature_columns"}:
+            elif options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
                 layout = replace(layout, width=None)
             layout = replace(layout, **options)
             if model is not None:
@@ -121,16 +122,20 @@ class DataReader:
             yield model_class.open(lines, layout)
 
 
-def within_limit(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
+def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
     if sentence.length > model.longest:
         message = f"the sentence has {sentence.length:,} words, and this model's limit is {model.longest:,}"
         raise origin.error(message, sentence.line)
+    try:
+        model.check_values(sentence.inputs)
+    except InputError as error:
+        raise origin.error(str(error), sentence.line) from None
     return sentence
 
 
 def _in_format(layout: Layout, name: str | None) -> Layout:
     """What of a layout holds in another format."""
-    return Layout(name, unknown_label=layout.unknown_label, label_names=layout.label_names)
+    return Layout(name, unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
 
 
 def _files(path: str) -> list[str]:

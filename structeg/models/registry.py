@@ -13,6 +13,7 @@ from structeg.io.examples import ExampleReader
 class Ability(Flag):
     NONE = 0
     ENCODER = auto()  # It can take an encoder's vectors.
+    MIDDLE_LAYERS = auto()  # It takes those from the encoder's middle layers, unless told otherwise.
     COUNTS = auto()  # The solver `counts` can set its weights.
     SMO = auto()
     BACKEND = auto()  # Its structure has a choice of kernels.
@@ -67,7 +68,7 @@ _ALL = (
         formats=("conllu", "text"),
         read_examples=examples.read_arcs,
         default_C=0.03,
-        abilities=Ability.MAX_LENGTH,
+        abilities=Ability.ENCODER | Ability.MIDDLE_LAYERS | Ability.MAX_LENGTH,
     ),
     ModelKind(
         "classifier",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.formats.base import Sentence
+from structeg.io.formats.base import Layout, Sentence
 from structeg.limits import MOST_LABELS
 from structeg.linear.matrix import count_examples, part_counts
 from structeg.linear.scorer import Scorer
@@ -41,6 +41,7 @@ class TrainingSet:
     scorer: Scorer  # On the CPU, its weights share their memory with the model's.
     sentences: Sequence[Sentence] = ()  # those that are trained on, by id
     partial: list[str] = field(default_factory=list)  # where the sentences with unknown labels are
+    name: str = ""  # of the data
 
     def __len__(self) -> int:
         return count_examples(self.scorer.matrix)
@@ -91,6 +92,8 @@ class BuildInputs:
     options: ModelOptions
     train_helper: Callable[[TrainingSet], None]  # for a model that serves the main one, as a parser's tagger does
     encoder: "Encoder | None" = None
+    layout: Layout = field(default_factory=Layout)
+    encoding: str = "utf-8"  # of the files that the options name
 
     @property
     def by_counts(self) -> bool:

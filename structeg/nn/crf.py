@@ -57,8 +57,7 @@ class CRF(nn.Module):
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
         if named:
-            tagging = Tagging.detect([[name] for name in names], by_names=True) if scheme is None else Tagging(scheme)
-            legal = torch.tensor(tagging.legal_moves(names), device="cpu")
+            legal = torch.tensor(Tagging.of_names(names, scheme).legal_moves(names), device="cpu")
             self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
 
     def reset_parameters(self) -> None:

@@ -23,6 +23,10 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def exporting_onnx() -> bool:
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def readable(tensor: Tensor) -> bool:
     """Whether a check may look at this tensor's values."""
     if torch.compiler.is_compiling():
@@ -77,6 +81,11 @@ def as_index(labels: Tensor, count: int) -> Tensor:
 @contextmanager
 def differentiable() -> Iterator[None]:
     """Trade inference mode for `no_grad`. In inference mode, torch 2.11's `torch.func` gives gradients of zero."""
+    if torch._C._is_tracing():
+        raise InputError(
+            "torch.jit.trace cannot record decoding or marginals, whose loops follow the input's length; use "
+            "torch.export.export, or torch.onnx.export with dynamo=True"
+        )
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             yield

@@ -77,9 +77,40 @@ class Tagging:
 
         return min((cls(name, separator) for name in fitting), key=misfits)
 
+    @classmethod
+    def of_names(cls, labels: Sequence[str], scheme: str | None = None) -> "Tagging":
+        """Where there are no sequences to judge by: the given scheme, or the usual one with such labels."""
+        found = cls.detect([[label] for label in labels], by_names=True)
+        return found if scheme is None else cls(scheme, found.separator)
+
     def explicit(self) -> "Tagging":
         """The scheme to train in. IOB1 and IOE1 give a span's edge a tag that depends on its neighbour."""
         return Tagging({"IOB1": "IOB2", "IOE1": "IOE2"}.get(self.scheme or "", self.scheme), self.separator)
+
+    @property
+    def can_refine(self) -> bool:
+        """Whether BIOES says more about a token than this scheme does, and the same about the spans."""
+        return self.explicit().scheme in ("IOB2", "IOE2")
+
+    def refined(self, labels: Sequence[str]) -> dict[str, str]:
+        """The BIOES tags that these labels allow, each with its label."""
+        assert self.scheme is not None
+        found = {}
+        for label in labels:
+            prefix, kind = self.role(label)
+            finer = [fine for fine, own in zip("SBIE", _SCHEMES[self.scheme].prefixes) if own == prefix]
+            found |= {self._tag(fine, kind): label for fine in finer} or {label: label}
+        return found
+
+    def inside(self, label: str) -> str:
+        """The tag that carries on a span of this label's type. A plain label is its own."""
+        prefix, kind = self.role(label)
+        return (
+            label if self.scheme is None or prefix in ("", OUTSIDE) else self._tag(_SCHEMES[self.scheme].middle, kind)
+        )
+
+    def _tag(self, prefix: str, kind: str) -> str:
+        return prefix + self.separator + kind if kind else prefix
 
     def role(self, label: str) -> tuple[str, str]:
         """The label's prefix and type. The prefix is "O" outside, and empty for a plain label."""
@@ -127,7 +158,7 @@ class Tagging:
                 if not (before if first == "B" else after):
                     single = first = last = "I"
             prefixes = [single] if end - begin == 1 else [first, *middle * (end - begin - 2), last]
-            tags[begin:end] = [prefix + self.separator + kind if kind else prefix for prefix in prefixes]
+            tags[begin:end] = [self._tag(prefix, kind) for prefix in prefixes]
         return tags
 
     def convert(self, tags: Sequence[str]) -> list[str]:

@@ -17,3 +17,10 @@ def tokenize(text: str) -> list[Token]:
     pieces = regex.split(r"(?V1w)\b", text)
     ends = accumulate(map(len, pieces))
     return [Token(piece, end - len(piece), end) for piece, end in zip(pieces, ends) if piece.strip()]
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether it has a letter of a script that is written without spaces."""
+    import regex
+
+    return bool(regex.search(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]", text))

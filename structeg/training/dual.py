@@ -12,7 +12,7 @@ from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json
 from structeg.limits import check_memory
-from structeg.linear.matrix import attribute_stiffness, dense_square
+from structeg.linear.matrix import MANY_INPUTS, attribute_stiffness, dense_square
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import TrainingSet
 from structeg.optim.eg_solver import EGSolver
@@ -31,9 +31,7 @@ _LARGEST_GPU_BATCH = 512
 _GPU_PARTS = 2**22  # of a padded batch
 _FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
-# So many dense inputs are multiplied in float32, as they came, unless `tol` is near its rounding.
-_MANY_INPUTS = 2**22
-_LEAST_SINGLE_TOL = 1e-5
+_LEAST_SINGLE_TOL = 1e-5  # Many dense inputs are multiplied in float32, unless `tol` is near its rounding.
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
 
 
@@ -191,7 +189,7 @@ class DualRun(Run):
         problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
         raw_vectors = scorer.matrix.dense.size and self.model.encoder is None
         problem.well_scaled = not (len(scorer.matrix.values) or raw_vectors)
-        many = scorer.matrix.dense.size >= _MANY_INPUTS
+        many = scorer.matrix.dense.size >= MANY_INPUTS
         problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 
     def _start_again_from(self, solver_state: Json) -> None:

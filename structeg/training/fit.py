@@ -78,7 +78,7 @@ def _fit(train: Data, val: Data | None, parsed: Config, run: PathLike | None) ->
             stack.enter_context(folder.claimed())
         with torch.inference_mode(False), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(run_options.seed)  # An encoder may have weights that start at random.
-            started = start_run(parsed.model, run_options, parsed.data.reader("the option "), train, val)
+            started = start_run(parsed.model, run_options, parsed.data.reader("the option "), train, val, resumed_from)
             if resumed_from is not None:
                 resume(started, checkpoints.read(resumed_from), resumed_from)
             elif parsed.model.init_from is not None:

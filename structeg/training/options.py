@@ -55,6 +55,9 @@ class DataOptions:
         token_column: counts from 1; a field's name in CoNLL-U, or a key in JSON Lines.
         label_column: the same; by default the last, upos or tags.
         feature_columns: further columns that the features read.
+        numeric_columns: further columns that hold numbers, and not categories.
+        scheme: how the tags mark chunks: IOB2, IOB1, IO, IOE2, IOE1, BIOES, BILOU or BMES; bare for types without
+            prefixes, of which a run is one chunk; or none for plain labels. By default the tags decide.
         separator: tab, space or one character; by default that of the first row.
         unknown_label: marks a token whose label is not known; by default ?.
         label_names: the names of numbered tags in JSON Lines.
@@ -75,6 +78,8 @@ class DataOptions:
     unknown_label: str | None = None
     label_names: list[str] | None = None
     batch_size: int | None = None
+    numeric_columns: list[int | str] | None = None
+    scheme: str | None = None
 
     def reader(self, prefix: str = "--data.") -> DataReader:
         return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)
@@ -95,6 +100,7 @@ class RunOptions:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str | None = None
     accumulate_grad_batches: int = 1
+    first_edition: bool = False  # whether to make the features as release 0.1 did, for a run that began there
     device_for_encoder: torch.device | None = None  # where that is not the ranks' device
 
     @property
@@ -145,6 +151,12 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
     _check_gradient_steps(options, run)
     if options.encoder and Ability.ENCODER not in options.kind.abilities:
         raise InputError(f"an encoder serves {kinds_with(Ability.ENCODER)} only")
+    if (options.encoder_layers or options.last_subword) and not options.encoder:
+        raise InputError("encoder_layers and last_subword need an encoder; give --model.encoder")
+    if (options.bioes or options.context or options.lexicons or options.word_vectors) and options.task != "tagger":
+        raise InputError("bioes, context, lexicons and word_vectors are for the task tagger only")
+    if options.word_vectors and options.encoder:
+        raise InputError("an encoder brings its own vectors; give --model.word_vectors or --model.encoder")
     if options.finetune_epochs and not options.encoder:
         raise InputError("finetune_epochs needs an encoder; give --model.encoder")
     if len(options.C_values) > 1 and not has_dev:

@@ -21,6 +21,7 @@ from structeg.training.run import Run
 _LOG = logging.getLogger("structeg")
 # These may change on a resume.
 _FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend")
+_SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, numeric columns or documents"}
 
 
 def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
@@ -36,6 +37,7 @@ def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
         "structeg": {
             "format_version": migrations.CHECKPOINT_VERSION,
             "settings": _fixed_settings(run),
+            "first_edition": run.run_options.first_edition,
             "hashes": torch.from_numpy(run.training_set.hashes),
             "model": checkpoints.packed_model(model_state),
             "progress": run.state(),
@@ -89,7 +91,8 @@ def start_from_earlier(run: Run, earlier: str) -> None:
         saved = checkpoint["structeg"]
         if [saved["settings"][name] for name in ("task", "solver", "optimizer")] != [run.options.task, "eg", None]:
             raise InputError(f"init_from needs a run in which EG trained a {run.options.task}, and {earlier} is none")
-        if checkpoints.model_state(checkpoint, path).settings["labels"] == run.model.labels:
+        same_states = saved["settings"]["bioes"] == run.options.bioes
+        if same_states and checkpoints.model_state(checkpoint, path).settings["labels"] == run.model.labels:
             count = run.adopt(checkpoint["optimizer_states"][0], saved["hashes"].numpy())
         else:
             _LOG.warning("the labels have changed since %s, so its duals do not apply", earlier)
@@ -112,9 +115,7 @@ def _fixed_settings(run: Run) -> Json:
 
 def _what_changed(run: Run, saved: Json, saved_model: ModelState) -> str | None:
     """The rest of a sentence that begins with the checkpoint's path; None if the run can resume."""
-    then = (
-        asdict(type(run.options)()) | saved["settings"]
-    )  # An option that is newer than the checkpoint had its default.
+    then = asdict(type(run.options)()) | saved["settings"]  # An option that is newer than it had its default.
     for name, value in _fixed_settings(run).items():
         if then[name] != value:
             return f"was saved with {name} {then[name]}, and cannot resume with {value}"
@@ -122,7 +123,7 @@ def _what_changed(run: Run, saved: Json, saved_model: ModelState) -> str | None:
         return "cannot resume, since the training data has changed"
     for name, value in json.loads(json.dumps(run.model.feature_settings())).items():
         if saved_model.settings[name] != value:
-            return f"cannot resume, since the {'templates' if name == 'features' else name} have changed"
+            return f"cannot resume, since the {_SETTING_NAMES.get(name, name)} have changed"
     turns = saved["progress"]["turns"]
     tuned = (
         turns["gradient_epochs"]

@@ -1,13 +1,15 @@
 """One training run of a built-in model. `structeg.fit`, the command line and the estimators all drive it."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import PurePath
 
 from torch.optim import Optimizer
 
-from structeg.arrays import Array, ranges
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json, require
@@ -83,7 +85,11 @@ class Run(ABC):
     def describe(self, report: Report | None, C: float) -> None:
         """Note in the model how its present weights were trained."""
         options = self.options
-        training: Json = {"solver": options.solver}
+        training: Json = {"solver": options.solver, "data": PurePath(self.training_set.name).name}
+        if options.encoder is not None:  # A folder is named without the path to it, since models get shared.
+            local = os.path.isdir(options.encoder)
+            training["encoder"] = os.path.basename(os.path.abspath(options.encoder)) if local else options.encoder
+            training["finetune_epochs"] = options.finetune_epochs
         if report is not None:
             training |= {"objective": options.objective, "C": C, "l1": options.l1, "examples": len(self.training_set)}
             training |= {name: value for name, value in asdict(report).items() if name != "seconds"}
@@ -185,7 +191,7 @@ class Run(ABC):
         assert self.model.encoder is not None
         scorer = self.training_set.scorer
         ids = self._needed_vectors()
-        rows = ranges(scorer.matrix.items[0, ids], scorer.sizes(0, ids))
+        rows = scorer.dense_rows(ids)
         self.model.encoder.fill(scorer.matrix.dense, rows, [self.training_set.sentences[i].inputs[0] for i in ids])
         scorer.forget_resident()
         self._prepared_dev = None

@@ -1,9 +1,12 @@
 """From options and data to a run that is ready for its first step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from structeg.io import migrations
+from structeg.models import checkpoints
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import Ability
@@ -20,7 +23,18 @@ _HELPER = ModelOptions(C=0.1, tol=0.1)  # A loose gap is enough for a model that
 _HELPER_PASSES = 12
 
 
-def start_run(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data, val: Data | None) -> Run:
+def start_run(
+    options: ModelOptions,
+    run_options: RunOptions,
+    reader: DataReader,
+    train: Data,
+    val: Data | None,
+    checkpoint: Path | None = None,
+) -> Run:
+    """`checkpoint` is the one that the run will resume from, whose features it must make again."""
+    if checkpoint is not None and checkpoints.is_first_edition(checkpoint):
+        options = replace(options, **migrations.OPTIONS_IN_1)
+        run_options = replace(run_options, first_edition=True)
     training_set = build_training_set(options, run_options, reader, train)
     longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
@@ -36,7 +50,9 @@ def start_run(options: ModelOptions, run_options: RunOptions, reader: DataReader
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
     sentences, layout, origin = reader.training(options.kind, train)
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
-    training_set = build(BuildInputs(sentences, origin.name, options, _train_helper, _encoder(options, run_options)))
+    encoder = _encoder(options, run_options)
+    training_set = build(BuildInputs(sentences, origin.name, options, _train_helper, encoder, layout, reader.encoding))
+    training_set.name = origin.name
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     return training_set
@@ -51,7 +67,11 @@ def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None"
         return None
     from structeg.models.encoder import Encoder
 
-    encoder = Encoder.load(options.encoder).to(run_options.encoder_device)
+    encoder = Encoder.load(options.encoder, options.last_subword)
+    encoder.first_edition = run_options.first_edition
+    if not run_options.first_edition:
+        encoder.adapt(options.encoder_layers, middle=Ability.MIDDLE_LAYERS in options.kind.abilities)
+    encoder.to(run_options.encoder_device)
     encoder.half_precision = run_options.bfloat16
     encoder.cache = Path(options.vector_cache) if options.vector_cache else run_options.vector_cache
     return encoder

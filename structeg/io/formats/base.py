@@ -11,6 +11,7 @@ from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
+NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Layout:
     unknown_label: str = "?"
     label_names: Sequence[str] = ()
     width: int | None = None  # the number of columns in the training file
+    numeric_columns: Sequence[int | str] = ()  # Those that are not among the feature columns come after them.
+    scheme: str | None = None  # as the user named it
+
+    @property
+    def input_columns(self) -> list[int | str]:
+        """Beside the tokens."""
+        return [
+            *self.feature_columns,
+            *(column for column in self.numeric_columns if column not in self.feature_columns),
+        ]
 
 
 LAYOUT_OPTIONS = tuple(field.name for field in fields(Layout) if field.name != "width")  # those that users give
@@ -42,6 +53,8 @@ class Sentence:
     length: int
     source: Any = None  # what the format needs to write the sentence back
     origin: Origin | None = None  # of a labelled sentence, for messages
+    opens_document: bool = False
+    closes_document: bool = False  # where that is known before the next one opens
 
     @property
     def place(self) -> str:
@@ -56,6 +69,7 @@ class Format(ABC):
     """Reads one file, and writes its sentences back with predictions."""
 
     has_attributes: ClassVar[bool] = False
+    has_columns: ClassVar[bool] = True  # whether a token can come with feature columns
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
@@ -84,6 +98,7 @@ class Format(ABC):
             raise InputError(f"{self.lines.name}: the file has no sentences")
         for sentence in sentences:
             sentence.origin = self.lines
+        sentences[-1].closes_document = True
         return sentences
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:

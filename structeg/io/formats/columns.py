@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NOTE, Format, Layout, Sentence
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence
 from structeg.io.lines import Lines
 from structeg.text.tags import OUTSIDE
 
@@ -34,6 +34,7 @@ class ColumnFormat(Format):
         self._places: list[int] = []  # of the token, each feature column and the label
         self._header: str | None = None
         self._hint: str | None = None  # a first line that names the separator
+        self._in_new_document = False  # whether no token has come since a document's mark
         self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
@@ -64,7 +65,7 @@ class ColumnFormat(Format):
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         rows = [line for line in head if not (NOTE.match(line) or line.startswith(_DOCUMENT))]
-        if not rows or layout.feature_columns or layout.separator or any("\t" in line.strip() for line in rows):
+        if not rows or layout.input_columns or layout.separator or any("\t" in line.strip() for line in rows):
             return True
         cells = [_SPACES.split(line.strip(" ")) for line in rows]
         width, count = Counter(map(len, cells)).most_common(1)[0]
@@ -93,7 +94,10 @@ class ColumnFormat(Format):
         if layout.label_column is None and tagged:
             self._check_asides(sentences)
         places = [place + 1 for place in self._places]
-        return replace(layout, token_column=places[0], feature_columns=places[1:-1], width=self.width)
+        numeric = [place for column, place in zip(layout.input_columns, places[1:]) if column in layout.numeric_columns]
+        return replace(
+            layout, token_column=places[0], feature_columns=places[1:-1], numeric_columns=numeric, width=self.width
+        )
 
     def _check_asides(self, sentences: Sequence[Sentence]) -> None:
         """Refuse a title, header or comment that has as many columns as the tokens have, but no tag like theirs."""
@@ -122,8 +126,9 @@ class ColumnFormat(Format):
         kept: Sequence[int] = range(len(block))
         if first == 1 or any(line[0] in "#-" or line is self._header for line in block):
             kept = [n for n, line in enumerate(block) if not self._is_aside(line)]
+            self._in_new_document |= any(map(NEW_DOCUMENT.match, block))
         if not kept:
-            return Sentence([[]] * (1 + len(self.layout.feature_columns)), [], first, 0, (block, kept, ending))
+            return Sentence([[]] * (1 + len(self.layout.input_columns)), [], first, 0, (block, kept, ending))
         rows = [self._split(block[n]) for n in kept]
         for n, row in zip(kept, rows):
             if len(row) != self.width:
@@ -135,7 +140,10 @@ class ColumnFormat(Format):
                 raise self.lines.error(
                     f"the {name} is empty; check {self.lines.prefix}{name}_column", first + kept[cells.index("")]
                 )
-        return Sentence(columns, labels, first + kept[0], len(rows), (block, kept, ending))
+        sentence = Sentence(columns, labels, first + kept[0], len(rows), (block, kept, ending))
+        sentence.opens_document = self._in_new_document
+        self._in_new_document = False
+        return sentence
 
     def _is_aside(self, line: str) -> bool:
         """Whether a line is a comment, a document's mark or the header, and so not a token."""
@@ -200,7 +208,7 @@ class ColumnFormat(Format):
                 first + n,
             )
         wanted = [("token_column", 1 if token is None else token)]
-        wanted += [("feature_columns", column) for column in layout.feature_columns]
+        wanted += [("feature_columns", column) for column in layout.input_columns]
         wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
         for name, column in wanted:
             if not isinstance(column, int) or not 0 < abs(column) <= self.width:

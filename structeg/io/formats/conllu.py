@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NOTE, Format, Labels, Layout, Sentence
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Labels, Layout, Sentence
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _NO_WORD = re.compile(r"#|\d+[-.]\d+\t")
@@ -32,7 +32,9 @@ class ConlluFormat(Format):
                     fields[1] = '"'
             *columns, tags = ([fields[place] for fields in words.values()] for place in self._places)
             labels = [None if tag in ("_", "") else tag for tag in self._known(tags)] if labelled else None
-            yield Sentence(columns, labels, first + next(iter(words), 0), len(words), (block, words, closed))
+            line_number = first + next(iter(words), 0)
+            opens = any(map(NEW_DOCUMENT.match, block[: line_number - first]))
+            yield Sentence(columns, labels, line_number, len(words), (block, words, closed), opens_document=opens)
 
     def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str:
         return rewritten(sentence, {self._places[-1]: labels})
@@ -45,7 +47,7 @@ class ConlluFormat(Format):
     def _places(self) -> list[int]:
         layout = self.layout
         places = []
-        for column in (layout.token_column or "form", *layout.feature_columns, layout.label_column or "upos"):
+        for column in (layout.token_column or "form", *layout.input_columns, layout.label_column or "upos"):
             if isinstance(column, str) and column.lower() in FIELDS:
                 places.append(FIELDS.index(column.lower()))
             elif isinstance(column, int) and 0 < abs(column) <= len(FIELDS):

@@ -24,6 +24,7 @@ def json_line(record: Json) -> str:
 class TextFormat(Format):
     """Tokens between spaces. A prediction follows its token after a slash."""
 
+    has_columns = False
     takes_notes = True
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
@@ -44,7 +45,7 @@ class RecordParser:
     def __init__(self, origin: Origin, layout: Layout) -> None:
         self.origin = origin
         self.layout = layout
-        self.keys = [layout.token_column or "tokens", *layout.feature_columns]
+        self.keys = [layout.token_column or "tokens", *layout.input_columns]
 
     def sentence(self, record: Record, labelled: bool) -> Sentence:
         length = len(self._list(record, self.keys[0], "token_column", None))

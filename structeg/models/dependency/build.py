@@ -23,7 +23,9 @@ def build(given: BuildInputs) -> TrainingSet:
     parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations)
     parser.features = arc_features()
     gold = np.array([head - 1 if head else t for own in lifted for t, head in enumerate(own)])
-    _, matrix, corpus = parser.prepare_tagged(tagged, gold, given.options.min_count or 1)
+    parser.encoder = given.encoder
+    dense = None if given.encoder is None else given.encoder.training_vectors([words for words, _ in tagged])
+    _, matrix, corpus = parser.prepare_tagged(tagged, gold, given.options.min_count or 1, dense)
     parser.weights = np.zeros(parser.shape)
     return TrainingSet(parser, ArcScorer(matrix, corpus, parser.weights), sentences)
 

@@ -11,6 +11,7 @@ from structeg.io.formats.base import Format, Inputs, Layout, Sentence
 from structeg.io.formats.treebank import ArcFormat
 from structeg.io.lines import Lines
 from structeg.io.state import ModelState
+from structeg.linear import bilinear
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, assemble
 from structeg.linear.templates import parse
@@ -68,6 +69,8 @@ class ArcInputs(NamedTuple):
 
 
 class DependencyParser(Parser[ArcInputs]):
+    """The weights' rows are the arcs' attributes, and then those of `linear.bilinear` for an encoder's vectors."""
+
     kind = "dependency"
     metric = "uas"
     anchors: ClassVar = {"arcs": Anchors(places=2, numbers=3)}
@@ -79,13 +82,16 @@ class DependencyParser(Parser[ArcInputs]):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.features.tables["arcs"]), 1
+        size = 0 if self.encoder is None else self.encoder.size
+        return len(self.features.tables["arcs"]) + size * (size + 2 * bilinear.OFFSETS), 1
 
     @classmethod
     def open(cls, lines: Lines, layout: Layout) -> Format:
         return ArcFormat(lines, layout) if layout.format == "conllu" else super().open(lines, layout)
 
-    def prepare_tagged(self, sentences: Sequence[Tagged], gold: Array | None = None, min_count: int = 1) -> ArcInputs:
+    def prepare_tagged(
+        self, sentences: Sequence[Tagged], gold: Array | None = None, min_count: int = 1, dense: Array | None = None
+    ) -> ArcInputs:
         """With `gold` heads as `Arcs` holds them, the attributes of those arcs are learned first."""
         text = self.features.read(sentences, grow=gold is not None)
         table = self.features.tables["arcs"]
@@ -96,7 +102,9 @@ class DependencyParser(Parser[ArcInputs]):
         if gold is not None:
             table.learn(text, _anchors(stretches, firsts, gold + firsts, words), min_count)
         all_arcs = _anchors(stretches, firsts, words.repeat(lengths), ranges(firsts, lengths))
-        matrix = assemble([Block(text.lengths**2, table.look_up(text, all_arcs))], None)
+        if self.encoder is not None and dense is None:
+            dense = self.encoder.vectors([sentence[0] for sentence in sentences])
+        matrix = assemble([Block(text.lengths**2, table.look_up(text, all_arcs))], None, dense, text.lengths)
         labels = np.zeros(len(words), np.int64) if gold is None else gold
         return ArcInputs(sentences, matrix, Arcs(stretches.starts, labels))
 
@@ -144,7 +152,7 @@ class DependencyParser(Parser[ArcInputs]):
         return "".join(rows) + "\n"
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
-        rows, _ = largest(self.weights, count)
+        rows, _ = largest(self.weights[: len(self.features.tables["arcs"])], count)
         arcs = [Weight(name, "arc", self.weights[row, 0]) for name, row in zip(self.features.names("arcs", rows), rows)]
         return {"arcs": arcs, "relations": self.relations.strongest(count)["features"]}
 
@@ -163,10 +171,10 @@ class DependencyParser(Parser[ArcInputs]):
             yield tagged, scorer.example(i) if tagged[0] else None
 
     def _own_state(self) -> tuple[ModelState, Array]:
-        kept = in_use(self.weights, 0, len(self.weights))
+        kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))
         state = self._state_with_helpers({}, {"arcs": kept})
         state.nest("relations", self.relations.state())
-        return state, kept
+        return state, np.concatenate([kept, np.ones(len(self.weights) - len(kept), bool)])
 
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
@@ -174,6 +182,9 @@ class DependencyParser(Parser[ArcInputs]):
         parser._restore_helpers(state)
         parser.relations = restore_helper(state.nested("relations"), columns=len(relation_inputs([], [], [])))
         return parser
+
+    def _check_encoder(self) -> None:
+        """It may have one or not, and its weights' shape follows."""
 
 
 def _anchors(stretches: Stretches, firsts: Array, heads: Array, dependents: Array) -> Array:

@@ -1,6 +1,7 @@
 """Builds a tagger from labelled sentences."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,19 +10,24 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.io.documents import in_documents
 from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.lines import Lines
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
+from structeg.linear.lexicon import Lexicon
+from structeg.linear.word_vectors import WordVectors
 from structeg.models.tagger import hmm
 from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
 from structeg.structures.checks import IGNORED
 from structeg.text.tags import Tagging
 
 _LOG = logging.getLogger("structeg")
+_DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 Tags = Sequence[str | None]
 
 
@@ -36,8 +42,17 @@ def build(given: BuildInputs) -> TrainingSet:
     _check_completable(partial, tagging, labels)
     if tagging.scheme is None and len(labels) > 2 and all(label.isdecimal() for label in labels):
         _LOG.info("%s: the labels are numbers, so they count as plain labels and not as chunk tags", source)
+    resources = _resources(given, tagging)
+    if resources.context:
+        sentences = list(in_documents(sentences))
     inputs = [sentence.inputs for sentence in sentences]
-    tagger = Tagger(labels, tagging, *_features(inputs[0], given))
+    features, scores = _features(inputs[0], given, resources)
+    scores.bioes = given.options.bioes and tagging.can_refine and not (partial or given.by_counts)
+    tagger = Tagger(labels, tagging, features, scores, resources)
+    if scores.bioes:
+        tags = [tagger.state_tagging.convert(own) for own in tags]
+    if resources.vectors is not None:
+        scores.inputs = resources.vectors.size
     dense = None
     if given.encoder is not None:
         tagger.encoder = given.encoder
@@ -54,9 +69,9 @@ def build(given: BuildInputs) -> TrainingSet:
 def tagging_set(
     tagger: Tagger, inputs: Sequence[Inputs], tags: Sequence[Tags], min_count: int = 1, dense: Array | None = None
 ) -> TrainingSet:
-    """Learn the tagger's attributes, and give it weights of 0. The tags are among its labels, or None."""
+    """Learn the tagger's attributes, and give it weights of 0. The tags are among its states, or None."""
     matrix = tagger.prepare(inputs, min_count, dense)
-    gold = Numbering(Numbering.of(tagger.labels) | {None: IGNORED}).numbers(chain.from_iterable(tags))
+    gold = Numbering(Numbering.of(tagger.states) | {None: IGNORED}).numbers(chain.from_iterable(tags))
     tagger.weights = np.zeros(tagger.shape)
     return TrainingSet(tagger, ChainScorer(matrix, tagger.chains(matrix, gold.astype(np.int64)), tagger.weights))
 
@@ -112,7 +127,58 @@ def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: li
             raise sentence.error(message)
 
 
-def _features(example: Inputs, given: BuildInputs) -> tuple[Features | NamedAttributes, ChainScores]:
+def _resources(given: BuildInputs, tagging: Tagging) -> Resources:
+    options = given.options
+    layout = given.layout
+    if isinstance(given.sentences[0].inputs[0], Mapping) or given.by_counts:
+        if options.context or options.lexicons or options.word_vectors or layout.numeric_columns:
+            raise InputError("context, lexicons, word_vectors and numeric_columns need words, and no solver counts")
+        return Resources()
+    first_marked = next((n for n, sentence in enumerate(given.sentences) if sentence.opens_document), None)
+    has_documents = first_marked is not None and not all(s.opens_document for s in given.sentences[first_marked:])
+    has_templates = options.features in ("default", "basic")
+    if options.context and not has_documents:
+        raise InputError(f"{given.name}: context needs documents, which begin with -DOCSTART- or # newdoc")
+    if options.context and not (has_templates or options.encoder):
+        raise InputError("context needs an encoder, or the features default or basic")
+    context = options.context
+    if context is None:
+        context = (
+            has_documents and options.features == "default" and bool(tagging.scheme) and not options.finetune_epochs
+        )
+    return Resources(
+        context,
+        mentions=context and has_templates,
+        lexicons=[Lexicon.read(Lines(path, given.encoding)) for path in options.lexicons or ()],
+        numeric=_numeric_columns(given),
+        vectors=None if options.word_vectors is None else WordVectors.read(Lines(options.word_vectors, given.encoding)),
+    )
+
+
+def _numeric_columns(given: BuildInputs) -> list[NumericColumn]:
+    found = []
+    for place, column in enumerate(given.layout.input_columns, 1):
+        if column in given.layout.numeric_columns:
+            numbers = np.concatenate([_numbers(sentence, place) for sentence in given.sentences])
+            found.append(NumericColumn(place, float(numbers.mean()), float(numbers.std()) or 1.0))
+            continue
+        cells = {cell for sentence in given.sentences[:200] for cell in sentence.inputs[place]}
+        if all(map(_DECIMAL.fullmatch, cells)) and any("." in cell for cell in cells):
+            message = "%s: column %s holds numbers, which count as categories unless it is among the numeric_columns"
+            _LOG.warning(message, given.name, column)
+    return found
+
+
+def _numbers(sentence: Sentence, place: int) -> Array:
+    try:
+        return as_numbers(sentence.inputs[place])
+    except InputError as error:
+        raise sentence.error(str(error)) from None
+
+
+def _features(
+    example: Inputs, given: BuildInputs, resources: Resources
+) -> tuple[Features | NamedAttributes, ChainScores]:
     options = given.options
     scores = ChainScores(stepwise=options.solver.startswith("smo"))
     if isinstance(example[0], Mapping):
@@ -130,7 +196,10 @@ def _features(example: Inputs, given: BuildInputs) -> tuple[Features | NamedAttr
         scores.transitions = file.transitions
         scores.ends = False
     else:
-        tokens = templates.built_in(options.features, len(example) - 1)
+        numeric = {numeric.column for numeric in resources.numeric}
+        tokens = templates.built_in(options.features, [n for n in range(1, len(example)) if n not in numeric])
+    read = [atom.column for template in tokens + steps for atom in template.atoms]
+    tokens = tokens + resources.templates(1 + max([0, *read, *(numeric.column for numeric in resources.numeric)]))
     if steps:
         scores.stepwise = True
         steps = templates.parse("bias") + steps
@@ -142,5 +211,8 @@ def _template_file(path: str, columns: int) -> templates.TemplateFile:
         raise InputError(f"features must be {', '.join(templates.BUILT_IN)} or a CRF++ template file, got {path!r}")
     file = templates.read_crfpp(Lines(path))
     if file.columns > columns:
-        raise InputError(f"{path} reads {file.columns} columns, but only {columns} are inputs")
+        raise InputError(
+            f"{path} reads {file.columns} columns, but only {columns} are inputs; name the others, in the templates' "
+            "order, with --data.feature_columns"
+        )
     return file

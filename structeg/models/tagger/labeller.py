@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Sentence
@@ -53,7 +51,7 @@ class DetailedLabeller(Labeller):
     def _in_place(self, sentence: Sentence, path: list[int], posterior: Posterior) -> str:
         notes = None
         if self.details.confidence:
-            notes = [f"{posterior.marginals[t, label]:.4f}" for t, label in enumerate(path)]
+            notes = [f"{confidence:.4f}" for confidence in self.model.confidences(path, posterior)]
         return self.reader.write(sentence, self.model.tags(path), notes)
 
     def _record(self, sentence: Sentence, path: Array, posterior: Posterior) -> Json:
@@ -70,7 +68,7 @@ class DetailedLabeller(Labeller):
             for entity in self.model.entities_of(sentence.inputs, path, posterior)
         ]
         if self.details.confidence:
-            record["confidences"] = posterior.marginals[np.arange(len(path)), path].round(6).tolist()
+            record["confidences"] = self.model.confidences(path, posterior).round(6).tolist()
         if self.details.nbest is not None:
             best = posterior.best(self.details.nbest)
             record["nbest"] = [{"tags": self.model.tags(labels), "probability": p} for labels, p in best]

@@ -23,6 +23,7 @@ from structeg.models.base import Entity, Model, Weight, in_use, largest, saved_l
 from structeg.models.tagger import kernels
 from structeg.models.tagger.calibration import best_sharpness
 from structeg.models.tagger.posterior import Posterior
+from structeg.models.tagger.resources import Resources, as_numbers
 from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
 from structeg.text.metrics import Scores, counted_spans, score_tags
@@ -42,24 +43,47 @@ class ChainScores:
     stepwise: bool = False  # Each step has its own transition scores, as edge features and SMO need.
     inputs: int = 0  # the size of the dense vectors
     sharpness: float = 1.0  # Scores are multiplied by this to give probabilities.
+    bioes: bool = False  # whether the chain's states say where a chunk begins and ends, though the labels do not
 
 
 class Tagger(Model[FeatureMatrix]):
     """The weights' rows are: token attributes, K for each step attribute, start and end, dense inputs.
 
     Step attribute 0 is the transitions. `tagging` is the user's scheme, and `labels` are in its explicit form.
+    The chain runs over K `states`, which are the labels or their refinement into BIOES.
     """
 
     kind = "tagger"
     calibrates = True
 
     def __init__(
-        self, labels: list[str], tagging: Tagging, features: Features | NamedAttributes | None, scores: ChainScores
+        self,
+        labels: list[str],
+        tagging: Tagging,
+        features: Features | NamedAttributes | None,
+        scores: ChainScores,
+        resources: Resources | None = None,
     ) -> None:
         self.labels = labels
         self.tagging = tagging
         self.features = features
         self.scores = scores
+        self.resources = resources or Resources()
+        self.state_tagging = Tagging("BIOES", tagging.separator) if scores.bioes else tagging.explicit()
+        by_state = tagging.explicit().refined(labels) if scores.bioes else dict(zip(labels, labels))
+        self.states = list(by_state)
+        self._label_of = Numbering.of(labels).numbers(by_state.values())
+
+    @property
+    def columns(self) -> int:
+        """Of a token, as users give it."""
+        assert isinstance(self.features, Features)
+        numeric = (numeric.column + 1 for numeric in self.resources.numeric)
+        return max([self.features.columns - self.resources.added_columns, *numeric])
+
+    @property
+    def reads_documents(self) -> bool:
+        return self.resources.context
 
     @property
     def token_attributes(self) -> int:
@@ -73,12 +97,12 @@ class Tagger(Model[FeatureMatrix]):
 
     @property
     def shape(self) -> tuple[int, int]:
-        count = len(self.labels)
+        count = len(self.states)
         return self.token_attributes + self.step_attributes * count + 2 + self.scores.inputs, count
 
     @property
     def transitions(self) -> Array:
-        return self.weights[self.token_attributes :][: len(self.labels)]
+        return self.weights[self.token_attributes :][: len(self.states)]
 
     # From inputs to the feature matrix.
 
@@ -87,9 +111,13 @@ class Tagger(Model[FeatureMatrix]):
         if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
             raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
         if isinstance(self.features, Features):
-            given = 0 if layout.format == "text" else len(layout.feature_columns)
-            if given < self.features.columns - 1:
-                raise InputError(f"this model needs {self.features.columns - 1} feature columns beside the tokens")
+            given = len(layout.input_columns) if FORMATS[str(layout.format)].has_columns else 0
+            if given < self.columns - 1:
+                raise InputError(f"this model needs {self.columns - 1} feature columns beside the tokens")
+
+    def check_values(self, inputs: Inputs) -> None:
+        for numeric in self.resources.numeric:
+            as_numbers(inputs[numeric.column])
 
     def checked(self, sentence: object) -> Inputs:
         if self.features is None:
@@ -99,12 +127,15 @@ class Tagger(Model[FeatureMatrix]):
             raise InputError(f"a sentence has {len(tokens):,} tokens, and the limit is {LONGEST_SENTENCE:,}")
         if isinstance(self.features, NamedAttributes):
             return tokens
-        if (count := self.features.columns) == 1:
+        if (count := self.columns) == 1:
             return [words_of(tokens)]
         rows = [list(token) if isinstance(token, tuple | list | np.ndarray) else [] for token in tokens]
         if any(len(row) < count for row in rows):
             raise InputError(f"this model takes each token as {count} strings: the word, then its feature columns")
-        return [words_of(row[column] for row in rows) for column in range(count)]
+        numeric = {numeric.column for numeric in self.resources.numeric}
+        columns = [words_of(str(row[n]) if n in numeric else row[n] for row in rows) for n in range(count)]
+        self.check_values(columns)
+        return columns
 
     def prepare(
         self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
@@ -115,6 +146,8 @@ class Tagger(Model[FeatureMatrix]):
             lengths, tokens, steps = self._templated(self.features, inputs, min_count)
             if self.encoder is not None and dense is None:
                 dense = self.encoder.vectors([columns[0] for columns in inputs])
+            if self.resources.vectors is not None:
+                dense = self.resources.vectors.vectors(word for columns in inputs for word in columns[0])
         else:
             lengths = np.array([len(sentence) for sentence in inputs])
             if self.features is None:
@@ -124,7 +157,7 @@ class Tagger(Model[FeatureMatrix]):
                 tokens = self.features.look_up(chain.from_iterable(inputs))
             else:
                 tokens = self.features.learn(chain.from_iterable(inputs), min_count)
-        count = len(self.labels)
+        count = len(self.states)
         ones = np.ones(len(lengths), np.int64)
         step_counts = np.maximum(lengths - 1, 0) if self.scores.stepwise else ones
         if steps is None:
@@ -157,12 +190,12 @@ class Tagger(Model[FeatureMatrix]):
         return [self.tags(numbers[begin:end]) for begin, end in pairwise(chains.starts.tolist())]
 
     def tags(self, path: list[int]) -> list[str]:
-        """From label numbers to tags in the user's scheme."""
-        tags = list(map(self.labels.__getitem__, path))
+        """From state numbers to tags in the user's scheme."""
+        tags = list(map(self.states.__getitem__, path))
         return self.tagging.convert(tags) if self._converts else tags
 
     def posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
-        """For each input, its best label numbers and its distribution, which is None if it has no tokens."""
+        """For each input, its best state numbers and its distribution, which is None if it has no tokens."""
         matrix = self.prepare(inputs)
         chains = self.chains(matrix)
         self._decode_into(matrix, chains)
@@ -172,9 +205,20 @@ class Tagger(Model[FeatureMatrix]):
 
     def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[str, float]]]:
         return [
-            [] if posterior is None else [dict(zip(self.labels, row)) for row in posterior.marginals.tolist()]
+            []
+            if posterior is None
+            else [dict(zip(self.labels, row)) for row in self.label_marginals(posterior).tolist()]
             for _, posterior in self.posteriors(inputs)
         ]
+
+    def label_marginals(self, posterior: Posterior) -> Array:
+        if not self.scores.bioes:
+            return posterior.marginals
+        return posterior.marginals @ (self._label_of[:, None] == np.arange(len(self.labels)))
+
+    def confidences(self, path: Sequence[int] | Array, posterior: Posterior) -> Array:
+        """The probability of each token's tag."""
+        return self.label_marginals(posterior)[np.arange(len(path)), self._label_of[path]]
 
     def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[str], float]]]:
         return [
@@ -220,16 +264,15 @@ class Tagger(Model[FeatureMatrix]):
         return sorted(label for label in gold if self.tagging.role(label)[1] not in known)
 
     def calibrate(self, sentences: Sequence[Sentence], prepared: FeatureMatrix) -> None:
-        numbers = Numbering.of(self.labels)
-        explicit = self.tagging.explicit()
+        numbers = Numbering.of(self.states)
         chains = self.chains(prepared)
         gold = {
-            i: numbers.numbers(explicit.convert(sentence.labels), grow=False)
+            i: numbers.numbers(self.state_tagging.convert(sentence.labels), grow=False)
             for i, sentence in enumerate(sentences)
             if None not in sentence.labels
         }
         self.scores.sharpness = best_sharpness(
-            lambda i, sharpness: self._posterior(prepared, chains, i, sharpness).marginals, gold, len(self.labels)
+            lambda i, sharpness: self._posterior(prepared, chains, i, sharpness).marginals, gold, len(self.states)
         )
 
     def calibration_settings(self) -> Json:
@@ -254,21 +297,22 @@ class Tagger(Model[FeatureMatrix]):
         features = zip(self.attribute_names(rows), columns, self.weights[rows, columns])
         moves = zip(*largest(self.transitions, count))
         return {
-            "features": [Weight(name, self.labels[k], value) for name, k, value in features],
-            "transitions": [Weight(self.labels[i], self.labels[j], self.transitions[i, j]) for i, j in moves],
+            "features": [Weight(name, self.states[k], value) for name, k, value in features],
+            "transitions": [Weight(self.states[i], self.states[j], self.transitions[i, j]) for i, j in moves],
         }
 
     def feature_settings(self) -> Json:
         templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
-        return super().feature_settings() | templates
+        return super().feature_settings() | {"resources": self.resources.settings()} | templates
 
     def _own_state(self) -> tuple[ModelState, Array]:
-        count = len(self.labels)
+        count = len(self.states)
         tokens = in_use(self.weights, 0, self.token_attributes)
         steps = in_use(self.weights, self.token_attributes, self.step_attributes, count)
         steps[0] = True
         settings = {"scheme": self.tagging.scheme, "separator": self.tagging.separator, "form": asdict(self.scores)}
         state = ModelState(settings, {})
+        state.nest("resources", self.resources.state())
         if isinstance(self.features, Features):
             kept = {"tokens": tokens, "steps": steps[: len(self.features.tables["steps"])]}
             state.nest("features", self.features.state(kept))
@@ -291,11 +335,18 @@ class Tagger(Model[FeatureMatrix]):
         except InputError as error:
             raise Damaged(str(error)) from None
         require(tagging.separator in ("-", "_"), "its tags' separator must be - or _")
-        return cls(saved_labels(state, least=1), tagging, features, scores)
+        require(not scores.bioes or tagging.can_refine, "its form does not fit its scheme")
+        resources = Resources.restore(state.nested("resources"))
+        if isinstance(features, Features):
+            require(features.columns > resources.added_columns, "its resources do not fit its templates")
+            require(all(0 < n.column < _MOST_COLUMNS for n in resources.numeric), "it has no such numeric column")
+        else:
+            require(resources == Resources(), "its resources do not fit its features")
+        return cls(saved_labels(state, least=1), tagging, features, scores, resources)
 
     def _check_encoder(self) -> None:
-        if self.encoder is not None:
-            fits = isinstance(self.features, Features) and self.scores.inputs == self.encoder.size
+        if sources := [source for source in (self.encoder, self.resources.vectors) if source is not None]:
+            fits = isinstance(self.features, Features) and [self.scores.inputs] == [source.size for source in sources]
         else:
             fits = (self.features is None) == (self.scores.inputs > 0)
         require(fits, "its dense inputs do not fit its features")
@@ -304,45 +355,46 @@ class Tagger(Model[FeatureMatrix]):
 
     @cached_property
     def _converts(self) -> bool:
-        return self.tagging.explicit().scheme != self.tagging.scheme
+        return self.state_tagging.scheme != self.tagging.scheme
 
     @cached_property
     def _legal(self) -> Array:
         """As `Chains.legal`."""
-        count = len(self.labels)
+        count = len(self.states)
         legal = np.zeros((count + 3, count))
         if self.scores.constrained:
-            legal[1:][~np.array(self.tagging.explicit().legal_moves(self.labels))] = -math.inf
+            legal[1:][~np.array(self.state_tagging.legal_moves(self.states))] = -math.inf
         return pad_columns(legal, -math.inf)
 
     @cached_property
     def _costs(self) -> Array:
-        return pad_columns(1 - np.eye(len(self.labels)), 0.0)
+        return pad_columns(1 - np.eye(len(self.states)), 0.0)
 
     @cached_property
     def _separate(self) -> Array:
-        """[K,K]: whether no span covers both of two neighbouring labels."""
+        """[K,K]: whether no span covers both of two neighbouring states."""
         spans = self.tagging.spans
         return np.array(
-            [[all(end - begin == 1 for begin, end, _ in spans([a, b])) for b in self.labels] for a in self.labels]
+            [[all(end - begin == 1 for begin, end, _ in spans([a, b])) for b in self.states] for a in self.states]
         )
 
     def _posterior(self, matrix: FeatureMatrix, chains: Chains, i: int, sharpness: float) -> Posterior:
         parts = predict.potentials(matrix, chains, i, self.weights)
         parts *= sharpness
-        return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.labels))
+        return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.states))
 
     def _templated(
         self, features: Features, inputs: Sequence[Inputs], min_count: int | None
     ) -> tuple[Array, Items, Items | None]:
         """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
-        text = features.read(inputs, grow=min_count is not None)
+        training = min_count is not None
+        text = features.read(self.resources.widened(inputs, self.columns, training), grow=training)
 
         def found(name: str, anchors: Array) -> Items:
             table = features.tables[name]
             return table.look_up(text, anchors) if min_count is None else table.learn(text, anchors, min_count)
 
-        tokens = found("tokens", text.places())
+        tokens = self.resources.with_numbers(found("tokens", text.places()), features.tables["tokens"], inputs)
         steps = found("steps", text.places(1)) if features.tables["steps"].templates else None
         return text.lengths, tokens, steps
 

@@ -12,6 +12,7 @@ from structeg.structures.backends import KernelValue, Result, choose, needs_grad
 from structeg.structures.base import Masks, PartlyLabelled, forbidden_only, labels_of, map_parts, present
 from structeg.structures.chain import backends, matmul, shallow
 from structeg.structures.chain.backends import ChainInputs, ChainParts
+from structeg.structures.chain.onnx_graph import ScannedChain
 from structeg.structures.checks import (
     IGNORED,
     Lengths,
@@ -21,6 +22,7 @@ from structeg.structures.checks import (
     check_cost,
     check_labels,
     check_tensor,
+    exporting_onnx,
 )
 from structeg.structures.objectives import objective_named
 
@@ -132,6 +134,8 @@ class LinearChain(PartlyLabelled[ChainParts]):
         return self.mask[..., None], steps, None, None
 
     def argmax(self) -> Tensor:
+        if exporting_onnx():
+            return self._scanned().best()[1]
         if torch.compiler.is_compiling():
             return _traced_argmax(*self._detached()._complete(), self.mask, self._backend)
         backend = choose(self._backend, self._preferred(False), self._like)
@@ -226,7 +230,15 @@ class LinearChain(PartlyLabelled[ChainParts]):
     def _inputs(self) -> ChainInputs:
         return ChainInputs(self._scores, self._mask, self._dtype)
 
+    def _scanned(self) -> ScannedChain:
+        return ScannedChain(self._detached()._unpadded(), self.mask, self._joined())
+
+    def _infer(self, summed: bool) -> tuple[Tensor, ChainParts]:
+        return self._scanned().marginals() if summed and exporting_onnx() else super()._infer(summed)
+
     def _value(self, summed: bool) -> Tensor:
+        if exporting_onnx():
+            return (self._scanned().marginals() if summed else self._scanned().best())[0]
         if torch.compiler.is_compiling():
             return _traced_marginals(*self._complete(), self.mask, summed, self._backend)[0]
         return super()._value(summed)

@@ -1,0 +1,125 @@
+"""`structeg export`: a tagger over an encoder, as a transformers folder or an ONNX graph."""
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
+
+from structeg.errors import InputError
+from structeg.hf.card import model_card
+from structeg.hf.config import CRFConfig
+from structeg.hf.model import CRFForTokenClassification
+from structeg.models.encoder import Encoder
+from structeg.models.tagger.model import Tagger
+
+_UNLIMITED = 10**9  # as the tokenizer's longest input, since the model makes its own windows
+_INPUTS = ("input_ids", "attention_mask", "word_mask")
+
+
+def write_transformers(tagger: Tagger, folder: Path) -> None:
+    converted(tagger).save_pretrained(folder)
+    (folder / "README.md").write_text(model_card(tagger, "transformers"), "utf-8")
+
+
+def write_onnx(tagger: Tagger, folder: Path) -> None:
+    if find_spec("onnxscript") is None:
+        raise InputError("ONNX needs the onnx extra: pip install 'structeg[onnx]'")
+    model = converted(tagger)
+    model.set_attn_implementation("eager")
+    ids = torch.full((2, min(5, model.config.window)), model.tokenizer.unk_token_id)
+    sizes = {0: "batch", 1: "length"}
+    with _quietly():
+        try:
+            program = torch.onnx.export(
+                _Decoder(model).eval(),
+                (ids, torch.ones_like(ids), torch.ones_like(ids)),
+                input_names=_INPUTS,
+                output_names=["tags", "marginals"],
+                dynamic_shapes=[sizes] * len(_INPUTS),
+                verbose=False,
+            )
+        except torch.onnx.errors.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+            raise InputError(f"torch cannot write this encoder as ONNX ({cause})") from None
+    assert program is not None
+    for node in program.model.graph.all_nodes():  # They hold stack traces, with this machine's paths.
+        node.metadata_props.clear()
+    program.model.metadata_props.update(labels=json.dumps(tagger.labels), window=str(model.config.window))
+    program.save(folder / "model.onnx")
+    model.tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "README.md").write_text(model_card(tagger, "onnx"), "utf-8")
+
+
+def converted(tagger: Tagger) -> CRFForTokenClassification:
+    """The same scores, with the vectors' centre and scale and the calibration folded into the weights."""
+    encoder = tagger.encoder
+    assert encoder is not None
+    config = CRFConfig(
+        encoder.network.config,
+        layers=encoder.layers,
+        objective=str((tagger.training or {}).get("objective", "log")),
+        constrained=tagger.scores.constrained and tagger.tagging.scheme is not None,
+        scheme=tagger.state_tagging.scheme,
+        window=encoder.frame.size,
+        takes_words=True,
+        id2label=dict(enumerate(tagger.labels)),
+        label2id={label: number for number, label in enumerate(tagger.labels)},
+        attn_implementation=encoder.network.config._attn_implementation,
+    )
+    weights = torch.from_numpy(tagger.weights * tagger.scores.sharpness)
+    sizes = [tagger.token_attributes, len(tagger.labels), 1, 1, encoder.size]
+    biases, transitions, (start,), (end,), dense = weights.split(sizes)
+    dense = dense * encoder.scale[:, None]
+    for module in encoder.network.modules():  # Otherwise the new model would initialise them.
+        module._is_hf_initialized = True
+    model = CRFForTokenClassification(config, encoder.network)
+    model.classifier.load_state_dict({"weight": dense.T, "bias": biases.sum(0) - encoder.centre.double() @ dense})
+    model.crf.load_state_dict({"transitions": transitions, "start_transitions": start, "end_transitions": end})
+    model.set_tokenizer(_tokenizer(encoder))
+    return model.eval()
+
+
+def _tokenizer(encoder: Encoder) -> PreTrainedTokenizerFast:
+    subwords = encoder.subwords
+    token = subwords.tokenizer.id_to_token
+    specials = [added.content for added in subwords.tokenizer.get_added_tokens_decoder().values() if added.special]
+    padding = getattr(encoder.network.config, "pad_token_id", None)
+    padding = padding if padding is not None and token(padding) in specials else subwords.unknown
+    return PreTrainedTokenizerFast(
+        tokenizer_object=copy.deepcopy(subwords.tokenizer),
+        unk_token=token(subwords.unknown),
+        pad_token=token(padding),
+        extra_special_tokens=list(dict.fromkeys(specials + list(map(token, subwords.before + subwords.after)))),
+        model_max_length=_UNLIMITED,
+        model_input_names=["input_ids", "attention_mask"],
+        add_prefix_space=bool(getattr(subwords.tokenizer.pre_tokenizer, "add_prefix_space", False)),
+    )
+
+
+class _Decoder(nn.Module):
+    def __init__(self, model: CRFForTokenClassification) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+        chain = self.model.chain(input_ids, attention_mask, word_mask=word_mask)
+        return chain.argmax(), chain.marginals().emissions
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's notes are about its own workings."""
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,143 @@
+"""What a tagger knows of a token beyond its columns' strings: its document, lexicons, vectors and numbers."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.documents import Document, InDocument
+from structeg.io.formats.base import Inputs
+from structeg.io.state import Json, ModelState, pack_strings, require
+from structeg.linear import templates
+from structeg.linear.features import Table
+from structeg.linear.lexicon import Lexicon
+from structeg.linear.matrix import Items
+from structeg.linear.templates import Template
+from structeg.linear.word_vectors import WordVectors
+from structeg.text import mentions
+
+_LEXICON = "word@N[0] word@N[-1] word@N[1] word@N[0]|shape[0]"
+_MENTIONS = """
+    word@case[0]|shape[0] word@place[0]|shape[0] lower@previous[0] lower@next[0] shape@previous[0]|shape@next[0]
+    lower@before_run[0] lower@after_run[0] lower@first[0] lower@last[0] suffix3@last[0]
+"""
+_ALONE = 3  # One training sentence in so many goes without its document, so that the other features can do without.
+
+
+class NumericColumn(NamedTuple):
+    """Its attribute has the value (x − mean) / deviation."""
+
+    column: int
+    mean: float
+    deviation: float
+
+    @property
+    def name(self) -> str:
+        return f"number@{self.column}"
+
+
+@dataclass
+class Resources:
+    """Templates read lexicons and mentions as further columns, after those that the user gives."""
+
+    context: bool = False  # whether sentences are to come with their documents
+    mentions: bool = False
+    lexicons: list[Lexicon] = field(default_factory=list)
+    numeric: list[NumericColumn] = field(default_factory=list)
+    vectors: WordVectors | None = None
+
+    @property
+    def added_columns(self) -> int:
+        return len(self.lexicons) + len(mentions.NAMES) * self.mentions
+
+    def templates(self, given_columns: int) -> list[Template]:
+        found = [Template(numeric.name, ()) for numeric in self.numeric]
+        for column in range(given_columns, given_columns + len(self.lexicons)):
+            found += templates.parse(_LEXICON.replace("N", str(column)))
+        for name in _MENTIONS.split() if self.mentions else ():
+            numbered = name
+            for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons)):
+                numbered = numbered.replace(f"@{source}[", f"@{column}[")
+            found.append(Template(name, templates.parse(numbered)[0].atoms))
+        return found
+
+    def widened(self, inputs: Sequence[Inputs], given_columns: int, training: bool) -> Sequence[Inputs]:
+        if not self.added_columns:
+            return inputs
+        by_document: dict[Document, list[mentions.Column]] = {}
+
+        def from_document(words: list[str]) -> list[mentions.Column]:
+            if not isinstance(words, InDocument) or (training and zlib.crc32(ascii(words).encode()) % _ALONE == 0):
+                return [[None] * len(words)] * len(mentions.NAMES)
+            if (document := words.document) not in by_document:
+                by_document[document] = mentions.mention_columns(document.words, document.starts)
+            return [column[words.begin : words.begin + len(words)] for column in by_document[document]]
+
+        return [
+            [
+                *columns[:given_columns],
+                *(lexicon.column(columns[0]) for lexicon in self.lexicons),
+                *(from_document(columns[0]) if self.mentions else ()),
+            ]
+            for columns in inputs
+        ]
+
+    def with_numbers(self, tokens: Items, table: Table, inputs: Sequence[Inputs]) -> Items:
+        """Every token has each numeric column's attribute, unless the model has dropped it. This gives their values."""
+        if not self.numeric:
+            return tokens
+        values = np.ones(len(tokens.attributes))
+        for numeric in self.numeric:
+            numbers = as_numbers(list(chain.from_iterable(columns[numeric.column] for columns in inputs)))
+            for attribute in table.attributes_of(numeric.name):
+                values[tokens.attributes == attribute] = (numbers - numeric.mean) / numeric.deviation
+        return tokens._replace(values=values)
+
+    def settings(self) -> Json:
+        """They include a checksum of the files' contents, for a resumed run to compare."""
+        checksum = 0
+        for array in self._arrays().values():
+            checksum = zlib.crc32(array.data, checksum)
+        titles = [lexicon.title for lexicon in self.lexicons]
+        flags = {"context": self.context, "mentions": self.mentions, "vectors": self.vectors is not None}
+        return flags | {"lexicons": titles, "numeric": self.numeric, "checksum": checksum}
+
+    def state(self) -> ModelState:
+        return ModelState(self.settings(), self._arrays())
+
+    @classmethod
+    def restore(cls, state: ModelState) -> Self:
+        titles: list[str] = state.setting("lexicons", list[str])
+        numeric: list[NumericColumn] = state.setting("numeric", list[NumericColumn])
+        require(all(math.isfinite(n.mean) and 0 < n.deviation < math.inf for n in numeric), "its numbers have no scale")
+        return cls(
+            state.setting("context", bool),
+            state.setting("mentions", bool),
+            [Lexicon(title, state.strings(f"lexicon{number}")) for number, title in enumerate(titles)],
+            numeric,
+            WordVectors.restore(state) if state.setting("vectors", bool) else None,
+        )
+
+    def _arrays(self) -> dict[str, Array]:
+        arrays = {f"lexicon{number}": pack_strings(lexicon.keys) for number, lexicon in enumerate(self.lexicons)}
+        return arrays | ({} if self.vectors is None else self.vectors.state().arrays)
+
+
+def as_numbers(cells: Sequence[str]) -> Array:
+    numbers = np.array([_number(cell) for cell in cells])
+    if not (finite := np.abs(numbers) < 1e100).all():
+        raise InputError(f"a numeric column must hold finite numbers such as 0.5, got {cells[finite.argmin()]!r:.40}")
+    return numbers
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except (TypeError, ValueError):
+        return math.nan
