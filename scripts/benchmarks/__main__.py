@@ -8,6 +8,7 @@ GROUPS = (
     "values",
     "tagger",
     "serving",
+    "prose",
     "layers",
     "launches",
     "convergence",

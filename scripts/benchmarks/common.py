@@ -22,6 +22,7 @@ from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.training_set import TrainingSet, label_set
 from structeg.report import Report
+from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
 from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
@@ -55,7 +56,7 @@ def plain_set(
 ) -> TrainingSet:
     """CRFsuite's problem: no start or end scores and no constraints. Without `features` the inputs are vectors."""
     scores = ChainScores(ends=False, constrained=False, inputs=0 if features else inputs[0].shape[1])
-    tagger = Tagger(label_set(tags, "the data"), Tagging.detect(tags), features, scores)
+    tagger = Tagger(label_set(tags, "the data"), guess_tagging(tags), features, scores)
     return tagging_set(tagger, inputs, tags, min_count=min_count)
 
 

@@ -45,6 +45,7 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
         "token_column": _column,
         "label_column": _column,
         "label_names": _names,
+        "sentence_column": int,
     }
     kinds["feature_columns"] = kinds["numeric_columns"] = lambda text: list(map(_column, _names(text)))
     for name in (*LAYOUT_OPTIONS, "encoding"):
@@ -68,6 +69,7 @@ def parser() -> argparse.ArgumentParser:
     label.add_argument("--confidence", action="store_true", help="add each tag's probability")
     label.add_argument("--nbest", type=_count, metavar="N", help="give the N best sequences")
     label.add_argument("--json", action="store_true", help="write JSON Lines, with entities and their confidence")
+    label.add_argument("--output", metavar="FOLDER", help="write a file there for each one that is read")
     _add_layout(label)
     evaluate = add("evaluate", "score a model on a labelled file", "model", _MODEL)
     evaluate.add_argument("file", help="a file, a folder, or a corpus such as wnut17:test")

@@ -21,7 +21,7 @@ from structeg.text.mistakes import OUTCOMES
 
 def label(arguments: Namespace) -> None:
     details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json)
-    labelling.label(open_model(arguments.model), _reader(arguments), arguments.file, details)
+    labelling.label(open_model(arguments.model), _reader(arguments), arguments.file, details, arguments.output)
 
 
 def evaluate(arguments: Namespace) -> None:

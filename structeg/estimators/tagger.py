@@ -28,6 +28,7 @@ from structeg.models.predictor import pickled, unpickled
 from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.training_set import TrainingSet, label_set
+from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
 
 _CRFSUITE_ONLY = """
@@ -123,7 +124,7 @@ class ChainTagger(BaseEstimator):
         if (X_dev is None) != (y_dev is None):
             raise InputError("give both X_dev and y_dev, or neither")
         C = self._weight_of_losses()
-        training_set = self._training_set(list(X), list(map(list, y)))
+        training_set = self._training_set(list(X), list(map(_labels_of_sequence, y)))
         options = ModelOptions(Tagger.kind, C, self.objective, self.tol, l1=float(self.c1 or 0) * C)
         max_passes = 1000 if self.max_iterations is None else self.max_iterations
         self.report_ = solve(training_set, options, self.random_state, max_passes)
@@ -228,6 +229,14 @@ class ChainTagger(BaseEstimator):
         if len(X) != len(y):
             raise InputError(f"X has {len(X)} sequences and y has {len(y)}")
         tagging, tags = self._tags(y)
+        if any(
+            isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "biuf" and len(tokens)
+            for tokens in X
+        ):
+            raise InputError(
+                "X needs an array [T, D] for each sequence, got one matrix; for one sequence give [X] and [y], and "
+                "for independent rows use LinearClassifier"
+            )
         sequences = [tokens if isinstance(tokens, Sized) else list(tokens) for tokens in X]
         tagger = self._tagger_for(sequences, label_set(tags, "y"), tagging)
         examples = Examples("X", sequences)
@@ -258,7 +267,7 @@ class ChainTagger(BaseEstimator):
         tags = y if self._originals is None else [list(map(str, labels)) for labels in y]
         if not self.constrained:
             return Tagging(None), tags
-        tagging = Tagging.detect(tags)
+        tagging = guess_tagging(tags)
         return tagging, list(map(tagging.explicit().convert, tags))
 
     def _tagger_for(self, sequences: Sequence[Tokens], labels: list[str], tagging: Tagging) -> Tagger:
@@ -295,6 +304,15 @@ class ChainTagger(BaseEstimator):
             trainable &= np.bincount(pairs, minlength=trainable.size).reshape(trainable.shape) > 0
         if self.min_freq:
             trainable &= np.bincount(pairs, values, trainable.size).reshape(trainable.shape) >= self.min_freq
+
+
+def _labels_of_sequence(labels: Labels) -> list[Label]:
+    if not isinstance(labels, Iterable):
+        raise InputError(
+            f"y needs a list of labels for each sequence, got {labels!r:.40}; for one sequence give [X] and [y], and "
+            "for independent rows use LinearClassifier"
+        )
+    return list(labels)
 
 
 def _ignore(names: Collection[str]) -> None:

@@ -18,7 +18,7 @@ class CRFConfig(PreTrainedConfig):
         constrained: whether to rule out the sequences that the labels' scheme forbids.
         scheme: as for `structeg.nn.CRF`.
         window: the most subwords that the encoder sees at once; by default all that it and its tokenizer allow.
-        takes_words: whether the pipeline cuts a string into words first, as a model from `structeg export` expects.
+        cutting: from `structeg export`, how the pipeline cuts a string into words, as the run did.
     """
 
     model_type = "structeg-crf"
@@ -34,7 +34,7 @@ class CRFConfig(PreTrainedConfig):
         constrained: bool = True,
         scheme: str | None = None,
         window: int | None = None,
-        takes_words: bool = False,
+        cutting: Json | None = None,
         **kwargs: Any,
     ) -> None:
         if isinstance(encoder_config, dict):
@@ -46,7 +46,7 @@ class CRFConfig(PreTrainedConfig):
         self.constrained = constrained
         self.scheme = scheme
         self.window = window
-        self.takes_words = takes_words
+        self.cutting = cutting
         super().__init__(**kwargs)
 
     @property

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from structeg.hf.config import CRFConfig
 from structeg.hf.model import CRFForTokenClassification
 from structeg.models.encoder import Encoder
 from structeg.models.tagger.model import Tagger
+from structeg.text.tags import BARE
 
 _UNLIMITED = 10**9  # as the tokenizer's longest input, since the model makes its own windows
 _INPUTS = ("input_ids", "attention_mask", "word_mask")
@@ -33,6 +35,7 @@ def write_onnx(tagger: Tagger, folder: Path) -> None:
     if find_spec("onnxscript") is None:
         raise InputError("ONNX needs the onnx extra: pip install 'structeg[onnx]'")
     model = converted(tagger)
+    assert model.tokenizer is not None
     model.set_attn_implementation("eager")
     ids = torch.full((2, min(5, model.config.window)), model.tokenizer.unk_token_id)
     sizes = {0: "batch", 1: "length"}
@@ -62,16 +65,17 @@ def converted(tagger: Tagger) -> CRFForTokenClassification:
     """The same scores, with the vectors' centre and scale and the calibration folded into the weights."""
     encoder = tagger.encoder
     assert encoder is not None
+    labels = list(map(tagger.tagging.standard, tagger.labels))
     config = CRFConfig(
         encoder.network.config,
         layers=encoder.layers,
         objective=str((tagger.training or {}).get("objective", "log")),
         constrained=tagger.scores.constrained and tagger.tagging.scheme is not None,
-        scheme=tagger.state_tagging.scheme,
+        scheme="IO" if tagger.tagging.scheme == BARE else tagger.state_tagging.scheme,
         window=encoder.frame.size,
-        takes_words=True,
-        id2label=dict(enumerate(tagger.labels)),
-        label2id={label: number for number, label in enumerate(tagger.labels)},
+        cutting=asdict(tagger.layout.cutting),
+        id2label=dict(enumerate(labels)),
+        label2id={label: number for number, label in enumerate(labels)},
         attn_implementation=encoder.network.config._attn_implementation,
     )
     weights = torch.from_numpy(tagger.weights * tagger.scores.sharpness)

@@ -36,7 +36,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
     if has_classifier:
         encoder.config.update(names)
     implementation = encoder.config._attn_implementation
-    own = {key: options[key] for key in _OWN_OPTIONS if key in options}
+    own: Json = {key: options[key] for key in _OWN_OPTIONS if key in options}
     config = CRFConfig(encoder.config, has_classifier, **own, **names, attn_implementation=implementation)
     return config, encoder, info
 

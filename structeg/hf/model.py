@@ -24,12 +24,13 @@ from structeg.hf.config import CRFConfig
 from structeg.hf.words import WordStarts
 from structeg.io.files import PathLike
 from structeg.models.encoder import network as networks
-from structeg.models.encoder.subwords import Frame, encode_windows, special_tokens
+from structeg.models.encoder.subwords import Frame, Window, encode_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.checks import IGNORED, as_mask, check_tensor
 from structeg.structures.objectives import objective_named
-from structeg.text.tags import OUTSIDE, Tagging
+from structeg.text.schemes import tagging_of_names
+from structeg.text.tags import OUTSIDE
 
 UNKNOWN = -1  # the label of a word that takes one which is not known
 _DROPOUT = 0.1
@@ -63,7 +64,7 @@ class CRFForTokenClassification(PreTrainedModel):
             self.dropout = nn.Dropout(_DROPOUT)
             self.classifier = nn.Linear(networks.hidden_size(self.encoder), config.num_labels, dtype=self.encoder.dtype)
         labels = config.labels
-        self.tagging = Tagging.of_names(labels, config.scheme)
+        self.tagging = tagging_of_names(labels, config.scheme)
         self.crf = CRF(len(labels), labels=labels, scheme=config.scheme) if config.constrained else CRF(len(labels))
         self.set_tokenizer(None)
         self.post_init()
@@ -181,7 +182,7 @@ class CRFForTokenClassification(PreTrainedModel):
             return self._window_emissions(input_ids, attention_mask, token_type_ids)
         batch, width = input_ids.shape
         frame = self._frame
-        windows = []
+        windows: list[Window] = []
         for row, (ids, attended) in enumerate(zip(input_ids.numpy(force=True), attention_mask.numpy(force=True))):
             places = np.flatnonzero(attended)
             if ids[places[: len(frame.before)]].tolist() == frame.before:

@@ -18,8 +18,9 @@ from structeg.arrays import starts_of
 from structeg.hf.model import CRFForTokenClassification
 from structeg.io.state import Json
 from structeg.models.encoder.subwords import Piece, Subwords
+from structeg.text.sentences import passages
 from structeg.text.tags import OUTSIDE
-from structeg.text.tokens import Token, tokenize
+from structeg.text.tokens import Cutting, Token
 
 
 class _Word(NamedTuple):
@@ -51,25 +52,37 @@ class CRFPipeline(TokenClassificationPipeline):
         self._subwords = Subwords(copy.deepcopy(self.tokenizer.backend_tokenizer), self.tokenizer.unk_token_id or 0)
         self._spaced = copy.deepcopy(self._subwords)  # for words that come one by one
         self._spaced.restore_spaces()
+        cutting = self.model.config.cutting
+        self._cutting = None if cutting is None else Cutting(**cutting)
 
     def preprocess(self, sentence: str | list[str], offset_mapping: object = None, **options: Any) -> Iterator[Json]:
-        subwords = self._subwords
+        """An exported run reads a text sentence by sentence, as it was trained."""
         if options["is_split_into_words"]:
             if not isinstance(sentence, list):
                 raise ValueError("with is_split_into_words, each input must be a list of words")
             text = options["delimiter"].join(sentence)
             begins = starts_of([len(word + options["delimiter"]) for word in sentence]).tolist()
-            words = self._from_words([Token(word, begin, begin + len(word)) for word, begin in zip(sentence, begins)])
+            chains = [self._from_words([Token(word, at, at + len(word)) for word, at in zip(sentence, begins)])]
         elif not isinstance(text := sentence, str):
             raise ValueError("each input must be a string, unless is_split_into_words is given")
+        elif self._cutting is None:
+            chains = [self._from_text(text)]
         else:
-            words = self._from_words(tokenize(text)) if self.model.config.takes_words else self._from_text(text)
+            chains = [self._from_words(passage.tokens) for passage in passages([text], self._cutting)] or [[]]
+        earlier = 0
+        for words in chains:
+            yield self._inputs(text, words, earlier) | {"is_last": words is chains[-1]}
+            earlier += sum(map(len, words))
+
+    def _inputs(self, text: str, words: list[list[Piece]], earlier: int) -> Json:
+        """`earlier` is the number of subwords in the text's earlier sentences."""
+        subwords = self._subwords
         ids = subwords.before + [piece.id for word in words for piece in word] + subwords.after
-        indices = (starts_of([len(word) for word in words])[:-1] + len(subwords.before)).tolist()
+        indices = starts_of([len(word) for word in words])[:-1] + len(subwords.before)
         input_ids = torch.tensor([ids or [subwords.unknown]])
-        word_mask = torch.zeros_like(input_ids).index_fill(1, torch.tensor(indices, dtype=torch.long), 1)
+        word_mask = torch.zeros_like(input_ids).index_fill(1, torch.from_numpy(indices).long(), 1)
         tensors = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "word_mask": word_mask}
-        yield tensors | {"found": _Text(text, list(map(_Word, indices, words))), "is_last": True}
+        return tensors | {"found": _Text(text, list(map(_Word, (indices + earlier).tolist(), words)))}
 
     def _forward(self, inputs: Json) -> Json:
         chain = self.model.chain(inputs["input_ids"], inputs["attention_mask"], word_mask=inputs["word_mask"])
@@ -83,14 +96,15 @@ class CRFPipeline(TokenClassificationPipeline):
         aggregation_strategy: AggregationStrategy = AggregationStrategy.NONE,
         ignore_labels: Sequence[str] | None = None,
     ) -> list[Json]:
-        (outputs,) = all_outputs
-        on_words = outputs["best"][0] >= 0
-        path = outputs["best"][0, on_words].tolist()
-        scores = outputs["scores"][0, on_words].tolist()
         ignored = [OUTSIDE] if ignore_labels is None else ignore_labels
-        if aggregation_strategy == AggregationStrategy.NONE:
-            return [row for row in self._by_subword(outputs["found"], path, scores) if row["entity"] not in ignored]
-        return [row for row in self._by_entity(outputs["found"], path, scores) if row["entity_group"] not in ignored]
+        group = self._by_subword if aggregation_strategy == AggregationStrategy.NONE else self._by_entity
+        rows: list[Json] = []
+        for outputs in all_outputs:
+            on_words = outputs["best"][0] >= 0
+            rows += group(
+                outputs["found"], outputs["best"][0, on_words].tolist(), outputs["scores"][0, on_words].tolist()
+            )
+        return [row for row in rows if row.get("entity", row.get("entity_group")) not in ignored]
 
     def _from_words(self, tokens: Sequence[Token]) -> list[list[Piece]]:
         (words,) = self._spaced.pieces([[token.text for token in tokens]])

@@ -32,7 +32,10 @@ def in_documents(sentences: Iterable[Sentence]) -> Iterator[Sentence]:
     words = 0
     try:
         for sentence in sentences:
-            if sentence.opens_document or (held and words + sentence.length > LONGEST_CONTEXT):
+            if sentence.stands_alone:
+                yield from _link(held or [])
+                held = None
+            elif sentence.opens_document or (held and words + sentence.length > LONGEST_CONTEXT):
                 yield from _link(held or [])
                 held = []
                 words = 0

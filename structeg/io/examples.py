@@ -12,6 +12,7 @@ from structeg.io.formats.base import Layout, Sentence, check_length
 from structeg.io.formats.records import Record, RecordParser
 from structeg.io.formats.treebank import read_trees
 from structeg.io.lines import Origin
+from structeg.io.span_records import SpanRecord, is_span_record
 
 Checked = TypeVar("Checked")
 
@@ -64,10 +65,20 @@ ExampleReader = Callable[[Examples, Layout], tuple[list[Sentence], Layout]]
 
 
 def read_tagged(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
-    """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes."""
+    """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes.
+
+    Or (text, spans), or rows as the format `spans` has them.
+    """
     sentences: list[Sentence] = []
     learned = None
+    as_python = replace(layout, offsets=layout.offsets or "characters")
     for example in examples:
+        if (record := _span_record(example, layout)) is not None:
+            own = replace(layout, format="spans")
+            if _token_form(learned := learned or own) != _token_form(own):
+                raise examples.error(f"it is a text, and the tokens before it are {_token_form(learned)}")
+            sentences += SpanRecord(record, as_python, examples).sentences(labelled=True)
+            continue
         if isinstance(example, Mapping):
             sentence, own = _tagged_row(examples, example, layout)
         else:
@@ -159,6 +170,17 @@ def _plain(value: object) -> object:
     return value
 
 
+def _span_record(example: object, layout: Layout) -> Record | None:
+    if isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str):
+        spans = _plain(example[1].get("entities") if isinstance(example[1], Mapping) else example[1])
+        if isinstance(spans, list) and not any(isinstance(span, str | int) for span in spans):
+            return {str(layout.token_column or "text"): example[0], str(layout.label_column or "label"): spans}
+    if isinstance(example, Mapping) and isinstance(example.get(layout.token_column or "tokens", ""), str | list):
+        record = {key: _plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
+        return record if is_span_record(record, layout) else None
+    return None
+
+
 def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Sentence, Layout]:
     parser = RecordParser(examples, layout)
     key = str(parser.label_key(row))
@@ -187,8 +209,8 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
 
 
 def _token_form(layout: Layout) -> str:
-    if layout.format == "crfsuite":
-        return "dicts"
+    if layout.format in ("crfsuite", "spans"):
+        return "dicts" if layout.format == "crfsuite" else "cut from a text"
     return f"tuples of {1 + len(layout.input_columns)} strings" if layout.input_columns else "strings"
 
 

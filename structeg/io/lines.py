@@ -1,10 +1,12 @@
 """The one place where files become lines of text."""
 
 import io
+import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from structeg.errors import InputError
@@ -15,29 +17,57 @@ STANDARD_INPUT = "-"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
+class Notices:
+    """What was mended in some input. Each kind gets one warning, with a count."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first_places: dict[str, str] = {}
+
+    def add(self, message: str, place: str) -> None:
+        self._counts[message] += 1
+        self._first_places.setdefault(message, place)
+
+    def log(self) -> None:
+        for message, count in self._counts.items():
+            logging.getLogger("structeg").warning(f"{self._first_places[message]}: {message} ({count:,} in all)")
+        self._counts.clear()
+
+
 class Origin:
     """Where input comes from, for messages. `number` is that of the latest line or example.
 
     `prefix` is how the options of the running command begin.
     """
 
-    def __init__(self, name: str, prefix: str = "--data.") -> None:
+    def __init__(self, name: str, prefix: str = "--data.", notices: Notices | None = None) -> None:
         self.name = name
         self.prefix = prefix
+        self.notices = notices or Notices()
         self.number = 0
+        self.item = 0  # of a JSON array, whose items may share a line
 
     def place(self, number: int) -> str:
         return f"{self.name}:{number}"
 
     def error(self, message: str, number: int | None = None) -> InputError:
-        return InputError(f"{self.place(self.number if number is None else number)}: {message}")
+        return InputError(f"{self._here(number)}: {message}")
+
+    def notice(self, message: str, number: int | None = None) -> None:
+        self.notices.add(message, self._here(number))
+
+    def _here(self, number: int | None) -> str:
+        return self.place(self.number if number is None else number) + (f", item {self.item}" if self.item else "")
 
 
 class Lines(Origin):
     """A file's lines without their endings, to be read once."""
 
-    def __init__(self, source: PathLike, encoding: str = "utf-8", prefix: str = "--data.") -> None:
-        super().__init__("standard input" if source == STANDARD_INPUT else os.fspath(source), prefix)
+    def __init__(
+        self, source: PathLike, encoding: str = "utf-8", prefix: str = "--data.", notices: Notices | None = None
+    ) -> None:
+        super().__init__("standard input" if source == STANDARD_INPUT else os.fspath(source), prefix, notices)
+        self.has_bom = False
         self.source = source
         self.encoding = encoding
         self.is_stream = source == STANDARD_INPUT or not os.path.isfile(source)  # Reading may then have to wait.
@@ -51,16 +81,18 @@ class Lines(Origin):
     def head(self) -> list[str]:
         """The first lines that are not blank, which are still read later. Of a stream, only one is waited for."""
         wanted = 1 if self.is_stream else 20
-        found: list[str] = []
-        for line in self._rest:
+        found = [_bare(line) for line in self._ahead if _bare(line).strip()]
+        while len(found) < wanted and (line := next(self._rest, None)) is not None:
             self._ahead.append(line)
-            if line.strip():
-                found.append(line)
-            if len(found) == wanted:
-                break
+            if _bare(line).strip():
+                found.append(_bare(line))
         return found
 
     def __iter__(self) -> Iterator[str]:
+        return map(_bare, self.with_endings())
+
+    def with_endings(self) -> Iterator[str]:
+        """The lines as they are stored, less a byte-order mark at the file's beginning."""
         for self.number, line in enumerate(chain(self._ahead, self._rest), 1):  # noqa: B020
             yield line
 
@@ -72,33 +104,38 @@ class Lines(Origin):
             binary = io.BufferedReader(io.FileIO(sys.stdin.fileno() if piped else self.source, closefd=not piped))
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}") from None
-        with io.TextIOWrapper(binary, self.encoding, "surrogateescape") as file:
+        with io.TextIOWrapper(binary, self.encoding, "surrogateescape", newline="") as file:
             try:
-                while line := file.readline(LONGEST_LINE + 2):
+                while line := file.readline(LONGEST_LINE + 3):
                     number += 1
                     if "\0" in line or not line.isascii():
                         if _NOT_TEXT.search(line):
                             raise self.error(wrong_encoding, number)
-                        line = line.removeprefix("\ufeff")  # Joined files have byte-order marks on later lines too.
-                    if len(line) > LONGEST_LINE:
+                        if number == 1 and line[0] == "\ufeff":
+                            self.has_bom = True
+                            line = line[1:]
+                    if len(line) > LONGEST_LINE and len(_bare(line)) > LONGEST_LINE:
                         raise self.error(f"the line has over {LONGEST_LINE:,} characters, which is the limit", number)
-                    yield line.removesuffix("\n")
+                    yield line
             except UnicodeError:
                 raise self.error(wrong_encoding, number + 1) from None
 
-    def blocks(self, blank: str = " \t") -> Iterator[tuple[int, list[str], bool]]:
+    def blocks(self, opens: Callable[[str], bool] | None = None) -> Iterator[tuple[int, list[str], bool]]:
         """Runs of lines that are not blank: the first one's number, the lines, and whether a blank line follows.
 
-        Trailing `blank` characters are cut. Each further blank line gives an empty run.
+        Trailing spaces and tabs are cut. Each further blank line gives an empty run. A line that `opens` begins a run.
         """
         block: list[str] = []
         for line in self:
-            if line := line.rstrip(blank):
+            if line := line.rstrip(" \t"):
+                if opens is not None and opens(line) and block:
+                    yield self.number - len(block), block, False
+                    block = []
                 block.append(line)
                 if len(block) > LONGEST_SENTENCE:
                     raise self.error(
                         f"the sentence has over {LONGEST_SENTENCE:,} lines, which is the limit; blank lines must "
-                        "separate the sentences",
+                        f"separate the sentences, or a column that {self.prefix}sentence_column names",
                         self.number - LONGEST_SENTENCE,
                     )
             else:
@@ -106,3 +143,8 @@ class Lines(Origin):
                 block = []
         if block:
             yield self.number - len(block) + 1, block, False
+
+
+def _bare(line: str) -> str:
+    """Joined files have byte-order marks on later lines too."""
+    return line.rstrip("\r\n").removeprefix("\ufeff")

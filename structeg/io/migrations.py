@@ -5,6 +5,7 @@ A change to a form raises its version and adds the step from the version before.
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 from structeg.errors import InputError
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, pack_strings, pack_weights, require
+from structeg.text.tokens import Cutting
 
 MODEL_VERSION = 2
 CHECKPOINT_VERSION = 2
@@ -26,6 +28,13 @@ OPTIONS_IN_1: Json = {
 }  # fmt: skip
 
 Saved = TypeVar("Saved")
+
+
+def layout_options_in_1(settings: Json) -> Json:
+    """The `--data` options with which today's code reads a file as release 0.1 did for the model of these settings."""
+    if settings.get("kind") == "tagger":
+        return {"scheme": settings.get("scheme") or "none"}
+    return {"label_column": None} if settings.get("kind") == "dependency" else {}
 
 
 def check_version(path: PathLike, found: object, newest: int) -> None:
@@ -73,10 +82,14 @@ def _model_settings_from_1(old: Json) -> Json:
         name: _model_settings_from_1(value) if isinstance(value, dict) and "kind" in value else value
         for name, value in old.items()
     }
-    new["layout"] = old["layout"] | {"numeric_columns": [], "scheme": None}
+    new["layout"] = old["layout"] | {"numeric_columns": [], "scheme": None, "sentence_column": None, "offsets": None}
+    new["layout"]["cutting"] = asdict(Cutting())
+    if old["kind"] == "dependency":  # It ignored this option.
+        new["layout"]["label_column"] = None
     if "encoder" in old:
         new["encoder"] = old["encoder"] | {"layers": None, "last_subword": False}
     if old["kind"] == "tagger":
+        new |= {"suffixed": False, "outside": "O"}
         new["form"] = old["form"] | {"bioes": False}
         new["resources"] = dict.fromkeys(("context", "mentions", "vectors"), False)
         new["resources"] |= {"lexicons": [], "numeric": [], "checksum": 0}

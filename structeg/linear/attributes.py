@@ -22,7 +22,8 @@ def _flatten(token: object, prefix: str, names: list[str], values: dict[int, flo
         for name in token:
             name = name.decode(errors="replace") if isinstance(name, bytes) else name
             if not isinstance(name, str):
-                raise InputError(f"a list of features must hold strings, got {name!r:.60}")
+                where = f"feature {prefix[:-1]!r}" if prefix else "a list of features"
+                raise InputError(f"{where} must hold strings, got {name!r:.60}")
             names.append(prefix + name)
         return
     for key, value in token.items():
@@ -36,6 +37,8 @@ def _flatten(token: object, prefix: str, names: list[str], values: dict[int, flo
             names.append(f"{prefix}{key}")
         elif isinstance(value, str | bytes):
             _flatten([value], f"{prefix}{key}:", names, values)
+        elif isinstance(value, list | tuple | np.ndarray) and len(value) and isinstance(value[0], Real | np.bool_):
+            _flatten(dict(enumerate(value)), f"{prefix}{key}:", names, values)
         elif isinstance(value, Iterable):
             _flatten(value, f"{prefix}{key}:", names, values)
         else:
@@ -52,7 +55,10 @@ def _values(names: list[str], unusual: dict[int, float]) -> Array:
 
 
 class NamedAttributes:
-    """`{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr."""
+    """`{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr.
+
+    A list of numbers, as in `{"vector": [0.5, 2]}`, gives vector:0 and vector:1.
+    """
 
     def __init__(self, numbering: Numbering | None = None) -> None:
         self.numbering = Numbering() if numbering is None else numbering

@@ -31,7 +31,7 @@ class WordVectors:
         has_header = len(first) == 2 and all(field.isdecimal() for field in first)
         size = int(first[1]) if has_header else len(first) - 1
         words = Numbering()
-        vectors = []
+        vectors: list[Array] = []
         count = 0
         for fields in rows if has_header or not first else chain([first], rows):
             vector = _vector(lines, fields, size)
@@ -70,7 +70,7 @@ def _vector(lines: Lines, fields: list[str], size: int) -> Array:
     try:
         vector = np.array(fields[-size:] if size else [], np.float32)
     except ValueError:
-        vector = np.empty(0)
+        vector = np.empty(0, np.float32)
     if too_many or len(fields) <= size or not len(vector) or not np.isfinite(vector).all():
         raise lines.error(f"expected a word and {size or 'its'} numbers, as in GloVe's or word2vec's text format")
     return vector

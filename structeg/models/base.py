@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.io.annotations import Found
 from structeg.io.formats import open_format
 from structeg.io.formats.base import Format, Inputs, Labels, Layout, Sentence
 from structeg.io.lines import Lines
@@ -21,6 +22,7 @@ from structeg.report import Report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import ComparedSentence
+from structeg.text.tokens import Token
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
@@ -43,6 +45,10 @@ class Entity(NamedTuple):
     start: int
     end: int
     confidence: float
+
+
+def in_characters(entity: Entity, tokens: Sequence[Token]) -> Found:
+    return Found(tokens[entity.start].start, tokens[entity.end - 1].end, entity.label, entity.confidence)
 
 
 class Model(ABC, Generic[Prepared]):
@@ -129,6 +135,10 @@ class Model(ABC, Generic[Prepared]):
 
     def write(self, reader: Format, sentence: Sentence, prediction: Labels) -> str:
         return reader.write(sentence, prediction)
+
+    def own_tags(self, iob2: Sequence[str]) -> Labels:
+        """Gold spans, which a reader gave as IOB2, in the form of a tagger's predictions."""
+        return iob2
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         """The gold labels that the model cannot predict."""

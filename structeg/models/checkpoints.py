@@ -90,11 +90,12 @@ def read(path: PathLike) -> Json:
         return migrations.current_checkpoint(checkpoint, path)
 
 
-def is_first_edition(path: PathLike) -> bool:
-    """Whether its run began under release 0.1, which made other features from the same options."""
+def first_edition_settings(path: PathLike) -> Json | None:
+    """Its model's settings, if its run began under release 0.1, which made other features from the same options."""
     checkpoint = read(path)
     with opening(path):
-        return bool(checkpoint["structeg"]["first_edition"])
+        is_first_edition = checkpoint["structeg"]["first_edition"]
+    return model_state(checkpoint, path).settings if is_first_edition else None
 
 
 class _SharesOnDisk(Mapping[int, Json]):

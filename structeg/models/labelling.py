@@ -1,14 +1,18 @@
 """`structeg label`: read a batch of sentences, predict, and write, in constant memory."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from structeg.errors import InputError
+from structeg.io import files
 from structeg.io.batching import file_batches, stream_batches
 from structeg.io.documents import in_documents
 from structeg.io.formats.base import Format, Labels, Sentence
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat
 from structeg.models.base import Model
 from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
@@ -26,6 +30,8 @@ class Details:
 class Labeller:
     """Predicts for one file's sentences, and writes each back in the file's format."""
 
+    as_json = False  # whether it writes JSON Lines instead
+
     def __init__(self, model: Model, reader: Format) -> None:
         self.model = model
         self.reader = reader
@@ -36,17 +42,49 @@ class Labeller:
     def write(self, sentence: Sentence, prediction: Labels) -> str:
         return self.model.write(self.reader, sentence, prediction)
 
+    def ending(self) -> str:
+        return "" if self.as_json else self.reader.ending()
 
-def label(model: Model, data_reader: DataReader, source: str, details: Details) -> None:
-    """Write the input to standard output, with predictions."""
-    if details != Details():
-        warn_if_uncalibrated(model)
-    for reader in data_reader.unlabelled(model, source):
-        labeller = _labeller(model, reader, details)
-        for sentences in _read(model, reader):
-            predictions = labeller.predict(sentences)
-            sys.stdout.writelines(map(labeller.write, sentences, predictions))
-            sys.stdout.flush()
+
+def label(model: Model, data_reader: DataReader, source: str, details: Details, output: str | None = None) -> None:
+    """Write the input with predictions to standard output, or to files in the folder `output`."""
+    for number, reader in enumerate(data_reader.unlabelled(model, source)):
+        if not number and (details != Details() or isinstance(reader, RawFormat)):
+            warn_if_uncalibrated(model)
+        if output is not None:
+            _write_file(_labeller(model, reader, details), source, Path(output))
+        elif isinstance(reader, BratFormat) and os.path.isdir(source) and not details.json:
+            raise InputError(f"brat has a file for each text; give --output FOLDER, or {reader.lines.prefix}format raw")
+        else:
+            for text in _labelled(_labeller(model, reader, details)):
+                sys.stdout.writelines(text)
+                sys.stdout.flush()
+
+
+def _labelled(labeller: Labeller) -> Iterator[Iterable[str]]:
+    """The output, batch by batch."""
+    for sentences in _read(labeller.model, labeller.reader):
+        yield map(labeller.write, sentences, labeller.predict(sentences))
+    yield [labeller.ending()]
+
+
+def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
+    """It has the input's name and place. No file is replaced, since it might hold someone's annotations."""
+    read = Path(labeller.reader.lines.name)
+    if labeller.reader.lines.is_stream:
+        raise InputError("--output takes its names from the input's files, so it cannot serve a pipe")
+    path = folder / (read.relative_to(source) if os.path.isdir(source) else read.name)
+    is_standoff = isinstance(labeller.reader, BratFormat) and not labeller.as_json
+    written = path.with_suffix(".ann") if is_standoff else path
+    if labeller.as_json and path.suffix != ".jsonl":
+        written = path.with_name(path.name + ".jsonl")
+    if os.path.lexists(written):
+        raise InputError(f"{written} exists; give --output a new folder")
+    with files.replacing(written) as file:
+        for text in _labelled(labeller):
+            file.write("".join(text).encode())
+    if is_standoff and not os.path.lexists(path):
+        files.write(path, read.read_bytes())
 
 
 def warn_if_uncalibrated(model: Model) -> None:
@@ -64,9 +102,11 @@ def _read(model: Model, reader: Format) -> Iterator[list[Sentence]]:
 
 
 def _labeller(model: Model, reader: Format, details: Details) -> Labeller:
+    kind = kind_named(model.kind)
+    if isinstance(reader, RawFormat | ProseFormat):
+        return kind.resolve("labeller", "EntityLabeller")(model, reader, details)
     if details == Details():
         return Labeller(model, reader)
-    kind = kind_named(model.kind)
     if kind.detailed_labeller is None:
         raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
     return kind.resolve("labeller", kind.detailed_labeller)(model, reader, details)

@@ -2,28 +2,29 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 
 from structeg.errors import InputError, as_whole
 from structeg.io import migrations, pages, storage
-from structeg.io.documents import linked
+from structeg.io.batching import file_batches
+from structeg.io.documents import in_documents, linked
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs
+from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs, Sentence
+from structeg.io.formats.prose import raw_sentences
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
-from structeg.models.base import Entity, Model
+from structeg.models.base import Entity, Model, in_characters
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.loading import open_model, restore
 from structeg.models.reading import Data, DataReader
 from structeg.report import Report
-from structeg.text.tokens import Token, tokenize
 
 _SHOWN_LABELS = 12
 
@@ -86,22 +87,21 @@ class Predictor:
     def entities(self, texts: Iterable[object]) -> list[list[Entity]]:
         """A tagger's entities in each text.
 
-        A string is cut at Unicode's word boundaries, and its entities' `start` and `end` count characters. For a list
-        of tokens they count tokens.
+        A string may be a sentence or a book. It is cut into sentences and tokens as the training data was, and its
+        entities' `start` and `end` count characters. A list of tokens is one sentence, and there they count tokens.
         """
         model = self._probabilistic()
-
-        def read(text: object) -> tuple[Inputs, str | None, list[Token]]:
-            if not isinstance(text, str):
-                return model.checked(text), None, []
-            tokens = tokenize(text)
-            return model.checked([token.text for token in tokens]), text, tokens
-
-        prepared = self._checked(texts, read)
-        batches = model.batches([inputs for inputs, _, _ in prepared])
-        found = []
-        for entities, (_, text, tokens) in zip(chain.from_iterable(map(model.entities, batches)), prepared):
-            found.append(entities if text is None else [_in_characters(entity, text, tokens) for entity in entities])
+        prepared = self._checked(texts, lambda text: text if isinstance(text, str) else model.checked(text))
+        sentences = chain.from_iterable(map(self._sentences, prepared, count()))
+        found: list[list[Entity]] = [[] for _ in prepared]
+        for batch in file_batches(in_documents(sentences) if model.reads_documents else sentences):
+            for sentence, entities in zip(batch, model.entities([sentence.inputs for sentence in batch])):
+                passage = sentence.source
+                for entity in entities:
+                    if passage is not None:
+                        start, end, *_ = in_characters(entity, passage.tokens)
+                        entity = entity._replace(text=passage.between(start, end), start=start, end=end)
+                    found[sentence.line].append(entity)
         return found
 
     def evaluate(
@@ -169,6 +169,15 @@ class Predictor:
             self._warned = True
         return self._model
 
+    def _sentences(self, text: str | Inputs, number: int) -> Iterator[Sentence]:
+        """Each has the text's number as its line."""
+        if not isinstance(text, str):
+            yield Sentence(text, None, number, self._model.effort(text), stands_alone=True)
+            return
+        for sentence in raw_sentences([text], self._model.layout.cutting, number):
+            sentence.inputs = self._model.checked(sentence.inputs[0])
+            yield sentence
+
     def _inputs(self, sentences: Iterable[object], document: bool) -> list[Inputs]:
         inputs = self._checked(sentences, self._model.checked)
         return linked(inputs) if document and self._model.reads_documents else inputs
@@ -196,9 +205,3 @@ def pickled(model: Model) -> Json:
 def unpickled(saved: Json) -> Model:
     state = ModelState(json.loads(saved["settings"]), saved["arrays"])
     return restore(migrations.current_model(state, saved["version"], "the pickle"), "the pickle")
-
-
-def _in_characters(entity: Entity, text: str, tokens: Sequence[Token]) -> Entity:
-    start = tokens[entity.start].start
-    end = tokens[entity.end - 1].end
-    return entity._replace(text=text[start:end], start=start, end=end)

@@ -2,23 +2,25 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from structeg.errors import InputError
+from structeg.io import sources
 from structeg.io.corpora import locate
 from structeg.io.documents import in_documents
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats import FORMATS, format_by_name
+from structeg.io.formats import FORMATS
 from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.lines import Lines, Origin
+from structeg.io.lines import Lines, Notices, Origin
 from structeg.io.state import Json
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.registry import ModelKind, kind_named
+from structeg.text.schemes import scheme_named
+from structeg.text.tags import OUTSIDE
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
@@ -28,6 +30,7 @@ class LabelledData(NamedTuple):
     sentences: list[Sentence]
     layout: Layout  # for a model that is trained on them to keep
     origin: Origin
+    has_spans: bool  # whether the labels are IOB2 that the reader made
 
 
 @dataclass
@@ -40,27 +43,35 @@ class DataReader:
 
     def training(self, kind: ModelKind, data: Data, name: str = "train") -> LabelledData:
         """`name` stands for examples in memory, in messages."""
-        if not isinstance(data, str | os.PathLike):
-            return self._from_memory(kind, Layout(), Examples(name, data))
-        sentences: list[Sentence] = []
-        for reader in self._formats(kind, None, os.fspath(data), labelled=True):
-            found = reader.read_all()
-            layout = reader.learned_layout(found)
-            sentences += found
+        if isinstance(data, str | os.PathLike):
+            parts = list(self._from_files(kind, None, os.fspath(data)))
+            origin = Origin(os.fspath(data))
+        else:
+            parts = [self._from_memory(kind, Layout(), Examples(name, data))]
+            origin = parts[0].origin
+        sentences = [sentence for part in parts for sentence in part.sentences]
+        last = parts[-1]
+        layout = last.layout
+        if last.has_spans:
+            _check_spans(sentences, layout, origin.name, self.prefix)
+        if "raw" in kind.formats:
+            alike = [s for part in parts if part.layout.format == layout.format for s in part.sentences]
+            layout = replace(layout, cutting=FORMATS[str(layout.format)].learned_cutting(alike))
         for sentence in sentences:
             sentence.source = None  # Nothing is written back.
-        return LabelledData(sentences, layout, Origin(os.fspath(data)))
+        return LabelledData(sentences, layout, origin, last.has_spans)
 
     def held_out(self, model: Model, data: Data, longest: int | None = None, name: str = "val") -> list[Sentence]:
         """Labelled sentences to score the model on. Those over `longest` are left out."""
         if isinstance(data, str | os.PathLike):
             name = os.fspath(data)
-        sentences = [
-            checked_for(model, origin, sentence)
-            for found, _, origin in self._held_out_parts(model, data, name)
-            for sentence in (in_documents(found) if model.reads_documents else found)
-            if longest is None or sentence.length <= longest
-        ]
+        sentences = []
+        for found, _, origin, has_spans in self._held_out_parts(model, data, name):
+            for sentence in in_documents(found) if model.reads_documents else found:
+                if has_spans:
+                    sentence.labels = model.own_tags(sentence.labels)
+                if longest is None or sentence.length <= longest:
+                    sentences.append(checked_for(model, origin, sentence))
         if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
             raise InputError(f"{name}: no token has a known label")
         if unseen := model.unseen_labels(sentences):
@@ -79,19 +90,28 @@ class DataReader:
     def _held_out_parts(self, model: Model, data: Data, name: str) -> Iterator[LabelledData]:
         kind = kind_named(model.kind)
         if not isinstance(data, str | os.PathLike):
-            layout = model.layout if model.layout.format in ("jsonl", "libsvm") else _in_format(model.layout, None)
+            has_keys = model.layout.format in ("jsonl", "spans", "libsvm")
+            layout = model.layout if has_keys else _in_format(model.layout, None)
             found = self._from_memory(kind, layout, Examples(name, data))
             model.check_layout(found.layout)
             yield found
             return
-        for reader in self._formats(kind, model, os.fspath(data), labelled=True):
-            sentences = reader.read_all()
-            yield LabelledData(sentences, reader.learned_layout(sentences), reader.lines)
+        yield from self._from_files(kind, model, os.fspath(data))
+
+    def _from_files(self, kind: ModelKind, model: Model | None, source: str) -> Iterator[LabelledData]:
+        empty = True
+        for reader in self._formats(kind, model, source, labelled=True):
+            if sentences := reader.read_all():
+                empty = False
+                yield LabelledData(sentences, reader.learned_layout(sentences), reader.lines, reader.makes_tags)
+        if empty:
+            raise InputError(f"{source}: there are no annotated sentences")
 
     def _from_memory(self, kind: ModelKind, layout: Layout, examples: Examples) -> LabelledData:
         if "label_names" in self._options():
             examples.schema = None  # The user's names come before a data set's own.
         sentences, layout = kind.read_examples(examples, replace(layout, **self._options()))
+        examples.notices.log()
         sentences = [sentence for sentence in sentences if sentence.length]
         if not sentences:
             raise InputError(f"{examples.name}: there are no examples")
@@ -100,18 +120,25 @@ class DataReader:
             if FORMATS[str(layout.format)].has_attributes:
                 examples.number = sentence.line
                 examples.checking(check_attributes, sentence.inputs)
-        return LabelledData(sentences, layout, examples)
+        return LabelledData(sentences, layout, examples, layout.format == "spans")
 
     def _formats(self, kind: ModelKind, model: Model | None, source: str, labelled: bool) -> Iterator[Format]:
         path, options = locate(source)
         options = options | self._options()
         model_class: type[Model] = kind.resolve("model", kind.model_class)
-        for file in _files(path):
-            lines = Lines(file, self.encoding, self.prefix)
-            name = options.get("format") or _format_name(kind, model, lines, labelled)
+        files, given_name = sources.files_of(path, options.get("format"))
+        notices = Notices()
+        for file in files:
+            lines = Lines(file, self.encoding, self.prefix, notices)
+            layout = Layout() if model is None else model.layout
+            if given_name is not None:
+                name = given_name
+            elif model is None or labelled:
+                name = sources.labelled_format(lines, kind.formats, _for_guessing(layout, options))
+            else:
+                name = sources.unlabelled_format(lines, kind.formats, _for_guessing(layout, options), model.labels)
             if name not in kind.formats:
                 raise InputError(f"the task {kind.name} reads the formats {', '.join(kind.formats)}, not {name!r}")
-            layout = Layout() if model is None else model.layout
             if name != layout.format:
                 layout = _in_format(layout, name)
             elif options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
@@ -120,6 +147,7 @@ class DataReader:
             if model is not None:
                 model.check_layout(layout)
             yield model_class.open(lines, layout)
+        notices.log()
 
 
 def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
@@ -135,39 +163,19 @@ def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
 
 def _in_format(layout: Layout, name: str | None) -> Layout:
     """What of a layout holds in another format."""
-    return Layout(name, unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
+    return Layout(
+        name, **{kept: getattr(layout, kept) for kept in ("unknown_label", "label_names", "scheme", "cutting")}
+    )
 
 
-def _files(path: str) -> list[str]:
-    """Of a folder: the files with a known suffix, or else all that are not hidden."""
-    if not os.path.isdir(path):
-        return [path]
-    shown = (file for file in Path(path).rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    found = sorted(str(file) for file in shown if file.is_file())
-    if not found:
-        raise InputError(f"{path}: the folder has no files")
-    known = [file for file in found if format_by_name(file)] or found
-    if skipped := sorted(set(found) - set(known)):
-        _LOG.info("%s: skipping the files whose suffix is of no format, such as %s", path, skipped[0])
-    return known
+def _for_guessing(layout: Layout, options: Json) -> Layout:
+    """The key of a text or its tokens shows which of the two a JSON object holds."""
+    key = layout.token_column if isinstance(layout.token_column, str) and layout.format != "conllu" else None
+    return replace(layout, token_column=options.get("token_column", key))
 
 
-def _format_name(kind: ModelKind, model: Model | None, lines: Lines, labelled: bool) -> str:
-    """By the file's suffix; else the training file's, unless the text to label is plainly not in that."""
-    named = format_by_name(lines.name)
-    if named is not None and named in kind.formats:
-        return named
-    usual = (model and model.layout.format) or kind.formats[0]
-    if model is None or labelled or FORMATS[usual].has_attributes:
-        return usual
-    if named is not None:
-        raise InputError(
-            f"{lines.name}: the suffix says {named}, but this model reads {', '.join(kind.formats)}; "
-            f"name one with {lines.prefix}format"
-        )
-    head = lines.head()
-    candidates = [name for name in ("jsonl", usual, kind.formats[0], "text") if name in kind.formats]
-    name = next(name for name in candidates if FORMATS[name].resembles(head, model.layout, model.labels))
-    if name == "text" and "columns" in kind.formats:  # The two are easily taken for each other.
-        _LOG.info("%s: reading a sentence on each line; %sformat names another format", lines.name, lines.prefix)
-    return name
+def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str, prefix: str) -> None:
+    if layout.scheme is not None and scheme_named(layout.scheme) != "IOB2":
+        raise InputError(f"{name} holds spans, which train as IOB2; leave out {prefix}scheme")
+    if all(tag == OUTSIDE for sentence in sentences for tag in sentence.labels):
+        raise InputError(f"{name}: no text has a span; {prefix}label_column says where they are")

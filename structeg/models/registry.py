@@ -40,7 +40,7 @@ _ALL = (
     ModelKind(
         "tagger",
         "Tagger",
-        formats=("columns", "conllu", "jsonl", "text", "crfsuite", "svmhmm"),
+        formats=("columns", "conllu", "jsonl", "text", "crfsuite", "svmhmm", "conll2012", "raw", "spans", "brat"),
         read_examples=examples.read_tagged,
         default_C=0.1,
         abilities=Ability.ENCODER | Ability.BACKEND | Ability.COUNTS | Ability.SMO,

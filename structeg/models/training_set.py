@@ -42,6 +42,8 @@ class TrainingSet:
     sentences: Sequence[Sentence] = ()  # those that are trained on, by id
     partial: list[str] = field(default_factory=list)  # where the sentences with unknown labels are
     name: str = ""  # of the data
+    summary: str = ""  # what the data was taken to be
+    labels_summary: str = ""  # a part of that
 
     def __len__(self) -> int:
         return count_examples(self.scorer.matrix)
@@ -74,9 +76,16 @@ class TrainingSet:
         self.model.weights = self.scorer.weight.numpy(force=True)
 
     @cached_property
+    def sample_weights(self) -> Array | None:
+        """None if all are 1."""
+        weights = np.array([sentence.weight for sentence in self.sentences])
+        return None if (weights == 1).all() else weights
+
+    @cached_property
     def hashes(self) -> Array:
         """A number for each example, which changes when it does. Checkpoints hold them, so the recipe is fixed."""
-        texts = (repr((sentence.inputs, sentence.labels)).encode() for sentence in self.sentences)
+        contents = ((s.inputs, s.labels) if s.weight == 1 else (s.inputs, s.labels, s.weight) for s in self.sentences)
+        texts = (repr(content).encode() for content in contents)
         return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.int64).copy()
 
     @cached_property
@@ -94,6 +103,7 @@ class BuildInputs:
     encoder: "Encoder | None" = None
     layout: Layout = field(default_factory=Layout)
     encoding: str = "utf-8"  # of the files that the options name
+    has_spans: bool = False  # whether the labels are IOB2 that a reader made
 
     @property
     def by_counts(self) -> bool:

@@ -11,7 +11,7 @@ from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.checks import IGNORED, as_mask, check_tensor, with_one_wait
-from structeg.text.tags import Tagging
+from structeg.text.schemes import tagging_of_names
 
 WordIds = Sequence[Sequence[int | None]]
 
@@ -57,7 +57,7 @@ class CRF(nn.Module):
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
         if named:
-            legal = torch.tensor(Tagging.of_names(names, scheme).legal_moves(names), device="cpu")
+            legal = torch.tensor(tagging_of_names(names, scheme).legal_moves(names), device="cpu")
             self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
 
     def reset_parameters(self) -> None:

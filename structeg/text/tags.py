@@ -7,6 +7,7 @@ from typing import NamedTuple
 from structeg.errors import InputError
 
 OUTSIDE = "O"
+BARE = "bare"  # the scheme of types without prefixes, of which a run is one chunk
 Span = tuple[int, int, str]  # first token, one past the last, type
 
 
@@ -33,8 +34,11 @@ _SCHEMES = {
     "BIOES": _Scheme("S", "B", "I", "E"),
     "BILOU": _Scheme("U", "B", "I", "L"),
     "BMES": _Scheme("S", "B", "M", "E"),
+    BARE: _Scheme("I", "I", "I", "I"),
 }
-_TAG = re.compile(r"([BIESLUM])(?:([-_])(.+))?", re.DOTALL)
+PREFIXES = {name: set(scheme.prefixes) for name, scheme in _SCHEMES.items()}
+PREFIXED = re.compile(r"(?P<prefix>[BIESLUM])(?:(?P<separator>[-_])(?P<type>.+))?", re.DOTALL)
+SUFFIXED = re.compile(r"(?P<type>.+)(?P<separator>[-_])(?P<prefix>[BIESLUM])", re.DOTALL)
 _OPENS = frozenset("BSU")
 _CLOSES = frozenset("ESLU")
 
@@ -42,50 +46,28 @@ _CLOSES = frozenset("ESLU")
 class Tagging:
     """How a set of labels marks spans. With a `scheme` of None they are plain labels, such as parts of speech.
 
-    Among chunk tags, a label without a prefix, such as `YEAR`, is a span of one token.
+    Among chunk tags, a label without a prefix, such as `YEAR`, is a span of one token. `suffixed` tags have their
+    prefix at the end, as in `PER_B`.
     """
 
-    def __init__(self, scheme: str | None, separator: str = "-") -> None:
+    def __init__(
+        self, scheme: str | None, separator: str = "-", suffixed: bool = False, outside: str = OUTSIDE
+    ) -> None:
         if scheme is not None and scheme not in _SCHEMES:
             raise InputError(f"scheme must be one of {', '.join(_SCHEMES)}, got {scheme!r}")
         self.scheme = scheme
         self.separator = separator
-        self._roles: dict[str, tuple[str, str]] = {}
+        self.suffixed = suffixed
+        self.outside = outside
+        self._roles = {OUTSIDE: (OUTSIDE, ""), outside: (OUTSIDE, "")}
 
-    @classmethod
-    def detect(cls, sequences: Sequence[Sequence[str]], by_names: bool = False) -> "Tagging":
-        """The scheme in which the fewest of these sequences are illegal; `by_names`, the usual one with such tags."""
-        labels = {label for sequence in sequences for label in sequence}
-        matches = [match for label in sorted(labels) if (match := _TAG.fullmatch(label))]
-        prefixes = {match[1] for match in matches if match[2]}
-        if not prefixes and len(matches) == len(labels - {OUTSIDE}):
-            prefixes = {match[1] for match in matches}
-            prefixes = prefixes if any(prefixes <= set(scheme.prefixes) for scheme in _SCHEMES.values()) else set()
-        if not prefixes & {"B", "I"}:
-            return cls(None)
-        separator = next((match[2] for match in matches if match[2]), "-")
-        fitting = [name for name, scheme in _SCHEMES.items() if prefixes <= set(scheme.prefixes)] or list(_SCHEMES)
-        if prefixes == {"I"} and "IO" in fitting:
-            return cls("IO", separator)
-        if by_names or len(fitting) == 1:
-            return cls(fitting[0], separator)
-        reader = cls("IOB2", separator)
-        distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, sequences))]
-
-        def misfits(tagging: "Tagging") -> int:
-            return sum(tagging.tags(spans, tags) != tags for tags, spans in distinct)
-
-        return min((cls(name, separator) for name in fitting), key=misfits)
-
-    @classmethod
-    def of_names(cls, labels: Sequence[str], scheme: str | None = None) -> "Tagging":
-        """Where there are no sequences to judge by: the given scheme, or the usual one with such labels."""
-        found = cls.detect([[label] for label in labels], by_names=True)
-        return found if scheme is None else cls(scheme, found.separator)
+    def in_scheme(self, scheme: str | None) -> "Tagging":
+        """With its tags spelled as these are."""
+        return Tagging(scheme, self.separator, self.suffixed, self.outside)
 
     def explicit(self) -> "Tagging":
         """The scheme to train in. IOB1 and IOE1 give a span's edge a tag that depends on its neighbour."""
-        return Tagging({"IOB1": "IOB2", "IOE1": "IOE2"}.get(self.scheme or "", self.scheme), self.separator)
+        return self.in_scheme({"IOB1": "IOB2", "IOE1": "IOE2"}.get(self.scheme or "", self.scheme))
 
     @property
     def can_refine(self) -> bool:
@@ -95,7 +77,7 @@ class Tagging:
     def refined(self, labels: Sequence[str]) -> dict[str, str]:
         """The BIOES tags that these labels allow, each with its label."""
         assert self.scheme is not None
-        found = {}
+        found: dict[str, str] = {}
         for label in labels:
             prefix, kind = self.role(label)
             finer = [fine for fine, own in zip("SBIE", _SCHEMES[self.scheme].prefixes) if own == prefix]
@@ -110,14 +92,21 @@ class Tagging:
         )
 
     def _tag(self, prefix: str, kind: str) -> str:
-        return prefix + self.separator + kind if kind else prefix
+        if self.scheme == BARE or not kind:
+            return kind or prefix
+        return kind + self.separator + prefix if self.suffixed else prefix + self.separator + kind
+
+    def standard(self, label: str) -> str:
+        """As most libraries spell it: O, or the prefix first."""
+        prefix, kind = self.role(label)
+        return prefix + self.separator + kind if prefix and kind else prefix or kind
 
     def role(self, label: str) -> tuple[str, str]:
         """The label's prefix and type. The prefix is "O" outside, and empty for a plain label."""
         if label not in self._roles:
-            match = _TAG.fullmatch(label) if self.scheme else None
-            plain = (OUTSIDE, "") if label == OUTSIDE else ("", label)
-            self._roles[label] = (match[1], match[3] or "") if match else plain
+            match = (SUFFIXED if self.suffixed else PREFIXED).fullmatch(label) if self.scheme else None
+            plain = ("I" if self.scheme == BARE else "", label)
+            self._roles[label] = (match["prefix"], match["type"] or "") if match else plain
         return self._roles[label]
 
     def spans(self, tags: Sequence[str]) -> list[Span]:
@@ -125,7 +114,7 @@ class Tagging:
         spans: list[Span] = []
         open_type = None
         for t, tag in enumerate(tags):
-            if tag == OUTSIDE:
+            if tag in (OUTSIDE, self.outside):
                 open_type = None
                 continue
             prefix, kind = self.role(tag)
@@ -160,6 +149,13 @@ class Tagging:
             prefixes = [single] if end - begin == 1 else [first, *middle * (end - begin - 2), last]
             tags[begin:end] = [self._tag(prefix, kind) for prefix in prefixes]
         return tags
+
+    def of_spans(self, spans: Sequence[Span], length: int) -> list[str]:
+        """The tags of a sentence with these spans, which are in order and do not overlap."""
+        tags = [self.outside] * length
+        for begin, end, kind in spans:
+            tags[begin:end] = [self._tag("I", kind) if self.scheme else kind] * (end - begin)
+        return self.tags(spans, tags)
 
     def convert(self, tags: Sequence[str]) -> list[str]:
         """Tags of any scheme, legal or not, in this one."""

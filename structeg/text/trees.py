@@ -11,6 +11,8 @@ Spans = dict[tuple[int, int], Chain]
 TRACE = "-NONE-"
 ROOTS = ("", "TOP", "ROOT", "S1", "VROOT")
 _CATEGORY = re.compile(r"-[^-]+-(?![^-=])|.?[^-=]*", re.DOTALL)  # -LRB- stays whole, and NP-SBJ=2 is NP.
+_NO_WORDS = ("ID", "CODE")
+_EMPTY = re.compile(r"\*(\w+\*)?(-\d+)?")  # such as *pro* and *T*-1
 _BLANK = re.compile(r"[ \t\r\n\f\v]")
 
 
@@ -48,9 +50,18 @@ class Tree(NamedTuple):
         brackets = [(places[i], places[j + 1] - 1, label) for i, j, label in self.brackets if places[i] < places[j + 1]]
         return Tree(words, tags, brackets)
 
-    def cleaned(self) -> "Tree":
-        """Without traces, function tags and indices."""
-        words, tags, brackets = self.without(tag == TRACE for tag in self.tags)
+    def cleaned(self, historical: bool = False) -> "Tree":
+        """Without traces, function tags and indices.
+
+        A tree of the Penn historical corpora, which ends in its ID, also loses the other leaves that are no words.
+        """
+        dropped = [tag == TRACE for tag in self.tags]
+        if historical or self._ends_in_id():
+            dropped = [drop or _is_no_word(word, tag) for drop, word, tag in zip(dropped, self.words, self.tags)]
+            for first, last, label in self.brackets:
+                if label == "METADATA":
+                    dropped[first : last + 1] = [True] * (last + 1 - first)
+        words, tags, brackets = self.without(dropped)
         return Tree(words, tags, [(i, j, label if label.isalpha() else category(label)) for i, j, label in brackets])
 
     def spans(self) -> Spans:
@@ -59,6 +70,14 @@ class Tree(NamedTuple):
         for first, last, label in self.brackets[self.root is not None :]:
             spans[first, last] = (*spans.get((first, last), ()), label)
         return spans
+
+    def _ends_in_id(self) -> bool:
+        last = len(self.tags) - 1
+        return self.root == "" and self.tags[-1] in _NO_WORDS and all(end < last for _, end, _ in self.brackets[1:])
+
+
+def _is_no_word(word: str, tag: str) -> bool:
+    return tag in _NO_WORDS or bool(_EMPTY.fullmatch(word)) or (word == "0" and not tag.startswith("NUM"))
 
 
 def category(label: str) -> str:

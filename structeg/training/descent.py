@@ -41,8 +41,11 @@ class Descent:
         with torch.autocast(scorer.weight.device.type, enabled=False):
             structure: PartlyLabelled = scorer(ids, dense)
             if training_set.partial:
-                return -structure.partial_log_prob(scorer.gold(ids))
-            return structure.loss(scorer.gold(ids), self.run.options.objective)
+                losses = -structure.partial_log_prob(scorer.gold(ids))
+            else:
+                losses = structure.loss(scorer.gold(ids), self.run.options.objective)
+        weights = training_set.sample_weights
+        return losses if weights is None else losses * scorer.tensor(weights[ids])
 
     def set_gradients(
         self, ids: Array, head: list[Tensor], through_encoder: bool, penalty: Tensor | None = None

@@ -179,7 +179,10 @@ class DualRun(Run):
         if options.solver == "eg":
             self._adapt_to_features(problem)
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
-        return SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
+        solver = SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
+        if (sample_weights := self.training_set.sample_weights) is not None:
+            solver.set_sample_weights(np.arange(len(sample_weights)), sample_weights)
+        return solver
 
     def _adapt_to_features(self, problem: Problem) -> None:
         scorer = self.training_set.scorer

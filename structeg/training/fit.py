@@ -97,6 +97,9 @@ def _train(run: Run, config: Config, folder: RunFolder | None) -> Predictor:
     checkpointer = Checkpointer(run, folder)
     log = None if folder is None else _MetricsLog(folder.root / "logs")
 
+    if run.training_set.summary and config.trainer.enable_progress_bar is not False:
+        print(run.training_set.summary, flush=True)
+
     def after_step() -> None:
         if run.cursor == 0 and config.trainer.enable_progress_bar is not False:
             print(pass_line(run.epoch, run.metrics()), flush=True)

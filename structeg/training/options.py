@@ -50,7 +50,8 @@ class DataOptions:
         val: dev data, scored after each pass and by `validate`.
         test: for `test`.
         predict: for `predict`.
-        format: columns, conllu, jsonl, crfsuite, svmhmm, libsvm, trees or text; by default the suffix's or the task's.
+        format: columns, conllu, conll2012, jsonl, spans, brat, crfsuite, svmhmm, libsvm, trees, text or raw; by
+            default the suffix's or the task's.
         encoding: of all the files.
         token_column: counts from 1; a field's name in CoNLL-U, or a key in JSON Lines.
         label_column: the same; by default the last, upos or tags.
@@ -58,6 +59,8 @@ class DataOptions:
         numeric_columns: further columns that hold numbers, and not categories.
         scheme: how the tags mark chunks: IOB2, IOB1, IO, IOE2, IOE1, BIOES, BILOU or BMES; bare for types without
             prefixes, of which a run is one chunk; or none for plain labels. By default the tags decide.
+        sentence_column: in a file without blank lines, the column that numbers the sentences.
+        offsets: how spans count: characters, or utf16 as doccano does; with _lf after either, a CRLF counts as one.
         separator: tab, space or one character; by default that of the first row.
         unknown_label: marks a token whose label is not known; by default ?.
         label_names: the names of numbered tags in JSON Lines.
@@ -80,6 +83,8 @@ class DataOptions:
     batch_size: int | None = None
     numeric_columns: list[int | str] | None = None
     scheme: str | None = None
+    sentence_column: int | None = None
+    offsets: str | None = None
 
     def reader(self, prefix: str = "--data.") -> DataReader:
         return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)

@@ -1,5 +1,6 @@
 """From options and data to a run that is ready for its first step."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,8 @@ def start_run(
     checkpoint: Path | None = None,
 ) -> Run:
     """`checkpoint` is the one that the run will resume from, whose features it must make again."""
-    if checkpoint is not None and checkpoints.is_first_edition(checkpoint):
+    if checkpoint is not None and (settings := checkpoints.first_edition_settings(checkpoint)) is not None:
+        reader = replace(reader, given=reader.given | migrations.layout_options_in_1(settings))
         options = replace(options, **migrations.OPTIONS_IN_1)
         run_options = replace(run_options, first_edition=True)
     training_set = build_training_set(options, run_options, reader, train)
@@ -48,11 +50,16 @@ def start_run(
 
 
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
-    sentences, layout, origin = reader.training(options.kind, train)
+    sentences, layout, origin, has_spans = reader.training(options.kind, train)
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
     encoder = _encoder(options, run_options)
-    training_set = build(BuildInputs(sentences, origin.name, options, _train_helper, encoder, layout, reader.encoding))
+    given = BuildInputs(sentences, origin.name, options, _train_helper, encoder, layout, reader.encoding, has_spans)
+    training_set = build(given)
     training_set.name = origin.name
+    sizes = f"{len(sentences):,} sentences, {sum(sentence.length for sentence in sentences):,} tokens"
+    if training_set.labels_summary:
+        training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
+        logging.getLogger("structeg").info("%s", training_set.summary)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     return training_set

@@ -37,7 +37,7 @@ def test_a_transformers_folder_predicts_as_the_run(family, epochs, cli, tmp_path
         (tags,), (marginals,) = model.predict([words]), model.marginals([words])
         assert [row["entity"] for row in firsts] == tags
         assert [row["score"] for row in firsts] == pytest.approx([p[t] for p, t in zip(marginals, tags)], abs=1e-3)
-    text = "Ada saw the dog near the hill."
+    text = "Ada saw the dog near the hill. Mei's dog saw Ada.\n\nOmar saw Leeds."
     found = [(row["word"], row["entity_group"], row["start"]) for row in tagger(text, aggregation_strategy="first")]
     assert found == [entity[:3] for entity in model.entities([text])[0]]
     card = (tmp_path / "out/README.md").read_text()

@@ -94,7 +94,6 @@ def test_tokens_are_kept_whole(read, text, words):
         ("columns", "\n\n", "no sentences"),
         ("columns", "Token\tEntity\na\tB-X\nb\tO\n", ":1: 'Entity' is no tag"),
         ("columns", "a B-X\nb O\n\n# comment\nc O\n", ":4: 'comment' is no tag"),
-        ("columns", "a\tO\n\tO\n", ":2: the token is empty"),
         ("columns", "a O\n" * (LONGEST_SENTENCE + 1), "blank lines must separate"),
         ("jsonl", '{"tokens": ["a"], "tags": []}', ":1: there are 1 tokens but 0 tags"),
         ("crfsuite", "X\ta:b\n", ":1: .*must be a number"),

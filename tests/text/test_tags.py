@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from seqeval.metrics import f1_score
 
 from structeg.text.metrics import score_tags
+from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
 
 SPELLINGS = {
@@ -22,7 +23,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("scheme", SPELLINGS)
 def test_a_scheme_is_recognised_read_and_written(scheme):
     tags = SPELLINGS[scheme].split()
-    tagging = Tagging.detect([tags])
+    tagging = guess_tagging([tags])
     assert tagging.scheme == scheme
     assert tagging.spans(tags) == [(0, 3, "X"), (3, 4, "X"), (5, 6, "Y")]
     assert tagging.convert(SPELLINGS["BIOES"].split()) == tags
@@ -41,10 +42,10 @@ def test_the_legal_moves_allow_exactly_what_the_scheme_writes(scheme):
 
 
 def test_unusual_labels():
-    assert Tagging.detect([["B", "I", "O"]]).spans(["B", "I", "B"]) == [(0, 2, ""), (2, 3, "")]
+    assert guess_tagging([["B", "I", "O"]]).spans(["B", "I", "B"]) == [(0, 2, ""), (2, 3, "")]
     tags = ["B-creative-work", "I-creative-work", "YEAR"]
-    assert Tagging.detect([tags]).spans(tags) == [(0, 2, "creative-work"), (2, 3, "YEAR")]
-    assert Tagging.detect([["NOUN", "SYM", "INTJ"]]).scheme is None
+    assert guess_tagging([tags]).spans(tags) == [(0, 2, "creative-work"), (2, 3, "YEAR")]
+    assert guess_tagging([["NOUN", "SYM", "INTJ"]]).scheme is None
 
 
 def test_strict_mode_does_not_forgive_a_missing_b():

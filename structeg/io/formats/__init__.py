@@ -4,7 +4,9 @@ from structeg.errors import InputError
 from structeg.io.formats.attributes import CRFsuiteFormat, LibsvmFormat, SvmHmmFormat
 from structeg.io.formats.base import Format, Layout
 from structeg.io.formats.columns import ColumnFormat
+from structeg.io.formats.conll2012 import Conll2012Format
 from structeg.io.formats.conllu import ConlluFormat
+from structeg.io.formats.prose import BratFormat, RawFormat, SpanFormat
 from structeg.io.formats.records import JsonFormat, TextFormat
 from structeg.io.formats.treebank import TreeFormat
 from structeg.io.lines import Lines
@@ -18,17 +20,22 @@ FORMATS: dict[str, type[Format]] = {
     "svmhmm": SvmHmmFormat,
     "libsvm": LibsvmFormat,
     "trees": TreeFormat,
+    "conll2012": Conll2012Format,
+    "raw": RawFormat,
+    "spans": SpanFormat,
+    "brat": BratFormat,
 }
 _SUFFIXES = {
     "conllu": "conllu", "jsonl": "jsonl", "json": "jsonl", "ndjson": "jsonl", "crfsuite": "crfsuite", "dat": "svmhmm",
     "svmhmm": "svmhmm", "conll": "columns", "tsv": "columns", "csv": "columns", "iob2": "columns",
-    "ptb": "trees", "mrg": "trees", "tree": "trees", "trees": "trees",
+    "ptb": "trees", "mrg": "trees", "tree": "trees", "trees": "trees", "psd": "trees",
 }  # fmt: skip
 
 
 def format_by_name(name: str) -> str | None:
     """The format that a file's name implies."""
-    return _SUFFIXES.get(name.rpartition(".")[2].lower()) if "." in name else None
+    suffix = name.rpartition(".")[2].lower() if "." in name else ""
+    return "conll2012" if suffix.endswith(("gold_conll", "auto_conll")) else _SUFFIXES.get(suffix)
 
 
 def open_format(lines: Lines, layout: Layout) -> Format:

@@ -9,6 +9,7 @@ from structeg.io.formats.base import Format, Sentence, check_length
 
 _ATTRIBUTE = re.compile(r"((?:[^\\:]|\\.?)*)(?::(.*))?", re.DOTALL)
 _ESCAPE = re.compile(r"\\([\\:])")
+_WEIGHT = "@weight:"
 _LABEL = re.compile(r"\s*[^\s:]+(?=\s|$)|")
 
 
@@ -33,13 +34,20 @@ class _AttributeFormat(Format):
 
 
 class CRFsuiteFormat(_AttributeFormat):
-    r"""label, then `name` or `name:value`, between tabs. In a name, `\:` is a colon and `\\` a backslash."""
+    r"""label, then `name` or `name:value`, between tabs. In a name, `\:` is a colon and `\\` a backslash.
+
+    A line such as `@weight:2` gives the weight of its sequence.
+    """
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         for first, block, closed in self.lines.blocks():
             labels = []
             tokens = []
+            weight = 1.0
             for n, line in enumerate(block):
+                if line.startswith(_WEIGHT):
+                    weight = self._weight(line, first + n)
+                    continue
                 label, *fields = line.split("\t")
                 if labelled and (not label.strip() or (not fields and " " in label)):
                     raise self.lines.error("a line must hold a label and then attributes, between tabs", first + n)
@@ -53,13 +61,21 @@ class CRFsuiteFormat(_AttributeFormat):
                     self._add(token, name, value or "1", first + n)
                 labels.append(label.strip(" "))
                 tokens.append(token)
-            yield Sentence(tokens, self._known(labels) if labelled else None, first, len(tokens), (block, closed))
+            known = self._known(labels) if labelled else None
+            yield Sentence(tokens, known, first, len(tokens), (block, closed), weight=weight)
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         block, closed = sentence.source
-        return "".join(label + "".join(line.partition("\t")[1:]) + "\n" for label, line in zip(labels, block)) + (
-            "\n" * closed
-        )
+        rest = iter(labels)
+        lines = (line if line.startswith(_WEIGHT) else next(rest) + "".join(line.partition("\t")[1:]) for line in block)
+        return "".join(line + "\n" for line in lines) + "\n" * closed
+
+    def _weight(self, line: str, number: int) -> float:
+        declared: dict[str, float] = {}
+        self._add(declared, "@weight", line.removeprefix(_WEIGHT), number)
+        if declared["@weight"] < 0:
+            raise self.lines.error("a sequence's @weight must not be below 0", number)
+        return declared["@weight"]
 
 
 class LibsvmFormat(_AttributeFormat):

@@ -3,12 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from structeg.errors import InputError
 from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE
+from structeg.text.tokens import Cutting
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
@@ -28,6 +29,9 @@ class Layout:
     width: int | None = None  # the number of columns in the training file
     numeric_columns: Sequence[int | str] = ()  # Those that are not among the feature columns come after them.
     scheme: str | None = None  # as the user named it
+    sentence_column: int | None = None
+    offsets: str | None = None  # a name from `text.offsets`
+    cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
 
     @property
     def input_columns(self) -> list[int | str]:
@@ -38,7 +42,8 @@ class Layout:
         ]
 
 
-LAYOUT_OPTIONS = tuple(field.name for field in fields(Layout) if field.name != "width")  # those that users give
+_LEARNED = ("width", "cutting")
+LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.
 Inputs = Any  # columns of strings, tokens first; or a dict of attributes for each token; or an array [T,D]
@@ -55,6 +60,8 @@ class Sentence:
     origin: Origin | None = None  # of a labelled sentence, for messages
     opens_document: bool = False
     closes_document: bool = False  # where that is known before the next one opens
+    stands_alone: bool = False  # whether it is in no document, whatever came before it
+    weight: float = 1.0  # of its loss
 
     @property
     def place(self) -> str:
@@ -71,6 +78,7 @@ class Format(ABC):
     has_attributes: ClassVar[bool] = False
     has_columns: ClassVar[bool] = True  # whether a token can come with feature columns
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
+    makes_tags: ClassVar[bool] = False  # whether it holds spans, which it gives as IOB2
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         self.lines = lines
@@ -83,6 +91,10 @@ class Format(ABC):
     @abstractmethod
     def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str: ...
 
+    def ending(self) -> str:
+        """What is written after the last sentence."""
+        return ""
+
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         """Whether a file to label, which begins with these lines, is in this format and not plain text.
@@ -92,18 +104,22 @@ class Format(ABC):
         return True
 
     def read_all(self) -> list[Sentence]:
-        """The labelled sentences, of which there must be some."""
+        """The labelled sentences. Only a file of spans may have none, as its text may be empty or left out."""
         sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]
-        if not sentences:
+        if not sentences and not self.makes_tags:
             raise InputError(f"{self.lines.name}: the file has no sentences")
         for sentence in sentences:
             sentence.origin = self.lines
-        sentences[-1].closes_document = True
+            sentence.closes_document = sentence is sentences[-1]
         return sentences
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         """The layout to keep with a model that is trained on these sentences. Raises if it is plainly wrong."""
         return self.layout
+
+    @classmethod
+    def learned_cutting(cls, sentences: Sequence[Sentence]) -> Cutting:
+        return Cutting() if cls.has_attributes else Cutting.learn(sentence.inputs[0] for sentence in sentences)
 
     def _known(self, labels: list[str]) -> Sequence[str | None]:
         unknown = self.layout.unknown_label

@@ -5,6 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import compress, groupby
+from operator import not_
 
 from structeg.errors import InputError
 from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence
@@ -18,6 +21,7 @@ _EMPTY_ROW = re.compile(r'(?:""|[,;])+')
 _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
+_SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
 _DOCUMENT = "-DOCSTART-"
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -36,10 +40,15 @@ class ColumnFormat(Format):
         self._hint: str | None = None  # a first line that names the separator
         self._in_new_document = False  # whether no token has come since a document's mark
         self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
+        self._indexed = False  # whether the first column seems to number the tokens
+        self._sentence_place: int | None = None  # of the column that names each sentence
+        self._sentence_name = ""  # its latest value
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
-        for first, block, closed in self.lines.blocks():
+        header = "".join(line.lower() for line in self.lines.head()[:2] if line[0] != "#")
+        has_names = self.layout.sentence_column is not None or bool(_SENTENCE_HEAD.search(header))
+        for first, block, closed in self.lines.blocks(partial(self._opens_sentence, labelled) if has_names else None):
             begin = 0
             if spreadsheet:  # A row of empty cells is a blank line.
                 for end in [n for n, line in enumerate(block) if _EMPTY_ROW.fullmatch(line)]:
@@ -93,11 +102,21 @@ class ColumnFormat(Format):
             )
         if layout.label_column is None and tagged:
             self._check_asides(sentences)
+        if len(sentences) == 1 and self._sentence_place is None:
+            self._check_undivided(rows, sample[0].line)
         places = [place + 1 for place in self._places]
         numeric = [place for column, place in zip(layout.input_columns, places[1:]) if column in layout.numeric_columns]
         return replace(
             layout, token_column=places[0], feature_columns=places[1:-1], numeric_columns=numeric, width=self.width
         )
+
+    def _check_undivided(self, rows: Sequence[Sequence[str]], line: int) -> None:
+        """Refuse a file without blank lines in which a column numbers the sentences."""
+        for place in set(range(self.width)).difference(self._places):
+            names = [name for name, _ in groupby(row[place] for row in rows if row[place])]
+            if 1 < len(names) == len(set(names)) <= len(rows) / 2 and all(name[-1].isdecimal() for name in names):
+                message = f"column {place + 1} seems to number the sentences; give {self.lines.prefix}sentence_column"
+                raise self.lines.error(message, line)
 
     def _check_asides(self, sentences: Sequence[Sentence]) -> None:
         """Refuse a title, header or comment that has as many columns as the tokens have, but no tag like theirs."""
@@ -117,10 +136,18 @@ class ColumnFormat(Format):
                     sentence.line,
                 )
 
+    def _opens_sentence(self, labelled: bool, line: str) -> bool:
+        """A sentence's name may stand in its first row alone, or in all."""
+        if not self.width:
+            self._begin(self.lines.number, [line], labelled)
+        if self._sentence_place is None or self._is_aside(line):
+            return False
+        name = "".join(self._split(line)[self._sentence_place :][:1])
+        before = self._sentence_name
+        self._sentence_name = name or before
+        return bool(before) and self._sentence_name != before
+
     def _sentence(self, first: int, block: list[str], ending: str | None, labelled: bool) -> Sentence:
-        if first == 1 and block and (named := re.fullmatch("sep=([,;])", block[0])):  # Excel's way to name it
-            self.separator = self.separator or named[1]
-            self._hint = block[0]
         if not self.width:
             self._begin(first, block, labelled)
         kept: Sequence[int] = range(len(block))
@@ -134,13 +161,16 @@ class ColumnFormat(Format):
             if len(row) != self.width:
                 raise self._ragged(first + n, len(row), labelled)
         columns = [[row[place] for row in rows] for place in self._places]
+        if labelled and "" in columns[-1]:
+            raise self.lines.error(
+                f"the label is empty; check {self.lines.prefix}label_column", first + kept[columns[-1].index("")]
+            )
+        if labelled and "" in columns[0]:
+            for n in compress(kept, map(not_, columns[0])):
+                self.lines.notice("rows with an empty token are left out", first + n)
+            columns = [list(compress(column, columns[0])) for column in columns]
         labels = self._known(columns.pop()) if labelled else None
-        for name, cells in (("label", labels), ("token", columns[0])) if labels is not None else ():
-            if "" in cells:
-                raise self.lines.error(
-                    f"the {name} is empty; check {self.lines.prefix}{name}_column", first + kept[cells.index("")]
-                )
-        sentence = Sentence(columns, labels, first + kept[0], len(rows), (block, kept, ending))
+        sentence = Sentence(columns, labels, first + kept[0], len(columns[0]), (block, kept, ending))
         sentence.opens_document = self._in_new_document
         self._in_new_document = False
         return sentence
@@ -151,7 +181,10 @@ class ColumnFormat(Format):
             return line.startswith(_DOCUMENT) or line is self._header or line is self._hint
         if not self.width:
             return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or NOTE.match(line))
-        if len(self._split(line)) != self.width:
+        fits = len(self._split(line)) == self.width
+        if self._indexed and line[1:2] in ("\t", "") and (0 not in self._places or not fits):
+            return True
+        if not fits:
             return bool(line[1:2] in (" ", "#") or NOTE.match(line))
         return "\t" not in line and line[1:2] == " " and bool(NOTE.match(line))
 
@@ -177,6 +210,9 @@ class ColumnFormat(Format):
 
     def _begin(self, first: int, block: list[str], labelled: bool) -> None:
         """Take the separator and the columns from the first row."""
+        if first == 1 and block and (named := re.fullmatch("sep=([,;])", block[0])):  # Excel's way to name it
+            self.separator = self.separator or named[1]
+            self._hint = block[0]
         rows = [n for n, line in enumerate(block) if not self._is_aside(line)]
         if not rows:
             return
@@ -193,10 +229,13 @@ class ColumnFormat(Format):
         self.width = len(cells)
         names = [cell.lower() for cell in cells]
         token = 1 if self.width == 1 else layout.token_column
+        sentence = None if self.width == 1 else layout.sentence_column
+        self._indexed = self.width > 2 and cells[0] in ("0", "1")
         if n == rows[0] and _TOKEN_HEADS.intersection(names) and _LABEL_HEADS.intersection(names):
             self._header = line
             if token is None:
                 token = next(place for place, name in enumerate(names, 1) if name in _TOKEN_HEADS)
+            sentence = sentence or next((n for n, name in enumerate(names, 1) if _SENTENCE_HEAD.fullmatch(name)), None)
         if labelled and self.width == 1:
             raise self.lines.error(
                 f"the row has one column, so no label; {option}separator or {option}format reads other files", first + n
@@ -207,7 +246,8 @@ class ColumnFormat(Format):
                 f"{option}token_column, or {option}format text for a sentence on each line",
                 first + n,
             )
-        wanted = [("token_column", 1 if token is None else token)]
+        wanted: list[tuple[str, int | str]] = [] if sentence is None else [("sentence_column", sentence)]
+        wanted += [("token_column", (1 + (sentence == 1)) if token is None else token)]
         wanted += [("feature_columns", column) for column in layout.input_columns]
         wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
         for name, column in wanted:
@@ -216,6 +256,8 @@ class ColumnFormat(Format):
                     f"{name} needs column {column!r}, but the row has columns 1 to {self.width}", first + n
                 )
             self._places.append(column - 1 if column > 0 else self.width + column)
+        if sentence is not None:
+            self._sentence_place = self._places.pop(0)
         if labelled and self._places[-1] in self._places[:-1]:
             raise self.lines.error(
                 f"column {self._places[-1] + 1} would be both the label and an input; check {option}label_column",

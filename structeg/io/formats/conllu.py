@@ -8,6 +8,8 @@ from structeg.errors import InputError
 from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Labels, Layout, Sentence
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_MAY_BE_EMPTY = ("feats", "misc")  # There, "_" is a value, and elsewhere it is unknown.
+_WORD = re.compile(r"\d+(\t[^\t]*){9}")
 _NO_WORD = re.compile(r"#|\d+[-.]\d+\t")
 
 
@@ -15,6 +17,7 @@ class ConlluFormat(Format):
     """A sentence's `source` is its lines, its words' fields by line, and whether a blank line follows."""
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
+        missing = ("",) if FIELDS[self._places[-1]] in _MAY_BE_EMPTY else ("_", "")
         for first, block, closed in self.lines.blocks():
             words: dict[int, list[str]] = {}
             for n, line in enumerate(block):
@@ -31,7 +34,7 @@ class ConlluFormat(Format):
                 if fields[1] == '""""':  # A spreadsheet's way to save a quotation mark.
                     fields[1] = '"'
             *columns, tags = ([fields[place] for fields in words.values()] for place in self._places)
-            labels = [None if tag in ("_", "") else tag for tag in self._known(tags)] if labelled else None
+            labels = [None if tag in missing else tag for tag in self._known(tags)] if labelled else None
             line_number = first + next(iter(words), 0)
             opens = any(map(NEW_DOCUMENT.match, block[: line_number - first]))
             yield Sentence(columns, labels, line_number, len(words), (block, words, closed), opens_document=opens)
@@ -42,6 +45,10 @@ class ConlluFormat(Format):
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         return not head or bool(NOTE.match(head[0])) or any(line.count("\t") > 5 for line in head)
+
+    @classmethod
+    def has_word_lines(cls, head: Sequence[str]) -> bool:
+        return any(_WORD.fullmatch(line.rstrip()) for line in head)
 
     @cached_property
     def _places(self) -> list[int]:

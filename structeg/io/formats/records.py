@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Layout, Sentence, check_length
-from structeg.io.lines import Origin
+from structeg.io.lines import Lines, Origin
 from structeg.io.state import Json
 
 _WORD = re.compile("[^ \t]+")
@@ -19,6 +19,21 @@ def json_line(record: Json) -> str:
     line = json.dumps(record, ensure_ascii=False)
     # Lone surrogates cannot be written as they are, and some readers end a line at U+2028.
     return (line if line.isprintable() else json.dumps(record)) + "\n"
+
+
+def json_objects(lines: Lines) -> Iterator[Json | None]:
+    """None for a blank line."""
+    for line in lines:
+        if not line.strip():
+            yield None
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise lines.error(f"JSON Lines has one object on each line, but: {error}") from None
+        if not isinstance(record, dict):
+            raise lines.error("JSON Lines has one object on each line, but this is no object")
+        yield record
 
 
 class TextFormat(Format):
@@ -94,17 +109,11 @@ class JsonFormat(Format):
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         parser = RecordParser(self.lines, self.layout)
-        for line in self.lines:
-            if not line.strip():
+        for record in json_objects(self.lines):
+            if record is None:
                 yield Sentence([[]] * len(parser.keys), [], self.lines.number, 0)
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise self.lines.error(f"JSON Lines has one object on each line, but: {error}") from None
-            if not isinstance(record, dict):
-                raise self.lines.error("JSON Lines has one object on each line, but this is no object")
-            yield parser.sentence(record, labelled)
+            else:
+                yield parser.sentence(record, labelled)
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         if sentence.source is None:
@@ -118,5 +127,5 @@ class JsonFormat(Format):
 
     def with_tags(self, record: Json, labels: Sequence[str]) -> Json:
         numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)
-        gold = {"gold_tags": record["tags"]} if "tags" in record else {}
+        gold = {"gold_tags": record["tags"]} if "tags" in record and "gold_tags" not in record else {}
         return record | gold | {"tags": list(map(int, labels)) if numbered else list(labels)}

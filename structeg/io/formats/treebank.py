@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from structeg.io.formats.base import Format, Layout, Sentence
@@ -13,7 +14,7 @@ from structeg.text.trees import Tree
 _TOKEN = re.compile(r"\([ \t]*([^() \t]+)[ \t]+([^() \t]+)[ \t]*\)|([()]|[^() \t]+)")  # A whole leaf, or one piece.
 _OPENING = re.compile(r"\s*\(\s*([A-Z][^\s()]*\s*)?(\(\S|$)|\s*\([A-Z]+ [^\s()]+\)\s*$")
 _COMMENTS = ("#", "*x*", "%%", "<", ";")
-_UPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "head", "deprel"))
+_UPOS, _XPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "xpos", "head", "deprel"))
 
 
 def read_trees(lines: Iterable[str], origin: Origin) -> Iterator[tuple[int, Tree]]:
@@ -110,7 +111,7 @@ class TreeFormat(Format):
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         for line, written in read_trees(self.lines, self.lines):
-            tree = written.cleaned()
+            tree = written.cleaned(historical=self.lines.name.lower().endswith(".psd"))
             yield Sentence([tree.words], tree if labelled else None, line, len(tree.words), written)
 
     def write(self, sentence: Sentence, labels: Tree, notes: Sequence[str] | None = None) -> str:
@@ -136,10 +137,19 @@ class ArcFormat(ConlluFormat):
     def write(
         self, sentence: Sentence, labels: Sequence[tuple[int, str, str]], notes: Sequence[str] | None = None
     ) -> str:
-        return rewritten(sentence, dict(zip((_HEAD, _RELATION, _UPOS), zip(*labels))))
+        return rewritten(sentence, dict(zip((_HEAD, _RELATION, self._tag_place), zip(*labels))))
 
     def _arc(self, fields: list[str], length: int, line: int) -> tuple[int, str, str]:
         head = fields[_HEAD].strip()
         if not (head.isdecimal() and len(head) < 9 and int(head) <= length and int(head) != int(fields[0])):
             raise self.lines.error(f"the head must be 0 or another of the {length} words, got {head[:20]!r}", line)
-        return int(head), fields[_RELATION], fields[_UPOS]
+        return int(head), fields[_RELATION], fields[self._tag_place]
+
+    @cached_property
+    def _tag_place(self) -> int:
+        return tag_field(self.layout)
+
+
+def tag_field(layout: Layout) -> int:
+    """Where a dependency parser's parts of speech are."""
+    return _XPOS if str(layout.label_column).lower() in ("xpos", "5", "-6") else _UPOS

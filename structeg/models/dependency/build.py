@@ -15,6 +15,9 @@ from structeg.models.training_set import BuildInputs, TrainingSet
 def build(given: BuildInputs) -> TrainingSet:
     parser = DependencyParser()
     tags = [[tag for _, _, tag in sentence.labels] for sentence in given.sentences]
+    if len({tag for own in tags for tag in own}) == 1:
+        message = "%s: the words have no parts of speech, which costs much accuracy; label_column xpos reads those"
+        logging.getLogger("structeg").warning(message, given.name)
     parser.tagger, sentences, tagged = tag_for_training(given, tags)
     heads = [[head for head, _, _ in sentence.labels] for sentence in sentences]
     lifted = _projective_heads(given, sentences, heads)

@@ -8,7 +8,8 @@ import numpy as np
 
 from structeg.arrays import Array, ranges
 from structeg.io.formats.base import Format, Inputs, Layout, Sentence
-from structeg.io.formats.treebank import ArcFormat
+from structeg.io.formats.conllu import FIELDS
+from structeg.io.formats.treebank import ArcFormat, tag_field
 from structeg.io.lines import Lines
 from structeg.io.state import ModelState
 from structeg.linear import bilinear
@@ -145,8 +146,9 @@ class DependencyParser(Parser[ArcInputs]):
     def write(self, reader: Format, sentence: Sentence, prediction: Parse) -> str:
         if isinstance(reader, ArcFormat):
             return reader.write(sentence, prediction)
+        tags = "{}\t_" if FIELDS[tag_field(self.layout)] == "upos" else "_\t{}"
         rows = [
-            f"{t}\t{word}\t_\t{tag}\t_\t_\t{head}\t{relation}\t_\t_\n"
+            f"{t}\t{word}\t_\t{tags.format(tag)}\t_\t{head}\t{relation}\t_\t_\n"
             for t, (word, (head, relation, tag)) in enumerate(zip(sentence.inputs[0], prediction), 1)
         ]
         return "".join(rows) + "\n"
@@ -158,8 +160,19 @@ class DependencyParser(Parser[ArcInputs]):
 
     def _with_relations(self, sentences: Sequence[Tagged], heads: Sequence[list[int]]) -> list[Parse]:
         inputs = [relation_inputs(words, tags, own) for (words, tags), own in zip(sentences, heads)]
-        relations = self.relations.predict(inputs)
+        relations = list(map(self._with_root, inputs, heads, self.relations.predict(inputs)))
         return [list(zip(own, names, tags)) for own, names, (_, tags) in zip(heads, relations, sentences)]
+
+    def _with_root(self, inputs: Inputs, heads: list[int], relations: list[str]) -> list[str]:
+        """Where the treebank has a relation named root, the words under the root have it, and no others."""
+        root = next((label for label in self.labels if label.lower() == "root"), None)
+        if root is None or len(self.labels) == 1:
+            return relations
+        if any(head and relation == root for head, relation in zip(heads, relations)):
+            (marginals,) = self.relations.marginals([inputs])
+            runners_up = [max(row, key=lambda label: (label != root, row[label])) for row in marginals]
+            relations = [second if first == root else first for first, second in zip(relations, runners_up)]
+        return [relation if head else root for head, relation in zip(heads, relations)]
 
     def _distributions(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
         """Each sentence with its `DependencyTree`, or None if it has no words. This needs torch."""

@@ -63,7 +63,7 @@ class Subwords:
         for words, encoding in zip(texts, encodings):
             found: list[list[Piece]] = [[] for _ in words]
             for piece, word, offsets in zip(encoding.ids, encoding.word_ids, encoding.offsets):
-                found[word].append(Piece(piece, *offsets))
+                found[word or 0].append(Piece(piece, *offsets))
             yield [own or [Piece(self.unknown, 0, len(word))] for own, word in zip(found, words)]
 
 

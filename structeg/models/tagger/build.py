@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -24,10 +25,12 @@ from structeg.models.tagger.resources import NumericColumn, Resources, as_number
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
 from structeg.structures.checks import IGNORED
+from structeg.text.schemes import PLAIN, guess_tagging, tagging_of_names
 from structeg.text.tags import Tagging
 
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
+_SHOWN_TYPES = 12
 Tags = Sequence[str | None]
 
 
@@ -36,7 +39,7 @@ def build(given: BuildInputs) -> TrainingSet:
     source = given.name
     label_set([sentence.labels for sentence in sentences], source)  # Too many are refused before any more work.
     partial = [sentence for sentence in sentences if None in sentence.labels]
-    tagging = _tagging(sentences, partial)
+    tagging = _tagging(given, partial)
     tags = _explicit_tags(sentences, tagging)
     labels = label_set(tags, source)
     _check_completable(partial, tagging, labels)
@@ -50,7 +53,7 @@ def build(given: BuildInputs) -> TrainingSet:
     scores.bioes = given.options.bioes and tagging.can_refine and not (partial or given.by_counts)
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
-        tags = [tagger.state_tagging.convert(own) for own in tags]
+        tags = [tagger.state_tagging.convert(cast(Sequence[str], own)) for own in tags]
     if resources.vectors is not None:
         scores.inputs = resources.vectors.size
     dense = None
@@ -60,6 +63,7 @@ def build(given: BuildInputs) -> TrainingSet:
         dense = given.encoder.training_vectors([columns[0] for columns in inputs])
     training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense)
     training_set.sentences = sentences
+    training_set.labels_summary = _summary(tagging, labels)
     training_set.partial = [sentence.place for sentence in partial]
     if given.by_counts:
         hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
@@ -76,12 +80,24 @@ def tagging_set(
     return TrainingSet(tagger, ChainScorer(matrix, tagger.chains(matrix, gold.astype(np.int64)), tagger.weights))
 
 
-def _tagging(sentences: Sequence[Sentence], partial: Sequence[Sentence]) -> Tagging:
-    tagging = Tagging.detect([sentence.labels for sentence in sentences if None not in sentence.labels])
-    if partial and tagging.scheme is None:
-        known = [[label] for sentence in partial for label in sentence.labels if label is not None]
-        return Tagging.detect(known, by_names=True)
-    return tagging
+def _tagging(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:
+    if given.has_spans:
+        return Tagging("IOB2")
+    complete = [sentence.labels for sentence in given.sentences if None not in sentence.labels]
+    known = [[label] for sentence in partial for label in sentence.labels if label is not None]
+    if given.layout.scheme is not None:
+        return guess_tagging(complete + known, given.layout.scheme)
+    tagging = guess_tagging(complete)
+    return tagging_of_names(label for (label,) in known) if partial and tagging.scheme is None else tagging
+
+
+def _summary(tagging: Tagging, labels: Sequence[str]) -> str:
+    types = sorted({tagging.role(label)[1] for label in labels} - {""}) if tagging.scheme else labels
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in types[:_SHOWN_TYPES])
+    shown += " and more" * (len(types) > _SHOWN_TYPES)
+    if tagging.scheme is None:
+        return f"scheme {PLAIN}; {len(labels):,} plain labels: {shown}"
+    return f"scheme {tagging.scheme}; {len(types):,} type{'s' * (len(types) != 1)}: {shown}".removesuffix(": ")
 
 
 def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags]:

@@ -12,7 +12,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout, Sentence
+from structeg.io.formats.base import Format, Inputs, Layout, Sentence
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear import predict
@@ -27,10 +27,13 @@ from structeg.models.tagger.resources import Resources, as_numbers
 from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
 from structeg.text.metrics import Scores, counted_spans, score_tags
+from structeg.text.schemes import PLAIN, scheme_named
 from structeg.text.tags import Tagging
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 _MOST_COLUMNS = 1000
+_IOB2 = Tagging("IOB2")
+_SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str}  # the arguments of `Tagging`
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Tagger(Model[FeatureMatrix]):
         self.features = features
         self.scores = scores
         self.resources = resources or Resources()
-        self.state_tagging = Tagging("BIOES", tagging.separator) if scores.bioes else tagging.explicit()
+        self.state_tagging = tagging.in_scheme("BIOES") if scores.bioes else tagging.explicit()
         by_state = tagging.explicit().refined(labels) if scores.bioes else dict(zip(labels, labels))
         self.states = list(by_state)
         self._label_of = Numbering.of(labels).numbers(by_state.values())
@@ -110,6 +113,9 @@ class Tagger(Model[FeatureMatrix]):
         has_attributes = FORMATS[str(layout.format)].has_attributes
         if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
             raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
+        if layout.scheme is not None and scheme_named(layout.scheme) != self.tagging.scheme:
+            own = self.tagging.scheme or PLAIN
+            raise InputError(f"this model was trained with the scheme {own}; for {layout.scheme}, train it again")
         if isinstance(self.features, Features):
             given = len(layout.input_columns) if FORMATS[str(layout.format)].has_columns else 0
             if given < self.columns - 1:
@@ -256,6 +262,14 @@ class Tagger(Model[FeatureMatrix]):
         matches = mistakes.compare(*counted_spans(sentence.labels, prediction, self.tagging, strict))
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
 
+    def own_tags(self, iob2: Sequence[str]) -> list[str]:
+        return self.tagging.of_spans(_IOB2.spans(iob2), len(iob2))
+
+    def write(self, reader: Format, sentence: Sentence, prediction: list[str]) -> str:
+        if reader.makes_tags:
+            prediction = _IOB2.of_spans(self.tagging.spans(prediction), len(prediction))
+        return reader.write(sentence, prediction)
+
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         gold = {label for sentence in sentences for label in sentence.labels if label is not None}
         if self.tagging.scheme is None:
@@ -310,8 +324,8 @@ class Tagger(Model[FeatureMatrix]):
         tokens = in_use(self.weights, 0, self.token_attributes)
         steps = in_use(self.weights, self.token_attributes, self.step_attributes, count)
         steps[0] = True
-        settings = {"scheme": self.tagging.scheme, "separator": self.tagging.separator, "form": asdict(self.scores)}
-        state = ModelState(settings, {})
+        state = ModelState({name: getattr(self.tagging, name) for name in _SPELLING}, {})
+        state.settings["form"] = asdict(self.scores)
         state.nest("resources", self.resources.state())
         if isinstance(self.features, Features):
             kept = {"tokens": tokens, "steps": steps[: len(self.features.tables["steps"])]}
@@ -331,7 +345,7 @@ class Tagger(Model[FeatureMatrix]):
         elif "attributes" in state.arrays:
             features = NamedAttributes(Numbering.restore(state, "attributes"))
         try:
-            tagging = Tagging(state.setting("scheme", str | None), state.setting("separator", str))
+            tagging = Tagging(**{name: state.setting(name, kind) for name, kind in _SPELLING.items()})
         except InputError as error:
             raise Damaged(str(error)) from None
         require(tagging.separator in ("-", "_"), "its tags' separator must be - or _")

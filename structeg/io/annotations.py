@@ -1,0 +1,206 @@
+"""From a text with labelled stretches of characters to tagged sentences, whatever tool made the labels."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from structeg.errors import InputError
+from structeg.io.formats.base import Layout, Sentence, check_length
+from structeg.io.lines import Origin
+from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
+from structeg.text.sentences import passages
+from structeg.text.tags import Tagging
+from structeg.text.tokens import Cutting, Token
+
+_TAGGING = Tagging("IOB2")
+_OVERLAPS = "spans that overlap a longer or an earlier one are left out"
+_SPACES = "spans with white space at an edge are trimmed"
+_CUTS = "spans that cut a token split it"
+
+
+class Mark(NamedTuple):
+    """A labelled stretch of a text."""
+
+    start: int
+    end: int
+    label: str
+    quote: str | None = None  # the stretch's text, if the file repeats it
+    line: int | None = None  # where that is not its text's
+
+
+class Found(NamedTuple):
+    """A predicted entity, with Python's indices."""
+
+    start: int
+    end: int
+    label: str
+    confidence: float
+
+
+@dataclass
+class Text:
+    """What the sentences of one text share."""
+
+    text: str
+    record: object = None  # what the format needs to write the text back
+    counting: Counting = CHARACTERS
+    splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
+    found: list[Found] = field(default_factory=list)  # so far
+
+
+class Excerpt(NamedTuple):
+    """A sentence's `source`. The last of a text has no tokens, and stands for its end."""
+
+    whole: Text
+    tokens: list[Token]
+
+
+def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin) -> Iterator[Sentence]:
+    """`marks` have Python's indices. With None, the text is to be labelled."""
+    cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
+    line = origin.number
+    if marks is None:
+        tagged: Iterable[tuple[list[Token], list[str] | None]] = ((tokens, None) for tokens in cut)
+    else:
+        tagged = _tagged(whole, cut, marks, origin)
+    opens = True
+    for tokens, tags in tagged:
+        check_length(origin, len(tokens))
+        words = [token.text for token in tokens]
+        yield Sentence([words], tags, line, len(words), Excerpt(whole, tokens), opens_document=opens)
+        opens = False
+    yield Sentence([[]], [], line, 0, Excerpt(whole, []), closes_document=True)
+
+
+def learned_cutting(sentences: Sequence[Sentence]) -> Cutting:
+    """The default, with the tokens that spans cut more often than not."""
+    texts = {id(sentence.source.whole): sentence.source.whole for sentence in sentences}
+    splits = Counter(split for whole in texts.values() for split in whole.splits)
+    uncut = Counter(word for sentence in sentences for word in sentence.inputs[0]) if splits else Counter()
+    return Cutting(splits={word: cuts for (word, cuts), count in splits.most_common()[::-1] if count > uncut[word]})
+
+
+def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) -> list[Mark]:
+    """The marks with Python's indices. This sets the text's counting.
+
+    Where tools would count differently, the marks' quotes decide; then the option `offsets`; and then the one way
+    to count that puts every mark on whole tokens.
+    """
+    text = whole.text
+    whole.counting = counting_named(layout.offsets or "characters")
+    if not marks:
+        return []
+    has_quotes = all(mark.quote is not None for mark in marks)
+    is_open = counting_matters(text) and (has_quotes or layout.offsets is None)
+    countings = [whole.counting, *COUNTINGS.values()] if is_open else [whole.counting]
+    readings = {_read(text, marks, counting): counting for counting in reversed(countings)}
+    possible = [reading for reading in readings if all(_fits(text, mark) for mark in reading)]
+    if not possible:
+        raise _misfit(text, marks, whole.counting, origin)
+    if has_quotes:
+        possible = [min(possible, key=lambda reading: countings.index(readings[reading]))]
+    if len(possible) > 1:
+        possible = list(filter(_on_whole_tokens(text, layout.cutting), possible))
+    if len(possible) != 1:
+        raise origin.error(
+            "the text has an emoji or a CRLF, which tools count differently, and its spans do not show how; give "
+            f"{origin.prefix}offsets as one of {', '.join(COUNTINGS)} (doccano counts utf16)"
+        )
+    whole.counting = readings[possible[0]]
+    return list(possible[0])
+
+
+def _read(text: str, marks: Sequence[Mark], counting: Counting) -> tuple[Mark, ...]:
+    places = counting.indices(text, [place for mark in marks for place in (mark.start, mark.end)])
+    return tuple(mark._replace(start=start, end=end) for mark, start, end in zip(marks, places[::2], places[1::2]))
+
+
+def _fits(text: str, mark: Mark) -> bool:
+    if not 0 <= mark.start < mark.end <= len(text):
+        return False
+    return mark.quote is None or _bare(mark.quote) == _bare(text[mark.start : mark.end])
+
+
+def _bare(text: str) -> str:
+    """Tools differ in how they quote white space."""
+    return "".join(text.replace("\\n", "").replace("\\r", "").split())
+
+
+def _misfit(text: str, marks: Sequence[Mark], counting: Counting, origin: Origin) -> InputError:
+    mark, read = next(pair for pair in zip(marks, _read(text, marks, counting)) if not _fits(text, pair[1]))
+    size = counting.size(text)
+    if mark.start < 0 or max(mark.start, mark.end) > size:
+        problem = f"lies outside the text, which has {size:,} characters"
+    elif mark.start >= mark.end:
+        problem = "does not end after its start"
+    elif min(read.start, read.end) < 0:
+        problem = f"cuts a character in two; check {origin.prefix}offsets"
+    else:
+        problem = f"is quoted as {mark.quote!r:.40}, but the text there is {text[read.start : read.end]!r:.40}"
+    return origin.error(f"the span from {mark.start} to {mark.end} {problem}", mark.line)
+
+
+def _on_whole_tokens(text: str, cutting: Cutting) -> Callable[[Sequence[Mark]], bool]:
+    tokens = list(cutting.tokens(text))
+    starts = {token.start for token in tokens}
+    ends = {token.end for token in tokens}
+    return lambda marks: all(mark.start in starts and mark.end in ends for mark in marks)
+
+
+def _tagged(
+    whole: Text, cut: list[list[Token]], marks: Sequence[Mark], origin: Origin
+) -> Iterator[tuple[list[Token], list[str]]]:
+    """A sentence goes on for as long as a mark does."""
+    uncut = [token for tokens in cut for token in tokens]
+    kept = _disjoint(_trimmed(uncut, marks, origin), origin)
+    tokens = list(_split(whole, uncut, kept, origin))
+    starts = [token.start for token in tokens]
+    spans = [(bisect_left(starts, mark.start), bisect_left(starts, mark.end), mark.label) for mark in kept]
+    tags = _TAGGING.of_spans(spans, len(tokens))
+    firsts = [bisect_left(starts, sentence[0].start) for sentence in cut]
+    for begin, end in pairwise([*(first for first in firsts if tags[first][0] != "I"), len(tokens)]):
+        yield tokens[begin:end], tags[begin:end]
+
+
+def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list[Mark]:
+    """Each begins and ends in a token. One of white space alone is left out."""
+    starts = [token.start for token in tokens]
+    ends = [token.end for token in tokens]
+    found = []
+    for mark in marks:
+        first = bisect_right(ends, mark.start)
+        last = bisect_left(starts, mark.end) - 1
+        if first <= last:
+            found.append(mark._replace(start=max(mark.start, starts[first]), end=min(mark.end, ends[last])))
+        if first > last or found[-1] != mark:
+            origin.notice(_SPACES, mark.line)
+    return found
+
+
+def _disjoint(marks: Sequence[Mark], origin: Origin) -> list[Mark]:
+    """In order. The longer mark wins, and of two that are equally long, the earlier."""
+    kept: list[Mark] = []
+    for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
+        after = bisect_left(kept, mark.end, key=lambda other: other.start)
+        if after and kept[after - 1].end > mark.start:
+            origin.notice(_OVERLAPS, mark.line)
+        else:
+            insort(kept, mark, key=lambda other: other.start)
+    return kept
+
+
+def _split(whole: Text, tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> Iterator[Token]:
+    boundaries = {place for token in tokens for place in (token.start, token.end)}
+    for mark in marks:
+        if not boundaries.issuperset((mark.start, mark.end)):
+            origin.notice(_CUTS, mark.line)
+    cuts = sorted({place for mark in marks for place in (mark.start, mark.end)} - boundaries)
+    for token in tokens:
+        inside = [cut - token.start for cut in cuts[bisect_left(cuts, token.start) : bisect_left(cuts, token.end)]]
+        if inside:
+            whole.splits.append((token.text, tuple(inside)))
+        for begin, end in pairwise([0, *inside, len(token.text)]):
+            yield Token(token.text[begin:end], token.start + begin, token.start + end)

@@ -1,0 +1,224 @@
+"""Formats of text as it is written: raw, or with spans in JSON or in brat's files."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from structeg.errors import InputError
+from structeg.io import annotations
+from structeg.io.annotations import Found, Mark, Text, located, sentences_of
+from structeg.io.formats.base import Format, Layout, Sentence
+from structeg.io.formats.records import json_line, json_objects
+from structeg.io.lines import Lines
+from structeg.io.span_records import SpanRecord, is_span_record
+from structeg.io.state import Json
+from structeg.limits import LONGEST_LINE
+from structeg.text.offsets import CHARACTERS, counting_named
+from structeg.text.sentences import Passage, passages
+from structeg.text.tokens import Cutting
+
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_TEXT_BOUND = re.compile(r"T\S*\t(?P<type>\S+) (?P<places>\d{1,12} \d{1,12}(;\d{1,12} \d{1,12})*)(\t(?P<quote>.*))?")
+_LINE = re.compile(r"[^\r\n]+")
+
+
+def raw_sentences(parts: Iterable[str], cutting: Cutting, line: int = 1) -> Iterator[Sentence]:
+    """A text as one document. Each sentence's `source` is its `Passage`."""
+    for number, passage in enumerate(passages(parts, cutting)):
+        words = [token.text for token in passage.tokens]
+        yield Sentence([words], None, line, len(words), passage, opens_document=not number)
+
+
+class ProseFormat(Format):
+    """Its predictions are entities, not tags. A sentence's `source` has its `tokens`."""
+
+    has_columns = False
+    makes_tags = True
+
+    def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
+        """A text is written at its end. With `notes` of any kind, entities have their confidence."""
+        whole, tokens = sentence.source
+        whole.found += labels
+        return "" if tokens else self._written(whole, confidence=notes is not None)
+
+    @classmethod
+    def learned_cutting(cls, sentences: Sequence[Sentence]) -> Cutting:
+        return annotations.learned_cutting(sentences)
+
+    @abstractmethod
+    def _written(self, whole: Text, confidence: bool) -> str: ...
+
+
+class RawFormat(Format):
+    """Running text. Each sentence gives a line of JSON, whose offsets count from the file's beginning."""
+
+    has_columns = False
+    makes_tags = True
+
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self.counting = counting_named(layout.offsets or "characters")
+        self._offset = 0  # of the end of the last sentence that was written
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        if labelled:
+            raise InputError(f"{self.lines.name}: raw text has no labels, so it serves only for labelling")
+        return raw_sentences(self.lines.with_endings(), self.layout.cutting)
+
+    def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
+        passage: Passage = sentence.source
+        start = self._offset + self.counting.size(passage.gap)
+        self._offset = start + self.counting.size(passage.text)
+        first = passage.tokens[0].start
+        places = self.counting.counted(passage.text, [place - first for found in labels for place in found[:2]])
+        entities = [
+            entity_record(start + begin, start + end, passage.between(found.start, found.end), found)
+            for found, begin, end in zip(labels, places[::2], places[1::2])
+        ]
+        place = {"file": self.lines.name, "start": start, "end": self._offset}
+        return json_line(place | {"sentence": passage.text, "entities": entities})
+
+
+def entity_record(start: int, end: int, text: str, found: Found) -> Json:
+    return {"start": start, "end": end, "type": found.label, "text": text, "confidence": round(found.confidence, 6)}
+
+
+class SpanFormat(ProseFormat):
+    """JSON Lines, or one JSON array, of objects with a text and its spans."""
+
+    takes_notes = True
+    _is_array = False
+    _has_items = False  # whether an item of the array has been written
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        self._is_array = _opens_array(self.lines.head())
+        for record in self._items() if self._is_array else filter(None, json_objects(self.lines)):
+            yield from SpanRecord(record, self.layout, self.lines).sentences(labelled)
+
+    def ending(self) -> str:
+        return ("\n]\n" if self._has_items else "[]\n") if self._is_array else ""
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        try:
+            return _opens_array(head) or (bool(head) and is_span_record(json.loads(head[0]), layout))
+        except (ValueError, RecursionError):
+            return False
+
+    def _written(self, whole: Text, confidence: bool) -> str:
+        assert isinstance(whole.record, SpanRecord)
+        line = json_line(whole.record.with_predictions(whole, confidence))
+        if not self._is_array:
+            return line
+        before = ",\n" if self._has_items else "[\n"
+        self._has_items = True
+        return before + line.removesuffix("\n")
+
+    def _items(self) -> Iterator[Json]:
+        """While an item is read, messages name the line on which it begins."""
+        text = "\n".join(self.lines)
+        decoder = json.JSONDecoder()
+        place = text.index("[") + 1
+        counted = 0
+        self.lines.number = 1
+        self.lines.item = 0
+        while True:
+            place = _BETWEEN_ITEMS.match(text, place).end()  # type: ignore[union-attr]
+            self.lines.number += text.count("\n", counted, place)
+            counted = place
+            if text.startswith("]", place) and not text[place + 1 :].strip():
+                return
+            self.lines.item += 1
+            try:
+                record, place = decoder.raw_decode(text, place)
+            except (ValueError, RecursionError) as error:
+                raise self.lines.error(f"this is no JSON array of objects: {error}") from None
+            if not isinstance(record, dict):
+                raise self.lines.error(f"the array must hold objects, got {record!r:.40}")
+            yield record
+
+
+def _opens_array(head: Sequence[str]) -> bool:
+    return bool(re.match(r"\s*\[\s*(\{|\]\s*$)", "".join(line[:1000] for line in head[:2]))) or head == ["["]
+
+
+class BratFormat(ProseFormat):
+    """A `.txt` file, with the `.ann` file beside it. Only text-bound annotations are read."""
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        whole = Text(self._text(), counting=CHARACTERS)
+        if not labelled:
+            whole.counting = counting_named(self.layout.offsets or "characters")
+            return sentences_of(whole, None, self.layout, self.lines)
+        path = Path(self.lines.name).with_suffix(".ann")
+        if not path.exists():
+            self.lines.notice("texts without an .ann file are left out", 1)
+            return iter(())
+        standoff = Lines(path, self.lines.encoding, self.lines.prefix, self.lines.notices)
+        fragments = [mark for line in standoff if line.startswith("T") for mark in _fragments(standoff, line)]
+        marks = _rejoined(
+            whole.text, located(whole, self._after_bom(fragments, whole), self.layout, standoff), standoff
+        )
+        return self._with_lines(whole, list(sentences_of(whole, marks, self.layout, standoff)))
+
+    def _text(self) -> str:
+        parts = []
+        size = 0
+        for part in self.lines.with_endings():
+            parts.append(part)
+            if (size := size + len(part)) > LONGEST_LINE:
+                raise self.lines.error(f"the text has over {LONGEST_LINE:,} characters, which is the limit")
+        return "".join(parts)
+
+    def _after_bom(self, marks: list[Mark], whole: Text) -> list[Mark]:
+        """brat counts a byte-order mark as a character, unless an editor added the mark later."""
+        first = marks[0] if marks else None
+        if first and self.lines.has_bom and first.quote == whole.text[max(first.start - 1, 0) : first.end - 1]:
+            return [mark._replace(start=mark.start - 1, end=mark.end - 1) for mark in marks]
+        return marks
+
+    def _with_lines(self, whole: Text, sentences: list[Sentence]) -> Iterator[Sentence]:
+        line = 1
+        counted = 0
+        for sentence in sentences:
+            place = sentence.source.tokens[0].start if sentence.length else counted
+            line += whole.text.count("\n", counted, place)
+            counted = place
+            sentence.line = line
+            yield sentence
+
+    def _written(self, whole: Text, confidence: bool) -> str:
+        rows = []
+        for number, found in enumerate(whole.found, 1):
+            parts = list(_LINE.finditer(whole.text, found.start, found.end))  # A fragment holds no line break.
+            places = whole.counting.counted(whole.text, list(chain.from_iterable(part.span() for part in parts)))
+            places = [place + self.lines.has_bom for place in places]
+            stretches = ";".join(f"{start} {end}" for start, end in zip(places[::2], places[1::2]))
+            kind = "_".join(found.label.split()) or "Entity"
+            rows.append(f"T{number}\t{kind} {stretches}\t{' '.join(part[0] for part in parts)}\n")
+        return "".join(rows)
+
+
+def _fragments(standoff: Lines, line: str) -> Iterator[Mark]:
+    if not (match := _TEXT_BOUND.fullmatch(line.rstrip())):
+        raise standoff.error(f"expected an annotation such as 'T1<tab>PER 0 3<tab>Ada', got {line!r:.60}")
+    stretches = [tuple(map(int, stretch.split())) for stretch in match["places"].split(";")]
+    for start, end in stretches:
+        yield Mark(start, end, match["type"], match["quote"] if len(stretches) == 1 else None, standoff.number)
+
+
+def _rejoined(text: str, fragments: list[Mark], standoff: Lines) -> list[Mark]:
+    """Fragments of one annotation with only white space between them are one span."""
+    marks: list[Mark] = []
+    for mark in fragments:
+        continues = marks and marks[-1].line == mark.line
+        if continues and marks[-1].end <= mark.start and not text[marks[-1].end : mark.start].strip():
+            marks[-1] = marks[-1]._replace(end=mark.end)
+            continue
+        if continues:
+            standoff.notice("the parts of a discontinuous span count as spans of their own", mark.line)
+        marks.append(mark)
+    return marks

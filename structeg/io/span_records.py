@@ -1,0 +1,190 @@
+"""The JSON objects in which doccano, Prodigy, Label Studio and spaCy's users keep a text with its spans."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from structeg.errors import InputError
+from structeg.io.annotations import Mark, Text, located, sentences_of
+from structeg.io.formats.base import Layout, Sentence
+from structeg.io.formats.records import Record
+from structeg.io.lines import Origin
+from structeg.io.state import Json
+from structeg.text.offsets import counting_matters, counting_named
+
+_SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
+_SKIPPED = "texts that were rejected, skipped or never annotated are left out"
+
+
+def is_span_record(record: object, layout: Layout) -> bool:
+    """Whether it holds a text, and not a list of tokens."""
+    if not isinstance(record, Mapping):
+        return False
+    tokens = record.get(layout.token_column or "tokens")
+    if isinstance(tokens, Sequence) and not isinstance(tokens, str) and not any(isinstance(t, Mapping) for t in tokens):
+        return False
+    return (
+        isinstance(tokens, str) or isinstance(record.get("text"), str) or isinstance(record.get("data"), str | Mapping)
+    )
+
+
+@dataclass
+class SpanRecord:
+    record: Record
+    layout: Layout
+    origin: Origin
+
+    def sentences(self, labelled: bool) -> Iterator[Sentence]:
+        whole = Text(self._text(), self)
+        if not labelled:
+            self._choose_counting(whole)
+            return sentences_of(whole, None, self.layout, self.origin)
+        if (marks := self._marks()) is None:
+            self.origin.notice(_SKIPPED)
+            return iter(())
+        return sentences_of(whole, located(whole, marks, self.layout, self.origin), self.layout, self.origin)
+
+    def with_predictions(self, whole: Text, confidence: bool) -> Json:
+        """In the record's own dialect. The spans that it had move to a key that begins with `gold_`."""
+        places = whole.counting.counted(whole.text, [place for found in whole.found for place in found[:2]])
+        marks = [
+            Mark(start, end, found.label, whole.text[found.start : found.end])
+            for found, start, end in zip(whole.found, places[::2], places[1::2])
+        ]
+        scores = [round(found.confidence, 6) for found in whole.found]
+        record = dict(self.record)
+        if self._is_task:
+            return record | {"predictions": self._predictions(marks, scores if confidence else [])}
+        key = self._key
+        if key in record:
+            record.setdefault(f"gold_{key}", record[key])
+        record[key] = [self._item(number, mark) for number, mark in enumerate(marks)]
+        return record | ({"confidences": scores} if confidence else {})
+
+    # Reading.
+
+    @property
+    def _is_task(self) -> bool:
+        """Whether it is from Label Studio's full export."""
+        return isinstance(self.record.get("data"), Mapping)
+
+    @property
+    def _key(self) -> str:
+        usual = "spans" if "_input_hash" in self.record or "answer" in self.record else "label"
+        held = (key for key in _SPAN_KEYS if isinstance(self.record.get(key), list))
+        return str(self.layout.label_column or next(held, usual))
+
+    def _text(self) -> str:
+        holder = self.record["data"] if self._is_task else self.record
+        assert isinstance(holder, Mapping)
+        strings = [key for key, value in holder.items() if isinstance(value, str)]
+        usual = next((key for key in ("text", "data") if key in strings), strings[0] if len(strings) == 1 else "text")
+        key = self.layout.token_column or usual
+        if not isinstance(text := holder.get(key), str):
+            raise self.origin.error(
+                f"the object has no string named {key!r}; name one with {self.origin.prefix}token_column"
+            )
+        return text
+
+    def _marks(self) -> list[Mark] | None:
+        """None if nobody has annotated the text. Tools leave the key out where an annotator marked nothing."""
+        if self.record.get("answer", "accept") != "accept":
+            return None
+        items = self.record.get(self._key) or []
+        if not isinstance(items, list):
+            raise self._no_span(items)
+        if not self._is_task:
+            return list(map(self._mark, items))
+        if (results := self._results()) is None:
+            return None
+        return [self._mark(result.get("value")) for result in results if result.get("type", "labels") == "labels"]
+
+    def _results(self) -> list[Json] | None:
+        """Of a task's annotations, that of the ground truth or else the last."""
+        annotations = [item for item in _objects(self.record.get(self._key)) if not item.get("was_cancelled")]
+        if not annotations:
+            return None
+        return _objects(max(reversed(annotations), key=lambda item: bool(item.get("ground_truth"))).get("result"))
+
+    def _mark(self, item: object) -> Mark:
+        quote = None
+        if isinstance(item, Mapping):
+            start, end = (item.get(name, item.get(f"{name}_offset")) for name in ("start", "end"))
+            label = next((item[key] for key in ("label", "labels", "type") if key in item), None)
+            label = label[0] if isinstance(label, list) and label else label
+            quote = item.get("text")
+        elif isinstance(item, list | tuple) and len(item) == 3:
+            start, end, label = item
+        else:
+            raise self._no_span(item)
+        if type(start) is not int or type(end) is not int or type(label) not in (str, int) or label == "":
+            raise self._no_span(item)
+        if isinstance(label, int) and 0 <= label < len(self.layout.label_names):
+            label = self.layout.label_names[label]
+        return Mark(start, end, str(label), quote if isinstance(quote, str) else None)
+
+    def _no_span(self, item: object) -> InputError:
+        return self.origin.error(
+            f'{self._key!r} must hold spans such as [0, 3, "PER"], or objects with a start, an end and a label, got '
+            f"{item!r:.60}; {self.origin.prefix}label_column names another key"
+        )
+
+    # Writing.
+
+    def _choose_counting(self, whole: Text) -> None:
+        """Predictions count as the record's own spans do."""
+        whole.counting = counting_named(self.layout.offsets or "characters")
+        if not counting_matters(whole.text):
+            return
+        try:
+            marks = self._marks() or []
+            located(whole, marks, self.layout, self.origin)
+        except InputError:  # Spans that are not needed stop nothing.
+            marks = []
+        if not marks and self.layout.offsets is None:
+            self.origin.notice(
+                f"emoji or CRLFs count as in Python, and {self.origin.prefix}offsets names another count"
+            )
+
+    def _item(self, number: int, mark: Mark) -> object:
+        key = self._key
+        earlier = self.record.get(f"gold_{key}") or self.record.get(key)
+        usual = {"entities": {"start_offset": 0}, "annotations": {"start_offset": 0}, "spans": {}}.get(key)
+        model = earlier[0] if isinstance(earlier, list) and earlier else usual
+        if not isinstance(model, Mapping):
+            return [mark.start, mark.end, mark.label]
+        if "start_offset" in model:
+            return {"id": number, "label": mark.label, "start_offset": mark.start, "end_offset": mark.end}
+        if "labels" in model:
+            return _value(mark)
+        return {"start": mark.start, "end": mark.end, "label": mark.label} | self._token_numbers(mark)
+
+    def _token_numbers(self, mark: Mark) -> Json:
+        """Prodigy shows a span by the record's own tokens."""
+        covered = [
+            number
+            for number, token in enumerate(_objects(self.record.get("tokens")))
+            if type(token.get("start")) is type(token.get("end")) is int
+            and token["start"] < mark.end
+            and token["end"] > mark.start
+        ]
+        return {"token_start": covered[0], "token_end": covered[-1]} if covered else {}
+
+    def _predictions(self, marks: Sequence[Mark], scores: Sequence[float]) -> list[Json]:
+        earlier = next((result for result in self._results() or () if result.get("type") == "labels"), {})
+        names = {"from_name": earlier.get("from_name", "label"), "to_name": earlier.get("to_name", "text")}
+        results = [
+            {"id": f"structeg-{number}", "type": "labels", "value": _value(mark)} | names
+            for number, mark in enumerate(marks)
+        ]
+        for result, score in zip(results, scores):
+            result["score"] = score
+        others = [item for item in _objects(self.record.get("predictions")) if item.get("model_version") != "structeg"]
+        return [*others, {"model_version": "structeg", "result": results}]
+
+
+def _value(mark: Mark) -> Json:
+    return {"start": mark.start, "end": mark.end, "text": mark.quote, "labels": [mark.label]}
+
+
+def _objects(items: object) -> list[Json]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

@@ -1,0 +1,89 @@
+"""Decides how a corpus's labels mark chunks. All guessing about tags is here."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, pairwise
+
+from structeg.errors import InputError
+from structeg.text.tags import BARE, OUTSIDE, PREFIXED, PREFIXES, SUFFIXED, Tagging
+
+PLAIN = "none"
+_OUTSIDES = (OUTSIDE, "-", "_", "o", "0")
+_LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat the label before them
+
+
+def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None) -> Tagging:
+    """That of the named `scheme`; or else the one in which the fewest of these sequences are illegal."""
+    counts = Counter(chain.from_iterable(sequences))
+    if scheme is not None:
+        return _named(scheme, counts)
+    reader, fitting = _by_affixes(counts, (PREFIXED, SUFFIXED))
+    if not fitting:
+        return Tagging(BARE if _are_bare_types(sequences, counts) else None)
+    if len(fitting) == 1:
+        return reader.in_scheme(fitting[0])
+    distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, sequences))]
+
+    def misfits(tagging: Tagging) -> int:
+        return sum(tagging.tags(spans, tags) != tags for tags, spans in distinct)
+
+    return min(map(reader.in_scheme, fitting), key=misfits)
+
+
+def tagging_of_names(labels: Iterable[str], scheme: str | None = None) -> Tagging:
+    """Where there are no sequences to judge by: the given scheme, or the usual one with such prefixes."""
+    reader, fitting = _by_affixes(Counter(labels), (PREFIXED,))
+    return reader.in_scheme(scheme or next(iter(fitting), None))
+
+
+def scheme_named(name: str) -> str | None:
+    """As `Tagging.scheme` has it."""
+    names = {scheme.lower(): scheme for scheme in PREFIXES} | {"bio": "IOB2", "iobes": "BIOES", PLAIN: None}
+    if name.lower() not in names:
+        raise InputError(f"scheme must be one of {', '.join(PREFIXES)} or {PLAIN}, got {name!r}")
+    return names[name.lower()]
+
+
+def _named(name: str, counts: Counter[str]) -> Tagging:
+    scheme = scheme_named(name)
+    outside = next(filter(counts.__contains__, _OUTSIDES), OUTSIDE)
+    if scheme in (None, BARE):
+        return Tagging(scheme, outside=outside if scheme else OUTSIDE)
+    pattern = max((PREFIXED, SUFFIXED), key=lambda pattern: sum(bool(pattern.fullmatch(label)) for label in counts))
+    matches = [match for label in sorted(counts) if (match := pattern.fullmatch(label))]
+    if not matches:
+        raise InputError(f"no label is a tag of {scheme}, such as B-PER; for types alone, the scheme is {BARE}")
+    separator = next((match["separator"] for match in matches if match["separator"]), "-")
+    return Tagging(scheme, separator, pattern is SUFFIXED, outside)
+
+
+def _by_affixes(counts: Mapping[str, int], patterns: Sequence[re.Pattern[str]]) -> tuple[Tagging, list[str]]:
+    """A tagging that reads these labels, and the schemes that have their prefixes, the most usual first."""
+    outside = next(filter(counts.__contains__, _OUTSIDES), OUTSIDE)
+    others = counts.keys() - {outside}
+    for pattern in patterns:
+        matches = [match for label in sorted(others) if (match := pattern.fullmatch(label))]
+        typed = [match for match in matches if match["type"] and match["type"][0] != match["separator"]]
+        prefixes = {match["prefix"] for match in typed}
+        if not typed and len(matches) == len(others) and not any(match["type"] for match in matches):
+            prefixes = {match["prefix"] for match in matches}  # B, I and O alone
+            prefixes = prefixes if any(prefixes <= own for own in PREFIXES.values()) else set()
+        elif pattern is SUFFIXED:
+            prefixes = prefixes if len(typed) == len(others) and len(prefixes) > 1 else set()
+        elif outside != OUTSIDE or OUTSIDE not in counts:  # Among plain labels, a few may look like tags.
+            prefixes = prefixes if 2 * len(typed) > len(others) else set()
+        if prefixes & {"B", "I"}:
+            fitting = [name for name, own in PREFIXES.items() if prefixes <= own and name != BARE]
+            separator = typed[0]["separator"] if typed else "-"
+            reader = Tagging("IOB2", separator, pattern is SUFFIXED, outside)
+            return reader, ["IO"] if prefixes == {"I"} else fitting or [name for name in PREFIXES if name != BARE]
+    return Tagging(None), []
+
+
+def _are_bare_types(sequences: Sequence[Sequence[str]], counts: Counter[str]) -> bool:
+    """Whether "O" is the commonest label, and the others come in runs as the words of names do."""
+    if counts[OUTSIDE] < max(counts.values(), default=1):
+        return False
+    repeats = sum(before == after != OUTSIDE for tags in sequences for before, after in pairwise(tags))
+    return repeats >= max(_LEAST_REPEATS * (counts.total() - counts[OUTSIDE]), 1)
