@@ -160,7 +160,7 @@ def letters() -> None:
 def hybrid() -> None:
     """Frozen bert-base-cased with the sparse features on CoNLL-2003."""
     with tempfile.TemporaryDirectory() as folder:
-        options = "--data.val", data("conll2003/dev.txt"), "--config", "hybrid", "--trainer.precision", "bf16-mixed"
+        options = "--data.val", data("conll2003/dev.txt"), "--config", "hybrid"
         process, report = fit(folder, data("conll2003/train.txt"), *options)
         dev = json.loads(Path(folder, "history.json").read_text())["passes"][-1]["dev"]
         say(

@@ -51,10 +51,22 @@ def dependency() -> None:
     _run("dependency")
 
 
+def encoder() -> None:
+    """The dependency parser with and without a frozen bert-base-cased, trained on EWT's dev file."""
+    for config in ("dependency", "dependency_encoder"):
+        with tempfile.TemporaryDirectory() as folder:
+            process, report = fit(folder, data("ud_en_ewt/dev.conllu"), "--config", config)
+            scores = evaluate(folder, data("ud_en_ewt/test.conllu"))
+            say(
+                f"{config}: test UAS {100 * scores['uas']:.2f}, LAS {100 * scores['las']:.2f}; "
+                f"gap {report['gap']:.2g} after {report['passes']} passes, {process.seconds:.0f} s in all"
+            )
+
+
 def log() -> None:
     """All three under the log objective, to a certified gap."""
     for config in ("parser", "wcfg", "dependency"):
         _run(config, "log")
 
 
-BENCHMARKS = [spans, grammar, pcfg, dependency, log]
+BENCHMARKS = [spans, grammar, pcfg, dependency, encoder, log]

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from structeg.errors import InputError
 from structeg.io.formats.base import Layout, Sentence, check_length
 from structeg.io.formats.records import Record, RecordParser
+from structeg.io.formats.span_records import SpanRecord, is_span_record
 from structeg.io.formats.treebank import read_trees
 from structeg.io.lines import Origin
-from structeg.io.span_records import SpanRecord, is_span_record
 
 Checked = TypeVar("Checked")
 

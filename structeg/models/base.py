@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.annotations import Found
 from structeg.io.formats import open_format
+from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Inputs, Labels, Layout, Sentence
 from structeg.io.lines import Lines
 from structeg.io.state import Json, ModelState, pack_weights, require

@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 
 from structeg.errors import InputError
-from structeg.io import annotations
-from structeg.io.annotations import Found, Mark, Text, located, sentences_of
+from structeg.io.formats import annotations
+from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of
 from structeg.io.formats.base import Format, Layout, Sentence
 from structeg.io.formats.records import json_line, json_objects
+from structeg.io.formats.span_records import SpanRecord, is_span_record
 from structeg.io.lines import Lines
-from structeg.io.span_records import SpanRecord, is_span_record
 from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named

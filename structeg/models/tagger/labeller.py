@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.annotations import Found
+from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Sentence
 from structeg.io.formats.columns import ColumnFormat
 from structeg.io.formats.prose import RawFormat, entity_record

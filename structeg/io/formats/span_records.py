@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from structeg.errors import InputError
-from structeg.io.annotations import Mark, Text, located, sentences_of
+from structeg.io.formats.annotations import Mark, Text, located, sentences_of
 from structeg.io.formats.base import Layout, Sentence
 from structeg.io.formats.records import Record
 from structeg.io.lines import Origin
