@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from structeg.models.base import Entity
     from structeg.models.predictor import load
     from structeg.structures.adapter import from_torch_struct
+    from structeg.structures.alignment.structure import Alignment
     from structeg.structures.arcs.structure import DependencyTree
     from structeg.structures.base import Structure
     from structeg.structures.chain.structure import LinearChain
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
     from structeg.structures.segments.structure import SemiMarkov
+    from structeg.structures.spanning.structure import SpanningTree
     from structeg.structures.spans.structure import SpanTree
     from structeg.training.fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "WCFG",
+    "Alignment",
     "DependencyTree",
     "Entity",
     "InputError",
@@ -34,6 +37,7 @@ __all__ = [
     "Multiclass",
     "SemiMarkov",
     "SpanTree",
+    "SpanningTree",
     "Structure",
     "estimators",
     "fit",
@@ -47,6 +51,7 @@ __all__ = [
 
 _ON_REQUEST = ("hf", "lightning", "solvers")  # `import *` leaves these out.
 _HOMES = {
+    "Alignment": "structures.alignment.structure",
     "DependencyTree": "structures.arcs.structure",
     "Entity": "models.base",
     "InputError": "errors",
@@ -55,6 +60,7 @@ _HOMES = {
     "Multiclass": "structures.multiclass.structure",
     "SemiMarkov": "structures.segments.structure",
     "SpanTree": "structures.spans.structure",
+    "SpanningTree": "structures.spanning.structure",
     "Structure": "structures.base",
     "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",

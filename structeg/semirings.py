@@ -53,6 +53,11 @@ class Max(Semiring):
         return values.max(dim).values  # amax would share the gradient among ties.
 
 
+def gumbel_like(values: Tensor, generator: torch.Generator | None) -> Tensor:
+    uniform = torch.rand(values.shape, generator=generator, dtype=widest(values.device), device=values.device)
+    return -(-uniform.clamp_min(torch.finfo(uniform.dtype).tiny).log()).log()
+
+
 class Sampling(Log):
     """`Log`, but each ⊕ sends its gradient to one term, drawn by its share. The gradient is an exact sample."""
 
@@ -60,8 +65,7 @@ class Sampling(Log):
         self.generator = generator
 
     def sum(self, values: Tensor, dim: int) -> Tensor:
-        uniform = torch.rand(values.shape, generator=self.generator, dtype=widest(values.device), device=values.device)
-        gumbel = -(-uniform.clamp_min(torch.finfo(uniform.dtype).tiny).log()).log()
+        gumbel = gumbel_like(values, self.generator)
         drawn = values.gather(dim, (values.detach() + gumbel).argmax(dim, keepdim=True)).squeeze(dim)
         drawn = drawn.masked_fill(drawn == -math.inf, 0.0)
         return super().sum(values.detach(), dim) + (drawn - drawn.detach())

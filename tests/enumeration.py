@@ -30,6 +30,9 @@ class Case:
         for part in self.inputs:
             part[torch.rand(part.shape, generator=generator) < forbid] = -math.inf
 
+    def cost_in(self, row, gold, other):
+        return self.cost(gold, other)
+
 
 class Chain(Case):
     backends = ("reference", "numba", "shallow", "matmul", "triton")
@@ -176,13 +179,14 @@ class Classes(Case):
 
 
 class Segments(Case):
+    backends = ("reference", "numba")
     lengths = (5, 3, 2)
 
     def shapes(self):
         return [(3, 4, 4, 2, 2)]
 
     def build(self, inputs, backend=None):
-        return structeg.SemiMarkov(inputs[0], list(self.lengths))
+        return structeg.SemiMarkov(inputs[0], list(self.lengths), backend=backend)
 
     @staticmethod
     def edges(labels):
@@ -200,7 +204,7 @@ class Segments(Case):
         return len(self.edges(other) - self.edges(gold))
 
 
-def is_projective_tree(heads):
+def is_tree(heads, projective):
     def above(word):
         seen = []
         while word and word not in seen:
@@ -210,22 +214,26 @@ def is_projective_tree(heads):
 
     words = range(1, len(heads) + 1)
     inside = ((h, between) for d, h in zip(words, heads) for between in range(min(d, h) + 1, max(d, h)))
-    return all(above(word)[-1] == 0 for word in words) and all(h in above(between) for h, between in inside)
+    return all(above(word)[-1] == 0 for word in words) and (
+        not projective or all(h in above(between) for h, between in inside)
+    )
 
 
 class Arcs(Case):
-    lengths, multiroot, relations = (4, 3, 1), False, ()
+    backends = ("reference", "numba")
+    lengths, multiroot, relations, projective = (4, 3, 1), False, (), True
 
     def shapes(self):
         return [(3, self.lengths[0], self.lengths[0], *self.relations)]
 
     def build(self, inputs, backend=None):
-        return structeg.DependencyTree(inputs[0], list(self.lengths), self.multiroot)
+        kind = structeg.DependencyTree if self.projective else structeg.SpanningTree
+        return kind(inputs[0], list(self.lengths), self.multiroot, backend=backend)
 
     def listing(self, inputs, row):
         n = self.lengths[row]
         for heads in itertools.product(range(n + 1), repeat=n):
-            if is_projective_tree(heads) and (self.multiroot or heads.count(0) == 1):
+            if is_tree(heads, self.projective) and (self.multiroot or heads.count(0) == 1):
                 for names in itertools.product(*[range(*self.relations or (1,))] * n):
                     labels = torch.tensor([*zip(heads, names), *[(NONE, NONE)] * (self.lengths[0] - n)])
                     arcs = [
@@ -236,6 +244,77 @@ class Arcs(Case):
 
     def cost(self, gold, other):
         return int((gold != other).view(len(gold), -1).any(1).sum())
+
+
+class SparseChain(Chain):
+    backends = ("reference", "numba")
+    index = ((2, 0), (0, 0), (1, 2), (0, 1), (2, 1), (1, 1), (0, 2))
+
+    def shapes(self):
+        return [(3, 4, 3), (len(self.index),), (3,), (3, 3)]
+
+    def build(self, inputs, backend=None):
+        emissions, transitions, start, end = inputs
+        index, mask = torch.tensor(self.index, device=start.device), self.mask.to(start.device)
+        return structeg.LinearChain.from_sparse(emissions, transitions, index, mask, None, start, end, backend=backend)
+
+    def listing(self, inputs, row):
+        dense = torch.zeros(3, 3).double().index_put(tuple(torch.tensor(self.index).T), inputs[1])
+        for labels, score in super().listing([inputs[0], dense, *inputs[2:]], row):
+            if set(itertools.pairwise(labels[labels >= 0].tolist())) <= set(self.index):
+                yield labels, score
+
+
+class SpanSegments(Case):
+    backends = ("reference", "numba")
+    lengths = (4, 3, 1)
+
+    def shapes(self):
+        return [(3, 4, 3, 2), (2, 2)]
+
+    def build(self, inputs, backend=None):
+        return structeg.SemiMarkov.from_spans(*inputs, list(self.lengths), backend=backend)
+
+    def segments(self, labels, n):
+        starts = [t for t in range(n) if labels[t] >= 0]
+        return [(t, end - t - 1, int(labels[t])) for t, end in itertools.pairwise([*starts, n])]
+
+    def listing(self, inputs, row):
+        n = self.lengths[row]
+        for y in itertools.product((0, 1), *[(NONE, 0, 1)] * (n - 1)):
+            segments = self.segments(y, n)
+            if all(extent < 3 for _, extent, _ in segments):
+                moves = sum(inputs[1][a[2], b[2]] for a, b in itertools.pairwise(segments))
+                yield torch.tensor([*y, *[NONE] * (4 - n)]), sum(inputs[0][row][s] for s in segments) + moves
+
+    def cost_in(self, row, gold, other):
+        wrong = set(self.segments(other, self.lengths[row])) - set(self.segments(gold, self.lengths[row]))
+        return sum(extent + 1 for _, extent, _ in wrong)
+
+
+class Grid(Case):
+    backends = ("reference", "numba")
+    lengths, other_lengths = (3, 2, 1), (4, 2, 3)
+
+    def shapes(self):
+        return [(3, 3, 4, 3)]
+
+    def build(self, inputs, backend=None):
+        return structeg.Alignment(inputs[0], list(self.lengths), list(self.other_lengths), backend=backend)
+
+    def listing(self, inputs, row):
+        last = self.lengths[row] - 1, self.other_lengths[row] - 1
+        for steps in (path for n in range(sum(last) + 1) for path in itertools.product(range(3), repeat=n)):
+            cells = [(0, 0, 1)]
+            for step in steps:
+                cells.append((cells[-1][0] + (step > 0), cells[-1][1] + (step < 2), step))
+            if cells[-1][:2] == last:
+                labels = torch.full((3, 4), NONE)
+                for i, j, step in cells:
+                    labels[i, j] = step
+                yield labels, sum(inputs[0][row][cell] for cell in cells)
+
+    cost = Grammar.cost
 
 
 CASES = {
@@ -255,4 +334,11 @@ CASES = {
     "segments": Segments,
     "arcs": Arcs,
     "labelled arcs": functools.partial(Arcs, multiroot=True, relations=(2,), lengths=(3, 2, 1)),
+    "spanning arcs": functools.partial(Arcs, projective=False),
+    "labelled spanning arcs": functools.partial(
+        Arcs, projective=False, multiroot=True, relations=(2,), lengths=(3, 2, 1)
+    ),
+    "sparse chain": SparseChain,
+    "segments from spans": SpanSegments,
+    "alignment": Grid,
 }

@@ -55,7 +55,7 @@ class Problem:
             labels = [labels for labels, _ in self.case.listing(self.offsets, row)]
             gold.append(labels[len(labels) // 3])
             self.features.append(rows - rows[len(labels) // 3])
-            self.costs.append(np.array([self.case.cost(gold[-1], other) for other in labels]))
+            self.costs.append(np.array([self.case.cost_in(len(gold) - 1, gold[-1], other) for other in labels]))
         self.gold = torch.stack(gold)
 
     def model(self):

@@ -10,6 +10,7 @@ GROUPS = (
     "serving",
     "prose",
     "layers",
+    "structures",
     "launches",
     "convergence",
     "neural",

@@ -30,6 +30,30 @@ def layers() -> None:
     _count("SpanTree.loss, 40 words", lambda: tree.loss(gold).sum().backward())
 
 
+def structures() -> None:
+    """The other structures' value with its backward pass, and their argmax, at batch size 32 and 40 positions."""
+
+    def scores(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, requires_grad=True)
+
+    moves = torch.cartesian_prod(torch.arange(50), torch.arange(10))
+    moves[:, 1] = moves.sum(1) % 50
+    cliques = [(v, v + 1) for v in range(39)]
+    for name, structure in {
+        "DependencyTree": structeg.DependencyTree(scores(32, 40, 40)),
+        "SpanningTree": structeg.SpanningTree(scores(32, 40, 40)),
+        "Alignment": structeg.Alignment(scores(32, 40, 40)),
+        "SemiMarkov.from_spans": structeg.SemiMarkov.from_spans(scores(32, 40, 8, 9), scores(9, 9)),
+        "SemiMarkov": structeg.SemiMarkov(scores(32, 39, 8, 9, 9)),
+        "LinearChain.from_sparse": structeg.LinearChain.from_sparse(scores(32, 40, 50), scores(500), moves),
+        "SpanTree": structeg.SpanTree(scores(32, 40, 40, 9)),
+        "WCFG": structeg.WCFG(scores(32, 40, 2), scores(2, 4, 4), scores(2)),
+        "MarkovField": structeg.MarkovField(cliques, [scores(32, 9, 9) for _ in cliques]),
+    }.items():
+        _count(name, lambda: structure.log_partition().sum().backward())  # noqa: B023
+        _count("  argmax", structure.argmax)
+
+
 def eg() -> None:
     """The same for EG on chains of 128 × 9. The difference between the certificates is that of one batch."""
     head = torch.nn.Linear(16, 9)
@@ -52,4 +76,4 @@ def eg() -> None:
     _count("a certificate of two batches", lambda: end_pass(2))
 
 
-BENCHMARKS = [layers, eg]
+BENCHMARKS = [layers, structures, eg]

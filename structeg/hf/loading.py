@@ -32,7 +32,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
         encoder, info = auto.from_pretrained(name, **passed | {"trust_remote_code": False, "output_loading_info": True})
     if has_classifier and labels != saved and sorted(labels) == sorted(saved):
         _reorder(encoder, [saved.index(label) for label in labels])
-    names = {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+    names: Json = {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
     if has_classifier:
         encoder.config.update(names)
     implementation = encoder.config._attn_implementation

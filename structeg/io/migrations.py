@@ -24,7 +24,7 @@ OPTIMIZER_VERSION = 2
 # The `--model` options that release 0.1 lacked, at the values that give its behaviour.
 OPTIONS_IN_1: Json = {
     "encoder_layers": None, "last_subword": False, "bioes": False, "context": False, "lexicons": None,
-    "word_vectors": None,
+    "word_vectors": None, "projective": True,
 }  # fmt: skip
 
 Saved = TypeVar("Saved")
@@ -84,8 +84,9 @@ def _model_settings_from_1(old: Json) -> Json:
     }
     new["layout"] = old["layout"] | {"numeric_columns": [], "scheme": None, "sentence_column": None, "offsets": None}
     new["layout"]["cutting"] = asdict(Cutting())
-    if old["kind"] == "dependency":  # It ignored this option.
-        new["layout"]["label_column"] = None
+    if old["kind"] == "dependency":
+        new["layout"]["label_column"] = None  # It ignored this option.
+        new["projective"] = True
     if "encoder" in old:
         new["encoder"] = old["encoder"] | {"layers": None, "last_subword": False}
     if old["kind"] == "tagger":

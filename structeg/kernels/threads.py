@@ -2,15 +2,22 @@
 
 The kernels are serial and release the GIL. Unlike numba's own parallel loops, they survive a fork, as a DataLoader
 worker needs, and calls from several threads at once.
+
+After each of its parallel operations, torch's OpenMP threads spin for a while, and would take the cores from any
+others. So the kernels run on those very threads where they can.
 """
 
+import ctypes
 import functools
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work that repay the hand-over.
+_FIRST_PROCESS = os.getpid()
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @functools.cache
@@ -19,15 +26,45 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="structeg")
 
 
+@functools.cache
+def _openmp(process: int, library: str | None) -> Callable[..., None] | None:
+    """`GOMP_parallel` of the runtime that this library uses. In a forked child it would wait for ever."""
+    is_child = process != _FIRST_PROCESS or (
+        multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn"
+    )
+    if library is None or is_child or sys.platform != "linux":
+        return None
+    parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel
+
+
 def spread(function: Callable[..., None], count: int, seconds: float, threads: int, *arguments: object) -> None:
     """Call `function(begin, end, *arguments)` on ranges that cover `count` items, about `seconds` of work in all."""
     shares = min(threads, count, int(seconds / _WORTH_A_THREAD))
     if shares <= 1:
         function(0, count, *arguments)
         return
-    edges = [count * share // shares for share in range(shares + 1)]
-    pool = _pool(os.getpid())
-    others = [pool.submit(function, begin, end, *arguments) for begin, end in pairwise(edges[1:])]
-    function(0, edges[1], *arguments)
-    for other in others:
-        other.result()
+    waiting = iter(range(shares))
+    errors: list[BaseException] = []
+
+    def work(_: object = None) -> None:
+        try:
+            for share in waiting:
+                function(count * share // shares, count * (share + 1) // shares, *arguments)
+        except BaseException as error:  # Nothing can be raised through OpenMP.
+            errors.append(error)
+
+    parallel = _openmp(os.getpid(), getattr(sys.modules.get("torch._C"), "__file__", None))
+    if parallel is None:
+        others = [_pool(os.getpid()).submit(work) for _ in range(shares - 1)]
+        work()
+        for other in others:
+            other.result()
+    else:
+        parallel(_Task(work), None, threads, 0)  # A smaller team than torch's would end its other threads.
+        work()  # An interrupt can strike before `work` has begun.
+    if errors:
+        raise errors[0]

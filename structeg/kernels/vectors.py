@@ -13,11 +13,13 @@ from structeg.kernels.simd import (
     exponent,
     largest,
     load,
+    load_some,
     maximum,
     minimum,
     power_of_two,
     splat,
     store,
+    store_some,
     total,
     where,
 )
@@ -151,3 +153,29 @@ def dot(a: Array, b: Array) -> float:
         for k in range(0, a.shape[1], LANES):
             found += load(a, (row, k)) * load(b, (row, k))
     return total(found)
+
+
+@inline
+def add_to(array: Array, index: tuple[int, ...], x: Vector) -> None:
+    store(array, index, load(array, index) + x)
+
+
+@inline
+def load_scores(array: Array, index: tuple[int, ...], count: int) -> Vector:
+    """Of an array without padding: `count` values from the index on, and −inf in the lanes after them."""
+    return load(array, index) if count >= LANES else where(first(count), load_some(array, index, first(count)), NEVER)
+
+
+@inline
+def store_scores(array: Array, index: tuple[int, ...], x: Vector, count: int) -> None:
+    """Into an array without padding: the first `count` lanes."""
+    if count >= LANES:
+        store(array, index, x)
+    else:
+        store_some(array, index, x, first(count))
+
+
+@inline
+def is_sound(x: Vector) -> bool:
+    """Whether no lane is NaN or +inf."""
+    return above(math.inf, x) == first(LANES)

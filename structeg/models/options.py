@@ -19,6 +19,7 @@ class ModelOptions:
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.
+        projective: whether the dependency parser rules crossing arcs out.
         encoder: a Hugging Face encoder's name or folder, for the tagger, the span parser or the dependency parser.
         encoder_layers: the layers whose mean is a word's vector, where 0 is the embeddings and -1 the last; by
             default the last four, or the middle ones for the dependency parser.
@@ -68,6 +69,7 @@ class ModelOptions:
     context: bool | None = None
     lexicons: list[str] | None = None
     word_vectors: str | None = None
+    projective: bool = True
 
     @property
     def kind(self) -> ModelKind:

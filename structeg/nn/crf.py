@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from structeg.errors import InputError, as_whole
+from structeg.nn.crf_loss import short_loss
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.checks import IGNORED, as_mask, check_tensor, with_one_wait
@@ -66,9 +67,11 @@ class CRF(nn.Module):
 
     def forward(self, emissions: Tensor, mask: Tensor | None = None) -> LinearChain:
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
-        transitions: Tensor = self.transitions
-        start: Tensor | None = self.start_transitions
-        end: Tensor | None = self.end_transitions
+        return self._chain(emissions, self.transitions, self.start_transitions, self.end_transitions, mask)
+
+    def _chain(
+        self, emissions: Tensor, transitions: Tensor, start: Tensor | None, end: Tensor | None, mask: Tensor | None
+    ) -> LinearChain:
         if self._penalties is not None:
             penalties = self._penalties.to(transitions.device, non_blocking=True)
             transitions = transitions + penalties[:-2]
@@ -92,6 +95,9 @@ class CRF(nn.Module):
         `reduction` is "mean" over sequences, "token_mean" over positions, "sum" or "none". `sample_weight` [B]
         multiplies each sequence's loss. `objective` and `cost` are as for `LinearChain.loss`.
         """
+        is_plain = objective == "log" and reduction in ("mean", "sum") and sample_weight is None and cost is None
+        if is_plain and (loss := self._short_loss(emissions, labels, mask, reduction)) is not None:
+            return loss
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
         labels = labels.long()  # In uint8, −100 would be the label 156.
@@ -102,6 +108,19 @@ class CRF(nn.Module):
             return reduced(losses, reduction, sample_weight, lambda: kept)
 
         return with_one_wait(compute, emissions)
+
+    def _short_loss(self, emissions: Tensor, labels: Tensor, mask: Tensor | None, reduction: str) -> Tensor | None:
+        if torch.compiler.is_compiling() or self.backend is not None or type(self).forward is not CRF.forward:
+            return None
+
+        def general(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor) -> Tensor:
+            kept = labels != IGNORED if mask is None else (labels != IGNORED) & mask
+            return reduced(
+                self._chain(emissions, transitions, start, end, kept).loss(labels), reduction, None, lambda: kept
+            )
+
+        scores = emissions, self.transitions, self.start_transitions, self.end_transitions
+        return short_loss(scores, self._penalties, labels, mask, reduction == "mean", general)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         return f"{self.num_labels}, constrained={self._penalties is not None}"

@@ -13,16 +13,9 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.optim.problem import Problem
-from structeg.structures.base import (
-    Structure,
-    detached_double,
-    locate_forbidden,
-    map_parts,
-    present,
-    refill,
-    value_and_marginals,
-)
+from structeg.structures.base import Structure, detached_double, locate_forbidden, value_and_marginals
 from structeg.structures.checks import first_true
+from structeg.structures.parts import map_parts, present, refill
 
 
 def as_ids(ids: ArrayLike | Tensor, count: int) -> Array:

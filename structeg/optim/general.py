@@ -17,8 +17,9 @@ from structeg.optim.probe import check_scorer
 from structeg.optim.problem import Problem
 from structeg.optim.route import Measurement, Route, UpdateRule
 from structeg.optim.sketcher import Sketcher
-from structeg.structures.base import Structure, present
+from structeg.structures.base import Structure
 from structeg.structures.checks import trusting
+from structeg.structures.parts import present
 
 
 class ScoredExamples(Protocol):

@@ -6,7 +6,7 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.optim.batch import Batch, Closure
 from structeg.optim.move import add_gradients
-from structeg.structures.base import present
+from structeg.structures.parts import present
 
 
 @torch.no_grad()

@@ -16,9 +16,10 @@ from structeg.optim.solver import Solver
 from structeg.optim.visit import FusedProblem
 from structeg.solvers import vertices
 from structeg.solvers.frank_wolfe import move_mass
-from structeg.structures.base import Structure, map_parts, refill
-from structeg.structures.chain.backends import ChainParts
+from structeg.structures.base import Structure
+from structeg.structures.chain.base import ChainParts
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.parts import map_parts, refill
 
 _SMOOTHING = 1e-4  # The share of the uniform distribution that is mixed in, since EG never revives a zero.
 

@@ -12,6 +12,7 @@ from structeg.structures.checks import transforming
 
 Scores = Sequence[Tensor | None]
 Result = tuple[Tensor, Scores]  # a value for each example, and its gradient for each example
+_MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
 
 
 def check_backend(backend: str | None, offered: Collection[str]) -> None:
@@ -39,6 +40,8 @@ def _obstacle(name: str, like: Tensor) -> str | None:
         return "under torch.jit.trace, which would record its result as a constant"
     if name == "numba" and not like.is_cpu:
         return f"on {like.device}"
+    if name == "host" and like.is_meta:
+        return "on meta"
     if name == "triton":
         if find_spec("triton") is None:
             return "because Triton is not installed"
@@ -62,33 +65,66 @@ def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[T
 
 
 class KernelValue(torch.autograd.Function):
-    """A kernel's value, whose gradient came with it. For a higher derivative, `again` derives that with a graph."""
+    """A kernel's value, whose gradient came with it. For a higher derivative, `again` derives that with a graph.
+
+    With `owned`, nothing else holds that gradient, so the last backward pass may weigh it in place.
+    """
 
     @staticmethod
-    def forward(ctx: Any, result: Result, again: Callable[[], Scores], *scores: Tensor | None) -> Tensor:
+    def forward(ctx: Any, result: Result, again: Callable[[], Scores], owned: bool, *scores: Tensor | None) -> Tensor:
         ctx.again = again
+        ctx.owned = owned
         ctx.save_for_backward(*result[1], *scores)  # The scores, so that a change in place is noticed.
         return result[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        gradients = ctx.again() if torch.is_grad_enabled() else saved[: len(saved) // 2]
-        return None, None, *weigh(gradients, upstream, ctx.needs_input_grad[2:])
+        scores = saved[len(saved) // 2 :]
+        needed = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled():
+            return None, None, None, *weigh(ctx.again(), upstream, needed)
+        if torch._C._functorch.is_legacy_batchedtensor(upstream) or transforming():
+            return None, None, None, *weigh(saved[: len(scores)], upstream, needed)
+        in_place = ctx.owned and not torch._C._autograd._get_current_graph_task_keep_graph()
+        found: list[Tensor | None] = []
+        for gradient, part, is_needed in zip(saved, scores, needed):
+            if gradient is None or not is_needed:
+                found.append(None)
+            elif gradient.numel() > _MANY and gradient.dim() > part.dim():
+                found.append(torch.tensordot(upstream.to(gradient.dtype), gradient, 1))
+            elif gradient.numel() > _MANY and in_place:
+                is_one = upstream.is_cpu and bool((upstream == 1).all())
+                found.append(gradient if is_one else gradient.mul_(upstream.view((-1,) + (1,) * (gradient.dim() - 1))))
+            else:
+                found += weigh([gradient], upstream, [True])
+        return None, None, None, *found
 
 
 class KernelMarginals(torch.autograd.Function):
-    """A kernel's marginals. Only a backward pass pays for `reference`, which maps scores to marginals with a graph."""
+    """A kernel's marginals. Their derivative is the parts' covariance, by which `covariance` multiplies.
+
+    Where that gives None, and for higher derivatives, `reference` maps scores to marginals with a graph.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, marginals: Scores, reference: Callable[..., Scores], *scores: Tensor
+        ctx: Any,
+        marginals: Scores,
+        covariance: Callable[[Scores], Scores | None],
+        reference: Callable[..., Scores],
+        *scores: Tensor,
     ) -> tuple[Tensor | None, ...]:
+        ctx.covariance = covariance
         ctx.reference = reference
         ctx.save_for_backward(*scores)
         return tuple(marginals)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pull_back = torch.func.vjp(ctx.reference, *ctx.saved_tensors)[1]
-        return None, None, *pull_back(upstream)
+        scores = ctx.saved_tensors  # This raises if one has changed in place.
+        is_plain = not (torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)))
+        gradients = ctx.covariance(upstream) if is_plain else None
+        if gradients is None:
+            gradients = torch.func.vjp(ctx.reference, *scores)[1](upstream)
+        return None, None, None, *gradients

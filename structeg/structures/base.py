@@ -1,54 +1,24 @@
 """The contract that every structure meets, and all that follows from it."""
 
-import copy
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, Generic, Self, TypeVar, cast
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole
-from structeg.semirings import Log, Max, Sampling, Semiring, TopK
-from structeg.structures.backends import KernelMarginals, KernelValue, Result, check_backend, choose, needs_gradient
-from structeg.structures.checks import IGNORED, differentiable, first_true, with_one_wait
+from structeg.semirings import Sampling, TopK, gumbel_like
+from structeg.structures.backends import KernelValue, needs_gradient
+from structeg.structures.checks import IGNORED, check_tensor, differentiable, first_true, with_one_wait
+from structeg.structures.inference import Inference
 from structeg.structures.objectives import objective_named
-
-Parts = TypeVar("Parts", bound=tuple[Tensor | None, ...])
-Masks = tuple[Tensor | None, ...]  # an entry for each field of the parts
-# (structure, summed, wanted) gives the values, in the log semiring if `summed` and else in the max semiring, and their
-# marginals if they are `wanted`, without a graph. None leaves the work to the reference recursion.
-Kernel = Callable[..., Result | None]
+from structeg.structures.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
 
 
-def map_parts(function: Callable[..., Tensor | None], parts: Parts, *others: Iterable[Tensor | None]) -> Parts:
-    """Apply a function field by field. Fields that are None in `parts` stay None."""
-    kind: Callable[..., Parts] = type(parts)
-    return kind(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
-
-
-def present(parts: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-    return tuple(part for part in parts if part is not None)
-
-
-def refill(parts: Parts, tensors: Sequence[Tensor]) -> Parts:
-    """The inverse of `present`."""
-    rest = iter(tensors)
-    return map_parts(lambda _: next(rest), parts)
-
-
-def forbidden_only(scores: Tensor) -> Tensor:
-    """−inf where the scores are −inf, and 0 elsewhere."""
-    return torch.zeros_like(scores).masked_fill(scores == -math.inf, -math.inf)
-
-
-def _row_sums(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(-1).flatten(1).sum(1)
-
-
-class Structure(ABC, Generic[Parts]):
+class Structure(Inference[Parts]):
     """A batch of distributions over structures y, with p(y) ∝ exp(score(y)).
 
     A structure is a set of parts, and its score is the sum of their potentials. The potentials are a named tuple of
@@ -56,68 +26,53 @@ class Structure(ABC, Generic[Parts]):
     A potential of −inf forbids its part. A NaN makes its row's numbers NaN and its labels −100.
     Results are float64 if any potential is, and float32 otherwise.
 
-    A subclass supplies `reduce`, `indicator`, `decode`, `cost` and `part_mask`.
+    A subclass supplies `indicator`, `decode`, `cost`, `part_mask` and `reduce`. In place of `reduce` it may supply
+    `log_partition`, and `max_score` or `argmax`. Autograd then derives the marginals, and the losses, the entropy and
+    EG use them.
     """
 
-    _kernels: ClassVar[Mapping[str, Kernel]] = {}  # by the backend's name
-    _label_dims: ClassVar[int] = 2
+    _shared: ClassVar[tuple[str, ...]] = ()  # the attributes that are tensors, but have no row for each example
     _clamps_labels: ClassVar[bool] = False  # whether it indexes through `checks.as_index`, so that checks can wait
-
-    def __init__(self, potentials: Parts, backend: str | None = None) -> None:
-        check_backend(backend, self._kernels)
-        self._scores = potentials  # As given: a subclass's shared scores lack the batch dimension.
-        self._backend = backend
-
-    # The contract.
-
-    @abstractmethod
-    def reduce(self, semiring: Semiring) -> Tensor:
-        """The reference recursion: ⊕ over all structures of ⊗ over their parts, for each example."""
-
-    @abstractmethod
-    def indicator(self, labels: Tensor) -> Parts:
-        """How often the given structures use each part."""
-
-    @abstractmethod
-    def decode(self, indicator: Parts) -> Tensor:
-        """The labels of the structures that use these parts: the inverse of `indicator`."""
 
     @abstractmethod
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Parts:
         """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
 
-    @abstractmethod
-    def part_mask(self) -> Masks:
-        """Bools that broadcast to the potentials: False for padding. None for a field that has no padding."""
+    def __len__(self) -> int:
+        return self.potentials[0].shape[0]  # type: ignore[union-attr]
 
-    @property
-    def potentials(self) -> Parts:
-        """The potentials; shared ones are expanded, without a copy, to lead with the batch."""
-        return self._scores
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """These rows, as a batch. A subclass's own tensors are indexed too, if they lead with the batch."""
+        if isinstance(index, tuple):
+            raise IndexError("a structure is indexed by its batch alone; for several rows, give a list")
+        rows = torch.arange(len(self), device=self._like.device)[index].reshape(-1)
 
-    def with_potentials(self, potentials: Parts) -> Self:
-        """The same lengths and settings under other potentials."""
-        other = copy.copy(self)
-        other._scores = potentials
+        def indexed(given: Tensor, expanded: Tensor) -> Tensor:
+            return given if given.dim() < expanded.dim() else expanded[rows]
+
+        other = self.with_potentials(map_parts(indexed, self._scores, self.potentials))
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and value.shape[:1] == (len(self),) and name not in self._shared:
+                setattr(other, name, value[rows.to(value.device)])
         return other
 
-    # Inference.
+    def __repr__(self) -> str:
+        if not hasattr(self, "_scores"):  # A debugger may ask before the constructor has finished.
+            return super().__repr__()
+        names = getattr(self._scores, "_fields", None)
+        if names is None:
+            shown = [f"batch={len(self)}", f"{len(self._scores)} tables"]
+        else:
+            shown = [f"{name}={list(part.shape)}" for name, part in zip(names, self._scores) if part is not None]
+        settings = self._settings().items()
+        shown += [f"{name}={value!r}" for name, value in settings if isinstance(value, int | str)]
+        return f"{type(self).__name__}({', '.join(shown)}, dtype={self._dtype}, device='{self._like.device}')"
 
-    def log_partition(self) -> Tensor:
-        """log Σ_y exp(score(y)), [B]. It is −inf where every structure is forbidden."""
-        return self._value(summed=True)
+    # Decoding and sampling.
 
-    def max_score(self) -> Tensor:
-        """max_y score(y), [B]."""
-        return self._value(summed=False)
-
-    def marginals(self) -> Parts:
-        """The expected use of each part: the gradient of the log-partition. Gradients flow through it."""
-        return self._infer(summed=True)[1]
-
-    def argmax(self) -> Tensor:
-        """The labels of a best structure; all −100 where every structure is forbidden."""
-        return self.decode(self._detached()._infer(summed=False)[1])
+    def min_risk(self) -> Tensor:
+        """The allowed structure of least expected cost. For a subclass, that is 1 for each part that differs."""
+        return self._least(self._risks(self._detached().marginals()))
 
     @differentiable()
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
@@ -128,7 +83,7 @@ class Structure(ABC, Generic[Parts]):
         ranks = torch.eye(k, dtype=scores.dtype, device=scores.device)[..., None].expand(-1, -1, scores.shape[1])
         with torch.no_grad():
             labels = [self.decode(refill(potentials, pull_back(rank))) for rank in ranks]
-        return scores, _blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(0, 1).contiguous()
+        return scores, blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(0, 1).contiguous()
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
         """Exact, independent samples, as labels [*shape,B,...]."""
@@ -136,15 +91,51 @@ class Structure(ABC, Generic[Parts]):
             raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
         shape = [as_whole("each size in shape", size, 0) for size in shape]
         count = math.prod(shape)
-        potentials = self._detached().potentials
-        samples = self._draw(max(count, 1), potentials, generator)[:count]
+        samples = self._draw(max(count, 1), generator)[:count]
         return samples.reshape(*shape, *samples.shape[1:])
+
+    def relaxed_sample(self, temperature: float = 1.0, generator: torch.Generator | None = None) -> Parts:
+        """The marginals under (potentials + Gumbel noise) / temperature, which are differentiable.
+
+        As the temperature falls they approach one structure's indicator. Except for `Multiclass`, that structure's
+        distribution is close to p and not equal to it. Scores that all positions share get no noise.
+        """
+        if not 0 < temperature < math.inf:
+            raise InputError(f"temperature must be above 0 and finite, got {temperature!r}")
+        masks = self.part_mask()
+
+        def perturbed(given: Tensor, expanded: Tensor, mask: Tensor | None) -> Tensor:
+            is_shared = mask is None and bool(present(masks))
+            scores = self._round(given if is_shared else expanded + gumbel_like(expanded, generator))
+            forbidden = scores == -math.inf  # Kept apart for the sake of a temperature that is learned.
+            return (scores.masked_fill(forbidden, 0.0) / temperature).masked_fill(forbidden, -math.inf)
+
+        return self.with_potentials(map_parts(perturbed, self._scores, self.potentials, masks)).marginals()
+
+    def straight_through_sample(self, generator: torch.Generator | None = None) -> Parts:
+        """The indicator of an exact sample, with the gradient of the marginals."""
+        drawn = self._indicator(self.sample((), generator))
+        return map_parts(lambda hard, soft: hard + (soft - soft.detach()), drawn, self.marginals())
 
     def count(self, log: bool = False) -> Tensor:
         """The number of structures that are not forbidden, [B] in float64; exact up to 10¹². Or its logarithm."""
         allowed = map_parts(forbidden_only, self._detached()._precise()._scores)
         logarithm = self.with_potentials(allowed).log_partition()
         return logarithm if log else logarithm.exp().round()
+
+    # Partial labels.
+
+    def condition(self, allowed: Tensor) -> Self:
+        """The structures that use only the `allowed` parts: bools shaped like the first of the potentials."""
+        first = present(self.potentials)[0]
+        check_tensor("allowed", allowed, "bool", first, first.shape)
+        kept = [first.masked_fill(~allowed, -math.inf), *present(self._scores)[1:]]
+        return self.with_potentials(refill(self._scores, kept))
+
+    def partial_log_prob(self, allowed: Tensor) -> Tensor:
+        """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
+        precise = self._precise()
+        return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
 
     # Scores, probabilities and losses.
 
@@ -180,18 +171,24 @@ class Structure(ABC, Generic[Parts]):
             return with_one_wait(lambda: self._loss(labels, objective, cost), self._like)
         return self._loss(labels, objective, cost)
 
-    # What a subclass may override.
+    # What a built-in structure may override.
 
-    def _preferred(self, summed: bool) -> tuple[str, ...]:
-        """The kernels to try when no backend is forced."""
-        return tuple(name for name in self._kernels if name != "triton")
+    def _indicator(self, labels: Tensor) -> Parts:
+        """`indicator` for labels that inference gave. They need no checks, but a row may be all −100."""
+        return self.indicator(labels)
+
+    def _risks(self, marginals: Parts) -> Parts:
+        """What each part adds to the expected cost."""
+        return map_parts(lambda used: 1 - 2 * used, marginals)
 
     def _locate(self, labels: Tensor, row: int) -> str:
         """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
         return ""
 
     @differentiable()
-    def _draw(self, count: int, potentials: Parts, generator: torch.Generator | None) -> Tensor:
+    def _draw(self, count: int, generator: torch.Generator | None) -> Tensor:
+        potentials = self._detached().potentials
+
         def one(_: Tensor) -> Tensor:
             return self.decode(self.with_potentials(potentials)._derive(Sampling(generator))[1])
 
@@ -201,44 +198,9 @@ class Structure(ABC, Generic[Parts]):
 
     # Shared machinery.
 
-    @property
-    def _like(self) -> Tensor:
-        return cast(Tensor, self._scores[0])
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        for part in self._scores:
-            if part is not None and part.dtype == torch.float64:
-                return torch.float64
-        return torch.float32
-
-    def _round(self, result: Tensor) -> Tensor:
-        return result.to(self._dtype)
-
-    def _precise(self) -> Self:
-        """In float64 if the device has it, for results that are a small difference between large sums."""
-        dtype = widest(self._like.device)
-        return self.with_potentials(map_parts(lambda part: part.to(dtype), self._scores))
-
-    def _detached(self) -> Self:
-        return self.with_potentials(map_parts(Tensor.detach, self._scores))
-
-    def _unpadded(self) -> Parts:
-        """The potentials in the working dtype, with 0 for padding, which may hold anything."""
-
-        def clean(part: Tensor, mask: Tensor | None) -> Tensor:
-            return self._round(part if mask is None else part.masked_fill(~mask, 0.0))
-
-        return map_parts(clean, self.potentials, self.part_mask())
-
-    def _expect(self, usage: Parts) -> Tensor:
-        """⟨usage, potentials⟩ for each example, where 0·(−inf) is 0."""
-        total = torch.zeros((), dtype=self._dtype, device=self._like.device)
-        for used, part in zip(present(usage), present(self._unpadded())):
-            forbidden = part == -math.inf
-            total = total + _row_sums(used * part.masked_fill(forbidden, 0.0))
-            total = total.masked_fill(_row_sums(forbidden & (used > 0)) > 0, -math.inf)
-        return total
+    def _least(self, risks: Parts) -> Tensor:
+        allowed = map_parts(forbidden_only, self._detached().potentials)
+        return self.with_potentials(map_parts(torch.sub, allowed, risks)).argmax()
 
     def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
         temperature, has_cost = objective_named(objective, cost)
@@ -249,23 +211,26 @@ class Structure(ABC, Generic[Parts]):
         if has_cost:
             augmented = augmented.with_potentials(map_parts(torch.add, augmented.potentials, self.cost(labels, cost)))
         wanted = needs_gradient(augmented._scores)
-        result = None if torch.compiler.is_compiling() else augmented._try_kernel(summed, wanted)
+        result = None if self._is_own(summed) else augmented._try_kernel(summed, wanted)
         # A kernel's marginals less the gold are the whole gradient, so the gold score then needs no graph.
         gold_score = augmented._expect(gold) if result is None else _score_of(gold, augmented._detached().potentials)
         self._check_gold(labels, gold_score)
         if result is None:
-            return self._round(_excess(augmented._value(summed), gold_score))
+            return self._round(_excess(augmented.log_partition() if summed else augmented.max_score(), gold_score))
         loss = _excess(result[0], gold_score)
         if wanted:
             gradients = map_parts(lambda used, marginals: marginals - used, gold, result[1])
             loss = KernelValue.apply(
-                (loss, gradients), lambda: map_parts(torch.sub, augmented._infer(summed)[1], gold), *augmented._scores
+                (loss, gradients),
+                lambda: map_parts(torch.sub, augmented._infer(summed)[1], gold),
+                True,
+                *augmented._scores,
             )
         return self._round(loss)
 
     def _for_each(self, labels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function of one batch of labels to a stack of them."""
-        if not isinstance(labels, Tensor) or labels.dim() <= self._label_dims:
+        if not isinstance(labels, Tensor) or labels.dim() <= len(self._label_shape):
             return function(labels)
         return torch.stack([self._for_each(one, function) for one in labels])
 
@@ -297,77 +262,6 @@ class Structure(ABC, Generic[Parts]):
             row = index[0]
             raise InputError(f"the gold labels of row {row} are forbidden (score -inf){self._locate(labels, row)}")
 
-    def _total(self, semiring: Semiring, parts: Sequence[Tensor]) -> Tensor:
-        total = self.with_potentials(refill(self._scores, parts)).reduce(semiring)
-        return total.masked_fill(total == -math.inf, -math.inf)  # No gradient where no structure exists.
-
-    @differentiable()
-    def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
-        """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
-        potentials = map_parts(self._round, self.potentials)
-        value, pull_back = torch.func.vjp(lambda *parts: self._total(semiring, parts), *present(potentials))[:2]
-        marginals = refill(potentials, pull_back(torch.ones_like(value)))
-        return value, map_parts(lambda part: _blank_rows(part, value.isnan(), math.nan), marginals)
-
-    def _try_kernel(self, summed: bool, wanted: bool) -> Result | None:
-        backend = choose(self._backend, self._preferred(summed), self._like)
-        return None if backend == "reference" else self._kernels[backend](self, summed, wanted)
-
-    def _with_nan_rows(self, result: Result | None, wanted: bool) -> Result | None:
-        """For a kernel whose comparisons pass over NaN: a row that holds NaN or +inf gets NaN throughout."""
-        if result is None:
-            return None
-        values, marginals = result
-        spoiled = torch.zeros_like(values, dtype=torch.bool)
-        for part, mask in zip(self._detached().potentials, self.part_mask()):
-            if part is not None and part.numel():
-                part = part[:1] if part.stride(0) == 0 else part  # Shared scores are looked at once.
-                kept = part if mask is None else part.where(mask, 0.0)
-                spoiled |= ~(kept.unsqueeze(-1).flatten(1).amax(1) < math.inf)
-        if values.is_cpu and not spoiled.any():
-            return result
-        if wanted:
-            marginals = [None if part is None else _blank_rows(part, spoiled, math.nan) for part in marginals]
-        return values.masked_fill(spoiled, math.nan), marginals
-
-    def _value(self, summed: bool) -> Tensor:
-        wanted = needs_gradient(self._scores)
-        result = self._try_kernel(summed, wanted)
-        if result is None:
-            return self._total(Log() if summed else Max(), present(self._scores))
-        return KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores) if wanted else result[0]
-
-    def _infer(self, summed: bool) -> tuple[Tensor, Parts]:
-        """The value and the marginals, in the log semiring if `summed` and in the max semiring if not."""
-        result = self._try_kernel(summed, True)
-        if result is None:
-            return self._derive(Log() if summed else Max())
-        value = result[0]
-        marginals = map_parts(lambda _, found: found, self._scores, result[1])
-        if not needs_gradient(self._scores):
-            return value, marginals
-        value = KernelValue.apply(result, lambda: self._infer(summed)[1], *self._scores)
-        if not summed:
-            return value, marginals
-
-        def reference(*parts: Tensor) -> tuple[Tensor, ...]:
-            return present(self.with_potentials(refill(self._scores, parts))._derive(Log())[1])
-
-        detached = [part.detach() for part in present(marginals)]
-        return value, refill(marginals, KernelMarginals.apply(detached, reference, *present(self._scores)))
-
-
-class PartlyLabelled(Structure[Parts]):
-    """A structure that can be conditioned on some of its labels."""
-
-    @abstractmethod
-    def condition(self, allowed: Tensor) -> Self: ...
-
-    def partial_log_prob(self, allowed: Tensor) -> Tensor:
-        """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
-        precise = self._precise()
-        return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
-
 
 def detached_double(structure: Structure[Parts]) -> Structure[Parts]:
     return structure._detached()._precise()
@@ -390,20 +284,10 @@ def most_probable(structure: Structure, count: int) -> list[tuple[Tensor, float]
     return [(one[0], p) for one, score, p in zip(labels, scores[:, 0], probabilities) if score > -math.inf]
 
 
-def _blank_rows(tensor: Tensor, rows: Tensor, value: float) -> Tensor:
-    return tensor.masked_fill(rows.view(-1, *[1] * (tensor.dim() - 1)), value)
-
-
-def labels_of(indicator: Tensor) -> Tensor:
-    """The label that is on along the last dimension, or −100."""
-    on, labels = indicator.max(-1)
-    return labels.masked_fill(~(on > 0.5), IGNORED)
-
-
 def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
     """`Structure._expect` in fewer operations, where no gradient is wanted."""
     terms = [
-        _row_sums((used * part).where(used > 0, 0.0)) for used, part in zip(present(indicator), present(potentials))
+        row_sums((used * part).where(used > 0, 0.0)) for used, part in zip(present(indicator), present(potentials))
     ]
     return torch.stack(terms).sum(0)
 

@@ -150,7 +150,7 @@ def as_mask(mask: Tensor, like: Tensor) -> Tensor:
     return mask
 
 
-def as_lengths(lengths: Lengths, like: Tensor) -> Tensor:
+def as_lengths(lengths: Lengths, like: Tensor, name: str = "lengths") -> Tensor:
     """Lengths [B] on the device of `like` [B,T,...], from a tensor on any device or a list. None means all of T."""
     batch, width = like.shape[:2]
     if lengths is None:
@@ -158,16 +158,17 @@ def as_lengths(lengths: Lengths, like: Tensor) -> Tensor:
     if isinstance(lengths, list | tuple) and not lengths:
         lengths = torch.zeros(0, dtype=torch.long, device="cpu")
     lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")
-    check_tensor("lengths", lengths, "integer", None, (batch,))
+    check_tensor(name, lengths, "integer", None, (batch,))
     lengths = lengths.long()  # A narrower type would wrap what it is compared with.
     if (index := first_true((lengths < 0) | (lengths > width))) is not None:
-        raise InputError(f"lengths must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
+        raise InputError(f"{name} must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
     return lengths.to(like.device, non_blocking=lengths.is_cpu)
 
 
-def check_labels(labels: Tensor, used: Tensor, count: int) -> None:
+def check_labels(labels: Tensor, used: Tensor, count: int, pair: str = "span") -> None:
+    """`pair` is the word for a place with two indices."""
     if (index := first_true(used & ((labels < 0) | (labels.long() >= count)))) is not None:
-        place = f"position {index[1]}" if len(index) == 2 else f"span {tuple(index[1:])}"
+        place = f"position {index[1]}" if len(index) == 2 else f"{pair} {tuple(index[1:])}"
         where = f"row {index[0]}" + (f", {place}" if len(index) > 1 else "")
         found = int(labels[tuple(index)])
         hint = "; to skip a position, give the structure a mask" if found == IGNORED and len(index) == 2 else ""

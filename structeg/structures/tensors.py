@@ -8,10 +8,11 @@ from structeg.arrays import Array
 
 
 def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
-    """A contiguous view of a CPU tensor, or a copy if there can be none."""
+    """A contiguous view, or a copy if there can be none."""
     if tensor.dtype != dtype:
         tensor = tensor.to(dtype)
-    return np.ascontiguousarray(tensor.numpy(force=tensor.requires_grad or tensor.is_neg()))  # Forcing is slow.
+    forced = tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu  # Forcing is slow.
+    return np.ascontiguousarray(tensor.numpy(force=forced))
 
 
 def long_zeros(size: int, device: torch.device | str) -> Tensor:

@@ -19,6 +19,7 @@ _ABBREVIATION = regex.compile(
 )
 _LINE_BREAK = regex.compile("\r\n|[\n\r\f\x85\u2028\u2029]")
 _WRAPPED = range(50, 101)  # the lengths of a line that an editor has wrapped
+_FUNCTION_WORD = 3  # A line that ends in a lower-case word of up to so many letters, such as "of", goes on.
 _MOST_TOKENS = 500  # Text without punctuation is cut after so many.
 
 
@@ -46,7 +47,8 @@ def passages(parts: Iterable[str], cutting: Cutting) -> Iterator[Passage]:
         if not tokens or closes:
             ends = False
         elif breaks:
-            wrapped = written[0].islower() or tokens[-1].end - line_start in _WRAPPED
+            dangles = tokens[-1].text.islower() and len(tokens[-1].text) <= _FUNCTION_WORD
+            wrapped = dangles or written[0].islower() or tokens[-1].end - line_start in _WRAPPED
             ends = breaks > 1 or "\u2029" in gap or bool(terminal) or not wrapped
         else:
             ends = bool(terminal) and _begins_sentence(terminal, gap, written)

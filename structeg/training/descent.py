@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from structeg.arrays import Array
-from structeg.structures.base import PartlyLabelled
+from structeg.structures.base import Structure
 from structeg.training.run import Run
 from structeg.training.turns import seeded, shuffled_batches
 
@@ -39,7 +39,7 @@ class Descent:
         if through_encoder and training_set.model.encoder is not None:
             dense = training_set.model.encoder.train()([training_set.sentences[i].inputs[0] for i in ids])
         with torch.autocast(scorer.weight.device.type, enabled=False):
-            structure: PartlyLabelled = scorer(ids, dense)
+            structure: Structure = scorer(ids, dense)
             if training_set.partial:
                 losses = -structure.partial_log_prob(scorer.gold(ids))
             else:

@@ -160,6 +160,8 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
         raise InputError("encoder_layers and last_subword need an encoder; give --model.encoder")
     if (options.bioes or options.context or options.lexicons or options.word_vectors) and options.task != "tagger":
         raise InputError("bioes, context, lexicons and word_vectors are for the task tagger only")
+    if not options.projective and options.task != "dependency":
+        raise InputError("projective is for the task dependency only")
     if options.word_vectors and options.encoder:
         raise InputError("an encoder brings its own vectors; give --model.word_vectors or --model.encoder")
     if options.finetune_epochs and not options.encoder:

@@ -138,7 +138,7 @@ def test_damaged_newer_and_hostile_files(runs, tmp_path):
     arrays, header = run / "model" / weights(run), run / "model/model.json"
     for file, contents, message in [
         (arrays, arrays.read_bytes()[:-9], "truncated"),
-        (header, header.read_bytes().replace(b'"format_version": 1', b'"format_version": 2'), "upgrade structeg"),
+        (header, header.read_bytes().replace(b'"format_version": 2', b'"format_version": 3'), "upgrade structeg"),
         (header, header.read_bytes()[:50], "damaged"),
     ]:
         file.write_bytes(contents)

@@ -132,3 +132,18 @@ def test_a_trace_follows_its_input():
 
     first, second = torch.randn(2, 2, 4, 3)
     torch.testing.assert_close(torch.jit.trace(total, first)(second), total(second))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_short_batch_has_the_references_loss_and_derivatives(batch, reduction):
+    emissions, labels = torch.randn(batch, 4, 3, requires_grad=True), torch.tensor([[1, -100, 2, 0]] * batch)
+    mask, weights, found = torch.tensor([[True, True, True, False]] * batch), torch.randn(3, 3), []
+    for backend in (None, "reference"):
+        layer = CRF(3, labels=["O", "B-X", "I-X"], backend=backend)
+        layer.transitions.data = weights
+        inputs, loss = [emissions, *layer.parameters()], 3 * layer.loss(emissions, labels, mask, reduction=reduction)
+        first = torch.autograd.grad(loss, inputs, retain_graph=True)
+        second = torch.autograd.grad(torch.autograd.grad(loss, emissions, create_graph=True)[0].square().sum(), inputs)
+        found.append((loss, first, second))
+    torch.testing.assert_close(*found)

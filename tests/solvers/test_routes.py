@@ -13,7 +13,7 @@ from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
 from structeg.training.start import build_training_set
 from tests import toys
-from tests.enumeration import bracketings, is_projective_tree
+from tests.enumeration import bracketings, is_tree
 from tests.problems import certifies, optimum
 
 
@@ -76,7 +76,7 @@ def _labellings(kind, training_set, i):
     n, gold = training_set.sentences[i].length, training_set.scorer.gold(np.array([i]))
     if kind == "dependency":
         heads = itertools.product(range(n + 1), repeat=n)
-        yield from (torch.tensor([h]) for h in heads if is_projective_tree(h) and h.count(0) == 1)
+        yield from (torch.tensor([h]) for h in heads if is_tree(h, True) and h.count(0) == 1)
         return
     for spans in bracketings(0, n - 1):
         if kind == "parser":

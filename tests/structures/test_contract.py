@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from structeg import InputError
 from structeg.semirings import Semiring
-from structeg.structures.base import map_parts, present, refill
+from structeg.structures.parts import map_parts, present, refill
 from tests.enumeration import CASES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -110,7 +110,9 @@ def test_losses_and_their_gradients(name, backend, objective):
     truth = truth_of(name)
     (structure, inputs), gold, wanted = truth.build(backend), truth.gold(), []
     for row, scores in enumerate(truth.scores):
-        costs = torch.tensor([truth.case.cost(gold[row], other) * (objective != "log") for other in truth.labels[row]])
+        costs = torch.tensor(
+            [truth.case.cost_in(row, gold[row], other) * (objective != "log") for other in truth.labels[row]]
+        )
         top = (scores + costs).max() if objective == "hinge" else (scores + costs).logsumexp(0)
         wanted.append(top - scores[truth.place(row, gold[row])])
     loss = structure.loss(gold.to(DEVICE), objective)
@@ -150,10 +152,10 @@ def test_topk(name, kind):
         assert (labels[count:, row] == -100).all()
 
 
-@every_structure
-def test_samples_follow_the_distribution(name):
+@pytest.mark.parametrize(("name", "backend"), [pair for pair in PAIRS if pair[1] in ("reference", "numba")])
+def test_samples_follow_the_distribution(name, backend):
     truth, count = truth_of(name, "forbidden"), 1500
-    samples = truth.build()[0].sample((count,)).cpu()
+    samples = truth.build(backend)[0].sample((count,)).cpu()
     for row in truth.possible.nonzero()[:, 0].tolist():
         distinct, counts = samples[:, row].unique(dim=0, return_counts=True)
         found, wanted = torch.zeros(len(truth.labels[row])), truth.scores[row].detach().softmax(0) * count
@@ -161,9 +163,7 @@ def test_samples_follow_the_distribution(name):
         assert ((found - wanted).abs() <= 4.5 * wanted.sqrt() + 2).all()
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if "segments" not in name and "arcs" not in name and name != "classes"]
-)
+@every_structure
 def test_conditioning_on_some_labels(name):
     truth = truth_of(name)
     structure, gold = truth.build()[0], truth.gold()
@@ -174,7 +174,7 @@ def test_conditioning_on_some_labels(name):
     close(structure.partial_log_prob(known.to(DEVICE)), wanted - truth.log_partition)
 
 
-@every_structure
+@pytest.mark.parametrize("name", [name for name in CASES if "spanning" not in name])
 def test_a_users_semiring(name):
     class Real(Semiring):
         lift, times = staticmethod(torch.exp), staticmethod(torch.mul)
@@ -218,7 +218,18 @@ def test_half_precision_is_summed_in_float32(name, backend, dtype):
 
 @pytest.mark.parametrize(
     "name",
-    ["chain", "chain by step", "tree with empty", "anchored grammar", "sparse grammar", "field", "segments", "arcs"],
+    [
+        "chain",
+        "chain by step",
+        "tree with empty",
+        "anchored grammar",
+        "sparse grammar",
+        "field",
+        "segments",
+        "arcs",
+        "spanning arcs",
+        "alignment",
+    ],
 )
 def test_higher_derivatives(name):
     truth = truth_of(name)
@@ -230,6 +241,89 @@ def test_higher_derivatives(name):
 
     assert torch.autograd.gradcheck(inner_layers, inputs, fast_mode=True, nondet_tol=1e-9)
     assert torch.autograd.gradgradcheck(inner_layers, inputs, fast_mode=True, nondet_tol=1e-9)
+
+
+@every_structure
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gradient_through_marginals_is_the_covariance(name, kind):
+    truth = truth_of(name, kind)
+    structure, inputs = truth.build()
+    directions = [torch.randn_like(part) for part in truth.case.inputs]
+    first = torch.autograd.grad(structure.log_partition().sum(), inputs, create_graph=True, materialize_grads=True)
+    found = torch.autograd.grad(first, inputs, [part.to(DEVICE) for part in directions], materialize_grads=True)
+    total = 0
+    for row in truth.possible.nonzero()[:, 0].tolist():
+        sums = torch.stack([score for labels, score in truth.case.listing(directions, row)])
+        is_allowed = torch.stack([score for _, score in truth.case.listing(truth.case.inputs, row)]) > -math.inf
+        total = total + truth.scores[row].softmax(0) @ sums[is_allowed]
+    for gradient, wanted in zip(found, truth.gradients(total)):
+        close(gradient, wanted, 1e-8)
+
+
+@every_structure
+def test_minimum_risk(name):
+    truth = truth_of(name, "forbidden")
+    found = truth.build()[0].min_risk().cpu()
+    for row in truth.possible.nonzero()[:, 0].tolist():
+        labels = truth.labels[row]
+        if len(labels) > 90:
+            continue
+        costs = torch.tensor([[truth.case.cost_in(row, gold, other) for other in labels] for gold in labels])
+        risks = truth.scores[row].softmax(0) @ costs.double()
+        close(risks[truth.place(row, found[row])], risks.min())
+
+
+@every_structure
+def test_relaxed_and_straight_through_samples(name):
+    truth = truth_of(name)
+    structure, inputs = truth.build()
+
+    def seeded():
+        return torch.Generator(DEVICE).manual_seed(3)
+
+    drawn = structure.straight_through_sample(seeded())
+    assert_close(present(drawn), present(structure.indicator(structure.sample((), seeded()))))
+    direction = [torch.randn_like(part) for part in present(drawn)]
+
+    def gradient(parts):
+        return torch.cat([part.flatten() for part in torch.autograd.grad(present(parts), inputs, direction)])
+
+    assert_close(gradient(drawn), gradient(structure.marginals()))
+    cold = structure.relaxed_sample(1e-5, seeded())
+    assert_close(present(cold), present(structure.indicator(structure.decode(cold))), atol=1e-5, rtol=0)
+    warm = structure.relaxed_sample(1.0, seeded())
+    assert not all(map(torch.allclose, present(warm), present(structure.marginals())))
+    assert gradient(warm).abs().sum() > 1e-3
+
+
+@every_structure
+def test_indexing_by_batch_and_repr(name):
+    truth = truth_of(name)
+    structure = truth.build()[0]
+    for index in (1, -1, slice(1, None), [2, 0, 2, 1], torch.tensor([True, False, True]), slice(0)):
+        close(structure[index].log_partition(), truth.log_partition[index].reshape(-1))
+    assert torch.equal(torch.cat([row.argmax() for row in structure]), structure.argmax())
+    assert repr(structure).startswith(f"{type(structure).__name__}(")
+    assert "dtype=torch.float64" in repr(structure)
+
+
+@every_structure
+def test_value_and_argmax_compile_whole(name):
+    truth = truth_of(name, "forbidden")
+    structure, inputs = truth.build()
+
+    def infer(*parts):
+        built = truth.case.build(parts)
+        return built.log_partition(), built.argmax()
+
+    torch.compiler.reset()
+    value, best = torch.compile(infer, fullgraph=True, backend="aot_eager")(*inputs)
+    close(value, truth.log_partition)
+    assert torch.equal(best, structure.argmax())
+    gradients = [
+        torch.autograd.grad(v.sum(), inputs, materialize_grads=True) for v in (value, structure.log_partition())
+    ]
+    assert_close(*gradients)
 
 
 @every_structure

@@ -42,14 +42,27 @@ def test_grammars_equal_torch_struct(backend):
 @pytest.mark.parametrize("multiroot", [False, True])
 def test_the_adapter_equals_torch_struct(multiroot):
     arcs, edges = torch.randn(2, 6, 6).double().requires_grad_(), torch.randn(2, 6, 4, 3, 3).double()
+    lengths, words = torch.tensor([6, 4]), torch.randint(5, (2, 6))
     for theirs in (
-        torch_struct.DependencyCRF(arcs, torch.tensor([6, 4]), multiroot=multiroot),
+        torch_struct.DependencyCRF(arcs, lengths, multiroot=multiroot),
+        torch_struct.TreeCRF(torch.randn(2, 6, 6, 3).double(), lengths),
         torch_struct.SemiMarkovCRF(edges),
     ):
         ours = structeg.from_torch_struct(theirs)
         assert_close((ours.log_partition(), ours.marginals()[0]), (theirs.partition, theirs.marginals))
-    with pytest.raises(InputError, match="SemiMarkovCRF or DependencyCRF"):
-        structeg.from_torch_struct(torch_struct.TreeCRF(torch.zeros(1, 2, 2, 1)))
+    for theirs in (
+        torch_struct.LinearChainCRF(torch.randn(2, 5, 3, 3), lengths),
+        torch_struct.HMM(torch.randn(3, 3), torch.randn(5, 3), torch.randn(3), words, lengths),
+        torch_struct.SentCFG((torch.randn(2, 6, 2), torch.randn(2, 3, 5, 5), torch.randn(2, 3)), lengths),
+    ):
+        assert_close(structeg.from_torch_struct(theirs).log_partition(), theirs.partition)
+    theirs = torch_struct.NonProjectiveDependencyCRF(arcs.float(), lengths, multiroot=multiroot)  # It adds 1e-5.
+    assert_close(structeg.from_torch_struct(theirs).marginals().arcs, theirs.marginals, atol=1e-3, rtol=0)
+    grid = torch.zeros(1, 3, 4, 3)
+    assert structeg.from_torch_struct(torch_struct.AlignmentCRF(grid)).count() == 25  # A Delannoy number.
+    for wrong, message in (torch_struct.AlignmentCRF(grid, local=True), "global"), (grid, "one of torch-struct's"):
+        with pytest.raises(InputError, match=message):
+            structeg.from_torch_struct(wrong)
 
 
 def test_the_adapter_hides_torch_structs_defects():

@@ -1,5 +1,6 @@
 """`structeg.fit`: its data, its options, and that it gives what the command line does."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -150,7 +151,8 @@ def test_an_interrupt_returns_the_model_so_far(train, interrupt_at, caplog):
 def test_it_shows_each_pass_and_writes_nothing(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = structeg.fit(toys.pairs(), toys.pairs()).report
-    lines = capsys.readouterr().out.splitlines()
+    summary, *lines = capsys.readouterr().out.splitlines()
+    assert "30 sentences" in summary
     assert len(lines) == report.passes
     assert f"gap={report.gap:.3g}, val_f1=1" in lines[-1]
     assert not list(tmp_path.iterdir())
@@ -172,3 +174,19 @@ def test_a_classifiers_rows_of_numbers_keep_their_width(train):
         model.predict([[1, 0]])
     with pytest.raises(InputError, match="to_numpy"):
         model.predict(pandas.DataFrame(np.eye(3)))
+
+
+def test_a_parser_that_allows_crossing_arcs_learns_them(tmp_path):
+    train = functools.partial(structeg.fit, enable_progress_bar=False)
+    arcs = [(3, "nsubj", "NOUN"), (0, "root", "AUX"), (2, "xcomp", "VERB"), (1, "acl", "ADJ")]
+    examples = [([noun, "is", verb, "red"], arcs) for noun in ("it", "one", "Ada") for verb in ("seen", "held")]
+    assert train(examples, task="dependency").evaluate(examples)["uas"] < 1
+    for objective in ("hinge", "log"):
+        options = {"task": "dependency", "projective": False, "objective": objective}
+        fused, general = (train(examples, route=route, **options) for route in ("fused", "general"))
+        assert fused.report.converged
+        assert max(fused.report.dual, general.report.dual) <= min(fused.report.primal, general.report.primal)
+        fused.save(tmp_path)
+        model = structeg.load(tmp_path)
+        assert model.evaluate(examples)["uas"] == 1
+        assert model.nbest([examples[0][0]], 3)[0][0][0] == [arc[:2] for arc in arcs]

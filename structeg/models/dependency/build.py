@@ -14,18 +14,19 @@ from structeg.models.training_set import BuildInputs, TrainingSet
 
 def build(given: BuildInputs) -> TrainingSet:
     parser = DependencyParser()
+    parser.projective = given.options.projective
     tags = [[tag for _, _, tag in sentence.labels] for sentence in given.sentences]
     if len({tag for own in tags for tag in own}) == 1:
         message = "%s: the words have no parts of speech, which costs much accuracy; label_column xpos reads those"
         logging.getLogger("structeg").warning(message, given.name)
     parser.tagger, sentences, tagged = tag_for_training(given, tags)
     heads = [[head for head, _, _ in sentence.labels] for sentence in sentences]
-    lifted = _projective_heads(given, sentences, heads)
+    trees = _training_heads(given, sentences, heads)
     inputs = [relation_inputs(words, own_tags, own) for (words, own_tags), own in zip(tagged, heads)]
     relations = [[relation for _, relation, _ in sentence.labels] for sentence in sentences]
     parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations)
     parser.features = arc_features()
-    gold = np.array([head - 1 if head else t for own in lifted for t, head in enumerate(own)])
+    gold = np.array([head - 1 if head else t for own in trees for t, head in enumerate(own)])
     parser.encoder = given.encoder
     dense = None if given.encoder is None else given.encoder.training_vectors([words for words, _ in tagged])
     _, matrix, corpus = parser.prepare_tagged(tagged, gold, given.options.min_count or 1, dense)
@@ -33,38 +34,46 @@ def build(given: BuildInputs) -> TrainingSet:
     return TrainingSet(parser, ArcScorer(matrix, corpus, parser.weights), sentences)
 
 
-def _projective_heads(given: BuildInputs, sentences: Sequence[Sentence], heads: list[list[int]]) -> list[list[int]]:
-    lifted = []
+def _training_heads(given: BuildInputs, sentences: Sequence[Sentence], heads: list[list[int]]) -> list[list[int]]:
+    """Those of trees that the parser can give."""
+    trees = []
     for sentence, own in zip(sentences, heads):
-        if (fitted := projective(own)) is None:
+        if not all(_dominates([0, *own], 0, word + 1) for word in range(len(own))):
             raise sentence.error("the heads of this sentence form a cycle")
-        lifted.append(fitted)
-    if changed := sum(before != after for before, after in zip(heads, lifted)):
-        message = "%s: %d trees are not projective or have several roots; their arcs are lifted for training"
+        trees.append(projective(with_one_root(own)) if given.options.projective else with_one_root(own))
+    if changed := sum(before != after for before, after in zip(heads, trees)):
+        message = "%s: %d trees have several roots; the others hang from the first for training"
+        if given.options.projective:
+            message = (
+                "%s: %d trees are not projective or have several roots; their arcs are lifted for training "
+                "(projective false allows crossing arcs)"
+            )
         logging.getLogger("structeg").warning(message, given.name, changed)
-    return lifted
+    return trees
 
 
-def projective(heads: Sequence[int]) -> list[int] | None:
-    """The heads, with one root and each crossing arc lifted to the head's head. None if they hold a cycle."""
+def with_one_root(heads: Sequence[int]) -> list[int]:
+    root = heads.index(0) + 1
+    return [head or (0 if word == root else root) for word, head in enumerate(heads, 1)]
+
+
+def projective(heads: Sequence[int]) -> list[int]:
+    """A tree's heads, with each crossing arc lifted to the head's head."""
     found = [0, *heads]
-
-    def dominates(head: int, word: int) -> bool:
-        for _ in found:
-            if word in (head, 0):
-                break
-            word = found[word]
-        return word == head
-
-    if not all(dominates(0, word) for word in range(len(found))):
-        return None
-    root = found.index(0, 1)
-    found = [head or (0 if word in (0, root) else root) for word, head in enumerate(found)]
     while crossing := [
         (abs(head - word), word)
         for word, head in enumerate(found)
-        if head and not all(dominates(head, between) for between in range(min(head, word) + 1, max(head, word)))
+        if head and not all(_dominates(found, head, between) for between in range(min(head, word) + 1, max(head, word)))
     ]:
         word = min(crossing)[1]
         found[word] = found[found[word]]
     return found[1:]
+
+
+def _dominates(heads: list[int], head: int, word: int) -> bool:
+    """`heads` begins with the root's own, 0."""
+    for _ in heads:
+        if word in (head, 0):
+            break
+        word = heads[word]
+    return word == head

@@ -1,4 +1,4 @@
-"""A projective dependency parser that scores arcs one by one. A second tagger names the relations."""
+"""A dependency parser that scores arcs one by one. A second tagger names the relations."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -21,6 +21,7 @@ from structeg.models.parser_base.model import Parser, restore_helper
 from structeg.models.parser_base.stretches import Stretches, Tagged
 from structeg.models.tagger.model import Tagger
 from structeg.structures.arcs.corpus import Arcs
+from structeg.structures.spanning.corpus import CrossingArcs
 from structeg.text.evalb import score_arcs
 from structeg.text.metrics import Scores
 
@@ -66,7 +67,7 @@ def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> 
 class ArcInputs(NamedTuple):
     sentences: Sequence[Tagged]
     matrix: FeatureMatrix
-    corpus: Arcs
+    corpus: Arcs | CrossingArcs
 
 
 class DependencyParser(Parser[ArcInputs]):
@@ -76,6 +77,7 @@ class DependencyParser(Parser[ArcInputs]):
     metric = "uas"
     anchors: ClassVar = {"arcs": Anchors(places=2, numbers=3)}
     relations: Tagger
+    projective: bool
 
     @property
     def labels(self) -> list[str]:  # type: ignore[override]
@@ -107,7 +109,7 @@ class DependencyParser(Parser[ArcInputs]):
             dense = self.encoder.vectors([sentence[0] for sentence in sentences])
         matrix = assemble([Block(text.lengths**2, table.look_up(text, all_arcs))], None, dense, text.lengths)
         labels = np.zeros(len(words), np.int64) if gold is None else gold
-        return ArcInputs(sentences, matrix, Arcs(stretches.starts, labels))
+        return ArcInputs(sentences, matrix, (Arcs if self.projective else CrossingArcs)(stretches.starts, labels))
 
     def decode(self, prepared: ArcInputs) -> list[Parse]:
         sentences, matrix, corpus = prepared
@@ -175,7 +177,7 @@ class DependencyParser(Parser[ArcInputs]):
         return [relation if head else root for head, relation in zip(heads, relations)]
 
     def _distributions(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
-        """Each sentence with its `DependencyTree`, or None if it has no words. This needs torch."""
+        """Each sentence with its distribution over trees, or None if it has no words. This needs torch."""
         from structeg.models.dependency.scorer import ArcScorer
 
         sentences, matrix, corpus = self.prepare(inputs)
@@ -185,13 +187,14 @@ class DependencyParser(Parser[ArcInputs]):
 
     def _own_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))
-        state = self._state_with_helpers({}, {"arcs": kept})
+        state = self._state_with_helpers({"projective": self.projective}, {"arcs": kept})
         state.nest("relations", self.relations.state())
         return state, np.concatenate([kept, np.ones(len(self.weights) - len(kept), bool)])
 
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
         parser = cls()
+        parser.projective = state.setting("projective", bool)
         parser._restore_helpers(state)
         parser.relations = restore_helper(state.nested("relations"), columns=len(relation_inputs([], [], [])))
         return parser

@@ -1,4 +1,4 @@
-"""The dependency parser's scores as a `DependencyTree`."""
+"""The dependency parser's scores as a `DependencyTree` or a `SpanningTree`."""
 
 import numpy as np
 import torch
@@ -9,14 +9,17 @@ from structeg.linear import bilinear
 from structeg.linear.scorer import Scorer
 from structeg.structures.arcs.corpus import Arcs
 from structeg.structures.arcs.structure import DependencyTree
+from structeg.structures.spanning.corpus import CrossingArcs
+from structeg.structures.spanning.structure import SpanningTree
 
 
-class ArcScorer(Scorer[Arcs]):
-    def structure(self, ids: Array, blocks: list[Tensor]) -> DependencyTree:
+class ArcScorer(Scorer[Arcs | CrossingArcs]):
+    def structure(self, ids: Array, blocks: list[Tensor]) -> DependencyTree | SpanningTree:
         lengths = np.diff(self.corpus.starts)[ids]
         inside = np.arange(lengths.max()) < lengths[:, None]
         slots = self.tensor(cell_numbers(inside[:, None] & inside[..., None]))
-        return DependencyTree(blocks[0].flatten(1).gather(1, slots.flatten(1)).view(slots.shape), self.tensor(lengths))
+        kind = DependencyTree if isinstance(self.corpus, Arcs) else SpanningTree
+        return kind(blocks[0].flatten(1).gather(1, slots.flatten(1)).view(slots.shape), self.tensor(lengths))
 
     def dense_scores(self, ids: Array, inputs: Tensor) -> Tensor:
         """As `linear.bilinear` has them."""

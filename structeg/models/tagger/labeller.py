@@ -103,5 +103,7 @@ class EntityLabeller(Labeller):
         whole.found += prediction
         if tokens:
             return ""
-        entities = [entity_record(*found[:2], whole.text[found.start : found.end], found) for found in whole.found]
+        entities = [
+            entity_record(found.start, found.end, whole.text[found.start : found.end], found) for found in whole.found
+        ]
         return json_line({"file": self.reader.lines.name, "text": whole.text, "entities": entities})

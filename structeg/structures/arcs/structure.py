@@ -1,37 +1,32 @@
-"""Projective dependency trees, in torch-struct's layout."""
-
-from typing import NamedTuple
+"""Projective dependency trees."""
 
 import torch
 from torch import Tensor
 
-from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.base import Structure, labels_of
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.arcs import cpu_batch
+from structeg.structures.arcs.base import ArcStructure
+from structeg.structures.cpu_structure import CpuKernels
 
 
-class ArcParts(NamedTuple):
-    arcs: Tensor
+class DependencyTree(ArcStructure):
+    """Projective trees over N words, in torch-struct's layout.
 
-
-class DependencyTree(Structure[ArcParts]):
-    """Projective trees over N words. `arcs[b, head, dependent]` is [B,N,N] or [B,N,N,L], with roots on the diagonal.
+    Args:
+        arcs: [B,N,N] by head and then dependent, or [B,N,N,L] with relations. Roots are on the diagonal.
+        lengths: [B].
+        multiroot: whether several words may hang from the root.
+        backend: forces "reference", "numba" or "host".
 
     Labels are heads [B,N], where words count from 1 and the root is 0; with L relations, [B,N,2] of head and relation.
-    The cost is 1 for each word with a wrong arc. Unless `multiroot`, exactly one word hangs from the root.
+    The cost is 1 for each word with a wrong arc. A tree with crossing arcs has the log-probability −inf.
+
+    >>> DependencyTree(torch.zeros(1, 3, 3)).count()
+    tensor([7.], dtype=torch.float64)
     """
 
-    def __init__(self, arcs: Tensor, lengths: Lengths = None, multiroot: bool = False) -> None:
-        check_tensor("arcs", arcs, "floating-point", None, ("B", "N", "N"), ("B", "N", "N", "L"))
-        if arcs.shape[1] != arcs.shape[2] or 0 in arcs.shape[1:]:
-            raise InputError(
-                f"arcs must have shape [B, N, N] or [B, N, N, L] with N, L above 0, got {list(arcs.shape)}"
-            )
-        self.lengths = as_lengths(lengths, arcs)
-        self.multiroot = multiroot
-        self._label_dims = arcs.dim() - 1  # type: ignore[misc]
-        super().__init__(ArcParts(arcs))
+    _operator = "DependencyTree"
+    _cpu_kernels = CpuKernels(cpu_batch.marginals, cpu_batch.walks, cpu_batch.covariances)
 
     def reduce(self, semiring: Semiring) -> Tensor:
         """Eisner's recursion, a width at a time. A span hangs from its first word (right) or its last word (left)."""
@@ -74,51 +69,12 @@ class DependencyTree(Structure[ArcParts]):
             total = torch.where(self.lengths == r + 1, before[..., -1], total)
         return total
 
-    def indicator(self, labels: Tensor) -> ArcParts:
-        arcs = self._like
-        check_tensor("labels", labels, "integer", arcs, arcs.shape[:2] if arcs.dim() == 3 else (*arcs.shape[:2], 2))
-        words = torch.arange(1, arcs.shape[1] + 1, device=arcs.device)
-        inside = words <= self.lengths[:, None]
-        heads = (labels if arcs.dim() == 3 else labels[..., 0]).masked_fill(~inside, 0)
-        self._check_tree(heads.long(), words, inside)
-        used = (torch.where(heads == 0, words, heads)[:, None] == words[:, None]) & inside[:, None]
-        if arcs.dim() == 4:
-            check_labels(labels[..., 1], inside, arcs.shape[3])
-            used = used[..., None] & (labels[:, None, :, 1:] == torch.arange(arcs.shape[3], device=arcs.device))
-        return ArcParts(self._round(used))
-
-    def decode(self, indicator: ArcParts) -> Tensor:
-        used = indicator.arcs
-        heads = labels_of((used if used.dim() == 3 else used.sum(3)).mT)
-        heads = torch.where(
-            heads == IGNORED, heads, (heads + 1) * (heads != torch.arange(used.shape[1], device=used.device))
-        )
-        return heads if used.dim() == 3 else torch.stack([heads, labels_of(used.sum(1))], -1)
-
-    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> ArcParts:
-        if matrix is not None:
-            raise InputError("cost must be None for a dependency tree")
-        return ArcParts((1 - self.indicator(labels).arcs) * self.part_mask()[0])
-
-    def part_mask(self) -> tuple[Tensor]:
-        inside = torch.arange(self._like.shape[1], device=self._like.device) < self.lengths[:, None]
-        pairs = inside[:, None] & inside[..., None]
-        return (pairs if self._like.dim() == 3 else pairs[..., None],)
-
-    def _check_tree(self, heads: Tensor, words: Tensor, inside: Tensor) -> None:
-        def refuse(wrong: Tensor, problem: str) -> None:
-            if (index := first_true(wrong)) is not None:
-                raise InputError(f"labels must form a projective tree, but row {index[0]} has {problem}")
-
-        refuse((heads < 0) | (heads > self.lengths[:, None]), "a head outside the sentence")
-        ancestors = torch.nn.functional.pad(heads, (1, 0))
-        for _ in range(len(words).bit_length()):
-            ancestors = ancestors.gather(1, ancestors)
-        refuse(ancestors != 0, "a cycle")
-        low = torch.minimum(heads, words)[..., None]
-        high = torch.maximum(heads, words)[..., None]
-        refuse(
-            (low < low.mT) & (low.mT < high) & (high < high.mT) & inside[:, None] & inside[..., None], "crossing arcs"
-        )
-        if not self.multiroot:
-            refuse(((heads == 0) & inside).sum(1) > 1, "several roots")
+    def _outside_the_support(self, heads: Tensor) -> list[tuple[Tensor, str]]:
+        inside = self._inside()
+        low = torch.minimum(heads, self._words())[..., None]
+        high = torch.maximum(heads, self._words())[..., None]
+        crossing = (low < low.mT) & (low.mT < high) & (high < high.mT) & inside[:, None] & inside[..., None]
+        return [
+            (crossing.flatten(1).any(1), "crossing arcs, which SpanningTree allows"),
+            *super()._outside_the_support(heads),
+        ]

@@ -10,21 +10,18 @@ import torch
 from torch import Tensor
 
 from structeg.arrays import Array
+from structeg.kernels.simd import LANES
 from structeg.kernels.threads import spread
-from structeg.structures.backends import Result
-from structeg.structures.chain import cpu_batch
+from structeg.structures.backends import Result, Scores
+from structeg.structures.chain import cpu_batch, cpu_conditional, matmul
+from structeg.structures.chain.base import ChainParts
 from structeg.structures.chain.links import Links
 from structeg.structures.checks import check_shape, readable
+from structeg.structures.cpu_structure import CpuCall, CpuKernels
+from structeg.structures.parts import present, refill
 from structeg.structures.tensors import as_array
 
 _NO_GOLD = np.empty((0, 0), np.int64)
-
-
-class ChainParts(NamedTuple):
-    emissions: Tensor
-    transitions: Tensor
-    start: Tensor | None = None
-    end: Tensor | None = None
 
 
 class ChainInputs(NamedTuple):
@@ -54,7 +51,30 @@ def triton_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) 
     return None if result is None or (readable(labels) and not math.isfinite(result[0].sum())) else result
 
 
-LOSSES = {"numba": numba_loss, "triton": triton_loss}
+def matmul_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) -> Result | None:
+    """The same. It is None too where `matmul.marginals` is."""
+    result = tensor_marginals(functools.partial(matmul.loss, gold=labels.long()), chain, summed, wanted)
+    return None if result is None or (readable(labels) and not math.isfinite(result[0].sum())) else result
+
+
+LOSSES = {"numba": numba_loss, "matmul": matmul_loss, "triton": triton_loss}
+
+
+def cpu_call(chain: ChainInputs) -> CpuCall:
+    """For samples. Values, marginals and the best path have leaner ways of their own."""
+    potentials, mask = _arrays(chain)
+    width = potentials[0].shape[1]
+    return CpuCall(CpuKernels(None, cpu_conditional.samples), (mask,), potentials, _seconds(potentials), width)
+
+
+def numba_covariance(chain: ChainInputs, direction: Scores) -> Scores:
+    potentials, mask = _arrays(chain)
+    along, _ = _arrays(chain._replace(scores=refill(chain.scores, present(direction))))
+    batch = len(mask)
+    out = tuple([np.zeros((batch, *array.shape[1:]), array.dtype) for array in potentials])
+    seconds = 2 * batch * _seconds(potentials)
+    spread(cpu_conditional.covariances, batch, seconds, torch.get_num_threads(), potentials, mask, along, out)
+    return [part for part in _tensors(chain, out) if part is not None]
 
 
 def numba_argmax(chain: ChainInputs) -> Tensor:
@@ -129,13 +149,24 @@ def _arrays(chain: ChainInputs) -> tuple[cpu_batch.Potentials, Array]:
 
 def _numba(chain: ChainInputs, summed: bool, wanted: bool, gold: Array) -> tuple[Array, list[Tensor | None]]:
     potentials, mask = _arrays(chain)
-    batch, width, count = potentials[0].shape
+    batch = len(mask)
     values = np.empty(batch, potentials[0].dtype)
     out = tuple([np.zeros((batch if wanted else 0, *array.shape[1:]), values.dtype) for array in potentials])
-    seconds = batch * width * (60 + count * count * 0.25) * 1e-9
+    seconds = batch * _seconds(potentials)
     spread(cpu_batch.marginals, batch, seconds, torch.get_num_threads(), potentials, mask, summed, gold, values, out)
+    return values, _tensors(chain, out)
+
+
+def _seconds(potentials: cpu_batch.Potentials) -> float:
+    """For one row's marginals."""
+    _, width, count = potentials[0].shape
+    exponentials = potentials[1].shape[1] * count * (count + LANES) * 3
+    return (width * (80 + count * count * 0.25) + exponentials) * 1e-9
+
+
+def _tensors(chain: ChainInputs, out: tuple[Array, ...]) -> list[Tensor | None]:
     emissions, transitions, start, end = out
     if chain.scores.transitions.dim() < 4:
         transitions = transitions[:, 0]
     marginals = zip(chain.scores, (emissions, transitions, start, end))
-    return values, [None if part is None else torch.from_numpy(array) for part, array in marginals]
+    return [None if part is None else torch.from_numpy(array) for part, array in marginals]

@@ -231,20 +231,29 @@ def _log_backward(parts: Array, length: int, label_count: int, work: Scratch, ou
 
 
 @helper
+def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out: Array) -> tuple[float, bool]:
+    """The log-partition, and whether `work.forward` is rescaled and not in log space.
+
+    Only a backward pass shows that the rescaled one was exact. It leaves the emissions' marginals in `out`.
+    """
+    factors = work.factors[: len(parts)]
+    value = _exponentiate(parts, length, label_count, factors) + _rescaled_forward(factors, length, label_count, work)
+    if not math.isnan(value) and _rescaled_backward(factors, length, label_count, work, out):
+        return value, True
+    return log_forward(parts, length, label_count, work, True), False
+
+
+@helper
 def forward_backward(parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool) -> float:
     """The log-partition. `out` gets the marginals if they are `wanted`, and is spoiled either way."""
     rows = len(parts)
-    factors = work.factors[:rows]
-    value = _exponentiate(parts, length, label_count, factors) + _rescaled_forward(factors, length, label_count, work)
-    if not math.isnan(value) and _rescaled_backward(factors, length, label_count, work, out):
-        if wanted:
-            _rescaled_pairs(factors, length, label_count, work, out)
-    else:
-        value = log_forward(parts, length, label_count, work, True)
-        if wanted:
-            fill(out, 0, rows, 0.0)
-            if value > NEVER:
-                _log_backward(parts, length, label_count, work, out)
+    value, is_rescaled = forward_pass(parts, length, label_count, work, out)
+    if wanted and is_rescaled:
+        _rescaled_pairs(work.factors[:rows], length, label_count, work, out)
+    elif wanted:
+        fill(out, 0, rows, 0.0)
+        if value > NEVER:
+            _log_backward(parts, length, label_count, work, out)
     for k in range(0, label_count, LANES):
         store(out, (rows - 2, k), load(out, (0, k)))
         store(out, (rows - 1, k), load(out, (length - 1, k)))

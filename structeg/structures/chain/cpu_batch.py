@@ -11,8 +11,8 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
-from structeg.kernels.simd import LANES, above, load, load_some, store, store_some, where
-from structeg.kernels.vectors import NEVER, aligned, first, padded
+from structeg.kernels.simd import LANES, load, store
+from structeg.kernels.vectors import NEVER, aligned, is_sound, load_scores, padded, store_scores
 from structeg.structures.chain.cpu import add_path, infer, path_score, scratch, viterbi
 
 Potentials = tuple[Array, Array, Array, Array]
@@ -24,9 +24,8 @@ def _copy_in(source: Array, row: int, parts: Array, target: int) -> bool:
     labels = source.shape[1]
     sound = True
     for k in range(0, labels, LANES):
-        lanes = first(labels - k)
-        value = where(lanes, load_some(source, (row, k), lanes), NEVER)
-        sound &= above(math.inf, value) == first(LANES)
+        value = load_scores(source, (row, k), labels - k)
+        sound &= is_sound(value)
         store(parts, (target, k), value)
     return sound
 
@@ -35,11 +34,11 @@ def _copy_in(source: Array, row: int, parts: Array, target: int) -> bool:
 def _copy_out(parts: Array, row: int, out: Array, target: int) -> None:
     labels = out.shape[1]
     for k in range(0, labels, LANES):
-        store_some(out, (target, k), load(parts, (row, k)), first(labels - k))
+        store_scores(out, (target, k), load(parts, (row, k)), labels - k)
 
 
 @helper
-def _kept(mask: Array, positions: Array) -> int:
+def kept_positions(mask: Array, positions: Array) -> int:
     length = 0
     for t in range(len(mask)):
         positions[length] = t
@@ -48,19 +47,19 @@ def _kept(mask: Array, positions: Array) -> int:
 
 
 @inline
-def _steps(transitions: Array, length: int) -> int:
+def step_count(transitions: Array, length: int) -> int:
     return max(min(transitions.shape[1], length - 1), 0)
 
 
 @helper
-def _pack(potentials: Potentials, b: int, positions: Array, length: int, parts: Array) -> bool:
+def pack(potentials: Potentials, b: int, positions: Array, length: int, parts: Array) -> bool:
     """Lay one row's unmasked scores out as parts. False if one is NaN or +inf."""
     emissions, transitions, start, end = potentials
     labels = emissions.shape[2]
     sound = True
     for t in range(length):
         sound &= _copy_in(emissions[b], positions[t], parts, t)
-    for step in range(_steps(transitions, length)):
+    for step in range(step_count(transitions, length)):
         matrix = transitions[b % len(transitions), 0 if transitions.shape[1] == 1 else positions[step + 1] - 1]
         for i in range(labels):
             sound &= _copy_in(matrix, i, parts, length + step * labels + i)
@@ -69,12 +68,12 @@ def _pack(potentials: Potentials, b: int, positions: Array, length: int, parts: 
 
 
 @helper
-def _unpack(parts: Array, b: int, positions: Array, length: int, out: Potentials) -> None:
+def unpack(parts: Array, b: int, positions: Array, length: int, out: Potentials) -> None:
     emissions, transitions, start, end = out
     labels = emissions.shape[2]
     for t in range(length):
         _copy_out(parts, t, emissions[b], positions[t])
-    for step in range(_steps(transitions, length)):
+    for step in range(step_count(transitions, length)):
         matrix = transitions[b, 0 if transitions.shape[1] == 1 else positions[step + 1] - 1]
         for i in range(labels):
             _copy_out(parts, length + step * labels + i, matrix, i)
@@ -93,7 +92,7 @@ def marginals(
     A gold label out of range gives NaN.
     """
     _, width, labels = potentials[0].shape
-    most = width + _steps(potentials[1], width) * labels + 2
+    most = width + step_count(potentials[1], width) * labels + 2
     work = scratch(most, width, labels)
     parts = aligned(most, padded(labels))
     found = aligned(most, padded(labels))
@@ -101,12 +100,12 @@ def marginals(
     path = np.empty(width, np.int64)
     wanted = len(out[0]) > 0
     for b in range(begin, end):
-        length = _kept(mask[b], positions)
-        rows = length + _steps(potentials[1], length) * labels + 2
+        length = kept_positions(mask[b], positions)
+        rows = length + step_count(potentials[1], length) * labels + 2
         values[b] = 0.0
         if length == 0:
             continue
-        sound = _pack(potentials, b, positions, length, parts[:rows])
+        sound = pack(potentials, b, positions, length, parts[:rows])
         for t in range(length if len(gold) else 0):
             path[t] = gold[b, positions[t]]
             sound &= 0 <= path[t] < labels
@@ -119,26 +118,26 @@ def marginals(
                 add_path(found[:rows], length, labels, path, -1.0)
             values[b] = value
         if wanted:
-            _unpack(found[:rows], b, positions, length, out)
+            unpack(found[:rows], b, positions, length, out)
 
 
 @kernel
 def best_paths(begin: int, end: int, potentials: Potentials, mask: Array, values: Array, paths: Array) -> None:
     """Best scores into `values` and their labels into `paths`, which has −100 where there is none."""
     _, width, labels = potentials[0].shape
-    most = width + _steps(potentials[1], width) * labels + 2
+    most = width + step_count(potentials[1], width) * labels + 2
     work = scratch(0, width, labels)
     parts = aligned(most, padded(labels))
     positions = np.empty(width, np.int64)
     for b in range(begin, end):
-        length = _kept(mask[b], positions)
-        rows = length + _steps(potentials[1], length) * labels + 2
+        length = kept_positions(mask[b], positions)
+        rows = length + step_count(potentials[1], length) * labels + 2
         values[b] = 0.0
         for t in range(width):
             paths[b, t] = IGNORED
         if length == 0:
             continue
-        if not _pack(potentials, b, positions, length, parts[:rows]):
+        if not pack(potentials, b, positions, length, parts[:rows]):
             values[b] = math.nan
             continue
         score = values[b] = viterbi(parts[:rows], length, labels, work)

@@ -23,7 +23,7 @@ def marginals(
     summed: bool,
     wanted: bool,
 ) -> tuple[Tensor, list[Tensor]] | None:
-    """Values and the four marginals; None for transitions that differ by example, or if underflow could matter."""
+    """Float64 values and the four marginals; None for transitions by example, or if underflow could matter."""
     if transitions.dim() != 2:
         return None
     # Unmasked positions move to the front, and time becomes the first dimension.
@@ -34,14 +34,53 @@ def marginals(
     last = steps == lengths[:, None] - 1
     nodes = emissions.gather(1, order).transpose(0, 1).to(torch.float64, memory_format=torch.contiguous_format)
     nodes[0] += start
-    nodes += torch.where(last, end, 0.0)
+    nodes[lengths - 1, torch.arange(len(lengths), device=mask.device)] += end
     nodes.masked_fill_(~inside, 0.0)
     result = (_summed if summed else _best)(nodes, transitions.double(), inside, last, dtype, wanted)
     if result is None:
         return None
     value, nodes, moves = result
     spread = torch.zeros_like(emissions, dtype=dtype).scatter_(1, order, nodes.transpose(0, 1))
-    return value.to(dtype), [spread, moves, nodes[0], (nodes * last).sum(0)]
+    lasts = nodes.gather(0, (lengths - 1).clamp(min=0)[None, :, None].expand(1, *nodes.shape[1:]))[0]
+    return value, [spread, moves, nodes[0].clone(), lasts]
+
+
+def loss(
+    emissions: Tensor,
+    transitions: Tensor,
+    start: Tensor,
+    end: Tensor,
+    mask: Tensor,
+    dtype: torch.dtype,
+    summed: bool,
+    wanted: bool,
+    gold: Tensor,
+) -> tuple[Tensor, list[Tensor]] | None:
+    """`marginals` less the gold path, in place. A gold label out of range gives NaN. Only sums are done here."""
+    result = marginals(emissions, transitions, start, end, mask, dtype, summed, wanted) if summed else None
+    if result is None:
+        return None
+    value, (nodes, moves, firsts, lasts) = result
+    count = emissions.shape[2]
+    path = gold.clamp(0, count - 1)
+    place = mask.cumsum(1)
+    joined = mask & (place > 1)
+    is_first = mask & (place == 1)
+    is_last = mask & (place == place[:, -1:])
+    before = path.gather(1, (torch.arange(mask.shape[1], device=mask.device) * mask).cummax(1).values.roll(1, 1))
+    terms = [
+        emissions.gather(2, path[..., None])[..., 0].where(mask, 0.0),
+        transitions[before, path].where(joined, 0.0),
+        start.expand(len(path), count).gather(1, path).where(is_first, 0.0),
+        end.expand(len(path), count).gather(1, path).where(is_last, 0.0),
+    ]
+    value = value - torch.stack([term.double() for term in terms]).sum((0, 2))
+    if wanted:
+        nodes.scatter_add_(2, path[..., None], -mask[..., None].to(dtype))
+        moves.flatten(1).scatter_add_(1, before * count + path, -joined.to(dtype))
+        firsts.scatter_add_(1, path, -is_first.to(dtype))
+        lasts.scatter_add_(1, path, -is_last.to(dtype))
+    return value.masked_fill((mask & (path != gold)).any(1), math.nan).to(dtype), [nodes, moves, firsts, lasts]
 
 
 def _summed(
@@ -69,7 +108,7 @@ def _summed(
         return None
     value = (scales.log() + tops).sum((0, 2)) + top * inside[1:].sum((0, 2))
     moves = nodes.new_empty((batch if wanted else 0, count, count), dtype=dtype)
-    chunk = max(1, 2**20 // count**2)  # Bounds the float64 temporaries when labels are many.
+    chunk = max(1, 2**18 // count**2)  # Bounds the float64 temporaries when labels are many.
     for b in range(0, len(moves), chunk):
         pairs = forward[:-1, b : b + chunk].permute(1, 2, 0) @ factors[1:, b : b + chunk].transpose(0, 1)
         moves[b : b + chunk] = torch.threshold_(pairs.mul_(matrix), _NOISE, 0.0)

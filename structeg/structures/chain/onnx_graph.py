@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from structeg.structures.chain.backends import ChainParts
+from structeg.structures.chain.base import ChainParts
 from structeg.structures.checks import IGNORED
 
 # From a state, a position's inputs and its transitions [B,K,K], to the next state and the position's outputs.

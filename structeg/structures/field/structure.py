@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.limits import LARGEST_JUNCTION_TREE
 from structeg.semirings import Semiring
-from structeg.structures.base import Masks, PartlyLabelled, labels_of
+from structeg.structures import operators
+from structeg.structures.base import Structure
 from structeg.structures.checks import IGNORED, check_cost, check_tensor, first_true
 from structeg.structures.field.junction_tree import Clique, junction_tree
+from structeg.structures.parts import Masks, labels_of, zeros_like
 
 
 class Tables(tuple[Tensor, ...]):
@@ -27,7 +29,7 @@ class Tables(tuple[Tensor, ...]):
         return tuple(self)
 
 
-class MarkovField(PartlyLabelled[Tables]):
+class MarkovField(Structure[Tables]):
     """Labellings of V vertices, with score(y) = Σ_c potentials[c][y on clique c].
 
     Args:
@@ -42,6 +44,8 @@ class MarkovField(PartlyLabelled[Tables]):
     >>> field.argmax()
     tensor([[1, 1]])
     """
+
+    _operator = "MarkovField"
 
     def __init__(self, cliques: Sequence[Sequence[int]], potentials: Sequence[Tensor]) -> None:
         self.cliques = _checked_cliques(cliques)
@@ -59,7 +63,15 @@ class MarkovField(PartlyLabelled[Tables]):
         self.sizes = tuple(sizes.get(vertex, 0) for vertex in range(max(sizes) + 1))
         if 0 in self.sizes:
             raise InputError(f"vertex {self.sizes.index(0)} must be in a clique and have at least one label")
-        self._order, width, entries = junction_tree(self.cliques, self.sizes)
+        if not torch.compiler.is_compiling():  # There the operator plans it.
+            self._plan()
+        by_size = sorted(enumerate(self.cliques), key=lambda item: (len(item[1]), item[0]), reverse=True)
+        self._homes = {vertex: number for number, clique in by_size for vertex in clique}
+        super().__init__(Tables(*potentials))
+
+    def _plan(self) -> list[int]:
+        """The order of elimination."""
+        order, width, entries = junction_tree(self.cliques, self.sizes)
         if entries * max(self._batch, 1) > LARGEST_JUNCTION_TREE:
             raise InputError(
                 f"the graph is too wide for exact inference: its junction tree has a width of at least {width} and "
@@ -67,9 +79,7 @@ class MarkovField(PartlyLabelled[Tables]):
                 "and the limit is "
                 f"{32 * LARGEST_JUNCTION_TREE / 1e9:.3g} GB"
             )
-        by_size = sorted(enumerate(self.cliques), key=lambda item: (len(item[1]), item[0]), reverse=True)
-        self._homes = {vertex: number for number, clique in by_size for vertex in clique}
-        super().__init__(Tables(*potentials))
+        return order
 
     @property
     def potentials(self) -> Tables:
@@ -77,7 +87,7 @@ class MarkovField(PartlyLabelled[Tables]):
 
     def reduce(self, semiring: Semiring) -> Tensor:
         """The junction tree's upward pass: multiply the tables that hold a vertex, and sum that vertex out."""
-        rank = {vertex: place for place, vertex in enumerate(self._order)}
+        rank = {vertex: place for place, vertex in enumerate(self._plan())}
         # A table's vertices stand in reverse order of elimination, so the next to go is its last dimension.
         buckets: list[list[tuple[list[int], Tensor]]] = [[] for _ in range(len(rank) + 1)]
         for clique, table in zip(self.cliques, self._unpadded()):
@@ -93,7 +103,9 @@ class MarkovField(PartlyLabelled[Tables]):
         return functools.reduce(semiring.times, (table for _, table in buckets[-1]))
 
     def indicator(self, labels: Tensor) -> Tables:
-        labels = self._checked(labels)
+        return self._indicator(self._checked(labels))
+
+    def _indicator(self, labels: Tensor) -> Tables:
         chosen = [
             self._round(labels[:, v, None] == torch.arange(size, device=labels.device))
             for v, size in enumerate(self.sizes)
@@ -110,7 +122,7 @@ class MarkovField(PartlyLabelled[Tables]):
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Tables:
         labels = self._checked(labels)
         table = check_cost(matrix, max(self.sizes), self._like.new_empty(0, dtype=self._dtype))
-        zeros = [table.new_zeros(()).expand(part.shape) for part in self.potentials]
+        zeros = zeros_like(self.potentials, self._dtype)
         return self._added(zeros, [table[labels[:, vertex], :size] for vertex, size in enumerate(self.sizes)])
 
     def part_mask(self) -> Masks:
@@ -127,6 +139,35 @@ class MarkovField(PartlyLabelled[Tables]):
         return self.with_potentials(
             self._added(self.potentials, [penalties[:, v, :size] for v, size in enumerate(self.sizes)])
         )
+
+    def min_risk(self, cost: Tensor | None = None) -> Tensor:
+        """The allowed labelling of least expected cost. `cost` is [gold label, predicted label]; Hamming by default."""
+        table = check_cost(cost, max(self.sizes), self._like.new_empty(0, dtype=self._dtype))
+        risks = [
+            chances @ table[:size, :size] for chances, size in zip(self._detached().vertex_marginals(), self.sizes)
+        ]
+        return self._least(self._added(zeros_like(self.potentials, self._dtype), risks))
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        expanded = self.with_potentials(self.potentials)  # So that some table shows the batch.
+        other = Structure.__getitem__(expanded, index)
+        other._batch = len(other._like)
+        return other
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        return self._batch, len(self.sizes)
+
+    def _recipe(self) -> operators.Recipe:
+        tables = {
+            str(n): t.expand(self._batch, *t.shape[-len(c) :])
+            for n, (t, c) in enumerate(zip(self._scores, self.cliques))
+        }
+        return operators.recipe("MarkovField", tables, {"cliques": self.cliques}, self._dtype)
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(arguments.pop("cliques"), list(arguments.values()))
 
     def _check_comparable(self, other: Self) -> None:
         super()._check_comparable(other)

@@ -11,6 +11,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline, kernel
+from structeg.kernels.semirings import LOG, MAX, choose
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, exp
 
@@ -168,72 +169,131 @@ def _share(chart: Chart, uses: Chart, a: int, i: int, j: int, used: float, inner
 
 
 @helper
-def _choose(chart: Chart, uses: Chart, a: int, i: int, j: int) -> None:
-    best = NEVER
-    rule = 0
-    split = 0
-    for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
-        for k in range(i, j):
-            score = (
-                chart.left[i, chart.rules.left[r], k]
-                + chart.right[j, chart.rules.right[r], k]
-                + chart.scores[r]
-                + chart.splits[a, k]
-            )
-            if score > best:
-                best = score
-                rule = r
-                split = k
-    uses.left[i, chart.rules.left[rule], split] = uses.right[j, chart.rules.right[rule], split] = uses.splits[
-        a, split
-    ] = 1.0
-    uses.scores[rule] += 1.0
-
-
-@helper
-def _outside(chart: Chart, uses: Chart, spans: Array, roots: Array, value: float, summed: bool, out: Array) -> None:
+def _outside(chart: Chart, uses: Chart, spans: Array, roots: Array, value: float, out: Array) -> None:
     """`uses.left` gets each span's marginal and `out` those of the roots."""
     n = len(chart.left)
     for symbol in range(len(roots)):
-        if _rooted(chart, roots, symbol) > NEVER and (summed or _rooted(chart, roots, symbol) == value):
+        if _rooted(chart, roots, symbol) > NEVER:
             out[symbol] = uses.left[0, chart.slots[symbol], n - 1] = math.exp(_rooted(chart, roots, symbol) - value)
-            if not summed:
-                break
     for i in range(n):
         for j in range(n - 1, i - 1, -1):
             for slot in range(len(chart.splits) if j > i else chart.left.shape[1]):
                 used = uses.left[i, slot, j] = uses.left[i, slot, j] + (uses.right[j, slot, i - 1] if i else 0.0)
-                if j > i and used > 1e-18 and summed:
-                    _share(
-                        chart,
-                        uses,
-                        slot,
-                        i,
-                        j,
-                        used,
-                        chart.left[i, slot, j] - (spans[i, j, slot] if len(spans) else 0.0),
-                    )
-                elif j > i and used > 0.5:
-                    _choose(chart, uses, slot, i, j)
+                if j > i and used > 1e-18:
+                    _share(chart, uses, slot, i, j, used, chart.left[i, slot, j] - spans[i, j, slot])
+
+
+@helper
+def _walk(
+    semiring: int, chart: Chart, roots: Array, uniforms: Array, symbols: Array, terms: Array, labels: Array
+) -> None:
+    """A sample, or the best tree with ties to the earlier rule and split. `symbols` has each slot's symbol."""
+    n = len(chart.left)
+    rules = chart.rules
+    for symbol in range(len(roots)):
+        terms[symbol] = _rooted(chart, roots, symbol)
+    labels[0, n - 1] = choose(semiring, terms[: len(roots)], uniforms[n - 1])
+    draw = 0
+    for i in range(n):
+        for j in range(n - 1, i, -1):
+            a = labels[i, j]
+            if a < 0:
+                continue
+            count = 0
+            for r in range(rules.starts[a], rules.starts[a + 1]):
+                for k in range(i, j):
+                    children = chart.left[i, rules.left[r], k] + chart.right[j, rules.right[r], k]
+                    terms[count] = children + chart.scores[r] + chart.splits[a, k]
+                    count += 1
+            rule, split = divmod(choose(semiring, terms[:count], uniforms[draw]), j - i)
+            labels[i, i + split] = symbols[rules.left[rules.starts[a] + rule]]
+            labels[i + split + 1, j] = symbols[rules.right[rules.starts[a] + rule]]
+            draw += 1
 
 
 Potentials = tuple[Array, Array, Array, Array, Array]  # terminals, rules, roots, spans and splits, each by batch
 
 
+class Sentences(NamedTuple):
+    lengths: Array
+    rules: Rules
+
+
+@helper
+def _are_sound(scores: Array) -> bool:
+    sound = True
+    for k in range(scores.size):
+        sound &= scores.flat[k] < math.inf
+    return sound
+
+
+@helper
+def is_row_sound(given: Potentials, b: int, n: int) -> bool:
+    """Whether none of the scores that count is NaN or +inf."""
+    terminals, rules, roots, spans, splits = given
+    sound = _are_sound(terminals[b % len(terminals), :n]) & _are_sound(splits[b % len(splits), : n - 1])
+    for i in range(n):
+        sound &= _are_sound(spans[b % len(spans), i, i + 1 : n])
+    return sound & _are_sound(rules[b % len(rules)]) & _are_sound(roots[b % len(roots)])
+
+
+@allocating
+def _chart_of(layout: Sentences, given: Potentials, b: int) -> Chart:
+    terminals, scores, _, _, splits = given
+    n = layout.lengths[b]
+    return new_chart(
+        layout.rules, scores[b % len(scores)], terminals[b % len(terminals), :n], splits[b % len(splits), : n - 1]
+    )
+
+
 @kernel
-def marginals(
-    begin: int, end: int, rules: Rules, given: Potentials, lengths: Array, summed: bool, values: Array, out: Potentials
+def walks(
+    begin: int,
+    end: int,
+    layout: Sentences,
+    given: Potentials,
+    summed: bool,
+    uniforms: Array,
+    values: Array,
+    labels: Array,
 ) -> None:
-    """Log-partitions, or best scores if not `summed`, into `values`; their gradients into the zeroed `out`, if any."""
-    terminals, scores, roots, spans, splits = given
-    count = len(rules.starts) - 1
+    """As `cpu_structure.py` describes it."""
+    _, _, roots, spans, _ = given
+    starts = layout.rules.starts
+    most = roots.shape[1]
+    for a in range(len(starts) - 1):
+        most = max(most, (starts[a + 1] - starts[a]) * spans.shape[1])
+    terms = np.empty(most)
     for b in range(begin, end):
-        n = lengths[b]
-        values[b] = 0.0
+        if layout.lengths[b] == 0:
+            continue
+        if not is_row_sound(given, b, layout.lengths[b]):
+            values[b] = math.nan
+            continue
+        chart = _chart_of(layout, given, b)
+        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], summed)
+        symbols = np.empty(len(chart.slots), np.int64)
+        for symbol in range(len(symbols)):
+            if chart.slots[symbol] >= 0:
+                symbols[chart.slots[symbol]] = symbol
+        for s in range(labels.shape[1] if value > NEVER else 0):
+            _walk(LOG if summed else MAX, chart, roots[b % len(roots)], uniforms[b, s], symbols, terms, labels[b, s])
+
+
+@kernel
+def marginals(begin: int, end: int, layout: Sentences, given: Potentials, values: Array, out: Potentials) -> None:
+    """As `cpu_structure.py` describes it."""
+    terminals, _, roots, spans, splits = given
+    count = len(layout.rules.starts) - 1
+    for b in range(begin, end):
+        n = layout.lengths[b]
         if n == 0:
             continue
-        chart = new_chart(rules, scores[b % len(scores)], terminals[b, :n], splits[b, : n - 1])
-        value = values[b] = inside(chart, spans[b], roots[b], summed)
+        if not is_row_sound(given, b, layout.lengths[b]):
+            values[b] = math.nan
+            continue
+        chart = _chart_of(layout, given, b)
+        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], True)
         if not len(out[0]) or not value > NEVER:
             continue
         uses = Chart(
@@ -244,7 +304,7 @@ def marginals(
             np.zeros(chart.left.shape),
             np.zeros(chart.left.shape),
         )
-        _outside(chart, uses, spans[b], roots[b], value, summed, out[2][b])
+        _outside(chart, uses, spans[b % len(spans)], roots[b % len(roots)], value, out[2][b])
         for r in range(chart.rules.starts[count]):
             out[1][b, chart.rules.numbers[r]] = uses.scores[r]
         for i in range(n):

@@ -9,22 +9,22 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.backends import Result
-from structeg.structures.base import Masks, PartlyLabelled, labels_of
-from structeg.structures.checks import as_index, check_cost, check_labels, check_tensor
+from structeg.structures.base import Structure
+from structeg.structures.checks import IGNORED, as_index, check_cost, check_labels, check_tensor
+from structeg.structures.parts import Masks, labels_of
 
 
 class ClassParts(NamedTuple):
     scores: Tensor
 
 
-class Multiclass(PartlyLabelled[ClassParts]):
+class Multiclass(Structure[ClassParts]):
     """A choice among K classes, with `scores` [B,K]. Labels are [B], and a wrong one costs 1.
 
     >>> Multiclass(torch.tensor([[0.0, 2.0, 1.0]])).argmax()
     tensor([1])
     """
 
-    _label_dims = 1
     _clamps_labels = True
 
     def __init__(self, scores: Tensor) -> None:
@@ -37,8 +37,7 @@ class Multiclass(PartlyLabelled[ClassParts]):
         return semiring.sum(semiring.lift(self._round(self._like)), -1)
 
     def indicator(self, labels: Tensor) -> ClassParts:
-        classes = torch.arange(self._like.shape[1], device=self._like.device)
-        return ClassParts(self._round(self._checked(labels)[:, None] == classes))
+        return self._indicator(self._checked(labels))
 
     def decode(self, indicator: ClassParts) -> Tensor:
         return labels_of(indicator.scores)
@@ -50,14 +49,31 @@ class Multiclass(PartlyLabelled[ClassParts]):
         return (None,)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The choice among the classes for which `allowed` [B,K] is true."""
+        """The choice among the classes for which `allowed` [B,K] is true; or labels [B], with −100 for any."""
+        if isinstance(allowed, Tensor) and allowed.dim() == 1 and allowed.dtype != torch.bool:
+            free = allowed == IGNORED
+            allowed = free[:, None] | (self.indicator(allowed.masked_fill(free, 0)).scores > 0)
         check_tensor("allowed", allowed, "bool", self._like, self._like.shape)
         return self.with_potentials(ClassParts(self._like.masked_fill(~allowed, -math.inf)))
 
-    def _directly(self, summed: bool, wanted: bool) -> Result | None:
+    def min_risk(self, cost: Tensor | None = None) -> Tensor:
+        """The allowed class of least expected cost. `cost` is [gold label, predicted label]."""
+        marginals = self._detached().marginals().scores
+        return self._least(ClassParts(marginals @ check_cost(cost, marginals.shape[1], marginals)))
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        return self._like.shape[:1]
+
+    def _best(self) -> Tensor:
+        top, labels = self._like.detach().max(1)
+        return labels.masked_fill(~(top > -math.inf), IGNORED)
+
+    def _indicator(self, labels: Tensor) -> ClassParts:
+        return ClassParts(self._round(labels[:, None] == torch.arange(self._like.shape[1], device=labels.device)))
+
+    def _directly(self, summed: bool, wanted: bool) -> Result:
         """A softmax or a maximum, which is several times quicker than deriving the marginals."""
-        if torch.compiler.is_compiling():
-            return None
         scores = self._round(self._like.detach())
         if summed:
             values = scores.logsumexp(1)

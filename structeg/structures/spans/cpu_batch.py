@@ -1,97 +1,154 @@
-"""The tree kernels on a padded batch of span scores [B,N,N,L], as `SpanTree` holds it."""
+"""The tree kernels on a padded batch of span scores [B,N,N,L], as `cpu_structure.py` describes them."""
 
 import math
+from typing import NamedTuple
+
+import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
-from structeg.kernels.simd import LANES, Vector, above, largest, load_some, maximum, splat, store_some, total, where
-from structeg.kernels.vectors import NEVER, exp, first
-from structeg.structures.spans.cpu import Charts, infer, new_charts
+from structeg.kernels.semirings import LOG, MAX, choose
+from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
+from structeg.kernels.vectors import NEVER, aligned, exp, finite, is_sound, load_scores, padded, store_scores
+from structeg.structures.spans import cpu_covariance
+from structeg.structures.spans.cpu import Charts, infer, new_charts, walk
+
+Spans = tuple[Array]
+
+
+class Trees(NamedTuple):
+    lengths: Array
+    empty: int  # the empty label, or −1
 
 
 @inline
 def _real(spans: Array, i: int, j: int, k: int, empty: int) -> Vector:
     """One block of a span's scores, with −inf for padding and the empty label."""
-    lanes = first(spans.shape[2] - k)
-    lanes &= ~(1 << (empty - k)) if 0 <= empty - k < LANES else -1
-    return where(lanes, load_some(spans, (i, j, k), lanes), NEVER)
+    scores = load_scores(spans, (i, j, k), spans.shape[2] - k)
+    return where(1 << (empty - k), NEVER, scores) if 0 <= empty - k < LANES else scores
+
+
+@inline
+def _row(i: int, j: int) -> int:
+    """A span's row in a matrix of shares."""
+    return j * (j + 1) // 2 + i
 
 
 @helper
-def _sum_labels(spans: Array, n: int, empty: int, summed: bool, charts: Charts, out: Array) -> bool:
-    """Fill the charts' inputs. Unless it is empty, `out` gets exp(score − top). False for NaN or +inf."""
+def _sum_labels(spans: Array, n: int, empty: int, summed: bool, charts: Charts, shares: Array) -> bool:
+    """Fill the charts' inputs. Unless it is empty, `shares` gets exp(score − top). False for NaN or +inf."""
     labels = spans.shape[2]
     sound = True
     for i in range(n):
         for j in range(i, n):
             best = splat(NEVER)
-            mass = splat(0.0)
             for k in range(0, labels, LANES):
                 value = _real(spans, i, j, k, empty)
-                sound &= above(math.inf, value) == first(LANES)
+                sound &= is_sound(value)
                 best = maximum(value, best)
-            top = charts.top[j - i, i] = largest(best)
+            charts.top[j - i, i] = largest(best)
             charts.empty[j - i, i] = spans[i, j, empty] if empty >= 0 else NEVER
             sound &= charts.empty[j - i, i] < math.inf
-            for k in range(0, labels if summed and top > NEVER else 0, LANES):
+        for j in range(i, n if summed else 0):
+            top = charts.top[j - i, i] if charts.top[j - i, i] > NEVER else 0.0
+            mass = splat(0.0)
+            for k in range(0, labels, LANES):
                 value = exp(_real(spans, i, j, k, empty) - top)
                 mass += value
-                if len(out):
-                    store_some(out, (i, j, k), value, first(labels - k))
+                if len(shares):
+                    store(shares, (_row(i, j), k), value)
             charts.mass[j - i, i] = total(mass)
     return sound
 
 
-@inline
-def _best_label(spans: Array, i: int, j: int, empty: int, top: float) -> int:
-    label = 0
-    while label == empty or spans[i, j, label] != top:
-        label += 1
-    return label
-
-
-@helper
-def _share_labels(spans: Array, n: int, empty: int, summed: bool, charts: Charts, out: Array) -> None:
-    labels = spans.shape[2]
-    for i in range(n):
-        for j in range(i, n):
-            used = charts.solid_use[j - i, i]
-            if summed:
-                share = used / charts.mass[j - i, i] if used else 0.0
-                for k in range(0, labels, LANES):
-                    lanes = first(labels - k)
-                    value = load_some(out, (i, j, k), lanes) * share
-                    store_some(out, (i, j, k), where(above(value, 1e-30), value, 0.0), lanes)
-            elif used:
-                out[i, j, _best_label(spans, i, j, empty, charts.top[j - i, i])] = 1.0
-            if empty >= 0:
-                out[i, j, empty] = charts.empty_use[j - i, i]
+@kernel
+def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, out: Spans) -> None:
+    _, width, _, labels = scores[0].shape
+    wanted = len(out[0]) > 0
+    charts = new_charts(width)
+    shares = aligned(_row(0, width) if wanted else 0, padded(labels))
+    for b in range(begin, end):
+        n = trees.lengths[b]
+        if not _sum_labels(scores[0][b % len(scores[0])], n, trees.empty, True, charts, shares):
+            values[b] = math.nan
+            charts = new_charts(width)
+            continue
+        values[b] = infer(n, charts, True, wanted) if n else 0.0
+        for i in range(n if wanted else 0):
+            for j in range(i, n):
+                used = charts.solid_use[j - i, i]
+                if used:
+                    for k in range(0, labels, LANES):
+                        value = load(shares, (_row(i, j), k)) * (used / charts.mass[j - i, i])
+                        store_scores(out[0], (b, i, j, k), where(above(value, 1e-30), value, 0.0), labels - k)
+                if trees.empty >= 0:
+                    out[0][b, i, j, trees.empty] = charts.empty_use[j - i, i]
 
 
 @kernel
-def marginals(
-    begin: int, end: int, spans: Array, lengths: Array, empty: int, summed: bool, values: Array, out: Array, best: Array
+def walks(
+    begin: int, end: int, trees: Trees, scores: Spans, summed: bool, uniforms: Array, values: Array, labels: Array
 ) -> None:
-    """Log-partitions, or best scores if not `summed`, into `values`. `empty` is the empty label or −1.
-
-    Unless their rows are empty, the zeroed `out` gets the marginals, and `best` [B,N,N] the best trees' labels.
-    """
-    charts = new_charts(spans.shape[1])
+    """Of a sample's 6N uniform numbers, the last 2N choose its real labels."""
+    _, width, _, count = scores[0].shape
+    charts = new_charts(width)
+    terms = np.empty(padded(count))
+    no_shares = aligned(0, 0)
+    semiring = LOG if summed else MAX
     for b in range(begin, end):
-        n = lengths[b]
-        values[b] = 0.0
-        if n == 0:
+        n = trees.lengths[b]
+        spans = scores[0][b % len(scores[0])]
+        if not _sum_labels(spans, n, trees.empty, summed, charts, no_shares):
+            values[b] = math.nan
+            charts = new_charts(width)
             continue
-        if not _sum_labels(spans[b], n, empty, summed, charts, out[b]):
-            values[b] = out[b] = math.nan
-            charts = new_charts(spans.shape[1])
+        value = values[b] = infer(n, charts, summed, False) if n else 0.0
+        for s in range(labels.shape[1] if n and value > NEVER else 0):
+            walk(semiring, n, charts, uniforms[b, s])
+            draw = 4 * width
+            for w in range(n):
+                for i in range(n - w):
+                    if charts.solid_use[w, i]:
+                        for k in range(0, count, LANES):
+                            store(terms, (k,), _real(spans, i, i + w, k, trees.empty))
+                        labels[b, s, i, i + w] = choose(semiring, terms[:count], uniforms[b, s, draw])
+                        draw += 1
+                    elif charts.empty_use[w, i]:
+                        labels[b, s, i, i + w] = trees.empty
+
+
+@kernel
+def covariances(begin: int, end: int, trees: Trees, scores: Spans, direction: Spans, values: Array, out: Spans) -> None:
+    _, width, _, labels = scores[0].shape
+    charts = new_charts(width)
+    shares = aligned(_row(0, width), padded(labels))
+    empty = trees.empty
+    for b in range(begin, end):
+        n = trees.lengths[b]
+        along = direction[0][b]
+        if not _sum_labels(scores[0][b % len(scores[0])], n, empty, True, charts, shares):
+            values[b] = math.nan
+            charts = new_charts(width)
             continue
-        values[b] = infer(n, charts, summed, out.shape[1] + best.shape[1] > 0)
-        if out.shape[1]:
-            _share_labels(spans[b], n, empty, summed, charts, out[b])
-        for w in range(n if best.shape[1] else 0):
-            for i in range(n - w):
-                if charts.solid_use[w, i]:
-                    best[b, i, i + w] = _best_label(spans[b], i, i + w, empty, charts.top[w, i])
-                elif charts.empty_use[w, i]:
-                    best[b, i, i + w] = empty
+        if not (n and infer(n, charts, True, False) > NEVER):
+            continue
+        tangents = cpu_covariance.new_tangents(n)
+        for i in range(n):
+            for j in range(i, n):
+                mean = splat(0.0)
+                for k in range(0, labels, LANES):
+                    mean += load(shares, (_row(i, j), k)) * finite(_real(along, i, j, k, empty))
+                tangents.solid_mean[j - i, i] = total(mean) / max(charts.mass[j - i, i], 1.0)
+                tangents.empty_mean[j - i, i] = along[i, j, empty] if charts.empty[j - i, i] > NEVER else 0.0
+        cpu_covariance.derive(n, charts, tangents)
+        for i in range(n):
+            for j in range(i, n):
+                at = (j - i, i)
+                used = tangents.solid_use[at]
+                surplus = tangents.solid_change[at] - used * tangents.solid_mean[at]
+                for k in range(0, labels, LANES):
+                    chances = load(shares, (_row(i, j), k)) * (1 / max(charts.mass[at], 1.0))
+                    changes = chances * (finite(_real(along, i, j, k, empty)) * used + surplus)
+                    store_scores(out[0], (b, i, j, k), changes, labels - k)
+                if empty >= 0:
+                    out[0][b, i, j, empty] = tangents.empty_change[at]

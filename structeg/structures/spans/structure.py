@@ -9,8 +9,7 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.backends import Result, choose
-from structeg.structures.base import PartlyLabelled, forbidden_only, labels_of
+from structeg.structures.backends import Result
 from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
 from structeg.structures.checks import (
     IGNORED,
@@ -22,14 +21,16 @@ from structeg.structures.checks import (
     check_tensor,
     first_true,
 )
-from structeg.structures.spans import backends, shallow
+from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
+from structeg.structures.parts import labels_of
+from structeg.structures.spans import backends, cpu_batch, shallow
 
 
 class TreeParts(NamedTuple):
     spans: Tensor
 
 
-class SpanTree(PartlyLabelled[TreeParts]):
+class SpanTree(CpuStructure[TreeParts]):
     """Binary trees over n words, with a label on each of their 2n − 1 spans. A tree scores the sum of its spans.
 
     Args:
@@ -47,7 +48,7 @@ class SpanTree(PartlyLabelled[TreeParts]):
     tensor([5.], dtype=torch.float64)
     """
 
-    _label_dims = 3
+    _operator = "SpanTree"
     _clamps_labels = True
 
     def __init__(
@@ -86,8 +87,7 @@ class SpanTree(PartlyLabelled[TreeParts]):
         return total
 
     def indicator(self, labels: Tensor) -> TreeParts:
-        labels = self._checked(labels)
-        return TreeParts(self._round(labels[..., None] == torch.arange(self._like.shape[3], device=labels.device)))
+        return self._indicator(self._checked(labels))
 
     def decode(self, indicator: TreeParts) -> Tensor:
         return labels_of(indicator.spans)
@@ -109,11 +109,6 @@ class SpanTree(PartlyLabelled[TreeParts]):
 
     def part_mask(self) -> tuple[Tensor]:
         return (span_mask(self.lengths, self._like.shape[1])[..., None],)
-
-    def argmax(self) -> Tensor:
-        if choose(self._backend, self._preferred(False), self._like) == "numba":
-            return backends.numba_argmax(self._inputs())
-        return super().argmax()
 
     def condition(self, allowed: Tensor) -> Self:
         """The trees that agree with `allowed`.
@@ -138,15 +133,29 @@ class SpanTree(PartlyLabelled[TreeParts]):
         check_tensor("allowed", allowed, "bool", spans, spans.shape)
         return self.with_potentials(TreeParts(spans.masked_fill(~allowed, -math.inf)))
 
-    def min_risk(self) -> Tensor:
-        """The allowed tree of least expected cost."""
-        gains = self._detached().marginals().spans
-        if self.empty_label is not None:
-            gains = (2 * gains - 1).masked_fill(self._is_empty(), 0.0)
-        return self.with_potentials(TreeParts(gains + forbidden_only(self._like.detach()))).argmax()
+    def _risks(self, marginals: TreeParts) -> TreeParts:
+        if self.empty_label is None:
+            return TreeParts(-marginals.spans)
+        return TreeParts((1 - 2 * marginals.spans).masked_fill(self._is_empty(), 0.0))
 
-    def _by_numba(self, summed: bool, wanted: bool) -> Result:
-        return backends.numba_marginals(self._inputs(), summed, wanted)
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        return self._like.shape[:3]
+
+    def _indicator(self, labels: Tensor) -> TreeParts:
+        return TreeParts(self._round(labels[..., None] == torch.arange(self._like.shape[3], device=labels.device)))
+
+    def _settings(self) -> dict[str, object]:
+        empty_label = None if self.empty_label is None else int(self.empty_label)
+        return {"lengths": self.lengths, "empty_label": empty_label, "backend": self._backend}
+
+    def _cpu_call(self) -> CpuCall:
+        _, width, _, count = self._like.shape
+        empty = -1 if self.empty_label is None else int(self.empty_label)
+        spans = self._array("spans", self._like, (width, width, max(count, empty + 1, 1)))
+        layout = cpu_batch.Trees(self._lengths_array(self.lengths, width), empty)
+        kernels = CpuKernels(cpu_batch.marginals, cpu_batch.walks, cpu_batch.covariances)
+        return CpuCall(kernels, layout, (spans,), width * width * (count + width / 2) * 0.8e-9, 6 * width)
 
     def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
         from structeg.structures.spans import gpu
@@ -154,14 +163,9 @@ class SpanTree(PartlyLabelled[TreeParts]):
         return self._with_nan_rows(backends.tensor_marginals(gpu.charts, self._inputs(), summed, wanted), wanted)
 
     def _by_shallow(self, summed: bool, wanted: bool) -> Result | None:
-        if torch.compiler.is_compiling():  # A compiler does better with the reference than with writes to views.
-            return None
         return self._with_nan_rows(backends.tensor_marginals(shallow.charts, self._inputs(), summed, wanted), wanted)
 
-    def _preferred(self, summed: bool) -> tuple[str, ...]:
-        return ("numba", "shallow")
-
-    _kernels: ClassVar = {"numba": _by_numba, "shallow": _by_shallow, "triton": _by_triton}
+    _kernels: ClassVar = {"numba": CpuStructure._by_numba, "shallow": _by_shallow, "triton": _by_triton}
 
     def _inputs(self) -> backends.TreeInputs:
         return backends.TreeInputs(self._like, self.lengths, self.empty_label, self._dtype)

@@ -1,0 +1,219 @@
+"""What projective and non-projective dependency trees share: torch-struct's layout, labels, costs and relations."""
+
+import math
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import gumbel_like
+from structeg.structures.arcs.table import Sentences
+from structeg.structures.backends import Result, Scores
+from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true, readable
+from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
+from structeg.structures.parts import labels_of
+
+
+class ArcParts(NamedTuple):
+    arcs: Tensor
+
+
+class ArcStructure(CpuStructure[ArcParts]):
+    _cpu_kernels: ClassVar[CpuKernels]
+
+    def __init__(
+        self, arcs: Tensor, lengths: Lengths = None, multiroot: bool = False, *, backend: str | None = None
+    ) -> None:
+        check_tensor("arcs", arcs, "floating-point", None, ("B", "N", "N"), ("B", "N", "N", "L"))
+        if arcs.shape[1] != arcs.shape[2] or 0 in arcs.shape[1:]:
+            raise InputError(
+                f"arcs must have shape [B, N, N] or [B, N, N, L] with N, L above 0, got {list(arcs.shape)}"
+            )
+        self.lengths = as_lengths(lengths, arcs)
+        self.multiroot = multiroot
+        super().__init__(ArcParts(arcs), backend)
+
+    def indicator(self, labels: Tensor) -> ArcParts:
+        for wrong, problem in self._outside_the_support(self._checked_heads(labels)):
+            _refuse(wrong, problem)
+        return self._indicator(labels)
+
+    def decode(self, indicator: ArcParts) -> Tensor:
+        used = indicator.arcs
+        heads = labels_of((used if used.dim() == 3 else used.sum(3)).mT)
+        heads = torch.where(
+            heads == IGNORED, heads, (heads + 1) * (heads != torch.arange(used.shape[1], device=used.device))
+        )
+        return heads if used.dim() == 3 else torch.stack([heads, labels_of(used.sum(1))], -1)
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> ArcParts:
+        if matrix is not None:
+            raise InputError("cost must be None for a dependency tree")
+        return ArcParts((1 - self.indicator(labels).arcs) * self.part_mask()[0])
+
+    def part_mask(self) -> tuple[Tensor]:
+        inside = self._inside()
+        pairs = inside[:, None] & inside[..., None]
+        return (pairs[..., None] if self._has_relations else pairs,)
+
+    def condition(self, allowed: Tensor) -> Self:
+        """The trees that agree with `allowed`: bools like the arcs, or labels with −100 for any head or relation."""
+        arcs = self._like
+        if not isinstance(allowed, Tensor) or allowed.dtype == torch.bool:
+            return super().condition(allowed)
+        check_tensor("allowed", allowed, "integer", arcs, arcs.shape[:2], self._label_shape)
+        heads = (allowed if allowed.dim() == 2 else allowed[..., 0]).long()
+        known = self._inside() & (heads != IGNORED)
+        _refuse(known & ((heads < 0) | (heads > self.lengths[:, None])), "a head outside the sentence")
+        _refuse(known & (heads == self._words()), "a cycle")
+        kept = self._arcs_of(heads) | ~known[:, None]
+        if self._has_relations:
+            kept = kept[..., None].expand(arcs.shape)
+        if allowed.dim() == 3:
+            relations = allowed[..., 1].long()
+            check_labels(relations, self._inside() & (relations != IGNORED), arcs.shape[3])
+            kept = kept & (self._relations_of(relations) | (relations == IGNORED)[:, None, :, None])
+        return super().condition(kept)
+
+    def score(self, labels: Tensor) -> Tensor:
+        """The score of the given trees, [B]; −inf for a tree of a kind that this structure lacks."""
+
+        def of_one(labels: Tensor) -> Tensor:
+            reasons = self._outside_the_support(self._checked_heads(labels))
+            score = self._expect(self._indicator(labels))
+            for wrong, _ in reasons:
+                score = score.masked_fill(wrong, -math.inf)
+            return score
+
+        return self._for_each(labels, of_one)
+
+    def log_prob(self, labels: Tensor) -> Tensor:
+        """log p(labels), [B]. A head or a relation of −100 within the sentence is unknown, and summed over."""
+        if (
+            isinstance(labels, Tensor)
+            and labels.shape[-len(self._label_shape) :] == self._label_shape
+            and self._may_be_partial(labels)
+        ):
+            return self._for_each(labels, self.partial_log_prob)
+        return super().log_prob(labels)
+
+    def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
+        """As for any structure. Under `log`, a head or a relation of −100 within the sentence is summed over."""
+        check_tensor("labels", labels, "integer", self._like, self._label_shape)
+        if objective != "log" or cost is not None or not self._may_be_partial(labels):
+            return super().loss(labels, objective, cost)
+        losses = -self.partial_log_prob(labels)
+        if (index := first_true(losses == math.inf)) is not None:
+            raise InputError(f"the gold labels of row {index[0]} are forbidden: no tree agrees with them")
+        return losses
+
+    # Labels.
+
+    @property
+    def _has_relations(self) -> bool:
+        return self._like.dim() == 4
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        return (*self._like.shape[:2], 2) if self._has_relations else tuple(self._like.shape[:2])
+
+    def _words(self) -> Tensor:
+        return torch.arange(1, self._like.shape[1] + 1, device=self._like.device)
+
+    def _inside(self) -> Tensor:
+        return self._words() <= self.lengths[:, None]
+
+    def _arcs_of(self, heads: Tensor) -> Tensor:
+        words = self._words()
+        return torch.where(heads == 0, words, heads)[:, None] == words[:, None]
+
+    def _relations_of(self, relations: Tensor) -> Tensor:
+        return relations[:, None, :, None] == torch.arange(self._like.shape[3], device=relations.device)
+
+    def _indicator(self, labels: Tensor) -> ArcParts:
+        used = self._arcs_of(labels[..., 0] if self._has_relations else labels) & self._inside()[:, None]
+        return ArcParts(
+            self._round(used[..., None] & self._relations_of(labels[..., 1]) if self._has_relations else used)
+        )
+
+    def _may_be_partial(self, labels: Tensor) -> bool:
+        if not readable(labels):
+            return True
+        inside = self._inside()[..., None] if self._has_relations else self._inside()
+        return bool(((labels.long() == IGNORED) & inside).any())
+
+    def _checked_heads(self, labels: Tensor) -> Tensor:
+        """Those of a tree or a forest, with 0 for padding."""
+        check_tensor("labels", labels, "integer", self._like, self._label_shape)
+        inside = self._inside()
+        heads = (labels[..., 0] if self._has_relations else labels).long().masked_fill(~inside, 0)
+        _refuse(heads == IGNORED, "a head of -100, which only log_prob, the log loss and condition take for unknown")
+        _refuse((heads < 0) | (heads > self.lengths[:, None]), "a head outside the sentence")
+        ancestors = torch.nn.functional.pad(heads, (1, 0))
+        for _ in range(int(heads.shape[1]).bit_length() if readable(heads) else 0):
+            ancestors = ancestors.gather(1, ancestors)
+        _refuse(ancestors != 0, "a cycle")
+        if self._has_relations:
+            check_labels(labels[..., 1], inside, self._like.shape[3])
+        return heads
+
+    def _outside_the_support(self, heads: Tensor) -> list[tuple[Tensor, str]]:
+        """For each reason why a tree may not belong to this structure, the rows [B] to which it applies."""
+        return [] if self.multiroot else [(((heads == 0) & self._inside()).sum(1) > 1, "several roots")]
+
+    def _settings(self) -> dict[str, object]:
+        return {"lengths": self.lengths, "multiroot": self.multiroot, "backend": self._backend}
+
+    # The kernels know no relations. Those are summed out before, and get their shares after.
+
+    def _cpu_call(self) -> CpuCall:
+        width = self._like.shape[1]
+        layout = Sentences(self._lengths_array(self.lengths, width), bool(self.multiroot))
+        arcs = self._array("arcs", self._like, (width, width))
+        return CpuCall(self._cpu_kernels, layout, (arcs,), width**2 * (30 + width) * 0.4e-9, 2 * width)
+
+    def _without_relations(self, summed: bool) -> Self:
+        arcs = self._round(self._like.detach())
+        return self.with_potentials(ArcParts(arcs.logsumexp(3) if summed else arcs.amax(3)))
+
+    def _relation_shares(self) -> Tensor:
+        """Each relation's probability, given its arc; 0 for forbidden arcs."""
+        return self._detached()._unpadded().arcs.softmax(3).nan_to_num_(0.0)
+
+    def _by_numba(self, summed: bool, wanted: bool) -> Result:
+        if not (summed and self._has_relations):
+            return super()._by_numba(summed, wanted)
+        values, (used,) = self._without_relations(summed)._by_numba(summed, wanted)
+        assert used is not None
+        return values, [self._relation_shares().mul_(used[..., None]) if wanted else used]
+
+    _kernels: ClassVar = {"numba": _by_numba, "host": _by_numba}
+
+    def _covariance(self, direction: Scores) -> Scores | None:
+        if not self._has_relations or not self._uses_cpu_kernels():
+            return super()._covariance(direction)
+        assert direction[0] is not None
+        shares = self._relation_shares()
+        weighted = (direction[0] * shares).where(shares > 0, 0.0)
+        mean = weighted.sum(3, keepdim=True)
+        plain = self._without_relations(summed=True)
+        if (changes := plain._covariance([mean[..., 0]])) is None:
+            return None
+        used = plain._built_in(summed=True)[1].arcs[..., None]
+        return [shares * changes[0][..., None] + used * (weighted - shares * mean)]  # type: ignore[index]
+
+    def _walk(self, samples: int = 0, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        if not self._has_relations:
+            return super()._walk(samples, generator)
+        values, heads = self._without_relations(summed=samples > 0)._walk(samples, generator)
+        words = self._words() - 1
+        rows = torch.arange(len(self), device=heads.device)[:, None]
+        scores = self._like.detach()[rows, torch.where(heads > 0, heads - 1, words), words]
+        relations = (scores + gumbel_like(scores, generator) if samples else scores).argmax(3)
+        return values, torch.stack([heads, relations.masked_fill(heads == IGNORED, IGNORED)], 3)
+
+
+def _refuse(wrong: Tensor, problem: str) -> None:
+    if (index := first_true(wrong)) is not None:
+        raise InputError(f"labels must form a tree of this structure, but row {index[0]} has {problem}")

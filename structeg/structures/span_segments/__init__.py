@@ -1,0 +1,1 @@
+"""Semi-Markov chains that are factored into spans and transitions."""

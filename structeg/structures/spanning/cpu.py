@@ -1,0 +1,219 @@
+"""The matrix-tree theorem for one sentence, as a `table`.
+
+The determinant comes from an elimination with no subtraction (Grassmann, Taksar and Heyman), so a strong cycle costs it
+no precision. Eliminating word k gives its dependents its heads:
+
+    pivot = Σ_h arcs[k, h]        arcs[d, h] += arcs[d, k] · arcs[k, h] / pivot        Z = Π pivot
+
+A single root is the limit of weak arcs from the root, which then count in the last pivot only. The word that is left
+for last must be one that can hang from the root, or else an earlier pivot is zero.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG, REAL, choose, divisor, fraction, log_plus, log_total, times, zero
+from structeg.kernels.simd import LANES, Vector, load, maximum, splat, store, total, where
+from structeg.kernels.vectors import NEVER, add_to, exp, first
+from structeg.structures.arcs.table import lower, new_table
+from structeg.structures.spanning import edmonds
+
+_LEAST = 1e-200  # Underflow's error grows by at most the inverse of the product of the pivots below 1.
+
+
+class Workspace(NamedTuple):
+    scores: Array  # the table, reordered and lowered
+    arcs: Array  # each arc's value when its head or its dependent is eliminated
+    shares: Array  # [k, h]: arcs[k, h] / pivot, and zero from k on
+    uses: Array  # of `arcs`; in `REAL`, divided by them
+    flow: Array  # a table, of which one row serves
+    found: Array  # a table of marginals, for sampling
+    given: Array  # the table, given the heads drawn so far
+    heads: Array
+    contraction: edmonds.Contraction
+
+
+@allocating
+def workspace(n: int) -> Workspace:
+    return Workspace(
+        new_table(n),
+        new_table(n),
+        new_table(n),
+        new_table(n),
+        new_table(n),
+        new_table(n),
+        new_table(n),
+        np.zeros(n, np.int64),
+        edmonds.new_contraction(n),
+    )
+
+
+@helper
+def _copy(table: Array, n: int, out: Array) -> None:
+    for d in range(1, n + 1):
+        for h in range(0, n + 1, LANES):
+            store(out, (d, h), load(table, (d, h)))
+
+
+@helper
+def _swap(table: Array, n: int, word: int) -> None:
+    """Exchange this word with the first."""
+    for h in range(n + 1):
+        table[1, h], table[word, h] = table[word, h], table[1, h]
+    for d in range(1, n + 1):
+        table[d, 1], table[d, word] = table[d, word], table[d, 1]
+
+
+@helper
+def _lower(table: Array, n: int, multiroot: bool, out: Array) -> float:
+    """As `lower`. A tree has exactly one arc from a single root, so those arcs get a shift of their own."""
+    _copy(table, n, out)
+    if multiroot:
+        return lower(out, n, False, out)
+    shift = 0.0
+    top_root = NEVER
+    for d in range(1, n + 1):
+        out[d, 0] = NEVER
+        top = log_total(out[d, : n + 1], False)
+        top = top if top > NEVER else 0.0
+        for h in range(0, n + 1, LANES):
+            store(out, (d, h), load(table, (d, h)) - top)
+        shift += top
+        top_root = max(top_root, out[d, 0])
+    for d in range(1, n + 1 if top_root > NEVER else 0):
+        out[d, 0] -= top_root
+    return shift + top_root
+
+
+@inline
+def _first_head(k: int, multiroot: bool) -> int:
+    """Of those in word k's pivot."""
+    return 0 if multiroot or k == 1 else 1
+
+
+@helper
+def _eliminate(semiring: int, n: int, multiroot: bool, work: Workspace) -> float:
+    """log Z. In `REAL` it is NaN if underflow could matter."""
+    arcs = work.arcs
+    for d in range(1, n + 1):
+        for h in range(0, n + 1, LANES):
+            store(arcs, (d, h), exp(load(work.scores, (d, h))) if semiring == REAL else load(work.scores, (d, h)))
+    value = 0.0
+    smallness = 1.0
+    for k in range(n, 0, -1):
+        if semiring == REAL:
+            pivot = 0.0
+            for h in range(_first_head(k, multiroot), k):
+                pivot += arcs[k, h]
+            smallness *= min(pivot, 1.0)
+            if not smallness > _LEAST:
+                return math.nan
+            value += math.log(pivot)
+            inverse = 1 / pivot
+        else:
+            inverse = -log_total(arcs[k, _first_head(k, multiroot) : k], True)
+            value -= inverse
+        for h in range(0, k, LANES):
+            shares = where(first(k - h), times(semiring, load(arcs, (k, h)), inverse), zero(semiring))
+            store(work.shares, (k, h), shares)
+            if semiring == REAL:
+                for d in range(1, k):
+                    add_to(arcs, (d, h), shares * arcs[d, k])
+            else:
+                for d in range(1, k):
+                    store(arcs, (d, h), log_plus(load(arcs, (d, h)), shares + arcs[d, k]))
+    return value
+
+
+@inline
+def _part(semiring: int, work: Workspace, d: int, h: int, term: Vector) -> Vector:
+    """The use of a term of `arcs[d, h]`."""
+    if semiring == LOG:
+        term = fraction(LOG, term, divisor(LOG, load(work.arcs, (d, h))))
+    return term * load(work.uses, (d, h))
+
+
+@helper
+def _uses(semiring: int, n: int, multiroot: bool, work: Workspace) -> None:
+    """The derivative of `_eliminate`, word by word in the opposite order."""
+    arcs = work.arcs
+    uses = work.uses
+    flow = work.flow[0]  # the use of word k's shares
+    for k in range(1, n + 1):
+        for h in range(0, k + 1, LANES):
+            store(flow, (h,), splat(0.0))
+        rest = 1.0  # the use of its pivot
+        for d in range(1, k):
+            through = splat(0.0)
+            for h in range(0, k, LANES):
+                part = _part(semiring, work, d, h, times(semiring, load(work.shares, (k, h)), arcs[d, k]))
+                add_to(flow, (h,), part)
+                through += part
+            uses[d, k] = total(through)
+            rest -= uses[d, k]
+            if semiring == REAL:
+                uses[d, k] = uses[d, k] / arcs[d, k] if arcs[d, k] > 1e-300 else 0.0
+        for h in range(0, n + 1, LANES):
+            shares = load(work.shares, (k, h)) if h < k else splat(zero(semiring))
+            in_pivot = -1 if h else -1 << _first_head(k, multiroot)
+            used = load(flow, (h,)) + where(in_pivot, shares if semiring == REAL else exp(shares), 0.0) * rest
+            if semiring == REAL:
+                used *= divisor(REAL, load(arcs, (k, h)))
+            store(uses, (k, h), where(first(max(k - h, 0)), used, 0.0))
+
+
+@helper
+def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
+    """The log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
+    scores = work.scores
+    shift = _lower(table, n, multiroot, scores)
+    last = 1
+    for d in range(1, n + 1):
+        last = d if scores[d, 0] > scores[last, 0] else last
+    _swap(scores, n, last)
+    semiring = REAL
+    value = _eliminate(semiring, n, multiroot, work)
+    if not value < math.inf:
+        if edmonds.best(table, n, multiroot, work.contraction, work.heads) == NEVER:
+            return NEVER
+        _swap(scores, n, last)
+        for d in range(n):
+            last = d + 1 if work.heads[d] == 0 else last
+        _swap(scores, n, last)
+        semiring = LOG
+        value = _eliminate(semiring, n, multiroot, work)
+    if wanted:
+        _uses(semiring, n, multiroot, work)
+        for d in range(1, n + 1):
+            for h in range(0, n + 1, LANES):
+                own = exp(load(scores, (d, h))) if semiring == REAL else load(scores, (d, h))
+                store(out, (d, h), maximum(_part(semiring, work, d, h, own), 0.0))
+        _swap(out, n, last)
+    return shift + value
+
+
+@helper
+def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -> float:
+    return edmonds.best(table, n, multiroot, work.contraction, heads)
+
+
+@helper
+def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Array, heads: Array) -> float:
+    """The log-partition. If it is finite, each row of `heads` gets a sample, by that row of `uniforms` [S,n].
+
+    Each word draws its head by its marginals, given the earlier words' heads. That is O(n⁴) at any scores, whereas a
+    random walk can take for ever to leave a strong cycle.
+    """
+    value = marginals(table, n, multiroot, work, work.found, False)
+    for s in range(len(heads) if value > NEVER else 0):
+        _copy(table, n, work.given)
+        for d in range(1, n + 1):
+            marginals(work.given, n, multiroot, work, work.found, True)
+            head = heads[s, d - 1] = choose(REAL, work.found[d, : n + 1], uniforms[s, d - 1])
+            for h in range(n + 1):
+                work.given[d, h] = 0.0 if h == head else NEVER
+    return value

@@ -1,0 +1,1 @@
+"""Chains with many states and few transitions."""

@@ -1,0 +1,141 @@
+"""Chains with a list of transitions. `LinearChain.from_sparse` makes them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.semirings import Semiring
+from structeg.structures.chain.base import Chain, ChainParts, check_emissions
+from structeg.structures.checks import Lengths, check_indices, check_shape, check_tensor, first_true, readable
+from structeg.structures.cpu_structure import CpuCall, CpuKernels
+from structeg.structures.parts import Masks
+from structeg.structures.sparse_chain import cpu
+from structeg.structures.tensors import as_array
+
+
+class SparseChain(Chain):
+    _operator = "SparseChain"
+    _shared = ("index",)
+
+    def __init__(
+        self,
+        emissions: Tensor,
+        transitions: Tensor,
+        index: Tensor,
+        mask: Tensor | None = None,
+        lengths: Lengths = None,
+        start: Tensor | None = None,
+        end: Tensor | None = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        check_emissions(emissions)
+        batch, _, count = emissions.shape
+        check_tensor("index", index, "integer", emissions, ("R", 2))
+        check_tensor("transitions", transitions, "floating-point", emissions, index.shape[:1], (batch, index.shape[0]))
+        self.index = index.long()
+        if not index.shape[0]:
+            raise InputError("index must hold at least one transition")
+        if (place := first_true((self.index < 0) | (self.index >= count))) is not None:
+            raise InputError(f"index must hold states from 0 to {count - 1}, got {index[place[0]].tolist()}")
+        if readable(index):
+            keys = np.sort(as_array(self.index[:, 0] * count + self.index[:, 1], torch.long))
+            if len(twice := keys[1:][keys[1:] == keys[:-1]]):
+                raise InputError(
+                    f"index must not hold a transition twice, as it does {list(divmod(int(twice[0]), count))}"
+                )
+        super().__init__(ChainParts(emissions, transitions, start, end), mask, lengths, backend)
+
+    @property
+    def potentials(self) -> ChainParts:
+        emissions, transitions, start, end = self._scores
+        batch = emissions.shape[0]
+        return ChainParts(
+            emissions,
+            transitions.expand(batch, -1),
+            None if start is None else start.expand(batch, -1),
+            None if end is None else end.expand(batch, -1),
+        )
+
+    def part_mask(self) -> Masks:
+        return self.mask[..., None], None, None, None
+
+    def indicator(self, labels: Tensor) -> ChainParts:
+        if (place := first_true(self._unlisted(labels))) is not None:
+            row, t = place
+            raise InputError(
+                f"the labels of row {row} are forbidden: index lacks the transition into label {int(labels[row, t])} "
+                f"at position {t}"
+            )
+        return super().indicator(labels)
+
+    def score(self, labels: Tensor) -> Tensor:
+        """The score of the given sequences, [B]; −inf where `index` lacks one of their transitions."""
+
+        def of_one(labels: Tensor) -> Tensor:
+            used = self._indicator_within(self._checked(labels), self.mask)
+            return self._expect(used).masked_fill(self._unlisted(labels).any(1), -math.inf)
+
+        return self._for_each(labels, of_one)
+
+    def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
+        losses = super()._loss(labels, objective, cost)
+        return losses if readable(labels) else losses.masked_fill(self._unlisted(labels).any(1), math.inf)
+
+    def _unlisted(self, labels: Tensor) -> Tensor:
+        """[B,T], true where the transition that enters is not in the index."""
+        labels = self._checked(labels)
+        return self._joined() & (self._numbers(self._previous(labels), labels) < 0)
+
+    def _numbers(self, before: Tensor, after: Tensor) -> Tensor:
+        """These transitions' rows in the index, or −1."""
+        count = self._like.shape[2]
+        known, order = (self.index[:, 0] * count + self.index[:, 1]).sort()
+        keys = before * count + after
+        places = torch.searchsorted(known, keys.contiguous()).clamp(max=len(known) - 1)
+        return order[places].masked_fill(known[places] != keys, -1)
+
+    def _moves(self, before: Tensor, after: Tensor, joined: Tensor) -> Tensor:
+        numbers = self._numbers(before, after)
+        amounts = self._round(joined & (numbers >= 0))
+        return amounts.new_zeros(len(amounts), len(self.index)).scatter_add(1, numbers.clamp(min=0), amounts)
+
+    def _mover(self, semiring: Semiring, transitions: Tensor) -> Callable[[Tensor, int], Tensor]:
+        """Each state has as many slots as the one with the most predecessors."""
+        count = self._like.shape[2]
+        targets, order = self.index[:, 1].sort(stable=True)
+        edges = torch.searchsorted(targets, torch.arange(count + 1, device=targets.device))
+        most = count if edges.is_meta else int(edges.diff().max())
+        slots = edges[:-1, None] + torch.arange(most, device=edges.device)
+        numbers = order[slots.clamp(max=len(order) - 1)]
+        scores = semiring.lift(transitions[:, numbers].masked_fill(slots >= edges[1:, None], -math.inf))
+        sources = self.index[numbers, 0]
+        return lambda alpha, t: semiring.sum(semiring.times(alpha[..., sources], scores), -1)
+
+    def _check_comparable(self, other: "SparseChain") -> None:
+        super()._check_comparable(other)
+        if first_true(other.index != self.index) is not None:
+            raise InputError("other must have the same index")
+
+    def _settings(self) -> dict[str, object]:
+        return {"index": self.index, "mask": self._mask, "backend": self._backend}
+
+    def _cpu_call(self) -> CpuCall:
+        emissions, transitions, *ends = self._scores
+        batch, width, count = emissions.shape
+        index = as_array(self.index, torch.long)
+        check_indices("index", index, 0, count - 1)
+        check_shape("mask", self.mask.shape, (batch, width))
+        start, end = (emissions.new_zeros(count) if part is None else part for part in ends)
+        scores = (
+            self._array("emissions", emissions, (width, count)),
+            self._array("transitions", transitions, (len(index),)),
+            self._array("start", start, (count,)),
+            self._array("end", end, (count,)),
+        )
+        layout = cpu.graph(index, count, as_array(self.mask, torch.bool))
+        return CpuCall(CpuKernels(cpu.marginals, cpu.walks), layout, scores, width * len(index) * 3e-9, width)
