@@ -4,3 +4,4 @@ model:
   features: default
   last_subword: true
   bioes: true
+  objective: softmax_margin

@@ -8,7 +8,7 @@ from structeg.linear.templates import VIEWS, built_in
 
 def attribute_lists(features: str) -> Callable[[Sequence[str]], list[list[str]]]:
     """A feature function as a user of CRFsuite would write it, for one of the built-in sets, with each view cached."""
-    templates = [(f"{t.name}=", [(atom.view, atom.offset + 2) for atom in t.atoms]) for t in built_in(features, 0)]
+    templates = [(f"{t.name}=", [(atom.view, atom.offset + 2) for atom in t.atoms]) for t in built_in(features)]
     views = {view: functools.cache(VIEWS[view]) for _, atoms in templates for view, _ in atoms}
 
     def extract(words: Sequence[str]) -> list[list[str]]:

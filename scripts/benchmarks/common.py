@@ -61,7 +61,7 @@ def plain_set(
 
 
 def conll_set(sentences: Sequence[Sentence]) -> TrainingSet:
-    features = Features({"tokens": built_in("basic", 0), "steps": []})
+    features = Features({"tokens": built_in("basic"), "steps": []})
     return plain_set([s.inputs for s in sentences], [s.labels for s in sentences], features)
 
 

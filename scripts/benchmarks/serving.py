@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import pickle
 import tempfile
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -13,22 +15,32 @@ from scripts.benchmarks.attributes import attribute_lists
 from scripts.benchmarks.common import conll, data, fit, python, say, timed
 
 
+def _dicts(split: str) -> list[list[dict[str, str]]]:
+    extract = attribute_lists("basic")
+    return [[dict(name.split("=", 1) for name in token) for token in extract(s.inputs[0])] for s in conll(split)]
+
+
 def single() -> None:
-    """predict_single beside sklearn-crfsuite's, on dicts of 21 features."""
+    """predict_single and predict beside sklearn-crfsuite's, on dicts of 21 features."""
     from sklearn_crfsuite import CRF
 
     from structeg.estimators import ChainTagger
 
-    extract = attribute_lists("basic")
-    train, test = (
-        [[dict(name.split("=", 1) for name in token) for token in extract(s.inputs[0])] for s in conll(split)]
-        for split in ("train", "test")
-    )
+    train = _dicts("train")
     tags, settings = [sentence.labels for sentence in conll("train")], {"c1": 0.1, "c2": 0.1, "max_iterations": 50}
     models = ChainTagger(**settings).fit(train, tags), CRF(**settings).fit(train, tags)
-    rounds = [[timed(lambda m=m: list(map(m.predict_single, test)), 0) for m in models] for _ in range(5)]
-    ours, theirs = np.median(rounds, 0) / len(test)
-    say(f"{ours * 1e6:.0f} µs a sentence against {theirs * 1e6:.0f}; ratio {theirs / ours:.2f}")
+    for name in ("predict_single", "predict"):
+        times = []
+        for model in models:
+            fresh = pickle.loads(pickle.dumps(model))  # It has seen nothing, and nor have the strings been hashed.
+            test = _dicts("test")
+            call = fresh.predict if name == "predict" else lambda X: list(map(fresh.predict_single, X))  # noqa: B023
+            call(train[:2])
+            began = time.perf_counter()
+            call(test)
+            times.append([(time.perf_counter() - began) / len(test), timed(functools.partial(call, test)) / len(test)])
+        for when, ours, theirs in zip(("at first", "again"), *times):
+            say(f"{name}, {when}: {ours * 1e6:.0f} µs a sentence against {theirs * 1e6:.0f}; ratio {theirs / ours:.2f}")
 
 
 def start() -> None:

@@ -6,8 +6,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from structeg.errors import InputError
 from structeg.io.formats.base import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows
@@ -48,7 +46,7 @@ def evaluate(arguments: Namespace) -> None:
 def inspect(arguments: Namespace) -> None:
     model = open_model(arguments.model)
     encoder = "" if model.encoder is None else ", and an encoder"
-    print(f"{model.kind} with {np.count_nonzero(model.weights):,} weights that are not zero{encoder}")
+    print(f"{model.kind} with {model.count_weights():,} weights that are not zero{encoder}")
     print(f"labels: {' '.join(map(_shown, model.labels))}")
     print("\ntraining and certificate")
     for name, value in (model.training or {}).items():

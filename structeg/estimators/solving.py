@@ -12,8 +12,8 @@ from structeg.errors import InputError, as_whole, check_positive
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import TrainingSet
 from structeg.report import Report
-from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
+from structeg.training.start import dual_run
 
 RandomState = int | np.random.RandomState | None
 
@@ -27,7 +27,7 @@ def solve(
 ) -> Report:
     """Train by EG, and leave the weights in the training set's model."""
     check_positive("C", options.C)
-    run = DualRun(training_set, options, RunOptions(seed=_seed(random_state)))
+    run = dual_run(training_set, options, RunOptions(seed=_seed(random_state)))
     if sample_weight is not None:
         run.solver.set_sample_weights(np.arange(len(training_set)), sample_weight)
     run.train(as_whole("the limit on passes", max_passes))

@@ -26,7 +26,7 @@ from structeg.models.loading import restore
 from structeg.models.options import ModelOptions
 from structeg.models.predictor import pickled, unpickled
 from structeg.models.tagger.build import tagging_set
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.model import MANY_STATES, ChainScores, Tagger
 from structeg.models.training_set import TrainingSet, label_set
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
@@ -174,11 +174,11 @@ class ChainTagger(BaseEstimator):
         """The weights that are not zero, by (attribute, label). A dense input's attribute is its index."""
         tagger = self._fitted()
         dense = tagger.features is None
-        weights = tagger.weights[-tagger.scores.inputs :] if dense else tagger.weights[: tagger.token_attributes]
-        rows, columns = weights.nonzero()
+        own = slice(-tagger.scores.inputs, None) if dense else slice(tagger.token_attributes)
+        rows, columns, values = tagger.nonzero(own)
         names = rows.tolist() if dense else tagger.attribute_names(rows)
         labels = map(self.classes_.__getitem__, columns.tolist())
-        return dict(zip(zip(names, labels), weights[rows, columns].tolist()))
+        return dict(zip(zip(names, labels), values.tolist()))
 
     @property
     def transition_features_(self) -> dict[tuple[Label, Label], float]:
@@ -247,13 +247,15 @@ class ChainTagger(BaseEstimator):
                 raise InputError(f"sequence {examples.number - 1} has {len(tokens)} tokens and {len(own)} labels")
             if own:
                 inputs.append(checked)
+        is_restricted = self.min_freq or False in (self.all_possible_states, self.all_possible_transitions)
+        active_from = MANY_STATES if self.objective == "hinge" and not is_restricted else None
         try:
-            training_set = tagging_set(tagger, inputs, [own for own in tags if own])
+            training_set = tagging_set(tagger, inputs, [own for own in tags if own], active_from=active_from)
         except InputError:
             for tokens in examples:  # Only now, since it reads every token again.
                 examples.checking(check_attributes, tokens)
             raise
-        if self.min_freq or False in (self.all_possible_states, self.all_possible_transitions):
+        if is_restricted:
             scorer = training_set.scorer
             scorer.matrix = with_support(scorer.matrix, self._trainable(tagger, scorer.matrix, scorer.corpus.labels))
         return training_set

@@ -83,16 +83,22 @@ class ModelState(NamedTuple):
         arrays = {key.removeprefix(prefix): array for key, array in self.arrays.items() if key.startswith(prefix)}
         return ModelState(self.setting(name, dict), arrays)
 
-    def weights(self, rows: int, columns: int) -> Array:
-        """The inverse of `pack_weights`, in float64."""
+    def packed_weights(self, rows: int, columns: int) -> tuple[Array, Array]:
+        """The two arrays of `pack_weights`, checked: the bits, and the values."""
         present = self.arrays["present"]
         values = self.arrays["weights"]
-        require(present.shape == ((rows * columns + 7) // 8,), "its weights do not fit its features and labels")
-        places = np.unpackbits(present, count=rows * columns).view(np.bool_)
-        require(values.shape == (np.count_nonzero(places),), "its weights do not fit its features and labels")
+        spare = -rows * columns % 8
+        fits = present.dtype == np.uint8 and present.shape == ((rows * columns + spare) // 8,)
+        fits = fits and values.shape == (np.bitwise_count(present).sum(),) and not (present[-1:] % 2**spare).any()
+        require(fits, "its weights do not fit its features and labels")
         require(values.dtype.kind == "f" and np.isfinite(values).all(), "its weights are not finite numbers")
+        return present, values
+
+    def weights(self, rows: int, columns: int) -> Array:
+        """The inverse of `pack_weights`, in float64."""
+        present, values = self.packed_weights(rows, columns)
         weights = np.zeros(rows * columns)
-        weights[places] = values
+        weights[np.unpackbits(present, count=rows * columns).view(np.bool_)] = values
         return weights.reshape(rows, columns)
 
 

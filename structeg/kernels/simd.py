@@ -234,10 +234,40 @@ def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, va
     vector = vector if stored == _DOUBLES else builder.fptrunc(vector, stored)
     if len(values) == 3:
         builder.store(vector, pointer, align=1)
+    elif "+avx512f" in context.codegen().magic_tuple()[2]:
+        _masked_store(builder, vector, pointer, _flags(builder, values[3]))
     else:
-        name = f"llvm.masked.store.v{LANES}{stored.element.intrinsic_name}.p0"
-        _call(builder, name, ir.VoidType(), [vector, pointer, _INT(1), _flags(builder, values[3])])
+        _store_by_registers(builder, vector, pointer, values[3])
     return context.get_dummy_value()
+
+
+def _masked_store(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, flags: ir.Value) -> None:
+    name = f"llvm.masked.store.v{vector.type.count}{vector.type.element.intrinsic_name}.p0"
+    _call(builder, name, ir.VoidType(), [vector, pointer, _INT(1), flags])
+
+
+def _store_by_registers(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, lanes: ir.Value) -> None:
+    """Before AVX-512, a masked store takes many cycles even if it is empty or full, and a predictable branch none."""
+    elements = builder.bitcast(pointer, vector.type.element.as_pointer())
+    for begin in range(0, LANES, 4):
+        piece = _shuffle(builder, vector, list(range(begin, begin + 4)))
+        first = builder.gep(elements, [_INT(begin)])
+        target = builder.bitcast(first, piece.type.as_pointer())
+        bits = builder.trunc(builder.lshr(lanes, lanes.type(begin)), ir.IntType(4))
+        some, one, full, done = (builder.append_basic_block() for _ in range(4))
+        switch = builder.switch(bits, some)
+        for pattern, block in ((0, done), (1, one), (15, full)):
+            switch.add_case(bits.type(pattern), block)
+        with builder.goto_block(some):
+            _masked_store(builder, piece, target, builder.bitcast(bits, ir.VectorType(ir.IntType(1), 4)))
+            builder.branch(done)
+        with builder.goto_block(one):
+            builder.store(builder.extract_element(piece, _INT(0)), first)
+            builder.branch(done)
+        with builder.goto_block(full):
+            builder.store(piece, target, align=1)
+            builder.branch(done)
+        builder.position_at_end(done)
 
 
 @intrinsic

@@ -9,18 +9,18 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.kernels.jit import inline, kernel
 
-_EMPTY = -1
+EMPTY = -1
 
 
 @inline
-def _slot(slots: Array, keys: Array, key: Array) -> int:
+def slot_of(slots: Array, keys: Array, key: Array) -> int:
     """Where the key is in an open-addressed table whose size is a power of two, or where it would go."""
     code = np.uint64(0)
     for value in key:
         code = (code ^ np.uint64(np.uint32(value))) * np.uint64(0x9E3779B97F4A7C15)
         code ^= code >> np.uint64(29)
     slot = int(np.int64(code >> np.uint64(1))) & (len(slots) - 1)
-    while slots[slot] != _EMPTY:
+    while slots[slot] != EMPTY:
         same = True
         for n in range(len(key)):
             same &= keys[slots[slot], n] == key[n]
@@ -32,9 +32,9 @@ def _slot(slots: Array, keys: Array, key: Array) -> int:
 
 @kernel
 def index(keys: Array, slots: Array) -> None:
-    slots[:] = _EMPTY
+    slots[:] = EMPTY
     for number in range(len(keys)):
-        slots[_slot(slots, keys, keys[number])] = number
+        slots[slot_of(slots, keys, keys[number])] = number
 
 
 @kernel
@@ -71,13 +71,13 @@ def look_up(
                 known &= key[n + 1] >= 0
             if not known:
                 continue
-            slot = _slot(slots, keys, key)
-            if grow and slots[slot] == _EMPTY:
+            slot = slot_of(slots, keys, key)
+            if grow and slots[slot] == EMPTY:
                 for n in range(len(key)):
                     keys[count, n] = key[n]
                 slots[slot] = count
                 count += 1
-            if slots[slot] != _EMPTY:
+            if slots[slot] != EMPTY:
                 out[used] = slots[slot]
                 used += 1
         counts[item] = used - before

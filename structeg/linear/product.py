@@ -11,6 +11,8 @@ belong to words, and `bilinear.py` says how they score the items.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
 from structeg.kernels.simd import (
@@ -86,6 +88,11 @@ def _value(matrix: FeatureMatrix, place: int) -> float:
 
 
 @inline
+def _boost(matrix: FeatureMatrix, row: int) -> float:
+    return matrix.copies if row >= matrix.first_copy else 1.0
+
+
+@inline
 def _over_stiffness(matrix: FeatureMatrix, row: int, value: float) -> float:
     return value / matrix.stiffness[row] if len(matrix.stiffness) else value
 
@@ -104,6 +111,23 @@ def _add(matrix: FeatureMatrix, weights: Array, row: int, k: int, change: Vector
     new = shrunk(where(lanes, old + change, 0.0), threshold)
     old = shrunk(old, threshold)
     return (new - old) * (new + old) * stiffness
+
+
+@inline
+def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, change: Vector) -> Vector:
+    """`_add` for all of an item's attributes, with no shrinking, support or stiffness."""
+    lanes = first(matrix.columns - k)
+    before = splat(0.0)  # Σ value × the old weights
+    squares = 0.0
+    for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+        at = np.uint32(matrix.attributes[place]) + r, k
+        value = _value(matrix, place)
+        old = load_some(weights, at, lanes)
+        boosted = value * _boost(matrix, matrix.attributes[place])
+        store_some(weights, at, old + change * boosted, lanes)
+        before += old * value
+        squares += value * boosted
+    return where(lanes, change * (before * 2.0 + change * squares), 0.0)
 
 
 @helper
@@ -132,7 +156,7 @@ def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weig
             if abs(used) > matrix.least_usage:
                 for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                     row = matrix.attributes[place]
-                    ease = _over_stiffness(matrix, row, 1.0)
+                    ease = _over_stiffness(matrix, row, _boost(matrix, row))
                     old = weights[row, 0]
                     new = weights[row, 0] = old + used * scale * _value(matrix, place) * ease
                     old = _shrunk_scalar(old, threshold * ease)
@@ -191,12 +215,17 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
         )
     row = 0
     growth = splat(0.0)
+    is_plain = not (threshold or len(matrix.support) or len(matrix.stiffness))
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             for r in range(matrix.heights[block]):
                 for k in range(0, matrix.columns, LANES):
                     used = load(usage, (row, k))
-                    if above(used * used, matrix.least_usage**2):
+                    if not above(used * used, matrix.least_usage**2):
+                        continue
+                    if is_plain:
+                        growth += _push_plainly(matrix, item, weights, r, k, used * scale)
+                    else:
                         for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                             change = used * (scale * _value(matrix, place))
                             growth += _add(matrix, weights, matrix.attributes[place] + r, k, change, threshold)

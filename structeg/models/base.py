@@ -191,7 +191,7 @@ class Model(ABC, Generic[Prepared]):
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         own, rows = self._own_state()
         common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout), "training": self.training}
-        state = ModelState(common | own.settings, own.arrays | pack_weights(self.weights[rows], dtype))
+        state = ModelState(common | own.settings, own.arrays | self._packed_weights(rows, dtype))
         if self.encoder is not None:
             state.nest("encoder", self.encoder.state())
         return state
@@ -210,8 +210,18 @@ class Model(ABC, Generic[Prepared]):
 
             model.encoder = Encoder.restore(state.nested("encoder"))
         model._check_encoder()
-        model.weights = state.weights(*model.shape)
+        model._restore_weights(state)
         return model
+
+    def count_weights(self) -> int:
+        """Those that are not 0."""
+        return int(np.count_nonzero(self.weights))
+
+    def _packed_weights(self, rows: Array, dtype: DTypeLike) -> dict[str, Array]:
+        return pack_weights(self.weights[rows], dtype)
+
+    def _restore_weights(self, state: ModelState) -> None:
+        self.weights = state.weights(*self.shape)
 
     def _check_encoder(self) -> None:
         require(self.encoder is None, f"a {self.kind} has no encoder")

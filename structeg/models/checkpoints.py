@@ -90,12 +90,13 @@ def read(path: PathLike) -> Json:
         return migrations.current_checkpoint(checkpoint, path)
 
 
-def first_edition_settings(path: PathLike) -> Json | None:
-    """Its model's settings, if its run began under release 0.1, which made other features from the same options."""
+def route_and_first_edition(path: PathLike) -> tuple[str, Json | None]:
+    """Its route; and its model's settings if its run began under release 0.1, which made other features."""
     checkpoint = read(path)
     with opening(path):
+        route = checkpoint["structeg"]["settings"]["route"]
         is_first_edition = checkpoint["structeg"]["first_edition"]
-    return model_state(checkpoint, path).settings if is_first_edition else None
+    return route, model_state(checkpoint, path).settings if is_first_edition else None
 
 
 class _SharesOnDisk(Mapping[int, Json]):

@@ -35,7 +35,8 @@ class ModelOptions:
         solver: eg, online_eg, batch_eg, compact_eg, smo, smo_eg, frank_wolfe, or counts for an HMM or a PCFG.
         step_size: η, for online_eg, batch_eg and compact_eg.
         start: their first θ on the gold parts.
-        route: fused (CPU kernels), general (PyTorch, on any device), or auto.
+        route: fused (CPU kernels), active (the same on a few labels for each token), general (PyTorch, on any device),
+            or auto.
         backend: the layer's kernel on the general route and under a gradient optimizer, such as triton.
         init_from: an earlier run's folder. Sentences that it had too start from their duals there.
         dual_storage: cpu, or a folder for a memory-mapped file.

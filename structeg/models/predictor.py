@@ -156,7 +156,7 @@ class Predictor:
         rows = [
             ("model", model.kind + " with an encoder" * (model.encoder is not None)),
             ("labels", " ".join(model.labels[:_SHOWN_LABELS]) + (f" and {more} more" if more > 0 else "")),
-            ("weights", f"{np.count_nonzero(model.weights):,}"),
+            ("weights", f"{model.count_weights():,}"),
         ]
         if (report := model.report) is not None:
             outcome = "converged" if report.converged else "not converged"

@@ -48,6 +48,11 @@ class TrainingSet:
     def __len__(self) -> int:
         return count_examples(self.scorer.matrix)
 
+    @property
+    def parameter(self) -> Tensor:
+        """What a solver trains."""
+        return self.scorer.weight
+
     def route(self, fused: bool) -> Route:
         general = GeneralRoute(self)
         return FusedRoute(self.scorer.matrix, self.scorer.corpus, general) if fused else general
@@ -104,6 +109,7 @@ class BuildInputs:
     layout: Layout = field(default_factory=Layout)
     encoding: str = "utf-8"  # of the files that the options name
     has_spans: bool = False  # whether the labels are IOB2 that a reader made
+    may_be_active: bool = False  # whether the run could take the active route
 
     @property
     def by_counts(self) -> bool:

@@ -70,6 +70,16 @@ class Duals:
             expected = int(1.05 * self.used * len(self) / (self.sizes >= 0).sum())
             self._move(max(self.used, min(expected, 2 * len(self.theta))))
 
+    def replace(self, theta: Tensor, sizes: Array) -> None:
+        """Take a θ in which the examples have these sizes, and lie in order after the entry for padding."""
+        self.sizes = sizes.copy()
+        self.offsets = 1 + np.cumsum(sizes) - sizes
+        self.used = len(theta)
+        self.theta = theta
+        if self.mapped:
+            self._move(self.used)
+        self.edits += 1
+
     def read(self, ids: Array, mask: Tensor) -> Tensor:
         """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
         index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)

@@ -18,8 +18,9 @@ from structeg.optim.problem import Problem
 from structeg.optim.route import Route
 from structeg.optim.schedule import Schedule
 from structeg.optim.solver import Solver
+from structeg.optim.threaded import ThreadedUpdates, can_use_threads
 from structeg.optim.visit import FusedProblem
-from structeg.optim.weights import assign
+from structeg.optim.weights import assign, lengthened
 
 
 class EGSolver(Solver):
@@ -30,14 +31,20 @@ class EGSolver(Solver):
         super().__init__(problem, tol, seed)
         self.schedule = Schedule(problem)
         self.curvature_schedule: CurvatureSchedule | None = None  # in place of `schedule`, if that proves slow
+        self._threaded: ThreadedUpdates | None = None
         self.gaps: list[float] = []  # after each pass, since the problem last changed
         self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        if self.curvature_schedule is None:
-            eg_kernel.update(*fused, ids, self.aim)
+        problem = self.problem
+        if self.curvature_schedule is not None:
+            joint.update_in_groups(problem, self.curvature_schedule.curvature, fused, ids, self.aim)
+        elif problem.threads > 1 and can_use_threads(fused):
+            if self._threaded is None or self._threaded.point is not problem.weights.point:
+                self._threaded = ThreadedUpdates(fused, problem.weights, problem.threads)
+            self._threaded.update(fused, ids, self.aim)
         else:
-            joint.update_in_groups(self.problem, self.curvature_schedule.curvature, fused, ids, self.aim)
+            eg_kernel.update(*fused, ids, self.aim)
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
         """One joint step, shortened until the dual does not fall. `rules.py` explains lin and q."""
@@ -119,6 +126,24 @@ class EGSolver(Solver):
         problem = self.problem
         with self.working():
             self._restart(problem.ranks.add_up(route.rebuild(problem)), problem.weights.kappa)
+
+    def relayout(self, route: Route) -> None:
+        """After the examples' parts have changed and the parameters have grown. The problem's bounds still hold."""
+        weights = self.problem.weights
+        weights.lengthen()
+        averages = self.bounds.averages
+        holders = (
+            (self.bounds.certificate, "best"),
+            (averages, "weights"),
+            (averages, "implied"),
+            (self.schedule, "previous"),
+        )
+        for holder, name in holders:
+            if (vector := getattr(holder, name)) is not None:
+                setattr(holder, name, lengthened(vector, len(weights.point)))
+        self.bounds.bundle.forget()
+        weights.reset(route.rebuild(self.problem), weights.kappa)
+        self.set_parameters_to_certified()
 
     def warm_start(self, C: float) -> None:
         """Go on to another C from the present duals."""

@@ -42,6 +42,7 @@ class Solver(ABC):
     name: str  # A saved state resumes only under the same.
     share_by_gap = 0.8  # of the visits; the rest are spread evenly
     hinge_only = False
+    sweeps = 1  # the visits of a pass, for each example
 
     def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
         check_positive("tol", tol)
@@ -71,10 +72,11 @@ class Solver(ABC):
         """This process's batches of ids. All processes get equally many, of which the last may be empty."""
         ranks = self.problem.ranks
         examples = len(self.problem.duals)
-        count = math.ceil(math.ceil(examples / ranks.size) / batch_size)
+        count = math.ceil(self.sweeps * math.ceil(examples / ranks.size) / batch_size)
         if self._steps_jointly and count == 1:
             return [ranks.own(examples)]
-        ids = self.order(np.random.default_rng([self.seed, self.passes, ranks.rank]))
+        random = np.random.default_rng([self.seed, self.passes, ranks.rank])
+        ids = np.concatenate([self.order(random) for _ in range(self.sweeps)])
         return [ids[n * batch_size : (n + 1) * batch_size] for n in range(count)]
 
     def update(self, route: Route, ids: Array) -> None:

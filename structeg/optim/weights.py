@@ -138,6 +138,13 @@ class Weights:
             self.set_parameters(self.iterate())
             self.parameters_are_iterate = True
 
+    def lengthen(self) -> None:
+        """After the parameters have gained entries at their end, which are 0 in all that went before."""
+        size = sum(parameter.numel() for parameter in self.parameters)
+        self._buffers.clear()
+        self.point = lengthened(self.point, size)
+        self.centre = self.centre if self.centre is None else lengthened(self.centre, size)
+
     def state_dict(self) -> Json:
         vectors = {"point": self.point, "centre": self.centre, "stiffness": self.stiffness}
         vectors["implied"] = None if self.curvature is None else self.implied()
@@ -164,6 +171,12 @@ class Weights:
 
 def shrunk(values: Tensor, threshold: Tensor | float) -> Tensor:
     return values - values.clamp(-threshold, threshold)  # type: ignore[arg-type]
+
+
+def lengthened(vector: Tensor, size: int) -> Tensor:
+    longer = long_zeros(size, vector.device)
+    longer[: len(vector)] = vector
+    return longer
 
 
 def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:

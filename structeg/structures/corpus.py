@@ -39,7 +39,7 @@ class CorpusKernels(NamedTuple):
     constrain: Callable[..., None]
     annotate: Callable[..., None]
     infer: Callable[..., float]
-    decode: Callable[..., float]
+    decode: Callable[..., float] | None = None  # A corpus that serves only training has none.
 
 
 _REGISTERED: dict[type, CorpusKernels] = {}

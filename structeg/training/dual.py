@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 import numpy as np
+import torch
 from torch.optim import Optimizer
 
 from structeg.arrays import Array
@@ -45,7 +46,7 @@ class DualRun(Run):
                 f"{training_set.partial[0]}: the training data has unknown labels (--data.unknown_label). That makes "
                 "the loss non-convex, so EG has no dual for it; use --optimizer AdamW with --model.objective log"
             )
-        self.fused = _takes_fused_route(options, run_options)
+        self.fused = takes_fused_route(options, run_options)
         if not self.fused:
             training_set.scorer.to(self.ranks.device)
         self.route = training_set.route(self.fused)
@@ -64,20 +65,17 @@ class DualRun(Run):
 
     def check_size(self) -> None:
         """Say what the solver will hold, and refuse it if it is past the limit."""
-        examples = len(self.training_set)
-        own_sizes = self.training_set.dual_sizes(self.fused)[self.ranks.own(examples)]
-        dual_bytes = 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum())
-        weights = self.training_set.scorer.weight
-        if weights.is_cpu:
-            in_memory = self.options.dual_storage in (None, "cpu")
-            check_memory(dual_bytes if in_memory else 0, 8 * _WEIGHT_VECTORS * weights.numel())
-        _LOG.info(f"{examples:,} examples and {weights.numel():,} weights; the duals take {dual_bytes / 1e6:,.1f} MB")
+        self._check_memory()
+        sizes = f"{len(self.training_set):,} examples and {self.training_set.parameter.numel():,} weights"
+        growing = ", to begin with" * (self.route_name == "active")
+        _LOG.info(f"{sizes}; the duals take {self._dual_bytes() / 1e6:,.1f} MB{growing}")
 
-    def adopt(self, solver_state: Json, hashes: Array) -> int:
-        """Start from the duals of the examples that an earlier run had too. Returns how many there are."""
-        earlier = dict(zip(hashes.tolist(), range(len(hashes))))
-        origins = np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
-        return self._eg.adopt(solver_state, origins, self.training_set.dual_sizes(self.fused), self.route)
+    def adopt(self, solver_state: Json, hashes: Array, progress: Json) -> int:
+        """Start from the duals of the examples that an earlier run had too. Returns how many there are.
+
+        `progress` is that run's `state`.
+        """
+        return self._eg.adopt(solver_state, self._origins(hashes), self.training_set.dual_sizes(self.fused), self.route)
 
     def best_so_far(self) -> Report | None:
         if self.turns.by_gradient and self.cursor:  # The encoder has moved since the last certificate.
@@ -144,7 +142,7 @@ class DualRun(Run):
         later = [C for C in self.options.C_values if C > self.C]
         if self.solver.converged and later and not self.cursor:
             if self._beats_kept():
-                self.kept = {"row": self.history[-1], "weights": self.training_set.scorer.weight.detach().clone()}
+                self.kept = {"row": self.history[-1], "weights": self.training_set.parameter.detach().clone()}
             self.C = later[0]
             self._eg.warm_start(self.C)
 
@@ -165,10 +163,25 @@ class DualRun(Run):
         assert isinstance(self.solver, EGSolver)
         return self.solver
 
+    def _origins(self, hashes: Array) -> Array:
+        """Each example's number among those with these hashes, or −1."""
+        earlier = dict(zip(hashes.tolist(), range(len(hashes))))
+        return np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
+
+    def _dual_bytes(self) -> int:
+        own_sizes = self.training_set.dual_sizes(self.fused)[self.ranks.own(len(self.training_set))]
+        return 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum())
+
+    def _check_memory(self) -> None:
+        weights = self.training_set.parameter
+        if weights.is_cpu:
+            in_memory = self.options.dual_storage in (None, "cpu")
+            check_memory(self._dual_bytes() if in_memory else 0, 8 * _WEIGHT_VECTORS * weights.numel())
+
     def _new_solver(self) -> Solver:
         options = self.options
         problem = define_problem(
-            [("the weights", self.training_set.scorer.weight)],
+            [("the weights", self.training_set.parameter)],
             len(self.training_set),
             self.C,
             options.objective,
@@ -186,18 +199,19 @@ class DualRun(Run):
 
     def _adapt_to_features(self, problem: Problem) -> None:
         scorer = self.training_set.scorer
-        rows, columns = scorer.weight.shape
+        rows, columns = self.model.shape
         if (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:
             problem.weights.stiffness = scorer.tensor(by_row.repeat(columns))
         problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
         raw_vectors = scorer.matrix.dense.size and self.model.encoder is None
         problem.well_scaled = not (len(scorer.matrix.values) or raw_vectors)
+        problem.threads = torch.get_num_threads()
         many = scorer.matrix.dense.size >= MANY_INPUTS
         problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 
     def _start_again_from(self, solver_state: Json) -> None:
         self.solver = self._new_solver()
-        self.adopt(solver_state, self.training_set.hashes)
+        self.adopt(solver_state, self.training_set.hashes, {})
         self.cursor = 0
         if self.kept is not None:  # Its weights are for the earlier features, so the list of C starts again.
             self.kept = None
@@ -208,7 +222,7 @@ class DualRun(Run):
         return self.kept is None or self.history[-1]["dev"] > self.kept["row"]["dev"]
 
 
-def _takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
+def takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:
     if options.route == "general" or options.backend or options.solver == "compact_eg":
         return False
     if run_options.ranks.device.type == "cpu":

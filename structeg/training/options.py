@@ -97,6 +97,7 @@ class RunOptions:
     seed: int = 0
     batch_size: int | None = None
     ranks: Ranks = field(default_factory=lambda: Ranks(None, torch.device("cpu")))
+    active: bool = True  # whether it may take the active route
     fused_beside_gpu: bool = False  # whether a GPU serves only the encoder, where the fused route can do the rest
     bfloat16: bool = False  # for the encoder
     vector_cache: Path | None = None  # unless the model's options name one
@@ -185,8 +186,8 @@ def _check_values(options: ModelOptions) -> None:
     check_positive("encoder_lr", options.encoder_lr)
     if options.l1:
         check_positive("l1", options.l1)
-    if options.route not in ("auto", "fused", "general"):
-        raise InputError(f"route must be auto, fused or general, got {options.route!r}")
+    if options.route not in ("auto", "fused", "active", "general"):
+        raise InputError(f"route must be auto, fused, active or general, got {options.route!r}")
     if options.backend is not None:
         if Ability.BACKEND not in options.kind.abilities:
             raise InputError(f"a backend serves {kinds_with(Ability.BACKEND)} only")

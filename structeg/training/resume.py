@@ -93,7 +93,7 @@ def start_from_earlier(run: Run, earlier: str) -> None:
             raise InputError(f"init_from needs a run in which EG trained a {run.options.task}, and {earlier} is none")
         same_states = saved["settings"]["bioes"] == run.options.bioes
         if same_states and checkpoints.model_state(checkpoint, path).settings["labels"] == run.model.labels:
-            count = run.adopt(checkpoint["optimizer_states"][0], saved["hashes"].numpy())
+            count = run.adopt(checkpoint["optimizer_states"][0], saved["hashes"].numpy(), saved["progress"])
         else:
             _LOG.warning("the labels have changed since %s, so its duals do not apply", earlier)
     _LOG.info(f"{count:,} of the {len(run.training_set):,} examples start from their duals in {earlier}")
@@ -105,7 +105,7 @@ def _fixed_settings(run: Run) -> Json:
     options = {name: value for name, value in asdict(run.options).items() if name not in _FREE}
     return options | {
         "C": run.options.C_values,
-        "route": "fused" if run.fused else "general",
+        "route": run.route_name,
         "optimizer": type(run.optimizers[0]).__name__ if by_gradient else None,
         "lr_scheduler": type(run.scheduler).__name__ if isinstance(run, GradientRun) and run.scheduler else None,
         "accumulate_grad_batches": run.run_options.accumulate_grad_batches,

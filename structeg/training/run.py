@@ -45,6 +45,10 @@ class Run(ABC):
         self.planned = 0  # and all its steps; 0 if that is not known
         self._prepared_dev: object = None
 
+    @property
+    def route_name(self) -> str:
+        return "fused" if self.fused else "general"
+
     # The loop.
 
     def train(self, max_epochs: int, after_step: Callable[[], None] = lambda: None) -> None:

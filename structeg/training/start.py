@@ -1,18 +1,22 @@
 """From options and data to a run that is ready for its first step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from structeg.errors import InputError
 from structeg.io import migrations
+from structeg.io.formats.base import Sentence
 from structeg.models import checkpoints
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import Ability
+from structeg.models.tagger.active import ActiveSet
 from structeg.models.training_set import BuildInputs, TrainingSet
-from structeg.training.dual import DualRun
+from structeg.training.active import ActiveRun
+from structeg.training.dual import DualRun, takes_fused_route
 from structeg.training.gradient import GradientRun
 from structeg.training.options import RunOptions
 from structeg.training.run import CountsRun, Run
@@ -33,7 +37,10 @@ def start_run(
     checkpoint: Path | None = None,
 ) -> Run:
     """`checkpoint` is the one that the run will resume from, whose features it must make again."""
-    if checkpoint is not None and (settings := checkpoints.first_edition_settings(checkpoint)) is not None:
+    route, settings = (None, None) if checkpoint is None else checkpoints.route_and_first_edition(checkpoint)
+    if route == "fused" and options.route == "auto":  # It stays off the active route.
+        run_options = replace(run_options, active=False)
+    if settings is not None:
         reader = replace(reader, given=reader.given | migrations.layout_options_in_1(settings))
         options = replace(options, **migrations.OPTIONS_IN_1)
         run_options = replace(run_options, first_edition=True)
@@ -44,7 +51,7 @@ def start_run(
         return CountsRun(training_set, options, run_options, dev)
     if run_options.optimizer is not None:
         return GradientRun(training_set, options, run_options, dev)
-    run = DualRun(training_set, options, run_options, dev)
+    run = dual_run(training_set, options, run_options, dev)
     run.check_size()
     return run
 
@@ -54,7 +61,13 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
     encoder = _encoder(options, run_options)
     given = BuildInputs(sentences, origin.name, options, _train_helper, encoder, layout, reader.encoding, has_spans)
+    given.may_be_active = may_be_active(options, run_options)
     training_set = build(given)
+    if options.route == "active" and not isinstance(training_set, ActiveSet):
+        raise InputError(
+            "the active route is for a tagger of two labels or more under EG and the hinge, in one process on the CPU, "
+            "without vectors, edge features or large attribute values"
+        )
     training_set.name = origin.name
     sizes = f"{len(sentences):,} sentences, {sum(sentence.length for sentence in sentences):,} tokens"
     if training_set.labels_summary:
@@ -63,6 +76,20 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     return training_set
+
+
+def may_be_active(options: ModelOptions, run_options: RunOptions) -> bool:
+    by_eg = options.solver == "eg" and run_options.optimizer is None and options.objective == "hinge"
+    is_chosen = options.route in ("auto", "active") and run_options.active
+    return by_eg and is_chosen and run_options.ranks.size == 1 and takes_fused_route(options, run_options)
+
+
+def dual_run(
+    training_set: TrainingSet, options: ModelOptions, run_options: RunOptions, dev: Sequence[Sentence] = ()
+) -> DualRun:
+    if isinstance(training_set, ActiveSet):
+        return ActiveRun(training_set, options, run_options, dev)
+    return DualRun(training_set, options, run_options, dev)
 
 
 def _train_helper(training_set: TrainingSet) -> None:

@@ -18,9 +18,11 @@ from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
 from structeg.linear.lexicon import Lexicon
+from structeg.linear.matrix import attribute_stiffness
 from structeg.linear.word_vectors import WordVectors
 from structeg.models.tagger import hmm
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.active import ActiveSet
+from structeg.models.tagger.model import MANY_STATES, ChainScores, Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
@@ -61,7 +63,10 @@ def build(given: BuildInputs) -> TrainingSet:
         tagger.encoder = given.encoder
         tagger.scores.inputs = given.encoder.size
         dense = given.encoder.training_vectors([columns[0] for columns in inputs])
-    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense)
+    active_from = None
+    if given.may_be_active and not partial:
+        active_from = 2 if given.options.route == "active" else MANY_STATES
+    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, active_from)
     training_set.sentences = sentences
     training_set.labels_summary = _summary(tagging, labels)
     training_set.partial = [sentence.place for sentence in partial]
@@ -71,13 +76,26 @@ def build(given: BuildInputs) -> TrainingSet:
 
 
 def tagging_set(
-    tagger: Tagger, inputs: Sequence[Inputs], tags: Sequence[Tags], min_count: int = 1, dense: Array | None = None
+    tagger: Tagger,
+    inputs: Sequence[Inputs],
+    tags: Sequence[Tags],
+    min_count: int = 1,
+    dense: Array | None = None,
+    active_from: int | None = None,
 ) -> TrainingSet:
-    """Learn the tagger's attributes, and give it weights of 0. The tags are among its states, or None."""
+    """Learn the tagger's attributes, and give it weights of 0. The tags are among its states, or None.
+
+    With `active_from` states or more, it is an `ActiveSet` where the features allow that.
+    """
     matrix = tagger.prepare(inputs, min_count, dense)
     gold = Numbering(Numbering.of(tagger.states) | {None: IGNORED}).numbers(chain.from_iterable(tags))
+    chains = tagger.chains(matrix, gold.astype(np.int64))
+    rows, count = tagger.shape
+    has_many = active_from is not None and count >= active_from
+    if has_many and tagger.can_be_sparse and attribute_stiffness(matrix, rows) is None:
+        return ActiveSet(tagger, ChainScorer(matrix, chains, np.zeros((0, count))))
     tagger.weights = np.zeros(tagger.shape)
-    return TrainingSet(tagger, ChainScorer(matrix, tagger.chains(matrix, gold.astype(np.int64)), tagger.weights))
+    return TrainingSet(tagger, ChainScorer(matrix, chains, tagger.weights))
 
 
 def _tagging(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:

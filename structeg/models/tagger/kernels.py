@@ -11,13 +11,13 @@ from structeg.structures.chain.cpu import forward_backward, log_forward, scratch
 
 
 @kernel
-def best_chain(ends: Array, attributes: Array, values: Array, weights: Array, legal: Array) -> Array:
+def best_chain(counts: Array, attributes: Array, values: Array, weights: Array, legal: Array) -> Array:
     """`linear.predict.best` for one chain with shared transitions, the last weights but for start and end.
 
-    Token t's attributes end at `ends[t]`, and −1 is none. Plain arrays are much cheaper to make than a
+    Token t has `counts[t]` attributes, and −1 is none. Plain arrays are much cheaper to make than a
     `FeatureMatrix`. The loops are plain too: a short burst of AVX-512 slows the caller's Python by more than it saves.
     """
-    length = len(ends)
+    length = len(counts)
     count = weights.shape[1]
     moves = weights[-count - 2 :] + legal[1:, :count]
     forward = np.full((length, count), -np.inf)
@@ -28,7 +28,7 @@ def best_chain(ends: Array, attributes: Array, values: Array, weights: Array, le
             before, row = (forward[t - 1, i], i) if t else (0.0, count)
             for k in range(count):
                 forward[t, k] = max(forward[t, k], before + moves[row, k])
-        while place < ends[t]:
+        for _ in range(counts[t]):
             for k in range(count if attributes[place] >= 0 else 0):
                 forward[t, k] += values[place] * weights[attributes[place], k]
             place += 1

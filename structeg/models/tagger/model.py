@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from structeg.arrays import Array
 from structeg.errors import InputError
@@ -19,8 +20,9 @@ from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Anchors, Features, Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
+from structeg.linear.sparse import SparseWeights
 from structeg.models.base import Entity, Model, Weight, in_use, largest, saved_labels, tokens_of, words_of
-from structeg.models.tagger import kernels
+from structeg.models.tagger import kernels, sparse_kernels
 from structeg.models.tagger.calibration import best_sharpness
 from structeg.models.tagger.posterior import Posterior
 from structeg.models.tagger.resources import Resources, as_numbers
@@ -31,6 +33,8 @@ from structeg.text.schemes import PLAIN, scheme_named
 from structeg.text.tags import Tagging
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
+MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
+_SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
 _MOST_COLUMNS = 1000
 _IOB2 = Tagging("IOB2")
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str}  # the arguments of `Tagging`
@@ -58,6 +62,7 @@ class Tagger(Model[FeatureMatrix]):
 
     kind = "tagger"
     calibrates = True
+    sparse: SparseWeights | None = None  # in place of `weights`
 
     def __init__(
         self,
@@ -75,6 +80,7 @@ class Tagger(Model[FeatureMatrix]):
         self.state_tagging = tagging.in_scheme("BIOES") if scores.bioes else tagging.explicit()
         by_state = tagging.explicit().refined(labels) if scores.bioes else dict(zip(labels, labels))
         self.states = list(by_state)
+        self._for_kernels: tuple[SparseWeights, sparse_kernels.SparseChains] | None = None
         self._label_of = Numbering.of(labels).numbers(by_state.values())
 
     @property
@@ -105,7 +111,23 @@ class Tagger(Model[FeatureMatrix]):
 
     @property
     def transitions(self) -> Array:
-        return self.weights[self.token_attributes :][: len(self.states)]
+        return self._moves()[: len(self.states)]
+
+    @property
+    def can_be_sparse(self) -> bool:
+        return not (self.scores.inputs or self.scores.stepwise or self.step_attributes > 1)
+
+    def nonzero(self, rows: slice) -> tuple[Array, Array, Array]:
+        """The rows, columns and values of the weights in these rows that are not 0."""
+        weights = SparseWeights.of(self.weights) if self.sparse is None else self.sparse
+        begin, end, _ = rows.indices(weights.shape[0])
+        own = slice(*np.searchsorted(weights.places, [begin * weights.shape[1], end * weights.shape[1]]))
+        numbers, columns = np.divmod(weights.places[own], weights.shape[1])
+        return numbers - begin, columns, weights.values[own]
+
+    def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
+        moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self._legal[1:]
+        return sparse_kernels.SparseChains(weights.rows, moves, moves.max(1))
 
     # From inputs to the feature matrix.
 
@@ -184,7 +206,8 @@ class Tagger(Model[FeatureMatrix]):
     # Prediction.
 
     def predict(self, inputs: Sequence[Inputs]) -> list[list[str]]:
-        if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or self.scores.stepwise:
+        is_plain = self.sparse is None and not self.scores.stepwise
+        if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or not is_plain:
             return super().predict(inputs)
         path = kernels.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self._legal)
         return [self.tags(path.tolist())]
@@ -297,8 +320,12 @@ class Tagger(Model[FeatureMatrix]):
     def drop_unused(self) -> None:
         """Forget the named attributes whose weights are all 0. A smaller table is quicker to search."""
         if isinstance(self.features, NamedAttributes):
-            kept = in_use(self.weights, 0, len(self.features))
-            self.weights = np.concatenate([self.weights[: len(kept)][kept], self.weights[len(kept) :]])
+            kept = self._used_attributes()
+            rows = np.concatenate([kept, np.ones(self.shape[0] - len(kept), bool)])
+            if self.sparse is None:
+                self.weights = self.weights[rows]
+            else:
+                self.sparse = self.sparse[rows]
             self.features.keep(kept)
 
     def attribute_names(self, numbers: Array) -> list[str]:
@@ -307,8 +334,9 @@ class Tagger(Model[FeatureMatrix]):
         return [] if self.features is None else self.features.names(numbers)
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
-        rows, columns = largest(self.weights[: self.token_attributes], count)
-        features = zip(self.attribute_names(rows), columns, self.weights[rows, columns])
+        rows, columns, values = self.nonzero(slice(self.token_attributes))
+        top, _ = largest(values[:, None], count)
+        features = zip(self.attribute_names(rows[top]), columns[top], values[top])
         moves = zip(*largest(self.transitions, count))
         return {
             "features": [Weight(name, self.states[k], value) for name, k, value in features],
@@ -321,8 +349,8 @@ class Tagger(Model[FeatureMatrix]):
 
     def _own_state(self) -> tuple[ModelState, Array]:
         count = len(self.states)
-        tokens = in_use(self.weights, 0, self.token_attributes)
-        steps = in_use(self.weights, self.token_attributes, self.step_attributes, count)
+        tokens = self._used_attributes()
+        steps = in_use(self._moves(), 0, self.step_attributes, count)
         steps[0] = True
         state = ModelState({name: getattr(self.tagging, name) for name in _SPELLING}, {})
         state.settings["form"] = asdict(self.scores)
@@ -365,7 +393,42 @@ class Tagger(Model[FeatureMatrix]):
             fits = (self.features is None) == (self.scores.inputs > 0)
         require(fits, "its dense inputs do not fit its features")
 
+    def count_weights(self) -> int:
+        return super().count_weights() if self.sparse is None else len(self.sparse.values)
+
+    def _packed_weights(self, rows: Array, dtype: DTypeLike) -> dict[str, Array]:
+        return super()._packed_weights(rows, dtype) if self.sparse is None else self.sparse[rows].packed(dtype)
+
+    def _restore_weights(self, state: ModelState) -> None:
+        rows, count = self.shape
+        if self.can_be_sparse and count >= MANY_STATES and state.arrays["weights"].size < _SPARSE_SHARE * rows * count:
+            self.sparse = SparseWeights.restore(state, rows, count)
+        else:
+            super()._restore_weights(state)
+
     # Internals.
+
+    def _moves(self) -> Array:
+        """The weights' rows after the token attributes."""
+        if self.sparse is None:
+            return self.weights[self.token_attributes :]
+        return self.sparse.dense(self.token_attributes, self.shape[0])
+
+    def _used_attributes(self) -> Array:
+        if self.sparse is None:
+            return in_use(self.weights, 0, self.token_attributes)
+        return np.diff(self.sparse.rows.starts[: self.token_attributes + 1]) > 0
+
+    def _sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
+        if self._for_kernels is None or self._for_kernels[0] is not weights:
+            self._for_kernels = weights, self.sparse_chains(weights)
+        return self._for_kernels[1]
+
+    def _decode_into(self, matrix: FeatureMatrix, corpus: Chains) -> None:  # type: ignore[override]
+        if self.sparse is None:
+            super()._decode_into(matrix, corpus)
+        else:
+            sparse_kernels.best(matrix, self._sparse_chains(self.sparse), corpus.labels)
 
     @cached_property
     def _converts(self) -> bool:
@@ -393,7 +456,10 @@ class Tagger(Model[FeatureMatrix]):
         )
 
     def _posterior(self, matrix: FeatureMatrix, chains: Chains, i: int, sharpness: float) -> Posterior:
-        parts = predict.potentials(matrix, chains, i, self.weights)
+        if self.sparse is None:
+            parts = predict.potentials(matrix, chains, i, self.weights)
+        else:
+            parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), i)
         parts *= sharpness
         return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.states))
 

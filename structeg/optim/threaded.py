@@ -1,0 +1,139 @@
+"""EG's updates on several threads, by the rule of several processes, on shared memory.
+
+A round deals some examples out to R threads. A row of weights that only one thread reads is updated in place. Of any
+other, each thread moves its own copy by R times its change, and the row then becomes the mean of the copies (CoCoA+).
+So the dual cannot fall, no two threads write one place, and the result does not depend on their timing.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from structeg.arrays import Array
+from structeg.kernels.jit import inline, kernel
+from structeg.kernels.threads import spread
+from structeg.linear.matrix import FeatureMatrix
+from structeg.optim import eg_kernel
+from structeg.optim.visit import FusedProblem
+from structeg.optim.weights import Weights
+
+ROUND = 256
+_MOST_SHARED = 2**22  # weights, for each thread. A round that would share more runs on one.
+
+
+class Round(NamedTuple):
+    """A mark counts only if it is at least `first_mark`, so that no round need clear those of the last."""
+
+    readers: Array  # for each row: first_mark + its one thread, or first_mark + R if it has several
+    places: Array  # for each shared row, its place among the copies
+    shared: Array  # those rows, in that order
+    owners: Array  # for each example, first_mark + its thread
+    threads: int
+    first_mark: int
+
+
+def can_use_threads(fused: FusedProblem) -> bool:
+    matrix = fused.matrix
+    return not (fused.constants.threshold or matrix.dense.size or len(matrix.support) or len(matrix.stiffness))
+
+
+class ThreadedUpdates:
+    def __init__(self, fused: FusedProblem, weights: Weights, threads: int) -> None:
+        """The weights' `point` moves into a table that has room for the copies after it."""
+        rows, columns = fused.weights.shape
+        most = min(rows, _MOST_SHARED // columns)
+        self.table = np.zeros((rows + threads * most, columns))
+        self.table[:rows] = fused.weights
+        self.point = weights.point = torch.from_numpy(self.table[:rows].reshape(-1))
+        self.attributes = np.empty_like(fused.matrix.attributes)
+        marks = np.zeros(rows, np.int32), np.zeros(rows, np.int32), np.zeros(most, np.int64)
+        self.round = Round(*marks, np.zeros(len(fused.duals.visited), np.int32), threads, 1)
+
+    def update(self, fused: FusedProblem, ids: Array, aim: float) -> None:
+        rows = len(fused.weights)
+        for own in np.array_split(ids, math.ceil(len(ids) / ROUND)):
+            self._update_round(fused._replace(weights=self.table[:rows]), own, aim)
+
+    def _update_round(self, fused: FusedProblem, ids: Array, aim: float) -> None:
+        threads = self.round.threads
+        rows = len(fused.weights)
+        plan = self.round = self.round._replace(first_mark=self.round.first_mark + threads + 1)
+        count = _deal(fused.matrix, ids, plan)
+        if count < 0:
+            eg_kernel.update(*fused, ids, aim)
+            return
+        matrix = fused.matrix._replace(attributes=self.attributes, first_copy=rows, copies=float(threads))
+
+        def work(begin: int, end: int) -> None:
+            for thread in range(begin, end):
+                own = ids[plan.owners[ids] == plan.first_mark + thread]
+                _make_copies(fused.matrix, own, plan, count, rows + thread * count, self.table, self.attributes)
+                eg_kernel.update(matrix, fused.corpus, self.table, fused.duals, fused.constants, own, aim)
+
+        spread(work, threads, 1.0, min(threads, torch.get_num_threads()))
+        _average_copies(plan, count, rows, self.table)
+
+
+@inline
+def _entries(matrix: FeatureMatrix, block: int, i: int) -> tuple[int, int]:
+    return matrix.pointers[matrix.items[block, i]], matrix.pointers[matrix.items[block, i + 1]]
+
+
+@kernel
+def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
+    """Give each example to the thread with the least work so far. Returns the number of shared rows, or −1."""
+    loads = np.zeros(plan.threads)
+    several = plan.first_mark + plan.threads
+    count = 0
+    for i in ids:
+        if plan.owners[i] < plan.first_mark:
+            plan.owners[i] = plan.first_mark + loads.argmin()
+        mark = plan.owners[i]
+        for block in range(len(matrix.heights)):
+            begin, end = _entries(matrix, block, i)
+            loads[mark - plan.first_mark] += end - begin
+            for place in range(np.uint64(begin), np.uint64(end)):
+                row = np.uint32(matrix.attributes[place])
+                reader = plan.readers[row]
+                is_new = reader < plan.first_mark
+                plan.readers[row] = mark if is_new else reader
+                if not (is_new | (reader == mark) | (reader == several)):
+                    if count + matrix.heights[block] > len(plan.shared):
+                        return -1
+                    plan.readers[row] = several
+                    plan.places[row] = count
+                    for r in range(matrix.heights[block]):
+                        plan.shared[count] = row + r
+                        count += 1
+    return count
+
+
+@kernel
+def _make_copies(
+    matrix: FeatureMatrix, ids: Array, plan: Round, count: int, first_row: int, table: Array, attributes: Array
+) -> None:
+    """Copy the shared rows to `first_row` on, and let these examples' `attributes` name the copies."""
+    for n in range(count):
+        for k in range(table.shape[1]):
+            table[first_row + n, k] = table[plan.shared[n], k]
+    several = plan.first_mark + plan.threads
+    for i in ids:
+        for block in range(len(matrix.heights)):
+            begin, end = _entries(matrix, block, i)
+            for place in range(np.uint64(begin), np.uint64(end)):
+                row = np.uint32(matrix.attributes[place])
+                copy = first_row + plan.places[row]
+                attributes[place] = copy if plan.readers[row] == several else row
+
+
+@kernel
+def _average_copies(plan: Round, count: int, first_row: int, table: Array) -> None:
+    for n in range(count):
+        row = plan.shared[n]
+        for k in range(table.shape[1]):
+            change = 0.0
+            for thread in range(plan.threads):
+                change += table[first_row + thread * count + n, k] - table[row, k]
+            table[row, k] += change / plan.threads

@@ -1,0 +1,1 @@
+"""Chains in which each position has only a few of the labels."""
