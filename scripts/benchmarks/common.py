@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scripts.benchmarks.attributes import attribute_lists
 from structeg.io.formats.base import Sentence
 from structeg.linear.features import Features
 from structeg.linear.templates import built_in
@@ -49,6 +50,12 @@ def conll(split: str) -> list[Sentence]:
     for sentence in sentences:
         sentence.labels = iob2.convert(sentence.labels)
     return sentences
+
+
+def dicts(split: str) -> list[list[dict[str, str]]]:
+    """CoNLL-2003's tokens as dicts of the 21 basic features."""
+    extract = attribute_lists("basic")
+    return [[dict(name.split("=", 1) for name in token) for token in extract(s.inputs[0])] for s in conll(split)]
 
 
 def plain_set(

@@ -11,13 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scripts.benchmarks.attributes import attribute_lists
-from scripts.benchmarks.common import conll, data, fit, python, say, timed
-
-
-def _dicts(split: str) -> list[list[dict[str, str]]]:
-    extract = attribute_lists("basic")
-    return [[dict(name.split("=", 1) for name in token) for token in extract(s.inputs[0])] for s in conll(split)]
+from scripts.benchmarks.common import conll, data, dicts, fit, python, say, timed
 
 
 def single() -> None:
@@ -26,14 +20,14 @@ def single() -> None:
 
     from structeg.estimators import ChainTagger
 
-    train = _dicts("train")
+    train = dicts("train")
     tags, settings = [sentence.labels for sentence in conll("train")], {"c1": 0.1, "c2": 0.1, "max_iterations": 50}
     models = ChainTagger(**settings).fit(train, tags), CRF(**settings).fit(train, tags)
     for name in ("predict_single", "predict"):
         times = []
         for model in models:
             fresh = pickle.loads(pickle.dumps(model))  # It has seen nothing, and nor have the strings been hashed.
-            test = _dicts("test")
+            test = dicts("test")
             call = fresh.predict if name == "predict" else lambda X: list(map(fresh.predict_single, X))  # noqa: B023
             call(train[:2])
             began = time.perf_counter()

@@ -3,7 +3,10 @@
 import contextlib
 import os
 import tempfile
+import time
 from pathlib import Path
+
+import torch
 
 from scripts.benchmarks.attributes import attribute_lists
 from scripts.benchmarks.common import (
@@ -11,6 +14,7 @@ from scripts.benchmarks.common import (
     conll,
     conll_set,
     data,
+    dicts,
     dual_run,
     eg,
     evaluate,
@@ -22,7 +26,9 @@ from scripts.benchmarks.common import (
     timed,
 )
 from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
+from structeg.estimators import ChainTagger
 from structeg.io import storage
+from structeg.models.training_set import TrainingSet
 
 
 def _race(C: float, c1: float) -> None:
@@ -35,8 +41,11 @@ def _race(C: float, c1: float) -> None:
         f"EG: optimum {optimum:.3f}; within 1e-4 after {near.passes} passes, {near.seconds:.2f} s; "
         f"certified after {certified.passes}, {certified.seconds:.2f} s"
     )
+    others = {} if c1 or C != 1 else {"on all cores": _on_all_cores(training_set, optimum), "from dicts": _from_dicts()}
     settings = ALL_PAIRS | {"c1": c1, "c2": 1 / (2 * C), "max_iterations": 1000, "epsilon": 1e-12, "delta": 1e-12}
-    trainer = Trainer(map(attribute_lists("basic"), (s.inputs[0] for s in train)), (s.labels for s in train), settings)
+    X = dicts("train")
+    began = time.perf_counter()
+    trainer = Trainer(X, (s.labels for s in train), settings)
     trainer.goal = 0.0 if c1 else optimum * (1 + 1e-4) / C  # With an L1 term it runs on, to write its model.
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Reached):
         trainer.train(f"{folder}/crfsuite")
@@ -53,6 +62,22 @@ def _race(C: float, c1: float) -> None:
         f"ratio {'' if close else 'over '}{seconds / near.seconds:.0f} to come as close, "
         f"{seconds / certified.seconds:.0f} to certify it"
     )
+    for name, own in others.items():
+        theirs = seconds + (trainer.began - began) * (name == "from dicts")
+        say(f"{name}: {own:.2f} s against {theirs:.1f}; ratio {theirs / own:.0f}")
+
+
+def _on_all_cores(training_set: TrainingSet, optimum: float) -> float:
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    reports = eg(training_set, 1.0, "log", 1e-4)
+    torch.set_num_threads(1)
+    return first(reports, lambda report: report.primal <= optimum * (1 + 1e-4)).seconds
+
+
+def _from_dicts() -> float:
+    """`ChainTagger.fit` to a certified 1e-4, from call to return."""
+    X, y = dicts("train"), [sentence.labels for sentence in conll("train")]
+    return timed(lambda: ChainTagger(tol=1e-4).fit(X, y), 0)
 
 
 def log() -> None:

@@ -143,7 +143,9 @@ class ChainTagger(BaseEstimator):
         return _Predictions(found if originals is None else [[originals[tag] for tag in tags] for tags in found])
 
     def predict_single(self, xseq: Tokens) -> list[Label]:
-        return self.predict([xseq])[0]
+        tagger = self._fitted()
+        (tags,) = tagger.predict([tagger.checked(xseq)])
+        return tags if self._originals is None else [self._originals[tag] for tag in tags]
 
     def predict_marginals(self, X: Iterable[Tokens]) -> list[list[dict[Label, float]]]:
         """For each token, the probability of each of `classes_`."""

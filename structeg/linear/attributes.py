@@ -1,24 +1,22 @@
 """Numbers attributes that come with their names: from CRFsuite's files, or as python-crfsuite takes them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, compress, islice
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain, compress, islice, repeat
 from numbers import Real
-from operator import getitem
-from typing import Any
+from operator import not_
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.state import pack_strings
-from structeg.linear.features import Numbering
+from structeg.io.state import ModelState, pack_strings, require
 from structeg.linear.matrix import Items
+from structeg.linear.names import Joined, Names, joined
 
-_ZERO, _OTHER = 1, 2  # kinds of value beside 1
-_WORTHS = np.array([1.0, 0.0, math.nan])
-_MOST_KEYS = 10_000  # With more, the keys are words and not the names of features.
-_CHUNK = 4096  # tokens. Names take ten times the memory of their numbers.
+_CHUNK = 512  # tokens, whose strings then stay in the cache
 
 
 def _flatten(token: object, prefix: str, names: list[str], values: dict[int, float]) -> None:
@@ -61,57 +59,47 @@ def _values(names: list[str], unusual: dict[int, float]) -> Array:
     return values
 
 
-class _Values(dict[object, int]):
-    """For one key of tokens' dicts, each value's code: 4 × its attribute's number + its kind. No names are joined.
+class _Entries(NamedTuple):
+    """Some tokens' attributes. A name is a key, and if it has a text, a colon and that."""
 
-    Only what is known is kept, so it grows no larger than the attributes.
-    """
-
-    def __init__(self, key: str, number: Callable[[str], int]) -> None:
-        self.key = key
-        self.prefix = f"{key}:"
-        self.number = number
-
-    def __missing__(self, value: object) -> int:
-        if type(value) is str:
-            code = self.number(self.prefix + value) * 4
-        elif type(value) in (bool, float, int):
-            code = self.number(self.key) * 4 + (0 if value == 1 else _ZERO if value == 0 else _OTHER)
-        else:
-            raise TypeError
-        if code >= 0 and code % 4 != _OTHER:
-            self[value] = code
-        return code
+    counts: list[int]
+    keys: Joined
+    has_text: Array
+    texts: Joined
+    values: Array
 
 
-class _Keys(dict[object, _Values]):
-    def __init__(self, number: Callable[[str], int]) -> None:
-        self.number = number
+def _of_any(tokens: list[object]) -> _Entries:
+    names: list[str] = []
+    unusual: dict[int, float] = {}
+    counts = []
+    for token in tokens:
+        before = len(names)
+        _flatten(token, "", names, unusual)
+        counts.append(len(names) - before)
+    return _Entries(counts, joined(names), np.zeros(len(names), np.bool_), joined(()), _values(names, unusual))
 
-    def __missing__(self, key: object) -> _Values:
-        if type(key) is not str or len(self) >= _MOST_KEYS:
-            raise TypeError
-        self[key] = values = _Values(key, self.number)
-        return values
 
-
-def _flat_dicts(tokens: list[Any], keys: _Keys) -> tuple[Array, Array] | None:
-    """The numbers, or −1, and the values of plain dicts' entries. None for anything else, which `_flatten` takes."""
+def _of_flat_dicts(tokens: list[Any]) -> _Entries | None:
+    """The same with no loop in Python, if the tokens are dicts from strings to strings and finite numbers."""
     if not set(map(type, tokens)) <= {dict}:
         return None
-    tables = map(keys.__getitem__, chain.from_iterable(tokens))
-    try:
-        codes = np.fromiter(map(getitem, tables, chain.from_iterable(map(dict.values, tokens))), np.int64)
-        worths = _WORTHS[codes & 3]
-        if math.isnan(worths.sum()):
-            places = np.flatnonzero(np.isnan(worths))
-            values = list(chain.from_iterable(map(dict.values, tokens)))
-            worths[places] = [values[place] for place in places.tolist()]
-            if not np.isfinite(worths).all():
-                return None
-    except (TypeError, OverflowError):
+    keys = list(chain.from_iterable(tokens))
+    given = list(chain.from_iterable(map(dict.values, tokens)))
+    if not set(map(type, keys)) <= {str}:
         return None
-    return (codes >> 2).astype(np.int32), worths
+    counts = list(map(len, tokens))
+    values = np.ones(len(keys))
+    with suppress(TypeError):
+        return _Entries(counts, joined(keys), np.ones(len(keys), np.bool_), joined(given), values)
+    is_text = list(map(isinstance, given, repeat(str)))
+    numbers = list(compress(given, map(not_, is_text)))
+    if not all(issubclass(kind, Real | np.bool_) for kind in set(map(type, numbers))):
+        return None
+    has_text = np.array(is_text, np.bool_)
+    values[~has_text] = numbers
+    texts = joined(list(compress(given, is_text)))
+    return _Entries(counts, joined(keys), has_text, texts, values) if np.isfinite(values).all() else None
 
 
 class NamedAttributes:
@@ -120,33 +108,37 @@ class NamedAttributes:
     A list of numbers, as in `{"vector": [0.5, 2]}`, gives vector:0 and vector:1.
     """
 
-    def __init__(self, numbering: Numbering | None = None) -> None:
-        self.numbering = Numbering() if numbering is None else numbering
-        self._keys = self._known_keys()
+    def __init__(self, names: Names | None = None) -> None:
+        self._names = Names() if names is None else names
 
-    def __reduce__(self) -> tuple[type, tuple[Numbering]]:
-        return NamedAttributes, (self.numbering,)
+    @classmethod
+    def restore(cls, state: ModelState) -> Self:
+        strings = state.strings("attributes")
+        attributes = cls(Names.of(strings))
+        require(len(attributes) == len(strings), "attributes holds a string twice")
+        return attributes
 
     def __len__(self) -> int:
-        return len(self.numbering)
+        return len(self._names)
 
     def look_up(self, tokens: Iterable[object], grow: bool = False) -> Items:
         """An attribute that training never saw becomes attribute 0 with the value 0."""
-        keys = _Keys(self.numbering.__getitem__) if grow else self._keys
         remaining = iter(tokens)
-        pieces = [self._numbered([], keys, grow)]
+        pieces = [self.look_up_few([])]
         while chunk := list(islice(remaining, _CHUNK)):
-            pieces.append(self._numbered(chunk, keys, grow))
-        counts, numbers, worths = map(np.concatenate, zip(*pieces))
+            pieces.append(self.look_up_few(chunk, grow))
+        counts, numbers, values = map(np.concatenate, zip(*pieces))
         if not len(self):
             return Items.constant(len(counts), False)
         if grow:
-            return Items(counts, numbers, None if (worths == 1).all() else worths)
-        return Items(counts, numbers.clip(min=0), worths * (numbers >= 0))
+            return Items(counts, numbers, None if (values == 1).all() else values)
+        return Items(counts, numbers.clip(min=0), values * (numbers >= 0))
 
-    def look_up_few(self, tokens: list[object]) -> tuple[Array, Array, Array]:
+    def look_up_few(self, tokens: list[Any], grow: bool = False) -> tuple[Array, Array, Array]:
         """With the least overhead: how many attributes each token has, their numbers or −1, and their values."""
-        return self._numbered(tokens, self._keys, grow=False)
+        entries = _of_flat_dicts(tokens) or _of_any(tokens)
+        numbers = self._names.numbers(entries.keys, entries.has_text, entries.texts, grow)
+        return np.array(entries.counts, np.int32), numbers, entries.values
 
     def learn(self, tokens: Iterable[object], min_count: int = 1) -> Items:
         items = self.look_up(tokens, grow=True)
@@ -158,31 +150,13 @@ class NamedAttributes:
 
     def keep(self, kept: Array) -> None:
         """Forget the attributes for which `kept` is false, and number the others in order."""
-        self.numbering = Numbering.of(compress(self.numbering, kept.tolist()))
-        self._keys = self._known_keys()
+        self._names.keep(kept)
 
     def names(self, numbers: Array) -> list[str]:
-        names = list(self.numbering)
-        return [names[number] for number in numbers.tolist()]
+        return self._names.strings(numbers)
 
     def packed(self, kept: Array) -> Array:
-        return pack_strings(compress(self.numbering, kept.tolist()))
-
-    def _known_keys(self) -> _Keys:
-        get = self.numbering.get
-        return _Keys(lambda name: get(name, -1))
-
-    def _numbered(self, tokens: list[Any], keys: _Keys, grow: bool) -> tuple[Array, Array, Array]:
-        if (found := _flat_dicts(tokens, keys)) is not None:
-            return np.array(list(map(len, tokens)), np.int32), *found
-        names: list[str] = []
-        unusual: dict[int, float] = {}
-        counts = []
-        for token in tokens:
-            before = len(names)
-            _flatten(token, "", names, unusual)
-            counts.append(len(names) - before)
-        return np.array(counts, np.int32), self.numbering.numbers(names, grow), _values(names, unusual)
+        return pack_strings(self._names.strings(np.flatnonzero(kept)))
 
 
 def check_attributes(tokens: Iterable[object]) -> None:

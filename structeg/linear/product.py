@@ -137,8 +137,8 @@ def _score_packed(matrix: FeatureMatrix, i: int, weights: Array, threshold: floa
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             found = 0.0
-            for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
-                row = matrix.attributes[place]
+            for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+                row = np.uint32(matrix.attributes[place])
                 weight = _shrunk_scalar(weights[row, 0], threshold and _over_stiffness(matrix, row, threshold))
                 found += weight * _value(matrix, place)
             out[part // LANES, part % LANES] = found
@@ -156,7 +156,7 @@ def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weig
             if abs(used) > matrix.least_usage:
                 for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                     row = matrix.attributes[place]
-                    ease = _over_stiffness(matrix, row, _boost(matrix, row))
+                    ease = _over_stiffness(matrix, row, 1.0)
                     old = weights[row, 0]
                     new = weights[row, 0] = old + used * scale * _value(matrix, place) * ease
                     old = _shrunk_scalar(old, threshold * ease)
@@ -193,8 +193,8 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                 for k in range(0, matrix.columns, LANES):
                     found = splat(0.0)
                     lanes = first(matrix.columns - k)
-                    for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
-                        own_row = matrix.attributes[place] + r
+                    for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+                        own_row = np.uint32(matrix.attributes[place]) + r
                         weight = load_some(weights, (own_row, k), lanes)
                         if threshold:
                             weight = shrunk(weight, _over_stiffness(matrix, own_row, threshold))

@@ -261,6 +261,8 @@ def largest(weights: Array, count: int) -> tuple[Array, Array]:
 
 
 def tokens_of(sentence: object) -> list[object]:
+    if type(sentence) is list:  # It spares the slow test for an abstract class.
+        return sentence.copy()
     if isinstance(sentence, str | dict) or not isinstance(sentence, Iterable):
         raise InputError(f"a sentence must be a list of tokens, got {sentence!r:.60}")
     return list(sentence)

@@ -104,7 +104,7 @@ class BuildInputs:
     sentences: Sequence[Sentence]
     name: str  # of the data, for messages
     options: ModelOptions
-    train_helper: Callable[[TrainingSet], None]  # for a model that serves the main one, as a parser's tagger does
+    train_helper: Callable[[TrainingSet, bool], None]  # for a model that serves the main one; and whether it is kept
     encoder: "Encoder | None" = None
     layout: Layout = field(default_factory=Layout)
     encoding: str = "utf-8"  # of the files that the options name

@@ -19,7 +19,7 @@ from structeg.optim import eg_kernel
 from structeg.optim.visit import FusedProblem
 from structeg.optim.weights import Weights
 
-ROUND = 256
+_ROUND = 256  # examples
 _MOST_SHARED = 2**22  # weights, for each thread. A round that would share more runs on one.
 
 
@@ -36,7 +36,8 @@ class Round(NamedTuple):
 
 def can_use_threads(fused: FusedProblem) -> bool:
     matrix = fused.matrix
-    return not (fused.constants.threshold or matrix.dense.size or len(matrix.support) or len(matrix.stiffness))
+    is_plain = not (fused.constants.threshold or matrix.dense.size or len(matrix.support) or len(matrix.stiffness))
+    return is_plain and not matrix.packed  # There, dealing out takes about as long as the updates.
 
 
 class ThreadedUpdates:
@@ -47,13 +48,12 @@ class ThreadedUpdates:
         self.table = np.zeros((rows + threads * most, columns))
         self.table[:rows] = fused.weights
         self.point = weights.point = torch.from_numpy(self.table[:rows].reshape(-1))
-        self.attributes = np.empty_like(fused.matrix.attributes)
         marks = np.zeros(rows, np.int32), np.zeros(rows, np.int32), np.zeros(most, np.int64)
         self.round = Round(*marks, np.zeros(len(fused.duals.visited), np.int32), threads, 1)
 
     def update(self, fused: FusedProblem, ids: Array, aim: float) -> None:
         rows = len(fused.weights)
-        for own in np.array_split(ids, math.ceil(len(ids) / ROUND)):
+        for own in np.array_split(ids, math.ceil(len(ids) / _ROUND)):
             self._update_round(fused._replace(weights=self.table[:rows]), own, aim)
 
     def _update_round(self, fused: FusedProblem, ids: Array, aim: float) -> None:
@@ -64,13 +64,14 @@ class ThreadedUpdates:
         if count < 0:
             eg_kernel.update(*fused, ids, aim)
             return
-        matrix = fused.matrix._replace(attributes=self.attributes, first_copy=rows, copies=float(threads))
+        matrix = fused.matrix._replace(first_copy=rows, copies=float(threads))
 
         def work(begin: int, end: int) -> None:
             for thread in range(begin, end):
                 own = ids[plan.owners[ids] == plan.first_mark + thread]
-                _make_copies(fused.matrix, own, plan, count, rows + thread * count, self.table, self.attributes)
+                _make_copies(matrix, own, plan, count, rows + thread * count, self.table)
                 eg_kernel.update(matrix, fused.corpus, self.table, fused.duals, fused.constants, own, aim)
+                _name_originals(matrix, own, plan, rows + thread * count)
 
         spread(work, threads, 1.0, min(threads, torch.get_num_threads()))
         _average_copies(plan, count, rows, self.table)
@@ -111,10 +112,8 @@ def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
 
 
 @kernel
-def _make_copies(
-    matrix: FeatureMatrix, ids: Array, plan: Round, count: int, first_row: int, table: Array, attributes: Array
-) -> None:
-    """Copy the shared rows to `first_row` on, and let these examples' `attributes` name the copies."""
+def _make_copies(matrix: FeatureMatrix, ids: Array, plan: Round, count: int, first_row: int, table: Array) -> None:
+    """Copy the shared rows to `first_row` on, and let these examples' attributes name the copies."""
     for n in range(count):
         for k in range(table.shape[1]):
             table[first_row + n, k] = table[plan.shared[n], k]
@@ -124,8 +123,20 @@ def _make_copies(
             begin, end = _entries(matrix, block, i)
             for place in range(np.uint64(begin), np.uint64(end)):
                 row = np.uint32(matrix.attributes[place])
-                copy = first_row + plan.places[row]
-                attributes[place] = copy if plan.readers[row] == several else row
+                if row < first_row:  # An example may come twice.
+                    copy = first_row + plan.places[row]
+                    matrix.attributes[place] = copy if plan.readers[row] == several else row
+
+
+@kernel
+def _name_originals(matrix: FeatureMatrix, ids: Array, plan: Round, first_row: int) -> None:
+    for i in ids:
+        for block in range(len(matrix.heights)):
+            begin, end = _entries(matrix, block, i)
+            for place in range(np.uint64(begin), np.uint64(end)):
+                row = matrix.attributes[place]
+                original = plan.shared[np.uint64(max(row - first_row, 0))]
+                matrix.attributes[place] = original if row >= first_row else row
 
 
 @kernel

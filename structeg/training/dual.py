@@ -33,6 +33,9 @@ _GPU_PARTS = 2**22  # of a padded batch
 _FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
 _LEAST_SINGLE_TOL = 1e-5  # Many dense inputs are multiplied in float32, unless `tol` is near its rounding.
+_THREADED_EXAMPLES = 2000  # Fewer, or smaller duals, are updated on one thread.
+_THREADED_BYTES = 8e6
+_MOST_THREADS = 8  # for the updates; one thread deals the examples out to them
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
 
 
@@ -205,7 +208,8 @@ class DualRun(Run):
         problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
         raw_vectors = scorer.matrix.dense.size and self.model.encoder is None
         problem.well_scaled = not (len(scorer.matrix.values) or raw_vectors)
-        problem.threads = torch.get_num_threads()
+        is_large = len(self.training_set) >= _THREADED_EXAMPLES and self._dual_bytes() >= _THREADED_BYTES
+        problem.threads = min(torch.get_num_threads(), _MOST_THREADS) if is_large and self.ranks.size == 1 else 1
         many = scorer.matrix.dense.size >= MANY_INPUTS
         problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _HELPER = ModelOptions(C=0.1, tol=0.1)  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 12
+_FEW_PASSES = 3  # for one that only makes training tags as faulty as those of new text
 
 
 def start_run(
@@ -60,7 +62,16 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
     sentences, layout, origin, has_spans = reader.training(options.kind, train)
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
     encoder = _encoder(options, run_options)
-    given = BuildInputs(sentences, origin.name, options, _train_helper, encoder, layout, reader.encoding, has_spans)
+    given = BuildInputs(
+        sentences,
+        origin.name,
+        options,
+        partial(_train_helper, run_options),
+        encoder,
+        layout,
+        reader.encoding,
+        has_spans,
+    )
     given.may_be_active = may_be_active(options, run_options)
     training_set = build(given)
     if options.route == "active" and not isinstance(training_set, ActiveSet):
@@ -92,8 +103,9 @@ def dual_run(
     return DualRun(training_set, options, run_options, dev)
 
 
-def _train_helper(training_set: TrainingSet) -> None:
-    DualRun(training_set, _HELPER, RunOptions()).train(_HELPER_PASSES)
+def _train_helper(run_options: RunOptions, training_set: TrainingSet, is_kept: bool) -> None:
+    passes = _HELPER_PASSES if is_kept or run_options.first_edition else _FEW_PASSES
+    DualRun(training_set, _HELPER, RunOptions()).train(passes)
 
 
 def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None":

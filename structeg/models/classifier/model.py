@@ -11,7 +11,6 @@ from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.state import ModelState
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, count_examples, pad_columns
 from structeg.models.base import Model, Weight, in_use, largest, saved_labels
 from structeg.structures.multiclass.corpus import Classes
@@ -92,4 +91,4 @@ class Classifier(Model[FeatureMatrix]):
 
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
-        return cls(saved_labels(state, least=2), NamedAttributes(Numbering.restore(state, "attributes")))
+        return cls(saved_labels(state, least=2), NamedAttributes.restore(state))

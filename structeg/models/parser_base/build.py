@@ -42,16 +42,20 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
         for fold in range(_FOLDS):
             begin = fold * len(inputs) // _FOLDS
             end = (fold + 1) * len(inputs) // _FOLDS
-            blind = train_helper(given, _TAG_TEMPLATES, inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]])
+            blind = train_helper(
+                given, _TAG_TEMPLATES, inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], is_kept=False
+            )
             predicted[begin:end] = blind.predict(inputs[begin:end])
     return tagger, [sentences[n] for n in kept], [[inputs[n][0], predicted[n]] for n in kept]
 
 
-def train_helper(given: BuildInputs, templates: str, inputs: Sequence[Inputs], tags: Sequence[Sequence[str]]) -> Tagger:
+def train_helper(
+    given: BuildInputs, templates: str, inputs: Sequence[Inputs], tags: Sequence[Sequence[str]], is_kept: bool = True
+) -> Tagger:
     """A tagger that serves a parser."""
     features = Features({"tokens": parse(templates), "steps": []})
     tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
-    given.train_helper(tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2))
+    given.train_helper(tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2), is_kept)
     return tagger
 
 

@@ -371,7 +371,7 @@ class Tagger(Model[FeatureMatrix]):
             features = Features.restore(state.nested("features"), _ANCHORS, _MOST_COLUMNS)
             require(scores.stepwise or not features.tables["steps"].templates, "its form does not fit its templates")
         elif "attributes" in state.arrays:
-            features = NamedAttributes(Numbering.restore(state, "attributes"))
+            features = NamedAttributes.restore(state)
         try:
             tagging = Tagging(**{name: state.setting(name, kind) for name, kind in _SPELLING.items()})
         except InputError as error:
