@@ -75,9 +75,8 @@ def thousand() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         process, report = fit(folder, _write(Path(folder, "train.tsv"), sentences), "--data.scheme", "none")
-        say(
-            f"gap {report['gap']:.2g} after {report['passes']} passes; {process.seconds:.0f} s, {process.gigabytes:.2f} GB"
-        )
+        outcome = f"gap {report['gap']:.2g} after {report['passes']} passes"
+        say(f"{outcome}; {process.seconds:.0f} s, {process.gigabytes:.2f} GB")
 
 
 BENCHMARKS = [morphology, thousand]

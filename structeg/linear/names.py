@@ -32,6 +32,11 @@ def joined(strings: Sequence[str]) -> Joined:
 
 
 class Names:
+    _text: Array  # all the names, one after the other
+    _starts: Array
+    _slots: Array  # an open-addressed table of their numbers
+    _count: int
+
     def __init__(self) -> None:
         self._set(np.empty(0, np.uint8), np.zeros(1, np.int64), count=0, room=0)
 

@@ -93,7 +93,7 @@ def _boost(matrix: FeatureMatrix, row: int) -> float:
 
 
 @inline
-def _over_stiffness(matrix: FeatureMatrix, row: int, value: float) -> float:
+def _over_stiffness(matrix: FeatureMatrix, row: int | np.uint32, value: float) -> float:
     return value / matrix.stiffness[row] if len(matrix.stiffness) else value
 
 

@@ -11,7 +11,7 @@ from structeg.optim.weights import lengthened
 from structeg.training.dual import DualRun
 
 _SWEEPS = 3  # A visit to a lattice costs far less than its share of the certificate.
-_WORTH_REVISING = 0.1  # the violations' share of the gap
+_WORTH_REVISING = 0.1  # the violations' size, beside the gaps that the visits can close
 
 
 class ActiveRun(DualRun):
@@ -52,15 +52,15 @@ class ActiveRun(DualRun):
         problem = self.solver.problem
         report = self.solver.report
         assert report is not None
-        violation = problem.C * self.route.violations @ problem.duals.sample_weights
-        if not report.converged and violation > _WORTH_REVISING * (report.primal - report.dual):
+        violations = self.route.violations @ problem.duals.sample_weights
+        if not report.converged and violations > _WORTH_REVISING * (self.route.gaps @ problem.duals.sample_weights):
             self._revise()
 
     def _revise(self) -> None:
         duals = self.solver.problem.duals
         with self.solver.working():
             marginals = self.route.node_marginals(self.solver.problem)
-            theta = self.training_set.revise(self.route.nominees, marginals, duals.theta.numpy(), duals.offsets)
+            theta = self.training_set.revise(self.route.nominees, marginals, duals.theta.numpy(), duals.offsets, self.C)
             self.route = self.training_set.route(fused=True)
             self._check_memory()
             duals.replace(torch.from_numpy(theta), self.route.sizes)

@@ -202,8 +202,8 @@ class DualRun(Run):
 
     def _adapt_to_features(self, problem: Problem) -> None:
         scorer = self.training_set.scorer
-        rows, columns = self.model.shape
-        if (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:
+        rows, columns = scorer.weight.shape
+        if rows and (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:  # An active set has no such rows.
             problem.weights.stiffness = scorer.tensor(by_row.repeat(columns))
         problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
         raw_vectors = scorer.matrix.dense.size and self.model.encoder is None

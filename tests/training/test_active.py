@@ -30,10 +30,11 @@ def test_it_certifies_the_dense_routes_optimum(options):
     assert max(active.dual, dense.dual) <= min(active.primal, dense.primal)
 
 
-def test_many_labels_take_it_and_the_model_is_the_certified_one(tmp_path):
+def test_many_labels_take_it_and_the_model_is_the_certified_one(tmp_path, monkeypatch):
     examples = many_labels()
     model = fit(examples, val=examples[:9], run=tmp_path)
     assert checkpoints.read(checkpoints.last_in(tmp_path))["structeg"]["settings"]["route"] == "active"
+    monkeypatch.setattr("structeg.models.tagger.model._SPARSE_SHARE", 1.1)
     tagger, words = structeg.load(tmp_path / "model")._model, [[words] for words, _ in examples]
     weights = tagger.sparse.dense(0, tagger.shape[0])
     sparse = tagger.predict(words), tagger.marginals(words[:3]), tagger.strongest(5), tagger.state().arrays

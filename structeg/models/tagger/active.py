@@ -31,10 +31,10 @@ from structeg.structures.lattice.corpus import Lattices
 
 _FIRST_RIVALS = 2  # at random for each token, so that every label learns at once where it does not belong
 _NOMINEES = 3  # for a token in one pass
-_LEAST_MASS = 1e-5  # of a node that stays
+_LEAST_MASS = 1e-10  # of a node that stays, times C
 # A new node's mass, beside that of its token's likeliest, grows with its gain. More would upset the weights.
-_MASS_A_GAIN = 0.03
-_FIRST_MASSES = 1e-4, 0.05
+_MASS_A_GAIN = 0.003
+_FIRST_MASSES = 1e-7, 0.05
 
 
 @dataclass
@@ -75,12 +75,13 @@ class ActiveSet(TrainingSet):
         used = values != 0
         return SparseWeights(self.model.shape, self._places[used], values[used])
 
-    def revise(self, nominees: Nominees, marginals: Array, theta: Array, offsets: Array) -> Array:
+    def revise(self, nominees: Nominees, marginals: Array, theta: Array, offsets: Array, C: float) -> Array:
         """Add the nominees, and drop the nodes of hardly any mass. Returns the new θ, after an entry for padding."""
         old = self.lattices
         firsts = old.nodes[:-1]
         tokens = np.arange(len(firsts)).repeat(np.diff(old.nodes))
-        is_kept = marginals > _LEAST_MASS
+        # The best path may need a node that has no mass until its neighbour is there.
+        is_kept = (C * marginals > _LEAST_MASS) | (old.labels == nominees.path[tokens])
         is_kept[firsts] = True
         likeliest = np.empty_like(firsts)
         tops = np.flatnonzero(marginals == np.maximum.reduceat(marginals, firsts)[tokens])
@@ -91,7 +92,7 @@ class ActiveSet(TrainingSet):
         order = np.argsort(owners, kind="stable")
         labels = np.concatenate([old.labels[is_kept], nominees.labels[is_new]])
         origins = np.concatenate([np.flatnonzero(is_kept), likeliest[new_tokens]])
-        first_masses = (_MASS_A_GAIN * nominees.gains[is_new]).clip(*_FIRST_MASSES)
+        first_masses = (_MASS_A_GAIN / C * nominees.gains[is_new]).clip(*_FIRST_MASSES)
         drops = np.concatenate([np.zeros(is_kept.sum()), -np.log(first_masses)])
         ancestry = Ancestry(origins[order], drops[order])
         self._set_lattices(old._replace(nodes=starts_of(np.bincount(owners)), labels=labels[order]), ancestry)
@@ -189,7 +190,7 @@ class ActiveSet(TrainingSet):
             active_kernels.number_edges(lattices, first_row, states, table, matrix.attributes[node_pointers[-1] :])
         self.lattices = lattices
         self.matrix = matrix
-        self.pairs = table.keys[: table.count[0]].copy()
+        self.pairs = table.keys[: table.used[0]].copy()
         self._sort_new_pairs()
         self._weights.data = torch.zeros(len(self.pairs), 1, dtype=torch.float64, device="cpu")
 
@@ -212,7 +213,7 @@ class ActiveSet(TrainingSet):
 
 
 class ActiveRoute(FusedRoute):
-    """After `measure`, `nominees` holds the labels to make active, and `violations` the loss that they add."""
+    """`measure` leaves the `nominees`, the sentences' `gaps` within their lattices, and the `violations` beyond."""
 
     name = "active"
 
@@ -224,6 +225,7 @@ class ActiveRoute(FusedRoute):
         within = super().measure(problem, weights)
         losses, self.nominees = self._over_all_labels(problem, weights)
         self.violations = np.maximum(losses - within.loss, 0.0)
+        self.gaps = within.smooth_loss - within.linear - problem.temperature * within.entropy
         return within._replace(loss=losses, smooth_loss=within.smooth_loss + self.violations)
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
@@ -241,7 +243,7 @@ class ActiveRoute(FusedRoute):
         chains = own.model.sparse_chains(own.as_sparse(weights))
         losses = np.zeros(len(own))
         shape = len(own.lattices.nodes) - 1, _NOMINEES
-        nominees = Nominees(np.empty(shape, np.int16), np.empty(shape))
+        nominees = Nominees(np.empty(shape, np.int16), np.empty(shape), np.empty(shape[0], np.int16))
         noise = np.random.default_rng(len(own.pairs)).gumbel(0.0, problem.temperature, 2**14)
         seconds = shape[0] * chains.moves.size * 1e-10
         arguments = own.scorer.matrix, chains, own.lattices, noise, losses, nominees

@@ -25,7 +25,7 @@ class PairTable(NamedTuple):
 
     keys: Array  # int32 [room, 2]
     slots: Array
-    count: Array  # [1]
+    used: Array  # [1], the number of keys
     key: Array  # room for one
 
 
@@ -35,10 +35,10 @@ def _number(pairs: PairTable, row: int, label: int) -> int:
     pairs.key[1] = label
     slot = slot_of(pairs.slots, pairs.keys, pairs.key)
     if pairs.slots[slot] == EMPTY:
-        number = pairs.slots[slot] = pairs.count[0]
+        number = pairs.slots[slot] = pairs.used[0]
         pairs.keys[number, 0] = row
         pairs.keys[number, 1] = label
-        pairs.count[0] += 1
+        pairs.used[0] += 1
     return pairs.slots[slot]
 
 

@@ -24,6 +24,7 @@ class Nominees(NamedTuple):
 
     labels: Array  # −1 for none
     gains: Array  # by how much each beats the token's active labels
+    path: Array  # [tokens]: the best path's label
 
 
 class Scratch(NamedTuple):
@@ -192,13 +193,14 @@ def hinge_losses(
         gold_score = 0.0
         before = count  # the row of the start scores
         for t in range(length):
-            gold = np.int64(lattices.labels[lattices.nodes[token + t]])
+            gold = int(lattices.labels[lattices.nodes[token + t]])
             gold_score += work.forward[t, gold] + chains.moves[before, gold]
             work.forward[t, gold] -= 1.0  # Every other label costs 1.
             before = gold
         gold_score += chains.moves[count + 1, before]
         losses[i] = max(_viterbi(chains, length, work) + length - gold_score, 0.0)
         for t in range(length):
+            nominees.path[token + t] = work.path[t]
             active = lattices.labels[lattices.nodes[token + t] : lattices.nodes[token + t + 1]]
             _nominate(
                 chains,
