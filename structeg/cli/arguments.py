@@ -7,6 +7,7 @@ from typing import NoReturn
 from structeg import __version__
 from structeg.errors import InputError
 from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.kernels.processors import FAMILIES
 from structeg.limits import MOST_BEST
 
 LIGHTNING_COMMANDS = {
@@ -15,7 +16,7 @@ LIGHTNING_COMMANDS = {
     "test": "score a run or a checkpoint on --data.test",
     "predict": "label --data.predict with a run or a checkpoint",
 }
-_MODEL = "a folder such as run/model, or a checkpoint"
+_MODEL = "a folder such as run/model, a checkpoint, or a CRFsuite model"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,9 +85,14 @@ def parser() -> argparse.ArgumentParser:
     _add_layout(evaluate)
     inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", _MODEL)
     inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")
-    export = add("export", "write a tagger over an encoder for use elsewhere", "model", _MODEL)
-    export.add_argument("out", help="a new or empty folder, or that of an earlier export")
-    export.add_argument("--format", choices=("transformers", "onnx"), default="transformers")
+    export = add("export", "write a tagger for use elsewhere", "model", _MODEL)
+    export.add_argument("out", help="a new or empty folder, or for crfsuite a file; or an earlier export")
+    export.add_argument("--format", choices=("transformers", "onnx", "crfsuite"), default="transformers")
+    summary = "build the kernels now, so that no later run waits for them"
+    ahead = commands.add_parser("compile", help=summary, description=summary, allow_abbrev=False)
+    works = "a model to serve; or tagger, parser, wcfg, dependency, classifier or layers. By default all of those"
+    ahead.add_argument("works", nargs="*", metavar="WHAT", help=works)
+    ahead.add_argument("--cpu", choices=FAMILIES, help="also build for any processor of this family")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
     plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")
     return main

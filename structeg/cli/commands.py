@@ -64,6 +64,12 @@ def export(arguments: Namespace) -> None:
     print(arguments.out)
 
 
+def compile(arguments: Namespace) -> None:
+    from structeg.cli.ahead import compile_ahead
+
+    print(compile_ahead(arguments.works, arguments.cpu))
+
+
 def plot(arguments: Namespace) -> None:
     from structeg.cli.plot import draw
 

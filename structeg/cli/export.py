@@ -1,13 +1,15 @@
-"""`structeg export`: checks that a model fits a format, and writes the folder whole or not at all."""
+"""`structeg export`: checks that a model fits a format, and writes it whole or not at all."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
 from structeg.errors import InputError
+from structeg.io import crfsuite as crfsuite_files
 from structeg.io import files
 from structeg.linear.features import Features
 from structeg.models.base import Model
+from structeg.models.tagger import crfsuite
 from structeg.models.tagger.model import Tagger
 
 _MARK = "exported by structeg"  # in the model card
@@ -15,6 +17,9 @@ _OWN_FILES = ("README.md", "config.json", "model*.safetensors*", "model.onnx*", 
 
 
 def export(model: Model, out: Path, export_format: str) -> None:
+    if export_format == "crfsuite":
+        _export_crfsuite(model, out)
+        return
     if obstacle := _obstacle(model):
         raise InputError(f"this model cannot be written as {export_format}, since {obstacle}")
     assert isinstance(model, Tagger)
@@ -31,6 +36,13 @@ def export(model: Model, out: Path, export_format: str) -> None:
                 file.unlink()
             for file in list(Path(staging).iterdir()):
                 shutil.move(file, out / file.name)
+
+
+def _export_crfsuite(model: Model, out: Path) -> None:
+    contents = crfsuite_files.encoded(crfsuite.as_crfsuite(model))
+    if out.exists() and not (out.is_file() and (crfsuite_files.is_model(out) or not out.stat().st_size)):
+        raise InputError(f"{out} exists and is no CRFsuite model; give a new file's name")
+    files.write(out, contents)
 
 
 def _obstacle(model: Model) -> str | None:

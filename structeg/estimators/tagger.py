@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
+from structeg.estimators.explaining import register_with_eli5
 from structeg.estimators.solving import RandomState, solve
 from structeg.io import migrations, storage
 from structeg.io.examples import Examples
@@ -308,6 +309,9 @@ class ChainTagger(BaseEstimator):
             trainable &= np.bincount(pairs, minlength=trainable.size).reshape(trainable.shape) > 0
         if self.min_freq:
             trainable &= np.bincount(pairs, values, trainable.size).reshape(trainable.shape) >= self.min_freq
+
+
+register_with_eli5(ChainTagger)
 
 
 def _labels_of_sequence(labels: Labels) -> list[Label]:

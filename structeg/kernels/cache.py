@@ -25,6 +25,8 @@ from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 
+from structeg.kernels.processors import Target, runnable_on
+
 Signature = tuple[types.Type, ...]
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
 _CHECKSUM_BYTES = 4
@@ -40,8 +42,8 @@ class KernelCache(caching.NullCache):
     def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         """None makes numba compile, as it must for a file that is missing, truncated or altered."""
         rtsys.initialize(context)
-        name = self._file_name(signature, context)
-        for folder in _folders():
+        names = (self._file_name(signature, target) for target in runnable_on(context.codegen().magic_tuple()))
+        for name, folder in ((name, folder) for name in names for folder in folders()):
             with suppress(OSError):
                 contents = (folder / name).read_bytes()
                 payload = contents[_CHECKSUM_BYTES:]
@@ -51,9 +53,9 @@ class KernelCache(caching.NullCache):
 
     def save_overload(self, signature: Signature, result: CompileResult) -> None:
         """Write to the first folder that takes it."""
-        name = self._file_name(signature, result.target_context)
+        name = self._file_name(signature, result.target_context.codegen().magic_tuple())
         payload = serialize.dumps(result._reduce())
-        for folder in _folders():
+        for folder in folders():
             partial = folder / f".{uuid.uuid4().hex}.partial"
             try:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -64,11 +66,11 @@ class KernelCache(caching.NullCache):
                 with suppress(OSError):
                     partial.unlink()
 
-    def _file_name(self, signature: Signature, context: BaseContext) -> str:
+    def _file_name(self, signature: Signature, target: Target) -> str:
         modules = {self.function.__module__, *_tuple_modules(signature)}
         sources = sorted({digest for module in modules for digest in source_digests(module)})
         compiler = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, numba.config.BOUNDSCHECK
-        key = repr((sources, list(map(str, signature)), compiler, context.codegen().magic_tuple()))
+        key = repr((sources, list(map(str, signature)), compiler, target))
         digest = hashlib.sha256(key.encode()).hexdigest()[:24]
         return f"{self.function.__module__}.{self.function.__name__}-{digest}.kernel"
 
@@ -111,7 +113,8 @@ def _tuple_modules(signature: Signature) -> Iterator[str]:
             yield from _tuple_modules(argument.types)
 
 
-def _folders() -> Iterator[Path]:
+def folders() -> Iterator[Path]:
+    """Where kernels are looked for, and saved to the first that takes them."""
     if chosen := numba.config.CACHE_DIR:
         yield Path(chosen)
         return

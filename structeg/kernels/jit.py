@@ -1,13 +1,14 @@
 """How kernels are compiled, and a clock that stands still while they compile."""
 
 import functools
+import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import compiler, event
 from numba.core.base import BaseContext
@@ -20,6 +21,8 @@ from structeg.kernels.cache import KernelCache, Signature
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+KERNELS: list[Any] = []  # numba's dispatchers, of all the modules that have been imported
+
 # Full fastmath would assume that no value is infinite.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True}
 
@@ -31,6 +34,9 @@ class _Unlinked(JITCodeLibrary):
     doubles the time that the first run takes.
     """
 
+    def _optimize_functions(self, module: object) -> None:
+        pass
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -38,8 +44,35 @@ class _Unlinked(JITCodeLibrary):
         self._finalized = True
 
 
-def _internal(function: Function, **options: bool) -> Function:
-    """Let kernels call a function by position. It is compiled once for each tuple of argument types."""
+class _OptimisedOnce(JITCodeLibrary):
+    """numba would optimise a kernel three times over, to prune the reference counts that helpers do not have."""
+
+    def _optimize_functions(self, module: object) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == binding.Linkage.linkonce_odr and "8structeg" in function.name:
+                function.linkage = "internal"  # so that a helper with one caller is not compiled twice
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _KernelCompiler(compiler.Compiler):
+    def __init__(self, typing: object, target: BaseContext, library: object, *rest: object) -> None:
+        own = _OptimisedOnce(target.codegen(), "kernel")
+        own.enable_object_caching()
+        super().__init__(typing, target, own, *rest)
+
+
+def _internal(function: Function, if_none: types.Type | None = None, **options: bool) -> Function:
+    """Let kernels call a function by position. It is compiled once for each tuple of argument types.
+
+    With `if_none`, a call whose first argument is None compiles to nothing, and gives the zero of that type.
+    """
+
+    def is_absent(kinds: Signature) -> bool:
+        return if_none is not None and kinds[0] == types.none
 
     @functools.cache
     def compiled(kinds: Signature) -> compiler.CompileResult:
@@ -52,6 +85,8 @@ def _internal(function: Function, **options: bool) -> Function:
     def call(
         context: BaseContext, builder: ir.IRBuilder, signature: templates.Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        if is_absent(signature.args):
+            return context.get_constant_null(if_none)
         result = compiled(signature.args)
         context.add_linking_libs([result.library])
         return context.call_internal(builder, result.fndesc, signature, values)
@@ -60,6 +95,8 @@ def _internal(function: Function, **options: bool) -> Function:
         key = function
 
         def generic(self, kinds: Signature, keywords: object) -> templates.Signature:
+            if is_absent(kinds):
+                return templates.signature(if_none, *map(types.unliteral, kinds))
             return compiled(tuple(map(types.unliteral, kinds))).signature
 
     templates.infer_global(function, types.Function(Template))
@@ -82,10 +119,21 @@ def allocating(function: Function) -> Function:
     return _internal(function, _nrt=True)
 
 
+def optional_helper(function: Function) -> Function:
+    """A helper that gives a number, or 0 if its first argument is None. Then it costs no time to compile."""
+    return _internal(function, types.float64, _nrt=False)
+
+
+def optional_allocating(function: Function) -> Function:
+    """The same for a function that allocates. It gives None for None."""
+    return _internal(function, types.none, _nrt=True)
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk where a folder is writable."""
-    compiled = numba.njit(_nrt=True, **_OPTIONS)(function)
+    compiled = numba.njit(_nrt=True, pipeline_class=_KernelCompiler, **_OPTIONS)(function)
     compiled._cache = KernelCache(function)
+    KERNELS.append(compiled)
     return compiled
 
 
@@ -104,11 +152,15 @@ class _CompileWatch(event.Listener):
         self.depth += 1
         if self.depth == 1:
             self.began = time.perf_counter()
+            self.was_collecting = gc.isenabled()
+            gc.disable()  # The compiler makes so many objects that the collector would walk all of torch's many times.
 
     def on_end(self, happening: event.Event) -> None:
         self.depth -= 1
         if self.depth == 0:
             self.seconds += time.perf_counter() - self.began
+            if self.was_collecting:
+                gc.enable()
 
 
 _WATCH = _CompileWatch()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,10 +32,10 @@ class FeatureMatrix(NamedTuple):
     dense_starts: Array  # [examples + 1]: where each example's rows of `dense` begin
     support: Array  # uint16 [rows, ⌈K/16⌉], the lanes that have a weight; empty if all do
     columns: int  # of the parts: K, or 16 if packed
-    packed: bool
+    packed: Literal[True] | None  # None, and not False, so that kernels leave the code for it out
     least_usage: float  # A row of parts that is used less than this leaves the weights alone.
     stiffness: Array = _NO_VALUES  # [rows], by which `push` divides a row's change and threshold; empty if all are 1
-    precision: Array = _NO_VALUES  # empty; its dtype is that of the products with `dense`
+    precision: Array | None = None  # empty, with the dtype of the products with `dense`; None if that has no columns
     # Rows from this one on are a thread's own copies, and `push` changes them so many times as much.
     first_copy: int = 2**31
     copies: float = 1.0
@@ -105,7 +105,8 @@ def assemble(
         dense_starts=starts_of(blocks[0].sizes if dense_sizes is None else dense_sizes),
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,
-        packed=columns is None,
+        packed=True if columns is None else None,
+        precision=None if dense is None or not dense.shape[1] else _NO_VALUES,
         least_usage=_NEGLIGIBLE / np.abs(values).max(initial=1.0),
     )
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.jit import allocating, helper, inline, optional_allocating, optional_helper
 from structeg.kernels.simd import (
     LANES,
     Vector,
@@ -33,30 +33,50 @@ from structeg.linear.dense import DenseMap, DenseWeights
 from structeg.linear.matrix import FeatureMatrix
 
 
+class DenseTable(NamedTuple):
+    """What `push` adds to these weights reaches the table's rows at `close_table`."""
+
+    linear: DenseMap
+    weights: DenseWeights
+    outputs: Array  # room for those of one example's words, in a packed matrix
+
+
 class Table(NamedTuple):
-    """The weights as a kernel holds them. What `push` adds to the dense ones reaches `rows` at `close_table`."""
+    """The weights as a kernel holds them."""
 
     rows: Array
-    linear: DenseMap
-    dense: DenseWeights
-    outputs: Array  # room for those of one example's words, in a packed matrix
+    dense: DenseTable  # None if there are no dense inputs
+
+
+@inline
+def is_packed(matrix: FeatureMatrix) -> bool:
+    return matrix.packed is not None
+
+
+@optional_allocating
+def _open_dense(precision: Array, matrix: FeatureMatrix, weights: Array) -> DenseTable:
+    columns = matrix.dense.shape[1] + 2 * bilinear.OFFSETS if is_packed(matrix) else matrix.columns
+    longest = 0
+    for i in range(len(matrix.dense_starts) - 1 if is_packed(matrix) else 0):
+        longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
+    linear = dense.dense_map(matrix, columns)
+    return DenseTable(linear, dense.transposed(linear, weights, precision), aligned(longest, padded(columns)))
 
 
 @allocating
 def open_table(matrix: FeatureMatrix, weights: Array) -> Table:
-    columns = matrix.dense.shape[1] + 2 * bilinear.OFFSETS if matrix.packed else matrix.columns
-    longest = 0
-    for i in range(len(matrix.dense_starts) - 1 if matrix.packed and matrix.dense.shape[1] else 0):
-        longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
-    linear = dense.dense_map(matrix, columns)
-    return Table(
-        weights, linear, dense.transposed(linear, weights, matrix.precision), aligned(longest, padded(columns))
-    )
+    return Table(weights, _open_dense(matrix.precision, matrix, weights))  # type: ignore[arg-type]
+
+
+@optional_helper
+def _close_dense(table: DenseTable, rows: Array) -> float:
+    dense.write_back(table.linear, table.weights, rows)
+    return 0.0
 
 
 @inline
 def close_table(matrix: FeatureMatrix, table: Table) -> None:
-    dense.write_back(table.linear, table.dense, table.rows)
+    _close_dense(table.dense, table.rows)
 
 
 @inline
@@ -64,7 +84,7 @@ def count_parts(matrix: FeatureMatrix, i: int) -> int:
     count = 0
     for block in range(len(matrix.heights)):
         count += (matrix.items[block, i + 1] - matrix.items[block, i]) * matrix.heights[block]
-    return count if matrix.packed else count * matrix.columns
+    return count if is_packed(matrix) else count * matrix.columns
 
 
 @inline
@@ -130,8 +150,10 @@ def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: i
     return where(lanes, change * (before * 2.0 + change * squares), 0.0)
 
 
-@helper
-def _score_packed(matrix: FeatureMatrix, i: int, weights: Array, threshold: float, out: Array) -> None:
+@optional_helper
+def _score_packed(
+    packed: bool | None, matrix: FeatureMatrix, i: int, weights: Array, threshold: float, out: Array
+) -> float:
     fill(out, max(len(out) - 1, 0), len(out), 0.0)
     part = 0
     for block in range(len(matrix.heights)):
@@ -143,10 +165,13 @@ def _score_packed(matrix: FeatureMatrix, i: int, weights: Array, threshold: floa
                 found += weight * _value(matrix, place)
             out[part // LANES, part % LANES] = found
             part += 1
+    return 0.0
 
 
-@helper
-def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float) -> float:
+@optional_helper
+def _push_packed(
+    packed: bool | None, matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float
+) -> float:
     part = 0
     growth = 0.0
     for block in range(len(matrix.heights)):
@@ -165,26 +190,51 @@ def _push_packed(matrix: FeatureMatrix, i: int, usage: Array, scale: float, weig
     return growth
 
 
-@helper
-def _push_bilinear(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
-    if not matrix.dense.shape[1]:
+@optional_helper
+def _score_bilinear(
+    packed: bool | None, table: DenseTable, i: int, upcoming: int, threshold: float, out: Array
+) -> float:
+    fill(table.outputs, 0, table.linear.starts[i + 1] - table.linear.starts[i], 0.0)
+    dense.add_scores(table.linear, i, upcoming, table.weights.values, threshold, table.outputs)
+    bilinear.add_scores(table.linear, i, table.outputs, out)
+    return 0.0
+
+
+@optional_helper
+def _score_dense(
+    table: DenseTable, matrix: FeatureMatrix, i: int, upcoming: int, threshold: float, out: Array
+) -> float:
+    if is_packed(matrix):
+        return _score_bilinear(matrix.packed, table, i, upcoming, threshold, out)
+    dense.add_scores(table.linear, i, upcoming, table.weights.values, threshold, out)
+    return 0.0
+
+
+@optional_helper
+def _use_bilinear(packed: bool | None, table: DenseTable, i: int, usage: Array, least: float) -> float:
+    """From the arcs' usage to that of the words' outputs. Returns 0 if there is none."""
+    fill(table.outputs, 0, table.linear.starts[i + 1] - table.linear.starts[i], 0.0)
+    return 1.0 if bilinear.add_usage(table.linear, i, usage, least, table.outputs) else 0.0
+
+
+@optional_helper
+def _push_dense(
+    table: DenseTable, matrix: FeatureMatrix, i: int, usage: Array, scale: float, threshold: float
+) -> float:
+    if not is_packed(matrix):
+        return dense.add_usage(table.linear, i, usage, scale, table.weights, threshold)
+    if not _use_bilinear(matrix.packed, table, i, usage, matrix.least_usage):
         return 0.0
-    fill(table.outputs, 0, matrix.dense_starts[i + 1] - matrix.dense_starts[i], 0.0)
-    if not bilinear.add_usage(table.linear, i, usage, matrix.least_usage, table.outputs):
-        return 0.0
-    return dense.add_usage(table.linear, i, table.outputs, scale, table.dense, threshold)
+    return dense.add_usage(table.linear, i, table.outputs, scale, table.weights, threshold)
 
 
 @helper
 def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold: float, out: Array) -> None:
     """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`. Example `upcoming` comes next."""
     weights = table.rows
-    if matrix.packed:
-        _score_packed(matrix, i, weights, threshold, out)
-        if matrix.dense.shape[1]:
-            fill(table.outputs, 0, matrix.dense_starts[i + 1] - matrix.dense_starts[i], 0.0)
-            dense.add_scores(table.linear, i, upcoming, table.dense.values, threshold, table.outputs)
-            bilinear.add_scores(table.linear, i, table.outputs, out)
+    if is_packed(matrix):
+        _score_packed(matrix.packed, matrix, i, weights, threshold, out)
+        _score_dense(table.dense, matrix, i, upcoming, threshold, out)
         return
     row = 0
     for block in range(len(matrix.heights)):
@@ -201,18 +251,16 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                         found += weight * _value(matrix, place)
                     store(out, (row, k), found)
                 row += 1
-    if matrix.dense.shape[1]:
-        dense.add_scores(table.linear, i, upcoming, table.dense.values, threshold, out)
+    _score_dense(table.dense, matrix, i, upcoming, threshold, out)
 
 
 @helper
 def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
     """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖²."""
     weights = table.rows
-    if matrix.packed:
-        return _push_packed(matrix, i, usage, scale, weights, threshold) + _push_bilinear(
-            matrix, i, usage, scale, table, threshold
-        )
+    of_dense = _push_dense(table.dense, matrix, i, usage, scale, threshold)
+    if is_packed(matrix):
+        return _push_packed(matrix.packed, matrix, i, usage, scale, weights, threshold) + of_dense
     row = 0
     growth = splat(0.0)
     is_plain = not (threshold or len(matrix.support) or len(matrix.stiffness))
@@ -230,9 +278,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
                             change = used * (scale * _value(matrix, place))
                             growth += _add(matrix, weights, matrix.attributes[place] + r, k, change, threshold)
                 row += 1
-    if matrix.dense.shape[1]:
-        return total(growth) + dense.add_usage(table.linear, i, usage, scale, table.dense, threshold)
-    return total(growth)
+    return total(growth) + of_dense
 
 
 @inline

@@ -3,7 +3,7 @@
 import os
 
 from structeg.errors import InputError
-from structeg.io import storage
+from structeg.io import crfsuite, storage
 from structeg.io.files import PathLike
 from structeg.io.state import Damaged, ModelState, opening, require
 from structeg.models.base import Model
@@ -11,11 +11,15 @@ from structeg.models.registry import kind_named
 
 
 def open_model(path: PathLike) -> Model:
-    """From a model's folder, or from a checkpoint."""
+    """From a model's folder, a checkpoint, or a model file of CRFsuite's."""
     if not os.path.isfile(path):
         return restore(storage.read(path), path)
     if os.path.basename(path) == storage.HEADER:
         raise InputError(f"{path} is only a part of a model; give its folder")
+    if crfsuite.is_model(path):
+        from structeg.models.tagger.crfsuite import state_of
+
+        return restore(state_of(crfsuite.read(path)), path)
     from structeg.models import checkpoints
 
     return restore(checkpoints.model_state(checkpoints.read(path), path), path)

@@ -125,6 +125,10 @@ class Tagger(Model[FeatureMatrix]):
         numbers, columns = np.divmod(weights.places[own], weights.shape[1])
         return numbers - begin, columns, weights.values[own]
 
+    def legal_moves(self) -> Array:
+        """[K + 2, K]: the transitions, start and end, with −inf for what is illegal. There must be no edge features."""
+        return self._moves() + self._legal[1:, : len(self.states)]
+
     def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
         moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self._legal[1:]
         return sparse_kernels.SparseChains(weights.rows, moves, moves.max(1))

@@ -1,0 +1,112 @@
+"""`structeg compile`: builds kernels ahead of time, by using them on a little data.
+
+Code for another processor may not run here. So a second process compiles the same argument types again for that one.
+"""
+
+import logging
+import os
+import pickle
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from structeg.errors import InputError
+from structeg.io import storage
+from structeg.kernels import cache
+from structeg.kernels.jit import KERNELS
+from structeg.kernels.processors import FAMILIES
+from structeg.linear.features import Features
+from structeg.models.base import Model
+from structeg.models.loading import open_model
+from structeg.models.tagger.model import Tagger
+
+WORKS = ("tagger", "parser", "wcfg", "dependency", "classifier", "layers")
+_LOG = logging.getLogger("structeg")
+_WORDS = ["Ada", "saw", "Mei"]
+
+
+def compile_ahead(works: Sequence[str], processor: str | None) -> Path:
+    """Each of `works` is one of `WORKS`, or a model to serve. Returns the folder that holds the kernels."""
+    if processor not in (None, "generic") and platform.machine().lower() not in ("x86_64", "amd64"):
+        raise InputError(f"--cpu {processor} needs an x86-64 machine to build on; here, give generic")
+    if unknown := [work for work in works if work not in WORKS and not os.path.exists(work)]:
+        raise InputError(f"{unknown[0]} is neither a model nor one of {', '.join(WORKS)}")
+    folder = _writable_folder()
+    for work in works or WORKS:
+        _LOG.info("building the kernels for %s", work)
+        level = _LOG.level
+        _LOG.setLevel(logging.ERROR)
+        try:
+            _use(work)
+        finally:
+            _LOG.setLevel(level)
+    if processor is not None:
+        _LOG.info("building them again for %s", processor)
+        used = [(own.py_func.__module__, own.py_func.__name__, own.signatures) for own in KERNELS if own.signatures]
+        environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": FAMILIES[processor]}
+        if subprocess.run([sys.executable, "-m", __name__], input=pickle.dumps(used), env=environment).returncode:
+            raise InputError(f"the kernels could not be built for {processor}")
+    return folder
+
+
+def _writable_folder() -> Path:
+    for folder in cache.folders():
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+    raise InputError("no folder for the kernels is writable; name one in NUMBA_CACHE_DIR")
+
+
+def _use(work: str) -> None:
+    if work not in WORKS:
+        _serve(open_model(work))
+        return
+    from structeg.cli import exercises
+
+    if work == "layers":
+        exercises.use_layers()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for model in exercises.trained(work):
+            _serve(model)
+            storage.write(folder, model.state())
+            _serve(open_model(folder))
+
+
+def _serve(model: Model) -> None:
+    inputs = model.checked(_sentence_for(model))
+    model.predict([inputs])
+    model.predict([inputs, inputs])
+    if isinstance(model, Tagger):
+        model.nbest([inputs], 2)
+        ((path, posterior),) = model.posteriors([inputs])
+        assert posterior is not None
+        anything = np.ones(len(model.states), np.bool_)
+        posterior.span_probability(path, 0, 1, anything, anything)
+    elif find_spec("torch"):
+        model.marginals([inputs])
+
+
+def _sentence_for(model: Model) -> object:
+    if model.kind == "classifier":
+        return {"a": 1.0}
+    if not isinstance(model, Tagger):
+        return _WORDS
+    if isinstance(model.features, Features):
+        return _WORDS if model.columns == 1 else [(word, *["0"] * (model.columns - 1)) for word in _WORDS]
+    return np.zeros((3, model.scores.inputs)) if model.features is None else [{"word": word} for word in _WORDS]
+
+
+if __name__ == "__main__":
+    for module, name, signatures in pickle.load(sys.stdin.buffer):
+        for signature in signatures:
+            getattr(import_module(module), name).compile(signature)
