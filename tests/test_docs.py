@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import structeg
+from scripts import reference
 from structeg.io.corpora import SAMPLE
 from structeg.models.encoder import Encoder
 from tests import toys
@@ -79,3 +80,7 @@ def test_docstrings(path):
     module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     failed, tried = doctest.testmod(module, extraglobs={"torch": torch, "structeg": structeg})
     assert failed == 0 < tried
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text("utf-8") == reference.text(), "run python -m scripts.reference"

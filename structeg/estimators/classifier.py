@@ -58,6 +58,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """`X` is a dense or sparse matrix [N,D]. Afterwards `report_` holds the certificate."""
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
@@ -85,11 +86,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Matrix) -> Array:
+        """The best of `classes_` for each row."""
         best = self._class_scores(X).argmax(1)
         return self.classes_[best]
 
     @available_if(lambda self: self.objective != "hinge")
     def predict_proba(self, X: Matrix) -> Array:
+        """The probabilities [N,K] of `classes_`."""
         return special.softmax(self._class_scores(X), axis=1)
 
     def __sklearn_tags__(self) -> Tags:

@@ -136,6 +136,7 @@ class ChainTagger(BaseEstimator):
         return self
 
     def predict(self, X: Iterable[Tokens]) -> list[list[Label]]:
+        """The best labels of each sequence."""
         if isinstance(X, str) or not isinstance(X, Iterable):
             raise InputError(f"predict takes a list of sentences, got {X!r:.60}")
         tagger = self._fitted()
@@ -144,6 +145,7 @@ class ChainTagger(BaseEstimator):
         return _Predictions(found if originals is None else [[originals[tag] for tag in tags] for tags in found])
 
     def predict_single(self, xseq: Tokens) -> list[Label]:
+        """`predict` for one sequence."""
         tagger = self._fitted()
         (tags,) = tagger.predict([tagger.checked(xseq)])
         return tags if self._originals is None else [self._originals[tag] for tag in tags]
@@ -153,6 +155,7 @@ class ChainTagger(BaseEstimator):
         return _Predictions(map(self.predict_marginals_single, X))
 
     def predict_marginals_single(self, xseq: Tokens) -> list[dict[Label, float]]:
+        """`predict_marginals` for one sequence."""
         tagger = self._fitted()
         (marginals,) = tagger.marginals([tagger.checked(xseq)])
         classes = self.classes_
@@ -192,10 +195,12 @@ class ChainTagger(BaseEstimator):
 
     @property
     def attributes_(self) -> list[Hashable]:
+        """Those that have a weight that is not zero."""
         return list(dict.fromkeys(name for name, _ in self.state_features_))
 
     @property
     def num_attributes_(self) -> int:
+        """The number of `attributes_`."""
         return len(self.attributes_)
 
     def __getstate__(self) -> Json:

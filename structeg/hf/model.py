@@ -156,7 +156,7 @@ class CRFForTokenClassification(PreTrainedModel):
         words = self._words(input_ids, attention_mask, None, word_mask)
         return self.crf(self._emissions(input_ids, attention_mask, token_type_ids), words)
 
-    def inside_labels(self) -> list[int]:
+    def _inside_labels(self) -> list[int]:
         """For each label, that of a word's later subwords: I-PER for B-PER."""
         numbers: Mapping[str, int] = {label: number for number, label in enumerate(self.config.labels)}
         return [numbers.get(self.tagging.inside(label), number) for number, label in enumerate(self.config.labels)]
@@ -229,7 +229,7 @@ class CRFForTokenClassification(PreTrainedModel):
         starts = (torch.arange(words.shape[1], device=words.device) * words).cummax(1).values[..., None]
         logits = logits.gather(1, starts.expand_as(logits))
         best = best.gather(1, starts)
-        inside = torch.where(words[..., None], best, best.new_tensor(self.inside_labels())[best])
+        inside = torch.where(words[..., None], best, best.new_tensor(self._inside_labels())[best])
         logits = logits.scatter(2, best, logits.gather(2, inside)).scatter(2, inside, logits.gather(2, best))
         outside = logits.new_tensor([math.log(_LEAST_PROBABILITY) * (name != OUTSIDE) for name in self.config.labels])
         return torch.where((words | (ordinary & (words.cumsum(1) > 0)))[..., None], logits, outside)

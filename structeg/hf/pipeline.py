@@ -127,7 +127,7 @@ class CRFPipeline(TokenClassificationPipeline):
 
     def _by_subword(self, found: _Text, path: list[int], scores: list[float]) -> Iterator[Json]:
         labels = self.model.config.labels
-        inside = self.model.inside_labels()
+        inside = self.model._inside_labels()
         for word, label, score in zip(found.words, path, scores):
             for n, piece in enumerate(word.pieces):
                 name = labels[inside[label] if n else label]

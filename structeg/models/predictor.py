@@ -44,6 +44,7 @@ class Predictor:
 
     @property
     def labels(self) -> list[str]:
+        """All that the model can predict."""
         return list(self._model.labels)
 
     @property

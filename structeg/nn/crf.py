@@ -66,6 +66,7 @@ class CRF(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, emissions: Tensor, mask: Tensor | None = None) -> LinearChain:
+        """The distribution over the labels of emissions [B,T,K]. `mask` [B,T] is false where a position is skipped."""
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         return self._chain(emissions, self.transitions, self.start_transitions, self.end_transitions, mask)
 

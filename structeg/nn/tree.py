@@ -30,6 +30,7 @@ class TreeCRF(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, spans: Tensor, lengths: Tensor | None = None) -> SpanTree:
+        """The distribution over the trees of span scores [B,N,N,L]."""
         check_tensor("spans", spans, "floating-point", self.bias, ("B", "N", "N", self.num_labels))
         return SpanTree(spans + self.bias, lengths, self.empty_label, backend=self.backend)
 

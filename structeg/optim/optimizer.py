@@ -49,6 +49,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
 
     @property
     def converged(self) -> bool:
+        """Whether the last pass's gap is within `tol`."""
         return self._solver.converged
 
     def passes(self, limit: int = 500) -> Iterator[int]:

@@ -1,0 +1,67 @@
+"""Writes docs/reference.md from the docstrings of the public names: `python -m scripts.reference`."""
+
+import inspect
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from structeg.models.predictor import Predictor
+
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
+_MODULES = ("", ".nn", ".optim", ".lightning", ".estimators", ".hf", ".semirings", ".solvers")
+_HEAD = """# Reference
+
+The public names, from their docstrings. `python -m scripts.reference` writes this page. Every structure also has the
+methods of `structeg.Structure`, and every solver those of `structeg.optim.EG`.
+"""
+
+
+def _signature(name: str, function: Any) -> str:
+    signature = inspect.signature(function)
+    kept = [own.replace(annotation=own.empty) for own in signature.parameters.values() if own.name != "self"]
+    return f"{name}{inspect.Signature(kept)}"
+
+
+def _entry(name: str, value: Any, text: str | None) -> str:
+    head = _signature(name, value) if callable(value) else name
+    return "\n".join([head, *(f"    {line}".rstrip() for line in (text or "").splitlines())])
+
+
+def _members(kind: type, seen: set[object]) -> Iterator[str]:
+    names = dict.fromkeys(
+        name for base in kind.__mro__ if base.__module__.startswith("structeg") for name in vars(base)
+    )
+    for name in names:
+        value = getattr(kind, name, None)
+        function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        if name[0] != "_" and inspect.isfunction(function) and function.__module__.startswith("structeg"):
+            if function.__doc__ and function not in seen:
+                yield _entry(f".{name}", value, inspect.cleandoc(function.__doc__))
+            seen.add(function)
+
+
+def _section(title: str, name: str, value: Any, seen: set[object]) -> str:
+    is_plain = value is Predictor or (inspect.isclass(value) and issubclass(value, Exception))
+    entries = [_entry(name, None if is_plain else value, inspect.cleandoc(value.__doc__ or ""))]
+    entries += _members(value, seen) if inspect.isclass(value) else []
+    return f"## {title}\n\n```text\n" + "\n\n".join(entries) + "\n```\n"
+
+
+def text() -> str:
+    seen: set[object] = set()
+    sections = [_HEAD]
+    for suffix in _MODULES:
+        module = import_module(f"structeg{suffix}")
+        for name in sorted(
+            module.__all__, key=lambda name: (name not in ("fit", "load", "Structure", "EG"), name.lower())
+        ):
+            if not inspect.ismodule(value := getattr(module, name)):
+                sections.append(_section(f"{module.__name__}.{name}", name, value, seen))
+            if name == "load":
+                sections.append(_section("The model that fit and load return", "model", Predictor, seen))
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(text(), "utf-8")
