@@ -83,7 +83,7 @@ def _model_settings_from_1(old: Json) -> Json:
         for name, value in old.items()
     }
     new["layout"] = old["layout"] | {"numeric_columns": [], "scheme": None, "sentence_column": None, "offsets": None}
-    new["layout"]["cutting"] = asdict(Cutting())
+    new["layout"] |= {"controls": [], "cutting": asdict(Cutting())}
     if old["kind"] == "dependency":
         new["layout"]["label_column"] = None  # It ignored this option.
         new["projective"] = True

@@ -66,7 +66,9 @@ class DataReader:
         if isinstance(data, str | os.PathLike):
             name = os.fspath(data)
         sentences = []
+        spanned: list[Sentence] = []
         for found, _, origin, has_spans in self._held_out_parts(model, data, name):
+            spanned += found if has_spans else ()
             for sentence in in_documents(found) if model.reads_documents else found:
                 if has_spans:
                     sentence.labels = model.own_tags(sentence.labels)
@@ -74,6 +76,10 @@ class DataReader:
                     sentences.append(checked_for(model, origin, sentence))
         if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
             raise InputError(f"{name}: no token has a known label")
+        if spanned and all(tag == model.own_tags([OUTSIDE])[0] for sentence in spanned for tag in set(sentence.labels)):
+            _LOG.warning(
+                "%s: no text has a span; if they are under another key, give %slabel_column", name, self.prefix
+            )
         if unseen := model.unseen_labels(sentences):
             _LOG.warning(
                 "%s has labels that training never saw, which count as misses: %s", name, ", ".join(unseen[:10])

@@ -64,6 +64,13 @@ def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[T
     ]
 
 
+def _weighted_sum(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """Over the batch. Autocast leaves a product alone if it is given an output."""
+    total = gradient.new_empty(gradient.shape[1:])
+    torch.mv(gradient.flatten(1).T, upstream.to(gradient.dtype), out=total.view(-1))
+    return total
+
+
 class KernelValue(torch.autograd.Function):
     """A kernel's value, whose gradient came with it. For a higher derivative, `again` derives that with a graph.
 
@@ -92,7 +99,7 @@ class KernelValue(torch.autograd.Function):
             if gradient is None or not is_needed:
                 found.append(None)
             elif gradient.numel() > _MANY and gradient.dim() > part.dim():
-                found.append(torch.tensordot(upstream.to(gradient.dtype), gradient, 1))
+                found.append(_weighted_sum(gradient, upstream))
             elif gradient.numel() > _MANY and in_place:
                 is_one = upstream.is_cpu and bool((upstream == 1).all())
                 found.append(gradient if is_one else gradient.mul_(upstream.view((-1,) + (1,) * (gradient.dim() - 1))))

@@ -232,6 +232,8 @@ class Structure(Inference[Parts]):
         """Apply a function of one batch of labels to a stack of them."""
         if not isinstance(labels, Tensor) or labels.dim() <= len(self._label_shape):
             return function(labels)
+        if not len(labels):
+            return self._like.new_empty((*labels.shape[: -len(self._label_shape)], len(self)), dtype=self._dtype)
         return torch.stack([self._for_each(one, function) for one in labels])
 
     def _entropies(self, other: Self) -> tuple[Tensor, Tensor]:

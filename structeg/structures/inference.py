@@ -100,7 +100,7 @@ class Inference(ABC, Generic[Parts]):
 
     def argmax(self) -> Tensor:
         """The labels of a best structure; all −100 where every structure is forbidden."""
-        if "max_score" in self._hooks:
+        if "max_score" in self._hooks and type(self).reduce is Inference.reduce:
             return self.decode(self._detached()._infer(summed=False)[1])
         if self._is_opaque():
             return operators.argmax(self._recipe(), self._label_shape)
@@ -161,6 +161,12 @@ class Inference(ABC, Generic[Parts]):
 
     def _detached(self) -> Self:
         return self.with_potentials(map_parts(Tensor.detach, self._scores))
+
+    def _with_own_copies(self) -> Self:
+        """Of its lengths, mask and the like, which the caller may change before a backward pass reads them."""
+        other = self.with_potentials(self._scores)
+        vars(other).update({name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)})
+        return other
 
     def _unpadded(self) -> Parts:
         """The potentials in the working dtype, with 0 for padding, which may hold anything."""
@@ -258,15 +264,16 @@ class Inference(ABC, Generic[Parts]):
         marginals = map_parts(lambda _, found: found, self._scores, result[1])
         if not needs_gradient(self._scores):
             return value, marginals
-        value = KernelValue.apply(result, lambda: self._built_in(summed)[1], False, *self._scores)
+        kept = self._with_own_copies()
+        value = KernelValue.apply(result, lambda: kept._built_in(summed)[1], False, *self._scores)
         if not summed:
             return value, marginals
 
         def reference(*parts: Tensor) -> tuple[Tensor, ...]:
-            return present(self.with_potentials(refill(self._scores, parts))._derive(Log())[1])
+            return present(kept.with_potentials(refill(self._scores, parts))._derive(Log())[1])
 
         detached = [part.detach() for part in present(marginals)]
-        found = KernelMarginals.apply(detached, self._covariance, reference, *present(self._scores))
+        found = KernelMarginals.apply(detached, kept._covariance, reference, *present(self._scores))
         return value, refill(marginals, found)
 
     @differentiable()

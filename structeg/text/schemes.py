@@ -20,7 +20,8 @@ def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None)
         return _named(scheme, counts)
     reader, fitting = _by_affixes(counts, (PREFIXED, SUFFIXED))
     if not fitting:
-        return Tagging(BARE if _are_bare_types(sequences, counts) else None)
+        outside = OUTSIDE if OUTSIDE in counts else "-"
+        return Tagging(BARE, outside=outside) if _are_bare_types(sequences, counts, outside) else Tagging(None)
     if len(fitting) == 1:
         return reader.in_scheme(fitting[0])
     distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, sequences))]
@@ -70,7 +71,9 @@ def _by_affixes(counts: Mapping[str, int], patterns: Sequence[re.Pattern[str]]) 
             prefixes = {match["prefix"] for match in matches}  # B, I and O alone
             prefixes = prefixes if any(prefixes <= own for own in PREFIXES.values()) else set()
         elif pattern is SUFFIXED:
-            prefixes = prefixes if len(typed) == len(others) and len(prefixes) > 1 else set()
+            is_sure = len(typed) == len(others) and (len(prefixes) > 1 or outside in counts)
+            is_likely = outside in counts and 2 * len(typed) > len(others) and prefixes >= {"B", "I"}
+            prefixes = prefixes if is_sure or is_likely else set()
         elif outside != OUTSIDE or OUTSIDE not in counts:  # Among plain labels, a few may look like tags.
             prefixes = prefixes if 2 * len(typed) > len(others) else set()
         if prefixes & {"B", "I"}:
@@ -81,9 +84,9 @@ def _by_affixes(counts: Mapping[str, int], patterns: Sequence[re.Pattern[str]]) 
     return Tagging(None), []
 
 
-def _are_bare_types(sequences: Sequence[Sequence[str]], counts: Counter[str]) -> bool:
-    """Whether "O" is the commonest label, and the others come in runs as the words of names do."""
-    if counts[OUTSIDE] < max(counts.values(), default=1):
+def _are_bare_types(sequences: Sequence[Sequence[str]], counts: Counter[str], outside: str) -> bool:
+    """Whether `outside` is the commonest label, and the others come in runs as the words of names do."""
+    if counts[outside] < max(counts.values(), default=1):
         return False
-    repeats = sum(before == after != OUTSIDE for tags in sequences for before, after in pairwise(tags))
-    return repeats >= max(_LEAST_REPEATS * (counts.total() - counts[OUTSIDE]), 1)
+    repeats = sum(before == after != outside for tags in sequences for before, after in pairwise(tags))
+    return repeats >= max(_LEAST_REPEATS * (counts.total() - counts[outside]), 1)

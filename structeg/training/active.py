@@ -31,7 +31,7 @@ class ActiveRun(DualRun):
         super().load(state, optimizer_states)
 
     def adopt(self, solver_state: Json, hashes: Array, progress: Json) -> int:
-        if "active" in progress:
+        if "active" in progress:  # A run that starts again from its own checkpoint has its lattices already.
             self.training_set.adopt(progress["active"], self._origins(hashes))
             self._start_on_new_lattices()
         return super().adopt(solver_state, hashes, progress)

@@ -82,7 +82,8 @@ class RunFiles:
             if path.name in _JSON_KEYS:
                 return set(json.loads(contents)) == _JSON_KEYS[path.name]
             beside_a_run = self.checkpoint.exists() or storage.own_files(self.model)  # `--print_config` looks the same.
-            return bool(beside_a_run) and contents.startswith(_CONFIG_HEADERS) and b"checkpoint_seconds:" in contents
+            names_us = contents.startswith(b"# structeg==") or b"checkpoint_seconds:" in contents
+            return bool(beside_a_run) and contents.startswith(_CONFIG_HEADERS) and names_us
         return False
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from structeg.errors import InputError
-from structeg.io import migrations
+from structeg.io import crfsuite, migrations
 from structeg.io.files import PathLike
 from structeg.io.state import Damaged, Json, ModelState, opening
 from structeg.models import checkpoints
@@ -85,6 +85,8 @@ def start_from_earlier(run: Run, earlier: str) -> None:
     path = checkpoints.last_in(earlier) if os.path.isdir(earlier) else Path(earlier)
     if not path.exists() and Path(earlier, "model.json").exists():
         raise InputError(f"init_from needs the duals in a run's folder, not a model; try {Path(earlier).parent}")
+    if path.is_file() and crfsuite.is_model(path):
+        raise InputError(f"init_from needs the duals in a run's folder, and {earlier} is a model of CRFsuite's")
     checkpoint = checkpoints.read(path)
     count = 0
     with opening(path):
@@ -92,7 +94,10 @@ def start_from_earlier(run: Run, earlier: str) -> None:
         if [saved["settings"][name] for name in ("task", "solver", "optimizer")] != [run.options.task, "eg", None]:
             raise InputError(f"init_from needs a run in which EG trained a {run.options.task}, and {earlier} is none")
         same_states = saved["settings"]["bioes"] == run.options.bioes
-        if same_states and checkpoints.model_state(checkpoint, path).settings["labels"] == run.model.labels:
+        route = saved["settings"]["route"]
+        if (route == "active") != (run.route_name == "active"):
+            _LOG.warning("%s took the %s route, so its duals apply only with --model.route %s", earlier, route, route)
+        elif same_states and checkpoints.model_state(checkpoint, path).settings["labels"] == run.model.labels:
             count = run.adopt(checkpoint["optimizer_states"][0], saved["hashes"].numpy(), saved["progress"])
         else:
             _LOG.warning("the labels have changed since %s, so its duals do not apply", earlier)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import structeg
+from structeg import InputError
 from structeg.models.reading import DataReader
 from structeg.models.registry import KINDS
 from structeg.text.tags import Tagging
@@ -154,3 +155,28 @@ def test_raw_text_gives_offsets_into_the_file(model, cli, tmp_path):
     assert [entity[:2] for entity in found] == NAMES * 300
     by_text = structeg.load(model).entities(["", book, ["Omar", "came"]])
     assert [[entity[:4] for entity in own] for own in by_text] == [[], found, [("Omar", "PER", 0, 1)]]
+
+
+def test_a_space_at_an_edge_does_not_decide_how_to_count(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "😀 (Oslo now", "label": [[3, 8, "LOC"]]}))
+    with pytest.raises(InputError, match="offsets"):
+        structeg.fit(tmp_path / "a.jsonl")
+
+
+def test_predictions_for_a_new_task_name_the_projects_controls(tmp_path, cli, caplog):
+    result = {
+        "type": "labels",
+        "from_name": "ner",
+        "to_name": "txt",
+        "value": {"start": 0, "end": 3, "labels": ["PER"]},
+    }
+    task = {"data": {"text": "Ada sings"}}
+    (tmp_path / "a.json").write_text(json.dumps([task | {"annotations": [{"result": [result]}]}]))
+    (tmp_path / "new.json").write_text(json.dumps([task, {"text": "Ada sings", "annotation_id": 2}]))
+    model = structeg.fit(tmp_path / "a.json", enable_progress_bar=False)
+    model.evaluate([{"text": "Ada sings", "tag": [[0, 3, "PER"]]}])
+    assert "no text has a span" in caplog.text
+    model.save(tmp_path / "model")
+    full, short = json.loads(cli("label", tmp_path / "model", tmp_path / "new.json").out)
+    assert full["predictions"][0]["result"][0].items() >= {"from_name": "ner", "to_name": "txt"}.items()
+    assert short["label"][0]["labels"] == ["PER"]

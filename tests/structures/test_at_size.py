@@ -158,3 +158,22 @@ def test_a_graph_serves_other_sizes():
         for batch, width in [(2, 5), (3, 9)]:
             inputs = torch.randn(batch, width, width), torch.randint(width, (batch,))
             assert_close(compiled(*inputs), infer(*inputs))
+
+
+@pytest.mark.parametrize("kind", [DependencyTree, SpanningTree])
+def test_lengths_may_change_before_the_backward_pass(kind):
+    arcs, lengths = scores(2, 5, 5), torch.tensor([5, 4])
+    wanted, entropy = torch.autograd.grad(kind(arcs, lengths).entropy().sum(), arcs), kind(arcs, lengths).entropy()
+    lengths.fill_(2)
+    assert_close(torch.autograd.grad(entropy.sum(), arcs), wanted)
+    assert kind(arcs).log_prob(kind(arcs).sample((0,))).shape == (0, 2)
+    with pytest.raises(InputError, match="several roots"):
+        kind(arcs, multiroot=True).kl(kind(arcs))
+
+
+def test_a_backward_pass_under_autocast_stays_in_float32():
+    emissions, transitions, weights = torch.randn(8, 5, 100), torch.randn(100, 100, requires_grad=True), torch.rand(8)
+    with torch.autocast("cpu"):
+        (found,) = torch.autograd.grad(LinearChain(emissions, transitions).log_partition(), transitions, weights)
+    moves = LinearChain(emissions, transitions).marginals().transitions
+    assert_close(found, (moves * weights[:, None, None]).sum(0), atol=0, rtol=1e-5)

@@ -84,7 +84,11 @@ def test_a_built_in_structures_overrides_are_honoured():
         def log_partition(self):
             return 2 * super().log_partition()
 
+        def max_score(self):
+            return self.score(self.argmax())
+
     inputs, gold = (torch.randn(2, 3, 4), torch.randn(4, 4)), torch.zeros(2, 3, dtype=torch.long)
     plain, tempered = structeg.LinearChain(*inputs), Tempered(*inputs)
     assert_close(tempered.loss(gold), 2 * plain.log_partition() - plain.score(gold))
+    assert_close(tempered.loss(gold, "hinge"), plain.loss(gold, "hinge"))
     assert_close(tempered.marginals().emissions, 2 * plain.marginals().emissions)

@@ -67,3 +67,8 @@ def test_conllevals_own_example(data):
     ]
     scores = score_tags(*([[row[column] for row in rows] for rows in blocks] for column in (-2, -1)), Tagging("IOB2"))
     assert [round(100 * scores[key], 2) for key in ("precision", "recall", "f1")] == [68.83, 80.83, 74.35]
+
+
+@pytest.mark.parametrize("tags", ["PER PER - - - LOC LOC", "PER_B PER_I O O YEAR", "PER_B - - LOC_B"])
+def test_other_spellings_of_two_chunks(tags):
+    assert len(guess_tagging([tags.split()] * 3).spans(tags.split())) == 2

@@ -190,3 +190,10 @@ def test_a_parser_that_allows_crossing_arcs_learns_them(tmp_path):
         model = structeg.load(tmp_path)
         assert model.evaluate(examples)["uas"] == 1
         assert model.nbest([examples[0][0]], 3)[0][0][0] == [arc[:2] for arc in arcs]
+
+
+def test_a_second_run_knows_the_first_ones_config(tmp_path):
+    for C in (1.0, 5.0):
+        structeg.fit(toys.pairs(), run=tmp_path, C=C, enable_progress_bar=False)
+    assert "C: 5.0" in (tmp_path / "config.yaml").read_text()
+    assert "C: 1.0" in (tmp_path / "previous/config.yaml").read_text()

@@ -147,7 +147,13 @@ def _on_whole_tokens(text: str, cutting: Cutting) -> Callable[[Sequence[Mark]], 
     tokens = list(cutting.tokens(text))
     starts = {token.start for token in tokens}
     ends = {token.end for token in tokens}
-    return lambda marks: all(mark.start in starts and mark.end in ends for mark in marks)
+
+    def is_whole(mark: Mark) -> bool:
+        """White space at its edges does not count."""
+        quote = text[mark.start : mark.end]
+        return mark.end - len(quote.lstrip()) in starts and mark.start + len(quote.rstrip()) in ends
+
+    return lambda marks: all(map(is_whole, marks))
 
 
 def _tagged(

@@ -31,6 +31,7 @@ class Layout:
     scheme: str | None = None  # as the user named it
     sentence_column: int | None = None
     offsets: str | None = None  # a name from `text.offsets`
+    controls: Sequence[str] = ()  # the `from_name` and `to_name` of a Label Studio project
     cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
 
     @property
@@ -42,7 +43,7 @@ class Layout:
         ]
 
 
-_LEARNED = ("width", "cutting")
+_LEARNED = ("width", "controls", "cutting")
 LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.

@@ -4,6 +4,7 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -97,6 +98,10 @@ class SpanFormat(ProseFormat):
         self._is_array = _opens_array(self.lines.head())
         for record in self._items() if self._is_array else filter(None, json_objects(self.lines)):
             yield from SpanRecord(record, self.layout, self.lines).sentences(labelled)
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        named = (sentence.source.whole.record.controls() for sentence in sentences)
+        return replace(self.layout, controls=next(filter(None, named), ()))
 
     def ending(self) -> str:
         return ("\n]\n" if self._has_items else "[]\n") if self._is_array else ""

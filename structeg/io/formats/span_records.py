@@ -12,6 +12,7 @@ from structeg.io.state import Json
 from structeg.text.offsets import counting_matters, counting_named
 
 _SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
+_CONTROLS = ("from_name", "to_name")
 _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
 
@@ -59,6 +60,12 @@ class SpanRecord:
             record.setdefault(f"gold_{key}", record[key])
         record[key] = [self._item(number, mark) for number, mark in enumerate(marks)]
         return record | ({"confidences": scores} if confidence else {})
+
+    def controls(self) -> list[str]:
+        """Those that its annotations name, if it is a task of Label Studio's."""
+        results = (self._results() or []) if self._is_task else []
+        earlier = next((result for result in results if result.get("type") == "labels"), {})
+        return [str(earlier[name]) for name in _CONTROLS] if earlier.keys() >= set(_CONTROLS) else []
 
     # Reading.
 
@@ -149,6 +156,8 @@ class SpanRecord:
         key = self._key
         earlier = self.record.get(f"gold_{key}") or self.record.get(key)
         usual = {"entities": {"start_offset": 0}, "annotations": {"start_offset": 0}, "spans": {}}.get(key)
+        if "annotation_id" in self.record:  # Label Studio's JSON-MIN
+            usual = {"labels": 0}
         model = earlier[0] if isinstance(earlier, list) and earlier else usual
         if not isinstance(model, Mapping):
             return [mark.start, mark.end, mark.label]
@@ -170,8 +179,7 @@ class SpanRecord:
         return {"token_start": covered[0], "token_end": covered[-1]} if covered else {}
 
     def _predictions(self, marks: Sequence[Mark], scores: Sequence[float]) -> list[Json]:
-        earlier = next((result for result in self._results() or () if result.get("type") == "labels"), {})
-        names = {"from_name": earlier.get("from_name", "label"), "to_name": earlier.get("to_name", "text")}
+        names = dict(zip(_CONTROLS, self.controls() or self.layout.controls or ("label", "text")))
         results = [
             {"id": f"structeg-{number}", "type": "labels", "value": _value(mark)} | names
             for number, mark in enumerate(marks)

@@ -302,7 +302,8 @@ class Tagger(Model[FeatureMatrix]):
         if self.tagging.scheme is None:
             return sorted(gold.difference(self.labels))
         known = {self.tagging.role(label)[1] for label in self.labels}
-        return sorted(label for label in gold if self.tagging.role(label)[1] not in known)
+        kinds = {label: self.tagging.role(label)[1] for label in gold.difference(self.labels)}
+        return sorted(label for label, kind in kinds.items() if kind not in known or kind == label)
 
     def calibrate(self, sentences: Sequence[Sentence], prepared: FeatureMatrix) -> None:
         numbers = Numbering.of(self.states)

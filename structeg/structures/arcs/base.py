@@ -162,6 +162,11 @@ class ArcStructure(CpuStructure[ArcParts]):
         """For each reason why a tree may not belong to this structure, the rows [B] to which it applies."""
         return [] if self.multiroot else [(((heads == 0) & self._inside()).sum(1) > 1, "several roots")]
 
+    def _check_comparable(self, other: Self) -> None:
+        super()._check_comparable(other)
+        if self.multiroot and not other.multiroot:
+            raise InputError("other must allow several roots, as this structure does")
+
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "multiroot": self.multiroot, "backend": self._backend}
 

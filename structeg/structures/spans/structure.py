@@ -145,6 +145,11 @@ class SpanTree(CpuStructure[TreeParts]):
     def _indicator(self, labels: Tensor) -> TreeParts:
         return TreeParts(self._round(labels[..., None] == torch.arange(self._like.shape[3], device=labels.device)))
 
+    def _check_comparable(self, other: Self) -> None:
+        super()._check_comparable(other)
+        if other.empty_label not in (None, self.empty_label):
+            raise InputError(f"other must have no empty_label or the same, {self.empty_label}, got {other.empty_label}")
+
     def _settings(self) -> dict[str, object]:
         empty_label = None if self.empty_label is None else int(self.empty_label)
         return {"lengths": self.lengths, "empty_label": empty_label, "backend": self._backend}
