@@ -35,6 +35,7 @@ def _members(kind: type, seen: set[object]) -> Iterator[str]:
     for name in names:
         value = getattr(kind, name, None)
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        function = inspect.unwrap(function)  # torch wraps `step` once an optimizer has been built.
         if name[0] != "_" and inspect.isfunction(function) and function.__module__.startswith("structeg"):
             if function.__doc__ and function not in seen:
                 yield _entry(f".{name}", value, inspect.cleandoc(function.__doc__))

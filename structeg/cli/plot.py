@@ -18,7 +18,7 @@ def draw(run: Path, output: Path) -> None:
     if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no history.json")
     with opening(path):
-        history = json.loads((path).read_bytes())
+        history = json.loads(path.read_bytes())
         series = {
             key: [row[key] for row in history["passes"]]
             for key in ("passes", "seconds", "primal", "dual", "gap", "dev")

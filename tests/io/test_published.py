@@ -73,6 +73,16 @@ def test_a_layout_gives_its_entities_and_is_written_back(name, cli, tmp_path):
         assert sum(b == a + separator + a.split(separator)[place] for a, b in pairs) == 13
 
 
+@pytest.mark.parametrize("gap", ["", ",,", "  "])
+def test_an_empty_row_inside_a_numbered_sentence_is_named(gap, tmp_path, caplog):
+    text = "# source: a\n# date: b\n" + LAYOUTS["first.csv"][0]
+    path = tmp_path / "a.csv"
+    assert fit(path, text.replace("S2", f"{gap}\nS2")).evaluate(path)["sentences"] == 2
+    assert "empty row" not in caplog.text
+    fit(path, text.replace(",sails", f"{gap}\n,sails"))
+    assert f"{path}:7: an empty row divides" in caplog.text
+
+
 def test_numbered_sentences_are_not_read_as_one(tmp_path):
     with pytest.raises(structeg.InputError, match="sentence_column"):
         fit(tmp_path / "a.tsv", LAYOUTS["all.tsv"][0], token_column=2)

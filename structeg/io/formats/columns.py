@@ -43,10 +43,11 @@ class ColumnFormat(Format):
         self._indexed = False  # whether the first column seems to number the tokens
         self._sentence_place: int | None = None  # of the column that names each sentence
         self._sentence_name = ""  # its latest value
+        self._latest_row = 0  # the number of the latest line that was not empty
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
-        header = "".join(line.lower() for line in self.lines.head()[:2] if line[0] != "#")
+        header = "".join([line.lower() for line in self.lines.head() if line[0] != "#"][:2])
         has_names = self.layout.sentence_column is not None or bool(_SENTENCE_HEAD.search(header))
         for first, block, closed in self.lines.blocks(partial(self._opens_sentence, labelled) if has_names else None):
             begin = 0
@@ -140,11 +141,19 @@ class ColumnFormat(Format):
         """A sentence's name may stand in its first row alone, or in all."""
         if not self.width:
             self._begin(self.lines.number, [line], labelled)
-        if self._sentence_place is None or self._is_aside(line):
+        if self._sentence_place is None or _EMPTY_ROW.fullmatch(line):
+            return False
+        follows_gap = self._latest_row < self.lines.number - 1
+        self._latest_row = self.lines.number
+        if self._is_aside(line):
             return False
         name = "".join(self._split(line)[self._sentence_place :][:1])
         before = self._sentence_name
         self._sentence_name = name or before
+        if follows_gap and before and self._sentence_name == before:
+            self.lines.notice(
+                "an empty row divides rows of one sentence, which count as two; remove it if they are one"
+            )
         return bool(before) and self._sentence_name != before
 
     def _sentence(self, first: int, block: list[str], ending: str | None, labelled: bool) -> Sentence:

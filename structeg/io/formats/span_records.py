@@ -180,7 +180,7 @@ class SpanRecord:
 
     def _predictions(self, marks: Sequence[Mark], scores: Sequence[float]) -> list[Json]:
         names = dict(zip(_CONTROLS, self.controls() or self.layout.controls or ("label", "text")))
-        results = [
+        results: list[Json] = [
             {"id": f"structeg-{number}", "type": "labels", "value": _value(mark)} | names
             for number, mark in enumerate(marks)
         ]

@@ -1,1 +1,1 @@
-"""A projective dependency parser."""
+"""A dependency parser."""

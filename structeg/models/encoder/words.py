@@ -141,9 +141,8 @@ class Encoder(nn.Module):
 
         tokenizer = Tokenizer.from_buffer(state.arrays["tokenizer"].tobytes())  # as today's library writes it
         own = self.state()
-        names = [
-            name for name in own.arrays if name.startswith("network.") and ".pooler." not in name
-        ]  # May be random.
+        # A pooler's weights may be random.
+        names = [name for name in own.arrays if name.startswith("network.") and ".pooler." not in name]
         return (
             tokenizer.to_str() == self.subwords.tokenizer.to_str()
             and _usable_window(self.network, state.settings["window"]) == self.frame.size
@@ -173,7 +172,9 @@ class Encoder(nn.Module):
             encoder = cls(network, subwords, window, layers, state.setting("last_subword", bool))
             encoder.load_arrays(state.arrays)
             require(np.isfinite(encoder.vectors([["a"]])).all(), "its vectors are not finite")
-        except Exception as error:  # The model classes raise many kinds.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The model classes raise many kinds, and a tokenizer's panic is no Exception.
             raise Damaged(f"its encoder does not work ({' '.join(str(error).split())})") from None
         if state.settings["window"] == -1:
             logging.getLogger("structeg").warning("this model was trained on faulty vectors; train it again")

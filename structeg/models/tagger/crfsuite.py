@@ -46,8 +46,11 @@ def as_crfsuite(model: Model) -> CRFsuiteModel:
     count = len(model.labels)
     attributes = model.attribute_names(np.arange(model.token_attributes))
     moves = model.legal_moves().clip(min=_ILLEGAL)
-    pairs = moves[:count].nonzero()
-    groups = [(STATE, *model.nonzero(slice(len(attributes)))), (TRANSITION, *pairs, moves[pairs])]
+    sources, targets = moves[:count].nonzero()
+    groups = [
+        _features(STATE, *model.nonzero(slice(len(attributes)))),
+        _features(TRANSITION, sources, targets, moves[sources, targets]),
+    ]
     for name, scores in zip(_ENDS, moves[count:]):
         if not scores.any():
             continue
@@ -57,9 +60,8 @@ def as_crfsuite(model: Model) -> CRFsuiteModel:
             )
             logging.getLogger("structeg").warning(message, "first" if name == _ENDS[0] else "last", name)
             attributes.append(name)
-        groups.append((STATE, np.full(count, attributes.index(name)), np.arange(count), scores))
-    features = np.concatenate([_features(*group) for group in groups])
-    return CRFsuiteModel(model.labels, attributes, features)
+        groups.append(_features(STATE, np.full(count, attributes.index(name)), np.arange(count), scores))
+    return CRFsuiteModel(model.labels, attributes, np.concatenate(groups))
 
 
 def _features(kind: int, sources: Array, labels: Array, weights: Array) -> Array:

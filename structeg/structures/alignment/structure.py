@@ -67,11 +67,11 @@ class Alignment(CpuStructure[AlignmentParts]):
         """Alignments in which each item is matched once or skipped, as in edit distance and Needleman-Wunsch.
 
         `matches` is [B,N,M]. `deletions` [B,N] and `insertions` [B,M] score skipping an item of the first and of the
-        second sequence, and may be single numbers. The grid gains a first row and column: step 1 into cell (i + 1, j +
-        1) matches item i with item j.
+        second sequence, and may be single numbers. The grid gains a first row and column: step 1 into the cell
+        (i + 1, j + 1) matches item i with item j.
 
         >>> same = torch.tensor([[a == b for b in "sitting"] for a in "kitten"])
-        >>> -Alignment.with_gaps(same[None] - 1.0, -1, -1).max_score()
+        >>> -Alignment.with_gaps(same[None].float() - 1, -1, -1).max_score()
         tensor([3.])
         """
         check_tensor("matches", matches, "floating-point", None, ("B", "N", "M"))
