@@ -220,9 +220,10 @@ def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, val
     pointer, stored = _address(context, builder, signature, values)
     if len(values) == 2:
         vector = builder.load(pointer, align=1, typ=stored)
+    elif stored != _DOUBLES or _has_mask_registers(context):
+        vector = _masked_load(builder, stored, pointer, _flags(builder, values[2]))
     else:
-        name = f"llvm.masked.load.v{LANES}{stored.element.intrinsic_name}.p0"
-        vector = _call(builder, name, stored, [pointer, _INT(1), _flags(builder, values[2]), stored(None)])
+        vector = _load_by_registers(builder, pointer, values[2])
     if isinstance(stored.element, ir.IntType):
         vector = builder.sitofp(vector, _FLOATS)
     return vector if stored == _DOUBLES else builder.fpext(vector, _DOUBLES)
@@ -234,11 +235,37 @@ def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, va
     vector = vector if stored == _DOUBLES else builder.fptrunc(vector, stored)
     if len(values) == 3:
         builder.store(vector, pointer, align=1)
-    elif "+avx512f" in context.codegen().magic_tuple()[2]:
+    elif _has_mask_registers(context):
         _masked_store(builder, vector, pointer, _flags(builder, values[3]))
     else:
         _store_by_registers(builder, vector, pointer, values[3])
     return context.get_dummy_value()
+
+
+def _has_mask_registers(context: BaseContext) -> bool:
+    return "+avx512f" in context.codegen().magic_tuple()[2]
+
+
+def _masked_load(builder: ir.IRBuilder, kind: ir.VectorType, pointer: ir.Value, flags: ir.Value) -> ir.Value:
+    name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+    return _call(builder, name, kind, [pointer, _INT(1), flags, kind(None)])
+
+
+def _load_by_registers(builder: ir.IRBuilder, pointer: ir.Value, lanes: ir.Value) -> ir.Value:
+    """Before AVX-512, a load fetches its cache line even if its mask is empty. So that one reads the first again."""
+    elements = builder.bitcast(pointer, _DOUBLES.element.as_pointer())
+    kind = ir.VectorType(_DOUBLES.element, 4)
+    pieces = []
+    for begin in range(0, LANES, 4):
+        bits = builder.trunc(builder.lshr(lanes, lanes.type(begin)), ir.IntType(4))
+        offset = builder.select(builder.icmp_unsigned("!=", bits, bits.type(0)), _INT(begin), _INT(0))
+        source = builder.bitcast(builder.gep(elements, [offset]), kind.as_pointer())
+        pieces.append(_masked_load(builder, kind, source, builder.bitcast(bits, ir.VectorType(ir.IntType(1), 4))))
+    while len(pieces) > 1:
+        count = 2 * pieces[0].type.count
+        order = ir.Constant(ir.VectorType(_INT, count), list(range(count)))
+        pieces = [builder.shuffle_vector(low, high, order) for low, high in zip(pieces[::2], pieces[1::2])]
+    return pieces[0]
 
 
 def _masked_store(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, flags: ir.Value) -> None:

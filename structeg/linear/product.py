@@ -21,6 +21,7 @@ from structeg.kernels.simd import (
     above,
     load,
     load_some,
+    prefetch,
     splat,
     store,
     store_some,
@@ -31,6 +32,8 @@ from structeg.kernels.vectors import aligned, fill, first, padded, shrunk
 from structeg.linear import bilinear, dense
 from structeg.linear.dense import DenseMap, DenseWeights
 from structeg.linear.matrix import FeatureMatrix
+
+_AHEAD = 48  # attributes, whose weights are on their way from memory while this one's are added
 
 
 class DenseTable(NamedTuple):
@@ -105,6 +108,14 @@ def _shrunk_scalar(value: float, threshold: float) -> float:
 @inline
 def _value(matrix: FeatureMatrix, place: int) -> float:
     return matrix.values[place] if len(matrix.values) else 1.0
+
+
+@inline
+def _prefetch_ahead(matrix: FeatureMatrix, place: np.uint64, weights: Array, r: int, k: int) -> None:
+    later = min(place + np.uint64(_AHEAD), np.uint64(len(matrix.attributes) - 1))
+    row = np.uint32(matrix.attributes[later]) + r
+    prefetch(weights, (row, k))
+    prefetch(weights, (row, k + LANES // 2))
 
 
 @inline
@@ -244,6 +255,7 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                     found = splat(0.0)
                     lanes = first(matrix.columns - k)
                     for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+                        _prefetch_ahead(matrix, place, weights, r, k)
                         own_row = np.uint32(matrix.attributes[place]) + r
                         weight = load_some(weights, (own_row, k), lanes)
                         if threshold:

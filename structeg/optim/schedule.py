@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from structeg.arrays import Array
@@ -118,11 +119,12 @@ class Schedule:
     def _move_centre(self, iterate: Tensor, kappa: float, pace: _Pace) -> None:
         """v = w + momentum · (w − the w before)."""
         weights = self.problem.weights
-        weights.centre = assign(weights.centre, iterate)
-        if self.previous is not None:
-            root = math.sqrt(1 + kappa)
-            momentum = pace.momentum * min(self.streak / (self.streak + 3), (root - 1) / (root + 1))
-            weights.centre.lerp_(self.previous, -momentum)
+        if self.previous is None or weights.centre is None:
+            weights.centre = assign(weights.centre, iterate)
+            return
+        root = math.sqrt(1 + kappa)
+        momentum = pace.momentum * min(self.streak / (self.streak + 3), (root - 1) / (root + 1))
+        torch.lerp(iterate, self.previous, -momentum, out=weights.centre)
 
     def state_dict(self) -> Json:
         return {"previous": snapshot(self.previous)} | {name: getattr(self, name) for name in _COUNTS}

@@ -108,6 +108,7 @@ class Format(ABC):
         """The labelled sentences. Only a file of spans may have none, as its text may be empty or left out."""
         sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]
         if not sentences and not self.makes_tags:
+            self.lines.notices.log()  # They say why, if its rows were left out.
             raise InputError(f"{self.lines.name}: the file has no sentences")
         for sentence in sentences:
             sentence.origin = self.lines
