@@ -178,18 +178,8 @@ def finetuning() -> None:
         )
         dev = Path(folder, "dev.txt")
         dev.write_text("\n\n".join("\n".join(map(" ".join, zip(s.inputs[0], s.labels))) for s in conll("dev")))
-        common = [
-            "--config",
-            "finetune",
-            "--model.encoder",
-            MINILM,
-            "--model.finetune_epochs",
-            2,
-            "--model.encoder_lr",
-            1e-4,
-            "--trainer.precision",
-            "bf16-mixed",
-        ]
+        common = ["--config", "finetune", "--model.encoder", MINILM]
+        common += ["--model.finetune_epochs", 2, "--model.encoder_lr", 1e-4]
         runs = {"frozen, EG": ["--model.finetune_epochs", 0], "EG head": []}
         runs |= {
             f"AdamW head, rate {rate}": ["--optimizer", "AdamW", "--optimizer.lr", rate] for rate in (1e-3, 1e-2, 5e-2)

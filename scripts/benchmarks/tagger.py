@@ -164,17 +164,8 @@ def scaling() -> None:
 def compiling() -> None:
     """The first fit on a machine, beside the second."""
     with tempfile.TemporaryDirectory() as folder:
-        command = (
-            "-m",
-            "structeg",
-            "fit",
-            "--data.train",
-            "sample:train",
-            "--data.val",
-            "sample:dev",
-            "--trainer.default_root_dir",
-            folder,
-        )
+        command = ["-m", "structeg", "fit", "--data.train", "sample:train", "--data.val", "sample:dev"]
+        command += ["--trainer.default_root_dir", folder]
         cold, warm = (python(*command, environment=ONE_CORE | {"NUMBA_CACHE_DIR": folder}).seconds for _ in range(2))
         say(f"first {cold:.1f} s, second {warm:.1f} s")
 

@@ -111,8 +111,8 @@ def _value(matrix: FeatureMatrix, place: int) -> float:
 
 
 @inline
-def _prefetch_ahead(matrix: FeatureMatrix, place: np.uint64, weights: Array, r: int, k: int) -> None:
-    later = min(place + np.uint64(_AHEAD), np.uint64(len(matrix.attributes) - 1))
+def _prefetch_ahead(matrix: FeatureMatrix, place: int, weights: Array, r: int, k: int) -> None:
+    later = min(np.uint64(place) + np.uint64(_AHEAD), np.uint64(len(matrix.attributes) - 1))
     row = np.uint32(matrix.attributes[later]) + r
     prefetch(weights, (row, k))
     prefetch(weights, (row, k + LANES // 2))

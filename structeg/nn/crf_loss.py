@@ -94,4 +94,4 @@ class _Loss(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for the transforms, which are ruled out here, and that takes a twentieth of the call.
-_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Loss).apply  # type: ignore[misc]
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Loss).apply
