@@ -1,9 +1,9 @@
 """CRFsuite's model files. All numbers are little-endian, and 32 bits wide but for the weights.
 
     header      the magic, the file's size, the kind and version, three counts, and where the five chunks begin
-    FEAT        for each feature: 0 for a state or 1 for a transition, its attribute or first label, its label, its
-    weight CQDB        twice: the labels' names, and the attributes' LFRF, AFRF  the features of each label, and of each
-    attribute
+    FEAT        for each feature: 0 for a state or 1 for a transition, its attribute or first label, label and weight
+    CQDB        twice: the labels' names, and the attributes'
+    LFRF, AFRF  the features of each label, and of each attribute
 
 A CQDB is a constant hash table. Its header and the places of 256 tables are followed by records of a number and a name,
 then by those tables, and last by each number's record. Places in it count from its own beginning.

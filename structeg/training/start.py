@@ -61,18 +61,17 @@ def start_run(
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
     sentences, layout, origin, has_spans = reader.training(options.kind, train)
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
-    encoder = _encoder(options, run_options)
     given = BuildInputs(
         sentences,
         origin.name,
         options,
-        partial(_train_helper, run_options),
-        encoder,
-        layout,
-        reader.encoding,
-        has_spans,
+        train_helper=partial(_train_helper, run_options),
+        encoder=_encoder(options, run_options),
+        layout=layout,
+        encoding=reader.encoding,
+        has_spans=has_spans,
+        may_be_active=may_be_active(options, run_options),
     )
-    given.may_be_active = may_be_active(options, run_options)
     training_set = build(given)
     if options.route == "active" and not isinstance(training_set, ActiveSet):
         raise InputError(

@@ -144,8 +144,7 @@ def _nominate(
 ) -> None:
     """The path's label unless it is active, and then others that beat the active ones, by their gain plus noise.
 
-    Many labels are nearly tied. Without the noise all tokens would choose the same few, and the others in the next
-    pass.
+    Many labels are nearly tied. Without noise all tokens would choose the same few, and the others a pass later.
     """
     count = len(chains.moves) - 2
     to_beat = NEVER

@@ -47,13 +47,18 @@ def triton_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) 
     """The same. Unless the checks are off, it waits for the device to learn whether the losses are finite."""
     from structeg.structures.chain import gpu
 
-    result = tensor_marginals(functools.partial(gpu.marginals, gold=labels.long()), chain, summed, wanted)
-    return None if result is None or (readable(labels) and not math.isfinite(result[0].sum())) else result
+    return _tensor_loss(gpu.marginals, chain, summed, wanted, labels)
 
 
 def matmul_loss(chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor) -> Result | None:
     """The same. It is None too where `matmul.marginals` is."""
-    result = tensor_marginals(functools.partial(matmul.loss, gold=labels.long()), chain, summed, wanted)
+    return _tensor_loss(matmul.loss, chain, summed, wanted, labels)
+
+
+def _tensor_loss(
+    kernel: Callable[..., Result | None], chain: ChainInputs, summed: bool, wanted: bool, labels: Tensor
+) -> Result | None:
+    result = tensor_marginals(functools.partial(kernel, gold=labels.long()), chain, summed, wanted)
     return None if result is None or (readable(labels) and not math.isfinite(result[0].sum())) else result
 
 
@@ -92,30 +97,28 @@ def tensor_marginals(
     kernel: Callable[..., Result | None], chain: ChainInputs, summed: bool, wanted: bool
 ) -> Result | None:
     """From the `marginals` of `matmul.py` or `gpu.py`, which take all four scores and a mask."""
-    scores, mask, dtype = chain
-    emissions = scores.emissions
-    if emissions.numel() == 0:
+    if chain.scores.emissions.numel() == 0:
         return None
-    _check_shapes(chain)
-    if mask is None:
-        mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
-    parts = [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in scores]
-    result = kernel(*parts, mask, dtype, summed, wanted)
+    parts, mask = _completed(chain)
+    result = kernel(*parts, mask, chain.dtype, summed, wanted)
     if result is None:
         return None
     values, marginals = result
-    return values, [None if part is None else found for part, found in zip(scores, marginals)]
+    return values, [None if part is None else found for part, found in zip(chain.scores, marginals)]
 
 
 def links_of(chain: ChainInputs) -> Links:
-    _check_shapes(chain)
-    scores, mask, dtype = chain
-    emissions = scores.emissions
-    if mask is None:
-        mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
-    given = [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in scores]
-    emissions, transitions, start, end = (part.to(dtype) for part in given)
+    parts, mask = _completed(chain)
+    emissions, transitions, start, end = (part.to(chain.dtype) for part in parts)
     return Links.of(emissions, transitions, start, end, mask)
+
+
+def _completed(chain: ChainInputs) -> tuple[list[Tensor], Tensor]:
+    """All four scores, detached, and a mask."""
+    _check_shapes(chain)
+    emissions = chain.scores.emissions
+    mask = torch.ones_like(emissions[..., 0], dtype=torch.bool) if chain.mask is None else chain.mask
+    return [emissions.new_zeros(emissions.shape[2]) if part is None else part.detach() for part in chain.scores], mask
 
 
 def _check_shapes(chain: ChainInputs) -> None:
