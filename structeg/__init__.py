@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from structeg.structures.spans.structure import SpanTree
     from structeg.training.fit import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "WCFG",
     "Alignment",

@@ -64,7 +64,9 @@ class Bounds:
         measured = route.measure(problem, iterate)
         if measured.inputs_changed:
             self.forget()
-        loss, smooth_loss, linear, entropy = self._totals(*measured[:4])
+        loss, smooth_loss, linear, entropy = self._totals(
+            measured.loss, measured.smooth_loss, measured.linear, measured.entropy
+        )
         if not math.isfinite(smooth_loss + linear):
             raise InputError("the objective overflows; lower C, or scale the inputs down")
         primal = self.certificate.offer_primal(iterate, loss)

@@ -110,7 +110,8 @@ class Duals:
 
     def adopt(self, state: Json, ids: Array, origins: Array) -> None:
         """Copy the duals of `origins[ids]` from a saved state, where it has them at the right size."""
-        offsets, sizes, visited, step_sizes = (state[name].numpy(force=True)[origins[ids]] for name in _ARRAYS[:4])
+        names = "offsets", "sizes", "visited", "step_sizes"
+        offsets, sizes, visited, step_sizes = (state[name].numpy(force=True)[origins[ids]] for name in names)
         fit = visited & (sizes == self.sizes[ids])
         for target, origin, size in zip(self.offsets[ids[fit]].tolist(), offsets[fit].tolist(), sizes[fit].tolist()):
             self.theta[target : target + size] = state["theta"][origin : origin + size]

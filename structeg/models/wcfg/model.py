@@ -129,7 +129,8 @@ class GrammarParser(TreeParser[Pruned]):
             chances = []
             if grammar is not None:
                 parts = grammar.marginals()
-                terminals, spans = parts.terminals[0].numpy(), parts.spans[0].numpy()
+                terminals = parts.terminals[0].numpy()
+                spans = parts.spans[0].numpy()
                 for first, last, symbol in pruned.nodes[slice(*pruned.corpus.starts[0, i : i + 2])].tolist():
                     probability = terminals[first, symbol - count] if symbol >= count else spans[first, last, symbol]
                     chances.append((first, last, self.grammar.symbols[symbol].chain, float(probability)))

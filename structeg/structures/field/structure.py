@@ -76,8 +76,7 @@ class MarkovField(Structure[Tables]):
             raise InputError(
                 f"the graph is too wide for exact inference: its junction tree has a width of at least {width} and "
                 f"would need {32 * entries * max(self._batch, 1) / 1e9:.3g} GB or more for a batch of {self._batch}, "
-                "and the limit is "
-                f"{32 * LARGEST_JUNCTION_TREE / 1e9:.3g} GB"
+                f"and the limit is {32 * LARGEST_JUNCTION_TREE / 1e9:.3g} GB"
             )
         return order
 

@@ -80,7 +80,8 @@ class WCFG(CpuStructure[GrammarParts]):
             if backend == "matmul":
                 raise InputError("backend 'matmul' cannot run with a rule_index")
             check_tensor("rule_index", rule_index, "integer", terminals, ("R", 3))
-            rule_index, shape = rule_index.long(), (len(rule_index),)
+            rule_index = rule_index.long()
+            shape = (len(rule_index),)
             count = _nonterminals(rule_index, roots.shape[-1], tags, splits if spans is None else spans)
         if not (count and tags and width):
             raise InputError(f"a grammar needs words, nonterminals and preterminals, got {width}, {count} and {tags}")

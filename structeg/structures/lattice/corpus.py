@@ -42,7 +42,9 @@ def count_nodes(lattices: Lattices, i: int) -> int:
 
 @helper
 def constrain(lattices: Lattices, i: int, out: Array) -> None:
-    nodes, labels, legal = lattices.nodes, lattices.labels, lattices.legal
+    nodes = lattices.nodes
+    labels = lattices.labels
+    legal = lattices.legal
     first_token = lattices.starts[i]
     last_token = lattices.starts[i + 1] - 1
     fill(out, 0, len(out), 0.0)
