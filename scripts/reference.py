@@ -29,13 +29,12 @@ def _entry(name: str, value: Any, text: str | None) -> str:
 
 
 def _members(kind: type, seen: set[object]) -> Iterator[str]:
-    names = dict.fromkeys(
-        name for base in kind.__mro__ if base.__module__.startswith("structeg") for name in vars(base)
-    )
-    for name in names:
+    own = [item for base in kind.__mro__ if base.__module__.startswith("structeg") for item in vars(base).items()]
+    # Once an optimizer has been built, torch has put a hooked `step` into its class.
+    for name in dict.fromkeys(name for name, member in own if not hasattr(member, "hooked")):
         value = getattr(kind, name, None)
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-        function = inspect.unwrap(function)  # torch wraps `step` once an optimizer has been built.
+        function = inspect.unwrap(function)
         if name[0] != "_" and inspect.isfunction(function) and function.__module__.startswith("structeg"):
             if function.__doc__ and function not in seen:
                 yield _entry(f".{name}", value, inspect.cleandoc(function.__doc__))

@@ -85,4 +85,5 @@ def test_docstrings(path):
 
 
 def test_the_reference_is_that_of_the_docstrings():
+    structeg.optim.EG([torch.zeros(1, requires_grad=True)], 1)  # torch then changes the class.
     assert reference.PAGE.read_text("utf-8") == reference.text(), "run python -m scripts.reference"
