@@ -13,13 +13,17 @@ import torch
 
 from structeg.arrays import Array
 from structeg.kernels.jit import inline, kernel
+from structeg.kernels.simd import prefetch
 from structeg.kernels.threads import spread
 from structeg.linear.matrix import FeatureMatrix
 from structeg.optim import eg_kernel
-from structeg.optim.visit import FusedProblem
+from structeg.optim.visit import FusedProblem, following
 from structeg.optim.weights import Weights
 
 _ROUND = 256  # examples
+_AHEAD = 16  # rows
+_IN_A_LINE = 16  # attributes, in a line of the cache
+_SECONDS_A_ROW = 1e-7
 _MOST_SHARED = 2**22  # weights, for each thread. A round that would share more runs on one.
 
 
@@ -73,13 +77,33 @@ class ThreadedUpdates:
                 eg_kernel.update(matrix, fused.corpus, self.table, fused.duals, fused.constants, own, aim)
                 _name_originals(matrix, own, plan, rows + thread * count)
 
-        spread(work, threads, 1.0, min(threads, torch.get_num_threads()))
-        _average_copies(plan, count, rows, self.table)
+        cores = min(threads, torch.get_num_threads())
+        spread(work, threads, 1.0, cores)
+        spread(_average_copies, count, count * _SECONDS_A_ROW, cores, plan, count, rows, self.table)
 
 
 @inline
 def _entries(matrix: FeatureMatrix, block: int, i: int) -> tuple[int, int]:
     return matrix.pointers[matrix.items[block, i]], matrix.pointers[matrix.items[block, i + 1]]
+
+
+@inline
+def _prefetch_row(table: Array, row: int) -> None:
+    prefetch(table, (row, 0))
+    prefetch(table, (row, table.shape[1] - 1))
+
+
+@inline
+def _prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
+    begin, end = _entries(matrix, 0, i)
+    for place in range(begin, end, _IN_A_LINE):
+        prefetch(matrix.attributes, (place,))
+
+
+@inline
+def _if_below(a: int, b: int, then: int, otherwise: int) -> int:
+    """By arithmetic, since a processor would mispredict the test."""
+    return otherwise + ((then - otherwise) & ((np.int64(a) - b) >> 63))
 
 
 @kernel
@@ -88,7 +112,8 @@ def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
     loads = np.zeros(plan.threads)
     several = plan.first_mark + plan.threads
     count = 0
-    for i in ids:
+    for n, i in enumerate(ids):
+        _prefetch_attributes(matrix, following(ids, n))
         if plan.owners[i] < plan.first_mark:
             plan.owners[i] = plan.first_mark + loads.argmin()
         mark = plan.owners[i]
@@ -97,10 +122,8 @@ def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
             loads[mark - plan.first_mark] += end - begin
             for place in range(np.uint64(begin), np.uint64(end)):
                 row = np.uint32(matrix.attributes[place])
-                reader = plan.readers[row]
-                is_new = reader < plan.first_mark
-                plan.readers[row] = mark if is_new else reader
-                if not (is_new | (reader == mark) | (reader == several)):
+                reader = plan.readers[row] = _if_below(plan.readers[row], plan.first_mark, mark, plan.readers[row])
+                if (reader - mark) * (reader - several):  # It is another thread's alone.
                     if count + matrix.heights[block] > len(plan.shared):
                         return -1
                     plan.readers[row] = several
@@ -115,17 +138,19 @@ def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
 def _make_copies(matrix: FeatureMatrix, ids: Array, plan: Round, count: int, first_row: int, table: Array) -> None:
     """Copy the shared rows to `first_row` on, and let these examples' attributes name the copies."""
     for n in range(count):
+        _prefetch_row(table, plan.shared[min(n + _AHEAD, count - 1)])
         for k in range(table.shape[1]):
             table[first_row + n, k] = table[plan.shared[n], k]
     several = plan.first_mark + plan.threads
-    for i in ids:
+    for n, i in enumerate(ids):
+        _prefetch_attributes(matrix, following(ids, n))
         for block in range(len(matrix.heights)):
             begin, end = _entries(matrix, block, i)
             for place in range(np.uint64(begin), np.uint64(end)):
                 row = np.uint32(matrix.attributes[place])
                 if row < first_row:  # An example may come twice.
                     copy = first_row + plan.places[row]
-                    matrix.attributes[place] = copy if plan.readers[row] == several else row
+                    matrix.attributes[place] = _if_below(plan.readers[row], several, np.int64(row), copy)
 
 
 @kernel
@@ -136,12 +161,13 @@ def _name_originals(matrix: FeatureMatrix, ids: Array, plan: Round, first_row: i
             for place in range(np.uint64(begin), np.uint64(end)):
                 row = matrix.attributes[place]
                 original = plan.shared[np.uint64(max(row - first_row, 0))]
-                matrix.attributes[place] = original if row >= first_row else row
+                matrix.attributes[place] = _if_below(row, first_row, row, original)
 
 
 @kernel
-def _average_copies(plan: Round, count: int, first_row: int, table: Array) -> None:
-    for n in range(count):
+def _average_copies(begin: int, end: int, plan: Round, count: int, first_row: int, table: Array) -> None:
+    for n in range(begin, end):
+        _prefetch_row(table, plan.shared[min(n + _AHEAD, end - 1)])
         row = plan.shared[n]
         for k in range(table.shape[1]):
             change = 0.0
