@@ -103,7 +103,7 @@ def _prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
 @inline
 def _if_below(a: int, b: int, then: int, otherwise: int) -> int:
     """By arithmetic, since a processor would mispredict the test."""
-    return otherwise + ((then - otherwise) & ((np.int64(a) - b) >> 63))
+    return otherwise + ((then - otherwise) & ((a - b) >> 63))
 
 
 @kernel
@@ -150,7 +150,7 @@ def _make_copies(matrix: FeatureMatrix, ids: Array, plan: Round, count: int, fir
                 row = np.uint32(matrix.attributes[place])
                 if row < first_row:  # An example may come twice.
                     copy = first_row + plan.places[row]
-                    matrix.attributes[place] = _if_below(plan.readers[row], several, np.int64(row), copy)
+                    matrix.attributes[place] = _if_below(plan.readers[row], several, int(row), copy)
 
 
 @kernel
