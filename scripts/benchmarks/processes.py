@@ -6,6 +6,7 @@ import tempfile
 import torch
 
 from scripts.benchmarks.common import conll, conll_set, data, dual_run, fit, passes, say
+from structeg.models import checkpoints
 
 
 def ranks() -> None:
@@ -14,7 +15,7 @@ def ranks() -> None:
         with tempfile.TemporaryDirectory() as folder:
             options = "--config", "crf", "--model.features", "basic", "--trainer.devices", count
             _, report = fit(folder, data("conll2003/train.txt"), *options)
-            shares = torch.load(f"{folder}/checkpoints/last.ckpt")["optimizer_states"][0]["ranks"].values()
+            shares = checkpoints.read(checkpoints.last_in(folder))["optimizer_states"][0]["ranks"].values()
             largest = max(share["duals"]["theta"].nbytes for share in shares)
             say(
                 f"{count} ranks: {report['passes']} passes, "
