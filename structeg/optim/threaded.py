@@ -17,12 +17,11 @@ from structeg.kernels.simd import prefetch
 from structeg.kernels.threads import spread
 from structeg.linear.matrix import FeatureMatrix
 from structeg.optim import eg_kernel
-from structeg.optim.visit import FusedProblem, following
+from structeg.optim.visit import FusedProblem, following, prefetch_attributes
 from structeg.optim.weights import Weights
 
 _ROUND = 256  # examples
 _AHEAD = 16  # rows
-_IN_A_LINE = 16  # attributes, in a line of the cache
 _SECONDS_A_ROW = 1e-7
 _MOST_SHARED = 2**22  # weights, for each thread. A round that would share more runs on one.
 
@@ -94,13 +93,6 @@ def _prefetch_row(table: Array, row: int) -> None:
 
 
 @inline
-def _prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
-    begin, end = _entries(matrix, 0, i)
-    for place in range(begin, end, _IN_A_LINE):
-        prefetch(matrix.attributes, (place,))
-
-
-@inline
 def _if_below(a: int, b: int, then: int, otherwise: int) -> int:
     """By arithmetic, since a processor would mispredict the test."""
     return otherwise + ((then - otherwise) & ((a - b) >> 63))
@@ -113,7 +105,7 @@ def _deal(matrix: FeatureMatrix, ids: Array, plan: Round) -> int:
     several = plan.first_mark + plan.threads
     count = 0
     for n, i in enumerate(ids):
-        _prefetch_attributes(matrix, following(ids, n))
+        prefetch_attributes(matrix, following(ids, n))
         if plan.owners[i] < plan.first_mark:
             plan.owners[i] = plan.first_mark + loads.argmin()
         mark = plan.owners[i]
@@ -143,7 +135,7 @@ def _make_copies(matrix: FeatureMatrix, ids: Array, plan: Round, count: int, fir
             table[first_row + n, k] = table[plan.shared[n], k]
     several = plan.first_mark + plan.threads
     for n, i in enumerate(ids):
-        _prefetch_attributes(matrix, following(ids, n))
+        prefetch_attributes(matrix, following(ids, n))
         for block in range(len(matrix.heights)):
             begin, end = _entries(matrix, block, i)
             for place in range(np.uint64(begin), np.uint64(end)):

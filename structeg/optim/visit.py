@@ -115,11 +115,17 @@ def following(ids: Array, n: int) -> int:
     return ids[min(n + 1, len(ids) - 1)]
 
 
+@inline
+def prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
+    """Those of example i's first block."""
+    for place in range(matrix.pointers[matrix.items[0, i]], matrix.pointers[matrix.items[0, i + 1]], _LINE // 4):
+        prefetch(matrix.attributes, (place,))
+
+
 @helper
 def prefetch_example(matrix: FeatureMatrix, i: int, duals: DualArrays) -> None:
     """Start to fetch what a later visit to example i reads in sequence. Visits come in random order."""
-    for place in range(matrix.pointers[matrix.items[0, i]], matrix.pointers[matrix.items[0, i + 1]], _LINE // 4):
-        prefetch(matrix.attributes, (place,))
+    prefetch_attributes(matrix, i)
     for place in range(duals.offsets[i], duals.offsets[i] + min(count_parts(matrix, i), _PREFETCHED_PARTS), _LINE // 8):
         prefetch(duals.theta, (place,))
         if len(duals.marginals):
