@@ -71,25 +71,6 @@ class Sampling(Log):
         return super().sum(values.detach(), dim) + (drawn - drawn.detach())
 
 
-class TopK(Semiring):
-    """The k best scores, best first, along a new first dimension."""
-
-    def __init__(self, k: int) -> None:
-        self.k = k
-        # The i-th of one list with the j-th of another is beaten by i·j − 1 other pairs.
-        self.left, self.right = map(list, zip(*((i, j) for i in range(k) for j in range(k // (i + 1)))))
-
-    def lift(self, scores: Tensor) -> Tensor:
-        return torch.cat([scores[None], scores.new_full((self.k - 1, *scores.shape), -math.inf)])
-
-    def times(self, a: Tensor, b: Tensor) -> Tensor:
-        sums = a.movedim(0, -1)[..., self.left] + b.movedim(0, -1)[..., self.right]
-        return sums.topk(self.k).values.movedim(-1, 0)
-
-    def sum(self, values: Tensor, dim: int) -> Tensor:
-        return values.movedim(dim, 0).flatten(0, 1).topk(self.k, 0).values
-
-
 def factor_out(semiring: Semiring, values: Tensor) -> tuple[Tensor, Tensor]:
     """Split values into (rest, a factor common to the last dimension), to keep long products precise."""
     if not isinstance(semiring, Log):

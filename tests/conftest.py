@@ -1,3 +1,4 @@
+import functools
 import io
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import structeg
 from tests import toys
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -97,3 +99,25 @@ def runs(fit, tmp_path_factory):
         return done[kind]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def train():
+    return functools.partial(structeg.fit, enable_progress_bar=False)
+
+
+@pytest.fixture
+def interrupt_at(monkeypatch):
+    """Presses Ctrl-C during each of these steps of a run."""
+    from structeg.training.run import Run
+    from structeg.training.start import _HELPER
+
+    steps = set()
+
+    def step(run, ids, step=Run.step):
+        if run.steps + 1 in steps and run.options is not _HELPER:
+            signal.raise_signal(signal.SIGINT)
+        step(run, ids)
+
+    monkeypatch.setattr(Run, "step", step)
+    return steps.update

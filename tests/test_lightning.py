@@ -13,15 +13,11 @@ import structeg
 from structeg import InputError
 from structeg.examples.own_module import LinearTagger, NoisyReadings
 from structeg.lightning import EGModule
+from tests.toys import trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|logging interval|exists and is not empty)")
 DATA = NoisyReadings(sequences=40).train_dataloader().dataset
 both = pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
-
-
-def trainer(package="pytorch_lightning", **options):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return import_module(package).Trainer(**quiet | {"accelerator": "cpu", "max_epochs": 300} | options)
 
 
 def loader(data=DATA):

@@ -1,6 +1,7 @@
 """Tiny corpora of every kind, made from a seed."""
 
 import random
+from importlib import import_module
 
 NOUNS = ["dog", "cat", "bird", "park", "hill", "lamp"]
 VERBS, NAMES = ["saw", "fed", "found", "liked"], ["Ada", "Omar", "Mei"]
@@ -97,3 +98,8 @@ def encoder(folder, window=16):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     BertModel(BertConfig(vocab_size=len(pieces), max_position_embeddings=window, **sizes)).save_pretrained(folder)
     return str(folder)
+
+
+def trainer(package="pytorch_lightning", **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    return import_module(package).Trainer(**quiet | {"accelerator": "cpu", "max_epochs": 300} | options)

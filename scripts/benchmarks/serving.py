@@ -70,4 +70,24 @@ def growth() -> None:
             say(f"{length:,} words, --json{f' --nbest {nbest}' * bool(nbest)}: {seconds:.3f} s, {megabytes:.1f} MB")
 
 
-BENCHMARKS = [single, start, growth]
+def nbest() -> None:
+    """The parsers' nbest on one sentence, for a tenth of the parses too."""
+    import structeg
+
+    words = [word for sentence in conll("test") for word in sentence.inputs[0]]
+    trees = Path(data("craft/dev.ptb")).read_text().splitlines()[:1000]
+    dependencies = data("ud_en_ewt/dev.conllu")
+    runs = {
+        "projective": (dependencies, {"task": "dependency"}),
+        "non-projective": (dependencies, {"task": "dependency", "projective": False}),
+        "spans": (trees, {"task": "parser"}),
+        "grammar": (trees, {"task": "wcfg"}),
+    }
+    for name, (train, options) in runs.items():
+        model = structeg.fit(train, max_epochs=3, enable_progress_bar=False, **options)
+        for length, count in [(50, 10), (50, 100), (20, 100), (20, 1000)]:
+            seconds = timed(functools.partial(model.nbest, [words[:length]], count), budget=0)
+            say(f"{name}, {length} words, {count:,} parses: {seconds:.2f} s")
+
+
+BENCHMARKS = [single, start, growth, nbest]

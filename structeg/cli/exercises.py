@@ -8,6 +8,7 @@ import structeg
 from structeg.models.base import Model
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
+from structeg.training.calibration import calibrate
 from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
 from structeg.training.start import start_run
@@ -40,7 +41,7 @@ def _train(options: ModelOptions, examples: Data) -> Model:
     run.solver.problem.threads = 2
     run.train(4)
     run.finish()
-    run.calibrate()
+    calibrate(run)
     return run.model
 
 

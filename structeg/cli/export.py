@@ -1,6 +1,5 @@
 """`structeg export`: checks that a model fits a format, and writes it whole or not at all."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -12,37 +11,36 @@ from structeg.models.base import Model
 from structeg.models.tagger import crfsuite
 from structeg.models.tagger.model import Tagger
 
-_MARK = "exported by structeg"  # in the model card
-_OWN_FILES = ("README.md", "config.json", "model*.safetensors*", "model.onnx*", "tokenizer*.json", "special_tokens*")
+_CARD = "README.md"
+_CARDS = files.marked("the card of an earlier export", b"exported by structeg", within=2**20)
+_CRFSUITE_EXPORTS = files.Kind("an earlier export", crfsuite_files.is_export)
+_OWN_FILES = (_CARD, "config.json", "model*.safetensors*", "model.onnx*", "tokenizer*.json", "special_tokens*")
 
 
 def export(model: Model, out: Path, export_format: str) -> None:
     if export_format == "crfsuite":
-        _export_crfsuite(model, out)
+        files.write(out, crfsuite_files.encoded(crfsuite.as_crfsuite(model)), _CRFSUITE_EXPORTS)
         return
     if obstacle := _obstacle(model):
         raise InputError(f"this model cannot be written as {export_format}, since {obstacle}")
     assert isinstance(model, Tagger)
-    out = out.resolve()
+    files.check_local(out)
     earlier = _earlier_export(out)
     from structeg.hf import export as writers
 
     write = writers.write_onnx if export_format == "onnx" else writers.write_transformers
-    with files.writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as staging:
-            write(model, Path(staging))
-            for file in earlier:
+    with (
+        files.making_folder(out),
+        files.writing(out),
+        tempfile.TemporaryDirectory(prefix=".export-", dir=out) as staging,
+    ):
+        write(model, Path(staging))
+        # No file of the earlier export stays beside a new one. The card marks the folder as ours throughout.
+        for file in earlier:
+            if file.name != _CARD:
                 file.unlink()
-            for file in list(Path(staging).iterdir()):
-                shutil.move(file, out / file.name)
-
-
-def _export_crfsuite(model: Model, out: Path) -> None:
-    contents = crfsuite_files.encoded(crfsuite.as_crfsuite(model))
-    if out.exists() and not (out.is_file() and (crfsuite_files.is_model(out) or not out.stat().st_size)):
-        raise InputError(f"{out} exists and is no CRFsuite model; give a new file's name")
-    files.write(out, contents)
+        for file in sorted(Path(staging).iterdir(), key=lambda file: file.name != _CARD):
+            files.copy(file, out / file.name, _CARDS if file.name == _CARD else files.NEW)
 
 
 def _obstacle(model: Model) -> str | None:
@@ -65,8 +63,7 @@ def _earlier_export(out: Path) -> list[Path]:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; give a new or empty folder")
     present = [file for file in out.glob("*") if not file.name.startswith(".")]
-    card = out / "README.md"
-    ours = card.is_file() and _MARK.encode() in card.read_bytes()
+    ours = (out / _CARD).is_file() and _CARDS.recognises(out / _CARD)
     if present and not (ours and all(file.is_file() and any(map(file.match, _OWN_FILES)) for file in present)):
         raise InputError(f"{out} holds files that no export wrote; give a new or empty folder")
     return present

@@ -12,7 +12,7 @@ import torch
 
 from structeg.arrays import Array
 from structeg.errors import InputError, Stopped
-from structeg.io.files import PathLike
+from structeg.io.files import PathLike, check_local
 from structeg.io.state import Json
 from structeg.lightning.trainer_state import set_progress
 from structeg.models import checkpoints
@@ -25,7 +25,7 @@ from structeg.training.checkpointer import Checkpointer
 from structeg.training.folder import RunFolder
 from structeg.training.messages import summarise
 from structeg.training.options import DataOptions, RunOptions
-from structeg.training.resume import checkpoint_of, resume, start_from_earlier
+from structeg.training.resume import resume, start_from_earlier
 from structeg.training.start import start_run
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class Learner(LightningModule):
         self.run_options = RunOptions()
         self.folder: RunFolder | None = None  # None if nothing is to be saved
         self.resumed_from: Path | None = None
+        self.requeue_signal: signal.Signals | None = None
         self.cleanup = ExitStack()
         self._model: Model | None = None
 
@@ -96,6 +97,9 @@ class Learner(LightningModule):
         for callback in (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks):
             if monitor := getattr(callback, "monitor", None):
                 self.run.check_metric(monitor)
+            check_local(getattr(callback, "dirpath", None) or "")
+        if self.requeue_signal is not None:  # Lightning's own handler would save in the middle of a step.
+            self.cleanup.enter_context(self.checkpointer.catching(self.requeue_signal))
         if self.options.init_from is not None and self.resumed_from is None:
             start_from_earlier(self.run, self.options.init_from)
 
@@ -141,7 +145,7 @@ class Learner(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         del checkpoint["loops"]  # The run's own state says all.
-        own = checkpoint_of(self.run, self.checkpointer.final_state)
+        own = self.checkpointer.checkpoint()
         if "optimizer_states" not in checkpoint:  # It was asked to hold only the weights.
             del own["optimizer_states"]
         checkpoint.update(own)

@@ -7,6 +7,9 @@ from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.state import opening
 
+_MARK = "A run of structeg"
+_PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
+
 
 def draw(run: Path, output: Path) -> None:
     try:
@@ -37,5 +40,5 @@ def draw(run: Path, output: Path) -> None:
     kind = output.suffix[1:].lower() or "png"
     if kind not in ("png", "svg", "pdf"):
         raise InputError(f"--output must end in .png, .svg or .pdf, got {output}")
-    with files.replacing(output) as file:
-        figure.savefig(file, format=kind)
+    with files.replacing(output, _PLOTS) as file:
+        figure.savefig(file, format=kind, metadata={"Title": _MARK})

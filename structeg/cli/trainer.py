@@ -5,9 +5,12 @@ import gc
 import logging
 import os
 import re
+import shutil
+import signal
 import sys
 import warnings
 from argparse import ArgumentError
+from contextlib import suppress
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
@@ -22,8 +25,10 @@ from structeg.cli.learner import CheckpointFiles, Files, Learner
 from structeg.cli.packages import prepare, with_base
 from structeg.cli.progress import with_progress
 from structeg.errors import InputError
+from structeg.io import files
 from structeg.io.files import PathLike
 from structeg.io.state import Json
+from structeg.lightning.trainer_state import ignore_hpc_checkpoints
 from structeg.models import checkpoints
 from structeg.training.folder import RunFolder
 from structeg.training.options import (
@@ -34,17 +39,19 @@ from structeg.training.options import (
     device_type,
     uses_bfloat16,
 )
-from structeg.training.resume import find_checkpoint
+from structeg.training.resume import checkpoint_to_resume, find_checkpoint
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-    from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+    from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
     from pytorch_lightning.strategies import DDPStrategy
 else:
-    LightningCLI = DDPStrategy = object
+    LightningCLI = DDPStrategy = SaveConfigCallback = object
 
 _LOG = logging.getLogger("structeg")
 _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes: \[(.*)\] Errors: .* Given value: (.*)"
+_OWN_MODULE_MARK = "# Saved by structeg fit.\n"
+_OWN_MODULE_CONFIGS = files.marked("the config of an earlier run", _OWN_MODULE_MARK.encode())
 
 
 def run() -> None:
@@ -87,7 +94,7 @@ def _run_built_in(package: ModuleType) -> None:
 def _run_own_module(package: ModuleType) -> None:
     with_base(_OwnModuleCLI, _cli_module(package).LightningCLI)(
         package,
-        save_config_kwargs={"overwrite": True},
+        save_config_callback=with_base(_ConfigSaver, _cli_module(package).SaveConfigCallback),
         trainer_defaults={"default_root_dir": "run", "max_epochs": MOST_PASSES},
     )
 
@@ -121,6 +128,7 @@ class _CLI(LightningCLI):
 
     def instantiate_trainer(self, **settings: Any) -> "Trainer":
         given = self.given.trainer
+        files.check_local(given.default_root_dir or "")
         shown = given.enable_progress_bar is not False and not given.barebones and self.subcommand == "fit"
         callbacks = _as_list(given.callbacks)
         defaults = {
@@ -137,6 +145,15 @@ class _CLI(LightningCLI):
             return super().instantiate_trainer(**defaults | settings)
         except (ValueError, RuntimeError) as error:
             raise InputError(str(error)) from None
+
+
+class _ConfigSaver(SaveConfigCallback):
+    """Without a logger, the config goes to the folder itself, where Lightning would refuse or replace any other."""
+
+    def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:
+        path = Path(trainer.log_dir or ".", self.config_filename)  # All processes must ask for that folder.
+        if stage == "fit" and trainer.is_global_zero:
+            files.write(path, _OWN_MODULE_MARK + self.parser.dump(self.config, skip_unset=False), _OWN_MODULE_CONFIGS)
 
 
 class _OwnModuleCLI(_CLI):
@@ -203,13 +220,18 @@ class _BuiltInCLI(_CLI):
         trainer = self.trainer
         check_options(learner.options, learner.run_options, trainer.world_size, self.datamodule.options.val is not None)
         trainer.limit_val_batches = 0  # Each pass ends with its own score on the dev data.
-        resumed_from = find_checkpoint(ckpt_path, trainer.default_root_dir)
+        config = self._saved_config()
+        resumed_from = checkpoint_to_resume(ckpt_path, trainer.default_root_dir, config)
         learner.resumed_from = resumed_from
+        learner.requeue_signal = self._requeue_signal()
+        if resumed_from is None:
+            ignore_hpc_checkpoints(trainer)
         with learner.cleanup:
             if not self.given.trainer.fast_dev_run:
-                learner.folder = RunFolder(trainer.default_root_dir, self._saved_config(), resumed_from)
+                learner.folder = RunFolder(trainer.default_root_dir, config, resumed_from)
                 if trainer.is_global_zero:
                     learner.cleanup.enter_context(learner.folder.claimed())
+                    learner.cleanup.callback(self._remove_unused_logs, learner.folder)
             trainer.fit(ckpt_path=resumed_from, **arguments)
 
     def validate(self, **arguments: Any) -> None:
@@ -228,9 +250,26 @@ class _BuiltInCLI(_CLI):
     def _with_checkpoint(self, arguments: Json) -> Json:
         folder = self.trainer.default_root_dir
         given = arguments["ckpt_path"]
+        if given is None:
+            ignore_hpc_checkpoints(self.trainer)
         return arguments | {
             "ckpt_path": checkpoints.last_in(folder) if given == "last" else find_checkpoint(given, folder)
         }
+
+    def _requeue_signal(self) -> signal.Signals | None:
+        slurm = import_module(f"{self.package.__name__}.plugins.environments").SLURMEnvironment
+        given = [plugin for plugin in _as_list(self.given.trainer.plugins) if isinstance(plugin, slurm)]
+        environment = given[0] if given else slurm() if slurm.detect() else None
+        return environment.requeue_signal if environment is not None and environment.auto_requeue else None
+
+    def _remove_unused_logs(self, folder: RunFolder) -> None:
+        """Lightning makes their folder before a run can be refused."""
+        if self.given.trainer.logger in (None, True) and self.trainer.logger is not None and not folder.has_saved:
+            logs = Path(str(self.trainer.logger.log_dir))
+            if not (logs / "metrics.csv").exists():
+                shutil.rmtree(logs, ignore_errors=True)
+                with suppress(OSError):
+                    logs.parent.rmdir()
 
     def _run_options(self) -> RunOptions:
         given = self.given.trainer

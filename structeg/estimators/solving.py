@@ -10,8 +10,10 @@ from sklearn.utils import check_random_state
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.models.options import ModelOptions
+from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import TrainingSet
 from structeg.report import Report
+from structeg.training.calibration import calibrate
 from structeg.training.options import RunOptions
 from structeg.training.start import dual_run
 
@@ -33,6 +35,8 @@ def solve(
     run.train(as_whole("the limit on passes", max_passes))
     report = run.finish()
     assert report is not None
+    if isinstance(run.model, Tagger):
+        calibrate(run)
     if not report.converged:
         message = f"out of passes after {report.passes}, at a gap of {report.gap:.3g}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)

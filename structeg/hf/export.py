@@ -78,7 +78,7 @@ def converted(tagger: Tagger) -> CRFForTokenClassification:
         label2id={label: number for number, label in enumerate(labels)},
         attn_implementation=encoder.network.config._attn_implementation,
     )
-    weights = torch.from_numpy(tagger.weights * tagger.scores.sharpness)
+    weights = torch.from_numpy(tagger.weights * tagger.sharpness)
     sizes = [tagger.token_attributes, len(tagger.labels), 1, 1, encoder.size]
     biases, transitions, (start,), (end,), dense = weights.split(sizes)
     dense = dense * encoder.scale[:, None]

@@ -30,6 +30,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
     auto = AutoModelForTokenClassification if has_classifier else AutoModel
     with networks.loading(name):
         encoder, info = auto.from_pretrained(name, **passed | {"trust_remote_code": False, "output_loading_info": True})
+    networks.check_loaded(name, encoder, info)
     if has_classifier and labels != saved and sorted(labels) == sorted(saved):
         _reorder(encoder, [saved.index(label) for label in labels])
     names: Json = {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}

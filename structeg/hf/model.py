@@ -79,19 +79,19 @@ class CRFForTokenClassification(PreTrainedModel):
         if isinstance(config, CRFConfig):
             if "id2label" in options:
                 options.setdefault("label2id", {label: int(number) for number, label in options["id2label"].items()})
-            loaded = super().from_pretrained(name, *arguments, **options)
+            model, info = super().from_pretrained(name, *arguments, **options | {"output_loading_info": True})
+            networks.check_loaded(name, model, info)
         else:
             config, encoder, info = loading.load_encoder(name, config, options)
             model = cls(config, encoder).eval()
             for head in model.children():
                 if head is not encoder:
                     head.to(encoder.device)
-            loaded = (model, info) if options.get("output_loading_info") else model
         if tokenizer is None:
             message = "%s has no tokenizer, so without labels or a word_mask every subword counts as a word"
             logging.getLogger("structeg").warning(message, name)
-        (loaded[0] if isinstance(loaded, tuple) else loaded).set_tokenizer(tokenizer)
-        return loaded
+        model.set_tokenizer(tokenizer)
+        return (model, info) if options.get("output_loading_info") else model
 
     def save_pretrained(self, save_directory: PathLike, *arguments: Any, **options: Any) -> None:
         """The tokenizer is saved too, unless the folder has one, since the model finds its words by it."""

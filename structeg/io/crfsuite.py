@@ -47,6 +47,13 @@ def is_model(path: PathLike) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
+def is_export(path: Path) -> bool:
+    """Whether `encoded` made it. CRFsuite itself leaves the header's count of features at 0."""
+    with suppress(InputError):
+        return is_model(path) and encoded(read(path)) == path.read_bytes()
+    return False
+
+
 def read(path: PathLike) -> CRFsuiteModel:
     data = Path(path).read_bytes()
     with opening(path):

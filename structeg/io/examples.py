@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Layout, Sentence, check_length
-from structeg.io.formats.records import Record, RecordParser
+from structeg.io.formats.base import Layout, Sentence, check_length, tidy_label
+from structeg.io.formats.records import Record, RecordParser, row_weight
 from structeg.io.formats.span_records import SpanRecord, is_span_record
 from structeg.io.formats.treebank import read_trees
 from structeg.io.lines import Origin
@@ -48,6 +48,9 @@ class Examples(Origin):
         """The names that the data set gives to the numbers in a column, if any."""
         column = self.schema.get(key) if isinstance(self.schema, Mapping) else None
         return getattr(getattr(column, "feature", column), "names", None) or ()
+
+    def weight_of(self, example: object, read: Sequence[object]) -> float:
+        return row_weight(example, read, self) if isinstance(example, Mapping) else 1.0
 
     def pair(self, example: object, form: str) -> list[object]:
         if not isinstance(example, tuple | list) or len(example) != 2:
@@ -96,12 +99,14 @@ def read_bracketed(examples: Examples, layout: Layout) -> tuple[list[Sentence], 
     """Bracketed trees as strings, or rows that hold one under `tree`."""
     sentences = []
     for example in examples:
-        text = example.get(layout.label_column or "tree") if isinstance(example, Mapping) else example
+        key = layout.label_column or "tree"
+        text = example.get(key) if isinstance(example, Mapping) else example
         if not isinstance(text, str):
             raise examples.error(f"an example must be a bracketed tree, or a row with one as tree, got {example!r:.60}")
+        weight = examples.weight_of(example, [key])
         for number, written in read_trees(text.splitlines(), examples):
             tree = written.cleaned()
-            sentences.append(Sentence([tree.words], tree, number, len(tree.words)))
+            sentences.append(Sentence([tree.words], tree, number, len(tree.words), weight=weight))
     return sentences, Layout("trees")
 
 
@@ -121,6 +126,7 @@ def read_arcs(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layou
         if len(words) != len(arcs):
             raise examples.error(f"there are {len(words)} words but {len(arcs)} arcs")
         sentence = RecordParser(examples, Layout()).sentence({"tokens": words}, labelled=False)
+        sentence.weight = examples.weight_of(example, [layout.token_column or "tokens", *_ARC_KEYS])
         sentence.labels = [_arc(examples, arc, word, len(words)) for word, arc in enumerate(arcs, 1)]
         sentences.append(sentence)
     return sentences, Layout("conllu")
@@ -132,15 +138,17 @@ def read_classified(examples: Examples, layout: Layout) -> tuple[list[Sentence],
     width = layout.width
     for example in examples:
         key = layout.label_column or "label"
+        features = layout.token_column or "features"
+        weight = examples.weight_of(example, [features, key])
         if isinstance(example, Mapping):
-            example = example.get(layout.token_column or "features"), example.get(key)
+            example = example.get(features), example.get(key)
         attributes, label = examples.pair(example, "(attributes, label), or a row with features and label")
         named = replace(layout, label_column=None, label_names=layout.label_names or examples.names_of(key))
         labels = RecordParser(examples, named).tags({"tags": _plain([label])}, 1)
         token = examples.checking(functools.partial(attributes_of, width=width), attributes)
         if not isinstance(attributes, Mapping):
             width = len(examples.as_list(attributes, "features"))
-        sentences.append(Sentence([token], labels, examples.number, 1))
+        sentences.append(Sentence([token], labels, examples.number, 1, weight=weight))
     return sentences, Layout("libsvm", width=width)
 
 
@@ -186,7 +194,7 @@ def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Senten
     key = str(parser.label_key(row))
     parser.layout = replace(layout, format="jsonl", label_names=examples.names_of(key) or layout.label_names)
     record = {str(name): _plain(row.get(str(name))) for name in (*parser.keys, key)}
-    return parser.sentence(record, labelled=True), parser.layout
+    return parser.sentence({**row, **record}, labelled=True), parser.layout
 
 
 def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[Sentence, Layout]:
@@ -226,4 +234,4 @@ def _arc(examples: Examples, arc: object, word: int, length: int) -> tuple[int, 
     head, relation, tag = arc
     if not str(head).isdecimal() or int(head) > length or int(head) == word:
         raise examples.error(f"the head of word {word} must be 0 or another of the {length} words, got {head!r:.20}")
-    return int(head), relation, tag
+    return int(head), tidy_label(relation), tidy_label(tag)

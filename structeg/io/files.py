@@ -1,22 +1,67 @@
-"""Writing a file so that, whatever happens, its name gives either the old contents or the new."""
+"""The one way in which structeg writes a file.
+
+A file replaces only an earlier one of its own kind, and whatever happens, its name gives the old contents or the new.
+"""
 
 import functools
 import hashlib
 import os
 import re
+import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from structeg.errors import InputError
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = re.compile(r"\..+\.(?P<host>[0-9a-f]{12})-(?P<process>\d+)-[0-9a-f]{8}\.partial")
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # One letter would be a drive.
+
+
+class Kind(NamedTuple):
+    """A kind of file that we write."""
+
+    name: str  # completes "the file exists and is not ..."
+    recognises: Callable[[Path], object]
+
+
+NEW = Kind("to be replaced", lambda path: False)
+NAMED_BY_US = Kind("structeg's", lambda path: True)  # for a name that holds a checksum or a random number of ours
+
+
+def marked(name: str, mark: bytes, within: int = 4096) -> Kind:
+    """The kind whose files have this mark near their beginning."""
+
+    def recognises(path: Path) -> bool:
+        with path.open("rb") as file:
+            return mark in file.read(within)
+
+    return Kind(name, recognises)
+
+
+def check_local(path: PathLike) -> None:
+    if _URL.match(os.fspath(path)):
+        raise InputError(f"{os.fspath(path)} is a URL, and structeg writes only to a local or mounted folder")
+
+
+def is_replaceable(path: Path, kind: Kind) -> bool:
+    with writing(path):
+        return not os.path.lexists(path) or (path.is_file() and bool(not path.stat().st_size or kind.recognises(path)))
+
+
+def check_replaceable(path: Path, kind: Kind) -> None:
+    """`replacing` does this itself. A command calls it to refuse before its work, or before its first file."""
+    check_local(path)
+    if not is_replaceable(path, kind):
+        raise InputError(f"{path} exists and is not {kind.name}; move it, or use another folder or name")
 
 
 @contextmanager
@@ -29,26 +74,53 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write to a file beside `path`, which takes its place once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
+def making_folder(folder: Path) -> Iterator[None]:
+    """The folders that this makes are removed again if the work fails and leaves them empty."""
+    check_local(folder)
+    with writing(folder):
+        missing = list(takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
+        folder.mkdir(parents=True, exist_ok=True)
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(path.parent)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in missing:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def replacing(path: Path, kind: Kind) -> Iterator[IO[bytes]]:
+    """Write to a file beside `path`, which takes its place once it is whole and on the disk."""
+    check_replaceable(path, kind)
+    partial = path.with_name(f".{path.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
+    with making_folder(path.parent), writing(path):
+        _remove_abandoned(path.parent)
+        try:
             with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
+        finally:
+            if os.path.lexists(partial):
+                partial.unlink()
 
 
-def write(path: Path, contents: bytes | str) -> None:
-    with replacing(path) as file:
+def write(path: Path, contents: bytes | str, kind: Kind) -> None:
+    with replacing(path, kind) as file:
         file.write(contents.encode() if isinstance(contents, str) else contents)
+
+
+def copy(source: Path, target: Path, kind: Kind) -> None:
+    """By a hard link where the disk has them. That is safe for our files, since none is changed in place."""
+    check_replaceable(target, kind)
+    with making_folder(target.parent):
+        try:
+            os.link(source, target)
+        except OSError:
+            with source.open("rb") as original, replacing(target, kind) as file:
+                shutil.copyfileobj(original, file)
 
 
 def reserve(file: IO[bytes], size: int) -> None:
@@ -63,17 +135,20 @@ def locked(folder: Path, seconds: float, refusal: str) -> Iterator[None]:
     """Be a folder's only writer, or raise `refusal` after waiting so long. A process that dies lets go."""
     import filelock
 
-    lock = filelock.FileLock(folder / ".structeg.lock", timeout=seconds)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".structeg.lock"
+    lock = filelock.FileLock(path, timeout=seconds)
+    with making_folder(folder):
+        with writing(folder):
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise InputError(refusal) from None
         try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(refusal) from None
-    try:
-        yield
-    finally:
-        lock.release()
+            yield
+        finally:
+            with suppress(OSError):  # A process that waits for it then locks a new file.
+                path.unlink()
+            lock.release()
 
 
 @functools.cache

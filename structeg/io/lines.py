@@ -46,6 +46,7 @@ class Origin:
         self.notices = notices or Notices()
         self.number = 0
         self.item = 0  # of a JSON array, whose items may share a line
+        self.trains = False  # whether a model is to be trained on it
 
     def place(self, number: int) -> str:
         return f"{self.name}:{number}"

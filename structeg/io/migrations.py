@@ -3,6 +3,7 @@
 A change to a form raises its version and adds the step from the version before.
 """
 
+import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -17,24 +18,17 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, pack_strings, pack_weights, require
 from structeg.text.tokens import Cutting
 
-MODEL_VERSION = 2
-CHECKPOINT_VERSION = 2
+MODEL_VERSION = 3
+CHECKPOINT_VERSION = 3
 OPTIMIZER_VERSION = 2
 
 # The `--model` options that release 0.1 lacked, at the values that give its behaviour.
-OPTIONS_IN_1: Json = {
+_OPTIONS_IN_1: Json = {
     "encoder_layers": None, "last_subword": False, "bioes": False, "context": False, "lexicons": None,
     "word_vectors": None, "projective": True,
 }  # fmt: skip
 
 Saved = TypeVar("Saved")
-
-
-def layout_options_in_1(settings: Json) -> Json:
-    """The `--data` options with which today's code reads a file as release 0.1 did for the model of these settings."""
-    if settings.get("kind") == "tagger":
-        return {"scheme": settings.get("scheme") or "none"}
-    return {"label_column": None} if settings.get("kind") == "dependency" else {}
 
 
 def check_version(path: PathLike, found: object, newest: int) -> None:
@@ -45,14 +39,14 @@ def check_version(path: PathLike, found: object, newest: int) -> None:
 
 def current_model(state: ModelState, version: int, path: PathLike) -> ModelState:
     check_version(path, version, MODEL_VERSION)
-    return _upgraded(state, version, {1: _model_from_1})
+    return _upgraded(state, version, {1: _model_from_1, 2: _model_from_2})
 
 
 def current_checkpoint(checkpoint: Json, path: PathLike) -> Json:
     """The optimizers' states inside it are upgraded as they load."""
     version = checkpoint["structeg"]["format_version"]
     check_version(path, version, CHECKPOINT_VERSION)
-    return _upgraded(checkpoint, version, {1: _checkpoint_from_1})
+    return _upgraded(checkpoint, version, {1: _checkpoint_from_1, 2: _checkpoint_from_2})
 
 
 def current_optimizer(state: Json) -> Json:
@@ -60,6 +54,13 @@ def current_optimizer(state: Json) -> Json:
     if version not in range(1, OPTIMIZER_VERSION + 1):
         raise InputError(f"the state is not EG's, or is from a newer structeg (version {version})")
     return _upgraded(state, state["version"], {1: _optimizer_from_1})
+
+
+def upgrade_eg_module(checkpoint: Json) -> None:
+    """In place. In the middle of a pass, version 2 saved a report that its weights did not have."""
+    saved = checkpoint.get("eg_module", {})
+    if "version" not in saved and saved.get("cursor"):
+        checkpoint["state_dict"]["_extra_state"] = None
 
 
 def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], Saved]]) -> Saved:
@@ -97,6 +98,24 @@ def _model_settings_from_1(old: Json) -> Json:
     return new
 
 
+def _model_from_2(state: ModelState) -> ModelState:
+    return ModelState(_model_settings_from_2(state.settings), state.arrays)
+
+
+def _model_settings_from_2(old: Json) -> Json:
+    new = {
+        name: _model_settings_from_2(value) if isinstance(value, dict) and "kind" in value else value
+        for name, value in old.items()
+    }
+    new |= {"layout": old["layout"] | {"counting": None}, "sharpness": 1.0}
+    if old["kind"] == "tagger":
+        new |= {"form": dict(old["form"]), "lower": False}
+        new["sharpness"] = new["form"].pop("sharpness")
+    if (old["training"] or {}).get("objective", "log") != "log":
+        new["training"] = {"calibrated": False} | old["training"]
+    return new
+
+
 def _checkpoint_from_1(checkpoint: Json) -> Json:
     old = checkpoint["structeg"]
     options = dict(old["settings"])
@@ -114,13 +133,28 @@ def _checkpoint_from_1(checkpoint: Json) -> Json:
     progress |= {name: course[name] for name in ("kept", "weights", "seconds") if name in course}
     new = {
         "format_version": 2,
-        "settings": options | training | OPTIONS_IN_1,
+        "settings": options | training | _OPTIONS_IN_1,
         "first_edition": True,
         "hashes": old["hashes"],
         "model": old["model"] | {"version": 1},
         "progress": progress,
     }
     return checkpoint | {"structeg": new}
+
+
+def _checkpoint_from_2(checkpoint: Json) -> Json:
+    """Its `recipe` has today's code make the features that the run began with."""
+    old = checkpoint["structeg"]
+    model = json.loads(old["model"]["settings"])
+    data = {"unknown_label": model["layout"]["unknown_label"]}
+    recipe: Json = {"data": data}
+    if model["kind"] == "tagger" and (old["first_edition"] or model["scheme"] is None):
+        data["scheme"] = model["scheme"] or "none"
+    if old["first_edition"]:
+        data |= {"label_column": None} if model["kind"] == "dependency" else {}
+        recipe |= {"model": _OPTIONS_IN_1, "blind_passes": 12}
+        recipe |= {"adapts_encoder": False, "scales_dimensions": False, "vector_type": "float32"}
+    return checkpoint | {"structeg": old | {"format_version": 3, "recipe": recipe, "job": None}}
 
 
 def _optimizer_from_1(state: Json) -> Json:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
+from structeg.io import files
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import CORRECT, OUTCOMES, ComparedSentence, confusion
 from structeg.text.tags import Span
@@ -27,6 +28,7 @@ mark.correct { background: #e4e8ec } mark.wrong-type { background: #ffd9a0 } mar
 mark.missed { background: #ffc4c4 } mark.spurious { background: #e3ccff }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+PAGES = files.marked("an earlier page of errors", b"section { display: none; grid-template-columns: 6em 1fr;")
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -67,7 +69,9 @@ def mistakes_page(title: str, scores: Scores, sentences: Sequence[ComparedSenten
         for outcome in OUTCOMES[1:]
     )
     shown = ", ".join(f"#{name}:checked ~ section.{name}" for name in map(_class, OUTCOMES[1:]))
-    overall = ", ".join(f"{name} {100 * scores[name]:.2f}" for name in (*measures, "accuracy"))
+    overall = ", ".join(
+        f"{name} {100 * scores[name]:.2f}" for name in (*measures, "macro_f1", "accuracy") if name in scores
+    )
     page = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
@@ -99,7 +103,9 @@ def _section(sentence: ComparedSentence) -> str:
 
 def _highlighted(words: Sequence[str], outcomes: Mapping[Span, str]) -> str:
     marked = list(map(escape, words))
-    for (begin, end, kind), outcome in outcomes.items():
+    for (begin, end, kind), outcome in sorted(
+        outcomes.items(), key=lambda item: item[0][1] - item[0][0]
+    ):  # inner first
         marked[begin] = f'<mark class="{_class(outcome)}" title="{outcome}">{marked[begin]}'
         marked[end - 1] += f"<small>{escape(kind)}</small></mark>"
     return f'<div dir="auto">{" ".join(marked)}</div>'

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from structeg.errors import InputError
@@ -12,27 +13,58 @@ from structeg.io.formats.conllu import ConlluFormat
 from structeg.io.lines import Lines
 
 _LOG = logging.getLogger("structeg")
+_PAPERS = re.compile(
+    r"(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CONTRIBUTING|CHANGELOG)([._-].*)?|.*\.md", re.IGNORECASE
+)
 
 
-def files_of(path: str, name: str | None) -> tuple[list[str], str | None]:
+def files_of(path: str, name: str | None, prefix: str) -> tuple[list[str], str | None]:
     """The files, and their format's `name`, which is brat wherever there are .ann files and nothing says otherwise.
 
-    Of a folder: the files with a known suffix, or else all that are not hidden.
+    A folder is read whole, but for hidden files and papers such as a README. brat and raw take its texts alone.
     """
-    found = [path]
-    if os.path.isdir(path):
-        shown = (file for file in Path(path).rglob("*") if all(part[0] != "." for part in file.relative_to(path).parts))
-        found = sorted(str(file) for file in shown if file.is_file())
-    if not found:
+    if not os.path.isdir(path):
+        is_brat = name == "brat" or (name is None and path.endswith(".ann"))
+        return (_brat_texts(path, [path]), "brat") if is_brat else ([path], name)
+    if not (found := sorted(_walk(Path(path)))):
         raise InputError(f"{path}: the folder has no files")
     known = [file for file in found if format_by_name(file)]
-    if name == "brat" or (name is None and not known and any(file.endswith(".ann") for file in found)):
-        return _brat_texts(path, found), "brat"
-    if name == "raw":
-        known = [file for file in found if file.endswith(".txt")]
-    if skipped := sorted(set(found) - set(known or found)):
-        _LOG.info("%s: skipping the files whose suffix is of no format, such as %s", path, skipped[0])
-    return known or found, name
+    others = [file for file in found if not format_by_name(file) and not _PAPERS.fullmatch(os.path.basename(file))]
+    data = sorted(known + others) or found
+    if name is None and known and others:
+        raise InputError(
+            f"{path}: the suffix of {_some(known)} names a format, and that of {_some(others)} does not; move those "
+            f"that are no data, or read them all with {prefix}format"
+        )
+    if name == "brat" or (name is None and any(file.endswith(".ann") for file in data)):
+        name = "brat"
+        data = _brat_texts(path, data)
+    elif name == "raw":
+        data = [file for file in data if file.endswith(".txt")] or data
+    used = {*data, *(file for file in found if name == "brat" and file.endswith(".ann"))}
+    if skipped := [file for file in found if file not in used]:
+        _LOG.warning("%s: not reading %s", path, _some(skipped))
+    return data, name
+
+
+def _walk(folder: Path) -> Iterator[str]:
+    """It follows links. One that leads nowhere counts as a file, so that reading it gives an error."""
+    try:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}") from None
+    for entry in entries:
+        if not entry.is_dir():
+            yield str(entry)
+        elif entry.resolve() in (folder.resolve(), *folder.resolve().parents, *map(Path.resolve, folder.parents)):
+            raise InputError(f"{entry} is a link back to a folder that holds it")
+        else:
+            yield from _walk(entry)
+
+
+def _some(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
+    return ", ".join(map(os.path.basename, paths[:3])) + more
 
 
 def _brat_texts(path: str, found: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ the folder always holds one whole model.
 import json
 import os
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,16 +25,30 @@ _OPENING = b'{"format": "structeg"'
 _WAIT_SECONDS = 600  # for another process that saves to the same folder
 
 
-def write(folder: PathLike, state: ModelState) -> None:
+def _is_header(path: Path) -> bool:
+    """A truncated or reformatted one counts too."""
+    contents = path.read_bytes()
+    with suppress(ValueError, LookupError, TypeError):
+        return _OPENING.startswith(contents[: len(_OPENING)]) or json.loads(contents)["format"] == "structeg"
+    return False
+
+
+HEADERS = files.Kind("a model of structeg's", _is_header)
+
+
+def write(folder: PathLike, state: ModelState, outdated: Sequence[Path] = ()) -> None:
+    """The `outdated` files describe the model that is there, and are removed just before it is."""
     folder = Path(folder)
-    check_replaceable(folder)
+    files.check_replaceable(folder / HEADER, HEADERS)
     contents = save({name: np.ascontiguousarray(array) for name, array in state.arrays.items()})
     name = _arrays_name(contents)
     header = {"format": "structeg", "format_version": migrations.MODEL_VERSION, "arrays": name} | state.settings
     header["checksum"] = _checksum(header)
     with files.locked(folder, _WAIT_SECONDS, f"another process is still saving a model to {folder}"):
-        files.write(folder / name, contents)
-        files.write(folder / HEADER, json.dumps(header) + "\n")
+        files.write(folder / name, contents, files.NAMED_BY_US)
+        for path in outdated:
+            path.unlink(missing_ok=True)
+        files.write(folder / HEADER, json.dumps(header) + "\n", HEADERS)
         for old in folder.glob(_ARRAYS):
             if old.name != name:
                 with suppress(OSError):  # Windows keeps a file that is being read. The next save removes it.
@@ -64,18 +79,6 @@ def read(folder: PathLike) -> ModelState:
 def own_files(folder: Path) -> list[Path]:
     """The files of the model in this folder, the header last."""
     return [*folder.glob(_ARRAYS), folder / HEADER] if (folder / HEADER).is_file() else []
-
-
-def check_replaceable(folder: Path) -> None:
-    """Refuse a folder whose `model.json` is another program's."""
-    header = folder / HEADER
-    with files.writing(header):
-        if not header.exists() or _OPENING.startswith(header.read_bytes()[: len(_OPENING)]):
-            return
-        with suppress(ValueError, LookupError, TypeError):
-            if json.loads(header.read_bytes())["format"] == "structeg":
-                return
-    raise InputError(f"{header} is not from structeg, and would be overwritten; move it, or use another folder")
 
 
 def _checked_header(folder: Path, header: object) -> Json:

@@ -1,6 +1,7 @@
 """EG as a Lightning module."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -13,12 +14,13 @@ from torch.optim import Optimizer
 
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole, check_positive
+from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.examples import LoaderExamples, check_pair
 from structeg.lightning.packages import PACKAGES, LightningModule
 from structeg.optim.eg import EG
-from structeg.optim.optimizer import audit, solver_of
+from structeg.optim.optimizer import audit, put_parameters_back, solver_of
 from structeg.optim.ranks import Ranks
 from structeg.report import Report
 from structeg.structures.base import Structure
@@ -76,7 +78,7 @@ class EGModule(LightningModule):
             package.LightningModule.save_hyperparameters(self, ignore=["scorer", "optimizer"], logger=False)
         self.automatic_optimization = False
         self.scorer = scorer
-        self.report: Report | None = None  # of the last pass
+        self.report: Report | None = None  # of the scorer's present weights; None in the middle of a pass
         self._settings: Json = {"C": C, "objective": objective, "tol": tol, "l1": l1, "dual_storage": dual_storage}
         self._seed = as_whole("seed", seed, 0)
         self._head = [head] if isinstance(head, str) else head
@@ -102,10 +104,11 @@ class EGModule(LightningModule):
         self._cursor = 0  # the steps of this epoch that are done
         self._plan: list[Array] = []
         self._saved_batches = None
+        self._has_started = False
+        self.report = None
         if not self._goes_on():
             self._turns = Turns()
             self._epoch = 0
-            self.report = None
 
     def configure_optimizers(self) -> list[Optimizer]:
         self._examples = LoaderExamples(trainer_state.training_loader(self.trainer))
@@ -117,18 +120,15 @@ class EGModule(LightningModule):
                 raise InputError("this trainer has trained on other examples; use a new Trainer")
             return self.trainer.optimizers
         eg = EG(own, count, **self._settings, seed=self._seed, process_group=self._ranks.group)
+        put_parameters_back(eg)  # Much can still be refused before the first step.
         eg.param_groups[0]["lr"] = 0.0  # EG has none, but LearningRateMonitor reads one from every optimizer.
         return [eg] if self._make_optimizer is None else [eg, self._make_optimizer(others)]
 
     def on_train_start(self) -> None:
-        if (C := solver_of(self._eg).problem.C) != self._settings["C"]:
-            raise InputError(f"the checkpoint was saved with C {C:g}, and cannot resume with {self._settings['C']:g}")
+        self._has_started = True
         if self._saved_batches != self._batches():  # The pass has other batches, so it starts again.
             self._cursor = 0
-        if self._eg.report is not None and not (self._turns.by_gradient and self._cursor):  # The run has resumed.
-            with self._as_eg_needs_it():
-                audit(self._eg, self._everything)
-        self.report = self._eg.report
+        self._check_resumed()
         self.trainer.should_stop |= self._is_done()
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
@@ -138,6 +138,7 @@ class EGModule(LightningModule):
         eg, *others = optimizers if isinstance(optimizers, list) else [optimizers]
         inputs, gold = batch
         ids = self._plan[batch_idx]
+        self.report = None
         if self._turns.by_gradient:
             others[0].step(lambda: self._set_gradients(inputs, gold, ids))
         else:
@@ -148,18 +149,28 @@ class EGModule(LightningModule):
             self._end_epoch()
 
     def on_train_end(self) -> None:
-        if self._turns.by_gradient and self._cursor:  # The other parameters have moved since the last certificate.
-            self.report = None
-        solver_of(self._eg).set_parameters_to_certified()
+        self._keep_certified()
+
+    def on_fit_end(self) -> None:
+        if not self._has_started and solver_of(self._eg).passes:  # The trainer's limits left nothing to do.
+            self.to(self.trainer.strategy.root_device)
+            self._check_resumed()
+            self._keep_certified()
+            self.cpu()
+        if not self._is_done() and self.trainer.is_global_zero:
+            reached = "with no certificate" if self.report is None else f"at a gap of {self.report.gap:.3g}"
+            message = f"the trainer stopped after {self._epoch} passes, not converged to tol {self._settings['tol']:g}"
+            warnings.warn(f"{message}, {reached}; raise max_epochs to go on", RuntimeWarning, stacklevel=2)
 
     # Checkpoints. Lightning saves the optimizers' states.
 
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         if hasattr(self, "_examples"):
             checkpoint["eg_module"] = {"epoch": self._epoch, "cursor": self._cursor, "turns": asdict(self._turns)}
-            checkpoint["eg_module"]["batches"] = self._batches()
+            checkpoint["eg_module"] |= {"batches": self._batches(), "version": migrations.CHECKPOINT_VERSION}
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
+        migrations.upgrade_eg_module(checkpoint)
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
         if "eg_module" not in checkpoint:
@@ -170,6 +181,7 @@ class EGModule(LightningModule):
         self._turns = Turns(**saved["turns"])
         self._saved_batches = saved["batches"]
         checkpoint.pop("loops", None)
+        checkpoint["state_dict"]["_extra_state"] = None  # The report must be measured again, on this data.
         trainer_state.set_progress(self.trainer, self._epoch, checkpoint["global_step"])
 
     def get_extra_state(self) -> Json | None:
@@ -225,6 +237,32 @@ class EGModule(LightningModule):
         own, _ = self._split_parameters()
         earlier = [optimizer for optimizer in self.trainer.optimizers if isinstance(optimizer, EG)]
         return bool(earlier) and earlier[0].param_groups[0]["params"][0] is own[0][1]
+
+    def _check_resumed(self) -> None:
+        """Hold what earlier passes have left against this data. Any duals are a valid start for other data."""
+        solver = solver_of(self._eg)
+        if self._settings["C"] != solver.problem.C:
+            saved, own = solver.problem.C, self._settings["C"]
+            raise InputError(f"the checkpoint was saved with C {saved:g}, and cannot resume with {own:g}")
+        (visited,) = self._ranks.totals(solver.problem.duals.visited.sum())
+        if visited and not self._others_have_moved():
+            with self._as_eg_needs_it():
+                try:
+                    audit(self._eg, self._everything)
+                except InputError:
+                    self._eg.refresh(self._everything)
+                    warnings.warn(
+                        "the data has changed since the last pass; training goes on from its duals", stacklevel=2
+                    )
+        self.report = None if self._others_have_moved() else self._eg.report
+
+    def _others_have_moved(self) -> bool:
+        """Since the last certificate, of the parameters that EG does not own."""
+        return self._turns.by_gradient and self._cursor > 0
+
+    def _keep_certified(self) -> None:
+        solver_of(self._eg).set_parameters_to_certified()
+        self.report = None if self._others_have_moved() else self._eg.report
 
     def _is_done(self) -> bool:
         return self._eg.converged and self._turns.gradient_epochs >= self._wanted_epochs

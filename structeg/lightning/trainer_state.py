@@ -28,3 +28,8 @@ def replace_training_loader(trainer: "Trainer", batches: Iterable[object]) -> No
 def has_validation_loader(trainer: "Trainer") -> bool:
     loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop
     return any(loop._data_source.is_defined() for loop in loops)
+
+
+def ignore_hpc_checkpoints(trainer: "Trainer") -> None:
+    """Under SLURM, Lightning would take any `hpc_ckpt_N.ckpt` in the folder where it is given no checkpoint."""
+    trainer._checkpoint_connector._user_managed = True

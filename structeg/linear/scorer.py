@@ -41,9 +41,12 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         return self.structure(ids, [self._block(block, ids, dense) for block in range(len(self.matrix.heights))])
 
     @torch.no_grad()
-    def example(self, i: int) -> Structure:
-        """One example's distribution, without a graph."""
-        return self(np.array([i]))
+    def example(self, i: int, sharpness: float) -> Structure:
+        """One example's distribution under its scores times `sharpness`, without a graph."""
+        ids = np.array([i])
+        return self.structure(
+            ids, [self._block(block, ids, None) * sharpness for block in range(len(self.matrix.heights))]
+        )
 
     def forget_resident(self) -> None:
         """After the matrix has changed in place."""

@@ -58,14 +58,13 @@ class Model(ABC, Generic[Prepared]):
     """
 
     kind: ClassVar[str]  # its name in the registry
-    metric: ClassVar[str] = "f1"  # what dev data is judged by
     longest: ClassVar[int] = LONGEST_SENTENCE
-    calibrates: ClassVar[bool] = False  # whether `calibrate` does anything
 
     labels: list[str]
     layout = Layout()
     weights: Array
     encoder: "Encoder | None" = None
+    sharpness = 1.0  # Scores are multiplied by this to give probabilities.
     training: Json | None = None  # the problem's settings and its certificate
 
     # What a kind supplies.
@@ -122,6 +121,11 @@ class Model(ABC, Generic[Prepared]):
         """Raise unless the model can take one sentence's inputs, as a reader gave them."""
 
     @property
+    def metric(self) -> str:
+        """The name of the score by which dev data is judged."""
+        return "f1"
+
+    @property
     def reads_documents(self) -> bool:
         """Whether its sentences should come through `io.documents`."""
         return False
@@ -151,12 +155,9 @@ class Model(ABC, Generic[Prepared]):
     def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
         raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")
 
-    def calibrate(self, sentences: Sequence[Sentence], prepared: Prepared) -> None:
-        """Set the scale of its probabilities on dev data. Hinge scores have none of their own."""
-
     def calibration_settings(self) -> Json:
-        """The saved state's settings that `calibrate` changes."""
-        return {"training": self.training}
+        """The saved state's settings that calibration changes."""
+        return {"training": self.training, "sharpness": self.sharpness}
 
     def feature_settings(self) -> Json:
         """What decides the features, beside the data, the options and the encoder; in the form of the saved state."""
@@ -190,7 +191,7 @@ class Model(ABC, Generic[Prepared]):
 
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         own, rows = self._own_state()
-        common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout), "training": self.training}
+        common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout)} | self.calibration_settings()
         state = ModelState(common | own.settings, own.arrays | self._packed_weights(rows, dtype))
         if self.encoder is not None:
             state.nest("encoder", self.encoder.state())
@@ -202,6 +203,8 @@ class Model(ABC, Generic[Prepared]):
         model = cls._from_own_state(state)
         require(state.setting("labels", list[str]) == model.labels, "its labels do not fit its other settings")
         model.layout = state.setting("layout", Layout)
+        model.sharpness = state.setting("sharpness", float)
+        require(0 < model.sharpness < 1e6, "its sharpness is out of range")
         model.training = state.setting("training", dict[str, str | bool | int | float] | None)
         if model.training and "gap" in model.training:
             state.setting("training", _SavedReport)

@@ -39,11 +39,11 @@ def write(path: PathLike, checkpoint: Json, ranks: "Ranks | None" = None) -> Non
     if ranks is not None and ranks.size > 1 and "ranks" in solver:
         (stamp,) = ranks.totals(secrets.randbits(32))
         names = {rank: f"{int(stamp):x}-rank{rank}.pt" for rank in range(ranks.size)}
-        _save(_shares_folder(path) / names[ranks.rank], solver["ranks"][ranks.rank])
+        _save(_shares_folder(path) / names[ranks.rank], solver["ranks"][ranks.rank], files.NAMED_BY_US)
         ranks.totals(0)  # Once all have come here, all shares are written.
         checkpoint = checkpoint | {"optimizer_states": [solver | {"ranks": names}, *others]}
     if ranks is None or ranks.rank == 0:
-        _save(path, checkpoint)
+        _save(path, checkpoint, CHECKPOINTS)
         _remove_shares(path, kept=names.values())
 
 
@@ -64,11 +64,11 @@ def _remove_shares(path: PathLike, kept: Collection[str]) -> None:
         _shares_folder(path).rmdir()
 
 
-def _save(path: PathLike, checkpoint: Json) -> None:
+def _save(path: PathLike, checkpoint: Json, kind: files.Kind) -> None:
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        with files.replacing(Path(path)) as file:
+        with files.replacing(Path(path), kind) as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # torch hides a failed write behind an error of its own.
@@ -88,15 +88,6 @@ def read(path: PathLike) -> Json:
             if any(isinstance(share, str) for share in state.get("ranks", {}).values()):
                 state["ranks"] = _SharesOnDisk(_shares_folder(os.path.realpath(path)), state["ranks"])
         return migrations.current_checkpoint(checkpoint, path)
-
-
-def route_and_first_edition(path: PathLike) -> tuple[str, Json | None]:
-    """Its route; and its model's settings if its run began under release 0.1, which made other features."""
-    checkpoint = read(path)
-    with opening(path):
-        route = checkpoint["structeg"]["settings"]["route"]
-        is_first_edition = checkpoint["structeg"]["first_edition"]
-    return route, model_state(checkpoint, path).settings if is_first_edition else None
 
 
 class _SharesOnDisk(Mapping[int, Json]):
@@ -133,17 +124,20 @@ def _load(path: PathLike) -> Any:
     return checkpoint
 
 
-def is_foreign(path: Path) -> bool:
-    """Whether a file that exists is plainly another program's. A damaged archive may be our own."""
+def _is_checkpoint(path: Path) -> bool:
+    """A damaged archive may be our own."""
     try:
         with zipfile.ZipFile(path) as archive:
             index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return b"structeg" not in archive.read(index)
+            return b"structeg" in archive.read(index)
     except zipfile.BadZipFile:
         with path.open("rb") as file:
-            return not b"PK".startswith(file.read(2))
+            return b"PK".startswith(file.read(2))
     except (OSError, StopIteration):
-        return True
+        return False
+
+
+CHECKPOINTS = files.Kind("a checkpoint of structeg's", _is_checkpoint)
 
 
 def packed_model(state: ModelState) -> Json:

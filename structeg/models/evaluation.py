@@ -32,7 +32,7 @@ class Evaluation:
         return result
 
     def write_page(self, path: PathLike, source: str) -> None:
-        files.write(Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, self._compared))
+        files.write(Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, self._compared), pages.PAGES)
 
     @cached_property
     def _compared(self) -> list[mistakes.ComparedSentence]:

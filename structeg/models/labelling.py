@@ -48,6 +48,10 @@ class Labeller:
 
 def label(model: Model, data_reader: DataReader, source: str, details: Details, output: str | None = None) -> None:
     """Write the input with predictions to standard output, or to files in the folder `output`."""
+    if output is not None:  # It refuses before it has written anything.
+        files.check_local(output)
+        for reader in data_reader.unlabelled(model, source):
+            files.check_replaceable(_target(_labeller(model, reader, details), source, Path(output)), files.NEW)
     for number, reader in enumerate(data_reader.unlabelled(model, source)):
         if not number and (details != Details() or isinstance(reader, RawFormat)):
             warn_if_uncalibrated(model)
@@ -68,28 +72,34 @@ def _labelled(labeller: Labeller) -> Iterator[Iterable[str]]:
     yield [labeller.ending()]
 
 
-def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
-    """It has the input's name and place. No file is replaced, since it might hold someone's annotations."""
+def _target(labeller: Labeller, source: str, folder: Path) -> Path:
+    """It has the input's name and place."""
     read = Path(labeller.reader.lines.name)
     if labeller.reader.lines.is_stream:
         raise InputError("--output takes its names from the input's files, so it cannot serve a pipe")
     path = folder / (read.relative_to(source) if os.path.isdir(source) else read.name)
-    is_standoff = isinstance(labeller.reader, BratFormat) and not labeller.as_json
-    written = path.with_suffix(".ann") if is_standoff else path
-    if labeller.as_json and path.suffix != ".jsonl":
-        written = path.with_name(path.name + ".jsonl")
-    if os.path.lexists(written):
-        raise InputError(f"{written} exists; give --output a new folder")
-    with files.replacing(written) as file:
+    if labeller.as_json:
+        return path if path.suffix == ".jsonl" else path.with_name(path.name + ".jsonl")
+    return path.with_suffix(".ann") if isinstance(labeller.reader, BratFormat) else path
+
+
+def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
+    """No file is replaced, since it might hold someone's annotations."""
+    target = _target(labeller, source, folder)
+    with files.replacing(target, files.NEW) as file:
         for text in _labelled(labeller):
             file.write("".join(text).encode())
-    if is_standoff and not os.path.lexists(path):
-        files.write(path, read.read_bytes())
+    if isinstance(labeller.reader, BratFormat) and not labeller.as_json:
+        read = Path(labeller.reader.lines.name)
+        if not os.path.lexists(text_copy := target.with_name(read.name)):
+            files.write(text_copy, read.read_bytes(), files.NEW)
 
 
 def warn_if_uncalibrated(model: Model) -> None:
     if model.is_uncalibrated:
-        logging.getLogger("structeg").warning("this hinge model had no dev data, so its confidences are not calibrated")
+        logging.getLogger("structeg").warning(
+            "this model was saved before calibration, so its confidences are too low; train it again, or to the end"
+        )
 
 
 def _read(model: Model, reader: Format) -> Iterator[list[Sentence]]:

@@ -1,4 +1,4 @@
-"""The `--model.*` options. A checkpoint that lacks one resumes with its value in `migrations.OPTIONS_IN_1`."""
+"""The `--model.*` options. A checkpoint that lacks one resumes with its default."""
 
 from dataclasses import dataclass
 

@@ -13,17 +13,18 @@ from structeg.io.documents import in_documents
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Format, Layout, Sentence
+from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence
 from structeg.io.lines import Lines, Notices, Origin
 from structeg.io.state import Json
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.registry import ModelKind, kind_named
-from structeg.text.schemes import scheme_named
+from structeg.text.schemes import scheme_named, tagging_of_names
 from structeg.text.tags import OUTSIDE
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
+_UNTRAINED = Layout(unknown_label="")  # `_with_unknown_label` decides, once all labels are read.
 
 
 class LabelledData(NamedTuple):
@@ -47,7 +48,9 @@ class DataReader:
             parts = list(self._from_files(kind, None, os.fspath(data)))
             origin = Origin(os.fspath(data))
         else:
-            parts = [self._from_memory(kind, Layout(), Examples(name, data))]
+            examples = Examples(name, data)
+            examples.trains = True
+            parts = [self._from_memory(kind, _UNTRAINED, examples)]
             origin = parts[0].origin
         sentences = [sentence for part in parts for sentence in part.sentences]
         last = parts[-1]
@@ -56,7 +59,9 @@ class DataReader:
             _check_spans(sentences, layout, origin.name, self.prefix)
         if "raw" in kind.formats:
             alike = [s for part in parts if part.layout.format == layout.format for s in part.sentences]
-            layout = replace(layout, cutting=FORMATS[str(layout.format)].learned_cutting(alike))
+            layout = FORMATS[str(layout.format)].with_habits(layout, alike)
+        if "unknown_label" not in self._options() and isinstance(sentences[0].labels, list):
+            layout = _with_unknown_label(layout, sentences, self.prefix)
         for sentence in sentences:
             sentence.source = None  # Nothing is written back.
         return LabelledData(sentences, layout, origin, last.has_spans)
@@ -76,10 +81,18 @@ class DataReader:
                     sentences.append(checked_for(model, origin, sentence))
         if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
             raise InputError(f"{name}: no token has a known label")
-        if spanned and all(tag == model.own_tags([OUTSIDE])[0] for sentence in spanned for tag in set(sentence.labels)):
+        if (
+            spanned
+            and all(tag == model.own_tags([OUTSIDE])[0] for sentence in spanned for tag in set(sentence.labels))
+            and not any(s.untagged for s in spanned)
+        ):
             _LOG.warning(
                 "%s: no text has a span; if they are under another key, give %slabel_column", name, self.prefix
             )
+        if unknown := sum(s.labels.count(None) for s in sentences if isinstance(s.labels, list)):
+            _LOG.warning(f"{name}: {unknown:,} tokens have no known label, and do not count")
+        if model.metric == "accuracy" and model.kind == "tagger" and model.layout.scheme is None:
+            warn_if_numbered(model.labels, name)
         if unseen := model.unseen_labels(sentences):
             _LOG.warning(
                 "%s has labels that training never saw, which count as misses: %s", name, ", ".join(unseen[:10])
@@ -97,7 +110,7 @@ class DataReader:
         kind = kind_named(model.kind)
         if not isinstance(data, str | os.PathLike):
             has_keys = model.layout.format in ("jsonl", "spans", "libsvm")
-            layout = model.layout if has_keys else _in_format(model.layout, None)
+            layout = _layout_of(model) if has_keys else _in_format(_layout_of(model), None)
             found = self._from_memory(kind, layout, Examples(name, data))
             model.check_layout(found.layout)
             yield found
@@ -132,11 +145,12 @@ class DataReader:
         path, options = locate(source)
         options = options | self._options()
         model_class: type[Model] = kind.resolve("model", kind.model_class)
-        files, given_name = sources.files_of(path, options.get("format"))
+        files, given_name = sources.files_of(path, options.get("format"), self.prefix)
         notices = Notices()
         for file in files:
             lines = Lines(file, self.encoding, self.prefix, notices)
-            layout = Layout() if model is None else model.layout
+            lines.trains = model is None
+            layout = _UNTRAINED if model is None else _layout_of(model)
             if given_name is not None:
                 name = given_name
             elif model is None or labelled:
@@ -167,10 +181,42 @@ def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
     return sentence
 
 
+def warn_if_numbered(labels: Sequence[str], name: str) -> None:
+    """For plain labels. Numbers often stand for chunk tags."""
+    if len(labels) > 1 and all(label.isdecimal() for label in labels):
+        message = (
+            "%s: the labels are numbers, which are scored by accuracy; if they mark entities, train with label_names"
+        )
+        _LOG.warning(message, name)
+
+
+def _layout_of(model: Model) -> Layout:
+    """One of a model's own labels is never unknown."""
+    return replace(model.layout, unknown_label="") if model.layout.unknown_label in model.labels else model.layout
+
+
+def _with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: str) -> Layout:
+    """A ? is unknown among chunk tags, and a label among punctuation marks. Anywhere else it could be either."""
+    labels = {label for sentence in sentences for label in sentence.labels if isinstance(label, str)}
+    marked = [sentence for sentence in sentences if UNKNOWN in sentence.labels] if UNKNOWN in labels else []
+    if tagging_of_names(labels - {UNKNOWN}).scheme is not None:
+        for sentence in marked:
+            sentence.labels = [None if label == UNKNOWN else label for label in sentence.labels]
+        return replace(layout, unknown_label=UNKNOWN)
+    others = labels - {UNKNOWN, OUTSIDE, "0"}
+    if marked and (not others or any(map(str.isalnum, "".join(others)))):
+        raise marked[0].error(
+            f"the label ? could be a label like the others, or mark one that is unknown; give {prefix}unknown_label '' "
+            "for the first, or '?' for the second"
+        )
+    return layout
+
+
 def _in_format(layout: Layout, name: str | None) -> Layout:
     """What of a layout holds in another format."""
     return Layout(
-        name, **{kept: getattr(layout, kept) for kept in ("unknown_label", "label_names", "scheme", "cutting")}
+        name,
+        **{kept: getattr(layout, kept) for kept in ("unknown_label", "label_names", "scheme", "cutting", "counting")},
     )
 
 

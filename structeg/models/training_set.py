@@ -54,8 +54,10 @@ class TrainingSet:
         return self.scorer.weight
 
     def route(self, fused: bool) -> Route:
-        general = GeneralRoute(self)
-        return FusedRoute(self.scorer.matrix, self.scorer.corpus, general) if fused else general
+        return self.fused_route() if fused else GeneralRoute(self)
+
+    def fused_route(self) -> FusedRoute:
+        return FusedRoute(self.scorer.matrix, self.scorer.corpus, GeneralRoute(self))
 
     def dual_sizes(self, fused: bool) -> Array:
         return part_counts(self.scorer.matrix) if fused else self.scorer.dual_sizes()
@@ -76,9 +78,9 @@ class TrainingSet:
             batch, ids = np.split(ids, [max(1, min(_LARGEST_BATCH, fitting))])
             yield batch
 
-    def update_model(self) -> None:
-        """Give the model the scorer's weights, wherever those are."""
-        self.model.weights = self.scorer.weight.numpy(force=True)
+    def update_model(self, weights: Tensor | None = None) -> None:
+        """Give the model these weights, or else the scorer's, wherever those are."""
+        self.model.weights = (self.parameter if weights is None else weights).numpy(force=True)
 
     @cached_property
     def sample_weights(self) -> Array | None:

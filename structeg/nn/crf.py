@@ -1,6 +1,5 @@
 """A linear-chain CRF layer."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -58,8 +57,9 @@ class CRF(nn.Module):
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
         if named:
-            legal = torch.tensor(tagging_of_names(names, scheme).legal_moves(names), device="cpu")
-            self._penalties = torch.zeros_like(legal, dtype=torch.float32).masked_fill_(~legal, -math.inf)
+            moves = tagging_of_names(names, scheme).legal_moves(names)
+            if not all(map(all, moves)):
+                self._penalties = torch.tensor(moves, device="cpu").float().log()
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():

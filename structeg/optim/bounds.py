@@ -64,6 +64,9 @@ class Bounds:
         measured = route.measure(problem, iterate)
         if measured.inputs_changed:
             self.forget()
+            self.rebuilt(
+                route, implied, CHANGED
+            )  # A new offset leaves w(α) as it is, but new features or labels do not.
         loss, smooth_loss, linear, entropy = self._totals(
             measured.loss, measured.smooth_loss, measured.linear, measured.entropy
         )

@@ -16,8 +16,9 @@ from structeg.optim.problem import define_problem
 class EG(DualOptimizer[EGSolver]):
     """Minimises ½‖w‖² + l1·‖w‖₁ + C Σ_i loss_i(w) by exponentiated gradient steps on the dual.
 
-    The scores must be linear in `params`, which are set to zero here. There is no learning rate. Training has
-    converged when the duality gap proves that the objective is within `tol`, relatively, of its minimum.
+    The scores must be linear in `params`, which are set to zero here, and put back if the first step is refused.
+    There is no learning rate. Training has converged when the duality gap proves that the objective is within `tol`,
+    relatively, of its minimum.
 
     Args:
         params: the weights w, in float32 or float64, or their (name, parameter) pairs, or groups of them. A group's

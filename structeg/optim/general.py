@@ -66,6 +66,9 @@ class GeneralRoute(Route):
                 columns.add(batch, batch.loss(problem.objective.temperature))
         return columns.read(count=1, reserve=False)[0]
 
+    def inputs_changed(self, problem: Problem) -> bool:
+        return self.measure(problem, problem.weights.iterate()).inputs_changed
+
     def rebuild(self, problem: Problem) -> Tensor:
         total = torch.zeros_like(problem.weights.point)
         columns = _Columns(problem)

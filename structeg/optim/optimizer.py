@@ -17,6 +17,7 @@ from structeg.optim.batch import Closure, as_ids
 from structeg.optim.general import GeneralRoute
 from structeg.optim.solver import Solver
 from structeg.optim.stalling import StallWatch
+from structeg.optim.weights import Weights
 from structeg.report import Report
 from structeg.structures.base import Structure
 
@@ -37,33 +38,41 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
                 raise InputError(
                     f"{type(self).__name__} has no setting {', '.join(sorted(unknown))} for a parameter group"
                 )
-        self._solver = make_solver(_trainable(self.param_groups))
+        parameters = _trainable(self.param_groups)
+        # The solver zeroes them. They are put back if the first step is refused.
+        self._before: list[Tensor] | None = [parameter.detach().clone() for _, parameter in parameters]
+        self._solver = make_solver(parameters)
+        self._confirming = False  # whether this turn of `passes` only measures a converged state again
         self._solver.name = type(self).__name__
         self._stall_watch = StallWatch()
         self._shares: list[Json] | None = None
 
     @property
     def report(self) -> Report | None:
-        """What the last `end_pass` returned, unless the problem has changed since."""
-        return self._solver.report
+        """What the last `end_pass` returned, while the parameters hold those weights. None after a step or a load."""
+        return self._solver.measured_report
 
     @property
     def converged(self) -> bool:
-        """Whether the last pass's gap is within `tol`."""
-        return self._solver.converged
+        """Whether there is a `report`, and its gap is within `tol`."""
+        return self._solver.converged and self.report is not None
 
     def passes(self, limit: int = 500) -> Iterator[int]:
         """Count from 0 until training has converged, or for `limit` passes, after which it warns.
 
-        Each turn of the loop must call `end_pass`.
+        Each turn of the loop must call `end_pass`. If training had converged before the loop, its first turn takes no
+        step, and only checks the certificate against the data.
         """
-        for number in range(as_whole("limit", limit)):
-            if self.converged:
-                return
-            yield number
-        if not self.converged:
-            reached = "with no call of end_pass" if self.report is None else f"at a gap of {self.report.gap:.3g}"
-            warnings.warn(f"out of passes after {limit}, {reached}", RuntimeWarning, stacklevel=2)
+        self._confirming = True
+        try:
+            for number in range(as_whole("limit", limit)):
+                yield number
+                if self.converged:
+                    return
+        finally:
+            self._confirming = False
+        reached = "with no call of end_pass" if self.report is None else f"at a gap of {self.report.gap:.3g}"
+        warnings.warn(f"out of passes after {limit}, {reached}", RuntimeWarning, stacklevel=2)
 
     def batches(self, batch_size: int) -> list[Tensor]:
         """The ids for this pass: at first a permutation, then a draw that favours examples far from their optimum.
@@ -94,7 +103,9 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
             raise InputError("step needs a closure that returns the batch's structure, and gold= and ids=")
         examples = _CallersExamples(self._solver, closure=closure, gold=gold)
         with self._route(examples) as route:
-            self._solver.update(route, examples.accept(ids, sample_weight, cost))
+            accepted = examples.accept(ids, sample_weight, cost)
+            if not (self._confirming and self._solver.converged):
+                self._solver.update(route, accepted)
 
     def end_pass(self, everything: Everything) -> Report:
         """Compute the certificate and prepare the next pass. The parameters then hold the weights that it certifies.
@@ -103,8 +114,13 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
         once or twice, and more often after a resume and to confirm convergence. An item may end with a dict of
         `sample_weight` and `cost`; without one, those given to `step` hold. A gap that has stalled gets one warning.
         """
+        confirming = self._confirming and self._solver.converged
+        self._confirming = False
         with self._route_over(everything) as route:
-            report = self._solver.end_pass(route)
+            if confirming:
+                self._solver.audit(route)
+            report = self.report if confirming and self.converged else None
+            report = report or self._solver.end_pass(route)
         if message := self._stall_watch.check(self._solver):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return report
@@ -123,12 +139,14 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
     def load_state_dict(self, state_dict: Json) -> None:
         """Resume, at the saved C and with this optimizer's `tol`. The parameters get the saved weights.
 
-        The state may come from another number of processes. The next `end_pass` first holds the state against the data.
+        The state may come from another number of processes. There is no `report` until the next `end_pass` has held
+        the state against the data.
         """
         try:
             self._solver.load_state_dict(state_dict)
         except Damaged as error:
             raise InputError(f"the state is damaged: {error}") from None
+        self._before = None
 
     def add_param_group(self, param_group: Json) -> None:
         if hasattr(self, "_solver"):
@@ -147,17 +165,25 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
 
     @contextmanager
     def _route(self, examples: "_CallersExamples") -> Iterator[GeneralRoute]:
-        """Only the structure can judge a cost, so one that came with a refused call is taken back."""
+        """A call that fails leaves the parameters as they were, and the cost, which only the structure can judge."""
         self._shares = None  # The ranks that do not save would keep them for ever.
         problem = self._solver.problem
         cost = problem.cost
+        before = self._before
+        if before is None and (
+            examples.closure is None or not problem.probed
+        ):  # Other steps move them only once accepted.
+            before = [parameter.detach().clone() for parameter in problem.weights.parameters]
         try:
             yield GeneralRoute(examples)
-        except InputError:
+        except Exception:
+            if before is not None:
+                _put_back(problem.weights, before)
             if problem.cost is not cost:
                 problem.cost = cost
                 self._solver.forget()
             raise
+        self._before = None
 
 
 def solver_of(optimizer: DualOptimizer[SolverType]) -> SolverType:
@@ -166,9 +192,23 @@ def solver_of(optimizer: DualOptimizer[SolverType]) -> SolverType:
 
 
 def audit(optimizer: DualOptimizer, everything: Everything) -> None:
-    """Hold a loaded state against the data now, and not at the next `end_pass`."""
+    """Hold the state against the data now, and not at the next `end_pass`."""
     with optimizer._route_over(everything) as route:
         optimizer._solver.audit(route)
+
+
+def put_parameters_back(optimizer: DualOptimizer) -> None:
+    """To what they were before it was built, until its first step."""
+    if optimizer._before is not None:
+        _put_back(optimizer._solver.problem.weights, optimizer._before)
+        optimizer._before = None
+
+
+@torch.no_grad()
+def _put_back(weights: Weights, values: list[Tensor]) -> None:
+    for parameter, value in zip(weights.parameters, values):
+        parameter.copy_(value)
+    weights.parameters_are_iterate = False
 
 
 @dataclass

@@ -96,6 +96,20 @@ class Ranks:
         return [int(total) for total in self.totals(*(count * (rank == self.rank) for rank in range(self.size)))]
 
 
+class Subset(Ranks):
+    """One process that trains on some of the examples alone."""
+
+    def __init__(self, ids: Array) -> None:
+        super().__init__(None, torch.device("cpu"))
+        self.ids = ids
+
+    def owns(self, ids: Array) -> Array:
+        return np.isin(ids, self.ids)
+
+    def own(self, count: int) -> Array:
+        return self.ids
+
+
 def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
     for _, alike in groupby(parameters, lambda parameter: (parameter.dtype, parameter.device)):
         bucket: list[Tensor] = []

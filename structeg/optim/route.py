@@ -50,6 +50,10 @@ class Route(ABC):
     def losses(self, problem: Problem, weights: Tensor) -> Array:
         """The measurement's `loss` alone."""
 
+    def inputs_changed(self, problem: Problem) -> bool:
+        """Since the last measurement. It may move the parameters."""
+        return False
+
     @abstractmethod
     def rebuild(self, problem: Problem) -> Tensor:
         """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""

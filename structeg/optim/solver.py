@@ -59,12 +59,20 @@ class Solver(ABC):
         self.revisits = np.zeros(len(problem.duals), np.int64)  # this pass's visits, first ones aside
         self._between_passes = False
         self._steps_jointly = False  # In a joint step, a repeated id counts once.
-        self._unaudited = False  # whether a saved state has been loaded, and not yet held against the data
+        self._unaudited = False  # whether the state is yet to be held against the data, after a load or a refusal
         problem.weights.set_parameters_to_iterate()
 
     @property
     def converged(self) -> bool:
         return self.report is not None and self.report.converged
+
+    @property
+    def measured_report(self) -> Report | None:
+        """The report, if this process has measured it and the parameters hold its weights. Users see no other."""
+        best = self.bounds.certificate.best
+        if self._unaudited or best is None or not self.problem.weights.parameters_hold(best):
+            return None
+        return self.report
 
     # One pass.
 
@@ -97,9 +105,11 @@ class Solver(ABC):
         """Compute the certificate and prepare the next pass. The parameters then hold the certified weights."""
         if self._unaudited:
             self.audit(route)
+        self._unaudited = True
         with self.working():
             self.certify(route)
             self.set_parameters_to_certified()
+        self._unaudited = False
         self.passes += 1
         self._between_passes = True
         self.revisits[:] = 0
@@ -152,10 +162,13 @@ class Solver(ABC):
 
     def audit_duals(self, route: Route) -> None:
         """Check that the saved duals imply the saved weights, and give them a bound if they have lost theirs."""
-        cause = "the saved state is damaged, or the inputs have changed since it was saved"
+        cause = "the inputs changed (EG.refresh allows for that), or the saved state is damaged"
         self.bounds.rebuilt(route, self.problem.weights.implied(), cause)
         if self.bounds.certificate.dual == -math.inf and self.report is not None:
-            self.bounds.evaluate(route)
+            evaluation = self.bounds.evaluate(route)
+            if self.bounds.certificate.gap <= self.tol:
+                self.bounds.allow_for_rounding(route)
+                self.bounds.allow_for_drift(route, evaluation)
 
     def forget_progress(self) -> None:  # noqa: B027
         """The objective is not what it was, so its earlier values must not steer the passes to come."""
@@ -267,10 +280,12 @@ class Solver(ABC):
         self._restore_parameters()
 
     def audit(self, route: Route) -> None:
-        """Hold a loaded state against the data, and report anew."""
+        """Hold the state against the data, and report anew."""
         seconds = self.seconds
+        self._unaudited = True
         with self.working():
-            if not self.bounds.measure_primal_again(route):
+            inputs_changed = route.inputs_changed(self.problem)
+            if not self.bounds.measure_primal_again(route) or inputs_changed:
                 self.bounds.forget_duals()
                 self.forget_progress()
             self.audit_duals(route)

@@ -133,6 +133,10 @@ class Weights:
             parameter.copy_(piece)
         self.parameters_are_iterate = False
 
+    def parameters_hold(self, vector: Tensor) -> bool:
+        pairs = zip(self.parameters, self.split(vector))
+        return all(torch.equal(parameter, piece.to(parameter)) for parameter, piece in pairs)
+
     def set_parameters_to_iterate(self) -> None:
         if not self.parameters_are_iterate:
             self.set_parameters(self.iterate())

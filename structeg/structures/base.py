@@ -10,10 +10,11 @@ from torch import Tensor
 
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole
-from structeg.semirings import Sampling, TopK, gumbel_like
+from structeg.semirings import Sampling, gumbel_like
 from structeg.structures.backends import KernelValue, needs_gradient
 from structeg.structures.checks import IGNORED, check_tensor, differentiable, first_true, with_one_wait
 from structeg.structures.inference import Inference
+from structeg.structures.kbest import k_best
 from structeg.structures.objectives import objective_named
 from structeg.structures.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
 
@@ -79,11 +80,12 @@ class Structure(Inference[Parts]):
         """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
         k = as_whole("k", k)
         potentials = self.potentials
-        scores, pull_back = torch.func.vjp(lambda *parts: self._total(TopK(k), parts), *present(potentials))[:2]
-        ranks = torch.eye(k, dtype=scores.dtype, device=scores.device)[..., None].expand(-1, -1, scores.shape[1])
+        scores, indicators = k_best(self._total, present(potentials), k)
         with torch.no_grad():
-            labels = [self.decode(refill(potentials, pull_back(rank))) for rank in ranks]
-        return scores, blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(0, 1).contiguous()
+            labels = [self.decode(refill(potentials, indicator)) for indicator in indicators]
+        return self._round(scores), blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(
+            0, 1
+        ).contiguous()
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
         """Exact, independent samples, as labels [*shape,B,...]."""

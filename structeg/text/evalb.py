@@ -52,7 +52,7 @@ def score_trees(gold: Sequence[Tree], predicted: Sequence[Tree], parameters: Par
 
 
 def score_arcs(gold: Sequence[Sequence[tuple[int, str]]], predicted: Sequence[Sequence[tuple[int, str]]]) -> Scores:
-    """Over all words, punctuation included. `f1` repeats the labelled score, and `accuracy` the unlabelled one.
+    """Over all words, punctuation included.
 
     As in CoNLL 2018, `las` ignores the subtype after a relation's colon. `strict_las` does not.
     """
@@ -61,5 +61,4 @@ def score_arcs(gold: Sequence[Sequence[tuple[int, str]]], predicted: Sequence[Se
     unlabelled = sum(a[0] == b[0] for a, b in pairs) / count
     labelled = sum(a[0] == b[0] and a[1].partition(":")[0] == b[1].partition(":")[0] for a, b in pairs) / count
     strict = sum(a == b for a, b in pairs) / count
-    scores = {"uas": unlabelled, "las": labelled, "strict_las": strict}
-    return scores | {"f1": labelled, "accuracy": unlabelled, "tokens": len(pairs)}
+    return {"uas": unlabelled, "las": labelled, "strict_las": strict, "tokens": len(pairs)}

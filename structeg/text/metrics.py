@@ -49,9 +49,15 @@ def counted_spans(
 
 
 def score_tags(
-    gold: Sequence[Sequence[str | None]], predicted: Sequence[Sequence[str]], tagging: Tagging, strict: bool = False
+    gold: Sequence[Sequence[str | None]],
+    predicted: Sequence[Sequence[str]],
+    tagging: Tagging,
+    strict: bool = False,
+    untagged: Sequence[Sequence[Span]] = (),
 ) -> Scores:
-    """Plain labels count as spans of one token. Tokens of unknown label do not count.
+    """Tokens of unknown label do not count. `untagged` are each sentence's further gold spans.
+
+    Plain labels have `macro_f1`, and no `f1` over all types, which would be the accuracy.
 
     In `strict` mode a span counts only if it is tagged as the scheme would tag it.
     """
@@ -59,12 +65,16 @@ def score_tags(
     found: list[str] = []
     wanted: list[str] = []
     agreed = tokens = 0
-    for truth, guess in zip(gold, predicted, strict=True):
+    for truth, guess, further in zip(gold, predicted, untagged or [()] * len(gold), strict=True):
         tokens += len(truth) - truth.count(None)
         agreed += len(truth) if truth == guess else sum(a == b for a, b in zip(truth, guess, strict=True))
         true_spans, guessed = counted_spans(truth, guess, tagging, strict)
+        true_spans = [*true_spans, *further]
         correct += [kind for _, _, kind in set(true_spans).intersection(guessed)]
         found += [kind for _, _, kind in guessed]
         wanted += [kind for _, _, kind in true_spans]
     scores = summary(Counter(correct), Counter(found), Counter(wanted))
+    if tagging.scheme is None:
+        by_type = [row["f1"] for row in scores["types"].values()]
+        scores = {"macro_f1": sum(by_type) / max(len(by_type), 1), "types": scores["types"]}
     return {"accuracy": agreed / tokens if tokens else 0.0, "tokens": tokens} | scores

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from structeg.text.tags import Span
+from structeg.text.tags import CutSpan, Span
 
 CORRECT = "correct"
 WRONG_TYPE = "wrong type"
@@ -36,11 +36,13 @@ class ComparedSentence(NamedTuple):
 
 def compare(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Match]:
     """Each gold span has one outcome. A wrong boundary counts as that, whatever the type."""
-    covering = {token: span for span in predicted for token in range(span[0], span[1])}
+    right = set(gold).intersection(predicted)  # Each of these answers its own gold span, and none that it overlaps.
+    covering = {token: span for span in predicted if span not in right for token in range(span[0], span[1])}
     matches = []
     for span in gold:
         begin, end, _ = span
         overlapping = list(dict.fromkeys(covering[token] for token in range(begin, end) if token in covering))
+        overlapping = [span] if span in right else overlapping
         matches.append(Match(_outcome(span, overlapping), span, overlapping))
     matched = {span for match in matches for span in match.predicted}
     matches += [Match(SPURIOUS, None, [span]) for span in predicted if span not in matched]
@@ -75,7 +77,7 @@ def _outcome(gold: Span, overlapping: list[Span]) -> str:
         return MISSED
     if overlapping == [gold]:
         return CORRECT
-    return WRONG_TYPE if overlapping[0][:2] == gold[:2] else WRONG_BOUNDARY
+    return WRONG_TYPE if overlapping[0][:2] == gold[:2] and not isinstance(gold, CutSpan) else WRONG_BOUNDARY
 
 
 def _described(sentence: ComparedSentence, match: Match) -> dict[str, object]:

@@ -10,6 +10,7 @@ from structeg.text.tags import BARE, OUTSIDE, PREFIXED, PREFIXES, SUFFIXED, Tagg
 
 PLAIN = "none"
 _OUTSIDES = (OUTSIDE, "-", "_", "o", "0")
+_SPELLINGS = [(pattern, lower) for lower in (False, True) for pattern in (PREFIXED, SUFFIXED)]
 _LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat the label before them
 
 
@@ -18,7 +19,7 @@ def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None)
     counts = Counter(chain.from_iterable(sequences))
     if scheme is not None:
         return _named(scheme, counts)
-    reader, fitting = _by_affixes(counts, (PREFIXED, SUFFIXED))
+    reader, fitting = _by_affixes(counts)
     if not fitting:
         outside = OUTSIDE if OUTSIDE in counts else "-"
         return Tagging(BARE, outside=outside) if _are_bare_types(sequences, counts, outside) else Tagging(None)
@@ -34,7 +35,7 @@ def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None)
 
 def tagging_of_names(labels: Iterable[str], scheme: str | None = None) -> Tagging:
     """Where there are no sequences to judge by: the given scheme, or the usual one with such prefixes."""
-    reader, fitting = _by_affixes(Counter(labels), (PREFIXED,))
+    reader, fitting = _by_affixes(Counter(labels))
     return reader.in_scheme(scheme or next(iter(fitting), None))
 
 
@@ -51,26 +52,30 @@ def _named(name: str, counts: Counter[str]) -> Tagging:
     outside = next(filter(counts.__contains__, _OUTSIDES), OUTSIDE)
     if scheme in (None, BARE):
         return Tagging(scheme, outside=outside if scheme else OUTSIDE)
-    pattern = max((PREFIXED, SUFFIXED), key=lambda pattern: sum(bool(pattern.fullmatch(label)) for label in counts))
-    matches = [match for label in sorted(counts) if (match := pattern.fullmatch(label))]
-    if not matches:
+    pattern, lower = max(_SPELLINGS, key=lambda spelling: len(_matches(counts, *spelling)))
+    if not (matches := _matches(counts, pattern, lower)):
         raise InputError(f"no label is a tag of {scheme}, such as B-PER; for types alone, the scheme is {BARE}")
     separator = next((match["separator"] for match in matches if match["separator"]), "-")
-    return Tagging(scheme, separator, pattern is SUFFIXED, outside)
+    return Tagging(scheme, separator, pattern is SUFFIXED, outside, lower)
 
 
-def _by_affixes(counts: Mapping[str, int], patterns: Sequence[re.Pattern[str]]) -> tuple[Tagging, list[str]]:
+def _matches(labels: Iterable[str], pattern: re.Pattern[str], lower: bool) -> list[re.Match[str]]:
+    matches = filter(None, map(pattern.fullmatch, sorted(labels)))
+    return [match for match in matches if match["prefix"].islower() == lower]
+
+
+def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
     """A tagging that reads these labels, and the schemes that have their prefixes, the most usual first."""
     outside = next(filter(counts.__contains__, _OUTSIDES), OUTSIDE)
     others = counts.keys() - {outside}
-    for pattern in patterns:
-        matches = [match for label in sorted(others) if (match := pattern.fullmatch(label))]
+    for pattern, lower in _SPELLINGS:
+        matches = _matches(others, pattern, lower)
         typed = [match for match in matches if match["type"] and match["type"][0] != match["separator"]]
-        prefixes = {match["prefix"] for match in typed}
+        prefixes = {match["prefix"].upper() for match in typed}
         if not typed and len(matches) == len(others) and not any(match["type"] for match in matches):
             prefixes = {match["prefix"] for match in matches}  # B, I and O alone
             prefixes = prefixes if any(prefixes <= own for own in PREFIXES.values()) else set()
-        elif pattern is SUFFIXED:
+        elif pattern is SUFFIXED or lower:
             is_sure = len(typed) == len(others) and (len(prefixes) > 1 or outside in counts)
             is_likely = outside in counts and 2 * len(typed) > len(others) and prefixes >= {"B", "I"}
             prefixes = prefixes if is_sure or is_likely else set()
@@ -79,7 +84,7 @@ def _by_affixes(counts: Mapping[str, int], patterns: Sequence[re.Pattern[str]]) 
         if prefixes & {"B", "I"}:
             fitting = [name for name, own in PREFIXES.items() if prefixes <= own and name != BARE]
             separator = typed[0]["separator"] if typed else "-"
-            reader = Tagging("IOB2", separator, pattern is SUFFIXED, outside)
+            reader = Tagging("IOB2", separator, pattern is SUFFIXED, outside, lower)
             return reader, ["IO"] if prefixes == {"I"} else fitting or [name for name in PREFIXES if name != BARE]
     return Tagging(None), []
 

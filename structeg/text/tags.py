@@ -11,6 +11,18 @@ BARE = "bare"  # the scheme of types without prefixes, of which a run is one chu
 Span = tuple[int, int, str]  # first token, one past the last, type
 
 
+class CutSpan(tuple[int, int, str]):
+    """A gold span that begins or ends inside one of its tokens, or runs past its sentence. No prediction equals it."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
 class _Scheme(NamedTuple):
     """The prefixes of a span of one token, and of the first, middle and last tokens of a longer one."""
 
@@ -37,8 +49,8 @@ _SCHEMES = {
     BARE: _Scheme("I", "I", "I", "I"),
 }
 PREFIXES = {name: set(scheme.prefixes) for name, scheme in _SCHEMES.items()}
-PREFIXED = re.compile(r"(?P<prefix>[BIESLUM])(?:(?P<separator>[-_])(?P<type>.+))?", re.DOTALL)
-SUFFIXED = re.compile(r"(?P<type>.+)(?P<separator>[-_])(?P<prefix>[BIESLUM])", re.DOTALL)
+PREFIXED = re.compile(r"(?P<prefix>[BIESLUM]|[bieslum](?=[-_].))(?:(?P<separator>[-_])(?P<type>.+))?", re.DOTALL)
+SUFFIXED = re.compile(r"(?P<type>.+)(?P<separator>[-_])(?P<prefix>[BIESLUMbieslum])", re.DOTALL)
 _OPENS = frozenset("BSU")
 _CLOSES = frozenset("ESLU")
 
@@ -47,11 +59,16 @@ class Tagging:
     """How a set of labels marks spans. With a `scheme` of None they are plain labels, such as parts of speech.
 
     Among chunk tags, a label without a prefix, such as `YEAR`, is a span of one token. `suffixed` tags have their
-    prefix at the end, as in `PER_B`.
+    prefix at the end, as in `PER_B`, and `lower` tags have it in lower case.
     """
 
     def __init__(
-        self, scheme: str | None, separator: str = "-", suffixed: bool = False, outside: str = OUTSIDE
+        self,
+        scheme: str | None,
+        separator: str = "-",
+        suffixed: bool = False,
+        outside: str = OUTSIDE,
+        lower: bool = False,
     ) -> None:
         if scheme is not None and scheme not in _SCHEMES:
             raise InputError(f"scheme must be one of {', '.join(_SCHEMES)}, got {scheme!r}")
@@ -59,11 +76,12 @@ class Tagging:
         self.separator = separator
         self.suffixed = suffixed
         self.outside = outside
+        self.lower = lower
         self._roles = {OUTSIDE: (OUTSIDE, ""), outside: (OUTSIDE, "")}
 
     def in_scheme(self, scheme: str | None) -> "Tagging":
         """With its tags spelled as these are."""
-        return Tagging(scheme, self.separator, self.suffixed, self.outside)
+        return Tagging(scheme, self.separator, self.suffixed, self.outside, self.lower)
 
     def explicit(self) -> "Tagging":
         """The scheme to train in. IOB1 and IOE1 give a span's edge a tag that depends on its neighbour."""
@@ -92,6 +110,7 @@ class Tagging:
         )
 
     def _tag(self, prefix: str, kind: str) -> str:
+        prefix = prefix.lower() if self.lower else prefix
         if self.scheme == BARE or not kind:
             return kind or prefix
         return kind + self.separator + prefix if self.suffixed else prefix + self.separator + kind
@@ -106,7 +125,8 @@ class Tagging:
         if label not in self._roles:
             match = (SUFFIXED if self.suffixed else PREFIXED).fullmatch(label) if self.scheme else None
             plain = ("I" if self.scheme == BARE else "", label)
-            self._roles[label] = (match["prefix"], match["type"] or "") if match else plain
+            is_tag = match and match["prefix"].islower() == self.lower
+            self._roles[label] = (match["prefix"].upper(), match["type"] or "") if match and is_tag else plain
         return self._roles[label]
 
     def spans(self, tags: Sequence[str]) -> list[Span]:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from structeg.io.state import ModelState
+from structeg.io.state import Json, ModelState
 from structeg.models import checkpoints
 from structeg.optim.weights import without_copies
 from structeg.report import Report
+from structeg.training import slurm
+from structeg.training.calibration import calibrate
 from structeg.training.folder import RunFolder
 from structeg.training.resume import checkpoint_of
 from structeg.training.run import Run
@@ -22,7 +24,7 @@ _LOG = logging.getLogger("structeg")
 class Checkpointer:
     """Every process has one, and the first writes all but the others' duals. Without a folder it only notices signals.
 
-    `write` saves a checkpoint to a path, for a caller that has more to put into it than `checkpoint_of` does.
+    `write` saves a checkpoint to a path, for a caller that has more to put into it than `checkpoint` does.
     """
 
     def __init__(self, run: Run, folder: RunFolder | None, write: Callable[[Path], None] | None = None) -> None:
@@ -30,7 +32,8 @@ class Checkpointer:
         self.folder = folder
         self.final_state: ModelState | None = None  # the finished model's
         self.signal = 0
-        self._write = write or (lambda path: checkpoints.write(path, checkpoint_of(run, self.final_state), run.ranks))
+        self._is_requeued = False
+        self._write = write or (lambda path: checkpoints.write(path, self.checkpoint(), run.ranks))
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -48,13 +51,24 @@ class Checkpointer:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def after_step(self) -> int:
-        """Save if it is time. Returns the signal that any process has had, or 0."""
+        """Save if it is time. Returns SIGINT or SIGTERM if any process has had one. Other signals ask for a requeue."""
         due = time.monotonic() - self._saved_at >= self.run.options.checkpoint_seconds
-        flags = self.signal == signal.SIGINT, self.signal == signal.SIGTERM, due
-        interrupted, terminated, overdue = self.run.ranks.totals(*flags)
-        if interrupted or terminated or overdue:
+        received = self.signal
+        flags = received == signal.SIGINT, received == signal.SIGTERM, received != 0, due
+        interrupted, terminated, signalled, overdue = self.run.ranks.totals(*flags)
+        requeues = signalled > interrupted + terminated
+        self._is_requeued |= requeues
+        if requeues and self.signal == received:
+            self.signal = 0
+        if signalled or overdue:
             self.save_checkpoint()
+        if requeues and self.run.ranks.rank == 0:
+            slurm.requeue()
         return signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
+
+    def checkpoint(self) -> Json:
+        job = None if self.folder is None else slurm.job(self.folder.config, self._is_requeued)
+        return checkpoint_of(self.run, self.final_state, job)
 
     def save_checkpoint(self) -> None:
         if self.folder is not None:
@@ -65,17 +79,17 @@ class Checkpointer:
     def finish(self) -> Report | None:
         """The model is saved before it is calibrated, so that nothing after training can cost the result."""
         run = self.run
-        folder = self.folder if run.ranks.rank == 0 else None
         report = run.finish()
         self.final_state = run.model.state()
-        if folder is not None:
-            folder.save_model(self.final_state)
-            folder.save_results({"metric": run.model.metric, "passes": run.history}, report)
+        self._save_model(self.final_state, report)
         try:
-            if run.calibrate():
+            if calibrate(run):
                 self.final_state.settings.update(run.model.calibration_settings())
-                if folder is not None:
-                    folder.save_model(self.final_state)
+                self._save_model(self.final_state, report)
         finally:
             self.save_checkpoint()
         return report
+
+    def _save_model(self, state: ModelState, report: Report | None) -> None:
+        if self.folder is not None and self.run.ranks.rank == 0:
+            self.folder.save_model(state, {"metric": self.run.model.metric, "passes": self.run.history}, report)

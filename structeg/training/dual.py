@@ -193,25 +193,14 @@ class DualRun(Run):
             self.ranks.group,
         )
         if options.solver == "eg":
-            self._adapt_to_features(problem)
+            adapt_to_features(problem, self.training_set, self.fused, options.tolerance)
+            if len(self.training_set) >= _THREADED_EXAMPLES and self._dual_bytes() >= _THREADED_BYTES:
+                problem.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.ranks.size == 1 else 1
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
         solver = SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
         if (sample_weights := self.training_set.sample_weights) is not None:
             solver.set_sample_weights(np.arange(len(sample_weights)), sample_weights)
         return solver
-
-    def _adapt_to_features(self, problem: Problem) -> None:
-        scorer = self.training_set.scorer
-        rows, columns = scorer.weight.shape
-        if rows and (by_row := attribute_stiffness(scorer.matrix, rows)) is not None:  # An active set has no such rows.
-            problem.weights.stiffness = scorer.tensor(by_row.repeat(columns))
-        problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(scorer.matrix)
-        raw_vectors = scorer.matrix.dense.size and self.model.encoder is None
-        problem.well_scaled = not (len(scorer.matrix.values) or raw_vectors)
-        is_large = len(self.training_set) >= _THREADED_EXAMPLES and self._dual_bytes() >= _THREADED_BYTES
-        problem.threads = min(torch.get_num_threads(), _MOST_THREADS) if is_large and self.ranks.size == 1 else 1
-        many = scorer.matrix.dense.size >= MANY_INPUTS
-        problem.single_precision = self.fused and many and self.options.tolerance >= _LEAST_SINGLE_TOL
 
     def _start_again_from(self, solver_state: Json) -> None:
         self.solver = self._new_solver()
@@ -224,6 +213,17 @@ class DualRun(Run):
 
     def _beats_kept(self) -> bool:
         return self.kept is None or self.history[-1]["dev"] > self.kept["row"]["dev"]
+
+
+def adapt_to_features(problem: Problem, training_set: TrainingSet, fused: bool, tol: float) -> None:
+    matrix = training_set.scorer.matrix
+    rows, columns = training_set.scorer.weight.shape
+    if rows and (by_row := attribute_stiffness(matrix, rows)) is not None:  # An active set has no such rows.
+        problem.weights.stiffness = torch.from_numpy(by_row.repeat(columns)).to(problem.weights.point.device)
+    problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
+    raw_vectors = matrix.dense.size and training_set.model.encoder is None
+    problem.well_scaled = not (len(matrix.values) or raw_vectors)
+    problem.single_precision = fused and matrix.dense.size >= MANY_INPUTS and tol >= _LEAST_SINGLE_TOL
 
 
 def takes_fused_route(options: ModelOptions, run_options: RunOptions) -> bool:

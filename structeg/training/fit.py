@@ -26,7 +26,7 @@ from structeg.training.config import Config, factory, parse_config
 from structeg.training.folder import RunFolder
 from structeg.training.messages import pass_line, summarise
 from structeg.training.options import RunOptions, check_options, default_max_epochs, device_type, uses_bfloat16
-from structeg.training.resume import find_checkpoint, resume, start_from_earlier
+from structeg.training.resume import checkpoint_to_resume, resume, start_from_earlier
 from structeg.training.run import Run
 from structeg.training.start import start_run
 
@@ -71,8 +71,9 @@ def _fit(train: Data, val: Data | None, parsed: Config, run: PathLike | None) ->
     parsed.data.val = _path_or_none(val)
     run_options = _run_options(parsed, run)
     check_options(parsed.model, run_options, processes=1, has_dev=val is not None)
-    resumed_from = find_checkpoint(parsed.ckpt_path, run)
-    folder = None if run is None else RunFolder(run, parsed.dump(run), resumed_from)
+    saved_config = "" if run is None else parsed.dump(run)
+    resumed_from = checkpoint_to_resume(parsed.ckpt_path, run, saved_config)
+    folder = None if run is None else RunFolder(run, saved_config, resumed_from)
     with ExitStack() as stack:
         if folder is not None:
             stack.enter_context(folder.claimed())

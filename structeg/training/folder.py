@@ -1,9 +1,14 @@
-"""A run's folder. A new run keeps the one before it under `previous/`, and leaves other programs' files alone."""
+"""A run's folder. No run in it is ever deleted, and other programs' files are left alone.
 
+Before its first save, a run copies the one that it finds to `previous/`. What was there moves to `earlier/1`,
+`earlier/2` and so on. A run's files are always copied before they are removed, so a kill at any point loses none.
+"""
+
+import filecmp
+import itertools
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
@@ -18,7 +23,26 @@ from structeg.report import Report
 
 _LOG = logging.getLogger("structeg")
 _CONFIG_HEADERS = (b"# pytorch_lightning==", b"# lightning.pytorch==", b"# structeg==")
-_JSON_KEYS = {"report.json": {field.name for field in fields(Report)}, "history.json": {"metric", "passes"}}
+
+
+def _json_with(name: str, keys: set[str]) -> files.Kind:
+    def recognises(path: Path) -> bool:
+        with suppress(ValueError, TypeError):
+            return set(json.loads(path.read_bytes())) == keys
+        return False
+
+    return files.Kind(name, recognises)
+
+
+def _is_config(path: Path) -> bool:
+    contents = path.read_bytes()
+    names_us = contents.startswith(b"# structeg==") or b"checkpoint_seconds:" in contents
+    return contents.startswith(_CONFIG_HEADERS) and names_us
+
+
+_REPORTS = _json_with("a run's report", {field.name for field in fields(Report)})
+_HISTORIES = _json_with("a run's history", {"metric", "passes"})
+_CONFIGS = files.Kind("a run's config", _is_config)
 
 
 class RunFiles:
@@ -28,73 +52,61 @@ class RunFiles:
         self.root = root
         self.model = root / "model"
         self.checkpoint = checkpoints.last_in(root)
-        self.config = self._free_name("config.yaml")
-        self.report = self._free_name("report.json")
-        self.history = self._free_name("history.json")
+        self.report = self._free_name("report.json", _REPORTS)
+        self.history = self._free_name("history.json", _HISTORIES)
+        holds_a_run = self.checkpoint.exists() or storage.own_files(self.model)
+        self.config = self._free_name(
+            "config.yaml", _CONFIGS if holds_a_run else files.NEW
+        )  # `--print_config` looks alike.
 
     def check_replaceable(self) -> None:
         """The model and the checkpoint are found by their names, so for them there is no prefix."""
-        storage.check_replaceable(self.model)
         for path in (self.root, self.model, self.checkpoint.parent):
-            if path.exists() and not path.is_dir():
-                raise InputError(f"{path} is in the way of the run's files; move it, or use another folder")
-        if self.checkpoint.exists() and checkpoints.is_foreign(self.checkpoint):
-            raise InputError(
-                f"{self.checkpoint} is not from structeg, and would be overwritten; move it, or use another folder"
-            )
+            _check_folder(path)
+        files.check_replaceable(self.model / storage.HEADER, storage.HEADERS)
+        files.check_replaceable(self.checkpoint, checkpoints.CHECKPOINTS)
+        for path, kind in ((self.config, _CONFIGS), (self.report, _REPORTS), (self.history, _HISTORIES)):
+            files.check_replaceable(path, kind)
 
     def existing(self) -> list[Path]:
+        """The model's header comes last, so a copy that has it is whole."""
         singles = (self.checkpoint, self.config, self.report, self.history)
         shares = checkpoints.share_files(self.checkpoint)
-        return [*storage.own_files(self.model), *shares, *(path for path in singles if path.is_file())]
+        return [*shares, *(path for path in singles if path.is_file()), *storage.own_files(self.model)]
 
     def model_header(self) -> bytes | None:
         return (self.model / storage.HEADER).read_bytes() if storage.own_files(self.model) else None
+
+    def has_checkpoint_of(self, other: "RunFiles") -> bool:
+        return self.checkpoint.is_file() and filecmp.cmp(self.checkpoint, other.checkpoint, shallow=False)
+
+    def copy_to(self, other: "RunFiles") -> None:
+        names = {self.config: other.config, self.report: other.report, self.history: other.history}
+        for path in self.existing():
+            target = names.get(path, other.root / path.relative_to(self.root))
+            # A killed copy may have left these weights there already.
+            files.copy(path, target, files.NAMED_BY_US if path.suffix == ".safetensors" else files.NEW)
 
     def remove(self) -> None:
         for path in reversed(self.existing()):
             path.unlink()
         checkpoints.remove(self.checkpoint)
-        for folder in (self.model, self.checkpoint.parent, self.root):
-            with suppress(OSError):  # It holds something else too.
-                folder.rmdir()
 
-    def copy_to(self, other: "RunFiles") -> None:
-        """By hard links where the disk has them. Those are safe, since no file of a run is changed in place."""
-        names = {self.config: other.config, self.report: other.report, self.history: other.history}
-        for path in self.existing():
-            target = names.get(path, other.root / path.relative_to(self.root))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(path, target)
-            except OSError:
-                with path.open("rb") as source, files.replacing(target) as copy:
-                    shutil.copyfileobj(source, copy)
-
-    def _free_name(self, name: str) -> Path:
+    def _free_name(self, name: str, kind: files.Kind) -> Path:
         prefixed = self.root / f"structeg-{name}"
         plain = self.root / name
-        return prefixed if prefixed.exists() or (plain.exists() and not self._is_ours(plain)) else plain
-
-    def _is_ours(self, path: Path) -> bool:
-        with suppress(OSError, ValueError, TypeError):
-            contents = path.read_bytes()
-            if path.name in _JSON_KEYS:
-                return set(json.loads(contents)) == _JSON_KEYS[path.name]
-            beside_a_run = self.checkpoint.exists() or storage.own_files(self.model)  # `--print_config` looks the same.
-            names_us = contents.startswith(b"# structeg==") or b"checkpoint_seconds:" in contents
-            return bool(beside_a_run) and contents.startswith(_CONFIG_HEADERS) and names_us
-        return False
+        return plain if not prefixed.exists() and files.is_replaceable(plain, kind) else prefixed
 
 
 class RunFolder:
     """Where one run saves. Until its first save, the folder stays as it was."""
 
     def __init__(self, root: PathLike, config: str, resumed_from: Path | None = None) -> None:
+        files.check_local(root)
         self.root = Path(root)
         self.config = config
         self.resumed_from = resumed_from
-        self._has_saved = False
+        self.has_saved = False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -103,9 +115,10 @@ class RunFolder:
             with files.writing(self.root):
                 self.files = RunFiles(self.root)
                 self.files.check_replaceable()
-                if self._replaces_a_run():
-                    self._home_for_earlier_run().check_replaceable()
-                elif not os.access(self.root, os.W_OK):
+                if (home := self._home_for_earlier_run()) is not None:
+                    home.check_replaceable()
+                    _check_folder(self.root / "earlier")
+                if not os.access(self.root, os.W_OK):
                     raise InputError(f"cannot write {self.root}: Permission denied")
             yield
 
@@ -114,53 +127,56 @@ class RunFolder:
         with self._saving(outdated=[self.files.report, self.files.history]):
             yield
 
-    def save_model(self, state: ModelState) -> None:
-        with self._saving(outdated=[self.files.report, self.files.history, self.files.checkpoint]):
-            storage.write(self.files.model, state)
-
-    def save_results(self, history: Json, report: Report | None) -> None:
-        files.write(self.files.history, json.dumps(history) + "\n")
-        if report is None:
-            self.files.report.unlink(missing_ok=True)
-        else:
-            files.write(self.files.report, json.dumps(asdict(report), indent=2) + "\n")
+    def save_model(self, state: ModelState, history: Json, report: Report | None) -> None:
+        """The report is gone while the model changes, so it never stands beside other weights."""
+        with self._saving(outdated=[self.files.checkpoint]):
+            storage.write(self.files.model, state, outdated=[self.files.report, self.files.history])
+        files.write(self.files.history, json.dumps(history) + "\n", _HISTORIES)
+        if report is not None:
+            files.write(self.files.report, json.dumps(asdict(report), indent=2) + "\n", _REPORTS)
 
     @contextmanager
     def _saving(self, outdated: list[Path]) -> Iterator[None]:
         """The earlier run's model stays in place until this one has its own, so that it can be served meanwhile."""
-        if self._has_saved:
+        if self.has_saved:
             yield
             return
-        replacing = self._replaces_a_run()
-        if replacing:
-            self._keep_earlier_run()
+        self._keep_earlier_run()
         yield
-        self._has_saved = True
-        files.write(self.files.config, self.config)
+        self.has_saved = True
+        files.write(self.files.config, self.config, _CONFIGS)
         if self.files.config.name != "config.yaml":
             _LOG.info("%s is not from a run, so the options are in %s", self.root / "config.yaml", self.files.config)
-        for path in outdated if replacing else ():
+        for path in () if self._continues() else outdated:
             path.unlink(missing_ok=True)
 
-    def _replaces_a_run(self) -> bool:
-        checkpoint = self.files.checkpoint
-        resumed = self.resumed_from
-        continues = resumed is not None and resumed.resolve() == checkpoint.resolve()
-        shares = checkpoints.share_files(checkpoint)  # Alone, they are what a failed save has left.
-        return not continues and any(path not in shares for path in self.files.existing())
+    def _continues(self) -> bool:
+        """Whether this run goes on from the folder's checkpoint."""
+        return self.resumed_from is not None and self.resumed_from.resolve() == self.files.checkpoint.resolve()
 
-    def _home_for_earlier_run(self) -> RunFiles:
-        """A run that made no model of its own must not push out one that did."""
+    def _home_for_earlier_run(self) -> RunFiles | None:
+        """None if the folder holds nothing that this run could cost."""
         previous = RunFiles(self.root / "previous")
         kept_model = previous.model_header()
-        has_own_model = self.files.history.exists() or self.files.model_header() not in (None, kept_model)
-        return previous if has_own_model or kept_model is None else RunFiles(previous.root / "unfinished")
+        if self.files.model_header() not in (None, kept_model):
+            return previous
+        if self._continues() or not self.files.checkpoint.is_file() or previous.has_checkpoint_of(self.files):
+            return None
+        is_finished = self.files.history.exists()  # A run without a model of its own must not push out one that has.
+        return previous if is_finished or kept_model is None else RunFiles(previous.root / "unfinished")
 
     def _keep_earlier_run(self) -> None:
         with files.writing(self.root / "previous"):
-            home = self._home_for_earlier_run()
-            replaced = ", in place of the one that was there" if home.existing() else ""
-            RunFiles(home.root / "unfinished").remove()
-            home.remove()
+            if (home := self._home_for_earlier_run()) is None:
+                return
+            if home.existing():
+                numbered = (self.root / "earlier" / str(number) for number in itertools.count(1))
+                home.copy_to(RunFiles(next(folder for folder in numbered if not os.path.lexists(folder))))
+                home.remove()
             self.files.copy_to(RunFiles(home.root))
-        _LOG.info("the earlier run in %s is kept in %s%s", self.root, home.root, replaced)
+        _LOG.info("the earlier run in %s is kept in %s", self.root, home.root)
+
+
+def _check_folder(path: Path) -> None:
+    if os.path.lexists(path) and not path.is_dir():
+        raise InputError(f"{path} is in the way of the run's files; move it, or use another folder")

@@ -98,11 +98,7 @@ class GradientRun(Run):
         if self.turns.gradient_epochs < self.options.finetune_epochs:
             self.turns.after_gradient_epoch()
             self._encode_again()
-        batches = self.training_set.by_size(self.ranks.own(len(self.training_set)))
-        (losses,) = self.ranks.totals(sum(float(self.descent.losses(ids, False).sum()) for ids in batches))
-        primal = float(self._penalty()) + self.C * losses
-        if not math.isfinite(primal):
-            raise InputError("the objective is no longer finite; lower --optimizer.lr")
+        primal = self._primal()
         self.seconds += clock() - began
         self._record(self._report(primal))
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -111,7 +107,20 @@ class GradientRun(Run):
             self.scheduler.step()
 
     def _keep_best(self) -> tuple[Report | None, float]:
-        return self._report(self.history[-1]["primal"]) if self.history else None, self.C
+        if not self.cursor:
+            return self._report(self.history[-1]["primal"]) if self.history else None, self.C
+        if self.turns.gradient_epochs < self.options.finetune_epochs:
+            self._encode_again()
+        return self._report(self._primal()), self.C
+
+    @torch.no_grad()
+    def _primal(self) -> float:
+        batches = self.training_set.by_size(self.ranks.own(len(self.training_set)))
+        (losses,) = self.ranks.totals(sum(float(self.descent.losses(ids, False).sum()) for ids in batches))
+        primal = float(self._penalty()) + self.C * losses
+        if not math.isfinite(primal):
+            raise InputError("the objective is no longer finite; lower --optimizer.lr")
+        return primal
 
     def _needed_vectors(self) -> Array:
         """Once the encoder is frozen again, batches take any sentence's vectors."""

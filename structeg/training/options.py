@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.io.state import Json
 from structeg.limits import LONGEST_PARSE
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
@@ -62,7 +63,7 @@ class DataOptions:
         sentence_column: in a file without blank lines, the column that numbers the sentences.
         offsets: how spans count: characters, or utf16 as doccano does; with _lf after either, a CRLF counts as one.
         separator: tab, space or one character; by default that of the first row.
-        unknown_label: marks a token whose label is not known; by default ?.
+        unknown_label: marks a token whose label is not known; by default ? among chunk tags. With '' none does.
         label_names: the names of numbered tags in JSON Lines.
         batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
             to 512 on a GPU), and 16 by gradient.
@@ -90,6 +91,18 @@ class DataOptions:
         return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How a run makes its features, beyond the user's options. A resumed run takes its checkpoint's."""
+
+    data: Json = field(default_factory=dict)  # `--data` options, over the user's
+    model: Json = field(default_factory=dict)  # the same for `--model`
+    blind_passes: int = 3  # for a tagger that only makes a parser's training tags as faulty as those of new text
+    adapts_encoder: bool = True  # whether its tokenizer and layers are suited to its family
+    scales_dimensions: bool = True  # whether each dimension of the vectors has a scale of its own
+    vector_type: str = "int16"  # of the stored vectors
+
+
 @dataclass
 class RunOptions:
     """How and where a run takes its steps. On the command line, these come from `--trainer.*` and the like."""
@@ -106,7 +119,7 @@ class RunOptions:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str | None = None
     accumulate_grad_batches: int = 1
-    first_edition: bool = False  # whether to make the features as release 0.1 did, for a run that began there
+    recipe: Recipe = field(default_factory=Recipe)
     device_for_encoder: torch.device | None = None  # where that is not the ranks' device
 
     @property

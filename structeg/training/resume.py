@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from structeg.io import crfsuite, migrations
 from structeg.io.files import PathLike
 from structeg.io.state import Damaged, Json, ModelState, opening
 from structeg.models import checkpoints
+from structeg.training import slurm
 from structeg.training.dual import DualRun
 from structeg.training.gradient import GradientRun
 from structeg.training.run import Run
@@ -24,7 +26,7 @@ _FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache
 _SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, numeric columns or documents"}
 
 
-def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
+def checkpoint_of(run: Run, model_state: ModelState | None, job: Json | None) -> Json:
     """With this process's duals. `model_state` spares the work where it is at hand."""
     if model_state is None:
         run.describe(run.best_so_far(), run.C)
@@ -37,7 +39,8 @@ def checkpoint_of(run: Run, model_state: ModelState | None = None) -> Json:
         "structeg": {
             "format_version": migrations.CHECKPOINT_VERSION,
             "settings": _fixed_settings(run),
-            "first_edition": run.run_options.first_edition,
+            "job": job,
+            "recipe": asdict(run.run_options.recipe),
             "hashes": torch.from_numpy(run.training_set.hashes),
             "model": checkpoints.packed_model(model_state),
             "progress": run.state(),
@@ -57,6 +60,16 @@ def find_checkpoint(ckpt_path: PathLike | None, folder: PathLike | None) -> Path
         _LOG.info("there is no %s yet, so the run starts afresh", path)
         return None
     return path
+
+
+def checkpoint_to_resume(ckpt_path: PathLike | None, folder: PathLike | None, config: str) -> Path | None:
+    """As `find_checkpoint`, but a job that SLURM has started again goes on from where it had come to."""
+    if folder is not None and slurm.job(config) is not None and (path := checkpoints.last_in(folder)).is_file():
+        with suppress(InputError):  # Then it is not this job's.
+            if slurm.is_restart(checkpoints.read(path)["structeg"].get("job"), config):
+                _LOG.info("the job was requeued, and goes on from %s", path)
+                return path
+    return find_checkpoint(ckpt_path, folder)
 
 
 def resume(run: Run, checkpoint: Json, path: PathLike) -> None:

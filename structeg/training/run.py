@@ -1,11 +1,11 @@
 """One training run of a built-in model. `structeg.fit`, the command line and the estimators all drive it."""
 
-import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import PurePath
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -18,8 +18,6 @@ from structeg.models.training_set import TrainingSet
 from structeg.report import Report
 from structeg.training.options import RunOptions
 from structeg.training.turns import Turns
-
-_MANY_LABELS = 100  # from which calibration takes long enough to be announced
 
 
 class Run(ABC):
@@ -97,19 +95,9 @@ class Run(ABC):
         if report is not None:
             training |= {"objective": options.objective, "C": C, "l1": options.l1, "examples": len(self.training_set)}
             training |= {name: value for name, value in asdict(report).items() if name != "seconds"}
-        if self.model.calibrates and options.objective == "hinge" and options.solver != "counts":
+        if options.objective != "log" and options.solver != "counts":
             training["calibrated"] = False
         self.model.training = training
-
-    def calibrate(self) -> bool:
-        """After `finish`: scale the model's probabilities on the dev data, if it needs that. Returns whether it did."""
-        if not (self.dev and self.model.is_uncalibrated and self.model.training):
-            return False
-        if len(self.model.labels) > _MANY_LABELS:
-            logging.getLogger("structeg").info("calibrating the confidences on the dev data")
-        self.model.calibrate(self.dev, self._dev_inputs())
-        self.model.training["calibrated"] = True
-        return True
 
     def metric_names(self) -> list[str]:
         return ["primal", "dual", "gap"] + [f"val_{self.model.metric}"] * bool(self.dev)
@@ -182,10 +170,10 @@ class Run(ABC):
         score = None
         if self.dev:
             self.training_set.update_model()
-            score = self.model.score(self.dev, self.model.decode(self._dev_inputs()))[self.model.metric]
+            score = self.model.score(self.dev, self.model.decode(self.dev_inputs()))[self.model.metric]
         self.history.append(asdict(report) | {"C": self.C, "dev": score})
 
-    def _dev_inputs(self) -> object:
+    def dev_inputs(self) -> Any:
         if self._prepared_dev is None:
             self._prepared_dev = self.model.prepare([sentence.inputs for sentence in self.dev])
         return self._prepared_dev

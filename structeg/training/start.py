@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from structeg.errors import InputError
-from structeg.io import migrations
 from structeg.io.formats.base import Sentence
+from structeg.io.state import opening
 from structeg.models import checkpoints
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
@@ -19,7 +21,7 @@ from structeg.models.training_set import BuildInputs, TrainingSet
 from structeg.training.active import ActiveRun
 from structeg.training.dual import DualRun, takes_fused_route
 from structeg.training.gradient import GradientRun
-from structeg.training.options import RunOptions
+from structeg.training.options import Recipe, RunOptions
 from structeg.training.run import CountsRun, Run
 
 if TYPE_CHECKING:
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
 _HELPER = ModelOptions(C=0.1, tol=0.1)  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 12
-_FEW_PASSES = 3  # for one that only makes training tags as faulty as those of new text
 
 
 def start_run(
@@ -39,13 +40,15 @@ def start_run(
     checkpoint: Path | None = None,
 ) -> Run:
     """`checkpoint` is the one that the run will resume from, whose features it must make again."""
-    route, settings = (None, None) if checkpoint is None else checkpoints.route_and_first_edition(checkpoint)
-    if route == "fused" and options.route == "auto":  # It stays off the active route.
-        run_options = replace(run_options, active=False)
-    if settings is not None:
-        reader = replace(reader, given=reader.given | migrations.layout_options_in_1(settings))
-        options = replace(options, **migrations.OPTIONS_IN_1)
-        run_options = replace(run_options, first_edition=True)
+    if checkpoint is not None:
+        saved = checkpoints.read(checkpoint)["structeg"]
+        with opening(checkpoint):
+            recipe = msgspec.convert(saved["recipe"], Recipe)
+            stays_fused = saved["settings"]["route"] == "fused" and options.route == "auto"
+            run_options = replace(run_options, recipe=recipe, active=not stays_fused)
+            reader = replace(reader, given=reader.given | recipe.data)
+            options = replace(options, **recipe.model)
+        del saved  # It holds the duals.
     training_set = build_training_set(options, run_options, reader, train)
     longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
@@ -60,6 +63,10 @@ def start_run(
 
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
     sentences, layout, origin, has_spans = reader.training(options.kind, train)
+    if not any(sentence.weight for sentence in sentences):
+        raise InputError(f"{origin.name}: every example has the weight 0")
+    if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):
+        raise weighted[0].error("the solver counts takes no weights")
     build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
     given = BuildInputs(
         sentences,
@@ -103,7 +110,7 @@ def dual_run(
 
 
 def _train_helper(run_options: RunOptions, training_set: TrainingSet, is_kept: bool) -> None:
-    passes = _HELPER_PASSES if is_kept or run_options.first_edition else _FEW_PASSES
+    passes = _HELPER_PASSES if is_kept else run_options.recipe.blind_passes
     DualRun(training_set, _HELPER, RunOptions()).train(passes)
 
 
@@ -113,8 +120,9 @@ def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None"
     from structeg.models.encoder import Encoder
 
     encoder = Encoder.load(options.encoder, options.last_subword)
-    encoder.first_edition = run_options.first_edition
-    if not run_options.first_edition:
+    encoder.scales_dimensions = run_options.recipe.scales_dimensions
+    encoder.stored_as = run_options.recipe.vector_type
+    if run_options.recipe.adapts_encoder:
         encoder.adapt(options.encoder_layers, middle=Ability.MIDDLE_LAYERS in options.kind.abilities)
     encoder.to(run_options.encoder_device)
     encoder.half_precision = run_options.bfloat16

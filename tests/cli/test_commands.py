@@ -18,6 +18,9 @@ def report(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+METRICS = {"dependency": ("las", "uas"), "classifier": ("macro_f1", "accuracy")}
+
+
 @pytest.mark.quick
 @kinds
 def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
@@ -25,7 +28,7 @@ def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
     assert set(report(folder)) == {"primal", "dual", "gap", "passes", "converged", "seconds"}
     assert report(folder)["converged"]
     scores = json.loads(cli("evaluate", folder / "model", dev, "--json").out)
-    assert min(scores["f1"], scores["accuracy"]) > 0.9
+    assert min(scores[name] for name in METRICS.get(kind, ("f1", "accuracy"))) > 0.9
     assert f"{100 * scores['f1']:.2f}" in cli("evaluate", folder / "model", dev).out
     (labelled := tmp_path / Path(dev).name).write_text(cli("label", folder / "model", dev).out)
     assert json.loads(cli("evaluate", folder / "model", labelled, "--json").out)["f1"] == 1
@@ -38,12 +41,10 @@ def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
 @kinds
 def test_validate_test_and_predict(kind, runs, cli):
     folder, _, dev = runs(kind)
-    config, f1 = (
-        ("--config", folder / "config.yaml"),
-        json.loads(cli("evaluate", folder / "model", dev, "--json").out)["f1"],
-    )
-    assert f"{f1:.4f}".rstrip("0")[:4] in cli("validate", *config).out.partition("val_f1")[2].split("\n")[0]
-    assert "test_f1" in cli("test", "--ckpt_path", folder / "checkpoints/last.ckpt", "--data.test", dev).out
+    config, (name, *_) = ("--config", folder / "config.yaml"), METRICS.get(kind, ["f1"])
+    score = json.loads(cli("evaluate", folder / "model", dev, "--json").out)[name]
+    assert f"{score:.4f}".rstrip("0")[:4] in cli("validate", *config).out.partition(f"val_{name}")[2].split("\n")[0]
+    assert f"test_{name}" in cli("test", "--ckpt_path", folder / "checkpoints/last.ckpt", "--data.test", dev).out
     assert (
         cli("predict", *config, "--ckpt_path", "last", "--data.predict", dev).out
         == cli("label", folder / "model", dev).out

@@ -128,7 +128,7 @@ def test_damaged_newer_and_hostile_files(runs, tmp_path):
     with pytest.raises(InputError, match="truncated"):
         checkpoints.read(path)
     for change, message in (
-        ({"structeg": {"format_version": 3}}, "upgrade structeg"),
+        ({"structeg": {"format_version": 99}}, "upgrade structeg"),
         ({"extra": trap}, "not a checkpoint"),
     ):
         torch.save(checkpoint | change, path)
@@ -138,7 +138,7 @@ def test_damaged_newer_and_hostile_files(runs, tmp_path):
     arrays, header = run / "model" / weights(run), run / "model/model.json"
     for file, contents, message in [
         (arrays, arrays.read_bytes()[:-9], "truncated"),
-        (header, header.read_bytes().replace(b'"format_version": 2', b'"format_version": 3'), "upgrade structeg"),
+        (header, header.read_bytes().replace(b'"format_version": ', b'"format_version": 9'), "upgrade structeg"),
         (header, header.read_bytes()[:50], "damaged"),
     ]:
         file.write_bytes(contents)

@@ -151,7 +151,7 @@ def test_confidences_and_nbest_equal_enumeration(sample, cli, tmp_path):
         if model.tagging.convert(tags := [model.labels[k] for k in path]) == tags:
             score = sum(row[k] for row, k in zip(emissions, path)) + model.transitions[path[:-1], path[1:]].sum()
             chances[tuple(tags)] = np.exp(
-                model.scores.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]])
+                model.sharpness * (score + model.weights[-2, path[0]] + model.weights[-1, path[-1]])
             )
     chances = {tags: chance / sum(chances.values()) for tags, chance in chances.items()}
     (tmp_path / "new.txt").write_text("\n".join(words))

@@ -107,7 +107,7 @@ def test_the_guess(tags, scheme):
 
 def test_the_scheme_can_be_named_and_fit_says_what_it_read(cli, tmp_path, capsys):
     model = fit(path := tmp_path / "a.tsv", LAYOUTS["bare.tsv"][0], scheme="none")
-    assert model.evaluate(path)["gold"] == 7
+    assert sum(row["gold"] for row in model.evaluate(path)["types"].values()) == 7
     assert "scheme none" in cli("evaluate", tmp_path / "model", path, "--scheme", "bare", status=1).err
     with pytest.raises(structeg.InputError, match="no label is a tag of IOB2"):
         structeg.fit(path, scheme="iob2")

@@ -69,7 +69,7 @@ def test_an_export_is_refused_with_its_cause(theirs, cli, tmp_path):
     structeg.fit(toys.pairs(), enable_progress_bar=False).save(tmp_path / "words")
     assert "no names" in cli("export", tmp_path / "words", tmp_path / "out", "--format", "crfsuite", status=1).err
     (tmp_path / "notes").write_text("mine")
-    assert "is no CRFsuite model" in cli("export", theirs, tmp_path / "notes", "--format", "crfsuite", status=1).err
+    assert "is not an earlier export" in cli("export", theirs, tmp_path / "notes", "--format", "crfsuite", status=1).err
     assert (tmp_path / "notes").read_text() == "mine"
 
 

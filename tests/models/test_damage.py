@@ -120,5 +120,5 @@ def test_only_this_hosts_dead_writers_lose_their_partial_files(tmp_path):
     kept = [tmp_path / f".a.0123456789ab-{dead}-01234567.partial", tmp_path / ".download.partial"]
     for path in (ours, *kept):
         path.touch()
-    files.write(tmp_path / "a", "text")
+    files.write(tmp_path / "a", "text", files.NEW)
     assert sorted(tmp_path.glob(".*.partial")) == sorted(kept)

@@ -54,7 +54,8 @@ def test_a_frozen_encoder_is_cached_certified_and_saved_with_the_model(kind, con
         primals.append((report["primal"], cache.stat().st_mtime_ns))
     assert primals[-1] == (pytest.approx(primals[0][0], rel=1e-2), primals[0][1])
     shutil.rmtree(tmp_path / "encoder")
-    assert json.loads(cli("evaluate", tmp_path / "model", train, "--json").out)["accuracy"] > 0.7
+    scores = json.loads(cli("evaluate", tmp_path / "model", train, "--json").out)
+    assert scores["uas" if kind == "dependency" else "accuracy"] > 0.7
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 import structeg
+from tests import toys
 
 pytestmark = pytest.mark.quick
 RELEASED = Path(__file__).parent / "released"
 RUNS = sorted(path.parent for path in RELEASED.glob("*/*/config.yaml"))
-PYTHON = RELEASED / "v1/python"
+every_version = pytest.mark.parametrize("version", ["v1", "v2"])
 
 
 @pytest.fixture(params=RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -25,8 +26,10 @@ def run(request, tmp_path, monkeypatch):
     return next(tmp_path.glob("new.*")), (tmp_path / "expected.txt").read_text()
 
 
-def test_every_kind_has_a_run():
-    assert {path.name for path in RUNS} == {"tagger", "hybrid", "parser", "wcfg", "dependency", "classifier"}
+@every_version
+def test_every_kind_has_a_run(version):
+    kinds = {path.name for path in RUNS if path.parent.name == version}
+    assert kinds >= {"tagger", "hybrid", "parser", "wcfg", "dependency", "classifier"}
 
 
 def test_the_model_and_the_checkpoint_predict_the_same(run, cli):
@@ -44,22 +47,24 @@ def test_the_checkpoint_resumes(run, cli):
     assert before["dual"] <= after["dual"] <= after["primal"] <= before["primal"]
 
 
-def resumed(folder, tmp_path, monkeypatch):
-    shutil.copytree(RELEASED / "v1/unfinished" / folder, tmp_path, dirs_exist_ok=True)
+def resumed(version, folder, tmp_path, monkeypatch):
+    shutil.copytree(RELEASED / version / "unfinished" / folder, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     report = structeg.fit("train.txt", config="config.yaml", run=".", ckpt_path="last").report
     return report, json.loads(Path("expected.json").read_text())
 
 
-def test_an_unfinished_run_of_eg_ends_as_the_release_would_have(tmp_path, monkeypatch):
-    report, expected = resumed("eg", tmp_path, monkeypatch)
+@pytest.mark.parametrize(("version", "name"), [("v1", "eg"), ("v2", "eg"), ("v2", "lower")])
+def test_an_unfinished_run_of_eg_ends_as_the_release_would_have(version, name, tmp_path, monkeypatch):
+    report, expected = resumed(version, name, tmp_path, monkeypatch)
     assert report.converged
     assert report.passes <= expected["passes"] + 2
     assert max(report.dual, expected["dual"]) <= min(report.primal, expected["primal"])
 
 
-def test_an_unfinished_run_by_gradient_ends_as_the_release_would_have(tmp_path, monkeypatch):
-    report, expected = resumed("adamw", tmp_path, monkeypatch)
+@every_version
+def test_an_unfinished_run_by_gradient_ends_as_the_release_would_have(version, tmp_path, monkeypatch):
+    report, expected = resumed(version, "adamw", tmp_path, monkeypatch)
     assert (report.passes, report.primal) == (expected["passes"], pytest.approx(expected["primal"]))
 
 
@@ -68,35 +73,60 @@ def test_an_option_that_is_newer_than_the_checkpoint_has_its_default(tmp_path, m
         return dataclasses.asdict(options) | ({"new": 0} if hasattr(options, "task") else {})
 
     monkeypatch.setattr("structeg.training.resume.asdict", with_new_option)
-    assert resumed("eg", tmp_path, monkeypatch)[0].converged
+    assert resumed("v1", "eg", tmp_path, monkeypatch)[0].converged
 
 
-def test_an_optimizers_state_resumes():
-    saved = torch.load(PYTHON / "eg.pt")
+@pytest.mark.parametrize(
+    ("name", "passes"), [("v1/python/eg.pt", 6), ("v2/python/eg.pt", 6), ("v2/python/eg_curvature.pt", 14)]
+)
+def test_an_optimizers_state_resumes(name, passes):
+    saved = torch.load(RELEASED / name)
     x, y = saved["x"], saved["y"]
     head, crf = torch.nn.Linear(3, 3).double(), structeg.nn.CRF(3).double()
     optimizer = structeg.optim.EG([*head.parameters(), *crf.parameters()], 12, C=2, tol=1e-3)
     optimizer.load_state_dict(saved["state"])
     torch.testing.assert_close(optimizer.param_groups[0]["params"], saved["weights"])
-    assert optimizer.report.passes == 6
-    for _ in optimizer.passes(200):
+    for number in optimizer.passes(200):
         for ids in optimizer.batches(4):
             optimizer.step(lambda ids=ids: crf(head(x[ids])), gold=y[ids], ids=ids)
         report = optimizer.end_pass(lambda: [(crf(head(x)), y, torch.arange(12))])
+        assert report.passes == passes + number + 1
     dual, primal = saved["final"]
     assert report.converged
     assert max(report.dual, dual) <= min(report.primal, primal)
 
 
-def unpickled(name):
-    expected = json.loads((PYTHON / "expected.json").read_text())[name]
-    estimator = pickle.loads((PYTHON / f"{name}.pickle").read_bytes())
+def unpickled(version, name):
+    expected = json.loads((RELEASED / version / "python/expected.json").read_text())[name]
+    estimator = pickle.loads((RELEASED / version / f"python/{name}.pickle").read_bytes())
     return pickle.loads(pickle.dumps(estimator)), expected
 
 
+def test_a_pickled_model_keeps_its_calibration():
+    model, expected = unpickled("v2", "predictor")
+    assert model.predict(expected["X"]) == expected["y"]
+    assert model.marginals(expected["X"])[0] == list(map(pytest.approx, expected["marginals"][0]))
+
+
+def test_a_modules_checkpoint_from_the_middle_of_a_pass_has_no_report_and_resumes():
+    from structeg.lightning import EGModule
+
+    folder = RELEASED / "v2/python"
+    scorer = torch.nn.Sequential(torch.nn.Linear(3, 3), structeg.nn.CRF(3))
+    module = EGModule.load_from_checkpoint(folder / "eg_module.ckpt", scorer=scorer)
+    assert module.report is None
+    saved = torch.load(folder / "eg.pt")
+    loader = torch.utils.data.DataLoader(list(zip(saved["x"].float(), saved["y"])), 4)
+    toys.trainer().fit(module, loader, ckpt_path=folder / "eg_module.ckpt")
+    expected = json.loads((folder / "expected.json").read_text())["eg_module"]
+    assert module.report.converged
+    assert max(module.report.dual, expected["dual"]) <= min(module.report.primal, expected["primal"])
+
+
 @pytest.mark.parametrize("name", ["chain_tagger", "dense_chain_tagger"])
-def test_a_pickled_tagger(name):
-    tagger, expected = unpickled(name)
+@every_version
+def test_a_pickled_tagger(version, name):
+    tagger, expected = unpickled(version, name)
     X = expected["X"] if name == "chain_tagger" else list(map(np.array, expected["X"]))
     assert tagger.predict(X) == expected["y"]
     for found, wanted in zip(tagger.predict_marginals(X), expected.get("marginals", ())):
@@ -105,8 +135,9 @@ def test_a_pickled_tagger(name):
     assert tagger.fit(X, expected["y"]).predict(X) == expected["y"]
 
 
-def test_a_pickled_classifier():
-    classifier, expected = unpickled("linear_classifier")
+@every_version
+def test_a_pickled_classifier(version):
+    classifier, expected = unpickled(version, "linear_classifier")
     assert classifier.predict(expected["X"]).tolist() == expected["y"]
     assert classifier.predict_proba(expected["X"]) == pytest.approx(np.array(expected["proba"]))
     assert classifier.report_.primal == expected["primal"]

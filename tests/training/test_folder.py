@@ -80,7 +80,7 @@ def test_the_model_is_saved_before_it_is_calibrated(train, tmp_path, monkeypatch
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Tagger, "calibrate", fail)
+    monkeypatch.setattr(Tagger, "best_sharpness", fail)
     with pytest.raises(MemoryError):
         train(toys.pairs(), toys.pairs(seed=1), run=tmp_path)
     assert structeg.load(tmp_path / "model").report.converged
@@ -89,14 +89,15 @@ def test_the_model_is_saved_before_it_is_calibrated(train, tmp_path, monkeypatch
 def test_calibration_holds_one_sentence_at_a_time(train, monkeypatch):
     peaks = []
 
-    def watched(*arguments, calibrate=Tagger.calibrate):
+    def watched(*arguments, calibrate=Tagger.best_sharpness):
         tracemalloc.start()
-        calibrate(*arguments)
+        sharpness = calibrate(*arguments)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
+        return sharpness
 
     train(toys.pairs(), toys.pairs())  # Imports and compiling are done.
-    monkeypatch.setattr(Tagger, "calibrate", watched)
+    monkeypatch.setattr(Tagger, "best_sharpness", watched)
     examples = [([f"w{n}", f"w{n + 1}"], [f"L{n}", f"L{n + 1}"]) for n in range(200)]
     train(examples, examples, max_epochs=1)
     assert peaks[0] < 10 * 8 * 200**2  # ten sentences' transitions

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,11 +12,11 @@ from structeg.io.formats.base import Layout, Sentence, check_length
 from structeg.io.lines import Origin
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
 from structeg.text.sentences import passages
-from structeg.text.tags import Tagging
+from structeg.text.tags import CutSpan, Span, Tagging
 from structeg.text.tokens import Cutting, Token
 
 _TAGGING = Tagging("IOB2")
-_OVERLAPS = "spans that overlap a longer or an earlier one are left out"
+_OVERLAPS = "spans that overlap a longer or an earlier one do not train the model"
 _SPACES = "spans with white space at an edge are trimmed"
 _CUTS = "spans that cut a token split it"
 
@@ -47,6 +47,8 @@ class Text:
     text: str
     record: object = None  # what the format needs to write the text back
     counting: Counting = CHARACTERS
+    countings: Collection[Counting] = frozenset(COUNTINGS.values())  # all that fit its spans
+    weight: float = 1.0
     splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
     found: list[Found] = field(default_factory=list)  # so far
 
@@ -59,20 +61,37 @@ class Excerpt(NamedTuple):
 
 
 def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin) -> Iterator[Sentence]:
-    """`marks` have Python's indices. With None, the text is to be labelled."""
+    """`marks` have Python's indices. With None, the text is to be labelled.
+
+    For training, tokens and sentences give way to the marks. For scoring they do not, since new text has no marks.
+    """
     cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
     line = origin.number
-    if marks is None:
-        tagged: Iterable[tuple[list[Token], list[str] | None]] = ((tokens, None) for tokens in cut)
-    else:
-        tagged = _tagged(whole, cut, marks, origin)
-    opens = True
-    for tokens, tags in tagged:
+    trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
+    if origin.trains:
+        trimmed = _disjoint(trimmed, origin)
+        cut = _around(whole, cut, trimmed, origin)
+    for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))
         words = [token.text for token in tokens]
-        yield Sentence([words], tags, line, len(words), Excerpt(whole, tokens), opens_document=opens)
-        opens = False
+        sentence = Sentence([words], None, line, len(words), Excerpt(whole, tokens), opens_document=not number)
+        sentence.weight = whole.weight
+        if marks is not None:
+            sentence.labels, sentence.untagged = _tags(tokens, own)
+        yield sentence
     yield Sentence([[]], [], line, 0, Excerpt(whole, []), closes_document=True)
+
+
+def usual_counting(layout: Layout) -> Counting:
+    """For a text whose own spans do not show how it counts."""
+    return counting_named(layout.offsets or layout.counting or "characters")
+
+
+def learned_counting(sentences: Sequence[Sentence]) -> str | None:
+    """The first that fits all their spans, unless any would."""
+    fitting = set(COUNTINGS.values()).intersection(*(sentence.source.whole.countings for sentence in sentences))
+    names = [name for name, counting in COUNTINGS.items() if counting in fitting]
+    return names[0] if 0 < len(names) < len(COUNTINGS) else None
 
 
 def learned_cutting(sentences: Sequence[Sentence]) -> Cutting:
@@ -90,7 +109,7 @@ def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) 
     to count that puts every mark on whole tokens.
     """
     text = whole.text
-    whole.counting = counting_named(layout.offsets or "characters")
+    whole.counting = usual_counting(layout)
     if not marks:
         return []
     has_quotes = all(mark.quote is not None for mark in marks)
@@ -110,6 +129,8 @@ def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) 
             f"{origin.prefix}offsets as one of {', '.join(COUNTINGS)} (doccano counts utf16)"
         )
     whole.counting = readings[possible[0]]
+    if counting_matters(text):
+        whole.countings = {counting for counting in COUNTINGS.values() if _read(text, marks, counting) == possible[0]}
     return list(possible[0])
 
 
@@ -156,23 +177,41 @@ def _on_whole_tokens(text: str, cutting: Cutting) -> Callable[[Sequence[Mark]], 
     return lambda marks: all(map(is_whole, marks))
 
 
-def _tagged(
-    whole: Text, cut: list[list[Token]], marks: Sequence[Mark], origin: Origin
-) -> Iterator[tuple[list[Token], list[str]]]:
-    """A sentence goes on for as long as a mark does."""
-    uncut = [token for tokens in cut for token in tokens]
-    kept = _disjoint(_trimmed(uncut, marks, origin), origin)
-    tokens = list(_split(whole, uncut, kept, origin))
+def _around(whole: Text, cut: list[list[Token]], marks: Sequence[Mark], origin: Origin) -> list[list[Token]]:
+    """The sentences, with a token split where a mark cuts it. A sentence goes on for as long as a mark does."""
+    tokens = list(_split(whole, [token for tokens in cut for token in tokens], marks, origin))
     starts = [token.start for token in tokens]
-    spans = [(bisect_left(starts, mark.start), bisect_left(starts, mark.end), mark.label) for mark in kept]
-    tags = _TAGGING.of_spans(spans, len(tokens))
+    inside = {t for mark in marks for t in range(bisect_left(starts, mark.start) + 1, bisect_left(starts, mark.end))}
     firsts = [bisect_left(starts, sentence[0].start) for sentence in cut]
-    for begin, end in pairwise([*(first for first in firsts if tags[first][0] != "I"), len(tokens)]):
-        yield tokens[begin:end], tags[begin:end]
+    return [tokens[begin:end] for begin, end in pairwise([*(t for t in firsts if t not in inside), len(tokens)])]
+
+
+def _by_sentence(cut: list[list[Token]], marks: Sequence[Mark]) -> list[list[Mark]]:
+    """A mark belongs to the sentence in which it begins."""
+    starts = [tokens[0].start for tokens in cut]
+    found: list[list[Mark]] = [[] for _ in cut]
+    for mark in marks:
+        found[bisect_right(starts, mark.start) - 1].append(mark)
+    return found
+
+
+def _tags(tokens: list[Token], marks: Sequence[Mark]) -> tuple[list[str], list[Span]]:
+    """The tags of the marks that tags can hold, and the spans of the others."""
+    starts = [token.start for token in tokens]
+
+    def span(mark: Mark) -> Span:
+        begin = bisect_right(starts, mark.start) - 1
+        end = bisect_left(starts, mark.end)
+        is_whole = (starts[begin], tokens[end - 1].end) == (mark.start, mark.end)
+        return (begin, end, mark.label) if is_whole else CutSpan((begin, end, mark.label))
+
+    spans = {mark: span(mark) for mark in marks}
+    kept = _disjoint([mark for mark in marks if not isinstance(spans[mark], CutSpan)])
+    return _TAGGING.of_spans([spans.pop(mark) for mark in kept], len(tokens)), list(spans.values())
 
 
 def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list[Mark]:
-    """Each begins and ends in a token. One of white space alone is left out."""
+    """Each begins and ends in a token. One of white space alone is left out, and so is a repeated one."""
     starts = [token.start for token in tokens]
     ends = [token.end for token in tokens]
     found = []
@@ -183,18 +222,18 @@ def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list
             found.append(mark._replace(start=max(mark.start, starts[first]), end=min(mark.end, ends[last])))
         if first > last or found[-1] != mark:
             origin.notice(_SPACES, mark.line)
-    return found
+    return list({mark[:3]: mark for mark in found}.values())
 
 
-def _disjoint(marks: Sequence[Mark], origin: Origin) -> list[Mark]:
+def _disjoint(marks: Sequence[Mark], origin: Origin | None = None) -> list[Mark]:
     """In order. The longer mark wins, and of two that are equally long, the earlier."""
     kept: list[Mark] = []
     for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
         after = bisect_left(kept, mark.end, key=lambda other: other.start)
-        if after and kept[after - 1].end > mark.start:
-            origin.notice(_OVERLAPS, mark.line)
-        else:
+        if not after or kept[after - 1].end <= mark.start:
             insort(kept, mark, key=lambda other: other.start)
+        elif origin is not None:
+            origin.notice(_OVERLAPS, mark.line)
     return kept
 
 

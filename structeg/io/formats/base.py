@@ -1,18 +1,23 @@
 """What the formats share."""
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 from structeg.errors import InputError
 from structeg.io.lines import Lines, Origin
-from structeg.limits import LONGEST_SENTENCE
+from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
+from structeg.text.tags import Span
 from structeg.text.tokens import Cutting
+
+UNKNOWN = "?"
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
+_SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,14 @@ class Layout:
     label_column: int | str | None = None
     feature_columns: Sequence[int | str] = ()
     separator: str | None = None
-    unknown_label: str = "?"
+    unknown_label: str = UNKNOWN
     label_names: Sequence[str] = ()
     width: int | None = None  # the number of columns in the training file
     numeric_columns: Sequence[int | str] = ()  # Those that are not among the feature columns come after them.
     scheme: str | None = None  # as the user named it
     sentence_column: int | None = None
     offsets: str | None = None  # a name from `text.offsets`
+    counting: str | None = None  # the same, for how the training data's spans showed that they count
     controls: Sequence[str] = ()  # the `from_name` and `to_name` of a Label Studio project
     cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
 
@@ -43,7 +49,7 @@ class Layout:
         ]
 
 
-_LEARNED = ("width", "controls", "cutting")
+_LEARNED = ("width", "counting", "controls", "cutting")
 LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.
@@ -63,6 +69,7 @@ class Sentence:
     closes_document: bool = False  # where that is known before the next one opens
     stands_alone: bool = False  # whether it is in no document, whatever came before it
     weight: float = 1.0  # of its loss
+    untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
 
     @property
     def place(self) -> str:
@@ -120,12 +127,22 @@ class Format(ABC):
         return self.layout
 
     @classmethod
-    def learned_cutting(cls, sentences: Sequence[Sentence]) -> Cutting:
-        return Cutting() if cls.has_attributes else Cutting.learn(sentence.inputs[0] for sentence in sentences)
+    def with_habits(cls, layout: Layout, sentences: Sequence[Sentence]) -> Layout:
+        """The layout with what all the training sentences show about raw text."""
+        if cls.has_attributes:
+            return layout
+        return replace(layout, cutting=Cutting.learn(sentence.inputs[0] for sentence in sentences))
 
     def _known(self, labels: list[str]) -> Sequence[str | None]:
+        labels = list(map(tidy_label, labels))
         unknown = self.layout.unknown_label
         return [None if label == unknown else label for label in labels] if unknown in labels else labels
+
+
+@functools.lru_cache(4 * MOST_LABELS)
+def tidy_label(label: str) -> str:
+    """White space around a label or its type is a slip, and makes no new label."""
+    return _SPACED_TYPE.sub(r"\1", label.strip()) or label
 
 
 def check_length(origin: Origin, length: int) -> None:

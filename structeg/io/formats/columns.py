@@ -3,14 +3,14 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby
 from operator import not_
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Format, Layout, Sentence
 from structeg.io.lines import Lines
 from structeg.text.tags import OUTSIDE
 
@@ -19,6 +19,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadshee
 _QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
 _EMPTY_ROW = re.compile(r'(?:""|[,;])+')
 _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
+_CODE = re.compile(r"[A-Z][A-Z$_|-]*|\W+")  # such as a part of speech
 _TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
 _SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
@@ -79,8 +80,12 @@ class ColumnFormat(Format):
             return True
         cells = [_SPACES.split(line.strip(" ")) for line in rows]
         width, count = Counter(map(len, cells)).most_common(1)[0]
-        tagged = any(len(row) == width and not set(row).isdisjoint(labels) for row in cells)
-        return count >= 0.7 * len(rows) and (width == 1 or count >= 5 or tagged)
+        _, *others = zip(*(row for row in cells if len(row) == width))
+        tagged = any(_mostly(column, labels.__contains__) for column in others)
+        coded = (
+            count >= 5 and width < (layout.width or 0) and any(_mostly(column, _CODE.fullmatch) for column in others)
+        )
+        return count >= 0.7 * len(rows) and (width == 1 or tagged or coded)
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         layout = self.layout
@@ -130,7 +135,7 @@ class ColumnFormat(Format):
             else:
                 usual.add(sentence.labels[0])
         for sentence in doubtful:
-            if (label := sentence.labels[0]) and label not in usual and not _CHUNK_TAG.fullmatch(label):
+            if (label := sentence.labels[0]) and label not in (*usual, UNKNOWN) and not _CHUNK_TAG.fullmatch(label):
                 raise self.lines.error(
                     f"{label[:40]!r} is no tag like the others, so the row seems to be a header or a comment; remove "
                     f"it, or keep it by giving {self.lines.prefix}label_column",
@@ -286,3 +291,9 @@ class ColumnFormat(Format):
 def _are_chunk_tags(column: Sequence[str]) -> bool:
     tags = [cell for cell in column if _CHUNK_TAG.fullmatch(cell)]
     return len(tags) > len(column) / 2 and set(tags) != {OUTSIDE}
+
+
+def _mostly(column: Sequence[str], fits: Callable[[str], object]) -> bool:
+    """Punctuation alone shows nothing, since it ends a line of text too."""
+    fitting = [cell for cell in column if fits(cell)]
+    return len(fitting) >= len(column) / 2 and any(map(str.isalnum, "".join(fitting)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from structeg.errors import InputError
 from structeg.io.formats import annotations
-from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of
+from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of, usual_counting
 from structeg.io.formats.base import Format, Layout, Sentence
 from structeg.io.formats.records import json_line, json_objects
 from structeg.io.formats.span_records import SpanRecord, is_span_record
@@ -46,8 +46,10 @@ class ProseFormat(Format):
         return "" if tokens else self._written(whole, confidence=notes is not None)
 
     @classmethod
-    def learned_cutting(cls, sentences: Sequence[Sentence]) -> Cutting:
-        return annotations.learned_cutting(sentences)
+    def with_habits(cls, layout: Layout, sentences: Sequence[Sentence]) -> Layout:
+        return replace(
+            layout, cutting=annotations.learned_cutting(sentences), counting=annotations.learned_counting(sentences)
+        )
 
     @abstractmethod
     def _written(self, whole: Text, confidence: bool) -> str: ...
@@ -156,13 +158,14 @@ class BratFormat(ProseFormat):
     def read(self, labelled: bool) -> Iterator[Sentence]:
         whole = Text(self._text(), counting=CHARACTERS)
         if not labelled:
-            whole.counting = counting_named(self.layout.offsets or "characters")
+            whole.counting = usual_counting(self.layout)
             return sentences_of(whole, None, self.layout, self.lines)
         path = Path(self.lines.name).with_suffix(".ann")
         if not path.exists():
             self.lines.notice("texts without an .ann file are left out", 1)
             return iter(())
         standoff = Lines(path, self.lines.encoding, self.lines.prefix, self.lines.notices)
+        standoff.trains = self.lines.trains
         fragments = [mark for line in standoff if line.startswith("T") for mark in _fragments(standoff, line)]
         marks = _rejoined(
             whole.text, located(whole, self._after_bom(fragments, whole), self.layout, standoff), standoff

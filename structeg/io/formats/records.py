@@ -2,16 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from numbers import Real
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Format, Layout, Sentence, check_length
+from structeg.io.formats.base import Format, Layout, Sentence, check_length, tidy_label
 from structeg.io.lines import Lines, Origin
 from structeg.io.state import Json
 
 _WORD = re.compile("[^ \t]+")
 _LABEL_KEYS = ("tags", "ner_tags", "labels")
 _UNKNOWN_NUMBER = -100
+# These name a row or tell of its history, and say nothing about its labels.
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|at|by)|_.*|meta|[Cc]omments?|annotator|lead_time|.*(_count|_annotations|_predictions)"
+)
 Record = Mapping[str, object]
 
 
@@ -34,6 +39,21 @@ def json_objects(lines: Lines) -> Iterator[Json | None]:
         if not isinstance(record, dict):
             raise lines.error("JSON Lines has one object on each line, but this is no object")
         yield record
+
+
+def row_weight(row: Record, read: Collection[object], origin: Origin) -> float:
+    """The weight of a labelled row whose other keys of use are `read`. Training says which keys it does not use."""
+    if origin.trains:
+        known = {"weight", *map(str, read)}
+        for key in row:
+            if str(key) not in known and not _BOOKKEEPING.fullmatch(str(key)):
+                origin.notice(f"the key {key!r:.40} is not used")
+    weight = row.get("weight")
+    if weight is None:
+        return 1.0
+    if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < 1e100:  # type: ignore[operator]
+        raise origin.error(f"weight must be a finite number of at least 0, got {weight!r:.40}")
+    return float(weight)
 
 
 class TextFormat(Format):
@@ -68,8 +88,11 @@ class RecordParser:
         columns = []
         for key in self.keys:
             columns.append([self._text(value, key) for value in self._list(record, key, "feature_columns", length)])
-        labels = self.tags(record, length) if labelled else None
-        return Sentence(columns, labels, self.origin.number, length, record)
+        if not labelled:
+            return Sentence(columns, None, self.origin.number, length, record)
+        labels = self.tags(record, length)
+        weight = row_weight(record, [*self.keys, self.label_key(record)], self.origin)
+        return Sentence(columns, labels, self.origin.number, length, record, weight=weight)
 
     def label_key(self, record: Record) -> int | str:
         return self.layout.label_column or next((key for key in _LABEL_KEYS if key in record), "tags")
@@ -91,14 +114,15 @@ class RecordParser:
 
     def _label(self, tag: object) -> str | None:
         names = self.layout.label_names
+        tag = tidy_label(tag) if isinstance(tag, str) else tag
+        if isinstance(tag, str) and not tag.strip():
+            raise self.origin.error("a tag is empty")
         if tag is None or tag in (_UNKNOWN_NUMBER, self.layout.unknown_label):
             return None
         if isinstance(tag, int) and names:
             if not 0 <= tag < len(names):
                 raise self.origin.error(f"tag {tag} has no name among the {len(names)} label_names")
-            return names[tag]
-        if tag == "":
-            raise self.origin.error("a tag is empty")
+            return tidy_label(names[tag])
         return self._text(tag, "tags")
 
 

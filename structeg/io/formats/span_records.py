@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from structeg.errors import InputError
-from structeg.io.formats.annotations import Mark, Text, located, sentences_of
-from structeg.io.formats.base import Layout, Sentence
-from structeg.io.formats.records import Record
+from structeg.io.formats.annotations import Mark, Text, located, sentences_of, usual_counting
+from structeg.io.formats.base import Layout, Sentence, tidy_label
+from structeg.io.formats.records import Record, row_weight
 from structeg.io.lines import Origin
 from structeg.io.state import Json
-from structeg.text.offsets import counting_matters, counting_named
+from structeg.text.offsets import counting_matters
 
 _SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
 _CONTROLS = ("from_name", "to_name")
+_OF_TOOLS = ("text", "data", "tokens", "answer", "drafts", "predictions", "file_upload", "project")
 _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
 
@@ -42,6 +43,13 @@ class SpanRecord:
         if (marks := self._marks()) is None:
             self.origin.notice(_SKIPPED)
             return iter(())
+        read = [
+            self._key,
+            self.layout.token_column,
+            *_OF_TOOLS,
+            *(key for key, value in self.record.items() if value == []),
+        ]
+        whole.weight = row_weight(self.record, read, self.origin)
         return sentences_of(whole, located(whole, marks, self.layout, self.origin), self.layout, self.origin)
 
     def with_predictions(self, whole: Text, confidence: bool) -> Json:
@@ -99,11 +107,11 @@ class SpanRecord:
         items = self.record.get(self._key) or []
         if not isinstance(items, list):
             raise self._no_span(items)
-        if not self._is_task:
-            return list(map(self._mark, items))
-        if (results := self._results()) is None:
-            return None
-        return [self._mark(result.get("value")) for result in results if result.get("type", "labels") == "labels"]
+        if self._is_task:
+            if (results := self._results()) is None:
+                return None
+            items = [result.get("value") for result in results if result.get("type", "labels") == "labels"]
+        return [mark for item in items for mark in self._marks_of(item)]
 
     def _results(self) -> list[Json] | None:
         """Of a task's annotations, that of the ground truth or else the last."""
@@ -112,22 +120,25 @@ class SpanRecord:
             return None
         return _objects(max(reversed(annotations), key=lambda item: bool(item.get("ground_truth"))).get("result"))
 
-    def _mark(self, item: object) -> Mark:
+    def _marks_of(self, item: object) -> Iterator[Mark]:
+        """One for each of its labels."""
         quote = None
         if isinstance(item, Mapping):
             start, end = (item.get(name, item.get(f"{name}_offset")) for name in ("start", "end"))
             label = next((item[key] for key in ("label", "labels", "type") if key in item), None)
-            label = label[0] if isinstance(label, list) and label else label
             quote = item.get("text")
         elif isinstance(item, list | tuple) and len(item) == 3:
             start, end, label = item
         else:
             raise self._no_span(item)
-        if type(start) is not int or type(end) is not int or type(label) not in (str, int) or label == "":
+        if type(start) is not int or type(end) is not int:
             raise self._no_span(item)
-        if isinstance(label, int) and 0 <= label < len(self.layout.label_names):
-            label = self.layout.label_names[label]
-        return Mark(start, end, str(label), quote if isinstance(quote, str) else None)
+        for own in label if isinstance(label, list) and label else [label]:
+            if type(own) not in (str, int) or not str(own).strip():
+                raise self._no_span(item)
+            names = self.layout.label_names
+            name = names[own] if isinstance(own, int) and 0 <= own < len(names) else str(own)
+            yield Mark(start, end, tidy_label(name), quote if isinstance(quote, str) else None)
 
     def _no_span(self, item: object) -> InputError:
         return self.origin.error(
@@ -138,8 +149,8 @@ class SpanRecord:
     # Writing.
 
     def _choose_counting(self, whole: Text) -> None:
-        """Predictions count as the record's own spans do."""
-        whole.counting = counting_named(self.layout.offsets or "characters")
+        """Predictions count as the record's own spans do, or else as those of the training data did."""
+        whole.counting = usual_counting(self.layout)
         if not counting_matters(whole.text):
             return
         try:
@@ -147,7 +158,7 @@ class SpanRecord:
             located(whole, marks, self.layout, self.origin)
         except InputError:  # Spans that are not needed stop nothing.
             marks = []
-        if not marks and self.layout.offsets is None:
+        if not (marks or self.layout.offsets or self.layout.counting):
             self.origin.notice(
                 f"emoji or CRLFs count as in Python, and {self.origin.prefix}offsets names another count"
             )

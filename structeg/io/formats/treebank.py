@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from structeg.io.formats.base import Format, Layout, Sentence
+from structeg.io.formats.base import Format, Layout, Sentence, tidy_label
 from structeg.io.formats.conllu import FIELDS, ConlluFormat, rewritten
 from structeg.io.lines import Origin
 from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
@@ -143,7 +143,7 @@ class ArcFormat(ConlluFormat):
         head = fields[_HEAD].strip()
         if not (head.isdecimal() and len(head) < 9 and int(head) <= length and int(head) != int(fields[0])):
             raise self.lines.error(f"the head must be 0 or another of the {length} words, got {head[:20]!r}", line)
-        return int(head), fields[_RELATION], fields[self._tag_place]
+        return int(head), tidy_label(fields[_RELATION]), tidy_label(fields[self._tag_place])
 
     @cached_property
     def _tag_place(self) -> int:

@@ -33,11 +33,14 @@ def classes(labels: Array, count: int) -> Classes:
 
 class Classifier(Model[FeatureMatrix]):
     kind = "classifier"
-    metric = "accuracy"
 
     def __init__(self, labels: list[str], features: NamedAttributes) -> None:
         self.labels = labels
         self.features = features
+
+    @property
+    def metric(self) -> str:
+        return "accuracy"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,6 +64,7 @@ class Classifier(Model[FeatureMatrix]):
         matrix = self.prepare(inputs)
         corpus = classes(np.zeros(len(inputs)), len(self.labels))
         scores = np.array([predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))])
+        scores *= self.sharpness
         probabilities = np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
         return [dict(zip(self.labels, row)) for row in probabilities.tolist()]
 

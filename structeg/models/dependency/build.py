@@ -24,7 +24,7 @@ def build(given: BuildInputs) -> TrainingSet:
     trees = _training_heads(given, sentences, heads)
     inputs = [relation_inputs(words, own_tags, own) for (words, own_tags), own in zip(tagged, heads)]
     relations = [[relation for _, relation, _ in sentence.labels] for sentence in sentences]
-    parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations)
+    parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations, sentences)
     parser.features = arc_features()
     gold = np.array([head - 1 if head else t for own in trees for t, head in enumerate(own)])
     parser.encoder = given.encoder

@@ -74,7 +74,6 @@ class DependencyParser(Parser[ArcInputs]):
     """The weights' rows are the arcs' attributes, and then those of `linear.bilinear` for an encoder's vectors."""
 
     kind = "dependency"
-    metric = "uas"
     anchors: ClassVar = {"arcs": Anchors(places=2, numbers=3)}
     relations: Tagger
     projective: bool
@@ -82,6 +81,10 @@ class DependencyParser(Parser[ArcInputs]):
     @property
     def labels(self) -> list[str]:  # type: ignore[override]
         return self.relations.labels
+
+    @property
+    def metric(self) -> str:
+        return "uas"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -183,7 +186,7 @@ class DependencyParser(Parser[ArcInputs]):
         sentences, matrix, corpus = self.prepare(inputs)
         scorer = ArcScorer(matrix, corpus, self.weights)
         for i, tagged in enumerate(sentences):
-            yield tagged, scorer.example(i) if tagged[0] else None
+            yield tagged, scorer.example(i, self.sharpness) if tagged[0] else None
 
     def _own_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))

@@ -1,6 +1,7 @@
 """Loads a transformers model and its tokenizer, and hides how the families differ. No code from the Hub runs."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -42,6 +43,28 @@ def loading(name: object) -> Iterator[None]:
             f"cannot load the encoder {str(name)!r}; give a name on the Hugging Face Hub or a folder with a model and "
             f"its tokenizer ({cause})"
         ) from None
+
+
+def check_loaded(name: object, network: nn.Module, account: Mapping[str, Iterable[str]]) -> None:
+    """From transformers' account of a loading. A pooler, a decoder and a head for another task play no part here."""
+    used = [key for key in network.state_dict() if {"pooler", "decoder"}.isdisjoint(key.split("."))]
+    left_over = sorted(account["unexpected_keys"])
+    if missing := sorted(set(used).intersection(account["missing_keys"])):
+        instead = f"; it has {left_over[0]} instead" if left_over else ""
+        raise InputError(
+            f"the encoder {str(name)!r} lacks {len(missing):,} of its weights, such as {missing[0]}, and they would be "
+            f"random{instead}"
+        )
+    parts = {key.partition(".")[0] for key in used}
+    prefix = f"{getattr(network, 'base_model_prefix', '')}."
+    own = [
+        key
+        for key in left_over
+        if not parts.isdisjoint(name.partition(".")[0] for name in (key, key.removeprefix(prefix)))
+    ]
+    if dropped := [key for key in own if "pooler" not in key.split(".")]:
+        message = "%s has %d weights for which its config has no place, such as %s; they are not used"
+        logging.getLogger("structeg").warning(message, name, len(dropped), dropped[0])
 
 
 def load_tokenizer(name: object, **options: object) -> "PreTrainedTokenizerBase | None":

@@ -53,7 +53,8 @@ class Encoder(nn.Module):
         self.layers = networks.last_layers(len(states)) if layers is None else layers
         self.width: int = states[-1].shape[-1]  # of one subword's vector
         self.size = self.width * (1 + last_subword)
-        self.first_edition = False  # whether it has one scale for all dimensions, and keeps its vectors in float32
+        self.scales_dimensions = True  # whether each has a scale of its own
+        self.stored_as = "int16"  # the type of `training_vectors`
         self.half_precision = False  # whether to compute in bfloat16
         self.cache: Path | None = None  # the folder for `training_vectors`
         self.register_buffer("centre", torch.zeros(self.size))
@@ -70,11 +71,7 @@ class Encoder(nn.Module):
             tokenizer = networks.load_tokenizer(name, add_prefix_space=True)
             if tokenizer is None:
                 raise InputError(f"the encoder {name!r} comes without a tokenizer; save one to its folder")
-            missing = sorted(key for key in loaded["missing_keys"] if not key.startswith(("pooler.", "decoder.")))
-            if missing:
-                logging.getLogger("structeg").warning(
-                    "%s lacks weights such as %s, which stay random", name, missing[0]
-                )
+            networks.check_loaded(name, network, loaded)
             window = networks.longest_input(network, min(tokenizer.model_max_length, _LONGEST_WINDOW))
             subwords = Subwords(tokenizer.backend_tokenizer, tokenizer.unk_token_id or 0)
             return cls(network, subwords, window, None, last_subword)
@@ -117,7 +114,7 @@ class Encoder(nn.Module):
     def training_vectors(self, sentences: Words) -> Array:
         """Set the centre and scale by these sentences. Their vectors are mapped from the cache, if there is one."""
         self._standardise([list(words) for words in sentences[:: max(1, len(sentences) // _SAMPLE)]])
-        vectors = self._stored(sentences, np.dtype(np.float32 if self.first_edition else np.int16))
+        vectors = self._stored(sentences, np.dtype(self.stored_as))
         return vectors if vectors.size >= MANY_INPUTS else as_floats(vectors)  # Few are not worth another kernel.
 
     # Saving and loading.
@@ -198,10 +195,10 @@ class Encoder(nn.Module):
         if not sample.isfinite().all():
             raise InputError("the encoder's vectors are not finite numbers; its weights may be damaged")
         variances = sample.var(0, correction=0)
-        squares = torch.ones_like(variances) if self.first_edition else 1 / (variances + variances.median() + 1e-12)
+        squares = 1 / (variances + variances.median() + 1e-12) if self.scales_dimensions else torch.ones_like(variances)
         self.centre.copy_(sample.mean(0))
         self.scale.copy_((squares * _SQUARED_NORM / (squares * variances).sum().clamp(min=1e-6)).sqrt())
-        if not self.first_edition and not variances.any():  # One word gives no scale.
+        if self.scales_dimensions and not variances.any():  # One word gives no scale.
             self.scale.fill_(1.0)
 
     def _stored(self, sentences: Words, dtype: np.dtype) -> Array:
@@ -217,7 +214,7 @@ class Encoder(nn.Module):
         path = self.cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.{dtype.name}"
         size = dtype.itemsize * shape[0] * shape[1]
         if not path.is_file() or path.stat().st_size != size:
-            with files.replacing(path) as file:
+            with files.replacing(path, files.NAMED_BY_US) as file:
                 files.reserve(file, size)
                 self.fill(np.memmap(file.name, dtype, "r+", shape=shape), rows, sentences)
         return np.memmap(path, dtype, "c", shape=shape)

@@ -151,7 +151,7 @@ class SpanParser(TreeParser[SpanInputs]):
         sentences, matrix, corpus = self.prepare(inputs)
         scorer = SpanScorer(matrix, corpus, self.weights)
         for i, tagged in enumerate(sentences):
-            yield tagged, scorer.example(i) if tagged[0] else None
+            yield tagged, scorer.example(i, self.sharpness) if tagged[0] else None
 
     def _own_state(self) -> tuple[ModelState, Array]:
         words, spans = map(len, self.features.tables.values())

@@ -36,26 +36,32 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
         left_out = len(sentences) - len(kept)
         logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.max_length)
     inputs = [sentence.inputs[:1] for sentence in sentences]
-    tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags)
+    tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags, sentences)
     predicted = list(map(list, tags))
     if len(sentences) >= _SMALL and not given.by_counts:
         for fold in range(_FOLDS):
             begin = fold * len(inputs) // _FOLDS
             end = (fold + 1) * len(inputs) // _FOLDS
-            blind = train_helper(
-                given, _TAG_TEMPLATES, inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], is_kept=False
-            )
+            rest = inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], [*sentences[:begin], *sentences[end:]]
+            blind = train_helper(given, _TAG_TEMPLATES, *rest, is_kept=False)
             predicted[begin:end] = blind.predict(inputs[begin:end])
     return tagger, [sentences[n] for n in kept], [[inputs[n][0], predicted[n]] for n in kept]
 
 
 def train_helper(
-    given: BuildInputs, templates: str, inputs: Sequence[Inputs], tags: Sequence[Sequence[str]], is_kept: bool = True
+    given: BuildInputs,
+    templates: str,
+    inputs: Sequence[Inputs],
+    tags: Sequence[Sequence[str]],
+    sentences: Sequence[Sentence],
+    is_kept: bool = True,
 ) -> Tagger:
-    """A tagger that serves a parser."""
+    """A tagger that serves a parser. The `sentences` give the weights."""
     features = Features({"tokens": parse(templates), "steps": []})
     tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
-    given.train_helper(tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2), is_kept)
+    training_set = tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2)
+    training_set.sentences = sentences
+    given.train_helper(training_set, is_kept)
     return tagger
 
 

@@ -67,8 +67,12 @@ class ActiveSet(TrainingSet):
     def dual_sizes(self, fused: bool) -> Array:
         return part_counts(self.matrix)
 
-    def update_model(self) -> None:
-        self.model.sparse = self.as_sparse(self._weights)
+    def fused_route(self) -> FusedRoute:
+        """Within the lattices alone."""
+        return FusedRoute(self.matrix, self.lattices, GeneralRoute(self))
+
+    def update_model(self, weights: Tensor | None = None) -> None:
+        self.model.sparse = self.as_sparse(self._weights if weights is None else weights)
 
     def as_sparse(self, weights: Tensor) -> SparseWeights:
         values = weights.numpy(force=True).ravel()[self._order]

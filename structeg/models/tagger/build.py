@@ -20,6 +20,7 @@ from structeg.linear.features import Features, Numbering
 from structeg.linear.lexicon import Lexicon
 from structeg.linear.matrix import attribute_stiffness
 from structeg.linear.word_vectors import WordVectors
+from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger import hmm
 from structeg.models.tagger.active import ActiveSet
 from structeg.models.tagger.model import MANY_STATES, ChainScores, Tagger
@@ -45,8 +46,8 @@ def build(given: BuildInputs) -> TrainingSet:
     tags = _explicit_tags(sentences, tagging)
     labels = label_set(tags, source)
     _check_completable(partial, tagging, labels)
-    if tagging.scheme is None and len(labels) > 2 and all(label.isdecimal() for label in labels):
-        _LOG.info("%s: the labels are numbers, so they count as plain labels and not as chunk tags", source)
+    if tagging.scheme is None and given.layout.scheme is None:
+        warn_if_numbered(labels, source)
     resources = _resources(given, tagging)
     if resources.context:
         sentences = list(in_documents(sentences))

@@ -22,8 +22,8 @@ from structeg.linear.features import Anchors, Features, Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
 from structeg.linear.sparse import SparseWeights
 from structeg.models.base import Entity, Model, Weight, in_use, largest, saved_labels, tokens_of, words_of
+from structeg.models.calibration import best_sharpness
 from structeg.models.tagger import kernels, sparse_kernels
-from structeg.models.tagger.calibration import best_sharpness
 from structeg.models.tagger.posterior import Posterior
 from structeg.models.tagger.resources import Resources, as_numbers
 from structeg.structures.chain.corpus import Chains
@@ -36,8 +36,10 @@ _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
 _SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
 _MOST_COLUMNS = 1000
+_MOST_CALIBRATED = 1000  # sentences
+_MOST_CALIBRATED_PAIRS = 1e8  # sentences × K², which bounds the time where labels are many
 _IOB2 = Tagging("IOB2")
-_SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str}  # the arguments of `Tagging`
+_SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
 
 
 @dataclass
@@ -49,7 +51,6 @@ class ChainScores:
     constrained: bool = True  # to the sequences that the scheme allows
     stepwise: bool = False  # Each step has its own transition scores, as edge features and SMO need.
     inputs: int = 0  # the size of the dense vectors
-    sharpness: float = 1.0  # Scores are multiplied by this to give probabilities.
     bioes: bool = False  # whether the chain's states say where a chunk begins and ends, though the labels do not
 
 
@@ -61,7 +62,6 @@ class Tagger(Model[FeatureMatrix]):
     """
 
     kind = "tagger"
-    calibrates = True
     sparse: SparseWeights | None = None  # in place of `weights`
 
     def __init__(
@@ -89,6 +89,10 @@ class Tagger(Model[FeatureMatrix]):
         assert isinstance(self.features, Features)
         numeric = (numeric.column + 1 for numeric in self.resources.numeric)
         return max([self.features.columns - self.resources.added_columns, *numeric])
+
+    @property
+    def metric(self) -> str:
+        return "accuracy" if self.tagging.scheme is None else "f1"
 
     @property
     def reads_documents(self) -> bool:
@@ -233,7 +237,7 @@ class Tagger(Model[FeatureMatrix]):
         chains = self.chains(matrix)
         self._decode_into(matrix, chains)
         for i, (begin, end) in enumerate(pairwise(chains.starts.tolist())):
-            posterior = self._posterior(matrix, chains, i, self.scores.sharpness) if end > begin else None
+            posterior = self._posterior(matrix, chains, i, self.sharpness) if end > begin else None
             yield chains.labels[begin:end], posterior
 
     def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[str, float]]]:
@@ -281,12 +285,14 @@ class Tagger(Model[FeatureMatrix]):
     # Scores and calibration.
 
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[list[str]], strict: bool = False) -> Scores:
-        return score_tags([sentence.labels for sentence in sentences], predictions, self.tagging, strict)
+        gold = [sentence.labels for sentence in sentences]
+        return score_tags(gold, predictions, self.tagging, strict, [sentence.untagged for sentence in sentences])
 
     def compare(self, sentence: Sentence, prediction: list[str], strict: bool) -> mistakes.ComparedSentence:
         has_words = isinstance(self.features, Features)
         words = sentence.inputs[0] if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
-        matches = mistakes.compare(*counted_spans(sentence.labels, prediction, self.tagging, strict))
+        gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict)
+        matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
 
     def own_tags(self, iob2: Sequence[str]) -> list[str]:
@@ -305,20 +311,27 @@ class Tagger(Model[FeatureMatrix]):
         kinds = {label: self.tagging.role(label)[1] for label in gold.difference(self.labels)}
         return sorted(label for label, kind in kinds.items() if kind not in known or kind == label)
 
-    def calibrate(self, sentences: Sequence[Sentence], prepared: FeatureMatrix) -> None:
+    def gold_states(self, sentences: Sequence[Sentence]) -> dict[int, Array]:
+        """By sentence, for those whose labels are all known. A label that the tagger lacks is −1."""
         numbers = Numbering.of(self.states)
-        chains = self.chains(prepared)
-        gold = {
+        return {
             i: numbers.numbers(self.state_tagging.convert(sentence.labels), grow=False)
             for i, sentence in enumerate(sentences)
             if None not in sentence.labels
         }
-        self.scores.sharpness = best_sharpness(
-            lambda i, sharpness: self._posterior(prepared, chains, i, sharpness).marginals, gold, len(self.states)
-        )
 
-    def calibration_settings(self) -> Json:
-        return super().calibration_settings() | {"form": asdict(self.scores)}
+    def best_sharpness(self, matrix: FeatureMatrix, gold: dict[int, Array]) -> float:
+        """That at which the tokens' marginals best predict these states. It holds one sentence's scores at a time."""
+        chains = self.chains(matrix)
+        most = min(_MOST_CALIBRATED, _MOST_CALIBRATED_PAIRS / len(self.states) ** 2)
+        chosen = list(gold)[:: math.ceil(len(gold) / most)]
+        known = {i: (np.flatnonzero(gold[i] >= 0), gold[i][gold[i] >= 0]) for i in chosen}
+
+        def surprise(sharpness: float) -> float:
+            chances = [self._posterior(matrix, chains, i, sharpness).marginals[own] for i, own in known.items()]
+            return -np.log(np.concatenate(chances) + 1e-6).sum()
+
+        return best_sharpness(surprise)
 
     # Weights, saving and loading.
 
@@ -370,7 +383,7 @@ class Tagger(Model[FeatureMatrix]):
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
         scores: ChainScores = state.setting("form", ChainScores)
-        require(0 < scores.sharpness < 1e6 and scores.inputs >= 0, "its form is out of range")
+        require(scores.inputs >= 0, "its form is out of range")
         features: Features | NamedAttributes | None = None
         if "features" in state.settings:
             features = Features.restore(state.nested("features"), _ANCHORS, _MOST_COLUMNS)

@@ -18,7 +18,7 @@ from structeg.linear.templates import Template, parse
 from structeg.models.base import Weight, in_use, largest
 from structeg.models.parser_base.model import Constituents, TreeParser, constituents
 from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
-from structeg.models.wcfg.derivations import best_derivations
+from structeg.models.wcfg.derivations import best_in_forest
 from structeg.models.wcfg.grammar import Grammar, Pruned
 from structeg.structures.grammar.corpus import Forests
 from structeg.structures.grammar.cpu import Rules, sorted_rules
@@ -146,11 +146,9 @@ class GrammarParser(TreeParser[Pruned]):
                 found.append([(self._tree(tagged, nodes[:0]), 1.0)])
                 continue
             log_partition = float(grammar.log_partition())
-            parts = predict.potentials(pruned.matrix, pruned.corpus, i, self.weights).ravel()
-            best = best_derivations(pruned.corpus, i, parts, count)
-            found.append(
-                [(self._tree(tagged, nodes[one.nodes()]), math.exp(one.score - log_partition)) for one in best]
-            )
+            parts = predict.potentials(pruned.matrix, pruned.corpus, i, self.weights).ravel() * self.sharpness
+            best = best_in_forest(pruned.corpus, i, parts, count)
+            found.append([(self._tree(tagged, nodes[own]), math.exp(score - log_partition)) for score, own in best])
         return found
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
@@ -222,7 +220,7 @@ class GrammarParser(TreeParser[Pruned]):
 
         scorer = GrammarScorer(pruned, self.grammar, self.weights)
         for i, root_count in enumerate(np.diff(pruned.corpus.starts[3])):
-            yield scorer.example(i) if root_count else None
+            yield scorer.example(i, self.sharpness) if root_count else None
 
 
 def _gold_splits(gold: Sequence[Array], firsts: Array) -> Array:

@@ -1,0 +1,85 @@
+"""Sets the scale of a model's probabilities. Only the objective `log` gives its scores one of their own.
+
+The scale must come from examples that the weights have not seen. Without dev data, a small model is trained on a tenth
+of the examples, and its scale is measured on some of the others. That scale serves the whole model too, since the
+margin fixes the size of the scores, however many examples there are.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.models.calibration import best_sharpness
+from structeg.models.tagger.model import Tagger
+from structeg.optim.eg_solver import EGSolver
+from structeg.optim.problem import Problem, define_problem
+from structeg.optim.ranks import Subset
+from structeg.optim.route import Route
+from structeg.structures.objectives import objective_named
+from structeg.training.dual import adapt_to_features
+from structeg.training.run import Run
+
+_SHARE = 0.1
+_FEWEST, _MOST = 200, 1500  # examples that train the small model; but never more than half of them all
+_HELD_OUT = 400
+_TOL = 0.2  # The scale hardly moves after this gap.
+_MOST_PASSES = 15
+_MANY_LABELS = 100  # from which calibration takes long enough to be announced
+
+
+def calibrate(run: Run) -> bool:
+    """After `Run.finish`. Returns whether the model needed it. The weights stay as they are."""
+    model = run.model
+    if not (model.is_uncalibrated and model.training):
+        return False
+    if len(model.labels) > _MANY_LABELS:
+        logging.getLogger("structeg").info("calibrating the confidences")
+    if isinstance(model, Tagger) and (gold := model.gold_states(run.dev)):
+        model.sharpness = model.best_sharpness(run.dev_inputs(), gold)
+    else:
+        model.sharpness = _from_training_data(run)
+    model.training["calibrated"] = True
+    return True
+
+
+def _from_training_data(run: Run) -> float:
+    training_set = run.training_set
+    ids = np.random.default_rng(run.run_options.seed).permutation(run.ranks.own(len(training_set)))
+    count = min(int(np.clip(_SHARE * len(ids), _FEWEST, _MOST)), len(ids) // 2)
+    held_out = np.sort(ids[count : count + _HELD_OUT])
+    route = training_set.fused_route()
+    problem, weights = _small_model(run, route, np.sort(ids[:count]))
+    model = run.model
+    if not isinstance(model, Tagger):
+        likelihood = replace(problem, objective=objective_named("log"), ranks=Subset(held_out))
+        return best_sharpness(lambda sharpness: route.losses(likelihood, weights * sharpness).sum())
+    chains = training_set.scorer.corpus
+    gold = {i: chains.labels[chains.starts[i] : chains.starts[i + 1]] for i in held_out.tolist()}
+    training_set.update_model(weights.view(training_set.parameter.shape))
+    try:
+        return model.best_sharpness(training_set.scorer.matrix, gold)
+    finally:
+        training_set.update_model()
+
+
+def _small_model(run: Run, route: Route, ids: Array) -> tuple[Problem, Tensor]:
+    """The run's own problem on these examples alone, and its weights."""
+    training_set = run.training_set
+    assert run.model.training is not None
+    weights = torch.zeros(training_set.parameter.shape, dtype=torch.float64, device="cpu")
+    C = run.model.training.get("C", run.C)
+    problem = define_problem([("the weights", weights)], len(training_set), C, run.options.objective, run.options.l1)
+    adapt_to_features(problem, training_set, fused=True, tol=run.options.tolerance)
+    problem.ranks = Subset(ids)
+    solver = EGSolver(problem, _TOL, run.run_options.seed)
+    if training_set.sample_weights is not None:
+        solver.set_sample_weights(np.arange(len(training_set)), training_set.sample_weights)
+    while len(ids) and not solver.converged and solver.passes < _MOST_PASSES:
+        for batch in solver.plan(len(training_set)):
+            solver.update(route, batch)
+        solver.end_pass(route)
+    return problem, weights.flatten()
