@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from structeg.structures.adapter import from_torch_struct
     from structeg.structures.alignment.structure import Alignment
     from structeg.structures.arcs.structure import DependencyTree
-    from structeg.structures.base import Structure
     from structeg.structures.chain.structure import LinearChain
-    from structeg.structures.checks import unchecked
+    from structeg.structures.contract.base import Structure
+    from structeg.structures.contract.checks import unchecked
     from structeg.structures.field.structure import MarkovField
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
@@ -61,12 +61,12 @@ _HOMES = {
     "SemiMarkov": "structures.segments.structure",
     "SpanTree": "structures.spans.structure",
     "SpanningTree": "structures.spanning.structure",
-    "Structure": "structures.base",
+    "Structure": "structures.contract.base",
     "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",
     "fit": "training.fit",
     "load": "models.predictor",
-    "unchecked": "structures.checks",
+    "unchecked": "structures.contract.checks",
 }
 
 

@@ -53,6 +53,10 @@ class Max(Semiring):
         return values.max(dim).values  # amax would share the gradient among ties.
 
 
+LOG = Log()
+MAX = Max()
+
+
 def gumbel_like(values: Tensor, generator: torch.Generator | None) -> Tensor:
     uniform = torch.rand(values.shape, generator=generator, dtype=widest(values.device), device=values.device)
     return -(-uniform.clamp_min(torch.finfo(uniform.dtype).tiny).log()).log()

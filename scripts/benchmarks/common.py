@@ -25,8 +25,8 @@ from structeg.models.training_set import TrainingSet, label_set
 from structeg.report import Report
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
-from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
+from structeg.training.runs.dual import DualRun
 
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 say = functools.partial(print, flush=True)

@@ -9,8 +9,8 @@ from structeg.models.base import Model
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
 from structeg.training.calibration import calibrate
-from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
+from structeg.training.runs.dual import DualRun
 from structeg.training.start import start_run
 
 _WORDS = ["Ada", "saw", "Mei"]

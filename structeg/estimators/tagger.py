@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Hashable, Iterable, Sequence, Sized
+from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -27,10 +28,12 @@ from structeg.models.loading import restore
 from structeg.models.options import ModelOptions
 from structeg.models.predictor import pickled, unpickled
 from structeg.models.tagger.build import tagging_set
-from structeg.models.tagger.model import MANY_STATES, ChainScores, Tagger
+from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.training_set import TrainingSet, label_set
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
+from structeg.training.options import RunOptions
+from structeg.training.runs.route import choose_route
 
 _CRFSUITE_ONLY = """
     algorithm averaging c calibration_candidates calibration_eta calibration_max_trials calibration_rate
@@ -256,9 +259,11 @@ class ChainTagger(BaseEstimator):
             if own:
                 inputs.append(checked)
         is_restricted = self.min_freq or False in (self.all_possible_states, self.all_possible_transitions)
-        active_from = MANY_STATES if self.objective == "hinge" and not is_restricted else None
+        route_for = (
+            None if is_restricted else partial(choose_route, ModelOptions(objective=self.objective), RunOptions())
+        )
         try:
-            training_set = tagging_set(tagger, inputs, [own for own in tags if own], active_from=active_from)
+            training_set = tagging_set(tagger, inputs, [own for own in tags if own], route_for=route_for)
         except InputError:
             for tokens in examples:  # Only now, since it reads every token again.
                 examples.checking(check_attributes, tokens)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from structeg.nn import CRF
-from structeg.structures.base import Structure
+from structeg.structures.contract.base import Structure
 
 
 class LinearTagger(nn.Module):

@@ -27,8 +27,8 @@ from structeg.models.encoder import network as networks
 from structeg.models.encoder.subwords import Frame, Window, encode_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.checks import IGNORED, as_mask, check_tensor
-from structeg.structures.objectives import objective_named
+from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor
+from structeg.structures.contract.objectives import objective_named
 from structeg.text.schemes import tagging_of_names
 from structeg.text.tags import OUTSIDE
 

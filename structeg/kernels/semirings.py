@@ -78,12 +78,12 @@ def choose(semiring: int, terms: Array, uniform: float) -> int:
 
 
 @helper
-def log_total(terms: Array, summed: bool) -> float:
-    """Their logsumexp if `summed`, and else the largest."""
+def log_total(terms: Array, semiring: int) -> float:
+    """Their logsumexp in `LOG`, and the largest in `MAX`."""
     top = NEVER
     for k in range(len(terms)):
         top = max(top, terms[k])
-    if not summed or top == NEVER:
+    if semiring == MAX or top == NEVER:
         return top
     mass = 0.0
     for k in range(len(terms)):

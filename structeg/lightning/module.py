@@ -19,14 +19,14 @@ from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.examples import LoaderExamples, check_pair
 from structeg.lightning.packages import PACKAGES, LightningModule
+from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import audit, put_parameters_back, solver_of
-from structeg.optim.ranks import Ranks
 from structeg.report import Report
-from structeg.structures.base import Structure
-from structeg.structures.checks import IGNORED
-from structeg.structures.objectives import objective_named
-from structeg.training.turns import Turns, seeded, shuffled_batches
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED
+from structeg.structures.contract.objectives import objective_named
+from structeg.training.runs.turns import Turns, seeded, shuffled_batches
 
 Batch = tuple[Any, Tensor]  # the scorer's inputs, and the gold labels
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed")

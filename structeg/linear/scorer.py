@@ -10,8 +10,8 @@ from torch.nn.functional import embedding, embedding_bag
 
 from structeg.arrays import Array, ranges, starts_of
 from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix, part_counts
-from structeg.structures.base import Structure
-from structeg.structures.checks import IGNORED
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED
 from structeg.structures.corpus import Corpus
 
 CorpusType = TypeVar("CorpusType", bound=Corpus)

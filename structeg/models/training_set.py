@@ -19,11 +19,11 @@ from structeg.linear.matrix import count_examples, part_counts
 from structeg.linear.scorer import Scorer
 from structeg.models.base import Model
 from structeg.models.options import ModelOptions
-from structeg.optim.batch import Closure
-from structeg.optim.fused import FusedRoute
-from structeg.optim.general import GeneralRoute
-from structeg.optim.route import Route
-from structeg.structures.base import Structure
+from structeg.optim.routes.base import Route
+from structeg.optim.routes.batch import Closure
+from structeg.optim.routes.fused import FusedRoute
+from structeg.optim.routes.general import GeneralRoute
+from structeg.structures.contract.base import Structure
 from structeg.text.tags import ordered
 
 if TYPE_CHECKING:
@@ -111,7 +111,9 @@ class BuildInputs:
     layout: Layout = field(default_factory=Layout)
     encoding: str = "utf-8"  # of the files that the options name
     has_spans: bool = False  # whether the labels are IOB2 that a reader made
-    may_be_active: bool = False  # whether the run could take the active route
+    route_for: Callable[[int], str] | None = (
+        None  # from the number of states, where the features allow the active route
+    )
 
     @property
     def by_counts(self) -> bool:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from structeg.errors import InputError, as_whole
-from structeg.nn.crf_loss import short_loss
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.checks import IGNORED, as_mask, check_tensor, with_one_wait
+from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, with_one_wait
+from structeg.structures.dispatch.choice import run
 from structeg.text.schemes import tagging_of_names
 
 WordIds = Sequence[Sequence[int | None]]
@@ -97,7 +97,7 @@ class CRF(nn.Module):
         multiplies each sequence's loss. `objective` and `cost` are as for `LinearChain.loss`.
         """
         is_plain = objective == "log" and reduction in ("mean", "sum") and sample_weight is None and cost is None
-        if is_plain and (loss := self._short_loss(emissions, labels, mask, reduction)) is not None:
+        if is_plain and (loss := run("total_loss", self, emissions, labels, mask, reduction)) is not None:
             return loss
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
@@ -110,18 +110,13 @@ class CRF(nn.Module):
 
         return with_one_wait(compute, emissions)
 
-    def _short_loss(self, emissions: Tensor, labels: Tensor, mask: Tensor | None, reduction: str) -> Tensor | None:
-        if torch.compiler.is_compiling() or self.backend is not None or type(self).forward is not CRF.forward:
-            return None
+    @property
+    def _backend(self) -> str | None:
+        return self.backend
 
-        def general(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor) -> Tensor:
-            kept = labels != IGNORED if mask is None else (labels != IGNORED) & mask
-            return reduced(
-                self._chain(emissions, transitions, start, end, kept).loss(labels), reduction, None, lambda: kept
-            )
-
-        scores = emissions, self.transitions, self.start_transitions, self.end_transitions
-        return short_loss(scores, self._penalties, labels, mask, reduction == "mean", general)  # type: ignore[arg-type]
+    @property
+    def _like(self) -> Tensor:
+        return self.transitions
 
     def extra_repr(self) -> str:
         return f"{self.num_labels}, constrained={self._penalties is not None}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.structures.checks import check_tensor, first_true
+from structeg.structures.contract.checks import check_tensor, first_true
 
 
 def reduced(losses: Tensor, reduction: str, sample_weight: Tensor | None, tokens: Callable[[], Tensor]) -> Tensor:

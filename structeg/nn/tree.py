@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from structeg.errors import as_whole
 from structeg.nn.reduction import reduced
-from structeg.structures.checks import check_tensor, with_one_wait
+from structeg.structures.contract.checks import check_tensor, with_one_wait
 from structeg.structures.spans.structure import SpanTree
 
 

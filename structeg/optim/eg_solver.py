@@ -1,26 +1,24 @@
 """Exponentiated gradient steps on the dual, with a step size for each example."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from structeg.arrays import Array
-from structeg.errors import InputError, check_positive
+from structeg.errors import check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
-from structeg.optim import eg_kernel, joint, rules
-from structeg.optim.batch import Batch, Closure, dots
-from structeg.optim.bounds import PassBounds
-from structeg.optim.curvature_schedule import CurvatureSchedule, is_slow
-from structeg.optim.first_step import first_kappa
-from structeg.optim.move import Move
-from structeg.optim.problem import Problem
-from structeg.optim.route import Route
-from structeg.optim.schedule import Schedule
+from structeg.optim.certificate.bounds import PassBounds
+from structeg.optim.distributed.threads import ThreadedUpdates, can_use_threads
+from structeg.optim.problem.problem import Problem
+from structeg.optim.problem.weights import assign
+from structeg.optim.proximal.curvature_schedule import CurvatureSchedule, is_slow
+from structeg.optim.proximal.first_step import first_kappa
+from structeg.optim.proximal.schedule import Schedule
+from structeg.optim.routes.base import Route
+from structeg.optim.routes.batch import Batch, Closure
+from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
-from structeg.optim.threaded import ThreadedUpdates, can_use_threads
-from structeg.optim.visit import FusedProblem
-from structeg.optim.weights import assign, lengthened
+from structeg.optim.step import groups, kernel, tensors
 
 
 class EGSolver(Solver):
@@ -38,83 +36,34 @@ class EGSolver(Solver):
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         problem = self.problem
         if self.curvature_schedule is not None:
-            joint.update_in_groups(problem, self.curvature_schedule.curvature, fused, ids, self.aim)
+            groups.update_in_groups(problem, self.curvature_schedule.curvature, fused, ids, self.aim)
         elif problem.threads > 1 and can_use_threads(fused):
             if self._threaded is None or self._threaded.point is not problem.weights.point:
                 self._threaded = ThreadedUpdates(fused, problem.weights, problem.threads)
             self._threaded.update(fused, ids, self.aim)
         else:
-            eg_kernel.update(*fused, ids, self.aim)
+            kernel.update(fused, ids, self.aim)
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
-        """One joint step, shortened until the dual does not fall. `rules.py` explains lin and q."""
-        problem = self.problem
-        temperature = problem.temperature
-        first_visits = ~problem.duals.visited[batch.ids]
-        step_sizes = np.where(first_visits, 1 / temperature, problem.duals.step_sizes[batch.ids])
-        bonus = 0.0
-        old = batch.stored()
-        if not problem.duals.visited.any():
-            problem.weights.kappa = first_kappa(batch)
-        sample_weights = batch.column(batch.sample_weights)
-        needs_shares = batch.rows.sum() > 1 and not first_visits.all()
-        # On an accelerator, the shares of q come with each trial: a wasted scoring costs less than a second wait.
-        looks_ahead = needs_shares and not batch.mask.is_cpu
-        for _ in range(rules.MOST_TRIALS):
-            trial = rules.proposed(old.theta, batch.augmented, batch.column(step_sizes), temperature)
-            if bonus and first_visits.any():
-                trial = rules.favouring_gold(trial, batch.gold.clamp(max=1), batch.column(first_visits * bonus))
-            marginals, entropy = batch.distribution(trial)
-            change = marginals - old.marginals
-            lin = dots(change, batch.augmented) + temperature * (entropy - old.entropy)
-            move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
-            columns = [lin, batch.mask.sum(1), move.q.expand(len(lin))]
-            if looks_ahead:
-                move.preview()
-                columns.append(_shares_of_q(batch, closure, change))
-            gains, sizes, (q, *_), *shares = torch.stack(columns).numpy(force=True)  # in one transfer
-            if not np.isfinite(q):
-                raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
-            if rules.acceptable(gains @ batch.sample_weights, q):
-                break
-            if looks_ahead:
-                problem.weights.set_parameters_to_iterate()
-                batch.score_again(closure)
-            step_sizes = np.where(first_visits, step_sizes, step_sizes * rules.RETREAT)
-            bonus = rules.stronger(bonus)
-        else:
-            batch.reserve(sizes)  # It names an example that has changed.
-            return
-        batch.store(trial, sizes)
-        move.commit()
-        if looks_ahead:
-            (q_shares,) = shares
-        elif needs_shares:
-            q_shares = _shares_of_q(batch, closure, change).numpy()
-        else:
-            q_shares = q / np.maximum(batch.sample_weights, 1e-300)
-        for row in np.flatnonzero(batch.rows):
-            step_size = step_sizes[row]
-            if not first_visits[row]:
-                step_size = rules.adapted(step_size, gains[row], q_shares[row], self.aim, temperature)
-            problem.duals.step_sizes[batch.ids[row]] = step_size
+        if not self.problem.duals.visited.any():
+            self.problem.weights.kappa = first_kappa(batch)
+        tensors.update(batch, closure, self.aim)
 
-    def certify(self, route: Route) -> PassBounds | None:
-        """And then set τ and the proximal term for the next pass."""
-        problem = self.problem
+    def settle(self, route: Route) -> None:
         if self.curvature_schedule is not None:  # Under so stiff a term, w(α) cannot be told from w.
-            problem.weights.set_implied(problem.ranks.add_up(route.rebuild(problem)))
-        evaluation = super().certify(route)
-        assert evaluation is not None
-        if evaluation.inputs_changed:
+            self.problem.weights.set_implied(self.problem.ranks.add_up(route.rebuild(self.problem)))
+
+    def advance(self, route: Route, measured: PassBounds) -> None:
+        """Set τ and the proximal term."""
+        problem = self.problem
+        if measured.inputs_changed:
             self.forget_progress()
         self.gaps.append(self.bounds.certificate.gap)
         random = np.random.default_rng([self.seed, self.passes, problem.ranks.rank, 1])
         if self.curvature_schedule is not None:
-            self.curvature_schedule.advance(route, evaluation.progress, self.tol, random)
+            self.curvature_schedule.advance(route, measured.progress, self.tol, random)
         elif not self._turn_to_curvature(route, random):
-            self.schedule.advance(evaluation.progress, np.repeat(problem.duals.step_sizes, self.revisits))
-        return evaluation
+            self.schedule.advance(measured.progress, np.repeat(problem.duals.step_sizes, self.revisits))
 
     def audit_duals(self, route: Route) -> None:
         """Under a curvature, each certificate starts from the duals alone."""
@@ -131,17 +80,8 @@ class EGSolver(Solver):
         """After the examples' parts have changed and the parameters have grown. The problem's bounds still hold."""
         weights = self.problem.weights
         weights.lengthen()
-        averages = self.bounds.averages
-        holders = (
-            (self.bounds.certificate, "best"),
-            (averages, "weights"),
-            (averages, "implied"),
-            (self.schedule, "previous"),
-        )
-        for holder, name in holders:
-            if (vector := getattr(holder, name)) is not None:
-                setattr(holder, name, lengthened(vector, len(weights.point)))
-        self.bounds.bundle.forget()
+        self.bounds.lengthen()
+        self.schedule.lengthen()
         weights.reset(route.rebuild(self.problem), weights.kappa)
         self.set_parameters_to_certified()
 
@@ -173,7 +113,7 @@ class EGSolver(Solver):
             if count:
                 self.schedule.reheat(min(problem.temperature, state["progress"]["temperature"]))
                 self._restart(problem.ranks.add_up(route.rebuild(problem)), 0.0)
-                self.prioritise(route)  # The first pass then goes mostly to the new examples.
+                self.prioritise(self.bounds.evaluate(route))  # The first pass then goes mostly to the new examples.
                 self.bounds.forget()
         return int(count)
 
@@ -226,9 +166,3 @@ class EGSolver(Solver):
         weights.reset(implied, kappa)
         weights.set_parameters_to_iterate()
         self.forget()
-
-
-@torch.no_grad()
-def _shares_of_q(batch: Batch, closure: Closure, change: Tensor) -> Tensor:
-    """An example's share is how much the move, which the parameters must hold, lowers the scores that it raised."""
-    return dots(change, batch.scores - batch.rescored(closure()))

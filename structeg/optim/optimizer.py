@@ -13,13 +13,13 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole
 from structeg.io.state import Damaged, Json
-from structeg.optim.batch import Closure, as_ids
-from structeg.optim.general import GeneralRoute
+from structeg.optim.problem.weights import Weights
+from structeg.optim.routes.batch import Closure, as_ids
+from structeg.optim.routes.general import GeneralRoute
 from structeg.optim.solver import Solver
 from structeg.optim.stalling import StallWatch
-from structeg.optim.weights import Weights
 from structeg.report import Report
-from structeg.structures.base import Structure
+from structeg.structures.contract.base import Structure
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Json]
 Everything = Callable[[], Iterable[Sequence[Any]]]  # It yields (structure, gold, ids), with a dict of options or not.

@@ -17,20 +17,19 @@ from structeg.errors import InputError, as_whole, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.kernels.jit import clock
-from structeg.optim.batch import Batch, Closure
-from structeg.optim.bounds import Bounds, PassBounds
-from structeg.optim.general import GeneralRoute
+from structeg.optim.certificate.bounds import Bounds, PassBounds
+from structeg.optim.distributed.shares import own_share
 from structeg.optim.precision import full_precision
-from structeg.optim.problem import Problem
-from structeg.optim.route import Route
-from structeg.optim.shares import own_share
-from structeg.optim.visit import FusedProblem
+from structeg.optim.problem.problem import Problem
+from structeg.optim.routes.base import Route
+from structeg.optim.routes.batch import Batch, Closure
+from structeg.optim.routes.general import GeneralRoute
+from structeg.optim.routes.visit import FusedProblem
 from structeg.report import Report
-from structeg.structures.objectives import objective_named
+from structeg.structures.contract.objectives import objective_named
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
 _PROCESSES = "a process count of"
-_TRY_ZERO_EVERY = 8  # passes
 
 
 class Solver(ABC):
@@ -107,7 +106,7 @@ class Solver(ABC):
             self.audit(route)
         self._unaudited = True
         with self.working():
-            self.certify(route)
+            self.conclude(route)
             self.set_parameters_to_certified()
         self._unaudited = False
         self.passes += 1
@@ -135,26 +134,18 @@ class Solver(ABC):
             ids = np.repeat(ids, visits.astype(np.int64))
         return random.permutation(ids)
 
-    def certify(self, route: Route) -> PassBounds | None:
-        """Offer the certificate the bounds of this pass, and those of averages over passes."""
-        bounds = self.bounds
-        evaluation = self.prioritise(route)
-        self.latest_dual = evaluation.dual
-        hinge = self.problem.objective.temperature == 0
-        if hinge or self.problem.weights.kappa or not self.problem.weights.is_uniform:
-            bounds.offer_mean_dual(evaluation)
-        if hinge and bounds.certificate.gap > self.tol:
-            mean = self.mean_weights(evaluation.progress.iterate)
-            if mean is not None:
-                # The optimum may be w = 0, which EG only approaches.
-                try_zero = bounds.certificate.dual <= 0 and (self.passes + 1) % _TRY_ZERO_EVERY == 0
-                bounds.offer_weights(route, torch.zeros_like(mean) if try_zero else mean)
-        if bounds.certificate.gap <= self.tol:
-            bounds.allow_for_rounding(route)
-        bounds.check_order()
-        if bounds.certificate.gap <= self.tol:
-            bounds.allow_for_drift(route, evaluation)
-        return evaluation
+    def conclude(self, route: Route) -> None:
+        self.settle(route)
+        measured = self.bounds.certify(route, self.tol, self.passes + 1, self.mean_weights)
+        self.latest_dual = measured.dual
+        self.prioritise(measured)
+        self.advance(route, measured)
+
+    def settle(self, route: Route) -> None:  # noqa: B027
+        """Before the certificate: bring the weights up to date with the duals."""
+
+    def advance(self, route: Route, measured: PassBounds) -> None:  # noqa: B027
+        """After the certificate: prepare the next pass."""
 
     def mean_weights(self, iterate: Tensor) -> Tensor | None:
         """Weights that may have a lower hinge primal than the iterate."""
@@ -165,10 +156,7 @@ class Solver(ABC):
         cause = "the inputs changed (EG.refresh allows for that), or the saved state is damaged"
         self.bounds.rebuilt(route, self.problem.weights.implied(), cause)
         if self.bounds.certificate.dual == -math.inf and self.report is not None:
-            evaluation = self.bounds.evaluate(route)
-            if self.bounds.certificate.gap <= self.tol:
-                self.bounds.allow_for_rounding(route)
-                self.bounds.allow_for_drift(route, evaluation)
+            self.bounds.confirm(route, self.bounds.evaluate(route), self.tol)
 
     def forget_progress(self) -> None:  # noqa: B027
         """The objective is not what it was, so its earlier values must not steer the passes to come."""
@@ -181,11 +169,9 @@ class Solver(ABC):
 
     # Shared by the subclasses and their callers.
 
-    def prioritise(self, route: Route) -> PassBounds:
-        """Measure the bounds. Each example's gap sets its share of the next pass."""
-        evaluation = self.bounds.evaluate(route)
-        self.problem.duals.priorities = evaluation.example_gaps**_FLATTENING
-        return evaluation
+    def prioritise(self, measured: PassBounds) -> None:
+        """Each example's gap sets its share of the next pass."""
+        self.problem.duals.priorities = measured.example_gaps**_FLATTENING
 
     def forget(self) -> None:
         """Drop the bounds, because the problem has changed."""

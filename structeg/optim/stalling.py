@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from structeg.optim.curvature import MOST_WEIGHTS
-from structeg.optim.curvature_schedule import can_follow_curvature
+from structeg.optim.problem.curvature import MOST_WEIGHTS
+from structeg.optim.proximal.curvature_schedule import can_follow_curvature
 from structeg.optim.solver import Solver
 
 _PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly

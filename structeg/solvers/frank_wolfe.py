@@ -5,12 +5,12 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.io.state import Json
-from structeg.optim.batch import Batch, Closure, dots
-from structeg.optim.move import Move
-from structeg.optim.problem import Problem
+from structeg.optim.problem.problem import Problem
+from structeg.optim.problem.weights import snapshot
+from structeg.optim.routes.batch import Batch, Closure, dots
+from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
-from structeg.optim.visit import FusedProblem
-from structeg.optim.weights import snapshot
+from structeg.optim.step.move import Move
 from structeg.solvers import vertices
 from structeg.structures.tensors import long_zeros
 
@@ -44,7 +44,7 @@ class FrankWolfeSolver(Solver):
         self.steps += 1
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        vertices.frank_wolfe(*fused, ids, self.lag.numpy().reshape(fused.weights.shape), self.steps)
+        vertices.frank_wolfe(fused, ids, self.lag.numpy().reshape(fused.weights.shape), self.steps)
         self.steps += len(ids)
 
     def mean_weights(self, iterate: Tensor) -> Tensor | None:

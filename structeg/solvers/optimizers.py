@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from structeg.optim.definition import define_problem
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import DualOptimizer, Params
-from structeg.optim.problem import define_problem
 from structeg.optim.solver import Solver
 from structeg.solvers.frank_wolfe import FrankWolfeSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver, PrintedSolver

@@ -10,16 +10,16 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
 from structeg.io.state import Json
-from structeg.optim import rules
-from structeg.optim.batch import Batch, Closure, dots
-from structeg.optim.bounds import PassBounds
-from structeg.optim.general import Projection
-from structeg.optim.move import Move, add_implied
-from structeg.optim.problem import Problem
-from structeg.optim.route import Route
+from structeg.optim.problem.problem import Problem
+from structeg.optim.problem.weights import snapshot
+from structeg.optim.routes.base import Route
+from structeg.optim.routes.batch import Batch, Closure, dots
+from structeg.optim.routes.general import Projection
+from structeg.optim.routes.gradients import add_implied
+from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
-from structeg.optim.visit import FusedProblem
-from structeg.optim.weights import snapshot
+from structeg.optim.step import rules
+from structeg.optim.step.move import Move
 from structeg.solvers import printed_kernel
 
 
@@ -60,7 +60,7 @@ class OnlineSolver(PrintedSolver):
         Move(self.problem.weights, batch.transposed(change), self.problem.weight_step).commit()
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        printed_kernel.update(*fused, ids, self.step_size, self.start)
+        printed_kernel.update(fused, ids, self.step_size, self.start)
 
     def order(self, random: np.random.Generator) -> Array:
         count = len(self.problem.duals)
@@ -77,11 +77,10 @@ class BatchSolver(PrintedSolver):
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         still = fused._replace(constants=fused.constants._replace(weight_step=0.0))
-        printed_kernel.update(*still, ids, self.step_size, self.start)
+        printed_kernel.update(still, ids, self.step_size, self.start)
 
-    def certify(self, route: Route) -> PassBounds | None:
+    def settle(self, route: Route) -> None:
         self.problem.weights.reset(route.rebuild(self.problem), 0.0)
-        return super().certify(route)
 
     def audit_duals(self, route: Route) -> None:
         """Each certificate starts from the duals alone."""
@@ -103,7 +102,7 @@ class CompactSolver(PrintedSolver):
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         pass
 
-    def certify(self, route: Route) -> None:
+    def conclude(self, route: Route) -> None:
         problem = self.problem
         total_step = self.passes * self.step_size
         mean = self.weight_sum / (total_step or 1.0)

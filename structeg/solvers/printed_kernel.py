@@ -4,12 +4,10 @@ from structeg.arrays import Array
 from structeg.kernels.jit import helper, kernel
 from structeg.kernels.simd import LANES, load, minimum, store
 from structeg.kernels.vectors import combine
-from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import close_table, count_rows, most_rows, open_table, push
-from structeg.optim.visit import (
+from structeg.optim.routes.visit import (
     Buffers,
-    Constants,
-    DualArrays,
+    FusedProblem,
     buffer_memory,
     buffers_in,
     distribution,
@@ -20,21 +18,13 @@ from structeg.optim.visit import (
     store_trial,
     unpack,
 )
-from structeg.structures.corpus import Corpus, workspace
+from structeg.structures.corpus import workspace
 
 
 @kernel
-def update(
-    matrix: FeatureMatrix,
-    corpus: Corpus,
-    weights: Array,
-    duals: DualArrays,
-    constants: Constants,
-    ids: Array,
-    step_size: float,
-    start: float,
-) -> None:
+def update(fused: FusedProblem, ids: Array, step_size: float, start: float) -> None:
     """A step of fixed size for each example, taken whether or not the dual rises. A first visit only sets θ."""
+    matrix, corpus, weights, duals, constants = fused
     rows = most_rows(matrix, ids)
     table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)

@@ -7,19 +7,19 @@ import torch
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole
 from structeg.io.state import Json
-from structeg.optim.batch import Batch, Closure, flatten
-from structeg.optim.bounds import PassBounds
+from structeg.optim.certificate.bounds import PassBounds
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.problem import Problem
-from structeg.optim.route import Route
+from structeg.optim.problem.problem import Problem
+from structeg.optim.routes.base import Route
+from structeg.optim.routes.batch import Batch, Closure, flatten
+from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
-from structeg.optim.visit import FusedProblem
 from structeg.solvers import vertices
 from structeg.solvers.frank_wolfe import move_mass
-from structeg.structures.base import Structure
 from structeg.structures.chain.base import ChainParts
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.parts import map_parts, refill
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.parts import map_parts, refill
 
 _SMOOTHING = 1e-4  # The share of the uniform distribution that is mixed in, since EG never revives a zero.
 
@@ -36,7 +36,7 @@ class SMOSolver(Solver):
         _update_batch(batch, closure)
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        vertices.smo(*fused, ids)
+        vertices.smo(fused, ids)
 
 
 class SMOThenEGSolver(EGSolver):
@@ -57,17 +57,15 @@ class SMOThenEGSolver(EGSolver):
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         if self.problem.duals.holds_marginals:
-            vertices.smo(*fused, ids)
+            vertices.smo(fused, ids)
         else:
             super().update_fused(fused, ids)
 
-    def certify(self, route: Route) -> PassBounds | None:
+    def advance(self, route: Route, measured: PassBounds) -> None:
         if not self.problem.duals.holds_marginals:
-            return super().certify(route)
-        evaluation = Solver.certify(self, route)  # EG's schedule has not begun.
-        if self.passes + 1 >= self.smo_passes:
+            super().advance(route, measured)
+        elif self.passes + 1 >= self.smo_passes:
             self._switch_to_eg(route)
-        return evaluation
 
     def load_own_state(self, state: Json) -> None:
         super().load_own_state(state)

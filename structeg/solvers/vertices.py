@@ -2,14 +2,16 @@
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
+from structeg.kernels.semirings import MAX
 from structeg.kernels.simd import LANES, above, largest, load, maximum, splat, store, where
 from structeg.kernels.vectors import NEVER, combine, dot
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push
-from structeg.optim.visit import (
+from structeg.optim.routes.visit import (
     Buffers,
     Constants,
     DualArrays,
+    FusedProblem,
     buffer_memory,
     buffers_in,
     following,
@@ -31,20 +33,12 @@ def line_search(lin: float, q: float, most: float) -> float:
 
 
 @kernel
-def frank_wolfe(
-    matrix: FeatureMatrix,
-    corpus: Corpus,
-    weights: Array,
-    duals: DualArrays,
-    constants: Constants,
-    ids: Array,
-    lag: Array,
-    steps: int,
-) -> None:
+def frank_wolfe(fused: FusedProblem, ids: Array, lag: Array, steps: int) -> None:
     """Move mass to each example's best structure from all others.
 
     `lag` gathers Σ_k k(k − 1)/2 · Δw_k for the weighted average, where `steps` came before this call.
     """
+    matrix, corpus, weights, duals, constants = fused
     lags = open_table(matrix, lag)
     rows = most_rows(matrix, ids)
     table = open_table(matrix, weights)
@@ -64,10 +58,9 @@ def frank_wolfe(
 
 
 @kernel
-def smo(
-    matrix: FeatureMatrix, corpus: Corpus, weights: Array, duals: DualArrays, constants: Constants, ids: Array
-) -> None:
+def smo(fused: FusedProblem, ids: Array) -> None:
     """Move mass to each example's best structure from its worst supported one, a few times over."""
+    matrix, corpus, weights, duals, constants = fused
     rows = most_rows(matrix, ids)
     table = open_table(matrix, weights)
     memory = buffer_memory(matrix, rows)
@@ -100,7 +93,7 @@ def _find_best(
     score_example(matrix, corpus, i, i, table, constants, buffers)
     load_marginals(matrix, corpus, i, duals, buffers, work)
     combine(buffers.augmented, 1.0, buffers.constraints, 1.0, buffers.spare)
-    infer(corpus, i, buffers.spare, work, buffers.new_marginals, False, True)
+    infer(corpus, i, buffers.spare, work, buffers.new_marginals, MAX, True)
 
 
 @helper
@@ -111,7 +104,7 @@ def _find_worst(corpus: Corpus, i: int, buffers: Buffers, work: Workspace) -> fl
         for k in range(0, width, LANES):
             supported = above(load(buffers.marginals, (row, k)), SUPPORTED)
             store(buffers.spare, (row, k), where(supported, 0.0 - load(buffers.augmented, (row, k)), NEVER))
-    if infer(corpus, i, buffers.spare, work, buffers.trial, False, True) == NEVER:
+    if infer(corpus, i, buffers.spare, work, buffers.trial, MAX, True) == NEVER:
         return 0.0
     negated_least = splat(-1.0)
     for row in range(rows):

@@ -6,8 +6,8 @@ from typing import Any
 from structeg.errors import InputError
 from structeg.structures.alignment.structure import Alignment
 from structeg.structures.arcs.structure import DependencyTree
-from structeg.structures.base import Structure
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.contract.base import Structure
 from structeg.structures.grammar.structure import WCFG
 from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.spanning.structure import SpanningTree

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.structures.checks import first_true
+from structeg.structures.contract.checks import first_true
 
 
 def span_mask(lengths: Tensor, width: int) -> Tensor:

@@ -15,13 +15,14 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.models.calibration import best_sharpness
 from structeg.models.tagger.model import Tagger
+from structeg.optim.definition import define_problem
+from structeg.optim.distributed.ranks import Subset
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.problem import Problem, define_problem
-from structeg.optim.ranks import Subset
-from structeg.optim.route import Route
-from structeg.structures.objectives import objective_named
-from structeg.training.dual import adapt_to_features
-from structeg.training.run import Run
+from structeg.optim.problem.problem import Problem
+from structeg.optim.routes.base import Route
+from structeg.structures.contract.objectives import objective_named
+from structeg.training.runs.base import Run
+from structeg.training.runs.dual import adapt_to_features
 
 _SHARE = 0.1
 _FEWEST, _MOST = 200, 1500  # examples that train the small model; but never more than half of them all

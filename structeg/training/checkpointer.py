@@ -10,13 +10,13 @@ from pathlib import Path
 
 from structeg.io.state import Json, ModelState
 from structeg.models import checkpoints
-from structeg.optim.weights import without_copies
+from structeg.optim.problem.weights import without_copies
 from structeg.report import Report
 from structeg.training import slurm
 from structeg.training.calibration import calibrate
 from structeg.training.folder import RunFolder
 from structeg.training.resume import checkpoint_of
-from structeg.training.run import Run
+from structeg.training.runs.base import Run
 
 _LOG = logging.getLogger("structeg")
 

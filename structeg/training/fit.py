@@ -27,7 +27,7 @@ from structeg.training.folder import RunFolder
 from structeg.training.messages import pass_line, summarise
 from structeg.training.options import RunOptions, check_options, default_max_epochs, device_type, uses_bfloat16
 from structeg.training.resume import checkpoint_to_resume, resume, start_from_earlier
-from structeg.training.run import Run
+from structeg.training.runs.base import Run
 from structeg.training.start import start_run
 
 # What the command line's options have in front of the keywords' names.

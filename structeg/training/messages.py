@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 
 from structeg.report import Report
-from structeg.training.gradient import GradientRun
-from structeg.training.run import Run
+from structeg.training.runs.base import Run
+from structeg.training.runs.gradient import GradientRun
 
 _LOG = logging.getLogger("structeg")
 _PRECISE = ("primal", "dual")

@@ -18,13 +18,13 @@ from structeg.limits import LONGEST_PARSE
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.models.registry import Ability, kind_named, kinds_with
+from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.ranks import Ranks
 from structeg.optim.solver import Solver
 from structeg.solvers.frank_wolfe import FrankWolfeSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver
 from structeg.solvers.smo import SMOSolver, SMOThenEGSolver
-from structeg.structures.objectives import objective_named
+from structeg.structures.contract.objectives import objective_named
 
 SOLVERS: dict[str, type[Solver]] = {
     "eg": EGSolver,

@@ -16,9 +16,9 @@ from structeg.io.files import PathLike
 from structeg.io.state import Damaged, Json, ModelState, opening
 from structeg.models import checkpoints
 from structeg.training import slurm
-from structeg.training.dual import DualRun
-from structeg.training.gradient import GradientRun
-from structeg.training.run import Run
+from structeg.training.runs.base import Run
+from structeg.training.runs.dual import DualRun
+from structeg.training.runs.gradient import GradientRun
 
 _LOG = logging.getLogger("structeg")
 # These may change on a resume.

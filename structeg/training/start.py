@@ -18,11 +18,12 @@ from structeg.models.reading import Data, DataReader
 from structeg.models.registry import Ability
 from structeg.models.tagger.active import ActiveSet
 from structeg.models.training_set import BuildInputs, TrainingSet
-from structeg.training.active import ActiveRun
-from structeg.training.dual import DualRun, takes_fused_route
-from structeg.training.gradient import GradientRun
 from structeg.training.options import Recipe, RunOptions
-from structeg.training.run import CountsRun, Run
+from structeg.training.runs.active import ActiveRun
+from structeg.training.runs.base import CountsRun, Run
+from structeg.training.runs.dual import DualRun
+from structeg.training.runs.gradient import GradientRun
+from structeg.training.runs.route import choose_route
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
@@ -77,7 +78,7 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
         layout=layout,
         encoding=reader.encoding,
         has_spans=has_spans,
-        may_be_active=may_be_active(options, run_options),
+        route_for=partial(choose_route, options, run_options),
     )
     training_set = build(given)
     if options.route == "active" and not isinstance(training_set, ActiveSet):
@@ -93,12 +94,6 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     return training_set
-
-
-def may_be_active(options: ModelOptions, run_options: RunOptions) -> bool:
-    by_eg = options.solver == "eg" and run_options.optimizer is None and options.objective == "hinge"
-    is_chosen = options.route in ("auto", "active") and run_options.active
-    return by_eg and is_chosen and run_options.ranks.size == 1 and takes_fused_route(options, run_options)
 
 
 def dual_run(

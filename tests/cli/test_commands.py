@@ -28,10 +28,11 @@ def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
     assert set(report(folder)) == {"primal", "dual", "gap", "passes", "converged", "seconds"}
     assert report(folder)["converged"]
     scores = json.loads(cli("evaluate", folder / "model", dev, "--json").out)
-    assert min(scores[name] for name in METRICS.get(kind, ("f1", "accuracy"))) > 0.9
-    assert f"{100 * scores['f1']:.2f}" in cli("evaluate", folder / "model", dev).out
+    name, other = METRICS.get(kind, ("f1", "accuracy"))
+    assert min(scores[name], scores[other]) > 0.9
+    assert f"{100 * scores[name]:.2f}" in cli("evaluate", folder / "model", dev).out
     (labelled := tmp_path / Path(dev).name).write_text(cli("label", folder / "model", dev).out)
-    assert json.loads(cli("evaluate", folder / "model", labelled, "--json").out)["f1"] == 1
+    assert json.loads(cli("evaluate", folder / "model", labelled, "--json").out)[name] == 1
     assert f"{report(folder)['primal']:.8g}" in cli("inspect", folder / "model").out
     assert {"primal", "dual", "gap"} < set(
         next(folder.glob("logs/*/metrics.csv")).read_text().split("\n")[0].split(",")

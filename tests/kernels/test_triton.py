@@ -84,7 +84,7 @@ def test_the_operations_of_a_call_do_not_grow_with_the_length():
 
 @pytest.mark.parametrize("objective", ["log", "softmax_margin", "hinge"])
 def test_a_loss_and_its_backward_pass_are_twenty_launches(objective, monkeypatch):
-    from structeg.structures.chain import gpu
+    from structeg.structures.chain import by_triton as gpu
 
     layer = CRF(9, backend="triton").to(DEVICE)
     emissions, labels = (
@@ -112,8 +112,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from structeg.devices import launch_options
 from structeg.kernels.tiles import tile
-from structeg.structures.chain import gpu as chain
-from structeg.structures.spans import gpu as tree
+from structeg.structures.chain import by_triton as chain
+from structeg.structures.spans import by_triton as tree
 
 architecture, real, given, itemsize = int(sys.argv[1]), *sys.argv[2:4], int(sys.argv[4])
 KINDS = {"order": "*i32", "lengths": "*i32", "labels": "*i64", "mask": "*i1", "N": "i32"}

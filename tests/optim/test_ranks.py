@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from structeg.optim import EG
-from structeg.optim.ranks import Ranks
+from structeg.optim.distributed.ranks import Ranks
 from tests.problems import Problem, certifies
 
 

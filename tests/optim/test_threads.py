@@ -6,7 +6,7 @@ import torch
 
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
-from structeg.optim import threaded
+from structeg.optim.distributed import threads as threaded
 from structeg.training.options import RunOptions
 from structeg.training.start import start_run
 from tests import toys

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
-from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
+from structeg.training.runs.dual import DualRun
 from structeg.training.start import build_training_set
 from tests import toys
 from tests.enumeration import bracketings, is_tree

@@ -11,7 +11,7 @@ import structeg
 from structeg import InputError, LinearChain, SpanTree
 from structeg.nn import CRF, TreeCRF
 from structeg.optim import EG
-from structeg.structures.chain import shallow, steps
+from structeg.structures.chain import by_shallow, steps
 from tests.counting import as_accelerator, counting
 from tests.enumeration import CASES
 from tests.problems import Problem, certifies
@@ -141,7 +141,7 @@ def test_chains_of_odd_sizes_equal_the_reference(plan, width, shape, scale, monk
         return (torch.randn(*size, dtype=torch.float64) * scale).masked_fill(torch.rand(*size) < 0.1, -math.inf)
 
     if plan != "scan":
-        monkeypatch.setattr(shallow, "_MOST_BYTES", 3 * 35 * 4**3 * 8 * (plan == "shares"))
+        monkeypatch.setattr(by_shallow, "_MOST_BYTES", 3 * 35 * 4**3 * 8 * (plan == "shares"))
         monkeypatch.setattr(steps, "_MOST_BYTES", 6 * 16 * 8 * 11)
     mask = torch.rand(6, width) < 0.8
     mask[0], mask[1] = True, False

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import structeg
 from scripts.benchmarks.structures import numpy_edmonds, rooted_first, segments_by_loop
 from structeg import WCFG, Alignment, DependencyTree, InputError, LinearChain, SemiMarkov, SpanningTree, SpanTree
-from structeg.structures.parts import present
+from structeg.structures.contract.parts import present
 from tests.counting import counting
 
 INDEX = (torch.rand(37, 37, generator=torch.Generator().manual_seed(0)) < 0.2).nonzero()

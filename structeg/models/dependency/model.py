@@ -26,7 +26,7 @@ from structeg.text.evalb import score_arcs
 from structeg.text.metrics import Scores
 
 if TYPE_CHECKING:
-    from structeg.structures.base import Structure
+    from structeg.structures.contract.base import Structure
 
 Parse = list[tuple[int, str, str]]  # each word's head, relation and tag
 # `word@1` is the tag. h is the head, d the dependent, and c the landmarks between them. Each template comes once with
@@ -135,7 +135,7 @@ class DependencyParser(Parser[ArcInputs]):
         return found
 
     def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Parse, float]]]:
-        from structeg.structures.base import most_probable
+        from structeg.structures.contract.base import most_probable
 
         found = []
         for tagged, tree in self._distributions(inputs):

@@ -20,7 +20,7 @@ from structeg.structures.spans.corpus import SpanTrees
 from structeg.text.trees import Chain, Tree, restored
 
 if TYPE_CHECKING:
-    from structeg.structures.base import Structure
+    from structeg.structures.contract.base import Structure
 
 MOST_CHAINS = 7 * LANES  # They are numbered in int8.
 # `word@1` is the tag.
@@ -120,7 +120,7 @@ class SpanParser(TreeParser[SpanInputs]):
         return found
 
     def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Tree, float]]]:
-        from structeg.structures.base import most_probable
+        from structeg.structures.contract.base import most_probable
 
         def as_tree(tagged: Tagged, labels: Array) -> Tree:
             spans = {(i, j): self.chains[labels[i, j]] for i, j in np.argwhere(labels > 0).tolist()}

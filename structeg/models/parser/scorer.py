@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.arrays import Array, cell_numbers, ranges
 from structeg.linear.scorer import Scorer
-from structeg.structures.checks import IGNORED
+from structeg.structures.contract.checks import IGNORED
 from structeg.structures.spans.corpus import SpanTrees
 from structeg.structures.spans.structure import SpanTree
 

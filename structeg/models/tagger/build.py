@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import cast
@@ -23,11 +23,11 @@ from structeg.linear.word_vectors import WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger import hmm
 from structeg.models.tagger.active import ActiveSet
-from structeg.models.tagger.model import MANY_STATES, ChainScores, Tagger
+from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
-from structeg.structures.checks import IGNORED
+from structeg.structures.contract.checks import IGNORED
 from structeg.text.schemes import PLAIN, guess_tagging, tagging_of_names
 from structeg.text.tags import Tagging
 
@@ -64,10 +64,8 @@ def build(given: BuildInputs) -> TrainingSet:
         tagger.encoder = given.encoder
         tagger.scores.inputs = given.encoder.size
         dense = given.encoder.training_vectors([columns[0] for columns in inputs])
-    active_from = None
-    if given.may_be_active and not partial:
-        active_from = 2 if given.options.route == "active" else MANY_STATES
-    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, active_from)
+    route_for = None if partial else given.route_for
+    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, route_for)
     training_set.sentences = sentences
     training_set.labels_summary = _summary(tagging, labels)
     training_set.partial = [sentence.place for sentence in partial]
@@ -82,18 +80,18 @@ def tagging_set(
     tags: Sequence[Tags],
     min_count: int = 1,
     dense: Array | None = None,
-    active_from: int | None = None,
+    route_for: Callable[[int], str] | None = None,
 ) -> TrainingSet:
     """Learn the tagger's attributes, and give it weights of 0. The tags are among its states, or None.
 
-    With `active_from` states or more, it is an `ActiveSet` where the features allow that.
+    It is an `ActiveSet` if the features allow that, and `route_for` its number of states is the active one.
     """
     matrix = tagger.prepare(inputs, min_count, dense)
     gold = Numbering(Numbering.of(tagger.states) | {None: IGNORED}).numbers(chain.from_iterable(tags))
     chains = tagger.chains(matrix, gold.astype(np.int64))
     rows, count = tagger.shape
-    has_many = active_from is not None and count >= active_from
-    if has_many and tagger.can_be_sparse and attribute_stiffness(matrix, rows) is None:
+    is_active = route_for is not None and route_for(count) == "active"
+    if is_active and tagger.can_be_sparse and attribute_stiffness(matrix, rows) is None:
         return ActiveSet(tagger, ChainScorer(matrix, chains, np.zeros((0, count))))
     tagger.weights = np.zeros(tagger.shape)
     return TrainingSet(tagger, ChainScorer(matrix, chains, tagger.weights))

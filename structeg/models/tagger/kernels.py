@@ -51,10 +51,10 @@ def marginals(parts: Array, length: int, labels: int) -> tuple[float, Array]:
 
 
 @kernel
-def forward(parts: Array, length: int, labels: int, summed: bool) -> tuple[float, Array, Array]:
+def forward(parts: Array, length: int, labels: int, semiring: int) -> tuple[float, Array, Array]:
     """`log_forward`'s value, and its two tables: α_t, and the share of it that entered from position t − 1."""
     work = scratch(0, length, labels)
-    return log_forward(parts, length, labels, work, summed), work.forward, work.backward
+    return log_forward(parts, length, labels, work, semiring), work.forward, work.backward
 
 
 @kernel

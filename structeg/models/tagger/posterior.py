@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from structeg.arrays import Array
+from structeg.kernels.semirings import LOG, MAX
 from structeg.models.tagger import kernels
 from structeg.structures.derivations import Edges, best_derivations, only
 
@@ -23,7 +24,7 @@ class Posterior:
 
     def best(self, count: int) -> list[tuple[list[int], float]]:
         """Up to `count` labellings with their probabilities, the best first."""
-        top, alphas, _ = kernels.forward(self.parts, self.length, self.labels, False)
+        top, alphas, _ = kernels.forward(self.parts, self.length, self.labels, MAX)
         if top == -math.inf:
             return []
         labels = self.labels
@@ -44,5 +45,5 @@ class Posterior:
 
     @cached_property
     def _forward(self) -> tuple[Array, Array]:
-        _, alphas, entries = kernels.forward(self.parts, self.length, self.labels, True)
+        _, alphas, entries = kernels.forward(self.parts, self.length, self.labels, LOG)
         return alphas, entries

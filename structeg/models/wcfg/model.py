@@ -26,7 +26,7 @@ from structeg.structures.grammar.pruning import prune
 from structeg.text.trees import Tree, restored
 
 if TYPE_CHECKING:
-    from structeg.structures.base import Structure
+    from structeg.structures.contract.base import Structure
 
 # `word@1` is the tag, and s the symbol. A split follows word i.
 _NODES = (

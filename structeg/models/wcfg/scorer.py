@@ -11,7 +11,7 @@ from torch import Tensor
 from structeg.arrays import Array, ranges
 from structeg.linear.scorer import Scorer
 from structeg.models.wcfg.grammar import Grammar, Pruned
-from structeg.structures.checks import IGNORED
+from structeg.structures.contract.checks import IGNORED
 from structeg.structures.grammar.corpus import Forests
 from structeg.structures.grammar.structure import WCFG
 

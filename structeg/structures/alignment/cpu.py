@@ -1,4 +1,4 @@
-"""Alignments in log space, as `cpu_structure.py` describes the kernels.
+"""Alignments in log space, as `dispatch/on_cpu.py` describes the kernels.
 
 The forward pass leaves each cell's *chances*: the probabilities of the three steps, given that the path enters it. All
 else follows from those. Grids other than the chances have a first row and column in front, and start at their corner.
@@ -10,7 +10,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
-from structeg.kernels.semirings import REAL, choose
+from structeg.kernels.semirings import LOG, REAL, choose
 from structeg.kernels.vectors import NEVER
 
 ACROSS, DIAGONAL, DOWN = range(3)
@@ -25,8 +25,8 @@ def _origin(i: int, j: int, step: int) -> tuple[int, int]:
 
 
 @helper
-def _forward(scores: Array, n: int, m: int, summed: bool, alpha: Array, chances: Array) -> float:
-    """If not `summed`, the first best step has the chance 1. A diagonal one wins a tie."""
+def _forward(scores: Array, n: int, m: int, semiring: int, alpha: Array, chances: Array) -> float:
+    """In `MAX`, the first best step has the chance 1. A diagonal one wins a tie."""
     for i in range(n):
         for j in range(m):
             terms = chances[i, j]
@@ -40,7 +40,9 @@ def _forward(scores: Array, n: int, m: int, summed: bool, alpha: Array, chances:
             top = terms[best]
             mass = 0.0
             for step in range(3):
-                terms[step] = 1.0 if step == best else math.exp(terms[step] - top) if summed and top > NEVER else 0.0
+                terms[step] = (
+                    1.0 if step == best else math.exp(terms[step] - top) if semiring == LOG and top > NEVER else 0.0
+                )
                 mass += terms[step]
             for step in range(3):
                 terms[step] /= mass
@@ -66,7 +68,7 @@ def marginals(begin: int, end: int, lengths: Lengths, scores: Scores, values: Ar
     for b in range(begin, end):
         n = lengths[0][b]
         m = lengths[1][b]
-        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, True, alpha, chances)
+        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, LOG, alpha, chances)
         if not (len(out[0]) and value > NEVER):
             continue
         uses = np.zeros((n + 1, m + 1))
@@ -79,7 +81,7 @@ def marginals(begin: int, end: int, lengths: Lengths, scores: Scores, values: Ar
 
 @kernel
 def walks(
-    begin: int, end: int, lengths: Lengths, scores: Scores, summed: bool, uniforms: Array, values: Array, labels: Array
+    begin: int, end: int, lengths: Lengths, scores: Scores, semiring: int, uniforms: Array, values: Array, labels: Array
 ) -> None:
     _, rows, columns, _ = scores[0].shape
     alpha = np.zeros((rows + 1, columns + 1))
@@ -88,7 +90,7 @@ def walks(
     for b in range(begin, end):
         n = lengths[0][b]
         m = lengths[1][b]
-        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, summed, alpha, chances)
+        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, semiring, alpha, chances)
         for s in range(labels.shape[1] if value > NEVER else 0):
             i, j = n, m
             while i and j:
@@ -109,7 +111,7 @@ def covariances(
     for b in range(begin, end):
         n = lengths[0][b]
         m = lengths[1][b]
-        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, True, alpha, chances)
+        value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, LOG, alpha, chances)
         if not value > NEVER:
             continue
         along = direction[0][b]

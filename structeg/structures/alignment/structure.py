@@ -1,7 +1,7 @@
 """Monotone alignments, as paths through a grid."""
 
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,18 +9,17 @@ from torch.nn.functional import pad
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.alignment import cpu
 from structeg.structures.alignment.cpu import ACROSS, DIAGONAL, DOWN
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.parts import labels_of
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.parts import labels_of
 
 
 class AlignmentParts(NamedTuple):
     scores: Tensor
 
 
-class Alignment(CpuStructure[AlignmentParts]):
+class Alignment(Structure[AlignmentParts]):
     """Paths through a grid of N × M cells, from the first cell to the last. A path scores the sum of its steps.
 
     Args:
@@ -39,7 +38,6 @@ class Alignment(CpuStructure[AlignmentParts]):
     """
 
     _operator = "Alignment"
-    _kernels: ClassVar = {"numba": CpuStructure._by_numba, "host": CpuStructure._by_numba}
 
     def __init__(
         self, scores: Tensor, lengths: Lengths = None, other_lengths: Lengths = None, *, backend: str | None = None
@@ -187,10 +185,3 @@ class Alignment(CpuStructure[AlignmentParts]):
 
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "other_lengths": self.other_lengths, "backend": self._backend}
-
-    def _cpu_call(self) -> CpuCall:
-        rows, columns = self._like.shape[1:3]
-        layout = self._lengths_array(self.lengths, rows), self._lengths_array(self.other_lengths, columns)
-        scores = (self._array("scores", self._like, (rows, columns, 3)),)
-        kernels = CpuKernels(cpu.marginals, cpu.walks, cpu.covariances)
-        return CpuCall(kernels, layout, scores, rows * columns * 40e-9, rows + columns)

@@ -1,27 +1,30 @@
 """What projective and non-projective dependency trees share: torch-struct's layout, labels, costs and relations."""
 
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.semirings import gumbel_like
-from structeg.structures.arcs.table import Sentences
-from structeg.structures.backends import Result, Scores
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true, readable
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.parts import labels_of
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import (
+    IGNORED,
+    Lengths,
+    as_lengths,
+    check_labels,
+    check_tensor,
+    first_true,
+    readable,
+)
+from structeg.structures.contract.parts import labels_of
 
 
 class ArcParts(NamedTuple):
     arcs: Tensor
 
 
-class ArcStructure(CpuStructure[ArcParts]):
-    _cpu_kernels: ClassVar[CpuKernels]
-
+class ArcStructure(Structure[ArcParts]):
     def __init__(
         self, arcs: Tensor, lengths: Lengths = None, multiroot: bool = False, *, backend: str | None = None
     ) -> None:
@@ -169,54 +172,6 @@ class ArcStructure(CpuStructure[ArcParts]):
 
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "multiroot": self.multiroot, "backend": self._backend}
-
-    # The kernels know no relations. Those are summed out before, and get their shares after.
-
-    def _cpu_call(self) -> CpuCall:
-        width = self._like.shape[1]
-        layout = Sentences(self._lengths_array(self.lengths, width), bool(self.multiroot))
-        arcs = self._array("arcs", self._like, (width, width))
-        return CpuCall(self._cpu_kernels, layout, (arcs,), width**2 * (30 + width) * 0.4e-9, 2 * width)
-
-    def _without_relations(self, summed: bool) -> Self:
-        arcs = self._round(self._like.detach())
-        return self.with_potentials(ArcParts(arcs.logsumexp(3) if summed else arcs.amax(3)))
-
-    def _relation_shares(self) -> Tensor:
-        """Each relation's probability, given its arc; 0 for forbidden arcs."""
-        return self._detached()._unpadded().arcs.softmax(3).nan_to_num_(0.0)
-
-    def _by_numba(self, summed: bool, wanted: bool) -> Result:
-        if not (summed and self._has_relations):
-            return super()._by_numba(summed, wanted)
-        values, (used,) = self._without_relations(summed)._by_numba(summed, wanted)
-        assert used is not None
-        return values, [self._relation_shares().mul_(used[..., None]) if wanted else used]
-
-    _kernels: ClassVar = {"numba": _by_numba, "host": _by_numba}
-
-    def _covariance(self, direction: Scores) -> Scores | None:
-        if not self._has_relations or not self._uses_cpu_kernels():
-            return super()._covariance(direction)
-        assert direction[0] is not None
-        shares = self._relation_shares()
-        weighted = (direction[0] * shares).where(shares > 0, 0.0)
-        mean = weighted.sum(3, keepdim=True)
-        plain = self._without_relations(summed=True)
-        if (changes := plain._covariance([mean[..., 0]])) is None:
-            return None
-        used = plain._built_in(summed=True)[1].arcs[..., None]
-        return [shares * changes[0][..., None] + used * (weighted - shares * mean)]  # type: ignore[index]
-
-    def _walk(self, samples: int = 0, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        if not self._has_relations:
-            return super()._walk(samples, generator)
-        values, heads = self._without_relations(summed=samples > 0)._walk(samples, generator)
-        words = self._words() - 1
-        rows = torch.arange(len(self), device=heads.device)[:, None]
-        scores = self._like.detach()[rows, torch.where(heads > 0, heads - 1, words), words]
-        relations = (scores + gumbel_like(scores, generator) if samples else scores).argmax(3)
-        return values, torch.stack([heads, relations.masked_fill(heads == IGNORED, IGNORED)], 3)
 
 
 def _refuse(wrong: Tensor, problem: str) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG
 from structeg.kernels.simd import LANES, store, where
 from structeg.kernels.vectors import NEVER, fill, first
 from structeg.structures.arcs import cpu as eisner
 from structeg.structures.arcs.table import new_table, pack, unpack
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 
 
 class Arcs(NamedTuple):
@@ -66,11 +67,11 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         return Workspace(new_table(n), new_table(n), np.zeros(n, np.int64), cpu.workspace(n))
 
     @helper
-    def infer(arcs: Arcs, i: int, parts: Array, work: Workspace, out: Array, summed: bool, wanted: bool) -> float:
+    def infer(arcs: Arcs, i: int, parts: Array, work: Workspace, out: Array, semiring: int, wanted: bool) -> float:
         n = arcs.starts[i + 1] - arcs.starts[i]
         pack(parts, n, n, work.table)
         fill(out, 0, len(parts), 0.0)
-        if summed:
+        if semiring == LOG:
             value = cpu.marginals(work.table, n, False, work.own, work.found, wanted)
             unpack(work.found, n if wanted else 0, out, n)
             return value
@@ -90,7 +91,7 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
             arcs.labels[arcs.starts[i] + word] = _own_or_head(work.heads, word)
         return value
 
-    register(corpus_type, CorpusKernels(workspace, constrain, annotate, infer, decode))
+    register(corpus_type, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)
 
 
 register_trees(Arcs, eisner)

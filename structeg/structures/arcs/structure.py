@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from structeg.semirings import Semiring
-from structeg.structures.arcs import cpu_batch
 from structeg.structures.arcs.base import ArcStructure
-from structeg.structures.cpu_structure import CpuKernels
 
 
 class DependencyTree(ArcStructure):
@@ -26,7 +24,6 @@ class DependencyTree(ArcStructure):
     """
 
     _operator = "DependencyTree"
-    _cpu_kernels = CpuKernels(cpu_batch.marginals, cpu_batch.walks, cpu_batch.covariances)
 
     def reduce(self, semiring: Semiring) -> Tensor:
         """Eisner's recursion, a width at a time. A span hangs from its first word (right) or its last word (left)."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
-from structeg.structures.checks import (
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -20,8 +21,7 @@ from structeg.structures.checks import (
     check_labels,
     check_tensor,
 )
-from structeg.structures.cpu_structure import CpuStructure
-from structeg.structures.parts import forbidden_only, labels_of, map_parts, zeros_like
+from structeg.structures.contract.parts import forbidden_only, labels_of, map_parts, zeros_like
 
 
 class ChainParts(NamedTuple):
@@ -37,7 +37,7 @@ def check_emissions(emissions: Tensor) -> None:
         raise InputError(f"emissions must have at least one label, got shape {list(emissions.shape)}")
 
 
-class Chain(CpuStructure[ChainParts]):
+class Chain(Structure[ChainParts]):
     _clamps_labels = True
 
     def __init__(self, scores: ChainParts, mask: Tensor | None, lengths: Lengths, backend: str | None) -> None:
@@ -120,6 +120,11 @@ class Chain(CpuStructure[ChainParts]):
     @property
     def _label_shape(self) -> tuple[int, ...]:
         return self._like.shape[:2]
+
+    def _with_costs(self, labels: Tensor, matrix: Tensor | None) -> Self:
+        """Whoever takes the gold score checks the labels."""
+        costs = self._costs(labels.long().clamp(0, self._like.shape[2] - 1), matrix)
+        return self.with_potentials(self._scores._replace(emissions=self._like + costs))
 
     def _indicator(self, labels: Tensor) -> ChainParts:
         return self._indicator_within(labels.clamp(min=0), labels >= 0)

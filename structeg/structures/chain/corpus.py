@@ -11,7 +11,7 @@ from structeg.kernels.simd import LANES, load, store
 from structeg.kernels.vectors import NEVER
 from structeg.structures.chain import cpu
 from structeg.structures.chain.cpu import Scratch, add_path, viterbi
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 
 
 class Chains(NamedTuple):
@@ -52,10 +52,10 @@ def annotate(chains: Chains, i: int, gold: Array, cost: Array) -> None:
 
 
 @helper
-def infer(chains: Chains, i: int, parts: Array, work: Scratch, out: Array, summed: bool, wanted: bool) -> float:
+def infer(chains: Chains, i: int, parts: Array, work: Scratch, out: Array, semiring: int, wanted: bool) -> float:
     length = chains.starts[i + 1] - chains.starts[i]
     count = len(chains.costs)
-    return cpu.infer(parts, length, count, work, out, summed, wanted)
+    return cpu.infer(parts, length, count, work, out, semiring, wanted)
 
 
 @helper
@@ -67,4 +67,4 @@ def decode(chains: Chains, i: int, parts: Array, work: Scratch) -> float:
     return score
 
 
-register(Chains, CorpusKernels(workspace, constrain, annotate, infer, decode))
+register(Chains, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -16,6 +16,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, aligned, exp, fill, finite, log, multiply, padded, peak
 
@@ -170,8 +171,8 @@ def _rescaled_pairs(factors: Array, length: int, label_count: int, work: Scratch
 
 
 @helper
-def log_forward(parts: Array, length: int, label_count: int, work: Scratch, summed: bool) -> float:
-    """The forward recursion in log space, with logsumexp if `summed` and max if not.
+def log_forward(parts: Array, length: int, label_count: int, work: Scratch, semiring: int) -> float:
+    """The forward recursion in log space, in `LOG` or in `MAX`.
 
     `work.forward` gets α_t less its largest entry, and `work.backward` the share that entered from position t − 1.
     """
@@ -183,7 +184,7 @@ def log_forward(parts: Array, length: int, label_count: int, work: Scratch, summ
         best = splat(NEVER)
         for k in range(0, label_count, LANES):
             entry = _best_entry(forward, t - 1, parts, row, label_count, k) if t else load(parts, (rows - 2, k))
-            if t and summed:
+            if t and semiring == LOG:
                 top = finite(entry)
                 mass = splat(0.0)
                 for i in range(label_count):
@@ -203,7 +204,7 @@ def log_forward(parts: Array, length: int, label_count: int, work: Scratch, summ
         shift += top_score
         for k in range(0, label_count, LANES):
             store(forward, (t, k), load(forward, (t, k)) - top_score)
-    if not summed:
+    if semiring == MAX:
         return shift
     mass = splat(0.0)
     for k in range(0, label_count, LANES):
@@ -240,7 +241,7 @@ def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out
     value = _exponentiate(parts, length, label_count, factors) + _rescaled_forward(factors, length, label_count, work)
     if not math.isnan(value) and _rescaled_backward(factors, length, label_count, work, out):
         return value, True
-    return log_forward(parts, length, label_count, work, True), False
+    return log_forward(parts, length, label_count, work, LOG), False
 
 
 @helper
@@ -263,7 +264,7 @@ def forward_backward(parts: Array, length: int, label_count: int, work: Scratch,
 @helper
 def viterbi(parts: Array, length: int, label_count: int, work: Scratch) -> float:
     """The best score. If it is finite, `work.path` gets its labels; ties go to the lower label, from the end back."""
-    score = log_forward(parts, length, label_count, work, False)
+    score = log_forward(parts, length, label_count, work, MAX)
     path = work.path
     if score == NEVER:
         return score
@@ -302,12 +303,12 @@ def path_score(parts: Array, length: int, label_count: int, path: Array) -> floa
 
 
 @helper
-def infer(parts: Array, length: int, label_count: int, work: Scratch, out: Array, summed: bool, wanted: bool) -> float:
-    """`forward_backward` if `summed`; else the best score, with the best path's indicator as the marginals."""
-    if summed:
+def infer(parts: Array, length: int, label_count: int, work: Scratch, out: Array, semiring: int, wanted: bool) -> float:
+    """`forward_backward` in `LOG`; else the best score, with the best path's indicator as the marginals."""
+    if semiring == LOG:
         return forward_backward(parts, length, label_count, work, out, wanted)
     if not wanted:
-        return log_forward(parts, length, label_count, work, False)
+        return log_forward(parts, length, label_count, work, MAX)
     score = viterbi(parts, length, label_count, work)
     fill(out, 0, len(parts), 0.0)
     if score > NEVER:

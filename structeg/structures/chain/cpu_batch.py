@@ -83,11 +83,18 @@ def unpack(parts: Array, b: int, positions: Array, length: int, out: Potentials)
 
 @kernel
 def marginals(
-    begin: int, end: int, potentials: Potentials, mask: Array, summed: bool, gold: Array, values: Array, out: Potentials
+    begin: int,
+    end: int,
+    potentials: Potentials,
+    mask: Array,
+    semiring: int,
+    gold: Array,
+    values: Array,
+    out: Potentials,
 ) -> None:
     """Log-partitions into `values` and, unless it is empty, marginals into the zeroed `out`, a row for each example.
 
-    If not `summed`, they are the best score and the best path's indicator.
+    In `MAX`, they are the best score and the best path's indicator.
     Unless `gold` [B,T] is empty, its score and its indicator are subtracted, which gives a loss and its gradient.
     A gold label out of range gives NaN.
     """
@@ -112,7 +119,7 @@ def marginals(
         if not sound:
             values[b] = found[:rows] = math.nan
         else:
-            value = infer(parts[:rows], length, labels, work, found[:rows], summed, wanted)
+            value = infer(parts[:rows], length, labels, work, found[:rows], semiring, wanted)
             if len(gold):
                 value -= path_score(parts[:rows], length, labels, path)
                 add_path(found[:rows], length, labels, path, -1.0)

@@ -102,17 +102,17 @@ def _changes(
 
 
 @kernel
-def samples(
+def walks(
     begin: int,
     end: int,
     layout: tuple[Array],
     potentials: Potentials,
-    summed: bool,
+    semiring: int,
     uniforms: Array,
     values: Array,
     labels: Array,
 ) -> None:
-    """The `walks` of `cpu_structure.py`, for sums only. `layout` holds the mask."""
+    """As `dispatch/on_cpu.py` describes it, in `LOG` only. `layout` holds the mask."""
     _, width, count = potentials[0].shape
     most = width + step_count(potentials[1], width) * count + 2
     work = scratch(most, width, count)

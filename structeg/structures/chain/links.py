@@ -47,19 +47,19 @@ class Links(NamedTuple):
         return matrix
 
 
-class Marginals(NamedTuple):
+class Uses(NamedTuple):
     """Of a run of links."""
 
     labels: Tensor  # [B, positions, K]; at a masked position, those of the label before
     transitions: Tensor  # [B, 1 or positions, K, K]
 
 
-def marginals_of(links: Links, positions: slice, matrices: Tensor, before: Tensor, after: Tensor) -> Marginals:
+def marginals_of(links: Links, positions: slice, matrices: Tensor, before: Tensor, after: Tensor) -> Uses:
     """From the forward vector before each link and the backward vector after it, each up to a constant."""
     pairs = (before[..., None] + after[..., None, :]).add_(matrices).flatten(2).softmax(2).view(matrices.shape)
     labels = pairs.sum(2)
     pairs *= (links.mask[:, positions] ^ links.first[:, positions])[..., None, None]
-    return Marginals(labels, pairs.sum(1, keepdim=True) if links.transitions.shape[1] == 1 else pairs)
+    return Uses(labels, pairs.sum(1, keepdim=True) if links.transitions.shape[1] == 1 else pairs)
 
 
 def normalise(values: Tensor, dims: tuple[int, ...]) -> Tensor:

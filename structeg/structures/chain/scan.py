@@ -1,13 +1,15 @@
 """Chains of few labels: neighbouring links are multiplied in pairs, level by level, so the depth is log T."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from structeg.structures.chain.links import Links, Marginals, marginals_of, normalise
+from structeg.structures.chain.links import Links, Uses, marginals_of, normalise
 
 
-def summed(links: Links, wanted: bool) -> tuple[Tensor, Marginals | None]:
-    """The log-partitions. On the way down, each product gets the forward and backward vectors at its two ends."""
+def forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
+    """The log-partitions, and the backward pass."""
     product = matrices = links.matrices()
     shifts = [normalise(product, (2, 3))]
     levels = []
@@ -17,19 +19,22 @@ def summed(links: Links, wanted: bool) -> tuple[Tensor, Marginals | None]:
         product = (left[..., None] + right[:, :, None]).logsumexp(3)
         shifts.append(normalise(product, (2, 3)))
     values = (product[:, 0, 0] + links.end).logsumexp(1) + torch.cat(shifts, 1).sum(1)
-    if not wanted:
-        return values, None
-    before = links.identity()[0].expand(len(values), 1, -1)
+    return values, lambda: _backward(links, matrices, levels)
+
+
+def _backward(links: Links, matrices: Tensor, levels: list[tuple[Tensor, Tensor, int]]) -> Uses:
+    """On the way down, each product gets the forward and backward vectors at its two ends."""
+    before = links.identity()[0].expand(len(matrices), 1, -1)
     after = links.end[:, None]
     for left, right, count in reversed(levels):
         middle_forward = (before[..., None] + left).logsumexp(2)
         middle_backward = (right + after[:, :, None]).logsumexp(3)
         before = _interleaved(before, middle_forward)[:, :count]
         after = _interleaved(middle_backward, after)[:, :count]
-    return values, marginals_of(links, slice(None), matrices, before, after)
+    return marginals_of(links, slice(None), matrices, before, after)
 
 
-def best(links: Links, wanted: bool) -> tuple[Tensor, Tensor | None]:
+def best(links: Links) -> tuple[Tensor, Tensor]:
     """The best scores and paths. On the way down, the labels at a product's two ends give the one in its middle."""
     product = links.matrices()
     shifts = [normalise(product, (2, 3))]
@@ -42,8 +47,6 @@ def best(links: Links, wanted: bool) -> tuple[Tensor, Tensor | None]:
         shifts.append(normalise(product, (2, 3)))
     values, after = (product[:, 0, 0] + links.end).max(1, keepdim=True)
     values = values[:, 0] + torch.cat(shifts, 1).sum(1)
-    if not wanted:
-        return values, None
     before = torch.zeros_like(after)
     for middles, count in reversed(levels):
         ends = torch.add(after, before, alpha=middles.shape[3])

@@ -1,15 +1,18 @@
 """Chains of many labels: a vector passes through the links one by one, which are built a stretch at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from structeg.structures.chain.links import Links, Marginals, marginals_of, normalise
+from structeg.structures.chain.links import Links, Uses, marginals_of, normalise
 
 _MOST_BYTES = 2**26  # of a stretch's links
 _NORMALISE_EVERY = 8  # positions
 
 
-def summed(links: Links, wanted: bool) -> tuple[Tensor, Marginals | None]:
+def forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
+    """The log-partitions, and the backward pass."""
     forward = [links.identity()[0].expand(len(links.mask), -1)]
     shifts = []
     for stretch in _stretches(links):
@@ -18,10 +21,10 @@ def summed(links: Links, wanted: bool) -> tuple[Tensor, Marginals | None]:
             if t % _NORMALISE_EVERY == 0:
                 shifts.append(normalise(forward[-1], (1,)))
     values = (forward[-1] + links.end).logsumexp(1) + torch.stack(shifts).sum(0)
-    return values, _marginals(links, torch.stack(forward[:-1], 1)) if wanted else None
+    return values, lambda: _backward(links, torch.stack(forward[:-1], 1))
 
 
-def best(links: Links, wanted: bool) -> tuple[Tensor, Tensor | None]:
+def best(links: Links) -> tuple[Tensor, Tensor]:
     scores = links.identity()[0].expand(len(links.mask), -1)
     shifts = []
     pointers = []
@@ -33,15 +36,13 @@ def best(links: Links, wanted: bool) -> tuple[Tensor, Tensor | None]:
                 shifts.append(normalise(scores, (1,)))
     values, last = (scores + links.end).max(1, keepdim=True)
     values = values[:, 0] + torch.stack(shifts).sum(0)
-    if not wanted:
-        return values, None
     reversed_path = [last]
     for origins in reversed(pointers[1:]):
         reversed_path.append(origins.gather(1, reversed_path[-1]))
     return values, torch.cat(reversed_path[::-1], 1)
 
 
-def _marginals(links: Links, forward: Tensor) -> Marginals:
+def _backward(links: Links, forward: Tensor) -> Uses:
     labels = torch.empty_like(forward)
     transitions = links.emissions.new_zeros(links.transitions.shape)
     backward = links.end
@@ -56,7 +57,7 @@ def _marginals(links: Links, forward: Tensor) -> Marginals:
         found = marginals_of(links, stretch, matrices, forward[:, stretch], torch.stack(after[::-1], 1))
         labels[:, stretch] = found.labels
         (transitions if transitions.shape[1] == 1 else transitions[:, stretch]).add_(found.transitions)
-    return Marginals(labels, transitions)
+    return Uses(labels, transitions)
 
 
 def _stretches(links: Links) -> list[slice]:

@@ -12,11 +12,10 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.limits import LARGEST_JUNCTION_TREE
 from structeg.semirings import Semiring
-from structeg.structures import operators
-from structeg.structures.base import Structure
-from structeg.structures.checks import IGNORED, check_cost, check_tensor, first_true
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, check_cost, check_tensor, first_true
+from structeg.structures.contract.parts import Masks, labels_of, zeros_like
 from structeg.structures.field.junction_tree import Clique, junction_tree
-from structeg.structures.parts import Masks, labels_of, zeros_like
 
 
 class Tables(tuple[Tensor, ...]):
@@ -157,12 +156,11 @@ class MarkovField(Structure[Tables]):
     def _label_shape(self) -> tuple[int, ...]:
         return self._batch, len(self.sizes)
 
-    def _recipe(self) -> operators.Recipe:
-        tables = {
-            str(n): t.expand(self._batch, *t.shape[-len(c) :])
-            for n, (t, c) in enumerate(zip(self._scores, self.cliques))
-        }
-        return operators.recipe("MarkovField", tables, {"cliques": self.cliques}, self._dtype)
+    def _named_scores(self) -> dict[str, Tensor | None]:
+        return {str(number): table for number, table in enumerate(self.potentials)}
+
+    def _settings(self) -> dict[str, object]:
+        return {"cliques": self.cliques}
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:

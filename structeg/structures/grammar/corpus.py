@@ -11,9 +11,10 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES, store, where
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, fill, first
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 
 
 class Forests(NamedTuple):
@@ -72,7 +73,7 @@ def _edge(edges: Array, e: int, parts: Array, work: Array) -> float:
 
 
 @helper
-def _inside(forests: Forests, i: int, parts: Array, work: Array, summed: bool) -> float:
+def _inside(forests: Forests, i: int, parts: Array, work: Array, semiring: int) -> float:
     """Fills `work`, and gives the root nodes their marginals."""
     pointers = forests.pointers[forests.starts[0, i] :]
     edges = forests.edges
@@ -84,7 +85,9 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, summed: bool) -
             if score > top:
                 top = score
                 work[2, node] = e
-        for e in range(pointers[node], pointers[node + 1] if summed and pointers[node + 1] > pointers[node] + 1 else 0):
+        for e in range(
+            pointers[node], pointers[node + 1] if semiring == LOG and pointers[node + 1] > pointers[node] + 1 else 0
+        ):
             shifted = _edge(edges, e, parts, work) - top
             mass += 1.0 if shifted == 0 else math.exp(shifted) if shifted > NEGLIGIBLE else 0.0
         work[0, node] = top + parts[_at(node)] + (math.log(mass) if mass > 1 else 0.0)
@@ -99,7 +102,7 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, summed: bool) -
             top = work[0, roots[r]] + parts[_at(base + r)]
             best = r
     for r in range(len(roots)):
-        work[1, roots[r]] = math.exp(work[0, roots[r]] + parts[_at(base + r)] - top) if summed else r == best
+        work[1, roots[r]] = math.exp(work[0, roots[r]] + parts[_at(base + r)] - top) if semiring == LOG else r == best
         mass += work[1, roots[r]]
     for node in roots:
         work[1, node] /= mass
@@ -107,7 +110,7 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, summed: bool) -
 
 
 @helper
-def _outside(forests: Forests, i: int, parts: Array, work: Array, summed: bool, out: Array) -> None:
+def _outside(forests: Forests, i: int, parts: Array, work: Array, semiring: int, out: Array) -> None:
     """Gives the other nodes their marginals, and adds those of the rules and splits to `out` unless it is empty."""
     pointers = forests.pointers[forests.starts[0, i] :]
     edges = forests.edges
@@ -117,7 +120,7 @@ def _outside(forests: Forests, i: int, parts: Array, work: Array, summed: bool, 
         used = work[1, node]
         if used < 1e-18 or begin == end:
             continue
-        if not summed:
+        if semiring == MAX:
             begin = int(work[2, node])
             end = int(work[2, node]) + 1
         for e in range(begin, end):
@@ -132,11 +135,11 @@ def _outside(forests: Forests, i: int, parts: Array, work: Array, summed: bool, 
 
 
 @helper
-def infer(forests: Forests, i: int, parts: Array, work: Array, out: Array, summed: bool, wanted: bool) -> float:
-    value = _inside(forests, i, parts, work, summed)
+def infer(forests: Forests, i: int, parts: Array, work: Array, out: Array, semiring: int, wanted: bool) -> float:
+    value = _inside(forests, i, parts, work, semiring)
     if wanted:
         fill(out, 0, len(parts), 0.0)
-        _outside(forests, i, parts, work, summed, out)
+        _outside(forests, i, parts, work, semiring, out)
         for node in range(_count(forests, i, 1)):
             out[_at(node)] = work[1, node]
         for r in range(forests.starts[3, i + 1] - forests.starts[3, i]):
@@ -146,11 +149,11 @@ def infer(forests: Forests, i: int, parts: Array, work: Array, out: Array, summe
 
 @helper
 def decode(forests: Forests, i: int, parts: Array, work: Array) -> float:
-    value = _inside(forests, i, parts, work, False)
-    _outside(forests, i, parts, work, False, parts[:0])
+    value = _inside(forests, i, parts, work, MAX)
+    _outside(forests, i, parts, work, MAX, parts[:0])
     for node in range(_count(forests, i, 1)):
         forests.labels[forests.starts[0, i] + node] = work[1, node] > 0
     return value
 
 
-register(Forests, CorpusKernels(workspace, constrain, annotate, infer, decode))
+register(Forests, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -11,7 +11,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline, kernel
-from structeg.kernels.semirings import LOG, MAX, choose
+from structeg.kernels.semirings import LOG, choose
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, exp
 
@@ -115,7 +115,7 @@ def _best(chart: Chart, a: int, i: int, j: int) -> float:
 
 
 @helper
-def inside(chart: Chart, spans: Array, roots: Array, summed: bool) -> float:
+def inside(chart: Chart, spans: Array, roots: Array, semiring: int) -> float:
     """The log-partition or the best score. `spans` is [N,N,nonterminals], or empty for zeros."""
     n = len(chart.left)
     for i in range(n - 2, -1, -1):
@@ -123,7 +123,7 @@ def inside(chart: Chart, spans: Array, roots: Array, summed: bool) -> float:
             for a in range(len(chart.splits)):
                 own = spans[i, j, a] if len(spans) else 0.0
                 top = _best(chart, a, i, j) if own > NEVER else NEVER
-                if summed and top > NEVER:
+                if semiring == LOG and top > NEVER:
                     mass = splat(0.0)
                     for k in range(i, j, LANES):
                         shift = load(chart.splits, (a, k)) - top
@@ -137,7 +137,7 @@ def inside(chart: Chart, spans: Array, roots: Array, summed: bool) -> float:
     whole = 0.0
     for symbol in range(len(roots)):
         top = max(top, _rooted(chart, roots, symbol))
-    for symbol in range(len(roots) if summed and top > NEVER else 0):
+    for symbol in range(len(roots) if semiring == LOG and top > NEVER else 0):
         whole += math.exp(_rooted(chart, roots, symbol) - top)
     return top + math.log(whole) if whole else top
 
@@ -252,12 +252,12 @@ def walks(
     end: int,
     layout: Sentences,
     given: Potentials,
-    summed: bool,
+    semiring: int,
     uniforms: Array,
     values: Array,
     labels: Array,
 ) -> None:
-    """As `cpu_structure.py` describes it."""
+    """As `dispatch/on_cpu.py` describes it."""
     _, _, roots, spans, _ = given
     starts = layout.rules.starts
     most = roots.shape[1]
@@ -271,18 +271,18 @@ def walks(
             values[b] = math.nan
             continue
         chart = _chart_of(layout, given, b)
-        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], summed)
+        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], semiring)
         symbols = np.empty(len(chart.slots), np.int64)
         for symbol in range(len(symbols)):
             if chart.slots[symbol] >= 0:
                 symbols[chart.slots[symbol]] = symbol
         for s in range(labels.shape[1] if value > NEVER else 0):
-            _walk(LOG if summed else MAX, chart, roots[b % len(roots)], uniforms[b, s], symbols, terms, labels[b, s])
+            _walk(semiring, chart, roots[b % len(roots)], uniforms[b, s], symbols, terms, labels[b, s])
 
 
 @kernel
 def marginals(begin: int, end: int, layout: Sentences, given: Potentials, values: Array, out: Potentials) -> None:
-    """As `cpu_structure.py` describes it."""
+    """As `dispatch/on_cpu.py` describes it."""
     terminals, _, roots, spans, splits = given
     count = len(layout.rules.starts) - 1
     for b in range(begin, end):
@@ -293,7 +293,7 @@ def marginals(begin: int, end: int, layout: Sentences, given: Potentials, values
             values[b] = math.nan
             continue
         chart = _chart_of(layout, given, b)
-        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], True)
+        value = values[b] = inside(chart, spans[b % len(spans)], roots[b % len(roots)], LOG)
         if not len(out[0]) or not value > NEVER:
             continue
         uses = Chart(

@@ -1,4 +1,4 @@
-"""Inside-outside and CKY for dense rules without split scores, as `cpu_structure.py` describes the kernels.
+"""Inside-outside and CKY for dense rules without split scores, as `dispatch/on_cpu.py` describes the kernels.
 
     pairs(B, C) = ⊕_split left(B) ⊗ right(C)        inner(A) = ⊕_{B,C} pairs(B, C) ⊗ rules(A, B, C)
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline, kernel
-from structeg.kernels.semirings import MAX, REAL, choose, times, zero
+from structeg.kernels.semirings import LOG, MAX, REAL, choose, times, zero
 from structeg.kernels.simd import LANES, Vector, above, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import (
     NEVER,
@@ -371,7 +371,7 @@ def walks(
     end: int,
     layout: tuple[Array],
     given: Potentials,
-    summed: bool,
+    semiring: int,
     uniforms: Array,
     values: Array,
     labels: Array,
@@ -380,7 +380,7 @@ def walks(
     count = given[3].shape[3]
     work = _workspace(width, count, tags)
     terms = np.empty((padded(count) + padded(tags)) ** 2 + width)
-    semiring = REAL if summed else MAX
+    semiring = REAL if semiring == LOG else MAX
     for b in range(begin, end):
         n = layout[0][b]
         if n == 0:

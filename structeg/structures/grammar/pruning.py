@@ -4,6 +4,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, kernel
+from structeg.kernels.semirings import MAX
 from structeg.kernels.simd import LANES, above, load, maximum, store
 from structeg.kernels.vectors import NEVER
 from structeg.structures.grammar.cpu import Chart, Rules, applied, inside, new_chart
@@ -57,7 +58,7 @@ def prune(
     n = len(terminals)
     count = len(rules.starts) - 1
     chart = new_chart(rules, scores, terminals, np.zeros((0, count)))
-    best = inside(chart, np.zeros((0, 0, 0)), roots, False)
+    best = inside(chart, np.zeros((0, 0, 0)), roots, MAX)
     left = np.full(chart.left.shape, NEVER)
     right = np.full(chart.left.shape, NEVER)
     slots = chart.left.shape[1]

@@ -1,36 +1,37 @@
 """Weighted context-free grammars in Chomsky normal form."""
 
 import math
-from typing import ClassVar, Self
+from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.backends import Result
 from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
-from structeg.structures.checks import (
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import (
     IGNORED,
     Lengths,
     as_lengths,
     check_cost,
-    check_indices,
     check_labels,
-    check_shape,
     check_tensor,
     first_true,
     readable,
 )
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.grammar import backends, cpu, cpu_dense
-from structeg.structures.grammar.backends import GrammarParts
-from structeg.structures.parts import labels_of, map_parts, zeros_like
-from structeg.structures.tensors import as_array
+from structeg.structures.contract.parts import labels_of, zeros_like
 
 
-class WCFG(CpuStructure[GrammarParts]):
+class GrammarParts(NamedTuple):
+    terminals: Tensor
+    rules: Tensor
+    roots: Tensor
+    spans: Tensor
+    splits: Tensor | None = None
+
+
+class WCFG(Structure[GrammarParts]):
     """Derivations of a grammar with S symbols: NT nonterminals, and after them T preterminals.
 
     Using A → B C over words i to j, split after word k, scores rules[A,B,C] + spans[i,j,A] + splits[k,A].
@@ -77,8 +78,6 @@ class WCFG(CpuStructure[GrammarParts]):
             count = rules.shape[-3]
             shape: tuple[int, ...] = count, count + tags, count + tags
         else:
-            if backend == "matmul":
-                raise InputError("backend 'matmul' cannot run with a rule_index")
             check_tensor("rule_index", rule_index, "integer", terminals, ("R", 3))
             rule_index = rule_index.long()
             shape = (len(rule_index),)
@@ -218,70 +217,6 @@ class WCFG(CpuStructure[GrammarParts]):
         spans = self._scores.spans.masked_fill(~allowed[..., : self._count], -math.inf)
         return self.with_potentials(self._scores._replace(terminals=terminals, spans=spans))
 
-    def _preferred(self, summed: bool) -> tuple[str, ...]:
-        return ("numba", "matmul") if summed and self.rule_index is None else ("numba",)
-
-    def _by_matmul(self, summed: bool, wanted: bool) -> Result | None:
-        batch, width, _ = self._like.shape
-        if summed and batch and width > 1:
-            result = backends.matmul_marginals(self._detached()._unpadded(), self.lengths, self._dtype, wanted)
-            if result is not None:
-                return self._with_nan_rows(result, wanted)
-        return self._by_numba(summed, wanted) if self._like.is_cpu else None
-
-    def _by_numba(self, summed: bool, wanted: bool) -> Result:
-        values, marginals = super()._by_numba(summed, wanted)
-        if self._is_dense and (values == math.inf).any():
-            return self._as_list()._by_numba(summed, wanted)
-        if summed:
-            marginals = map_parts(
-                lambda part, found: found.view(len(found), *part.shape[1:]), self.potentials, marginals
-            )
-        return values, marginals
-
-    def _walk(self, samples: int = 0, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        values, labels = super()._walk(samples, generator)
-        return (
-            self._as_list()._walk(samples, generator)
-            if self._is_dense and (values == math.inf).any()
-            else (values, labels)
-        )
-
-    @property
-    def _is_dense(self) -> bool:
-        """Whether `cpu_dense.py` serves. Where its products would underflow, a list of all the rules does."""
-        return self.rule_index is None and self._scores.splits is None
-
-    def _as_list(self) -> Self:
-        other = self.with_potentials(self._scores)
-        other.rule_index = self._rules()
-        return other
-
-    def _cpu_call(self) -> CpuCall:
-        terminals, rules, roots, spans, splits = self._scores
-        width = terminals.shape[1]
-        count = self._count
-        table = self._array("rules", rules, self._rule_shape)
-        scores = (
-            self._array("terminals", terminals, (width, self._symbols - count)),
-            table.reshape(len(table), math.prod(self._rule_shape)),
-            self._array("roots", roots, (count if roots.shape[-1] == count else self._symbols,)),
-            self._array("spans", spans, (width, width, count)),
-            np.zeros((1, 0, count), table.dtype)
-            if splits is None
-            else self._array("splits", splits, (width if splits.shape[1] == width else width - 1, count)),
-        )
-        lengths = self._lengths_array(self.lengths, width)
-        seconds = width**2 * scores[1].shape[1] * (0.2e-9 if self._is_dense else 5e-9)
-        if self._is_dense:
-            return CpuCall(CpuKernels(cpu_dense.marginals, cpu_dense.walks), (lengths,), scores, seconds, 2 * width)
-        index = as_array(self._rules(), torch.long)
-        check_shape("rule_index", index.shape, (scores[1].shape[1], 3))
-        check_indices("the parents in rule_index", index[:, 0], 0, count - 1)
-        check_indices("the children in rule_index", index[:, 1:], 0, self._symbols - 1)
-        layout = cpu.Sentences(lengths, cpu.sorted_rules(index, count))
-        return CpuCall(CpuKernels(cpu.marginals, cpu.walks), layout, scores, seconds, width)
-
     @property
     def _label_shape(self) -> tuple[int, ...]:
         return self._scores.spans.shape[:3]
@@ -291,8 +226,6 @@ class WCFG(CpuStructure[GrammarParts]):
 
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "rule_index": self.rule_index, "backend": self._backend}
-
-    _kernels: ClassVar = {"numba": _by_numba, "matmul": _by_matmul}
 
     def _rules(self) -> Tensor:
         if self.rule_index is not None:

@@ -11,9 +11,10 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG
 from structeg.kernels.simd import LANES
 from structeg.kernels.vectors import NEGLIGIBLE, fill
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 
 
 class Lattices(NamedTuple):
@@ -75,7 +76,7 @@ def annotate(lattices: Lattices, i: int, gold: Array, cost: Array) -> None:
 
 
 @inline
-def _combine(out: Array, begin: int, end: int, summed: bool) -> float:
+def _combine(out: Array, begin: int, end: int, semiring: int) -> float:
     """⊕ of the terms that `out` holds in this range. They become their shares, which for a maximum are 0 and one 1."""
     best = begin
     for place in range(begin + 1, end):
@@ -84,7 +85,7 @@ def _combine(out: Array, begin: int, end: int, summed: bool) -> float:
     mass = 0.0
     for place in range(begin, end):
         below = out.flat[place] - top
-        out.flat[place] = 1.0 if place == best else math.exp(below) if summed and below > NEGLIGIBLE else 0.0
+        out.flat[place] = 1.0 if place == best else math.exp(below) if semiring == LOG and below > NEGLIGIBLE else 0.0
         mass += out.flat[place]
     if mass == 1:
         return top
@@ -95,7 +96,7 @@ def _combine(out: Array, begin: int, end: int, summed: bool) -> float:
 
 
 @helper
-def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, summed: bool, wanted: bool) -> float:
+def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, semiring: int, wanted: bool) -> float:
     """The forward pass leaves each edge's probability given its node in `out`, and the backward pass scales those."""
     fill(out, 0, len(parts), 0.0)
     edge = count_nodes(lattices, i)
@@ -106,11 +107,11 @@ def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, su
         for node in range(begin, end):
             for n in range(begin - before):
                 out.flat[edge + n] = parts.flat[edge + n] + alpha[before + n]
-            alpha[node] = parts.flat[node] + (_combine(out, edge, edge + begin - before, summed) if begin else 0.0)
+            alpha[node] = parts.flat[node] + (_combine(out, edge, edge + begin - before, semiring) if begin else 0.0)
             edge += begin - before
     for node in range(begin, end):
         out.flat[node] = alpha[node]
-    value = _combine(out, begin, end, summed)
+    value = _combine(out, begin, end, semiring)
     for token in range(lattices.starts[i + 1] - 1, lattices.starts[i] if wanted else len(lattices.nodes), -1):
         before, begin = nodes_at(lattices, i, token - 1)
         for node in range(nodes_at(lattices, i, token)[1] - 1, begin - 1, -1):
@@ -121,4 +122,4 @@ def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, su
     return value
 
 
-register(Lattices, CorpusKernels(workspace, constrain, annotate, infer))
+register(Lattices, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import MAX
 from structeg.kernels.simd import LANES, load, splat, store, total, where
 from structeg.kernels.vectors import NEVER, exp, fill, first, peak
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 
 
 class Classes(NamedTuple):
@@ -43,11 +44,11 @@ def _best(parts: Array, count: int) -> int:
 
 
 @helper
-def infer(classes: Classes, i: int, parts: Array, work: int, out: Array, summed: bool, wanted: bool) -> float:
+def infer(classes: Classes, i: int, parts: Array, work: int, out: Array, semiring: int, wanted: bool) -> float:
     top = peak(parts, 0, 1)
     mass = splat(0.0)
     count = len(classes.costs)
-    if not summed:
+    if semiring == MAX:
         fill(out, 0, 1, 0.0)
         out[0, _best(parts, count)] = 1.0
         return top
@@ -65,4 +66,4 @@ def decode(classes: Classes, i: int, parts: Array, work: int) -> float:
     return parts[0, classes.labels[i]]
 
 
-register(Classes, CorpusKernels(workspace, constrain, annotate, infer, decode))
+register(Classes, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

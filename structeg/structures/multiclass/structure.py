@@ -1,17 +1,16 @@
 """One label for each example."""
 
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.backends import Result
-from structeg.structures.base import Structure
-from structeg.structures.checks import IGNORED, as_index, check_cost, check_labels, check_tensor
-from structeg.structures.parts import Masks, labels_of
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, as_index, check_cost, check_labels, check_tensor
+from structeg.structures.contract.parts import Masks, labels_of
 
 
 class ClassParts(NamedTuple):
@@ -65,26 +64,12 @@ class Multiclass(Structure[ClassParts]):
     def _label_shape(self) -> tuple[int, ...]:
         return self._like.shape[:1]
 
-    def _best(self) -> Tensor:
+    def _best_by_reference(self) -> Tensor:
         top, labels = self._like.detach().max(1)
         return labels.masked_fill(~(top > -math.inf), IGNORED)
 
     def _indicator(self, labels: Tensor) -> ClassParts:
         return ClassParts(self._round(labels[:, None] == torch.arange(self._like.shape[1], device=labels.device)))
-
-    def _directly(self, summed: bool, wanted: bool) -> Result:
-        """A softmax or a maximum, which is several times quicker than deriving the marginals."""
-        scores = self._round(self._like.detach())
-        if summed:
-            values = scores.logsumexp(1)
-            marginals = scores.softmax(1)
-        else:
-            values, best = scores.max(1)
-            marginals = torch.zeros_like(scores).scatter_(1, best[:, None], 1.0)
-            marginals.masked_fill_(values.isnan()[:, None], math.nan)
-        return values, [marginals.masked_fill_((values == -math.inf)[:, None], 0.0)]
-
-    _kernels: ClassVar = {"direct": _directly}
 
     def _checked(self, labels: Tensor) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:1])

@@ -1,4 +1,4 @@
-"""Semi-Markov chains with a score for each edge, in log space, as `cpu_structure.py` describes the kernels."""
+"""Semi-Markov chains with a score for each edge, in log space, as `dispatch/on_cpu.py` describes the kernels."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
-from structeg.kernels.semirings import LOG, MAX, choose, log_total
+from structeg.kernels.semirings import LOG, choose, log_total
 from structeg.kernels.simd import LANES, Vector, largest, load, maximum, splat, store, total
 from structeg.kernels.vectors import NEVER, add_to, aligned, exp, fill, is_sound, load_scores, padded, store_scores
 
@@ -20,7 +20,7 @@ def _terms(edges: Array, alpha: Array, n: int, size: int, label: int, k: int) ->
 
 
 @helper
-def _forward(edges: Array, length: int, summed: bool, alpha: Array) -> float:
+def _forward(edges: Array, length: int, semiring: int, alpha: Array) -> float:
     _, longest, count, _ = edges.shape
     fill(alpha, 0, 1, 0.0)
     for n in range(1, length):
@@ -33,13 +33,13 @@ def _forward(edges: Array, length: int, summed: bool, alpha: Array) -> float:
                         return math.nan
                     best = maximum(best, terms)
             top = alpha[n, label] = largest(best)
-            if summed and top > NEVER:
+            if semiring == LOG and top > NEVER:
                 mass = splat(0.0)
                 for size in range(1, min(n + 1, longest)):
                     for k in range(0, count, LANES):
                         mass += exp(_terms(edges, alpha, n, size, label, k) - top)
                 alpha[n, label] += math.log(total(mass))
-    return log_total(alpha[length - 1, :count], summed)
+    return log_total(alpha[length - 1, :count], semiring)
 
 
 @kernel
@@ -50,7 +50,7 @@ def marginals(begin: int, end: int, layout: tuple[Array], scores: Edges, values:
     for b in range(begin, end):
         length = layout[0][b]
         edges = scores[0][b % len(scores[0])]
-        value = values[b] = _forward(edges, length, True, alpha) if length > 1 else 0.0
+        value = values[b] = _forward(edges, length, LOG, alpha) if length > 1 else 0.0
         if not (length > 1 and len(out[0]) and value > NEVER):
             continue
         fill(uses, 0, length, 0.0)
@@ -71,7 +71,7 @@ def walks(
     end: int,
     layout: tuple[Array],
     scores: Edges,
-    summed: bool,
+    semiring: int,
     uniforms: Array,
     values: Array,
     labels: Array,
@@ -80,11 +80,10 @@ def walks(
     width = padded(count)
     alpha = aligned(steps + 1, width)
     terms = np.empty(longest * width)
-    semiring = LOG if summed else MAX
     for b in range(begin, end):
         length = layout[0][b]
         edges = scores[0][b % len(scores[0])]
-        value = values[b] = _forward(edges, length, summed, alpha) if length > 1 else 0.0
+        value = values[b] = _forward(edges, length, semiring, alpha) if length > 1 else 0.0
         for s in range(labels.shape[1] if length > 1 and value > NEVER else 0):
             n = length - 1
             for label in range(count):

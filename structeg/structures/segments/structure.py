@@ -8,10 +8,9 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.parts import labels_of
-from structeg.structures.segments import cpu
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.parts import labels_of
 from structeg.structures.span_segments.structure import SpanSegments
 
 
@@ -19,7 +18,7 @@ class SegmentParts(NamedTuple):
     edges: Tensor
 
 
-class SemiMarkov(CpuStructure[SegmentParts]):
+class SemiMarkov(Structure[SegmentParts]):
     """Labelled boundaries among N positions; the first and the last position are always boundaries.
 
     `edges[b, n, k, to, from]`, of shape [B,N−1,K,C,C], scores the segment from boundary n to boundary n + k, for k from
@@ -148,9 +147,3 @@ class SemiMarkov(CpuStructure[SegmentParts]):
 
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "backend": self._backend}
-
-    def _cpu_call(self) -> CpuCall:
-        _, steps, longest, count, _ = self._like.shape
-        edges = self._array("edges", self._like, (steps, max(longest, 2), count, count))
-        layout = (self._lengths_array(self.lengths, steps + 1),)
-        return CpuCall(CpuKernels(cpu.marginals, cpu.walks), layout, (edges,), edges[:1].size * 4e-9, steps + 1)

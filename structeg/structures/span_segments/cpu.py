@@ -1,4 +1,4 @@
-"""Semi-Markov chains of spans and transitions, as `cpu_structure.py` describes the kernels.
+"""Semi-Markov chains of spans and transitions, as `dispatch/on_cpu.py` describes the kernels.
 
     α[e] = ⊕_w entries[e − w] ⊗ spans[e − w, w]        entries[e + 1, j] = ⊕_i α[e, i] ⊗ transitions[i, j]
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline, kernel
-from structeg.kernels.semirings import LOG, MAX, choose, divisor, log_total
+from structeg.kernels.semirings import LOG, choose, divisor, log_total
 from structeg.kernels.simd import LANES, Vector, above, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import (
     NEVER,
@@ -49,7 +49,7 @@ class Workspace(NamedTuple):
 
 
 @allocating
-def _workspace(width: int, widest: int, count: int, summed: bool) -> Workspace:
+def _workspace(width: int, widest: int, count: int, semiring: int) -> Workspace:
     size = padded(count)
     by_label = aligned(3 * count, size).reshape((3, count, size))
     by_position = aligned(5 * width, size).reshape((5, width, size))
@@ -63,7 +63,7 @@ def _workspace(width: int, widest: int, count: int, summed: bool) -> Workspace:
         by_position[2],
         by_position[3],
         by_position[4],
-        aligned(width * widest if summed else 0, size),
+        aligned(width * widest if semiring == LOG else 0, size),
     )
 
 
@@ -102,7 +102,7 @@ def _product(vector: Array, matrix: Array, k: int) -> Vector:
 
 
 @helper
-def _end_spans(spans: Array, last: int, summed: bool, work: Workspace) -> bool:
+def _end_spans(spans: Array, last: int, semiring: int, work: Workspace) -> bool:
     """α[last]. False if a score is NaN or +inf."""
     _, widest, count = spans.shape
     for k in range(0, count, LANES):
@@ -112,7 +112,7 @@ def _end_spans(spans: Array, last: int, summed: bool, work: Workspace) -> bool:
             if not is_sound(terms):
                 return False
             top = maximum(top, terms)
-        if summed:
+        if semiring == LOG:
             top = finite(top)
             mass = splat(0.0)
             for w in range(min(widest, last + 1)):
@@ -144,13 +144,13 @@ def _move_by_product(last: int, work: Workspace) -> bool:
 
 
 @helper
-def _move_in_logs(last: int, summed: bool, work: Workspace) -> None:
+def _move_in_logs(last: int, semiring: int, work: Workspace) -> None:
     count = len(work.moves)
     for k in range(0, count, LANES):
         top = splat(NEVER)
         for i in range(count):
             top = maximum(top, load(work.moves, (i, k)) + work.alpha[last, i])
-        if summed:
+        if semiring == LOG:
             top = finite(top)
             mass = splat(0.0)
             for i in range(count):
@@ -160,17 +160,17 @@ def _move_in_logs(last: int, summed: bool, work: Workspace) -> None:
 
 
 @helper
-def _forward(scores: Scores, b: int, length: int, summed: bool, work: Workspace) -> float:
+def _forward(scores: Scores, b: int, length: int, semiring: int, work: Workspace) -> float:
     spans = scores[0][b % len(scores[0])]
     if not _read_moves(scores[1][b % len(scores[1])], work):
         return math.nan
     fill(work.entries, 0, 1, 0.0)
     for last in range(length):
-        if not _end_spans(spans, last, summed, work):
+        if not _end_spans(spans, last, semiring, work):
             return math.nan
-        if last < length - 1 and not (summed and _move_by_product(last, work)):
-            _move_in_logs(last, summed, work)
-    return log_total(work.alpha[length - 1, : spans.shape[2]], summed)
+        if last < length - 1 and not (semiring == LOG and _move_by_product(last, work)):
+            _move_in_logs(last, semiring, work)
+    return log_total(work.alpha[length - 1, : spans.shape[2]], semiring)
 
 
 @helper
@@ -222,13 +222,13 @@ def _backward(length: int, value: float, work: Workspace, vectors: Array, pairs:
 @kernel
 def marginals(begin: int, end: int, layout: tuple[Array], scores: Scores, values: Array, out: Scores) -> None:
     _, width, widest, count = scores[0].shape
-    work = _workspace(width, widest, count, True)
+    work = _workspace(width, widest, count, LOG)
     vectors = aligned(2, padded(count))
     pairs = aligned(count, padded(count))
     products = aligned(count, padded(count))
     for b in range(begin, end):
         length = layout[0][b]
-        value = values[b] = _forward(scores, b, length, True, work) if length else 0.0
+        value = values[b] = _forward(scores, b, length, LOG, work) if length else 0.0
         if not (length and len(out[0]) and value > NEVER):
             continue
         fill(pairs, 0, count, 0.0)
@@ -246,19 +246,18 @@ def walks(
     end: int,
     layout: tuple[Array],
     scores: Scores,
-    summed: bool,
+    semiring: int,
     uniforms: Array,
     values: Array,
     labels: Array,
 ) -> None:
     _, width, widest, count = scores[0].shape
-    work = _workspace(width, widest, count, summed)
+    work = _workspace(width, widest, count, semiring)
     terms = np.empty(max(widest, count))
-    semiring = LOG if summed else MAX
     for b in range(begin, end):
         length = layout[0][b]
         spans = scores[0][b % len(scores[0])]
-        value = values[b] = _forward(scores, b, length, summed, work) if length else 0.0
+        value = values[b] = _forward(scores, b, length, semiring, work) if length else 0.0
         for s in range(labels.shape[1] if value > NEVER else 0):
             last = length - 1
             label = 0

@@ -1,16 +1,15 @@
 """Semi-Markov chains with scores for spans and for transitions. `SemiMarkov.from_spans` makes them."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
-from structeg.structures.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.parts import labels_of, zeros_like
-from structeg.structures.span_segments import cpu
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.parts import labels_of, zeros_like
 
 
 class SpanParts(NamedTuple):
@@ -18,9 +17,8 @@ class SpanParts(NamedTuple):
     transitions: Tensor
 
 
-class SpanSegments(CpuStructure[SpanParts]):
+class SpanSegments(Structure[SpanParts]):
     _operator = "SpanSegments"
-    _kernels: ClassVar = {"numba": CpuStructure._by_numba, "host": CpuStructure._by_numba}
 
     def __init__(
         self, spans: Tensor, transitions: Tensor, lengths: Lengths = None, *, backend: str | None = None
@@ -132,14 +130,3 @@ class SpanSegments(CpuStructure[SpanParts]):
 
     def _settings(self) -> dict[str, object]:
         return {"lengths": self.lengths, "backend": self._backend}
-
-    def _cpu_call(self) -> CpuCall:
-        spans, transitions = self._scores
-        _, width, widest, count = spans.shape
-        scores = (
-            self._array("spans", spans, (width, max(widest, 1), max(count, 1))),
-            self._array("transitions", transitions, (count, count)),
-        )
-        seconds = width * count * (3 * widest + count / 2) * 1e-9
-        layout = (self._lengths_array(self.lengths, width),)
-        return CpuCall(CpuKernels(cpu.marginals, cpu.walks), layout, scores, seconds, 2 * width)

@@ -16,7 +16,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
-from structeg.kernels.semirings import LOG, REAL, choose, divisor, fraction, log_plus, log_total, times, zero
+from structeg.kernels.semirings import LOG, MAX, REAL, choose, divisor, fraction, log_plus, log_total, times, zero
 from structeg.kernels.simd import LANES, Vector, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEVER, add_to, exp, first
 from structeg.structures.arcs.table import lower, new_table
@@ -78,7 +78,7 @@ def _lower(table: Array, n: int, multiroot: bool, out: Array) -> float:
     top_root = NEVER
     for d in range(1, n + 1):
         out[d, 0] = NEVER
-        top = log_total(out[d, : n + 1], False)
+        top = log_total(out[d, : n + 1], MAX)
         top = top if top > NEVER else 0.0
         for h in range(0, n + 1, LANES):
             store(out, (d, h), load(table, (d, h)) - top)
@@ -115,7 +115,7 @@ def _eliminate(semiring: int, n: int, multiroot: bool, work: Workspace) -> float
             value += math.log(pivot)
             inverse = 1 / pivot
         else:
-            inverse = -log_total(arcs[k, _first_head(k, multiroot) : k], True)
+            inverse = -log_total(arcs[k, _first_head(k, multiroot) : k], LOG)
             value -= inverse
         for h in range(0, k, LANES):
             shares = where(first(k - h), times(semiring, load(arcs, (k, h)), inverse), zero(semiring))

@@ -1,10 +1,6 @@
 """Dependency trees whose arcs may cross."""
 
-import heapq
-import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +9,9 @@ from structeg.devices import widest
 from structeg.errors import InputError, as_whole
 from structeg.semirings import Log, Max, Semiring
 from structeg.structures.arcs.base import ArcStructure
-from structeg.structures.checks import IGNORED
-from structeg.structures.cpu_structure import CpuKernels
-from structeg.structures.parts import row_sums
-from structeg.structures.spanning import cpu_batch
+from structeg.structures.contract.checks import IGNORED
+from structeg.structures.contract.parts import row_sums
+from structeg.structures.spanning import search
 
 
 class SpanningTree(ArcStructure):
@@ -30,37 +25,32 @@ class SpanningTree(ArcStructure):
     """
 
     _operator = "SpanningTree"
-    _cpu_kernels = CpuKernels(cpu_batch.marginals, cpu_batch.walks)
 
     def reduce(self, semiring: Semiring) -> Tensor:
         if type(semiring) is Log:
             return self._round(self._log_determinant())
         if type(semiring) is not Max:
             raise InputError(f"a SpanningTree reduces in Log and Max only, got {type(semiring).__name__}")
-        labels = _BestTree.apply(self._like.detach(), self.lengths, self)
-        return self._score_or_none(labels)
+        return self._score_or_none(self._best_by_reference())
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         k = as_whole("k", k)
         labels = torch.full((k, *self._label_shape), IGNORED, device="cpu")
         arcs = self._round(self._like.detach()).cpu()
         for row, length in enumerate(self.lengths.tolist()):
-            for rank, tree in zip(range(k), self._ranked(arcs[row, :length, :length]) if length else ()):
+            trees = search.ranked(SpanningTree, arcs[row, :length, :length], self.multiroot) if length else ()
+            for rank, tree in zip(range(k), trees):
                 labels[rank, row, :length] = tree
         labels = labels.to(self._like.device)
         scores = torch.stack([self._score_or_none(one) for one in labels])
         has_one_tree = (self.lengths == 0) & (torch.arange(k, device=labels.device)[:, None] > 0)
         return scores.masked_fill(has_one_tree, -math.inf), labels
 
-    def _best(self) -> Tensor:
-        return (
-            _BestTree.apply(self._like.detach(), self.lengths, self)
-            if not self._uses_cpu_kernels()
-            else super()._best()
-        )
+    def _best_by_reference(self) -> Tensor:
+        return search.BestTree.apply(self._like.detach(), self.lengths, self)
 
-    def _draw(self, count: int, generator: torch.Generator | None) -> Tensor:
-        return self._walk(count, generator)[1]
+    def _sample_by_reference(self, count: int, generator: torch.Generator | None) -> Tensor:
+        return search.ON_CPU.sample(self, count, generator)
 
     def _log_determinant(self) -> Tensor:
         """The elimination of `cpu.py`. It takes the word with the strongest arc first, so no pivot is 0 unless Z is."""
@@ -100,55 +90,3 @@ class SpanningTree(ArcStructure):
         spoiled = row_sums(~(self._unpadded().arcs < math.inf)) > 0
         missing = (row_sums(used.arcs) == 0) & (self.lengths > 0)
         return self._expect(used).masked_fill(missing, -math.inf).masked_fill(spoiled, math.nan)
-
-    def _ranked(self, arcs: Tensor) -> Iterator[Tensor]:
-        """One sentence's trees, best first, by Lawler's method.
-
-        The trees after a best one fall into n sets: those that first differ from it at each of the words.
-        """
-        size = len(arcs)
-        words = torch.arange(size, device="cpu").view(size, *[1] * (arcs.dim() - 2))
-        ranks = torch.arange(size, device="cpu").view(size, *[1] * arcs.dim())
-        queue: list[tuple[float, int, Tensor, Any]] = []
-        serial = itertools.count()
-
-        def subset(scores: Tensor, used: Tensor, rank: Tensor) -> Tensor:
-            return scores.masked_fill(torch.where(used, words == rank, words < rank), -math.inf)
-
-        def enqueue(sets: Tensor, parent: tuple[Tensor, Tensor] | None, own: Tensor) -> None:
-            scores, (labels,) = SpanningTree(sets, None, self.multiroot)._walk()
-            for rank, score in enumerate(scores.tolist()):
-                if score > -math.inf:
-                    heapq.heappush(queue, (-score, next(serial), labels[rank], parent and (*parent, own[rank])))
-
-        enqueue(arcs[None], None, ranks)
-        while queue:
-            _, _, tree, origin = heapq.heappop(queue)
-            yield tree
-            scores = arcs if origin is None else subset(*origin)
-            used = SpanningTree(scores[None])._indicator(tree[None]).arcs[0] > 0
-            for chunk in ranks.split(max(1, 2**24 // scores.numel())):
-                enqueue(subset(scores, used, chunk), (scores, used), chunk)
-
-
-class _BestTree(torch.autograd.Function):
-    """The kernel's labels. As a function of this kind, it gets plain tensors under `torch.func` too."""
-
-    @staticmethod
-    def forward(arcs: Tensor, lengths: Tensor, like: SpanningTree) -> Tensor:
-        if arcs.is_meta:
-            return arcs.new_empty(like._label_shape, dtype=torch.long)
-        return SpanningTree(arcs, lengths, like.multiroot)._walk()[1][0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
-        ctx.mark_non_differentiable(output)
-
-    @staticmethod
-    def vmap(
-        info: Any, dims: tuple[int | None, ...], arcs: Tensor, lengths: Tensor, like: SpanningTree
-    ) -> tuple[Tensor, int]:
-        columns = [
-            [part] * info.batch_size if dim is None else part.unbind(dim) for part, dim in zip((arcs, lengths), dims)
-        ]
-        return torch.stack([_BestTree.apply(*pair, like) for pair in zip(*columns)]), 0

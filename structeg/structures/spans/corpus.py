@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, exp, fill, first
-from structeg.structures.corpus import CorpusKernels, register
+from structeg.structures.corpus import register
 from structeg.structures.spans import cpu
 
 
@@ -98,7 +99,7 @@ def annotate(trees: SpanTrees, i: int, gold: Array, cost: Array) -> None:
 
 
 @helper
-def _solve(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, summed: bool, wanted: bool) -> float:
+def _solve(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, semiring: int, wanted: bool) -> float:
     n, groups = _shape(trees, i)
     span = 0
     marks = 0
@@ -112,14 +113,14 @@ def _solve(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, summed: b
                 best = maximum(_real(parts, rows, group), best)
             top = charts.top[end - begin, begin] = largest(best)
             charts.empty[end - begin, begin] = total(where(1, _scores(parts, rows, 0), 0.0))
-            for group in range(groups if summed and top > NEVER else 0):
+            for group in range(groups if semiring == LOG and top > NEVER else 0):
                 shifted = _real(parts, rows, group) - top
                 if above(shifted, NEGLIGIBLE):
                     mass += exp(shifted)
             charts.mass[end - begin, begin] = total(mass)
             span = span + 1
             marks = marks + marked
-    return cpu.infer(n, charts, summed, wanted)
+    return cpu.infer(n, charts, semiring, wanted)
 
 
 @inline
@@ -134,8 +135,8 @@ def _best_label(parts: Array, rows: tuple[int, int, int, int], top: float) -> in
 
 
 @helper
-def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array, summed: bool, wanted: bool) -> float:
-    value = _solve(trees, i, parts, charts, summed, wanted)
+def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array, semiring: int, wanted: bool) -> float:
+    value = _solve(trees, i, parts, charts, semiring, wanted)
     n, groups = _shape(trees, i)
     span = 0
     marks = 0
@@ -147,10 +148,10 @@ def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array
             place = (end - begin, begin)
             if charts.empty_use[place]:
                 _add(out, rows, 0, where(1, charts.empty_use[place], 0.0))
-            if charts.solid_use[place] and not summed:
+            if charts.solid_use[place] and semiring == MAX:
                 label = _best_label(parts, rows, charts.top[place])
                 _add(out, rows, label // LANES, where(1 << label % LANES, 1.0, 0.0))
-            for group in range(groups if summed and charts.solid_use[place] > 1e-18 else 0):
+            for group in range(groups if semiring == LOG and charts.solid_use[place] > 1e-18 else 0):
                 shifted = _real(parts, rows, group) - charts.solid[place]
                 if above(shifted, NEGLIGIBLE):
                     _add(out, rows, group, exp(shifted) * charts.solid_use[place])
@@ -163,7 +164,7 @@ def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array
 def decode(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts) -> float:
     n, groups = _shape(trees, i)
     span = 0
-    value = _solve(trees, i, parts, charts, False, True) if n else 0.0
+    value = _solve(trees, i, parts, charts, MAX, True) if n else 0.0
     for begin in range(n):
         for end in range(begin, n):
             label = -1
@@ -175,4 +176,4 @@ def decode(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts) -> float:
     return value
 
 
-register(SpanTrees, CorpusKernels(workspace, constrain, annotate, infer, decode))
+register(SpanTrees, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -62,20 +62,20 @@ def new_charts(length: int) -> Charts:
 
 
 @inline
-def _either(a: Vector, b: Vector, summed: bool) -> Vector:
-    return log_plus(a, b) if summed and above(b, NEVER) else maximum(a, b)
+def _either(a: Vector, b: Vector, semiring: int) -> Vector:
+    return log_plus(a, b) if semiring == LOG and above(b, NEVER) else maximum(a, b)
 
 
 @helper
-def _inside(n: int, charts: Charts, summed: bool) -> float:
+def _inside(n: int, charts: Charts, semiring: int) -> float:
     for w in range(n):
         for i in range(0, n - w, LANES):
             lanes = first(n - w - i)
-            inner = join(LOG if summed else MAX, (charts.left, charts.right), w, i) if w else splat(0.0)
+            inner = join(semiring, (charts.left, charts.right), w, i) if w else splat(0.0)
             inner = where(lanes, inner, NEVER)
             solid = load(charts.top, (w, i))
-            solid = where(lanes, solid + log(load(charts.mass, (w, i))) if summed else solid, NEVER)
-            right = inner + _either(solid, where(lanes, load(charts.empty, (w, i)), NEVER), summed)
+            solid = where(lanes, solid + log(load(charts.mass, (w, i))) if semiring == LOG else solid, NEVER)
+            right = inner + _either(solid, where(lanes, load(charts.empty, (w, i)), NEVER), semiring)
             store(charts.solid, (w, i), solid)
             store(charts.inner, (w, i), inner)
             store(charts.right, (w, i), right)
@@ -205,20 +205,20 @@ def walk(semiring: int, n: int, charts: Charts, uniforms: Array) -> None:
 
 
 @helper
-def infer(n: int, charts: Charts, summed: bool, wanted: bool) -> float:
-    """The log-partition if `summed`, else the best score; and `solid_use` and `empty_use`, if they are `wanted`.
+def infer(n: int, charts: Charts, semiring: int, wanted: bool) -> float:
+    """The log-partition in `LOG`, else the best score; and `solid_use` and `empty_use`, if they are `wanted`.
 
-    The caller fills `empty`, `top` with the best real label's score and, if `summed`, `mass` with Σ exp(score − top).
+    The caller fills `empty`, `top` with the best real label's score and, in `LOG`, `mass` with Σ exp(score − top).
     Unless the uses are wanted, the charts are left in log space.
     """
-    if summed and wanted:
+    if semiring == LOG and wanted:
         value = _rescaled_inside(n, charts)
         if not math.isnan(value):
             _clear_uses(n, charts)
             _rescaled_outside(n, charts)
             return value
-    value = _inside(n, charts, summed)
-    if wanted and value > NEVER and not summed:
+    value = _inside(n, charts, semiring)
+    if wanted and value > NEVER and semiring == MAX:
         walk(MAX, n, charts, charts.no_draws)
     elif wanted:
         _clear_uses(n, charts)

@@ -1,4 +1,4 @@
-"""The tree kernels on a padded batch of span scores [B,N,N,L], as `cpu_structure.py` describes them."""
+"""The tree kernels on a padded batch of span scores [B,N,N,L], as `dispatch/on_cpu.py` describes them."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, inline, kernel
-from structeg.kernels.semirings import LOG, MAX, choose
+from structeg.kernels.semirings import LOG, choose
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEVER, aligned, exp, finite, is_sound, load_scores, padded, store_scores
 from structeg.structures.spans import cpu_covariance
@@ -35,7 +35,7 @@ def _row(i: int, j: int) -> int:
 
 
 @helper
-def _sum_labels(spans: Array, n: int, empty: int, summed: bool, charts: Charts, shares: Array) -> bool:
+def _sum_labels(spans: Array, n: int, empty: int, semiring: int, charts: Charts, shares: Array) -> bool:
     """Fill the charts' inputs. Unless it is empty, `shares` gets exp(score − top). False for NaN or +inf."""
     labels = spans.shape[2]
     sound = True
@@ -49,7 +49,7 @@ def _sum_labels(spans: Array, n: int, empty: int, summed: bool, charts: Charts, 
             charts.top[j - i, i] = largest(best)
             charts.empty[j - i, i] = spans[i, j, empty] if empty >= 0 else NEVER
             sound &= charts.empty[j - i, i] < math.inf
-        for j in range(i, n if summed else 0):
+        for j in range(i, n if semiring == LOG else 0):
             top = charts.top[j - i, i] if charts.top[j - i, i] > NEVER else 0.0
             mass = splat(0.0)
             for k in range(0, labels, LANES):
@@ -69,11 +69,11 @@ def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, 
     shares = aligned(_row(0, width) if wanted else 0, padded(labels))
     for b in range(begin, end):
         n = trees.lengths[b]
-        if not _sum_labels(scores[0][b % len(scores[0])], n, trees.empty, True, charts, shares):
+        if not _sum_labels(scores[0][b % len(scores[0])], n, trees.empty, LOG, charts, shares):
             values[b] = math.nan
             charts = new_charts(width)
             continue
-        values[b] = infer(n, charts, True, wanted) if n else 0.0
+        values[b] = infer(n, charts, LOG, wanted) if n else 0.0
         for i in range(n if wanted else 0):
             for j in range(i, n):
                 used = charts.solid_use[j - i, i]
@@ -87,22 +87,21 @@ def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, 
 
 @kernel
 def walks(
-    begin: int, end: int, trees: Trees, scores: Spans, summed: bool, uniforms: Array, values: Array, labels: Array
+    begin: int, end: int, trees: Trees, scores: Spans, semiring: int, uniforms: Array, values: Array, labels: Array
 ) -> None:
     """Of a sample's 6N uniform numbers, the last 2N choose its real labels."""
     _, width, _, count = scores[0].shape
     charts = new_charts(width)
     terms = np.empty(padded(count))
     no_shares = aligned(0, 0)
-    semiring = LOG if summed else MAX
     for b in range(begin, end):
         n = trees.lengths[b]
         spans = scores[0][b % len(scores[0])]
-        if not _sum_labels(spans, n, trees.empty, summed, charts, no_shares):
+        if not _sum_labels(spans, n, trees.empty, semiring, charts, no_shares):
             values[b] = math.nan
             charts = new_charts(width)
             continue
-        value = values[b] = infer(n, charts, summed, False) if n else 0.0
+        value = values[b] = infer(n, charts, semiring, False) if n else 0.0
         for s in range(labels.shape[1] if n and value > NEVER else 0):
             walk(semiring, n, charts, uniforms[b, s])
             draw = 4 * width
@@ -126,11 +125,11 @@ def covariances(begin: int, end: int, trees: Trees, scores: Spans, direction: Sp
     for b in range(begin, end):
         n = trees.lengths[b]
         along = direction[0][b]
-        if not _sum_labels(scores[0][b % len(scores[0])], n, empty, True, charts, shares):
+        if not _sum_labels(scores[0][b % len(scores[0])], n, empty, LOG, charts, shares):
             values[b] = math.nan
             charts = new_charts(width)
             continue
-        if not (n and infer(n, charts, True, False) > NEVER):
+        if not (n and infer(n, charts, LOG, False) > NEVER):
             continue
         tangents = cpu_covariance.new_tangents(n)
         for i in range(n):

@@ -1,7 +1,7 @@
 """Binary trees of labelled spans."""
 
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.backends import Result
 from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
-from structeg.structures.checks import (
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -21,16 +21,14 @@ from structeg.structures.checks import (
     check_tensor,
     first_true,
 )
-from structeg.structures.cpu_structure import CpuCall, CpuKernels, CpuStructure
-from structeg.structures.parts import labels_of
-from structeg.structures.spans import backends, cpu_batch, shallow
+from structeg.structures.contract.parts import labels_of
 
 
 class TreeParts(NamedTuple):
     spans: Tensor
 
 
-class SpanTree(CpuStructure[TreeParts]):
+class SpanTree(Structure[TreeParts]):
     """Binary trees over n words, with a label on each of their 2n − 1 spans. A tree scores the sum of its spans.
 
     Args:
@@ -153,27 +151,6 @@ class SpanTree(CpuStructure[TreeParts]):
     def _settings(self) -> dict[str, object]:
         empty_label = None if self.empty_label is None else int(self.empty_label)
         return {"lengths": self.lengths, "empty_label": empty_label, "backend": self._backend}
-
-    def _cpu_call(self) -> CpuCall:
-        _, width, _, count = self._like.shape
-        empty = -1 if self.empty_label is None else int(self.empty_label)
-        spans = self._array("spans", self._like, (width, width, max(count, empty + 1, 1)))
-        layout = cpu_batch.Trees(self._lengths_array(self.lengths, width), empty)
-        kernels = CpuKernels(cpu_batch.marginals, cpu_batch.walks, cpu_batch.covariances)
-        return CpuCall(kernels, layout, (spans,), width * width * (count + width / 2) * 0.8e-9, 6 * width)
-
-    def _by_triton(self, summed: bool, wanted: bool) -> Result | None:
-        from structeg.structures.spans import gpu
-
-        return self._with_nan_rows(backends.tensor_marginals(gpu.charts, self._inputs(), summed, wanted), wanted)
-
-    def _by_shallow(self, summed: bool, wanted: bool) -> Result | None:
-        return self._with_nan_rows(backends.tensor_marginals(shallow.charts, self._inputs(), summed, wanted), wanted)
-
-    _kernels: ClassVar = {"numba": CpuStructure._by_numba, "shallow": _by_shallow, "triton": _by_triton}
-
-    def _inputs(self) -> backends.TreeInputs:
-        return backends.TreeInputs(self._like, self.lengths, self.empty_label, self._dtype)
 
     def _locate(self, labels: Tensor, row: int) -> str:
         index = first_true((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf))

@@ -1,4 +1,4 @@
-"""Forward-backward and Viterbi over a list of transitions, as `cpu_structure.py` describes the kernels.
+"""Forward-backward and Viterbi over a list of transitions, as `dispatch/on_cpu.py` describes the kernels.
 
 α stays in log space. A step exponentiates it once, and sums products. A state whose sum is so small that underflow
 could matter is summed again in log space.
@@ -101,10 +101,10 @@ def _terms(edges: Graph, work: Workspace, t: int, state: int) -> int:
 
 
 @helper
-def _enter(edges: Graph, work: Workspace, t: int, summed: bool) -> None:
+def _enter(edges: Graph, work: Workspace, t: int, semiring: int) -> None:
     """`work.forward[t]` gets ⊕_i α_{t−1}(i) ⊗ moves(i, j)."""
     count = len(work.terms)
-    if not summed:
+    if semiring == MAX:
         for state in range(count):
             best = NEVER
             for r in range(edges.starts[state], edges.starts[state + 1]):
@@ -123,17 +123,17 @@ def _enter(edges: Graph, work: Workspace, t: int, summed: bool) -> None:
         store(work.forward, (t, k), log(where(exact, sums, 0.0)))
         for state in range(k, min(k + LANES, count) if exact != first(count - k) else k):
             if not work.sums[t, state] > _LEAST:
-                work.forward[t, state] = log_total(work.terms[: _terms(edges, work, t, state)], True)
+                work.forward[t, state] = log_total(work.terms[: _terms(edges, work, t, state)], LOG)
 
 
 @helper
-def _forward(edges: Graph, scores: Potentials, b: int, length: int, summed: bool, work: Workspace) -> float:
+def _forward(edges: Graph, scores: Potentials, b: int, length: int, semiring: int, work: Workspace) -> float:
     emissions, transitions, start, end = scores
     count = len(work.terms)
     value = _read_moves(edges, transitions[b % len(transitions)], work.moves) * (length - 1)
     for t in range(length):
         if t:
-            _enter(edges, work, t, summed)
+            _enter(edges, work, t, semiring)
         for k in range(0, count, LANES):
             own = load_scores(emissions, (b % len(emissions), work.positions[t], k), count - k)
             own += load(work.forward, (t, k)) if t else load_scores(start, (b % len(start), k), count - k)
@@ -145,7 +145,7 @@ def _forward(edges: Graph, scores: Potentials, b: int, length: int, summed: bool
         value += top
         for k in range(0, count if top > NEVER else 0, LANES):
             store(work.forward, (t, k), load(work.forward, (t, k)) - top)
-    return value + log_total(work.forward[length - 1, :count], summed)
+    return value + log_total(work.forward[length - 1, :count], semiring)
 
 
 @helper
@@ -165,7 +165,7 @@ def _leave(edges: Graph, work: Workspace, t: int, uses: Array, earlier: Array, p
                 earlier[edges.sources[r]] += pair
         else:
             count = _terms(edges, work, t, state)
-            whole = log_total(work.terms[:count], True)
+            whole = log_total(work.terms[:count], LOG)
             begin = np.int64(edges.starts[state])
             for n in range(count):
                 pair = uses[state] * math.exp(work.terms[n] - whole)
@@ -181,12 +181,12 @@ def marginals(begin: int, end: int, edges: Graph, scores: Potentials, values: Ar
     pairs = np.empty(len(edges.sources))
     for b in range(begin, end):
         length = kept_positions(edges.mask[b], work.positions)
-        value = values[b] = _forward(edges, scores, b, length, True, work) if length else 0.0
+        value = values[b] = _forward(edges, scores, b, length, LOG, work) if length else 0.0
         if not (length and len(out[0]) and value > NEVER):
             continue
         pairs[:] = 0.0
         last = length - 1
-        whole = log_total(work.forward[last, :count], True)
+        whole = log_total(work.forward[last, :count], LOG)
         for k in range(0, count, LANES):
             store(uses, (last % 2, k), exp(load(work.forward, (last, k)) - whole))
             store_scores(out[3], (b, k), load(uses, (last % 2, k)), count - k)
@@ -203,14 +203,13 @@ def marginals(begin: int, end: int, edges: Graph, scores: Potentials, values: Ar
 
 @kernel
 def walks(
-    begin: int, end: int, edges: Graph, scores: Potentials, summed: bool, uniforms: Array, values: Array, labels: Array
+    begin: int, end: int, edges: Graph, scores: Potentials, semiring: int, uniforms: Array, values: Array, labels: Array
 ) -> None:
     _, width, count = scores[0].shape
     work = _workspace(width, count, len(edges.sources))
-    semiring = LOG if summed else MAX
     for b in range(begin, end):
         length = kept_positions(edges.mask[b], work.positions)
-        value = values[b] = _forward(edges, scores, b, length, summed, work) if length else 0.0
+        value = values[b] = _forward(edges, scores, b, length, semiring, work) if length else 0.0
         for s in range(labels.shape[1] if length and value > NEVER else 0):
             for state in range(count):
                 work.terms[state] = work.forward[length - 1, state]

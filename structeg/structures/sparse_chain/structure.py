@@ -10,10 +10,8 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.chain.base import Chain, ChainParts, check_emissions
-from structeg.structures.checks import Lengths, check_indices, check_shape, check_tensor, first_true, readable
-from structeg.structures.cpu_structure import CpuCall, CpuKernels
-from structeg.structures.parts import Masks
-from structeg.structures.sparse_chain import cpu
+from structeg.structures.contract.checks import Lengths, check_tensor, first_true, readable
+from structeg.structures.contract.parts import Masks
 from structeg.structures.tensors import as_array
 
 
@@ -123,19 +121,3 @@ class SparseChain(Chain):
 
     def _settings(self) -> dict[str, object]:
         return {"index": self.index, "mask": self._mask, "backend": self._backend}
-
-    def _cpu_call(self) -> CpuCall:
-        emissions, transitions, *ends = self._scores
-        batch, width, count = emissions.shape
-        index = as_array(self.index, torch.long)
-        check_indices("index", index, 0, count - 1)
-        check_shape("mask", self.mask.shape, (batch, width))
-        start, end = (emissions.new_zeros(count) if part is None else part for part in ends)
-        scores = (
-            self._array("emissions", emissions, (width, count)),
-            self._array("transitions", transitions, (len(index),)),
-            self._array("start", start, (count,)),
-            self._array("end", end, (count,)),
-        )
-        layout = cpu.graph(index, count, as_array(self.mask, torch.bool))
-        return CpuCall(CpuKernels(cpu.marginals, cpu.walks), layout, scores, width * len(index) * 3e-9, width)

@@ -1,0 +1,1 @@
+"""What is being solved, and the weights and duals so far."""

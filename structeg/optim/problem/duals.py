@@ -1,0 +1,160 @@
+"""The dual variables θ of every example, packed without padding, and what else is kept for each example."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io import files
+from structeg.io.files import PathLike
+from structeg.io.state import Json, require
+from structeg.optim.problem.weights import snapshot
+from structeg.structures.contract.base import Structure
+from structeg.structures.tensors import long_zeros
+
+_ARRAYS = ("offsets", "sizes", "visited", "step_sizes", "priorities", "sample_weights")
+
+
+class Duals:
+    """Example i's θ is `theta[offsets[i] : offsets[i] + sizes[i]]`. It is finite, with 0 for forbidden parts.
+
+    Until its first visit an example has no θ and counts as putting all its mass on the gold structure.
+    """
+
+    holds_marginals = False  # Whether `theta` holds μ itself, of no entropy, as Frank-Wolfe and SMO need.
+    refactor: Callable[[Structure], Structure] | None = None  # for duals with other parts than the scorer's potentials
+
+    def __init__(self, count: int, device: torch.device, storage: PathLike | None) -> None:
+        self.offsets = np.zeros(count, np.int64)
+        self.sizes = np.full(count, -1, np.int64)
+        self.visited = np.zeros(count, np.bool_)
+        self.step_sizes = np.zeros(count)  # ρ
+        self.priorities = np.zeros(count)  # for visits, from each example's gap at the last certificate
+        self.sample_weights = np.ones(count)
+        self.used = 1  # Padding reads from and writes to entry 0.
+        self.edits = 0  # Lets the fused route notice that the marginals which it derived from θ are stale.
+        self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))
+        if self._folder is not None and not self._folder.is_dir():
+            raise InputError(f"dual_storage must be None, 'cpu' or a folder that exists, got {str(storage)!r}")
+        self.theta = torch.zeros(1, dtype=torch.float64, device=device if storage is None else "cpu")
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def mapped(self) -> bool:
+        return self._folder is not None
+
+    def reserve(self, ids: Array, sizes: Array) -> None:
+        """Make room for the examples that have none yet, and check that the others have kept their size."""
+        new = self.sizes[ids] < 0
+        changed = ids[~new & (self.sizes[ids] != sizes)]
+        if len(changed):
+            raise InputError(
+                f"example {changed[0]} had {self.sizes[changed[0]]} parts and now has another number: an id must "
+                "always mean the same example, and a mask or lengths must cover all padding"
+            )
+        ends = self.used + np.cumsum(sizes[new])
+        self.offsets[ids[new]] = ends - sizes[new]
+        self.sizes[ids[new]] = sizes[new]
+        self.used += int(sizes[new].sum())
+        if self.used > len(self.theta):
+            # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
+            expected = int(1.05 * self.used * len(self) / (self.sizes >= 0).sum())
+            self._move(max(self.used, min(expected, 2 * len(self.theta))))
+
+    def replace(self, theta: Tensor, sizes: Array) -> None:
+        """Take a θ in which the examples have these sizes, and lie in order after the entry for padding."""
+        self.sizes = sizes.copy()
+        self.offsets = 1 + np.cumsum(sizes) - sizes
+        self.used = len(theta)
+        self.theta = theta
+        if self.mapped:
+            self._move(self.used)
+        self.edits += 1
+
+    def read(self, ids: Array, mask: Tensor) -> Tensor:
+        """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
+        index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)
+        return self.theta[index].to(mask.device)
+
+    def write(self, ids: Array, mask: Tensor, theta: Tensor) -> None:
+        self.theta[self._index(ids, mask)] = theta.to(self.theta)
+        self.edits += 1
+
+    @contextmanager
+    def uniform(self) -> Iterator[None]:
+        """For a while, every θ is 0."""
+        theta = self.theta
+        self.theta = long_zeros(len(theta), theta.device)
+        self.edits += 1
+        try:
+            yield
+        finally:
+            self.theta = theta
+            self.edits += 1
+
+    def make_uniform(self, step_size: float) -> None:
+        """Set every θ to 0."""
+        self.theta.zero_()
+        self.step_sizes[:] = step_size
+        self.priorities[:] = 0.0
+        self.edits += 1
+
+    def adopt(self, state: Json, ids: Array, origins: Array) -> None:
+        """Copy the duals of `origins[ids]` from a saved state, where it has them at the right size."""
+        names = "offsets", "sizes", "visited", "step_sizes"
+        offsets, sizes, visited, step_sizes = (state[name].numpy(force=True)[origins[ids]] for name in names)
+        fit = visited & (sizes == self.sizes[ids])
+        for target, origin, size in zip(self.offsets[ids[fit]].tolist(), offsets[fit].tolist(), sizes[fit].tolist()):
+            self.theta[target : target + size] = state["theta"][origin : origin + size]
+        self.visited[ids[fit]] = True
+        self.step_sizes[ids[fit]] = step_sizes[fit]
+        self.edits += 1
+
+    def state_dict(self) -> Json:
+        arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
+        return arrays | {"theta": snapshot(self.theta[: self.used])}
+
+    def load_state_dict(self, state: Json) -> None:
+        self._check(state)
+        for name in _ARRAYS:
+            setattr(self, name, state[name].numpy(force=True).copy())
+        self.used = len(state["theta"])
+        self.theta = self.theta[:0]
+        self._move(self.used)
+        self.theta.copy_(state["theta"])
+        self.edits += 1
+
+    def _check(self, state: Json) -> None:
+        """The fused kernels index θ by these arrays."""
+        saved = {name: state[name].numpy(force=True) for name in _ARRAYS}
+        for name, array in saved.items():
+            own = getattr(self, name)
+            require((array.shape, array.dtype) == (own.shape, own.dtype), f"the duals' {name} have the wrong shape")
+            require(np.isfinite(array).all() and array.min() >= -(name == "sizes"), f"the duals' {name} are invalid")
+        used = len(state["theta"])
+        inside = (saved["offsets"] <= used) & (saved["sizes"] <= used - saved["offsets"])
+        require(inside.all() and (saved["sizes"][saved["visited"]] >= 0).all(), "the duals' offsets are invalid")
+
+    def _index(self, ids: Array, mask: Tensor) -> Tensor:
+        mask = mask.to(self.theta.device)
+        offsets = torch.from_numpy(self.offsets[ids] - 1).to(mask.device, non_blocking=True)
+        return mask.cumsum(1).add_(offsets[:, None]).mul_(mask)
+
+    def _move(self, size: int) -> None:
+        if self._folder is None:
+            larger = long_zeros(size, self.theta.device)
+        else:
+            with tempfile.TemporaryFile(dir=self._folder) as file:  # The mapping keeps the nameless file alive.
+                files.reserve(file, 8 * size)
+                larger = torch.from_numpy(np.memmap(file, np.float64, "r+", shape=size))
+        larger[: len(self.theta)] = self.theta
+        self.theta = larger

@@ -1,0 +1,207 @@
+"""The weights that the duals imply, kept as one float64 vector beside the model's parameters."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softshrink
+
+from structeg.io.state import Json, require
+from structeg.optim.problem.curvature import Curvature
+from structeg.structures.tensors import long_zeros
+
+_WITHOUT_COPIES = ContextVar("without_copies", default=False)
+
+
+class Weights:
+    """The minimiser w of the Lagrangian with a proximal term ½(w − v)ᵀM(w − v): w = v + (R + M)⁻¹(w(α) − Rv).
+
+    R is the diagonal `decay`, which scales the penalty ½‖w‖². R + M is (1 + κ) times the diagonal `stiffness`, or else
+    that of a `curvature`. With a term λ‖w‖₁, the formula gives `point`, and w is that with each entry shrunk toward 0.
+    Steps change `point`; the parameters follow only when they are set, which the fused route does once a pass.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], l1: float) -> None:
+        self.names = list(names)  # of the parameters, for messages
+        self.parameters = list(parameters)
+        self.l1 = l1  # λ
+        self.kappa = 0.0
+        size = sum(parameter.numel() for parameter in self.parameters)
+        self.point = long_zeros(size, self.parameters[0].device)
+        self.centre: Tensor | None = None  # v; None while it is 0
+        self.decay: Tensor | None = None  # These two are None where all entries are 1.
+        self.stiffness: Tensor | None = None
+        self.curvature: Curvature | None = None  # in place of κ and the stiffness
+        self.parameters_are_iterate = False
+        self._buffers: dict[str, Tensor] = {}
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.decay is None and self.stiffness is None and self.curvature is None
+
+    def decays(self) -> Tensor:
+        return torch.ones_like(self.point) if self.decay is None else self.decay
+
+    def set_decay(self, by_parameter: Sequence[float]) -> None:
+        """A decay below 1 leaves the steps as they are, and the proximal term makes up the difference."""
+        if set(by_parameter) != {1.0}:
+            self.decay = torch.ones_like(self.point)
+            for piece, decay in zip(self.split(self.decay), by_parameter):
+                piece.fill_(decay)
+            self.stiffness = self.decay.clamp(min=1.0) if max(by_parameter) > 1 else None
+
+    @property
+    def threshold(self) -> float:
+        return self.l1 / (1 + self.kappa)
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Views of a flat vector in the parameters' shapes."""
+        pieces = vector.split([parameter.numel() for parameter in self.parameters])
+        return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters)]
+
+    def buffer(self, name: str) -> Tensor:
+        """A scratch vector. Fresh memory of this size costs more than the arithmetic done in it."""
+        if name not in self._buffers:
+            self._buffers[name] = long_zeros(len(self.point), self.point.device)
+        return self._buffers[name]
+
+    def iterate(self) -> Tensor:
+        """w. It may be `point` itself."""
+        if self.l1 and self.stiffness is not None:
+            return shrunk(self.point, self.threshold / self.stiffness)
+        return softshrink(self.point, self.threshold, out=self.buffer("iterate")) if self.l1 else self.point  # type: ignore[call-arg]
+
+    def implied(self) -> Tensor:
+        """w(α). It may be `point` itself. Under a curvature it is that of the last `reset` or `set_implied`."""
+        if self.curvature is not None:
+            return self.buffer("implied")
+        if not self.is_uniform:
+            centre = self._centre_or_zero()
+            return self.decays() * centre + self._stiffness(self.kappa) * (self.point - centre)
+        if self.kappa == 0:
+            return self.point
+        if self.centre is None:
+            return torch.mul(self.point, 1 + self.kappa, out=self.buffer("implied"))
+        return torch.lerp(self.point, self.centre, -self.kappa, out=self.buffer("implied"))
+
+    def set_implied(self, implied: Tensor) -> None:
+        self.buffer("implied").copy_(implied)
+
+    def reset(self, implied: Tensor, kappa: float) -> None:
+        """Take a new w(α) and κ, around the present centre."""
+        self.kappa = kappa
+        if not self.is_uniform:
+            centre = self._centre_or_zero()
+            residual = implied - self.decays() * centre
+            self.set_implied(implied)
+            offset = residual / self._stiffness(kappa) if self.curvature is None else self.curvature.solve(residual)
+            torch.add(centre, offset, out=self.point)
+        elif self.centre is None or kappa == 0:
+            if kappa or implied is not self.point:
+                torch.div(implied, 1 + kappa, out=self.point)
+        else:
+            torch.lerp(self.centre, implied, 1 / (1 + kappa), out=self.point)
+        self.parameters_are_iterate = False
+
+    def penalty(self, vector: Tensor) -> float:
+        """½wᵀRw + λ‖w‖₁."""
+        squares = float(vector @ (vector if self.decay is None else vector * self.decay))
+        return squares / 2 + (self.l1 * float(vector.norm(1)) if self.l1 else 0.0)
+
+    def distance(self, a: Tensor, b: Tensor) -> float:
+        """Between two w(α), in the norm of `conjugate`."""
+        return float(torch.dist(a, b) if self.decay is None else ((a - b) / self.decay.sqrt()).norm())
+
+    def lag(self, implied: Tensor) -> float:
+        """Half the squared distance from w to w(α), with each direction weighed by how freely it moves."""
+        residual = implied - self.decays() * self.point
+        if self.curvature is not None:
+            return (1 + self.curvature.strength) * float(residual @ self.curvature.solve(residual)) / 2
+        return float(residual @ (residual / self._stiffness(0.0))) / 2
+
+    def conjugate(self, implied: Tensor) -> float:
+        """The penalty's conjugate at w(α): ½w(α)ᵀR⁻¹w(α), after shrinking by λ."""
+        rest = softshrink(implied, self.l1, out=self.buffer("shrunk")) if self.l1 else implied  # type: ignore[call-arg]
+        return float(rest @ (rest if self.decay is None else rest / self.decay)) / 2
+
+    @torch.no_grad()
+    def set_parameters(self, vector: Tensor) -> None:
+        for parameter, piece in zip(self.parameters, self.split(vector)):
+            parameter.copy_(piece)
+        self.parameters_are_iterate = False
+
+    def parameters_hold(self, vector: Tensor) -> bool:
+        pairs = zip(self.parameters, self.split(vector))
+        return all(torch.equal(parameter, piece.to(parameter)) for parameter, piece in pairs)
+
+    def set_parameters_to_iterate(self) -> None:
+        if not self.parameters_are_iterate:
+            self.set_parameters(self.iterate())
+            self.parameters_are_iterate = True
+
+    def lengthen(self) -> None:
+        """After the parameters have gained entries at their end, which are 0 in all that went before."""
+        size = sum(parameter.numel() for parameter in self.parameters)
+        self._buffers.clear()
+        self.point = lengthened(self.point, size)
+        self.centre = self.lengthened(self.centre)
+
+    def lengthened(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else lengthened(vector, len(self.point))
+
+    def state_dict(self) -> Json:
+        vectors = {"point": self.point, "centre": self.centre, "stiffness": self.stiffness}
+        vectors["implied"] = None if self.curvature is None else self.implied()
+        return {"kappa": self.kappa} | {name: snapshot(vector) for name, vector in vectors.items()}
+
+    def load_state_dict(self, state: Json) -> None:
+        require(0 <= state["kappa"] < math.inf, "its proximal term is no number")
+        self.kappa = state["kappa"]
+        self.point.copy_(state["point"])
+        for name in ("centre", "stiffness", "implied"):
+            require(state[name] is None or state[name].shape == self.point.shape, f"its {name} has the wrong shape")
+        self.centre = snapshot(state["centre"], self.point.device)
+        self.stiffness = snapshot(state["stiffness"], self.point.device)
+        if state["implied"] is not None:
+            self.set_implied(state["implied"])
+        self.parameters_are_iterate = False
+
+    def _centre_or_zero(self) -> Tensor:
+        return torch.zeros_like(self.point) if self.centre is None else self.centre
+
+    def _stiffness(self, kappa: float) -> Tensor | float:
+        return (1 + kappa) * (1.0 if self.stiffness is None else self.stiffness)
+
+
+def shrunk(values: Tensor, threshold: Tensor | float) -> Tensor:
+    return values - values.clamp(-threshold, threshold)  # type: ignore[arg-type]
+
+
+def lengthened(vector: Tensor, size: int) -> Tensor:
+    longer = long_zeros(size, vector.device)
+    longer[: len(vector)] = vector
+    return longer
+
+
+def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:
+    if vector is None or _WITHOUT_COPIES.get():
+        return vector
+    return long_zeros(len(vector), device).copy_(vector)
+
+
+@contextmanager
+def without_copies() -> Iterator[None]:
+    """Let `snapshot` skip its copy, for a state that is written to a file at once."""
+    token = _WITHOUT_COPIES.set(True)
+    try:
+        yield
+    finally:
+        _WITHOUT_COPIES.reset(token)
+
+
+def assign(target: Tensor | None, vector: Tensor) -> Tensor:
+    """A copy of `vector`, in `target` if there is one."""
+    return (long_zeros(len(vector), vector.device) if target is None else target).copy_(vector)

@@ -1,0 +1,1 @@
+"""The proximal term's strength and the temperature, which change between passes."""

@@ -1,0 +1,118 @@
+"""The fused route, for scores that come from a feature matrix: many examples in one call of a CPU kernel."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.kernels.threads import spread
+from structeg.linear.matrix import FeatureMatrix, part_counts
+from structeg.optim.problem.curvature import Sketch
+from structeg.optim.problem.duals import Duals
+from structeg.optim.problem.problem import Problem
+from structeg.optim.routes import sketch_kernel
+from structeg.optim.routes.base import Measurement, Route, UpdateRule
+from structeg.optim.routes.batch import Batch
+from structeg.optim.routes.fused_kernel import IMPLIED, LOSSES, MEASUREMENT, evaluate
+from structeg.optim.routes.visit import Constants, DualArrays, FusedProblem
+from structeg.structures.corpus import Corpus
+from structeg.structures.tensors import long_zeros
+
+_MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
+_SECONDS_A_PART = 1e-8
+_NOISE = 2**14  # random numbers, of which each example takes a run
+
+
+class FusedRoute(Route):
+    """The problem's one parameter is the matrix's weights."""
+
+    name = "fused"
+
+    def __init__(self, matrix: FeatureMatrix, corpus: Corpus, general: Route) -> None:
+        """`general` is the same data on the general route, for the little that has no kernel."""
+        self.matrix = matrix
+        self.corpus = corpus
+        self.general = general
+        self.sizes = part_counts(matrix)
+        self._cached_for: tuple[Duals, int, bool] | None = None
+
+    def update(self, problem: Problem, rule: UpdateRule, ids: Array) -> None:
+        weights = problem.weights
+        fused = self._for_kernels(problem, weights.point, weights.threshold)
+        if weights.stiffness is not None and weights.curvature is None:
+            by_row = self._as_table(weights.stiffness)[:, 0].copy()
+            fused = fused._replace(matrix=fused.matrix._replace(stiffness=by_row))
+        rule.update_fused(fused, ids[problem.ranks.owns(ids)])
+        weights.parameters_are_iterate = False
+
+    def measure(self, problem: Problem, weights: Tensor) -> Measurement:
+        table = np.zeros((4, len(self.sizes)))
+        self._evaluate(problem, weights, MEASUREMENT, table, torch.get_num_threads())
+        return Measurement(*table)
+
+    def losses(self, problem: Problem, weights: Tensor) -> Array:
+        table = np.zeros((1, len(self.sizes)))
+        self._evaluate(problem, weights, LOSSES, table, torch.get_num_threads())
+        return table[0]
+
+    def rebuild(self, problem: Problem) -> Tensor:
+        total = long_zeros(len(problem.weights.point), "cpu")
+        self._evaluate(problem, problem.weights.point, IMPLIED, self._as_table(total), threads=1)
+        return total.mul_(problem.C)
+
+    def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
+        ids = problem.ranks.own(len(self.sizes))
+        matrix, corpus, weights, duals, _ = self._for_kernels(problem, problem.weights.point, threshold=0.0)
+        noise = random.standard_normal(_NOISE + self.sizes.max())
+        starts = random.integers(_NOISE, size=(len(ids), rounds))
+        out = np.zeros((rows, *weights.shape))
+        directions = sketch_kernel.sketch(matrix, corpus, duals, ids, noise, starts, out)
+        return Sketch(torch.from_numpy(out.reshape(rows, -1)), directions)
+
+    def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
+        return self.general.batches(problem, graph)
+
+    def _evaluate(self, problem: Problem, weights: Tensor, mode: int, out: Array, threads: int) -> None:
+        ids = problem.ranks.own(len(self.sizes))
+        fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
+        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, fused, ids, mode, out)
+
+    def _as_table(self, vector: Tensor) -> Array:
+        return vector.numpy().reshape(-1, 1 if self.matrix.packed else self.matrix.columns)
+
+    def _for_kernels(self, problem: Problem, weights: Tensor, threshold: float) -> FusedProblem:
+        constants = Constants(
+            temperature=float(problem.temperature),
+            final_temperature=problem.objective.temperature,
+            has_cost=problem.objective.has_cost,
+            weight_step=float(problem.weight_step),
+            threshold=float(threshold),
+        )
+        matrix = self.matrix._replace(precision=np.empty(0, np.float32)) if problem.single_precision else self.matrix
+        return FusedProblem(matrix, self.corpus, self._as_table(weights), self._dual_arrays(problem), constants)
+
+    def _dual_arrays(self, problem: Problem) -> DualArrays:
+        duals = problem.duals
+        version = duals, duals.edits, duals.holds_marginals
+        if self._cached_for != version:
+            self._reset_cache(problem)
+            self._cached_for = version
+        theta = duals.theta.numpy()
+        marginals = theta if duals.holds_marginals else self._marginals
+        return DualArrays(
+            theta, duals.offsets, duals.visited, duals.step_sizes, duals.sample_weights, marginals, self._entropies
+        )
+
+    def _reset_cache(self, problem: Problem) -> None:
+        if problem.cost is not None:
+            raise InputError("the fused route takes its costs from its corpus")
+        duals = problem.duals
+        ids = problem.ranks.own(len(self.sizes))
+        duals.reserve(ids, self.sizes[ids])
+        cached = duals.used <= _MOST_CACHED and not duals.mapped and not duals.holds_marginals
+        self._marginals = np.empty(duals.used if cached else 0)
+        self._entropies = np.full(len(self.sizes), 0.0 if duals.holds_marginals else math.nan)

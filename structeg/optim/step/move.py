@@ -1,0 +1,72 @@
+"""A change to the weights on the general route."""
+
+import torch
+from torch import Tensor
+
+from structeg.optim.problem.weights import Weights, shrunk
+from structeg.optim.routes.gradients import Gradients, Piece, add_gradients, pieces_of
+
+
+class Move:
+    """How the weights answer a change of `-scale * gradients` to w(α).
+
+    `q` is twice the amount by which the dual's quadratic term outgrows its tangent, over the scale.
+    """
+
+    def __init__(self, weights: Weights, gradients: Gradients, scale: float) -> None:
+        self.weights = weights
+        self.points = weights.split(weights.point)
+        self.pieces: list[Piece] = []
+        self.q = weights.point.new_zeros(())
+        if weights.curvature is not None:
+            gradient = torch.zeros_like(weights.point)
+            add_gradients(weights, gradients, 1.0, gradient)
+            fall = weights.curvature.solve(gradient) * scale
+            self.pieces = [Piece(number, ..., -part) for number, part in enumerate(weights.split(fall))]
+            self.q = gradient @ fall
+            return
+        for piece in pieces_of(gradients):
+            stiffness = self._stiffness(piece)
+            change = piece.values * (-scale / stiffness)
+            self.pieces.append(piece._replace(values=change))
+            self.q += (self._excess_growth(piece, change) * stiffness).sum() / scale
+
+    def add_to(self, vector: Tensor, share: float = 1.0) -> None:
+        targets = self.weights.split(vector)
+        for number, place, change in self.pieces:
+            targets[number][place] += change if share == 1 else change * share
+
+    def preview(self) -> None:
+        """Move the parameters alone."""
+        for piece in self.pieces:
+            self._set_parameter(piece, self._point(piece) + piece.values)
+        self.weights.parameters_are_iterate = False
+
+    def commit(self, share: float = 1.0) -> None:
+        """The parameters must be the iterate, or its preview."""
+        self.add_to(self.weights.point, share)
+        for piece in self.pieces:
+            self._set_parameter(piece, self._point(piece))
+        self.weights.parameters_are_iterate = True
+
+    @torch.no_grad()
+    def _set_parameter(self, piece: Piece, point: Tensor) -> None:
+        parameter = self.weights.parameters[piece.parameter]
+        parameter[piece.place] = self._shrunk(piece, point).to(parameter.dtype)
+
+    def _excess_growth(self, piece: Piece, change: Tensor) -> Tensor:
+        if not self.weights.l1:
+            return change.square()
+        old = self._shrunk(piece, self._point(piece))
+        new = self._shrunk(piece, self._point(piece) + change)
+        return (new - old) * (new + old) - 2 * old * change
+
+    def _point(self, piece: Piece) -> Tensor:
+        return self.points[piece.parameter][piece.place]
+
+    def _stiffness(self, piece: Piece) -> Tensor | float:
+        stiffness = self.weights.stiffness
+        return 1.0 if stiffness is None else self.weights.split(stiffness)[piece.parameter][piece.place]
+
+    def _shrunk(self, piece: Piece, values: Tensor) -> Tensor:
+        return shrunk(values, self.weights.threshold / self._stiffness(piece)) if self.weights.l1 else values

@@ -1,0 +1,1 @@
+"""What every structure is, and what follows from that."""

@@ -1,0 +1,308 @@
+"""The contract that every structure meets, and all that follows from it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from structeg.devices import widest
+from structeg.errors import InputError, as_whole
+from structeg.semirings import LOG, MAX, Sampling, gumbel_like
+from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, first_true, with_one_wait
+from structeg.structures.contract.inference import Inference
+from structeg.structures.contract.kbest import k_best
+from structeg.structures.contract.objectives import objective_named
+from structeg.structures.contract.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
+from structeg.structures.dispatch import calls
+from structeg.structures.dispatch.autograd import needs_gradient
+from structeg.structures.dispatch.results import Marginals
+
+
+class Structure(Inference[Parts]):
+    """A batch of distributions over structures y, with p(y) ∝ exp(score(y)).
+
+    A structure is a set of parts, and its score is the sum of their potentials. The potentials are a named tuple of
+    tensors. Marginals, indicators and costs are the same kind of tuple, and each tensor in them leads with the batch.
+    A potential of −inf forbids its part. A NaN makes its row's numbers NaN and its labels −100.
+    Results are float64 if any potential is, and float32 otherwise.
+
+    A subclass supplies `indicator`, `decode`, `cost`, `part_mask` and `reduce`. In place of `reduce` it may supply
+    `log_partition`, and `max_score` or `argmax`. Autograd then derives the marginals, and the losses, the entropy and
+    EG use them.
+    """
+
+    _shared: ClassVar[tuple[str, ...]] = ()  # the attributes that are tensors, but have no row for each example
+    _clamps_labels: ClassVar[bool] = False  # whether it indexes through `checks.as_index`, so that checks can wait
+
+    @abstractmethod
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Parts:
+        """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
+
+    def __len__(self) -> int:
+        return self.potentials[0].shape[0]  # type: ignore[union-attr]
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
+        """These rows, as a batch. A subclass's own tensors are indexed too, if they lead with the batch."""
+        if isinstance(index, tuple):
+            raise IndexError("a structure is indexed by its batch alone; for several rows, give a list")
+        rows = torch.arange(len(self), device=self._like.device)[index].reshape(-1)
+
+        def indexed(given: Tensor, expanded: Tensor) -> Tensor:
+            return given if given.dim() < expanded.dim() else expanded[rows]
+
+        other = self.with_potentials(map_parts(indexed, self._scores, self.potentials))
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and value.shape[:1] == (len(self),) and name not in self._shared:
+                setattr(other, name, value[rows.to(value.device)])
+        return other
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_scores"):  # A debugger may ask before the constructor has finished.
+            return super().__repr__()
+        names = getattr(self._scores, "_fields", None)
+        if names is None:
+            shown = [f"batch={len(self)}", f"{len(self._scores)} tables"]
+        else:
+            shown = [f"{name}={list(part.shape)}" for name, part in zip(names, self._scores) if part is not None]
+        settings = self._settings().items()
+        shown += [f"{name}={value!r}" for name, value in settings if isinstance(value, int | str)]
+        return f"{type(self).__name__}({', '.join(shown)}, dtype={self._dtype}, device='{self._like.device}')"
+
+    # Decoding and sampling.
+
+    def min_risk(self) -> Tensor:
+        """The allowed structure of least expected cost. For a subclass, that is 1 for each part that differs."""
+        return self._least(self._risks(self._detached().marginals()))
+
+    @differentiable()
+    def topk(self, k: int) -> tuple[Tensor, Tensor]:
+        """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
+        k = as_whole("k", k)
+        potentials = self.potentials
+        scores, indicators = k_best(self._total, present(potentials), k)
+        with torch.no_grad():
+            labels = [self.decode(refill(potentials, indicator)) for indicator in indicators]
+        return self._round(scores), blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(
+            0, 1
+        ).contiguous()
+
+    def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
+        """Exact, independent samples, as labels [*shape,B,...]."""
+        if not isinstance(shape, Sequence):
+            raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
+        shape = [as_whole("each size in shape", size, 0) for size in shape]
+        count = math.prod(shape)
+        samples = calls.sample(self, max(count, 1), generator)[:count]
+        return samples.reshape(*shape, *samples.shape[1:])
+
+    def relaxed_sample(self, temperature: float = 1.0, generator: torch.Generator | None = None) -> Parts:
+        """The marginals under (potentials + Gumbel noise) / temperature, which are differentiable.
+
+        As the temperature falls they approach one structure's indicator. Except for `Multiclass`, that structure's
+        distribution is close to p and not equal to it. Scores that all positions share get no noise.
+        """
+        if not 0 < temperature < math.inf:
+            raise InputError(f"temperature must be above 0 and finite, got {temperature!r}")
+        masks = self.part_mask()
+
+        def perturbed(given: Tensor, expanded: Tensor, mask: Tensor | None) -> Tensor:
+            is_shared = mask is None and bool(present(masks))
+            scores = self._round(given if is_shared else expanded + gumbel_like(expanded, generator))
+            forbidden = scores == -math.inf  # Kept apart for the sake of a temperature that is learned.
+            return (scores.masked_fill(forbidden, 0.0) / temperature).masked_fill(forbidden, -math.inf)
+
+        return self.with_potentials(map_parts(perturbed, self._scores, self.potentials, masks)).marginals()
+
+    def straight_through_sample(self, generator: torch.Generator | None = None) -> Parts:
+        """The indicator of an exact sample, with the gradient of the marginals."""
+        drawn = self._indicator(self.sample((), generator))
+        return map_parts(lambda hard, soft: hard + (soft - soft.detach()), drawn, self.marginals())
+
+    def count(self, log: bool = False) -> Tensor:
+        """The number of structures that are not forbidden, [B] in float64; exact up to 10¹². Or its logarithm."""
+        allowed = map_parts(forbidden_only, self._detached()._precise()._scores)
+        logarithm = self.with_potentials(allowed).log_partition()
+        return logarithm if log else logarithm.exp().round()
+
+    # Partial labels.
+
+    def condition(self, allowed: Tensor) -> Self:
+        """The structures that use only the `allowed` parts: bools shaped like the first of the potentials."""
+        first = present(self.potentials)[0]
+        check_tensor("allowed", allowed, "bool", first, first.shape)
+        kept = [first.masked_fill(~allowed, -math.inf), *present(self._scores)[1:]]
+        return self.with_potentials(refill(self._scores, kept))
+
+    def partial_log_prob(self, allowed: Tensor) -> Tensor:
+        """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
+        precise = self._precise()
+        return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
+
+    # Scores, probabilities and losses.
+
+    def score(self, labels: Tensor) -> Tensor:
+        """The score of the given structures, [B]. `labels` are as `argmax` gives them, or a stack of such."""
+        return self._for_each(labels, lambda one: self._expect(self.indicator(one)))
+
+    def log_prob(self, labels: Tensor) -> Tensor:
+        """log p(labels), [B]; −inf for a forbidden structure."""
+        precise = self._precise()
+        return self._round(_excess(precise.log_partition(), precise.score(labels)).neg())
+
+    def entropy(self) -> Tensor:
+        """−Σ_y p(y) log p(y), [B]."""
+        return self.cross_entropy(self)
+
+    def cross_entropy(self, other: Self) -> Tensor:
+        """−Σ_y p(y) log q(y), [B], where q is `other`. It is +inf if q forbids what p allows."""
+        return self._round(self._entropies(other)[1])
+
+    def kl(self, other: Self) -> Tensor:
+        """KL(p ‖ q), [B], where q is `other`."""
+        entropy, cross_entropy = self._entropies(other)
+        return self._round(cross_entropy - entropy)
+
+    def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
+        """The loss of the gold labels, [B].
+
+        `log` is −log p(gold). `hinge` is max_y (cost(y) + score(y)) − score(gold), and `softmax_margin` has logsumexp
+        for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
+        """
+        temperature, has_cost = objective_named(objective, cost)
+        semiring = LOG if temperature else MAX
+        if (
+            not self._is_own(semiring)
+            and (losses := calls.fused_loss(self, labels, semiring, has_cost, cost)) is not None
+        ):
+            return losses
+        if self._clamps_labels:
+            return with_one_wait(lambda: self._loss(labels, objective, cost), self._like)
+        return self._loss(labels, objective, cost)
+
+    # What a built-in structure may override.
+
+    def _with_costs(self, labels: Tensor, matrix: Tensor | None) -> Self:
+        return self.with_potentials(map_parts(torch.add, self.potentials, self.cost(labels, matrix)))
+
+    def _risks(self, marginals: Parts) -> Parts:
+        """What each part adds to the expected cost."""
+        return map_parts(lambda used: 1 - 2 * used, marginals)
+
+    def _locate(self, labels: Tensor, row: int) -> str:
+        """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
+        return ""
+
+    @differentiable()
+    def _sample_by_reference(self, count: int, generator: torch.Generator | None) -> Tensor:
+        potentials = self._detached().potentials
+
+        def one(_: Tensor) -> Tensor:
+            return self.decode(self.with_potentials(potentials)._derive(Sampling(generator))[1])
+
+        # Many samples of a small structure share each step of the recursion.
+        chunk = max(1, 2**16 // max(1, sum(part.numel() for part in present(potentials))))
+        return torch.func.vmap(one, randomness="different", chunk_size=chunk)(torch.empty(count))
+
+    # Shared machinery.
+
+    def _least(self, risks: Parts) -> Tensor:
+        allowed = map_parts(forbidden_only, self._detached().potentials)
+        return self.with_potentials(map_parts(torch.sub, allowed, risks)).argmax()
+
+    def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
+        temperature, has_cost = objective_named(objective, cost)
+        semiring = LOG if temperature else MAX
+        dtype = widest(self._like.device)
+        augmented = self.with_potentials(map_parts(lambda part: part.to(dtype, copy=True), self._scores))
+        gold = augmented.indicator(labels)
+        if has_cost:
+            augmented = augmented._with_costs(labels, cost)
+        is_plain = needs_gradient(augmented._scores) and not self._is_own(semiring)
+        found = calls.by_kernel(augmented, semiring) if is_plain and not torch.compiler.is_compiling() else None
+        if found is None:
+            gold_score = augmented._expect(gold)
+            self._check_gold(labels, gold_score)
+            return self._round(_excess(augmented.log_partition() if temperature else augmented.max_score(), gold_score))
+        # A kernel's marginals less the gold are the whole gradient, so the gold score needs no graph.
+        gold_score = _score_of(gold, augmented._detached().potentials)
+        self._check_gold(labels, gold_score)
+        gradients = map_parts(lambda used, marginals: marginals - used, gold, found.parts)
+        losses = Marginals(_excess(found.values, gold_score), gradients)
+        return self._round(calls.tracked_loss(augmented, labels, semiring, losses))
+
+    def _for_each(self, labels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a function of one batch of labels to a stack of them."""
+        if not isinstance(labels, Tensor) or labels.dim() <= len(self._label_shape):
+            return function(labels)
+        if not len(labels):
+            return self._like.new_empty((*labels.shape[: -len(self._label_shape)], len(self)), dtype=self._dtype)
+        return torch.stack([self._for_each(one, function) for one in labels])
+
+    def _entropies(self, other: Self) -> tuple[Tensor, Tensor]:
+        """The entropy, and the cross-entropy with `other`, in float64."""
+        if other is not self:
+            self._check_comparable(other)
+        precise = self._precise()
+        value, marginals = precise._infer(LOG)
+        impossible = value == -math.inf
+        entropy = (value - precise._expect(marginals)).masked_fill(impossible, 0.0)
+        if other is self:
+            return entropy, entropy
+        rival = other._precise()
+        return entropy, _excess(rival.log_partition(), rival._expect(marginals)).masked_fill(impossible, 0.0)
+
+    def _check_comparable(self, other: Self) -> None:
+        if type(other) is not type(self):
+            raise InputError(f"other must be a {type(self).__name__}, got {type(other).__name__}")
+        mine, theirs = ([None if part is None else list(part.shape) for part in s.potentials] for s in (self, other))
+        if mine != theirs:
+            raise InputError(f"other must have potentials of shapes {mine}, got {theirs}")
+        for a, b in zip(present(self.part_mask()), present(other.part_mask())):
+            if (index := first_true(a != b)) is not None:
+                raise InputError(f"other must have the same lengths and mask, but row {index[0]} differs")
+
+    def _check_gold(self, labels: Tensor, gold_score: Tensor) -> None:
+        if (index := first_true(gold_score == -math.inf)) is not None:
+            row = index[0]
+            raise InputError(f"the gold labels of row {row} are forbidden (score -inf){self._locate(labels, row)}")
+
+
+def detached_double(structure: Structure[Parts]) -> Structure[Parts]:
+    return structure._detached()._precise()
+
+
+def value_and_marginals(structure: Structure[Parts]) -> tuple[Tensor, Parts]:
+    """From one inference."""
+    return structure._infer(LOG)
+
+
+def best_indicator(structure: Structure[Parts]) -> Parts:
+    return structure._infer(MAX)[1]
+
+
+def locate_forbidden(structure: Structure, labels: Tensor, row: int) -> str:
+    """Where in this row the labels use a forbidden part, as words to follow the row's number."""
+    return structure._locate(labels, row)
+
+
+def most_probable(structure: Structure, count: int) -> list[tuple[Tensor, float]]:
+    """The first row's best labels with their probabilities, up to so many."""
+    scores, labels = structure.topk(count)
+    probabilities = (scores[:, 0] - structure.log_partition()[0]).exp().tolist()
+    return [(one[0], p) for one, score, p in zip(labels, scores[:, 0], probabilities) if score > -math.inf]
+
+
+def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
+    """`Structure._expect` in fewer operations, where no gradient is wanted."""
+    terms = [
+        row_sums((used * part).where(used > 0, 0.0)) for used, part in zip(present(indicator), present(potentials))
+    ]
+    return torch.stack(terms).sum(0)
+
+
+def _excess(total: Tensor, share: Tensor) -> Tensor:
+    """total − share, which is +inf wherever the share is −inf."""
+    return (total - share).masked_fill(share == -math.inf, math.inf)

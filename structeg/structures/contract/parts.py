@@ -1,0 +1,53 @@
+"""Operations on parts: the named tuples of tensors that hold potentials, marginals, indicators and costs."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from structeg.structures.contract.checks import IGNORED
+
+Parts = TypeVar("Parts", bound=tuple[Tensor | None, ...])
+Masks = tuple[Tensor | None, ...]  # an entry for each field of the parts
+
+
+def map_parts(function: Callable[..., Tensor | None], parts: Parts, *others: Iterable[Tensor | None]) -> Parts:
+    """Apply a function field by field. Fields that are None in `parts` stay None."""
+    kind: Callable[..., Parts] = type(parts)
+    return kind(*[None if fields[0] is None else function(*fields) for fields in zip(parts, *others)])
+
+
+def present(parts: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple(part for part in parts if part is not None)
+
+
+def refill(parts: Parts, tensors: Sequence[Tensor]) -> Parts:
+    """The inverse of `present`."""
+    rest = iter(tensors)
+    return map_parts(lambda _: next(rest), parts)
+
+
+def forbidden_only(scores: Tensor) -> Tensor:
+    """−inf where the scores are −inf, and 0 elsewhere."""
+    return torch.zeros_like(scores).masked_fill(scores == -math.inf, -math.inf)
+
+
+def row_sums(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(-1).flatten(1).sum(1)
+
+
+def blank_rows(tensor: Tensor, rows: Tensor, value: float) -> Tensor:
+    return tensor.masked_fill(rows.view(-1, *[1] * (tensor.dim() - 1)), value)
+
+
+def labels_of(indicator: Tensor) -> Tensor:
+    """The label that is on along the last dimension, or −100."""
+    on, labels = indicator.max(-1)
+    return labels.masked_fill(~(on > 0.5), IGNORED)
+
+
+def zeros_like(parts: Parts, dtype: torch.dtype) -> Parts:
+    """Views that take no memory."""
+    return map_parts(lambda part: part.new_zeros((), dtype=dtype).expand(part.shape), parts)

@@ -1,0 +1,99 @@
+"""Gives kernels their gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structeg.structures.contract.checks import transforming
+from structeg.structures.dispatch.results import Marginals, Scores
+
+_MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
+
+
+def needs_gradient(scores: Scores) -> bool:
+    return torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in scores)
+
+
+def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    """Each example's gradient times its upstream. Autograd sums over the batch where scores are shared."""
+    return [
+        gradient * upstream.view((-1,) + (1,) * (gradient.dim() - 1)) if gradient is not None and need else None
+        for gradient, need in zip(gradients, needed)
+    ]
+
+
+def _weighted_sum(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """Over the batch. Autocast leaves a product alone if it is given an output."""
+    total = gradient.new_empty(gradient.shape[1:])
+    torch.mv(gradient.flatten(1).T, upstream.to(gradient.dtype), out=total.view(-1))
+    return total
+
+
+class KernelValue(torch.autograd.Function):
+    """A kernel's value, whose gradient came with it. For a higher derivative, `again` derives that with a graph.
+
+    With `owned`, nothing else holds that gradient, so the last backward pass may weigh it in place.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, result: Marginals, again: Callable[[], Scores], owned: bool, *scores: Tensor | None
+    ) -> Tensor:
+        ctx.again = again
+        ctx.owned = owned
+        ctx.save_for_backward(*result.parts, *scores)  # The scores, so that a change in place is noticed.
+        return result.values
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        scores = saved[len(saved) // 2 :]
+        needed = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled():
+            return None, None, None, *weigh(ctx.again(), upstream, needed)
+        if torch._C._functorch.is_legacy_batchedtensor(upstream) or transforming():
+            return None, None, None, *weigh(saved[: len(scores)], upstream, needed)
+        in_place = ctx.owned and not torch._C._autograd._get_current_graph_task_keep_graph()
+        found: list[Tensor | None] = []
+        for gradient, part, is_needed in zip(saved, scores, needed):
+            if gradient is None or not is_needed:
+                found.append(None)
+            elif gradient.numel() > _MANY and gradient.dim() > part.dim():
+                found.append(_weighted_sum(gradient, upstream))
+            elif gradient.numel() > _MANY and in_place:
+                is_one = upstream.is_cpu and bool((upstream == 1).all())
+                found.append(gradient if is_one else gradient.mul_(upstream.view((-1,) + (1,) * (gradient.dim() - 1))))
+            else:
+                found += weigh([gradient], upstream, [True])
+        return None, None, None, *found
+
+
+class KernelMarginals(torch.autograd.Function):
+    """A kernel's marginals. Their derivative is the parts' covariance, by which `covariance` multiplies.
+
+    Where that gives None, and for higher derivatives, `reference` maps scores to marginals with a graph.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        marginals: Scores,
+        covariance: Callable[[Scores], Scores | None],
+        reference: Callable[..., Scores],
+        *scores: Tensor,
+    ) -> tuple[Tensor | None, ...]:
+        ctx.covariance = covariance
+        ctx.reference = reference
+        ctx.save_for_backward(*scores)
+        return tuple(marginals)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scores = ctx.saved_tensors  # This raises if one has changed in place.
+        is_plain = not (torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)))
+        gradients = ctx.covariance(upstream) if is_plain else None
+        if gradients is None:
+            gradients = torch.func.vjp(ctx.reference, *scores)[1](upstream)
+        return None, None, None, *gradients

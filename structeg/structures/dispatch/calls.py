@@ -1,0 +1,111 @@
+"""The one wrapper: a structure's methods call these, which run a kernel under autograd, or else the reference.
+
+In the semiring `LOG` the value is the log-partition, and its gradient the marginals. In `MAX` they are the best score
+and the best structure's indicator.
+"""
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from structeg.semirings import LOG, MAX, Semiring
+from structeg.structures.contract.checks import check_tensor
+from structeg.structures.contract.parts import Parts, map_parts, present, refill
+from structeg.structures.dispatch import operators
+from structeg.structures.dispatch.autograd import KernelMarginals, KernelValue, needs_gradient
+from structeg.structures.dispatch.choice import choose, run
+from structeg.structures.dispatch.results import Marginals, with_nan_rows
+
+if TYPE_CHECKING:
+    from structeg.structures.contract.base import Structure
+    from structeg.structures.contract.inference import Inference
+
+
+def value(structure: "Inference", semiring: Semiring) -> Tensor:
+    if operators.is_opaque(structure):
+        return operators.value(structure, semiring)
+    if _is_tracked(structure):
+        if (found := by_kernel(structure, semiring)) is not None:
+            return KernelValue.apply(found, lambda: marginals(structure, semiring)[1], True, *structure._scores)
+    elif (values := values_by_kernel(structure, semiring)) is not None:
+        return values
+    return structure._total(semiring, present(structure._scores))
+
+
+def marginals(structure: "Inference[Parts]", semiring: Semiring) -> tuple[Tensor, Parts]:
+    """The value and its gradient. Gradients flow through both."""
+    if (found := by_kernel(structure, semiring)) is None:
+        return structure._derive(semiring)
+    scores = structure._scores
+    parts = map_parts(lambda _, part: part, scores, found.parts)
+    if not _is_tracked(structure):
+        return found.values, parts
+    kept = structure._with_own_copies()
+    values = KernelValue.apply(found, lambda: marginals(kept, semiring)[1], False, *scores)
+    if semiring is MAX:
+        return values, parts
+
+    def reference(*given: Tensor) -> tuple[Tensor, ...]:
+        return present(kept.with_potentials(refill(scores, given))._derive(LOG)[1])
+
+    covariance = functools.partial(run, "covariance", kept)
+    detached = [part.detach() for part in present(parts)]
+    return values, refill(parts, KernelMarginals.apply(detached, covariance, reference, *present(scores)))
+
+
+def best(structure: "Inference") -> Tensor:
+    if operators.is_opaque(structure):
+        return operators.argmax(structure)
+    found = run("best", structure)
+    return structure._best_by_reference() if found is None else found.labels
+
+
+def sample(structure: "Structure", count: int, generator: torch.Generator | None) -> Tensor:
+    found = run("sample", structure, count, generator)
+    return structure._sample_by_reference(count, generator) if found is None else found
+
+
+def fused_loss(
+    structure: "Structure", labels: Tensor, semiring: Semiring, has_cost: bool, cost: Tensor | None
+) -> Tensor | None:
+    """From a kernel that subtracts the gold structure too. It declines wrong labels, which the caller then explains."""
+    operation = "loss" if semiring is LOG else "hinge"
+    if not choose(operation, structure):
+        return None
+    check_tensor("labels", labels, "integer", structure._like, structure._label_shape)
+    augmented = structure._with_costs(labels, cost) if has_cost else structure
+    found = run(operation, augmented, labels)
+    return None if found is None else tracked_loss(augmented, labels, semiring, found)
+
+
+def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, found: Marginals) -> Tensor:
+    """The losses in `found`, under autograd."""
+    if not needs_gradient(structure._scores):
+        return found.values
+
+    def again() -> tuple[Tensor | None, ...]:
+        return map_parts(torch.sub, marginals(structure, semiring)[1], structure.indicator(labels))
+
+    return KernelValue.apply(found, again, True, *structure._scores)
+
+
+def by_kernel(structure: "Inference", semiring: Semiring) -> Marginals | None:
+    """The value and its gradient without a graph; None if no kernel gives them."""
+    if semiring is LOG:
+        return run("marginals", structure)
+    found = run("best", structure)
+    return None if found is None else with_nan_rows(found.scores, structure._indicator(found.labels))
+
+
+def values_by_kernel(structure: "Inference", semiring: Semiring) -> Tensor | None:
+    if semiring is LOG and (values := run("value", structure)) is not None:
+        return values
+    found = run("marginals" if semiring is LOG else "best", structure)
+    return None if found is None else found[0]
+
+
+def _is_tracked(structure: "Inference") -> bool:
+    """An export to ONNX keeps no gradients."""
+    return needs_gradient(structure._scores) and not torch.compiler.is_compiling()

@@ -1,0 +1,73 @@
+"""Chooses the kernel that runs."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.structures.contract.checks import exporting_onnx, transforming
+from structeg.structures.dispatch import table
+
+
+def choose(operation: str, structure: Any) -> list[Callable[..., Any]]:
+    """The kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
+
+    By default they are the table's that suit the structure and can run on its device. A backend that the user has
+    named comes before those, and raises if it cannot run.
+    """
+    kind: type = type(structure)
+    if torch.compiler.is_compiling():  # A compiler sees one operator, inside which this function is asked again.
+        kernels = table.kernels(kind, operation) if exporting_onnx() else {}
+        return [kernels["onnx"].function] if "onnx" in kernels else []
+    named = structure._backend
+    like = structure._like
+    if named == "reference":
+        return []
+    if named is not None and (obstacle := _obstacle(named, like)):
+        raise InputError(f"backend {named!r} cannot run {obstacle}")
+    kernels = table.kernels(kind, operation, named == "triton")
+    defaults = [
+        function
+        for name, (function, suits) in kernels.items()
+        if name != named and not _obstacle(name, like) and (suits is None or suits(structure))
+    ]
+    if named is None:
+        return defaults
+    return [kernels[named].function, *defaults] if named in kernels else []
+
+
+def run(operation: str, structure: Any, *arguments: object) -> Any:
+    """The result of the first chosen kernel that takes the call, or None."""
+    for kernel in choose(operation, structure):
+        if (result := kernel(structure, *arguments)) is not None:
+            return result
+    return None
+
+
+def check_backend(backend: str | None, kind: type) -> None:
+    if backend is None or backend == "reference" or torch.compiler.is_compiling():
+        return
+    if backend not in (offered := table.backends(kind)):
+        raise InputError(f"backend must be None or one of {', '.join(['reference', *offered])}, got {backend!r}")
+
+
+def _obstacle(backend: str, like: Tensor) -> str | None:
+    if backend == "onnx":
+        return "outside an export to ONNX"
+    if (backend == "numba" and not like.is_cpu) or (backend == "host" and like.is_meta):
+        return f"on {like.device}"
+    if transforming():
+        return "under torch.func or forward-mode autograd"
+    if torch.jit.is_tracing():
+        return "under torch.jit.trace, which would record its result as a constant"
+    if backend == "triton":
+        if find_spec("triton") is None:
+            return "because Triton is not installed"
+        from triton import knobs
+
+        if not (like.is_cuda or knobs.runtime.interpret):
+            return f"on {like.device} without TRITON_INTERPRET=1"
+    return None

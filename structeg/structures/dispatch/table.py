@@ -1,0 +1,75 @@
+"""The one table of kernels, by structure, operation and backend. It needs no torch.
+
+A backend's file, `by_NAME.py` in the structure's folder, enters its kernels with `register`. Each kernel takes the
+structure, works without a graph, and may return None to leave the call to the next backend. All are optional.
+
+    value(structure)                      the log-partitions [B]; without it, `marginals` gives them
+    marginals(structure)                  `Marginals`
+    best(structure)                       `Best`
+    loss(structure, labels)               `Marginals` less the gold score and indicator; None if a loss is not finite
+    hinge(structure, labels)              the same with the best structure in place of the sum
+    sample(structure, count, generator)   labels [count,B,...]
+    covariance(structure, direction)      the parts' covariance times the direction, for each example
+
+`nn.CRF` has one operation of its own, `total_loss`, which is its whole `loss` for a short batch.
+The backend `fused` has the functions that compiled code calls, which `structures/corpus.py` describes.
+"""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., Any]
+    suits: Callable[[Any], bool] | None  # the structures for which it is a default; None for all
+
+
+_TABLE: dict[type, dict[str, dict[str, Kernel]]] = {}
+_ORDER = ("triton", "matmul", "numba", "shallow", "host")  # in which backends are tried, after any others
+
+
+def register(kind: type, backend: str, suits: Callable[[Any], bool] | None = None, **functions: Any) -> None:
+    """Enter a backend's kernels, by operation, for a class and its subclasses."""
+    for operation, function in functions.items():
+        _TABLE.setdefault(kind, {}).setdefault(operation, {})[backend] = Kernel(function, suits)
+    kernels.cache_clear()
+
+
+def hand_over(*_: object) -> None:
+    """A kernel that leaves its operation to the default backend. A missing one would leave it to the reference."""
+
+
+@functools.cache
+def kernels(kind: type, operation: str, with_triton: bool = False) -> dict[str, Kernel]:
+    """By backend, in the order in which they are tried. Triton is slow to import, so it waits until it is named."""
+    found = _entries(kind, with_triton).get(operation, {})
+    names = sorted(found, key=lambda name: _ORDER.index(name) if name in _ORDER else -1)
+    return {name: found[name] for name in names if with_triton or name != "triton"}
+
+
+def backends(kind: type) -> list[str]:
+    """Those that a user can name."""
+    entered = {name for by_backend in _entries(kind, False).values() for name in by_backend}
+    return sorted((entered | _files(kind).keys()) - {"onnx"})
+
+
+def _entries(kind: type, with_triton: bool) -> dict[str, dict[str, Kernel]]:
+    """A subclass with a recursion of its own has none of its base's kernels."""
+    for name, module in _files(kind).items():
+        if with_triton or name != "triton":
+            import_module(module)
+    owner = next((base for base in kind.__mro__ if base in _TABLE), kind)
+    return _TABLE.get(owner, {}) if getattr(kind, "reduce", None) is getattr(owner, "reduce", None) else {}
+
+
+@functools.cache
+def _files(kind: type) -> dict[str, str]:
+    """The backends' modules in the folder of the nearest built-in class."""
+    home = next(base.__module__ for base in kind.__mro__ if base.__module__.startswith("structeg."))
+    package = sys.modules[home.rpartition(".")[0]]
+    names = [module.name for module in pkgutil.iter_modules(package.__path__) if module.name.startswith("by_")]
+    return {name.removeprefix("by_"): f"{package.__name__}.{name}" for name in names}
