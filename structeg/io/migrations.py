@@ -16,6 +16,7 @@ import numpy as np
 from structeg.errors import InputError
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, pack_strings, pack_weights, require
+from structeg.report import Report
 from structeg.text.tokens import Cutting
 
 MODEL_VERSION = 3
@@ -193,6 +194,7 @@ def admit_pickles_from_1() -> None:
     for name, classes in _PICKLED_IN_1.items():
         vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
     vars(import_module("structeg.models.tagger")).update(Tagger=_Attributes, Form=_Attributes)
+    vars(import_module("structeg.optim.certificate")).update(Report=Report)
 
 
 def pickled_tagger_from_1(tagger: object) -> ModelState | None:

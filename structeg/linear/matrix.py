@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from structeg.arrays import Array, starts_of
+from structeg.arrays import Array, ranges, starts_of
 from structeg.kernels.simd import LANES
 from structeg.kernels.vectors import padded
 
@@ -126,6 +126,18 @@ def with_support(matrix: FeatureMatrix, trainable: Array) -> FeatureMatrix:
     """The feature matrix in which only the true entries of `trainable`, shaped like the weights, may differ from 0."""
     bits = np.packbits(pad_columns(trainable, False), axis=1, bitorder="little")
     return matrix._replace(support=bits.view(np.uint16))
+
+
+def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureMatrix, Array]:
+    """A matrix for these examples alone, over the rows of weights that they use; and which rows those are."""
+    used = np.arange(rows) >= matrix.attributes.max(initial=0)  # The dense inputs' rows come last.
+    for items, height in zip(matrix.items, matrix.heights):
+        begins = matrix.pointers[items[ids]]
+        own = np.unique(matrix.attributes[ranges(begins, matrix.pointers[items[ids + 1]] - begins)])
+        used[own[:, None] + np.arange(height)] = True
+    numbers = (np.cumsum(used) - used).astype(np.int32)
+    support = matrix.support[used] if len(matrix.support) else matrix.support
+    return matrix._replace(attributes=numbers[matrix.attributes], support=support), used
 
 
 def pad_columns(matrix: Array, value: float) -> Array:

@@ -40,10 +40,10 @@ def _dispatched(name: str) -> Callable[..., Any]:
     """The function that calls the kernel of this name for its corpus's type, in Python and in compiled code."""
 
     def function(corpus: Corpus, *arguments: object) -> object:
-        return table.kernels(type(corpus), name)["fused"].function(corpus, *arguments)
+        return table.fused(type(corpus), name)(corpus, *arguments)
 
     def compiled(corpus: types.BaseNamedTuple, *arguments: types.Type) -> Callable[..., object]:
-        chosen = table.kernels(corpus.instance_class, name)["fused"].function
+        chosen = table.fused(corpus.instance_class, name)
         return lambda corpus, *arguments: chosen(corpus, *arguments)
 
     options = {"_nrt": name == "workspace", "forceinline": True, "no_cfunc_wrapper": True}

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from structeg.arrays import Array
+from structeg.linear.matrix import with_rows_of
 from structeg.models.calibration import best_sharpness
 from structeg.models.tagger.model import Tagger
 from structeg.optim.definition import define_problem
 from structeg.optim.distributed.ranks import Subset
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.problem.problem import Problem
-from structeg.optim.routes.base import Route
+from structeg.optim.routes.fused import FusedRoute
 from structeg.structures.contract.objectives import objective_named
 from structeg.training.runs.base import Run
 from structeg.training.runs.dual import adapt_to_features
@@ -52,10 +53,10 @@ def _from_training_data(run: Run) -> float:
     ids = np.random.default_rng(run.run_options.seed).permutation(run.ranks.own(len(training_set)))
     count = min(int(np.clip(_SHARE * len(ids), _FEWEST, _MOST)), len(ids) // 2)
     held_out = np.sort(ids[count : count + _HELD_OUT])
-    route = training_set.fused_route()
-    problem, weights = _small_model(run, route, np.sort(ids[:count]))
+    problem, weights = _small_model(run, np.sort(ids[:count]))
     model = run.model
     if not isinstance(model, Tagger):
+        route = training_set.fused_route()
         likelihood = replace(problem, objective=objective_named("log"), ranks=Subset(held_out))
         return best_sharpness(lambda sharpness: route.losses(likelihood, weights * sharpness).sum())
     chains = training_set.scorer.corpus
@@ -67,14 +68,20 @@ def _from_training_data(run: Run) -> float:
         training_set.update_model()
 
 
-def _small_model(run: Run, route: Route, ids: Array) -> tuple[Problem, Tensor]:
+def _small_model(run: Run, ids: Array) -> tuple[Problem, Tensor]:
     """The run's own problem on these examples alone, and its weights."""
     training_set = run.training_set
     assert run.model.training is not None
-    weights = torch.zeros(training_set.parameter.shape, dtype=torch.float64, device="cpu")
+    rows, columns = training_set.parameter.shape
+    whole = training_set.fused_route()
+    matrix, used = with_rows_of(whole.matrix, ids, rows)  # Otherwise the idle weights would take most of the time.
+    route = FusedRoute(matrix, whole.corpus, whole.general)
+    weights = torch.zeros(used.sum(), columns, dtype=torch.float64, device="cpu")
     C = run.model.training.get("C", run.C)
     problem = define_problem([("the weights", weights)], len(training_set), C, run.options.objective, run.options.l1)
     adapt_to_features(problem, training_set, fused=True, tol=run.options.tolerance)
+    if problem.weights.stiffness is not None:
+        problem.weights.stiffness = problem.weights.stiffness.view(rows, columns)[used].flatten()
     problem.ranks = Subset(ids)
     solver = EGSolver(problem, _TOL, run.run_options.seed)
     if training_set.sample_weights is not None:
@@ -83,4 +90,6 @@ def _small_model(run: Run, route: Route, ids: Array) -> tuple[Problem, Tensor]:
         for batch in solver.plan(len(training_set)):
             solver.update(route, batch)
         solver.end_pass(route)
-    return problem, weights.flatten()
+    all_weights = np.zeros((rows, columns))
+    all_weights[used] = weights.numpy()
+    return problem, torch.from_numpy(all_weights.ravel())

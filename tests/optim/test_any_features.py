@@ -159,7 +159,7 @@ def test_chains_on_vectors_far_from_the_origin():
 def test_products_in_float32_certify_the_same_optimum(size, monkeypatch):
     X, y = chains(100, size, scale=0.3)
     least, exact = lbfgs_chain_optimum(X, y, 0.5), fit_chains(X, y, 0.5, 1e-5)
-    monkeypatch.setattr("structeg.training.dual.MANY_INPUTS", 1)
+    monkeypatch.setattr("structeg.training.runs.dual.MANY_INPUTS", 1)
     single = fit_chains(X, y, 0.5, 1e-5)
     assert certifies(exact, least, 1e-5)
     assert certifies(single, least, 1e-5)

@@ -167,3 +167,12 @@ def test_threads_give_the_same_and_survive_a_fork():
         [emissions], batch_size=None, collate_fn=_in_a_worker, num_workers=1, timeout=60
     )
     assert_close((threaded, forked), (emissions.logsumexp(2).sum(1),) * 2)
+
+
+def test_the_operators_of_an_earlier_export_still_run():
+    emissions, ends, mask = E.clone().requires_grad_(), torch.ones(2), torch.tensor([[True, False, True]])
+    chain, arguments = LinearChain(emissions, T, mask, None, ends, ends), (emissions, T, ends, ends, mask)
+    value, *marginals = torch.ops.structeg.chain_marginals(*arguments, True, None)
+    assert_close((value, *marginals), (chain.log_partition(), *chain.marginals()))
+    assert_close(torch.autograd.grad(value, emissions)[0], marginals[0])
+    assert_close(torch.ops.structeg.chain_argmax(*arguments, None), chain.argmax())

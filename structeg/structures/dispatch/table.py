@@ -51,6 +51,11 @@ def kernels(kind: type, operation: str, with_triton: bool = False) -> dict[str, 
     return {name: found[name] for name in names if with_triton or name != "triton"}
 
 
+def fused(kind: type, operation: str) -> Callable[..., Any]:
+    """For a type of corpus. Serving needs these alone, so no backend's file is imported, and no torch."""
+    return _TABLE[kind][operation]["fused"].function
+
+
 def backends(kind: type) -> list[str]:
     """Those that a user can name."""
     entered = {name for by_backend in _entries(kind, False).values() for name in by_backend}
