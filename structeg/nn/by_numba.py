@@ -59,7 +59,7 @@ def total_loss(layer: CRF, emissions: Tensor, labels: Tensor, mask: Tensor | Non
     cpu_batch.marginals(0, batch, potentials, kept & given, LOG, gold, losses, out)
     scale = 1 / batch if reduction == "mean" else 1.0
     loss = sum(losses.tolist()) * scale
-    return _Loss.apply((loss, scale, out, general), *scores) if math.isfinite(loss) else None
+    return _apply((loss, scale, out, general), *scores) if math.isfinite(loss) else None
 
 
 class _Unusual(Exception):
@@ -95,5 +95,8 @@ class _Loss(torch.autograd.Function):
             arrays = emissions, transitions.sum(0)[0], start.sum(0), end.sum(0)
         return None, *[torch.from_numpy(array * scale) for array in arrays]
 
+
+# `Function.apply` first prepares for the transforms, which are ruled out here, and that takes a twentieth of the call.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Loss).apply
 
 register(CRF, "numba", total_loss=total_loss)

@@ -11,8 +11,10 @@ def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
     """A contiguous view, or a copy if there can be none."""
     if tensor.dtype != dtype:
         tensor = tensor.to(dtype)
-    forced = tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu  # Forcing is slow.
-    return np.ascontiguousarray(tensor.numpy(force=forced))
+    if tensor.is_neg() or not tensor.is_cpu:
+        return np.ascontiguousarray(tensor.numpy(force=True))  # Forcing is slow.
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return np.ascontiguousarray((tensor.data if is_tracked else tensor).numpy())
 
 
 def long_zeros(size: int, device: torch.device | str) -> Tensor:

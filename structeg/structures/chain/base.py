@@ -32,8 +32,9 @@ class ChainParts(NamedTuple):
 
 
 def check_emissions(emissions: Tensor) -> None:
-    check_tensor("emissions", emissions, "floating-point", None, ("B", "T", "K"))
-    if emissions.shape[2] == 0:
+    if not (isinstance(emissions, Tensor) and emissions.dim() == 3 and emissions.is_floating_point()):
+        check_tensor("emissions", emissions, "floating-point", None, ("B", "T", "K"))  # The test above is quicker.
+    if emissions.size(2) == 0:
         raise InputError(f"emissions must have at least one label, got shape {list(emissions.shape)}")
 
 
@@ -54,7 +55,7 @@ class Chain(Structure[ChainParts]):
         super().__init__(scores, backend)
 
     def __len__(self) -> int:
-        return self._like.shape[0]
+        return self._scores.emissions.size(0)
 
     @property
     def mask(self) -> Tensor:

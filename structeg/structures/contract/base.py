@@ -42,7 +42,7 @@ class Structure(Inference[Parts]):
         """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
 
     def __len__(self) -> int:
-        return self.potentials[0].shape[0]  # type: ignore[union-attr]
+        return self.potentials[0].size(0)  # type: ignore[union-attr]
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
         """These rows, as a batch. A subclass's own tensors are indexed too, if they lead with the batch."""

@@ -104,8 +104,6 @@ def first_true(flags: Tensor) -> list[int] | None:
 
 
 def _has_kind(dtype: torch.dtype, kind: str) -> bool:
-    if kind == "floating-point":
-        return dtype.is_floating_point
     if kind == "numeric":
         return not dtype.is_complex
     if kind == "bool":
@@ -126,7 +124,7 @@ def check_tensor(name: str, value: object, kind: str, like: Tensor | None, *shap
     """Require a tensor of this kind, on the device of `like`, in one of `shapes`. A named size matches any."""
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor, got {type(value).__name__}")
-    if not _has_kind(value.dtype, kind):
+    if not (value.is_floating_point() if kind == "floating-point" else _has_kind(value.dtype, kind)):
         raise InputError(f"{name} must have {'an' if kind == 'integer' else 'a'} {kind} dtype, got {value.dtype}")
     if like is not None and value.device != like.device:
         raise InputError(f"{name} must be on {like.device} like the scores, got {value.device}")

@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Self, cast
+from typing import Any, ClassVar, Generic, Self
 
 import torch
 from torch import Tensor
@@ -130,7 +130,7 @@ class Inference(ABC, Generic[Parts]):
 
     @property
     def _like(self) -> Tensor:
-        return cast(Tensor, self._scores[0])
+        return self._scores[0]  # type: ignore[return-value]
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -72,7 +72,7 @@ def fused_loss(
 ) -> Tensor | None:
     """From a kernel that subtracts the gold structure too. It declines wrong labels, which the caller then explains."""
     operation = "loss" if semiring is LOG else "hinge"
-    if not choose(operation, structure):
+    if not list(choose(operation, structure)):
         return None
     check_tensor("labels", labels, "integer", structure._like, structure._label_shape)
     augmented = structure._with_costs(labels, cost) if has_cost else structure

@@ -1,6 +1,6 @@
 """Chooses the kernel that runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +12,7 @@ from structeg.structures.contract.checks import exporting_onnx, transforming
 from structeg.structures.dispatch import table
 
 
-def choose(operation: str, structure: Any) -> list[Callable[..., Any]]:
+def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
     """The kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
 
     By default they are the table's that suit the structure and can run on its device. A backend that the user has
@@ -21,22 +21,23 @@ def choose(operation: str, structure: Any) -> list[Callable[..., Any]]:
     kind: type = type(structure)
     if torch.compiler.is_compiling():  # A compiler sees one operator, inside which this function is asked again.
         kernels = table.kernels(kind, operation) if exporting_onnx() else {}
-        return [kernels["onnx"].function] if "onnx" in kernels else []
+        if "onnx" in kernels:
+            yield kernels["onnx"].function
+        return
     named = structure._backend
-    like = structure._like
     if named == "reference":
-        return []
-    if named is not None and (obstacle := _obstacle(named, like)):
+        return
+    in_transform = _transform()
+    if named is not None and (obstacle := in_transform or _obstacle(named, structure._like)):
         raise InputError(f"backend {named!r} cannot run {obstacle}")
     kernels = table.kernels(kind, operation, named == "triton")
-    defaults = [
-        function
-        for name, (function, suits) in kernels.items()
-        if name != named and not _obstacle(name, like) and (suits is None or suits(structure))
-    ]
-    if named is None:
-        return defaults
-    return [kernels[named].function, *defaults] if named in kernels else []
+    if in_transform or (named is not None and named not in kernels):
+        return
+    if named is not None:
+        yield kernels[named].function
+    for name, (function, suits) in kernels.items():
+        if name != named and (suits is None or suits(structure)) and not _obstacle(name, structure._like):
+            yield function
 
 
 def run(operation: str, structure: Any, *arguments: object) -> Any:
@@ -54,15 +55,18 @@ def check_backend(backend: str | None, kind: type) -> None:
         raise InputError(f"backend must be None or one of {', '.join(['reference', *offered])}, got {backend!r}")
 
 
+def _transform() -> str | None:
+    """No kernel can run under one."""
+    if transforming():
+        return "under torch.func or forward-mode autograd"
+    return "under torch.jit.trace, which would record its result as a constant" if torch.jit.is_tracing() else None
+
+
 def _obstacle(backend: str, like: Tensor) -> str | None:
     if backend == "onnx":
         return "outside an export to ONNX"
     if (backend == "numba" and not like.is_cpu) or (backend == "host" and like.is_meta):
         return f"on {like.device}"
-    if transforming():
-        return "under torch.func or forward-mode autograd"
-    if torch.jit.is_tracing():
-        return "under torch.jit.trace, which would record its result as a constant"
     if backend == "triton":
         if find_spec("triton") is None:
             return "because Triton is not installed"

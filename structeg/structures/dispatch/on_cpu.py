@@ -64,7 +64,7 @@ class OnCpu:
     def best(self, structure: Any) -> Best:
         call = self.prepare(structure)
         scores, labels = _walk(structure, call, MAX, np.zeros((len(structure), 1, call.draws)))
-        return Best(scores, labels[0])
+        return Best(_tensor(structure, scores), _tensor(structure, labels[:, 0]))
 
     def sample(self, structure: Any, count: int, generator: torch.Generator | None) -> Tensor:
         return self.values_and_samples(structure, count, generator)[1]
@@ -75,7 +75,8 @@ class OnCpu:
         call = self.prepare(structure)
         device = structure._like.device
         drawn = torch.rand(len(structure), count, call.draws, generator=generator, dtype=widest(device), device=device)
-        return _walk(structure, call, LOG, as_array(drawn, torch.float64))
+        values, labels = _walk(structure, call, LOG, as_array(drawn, torch.float64))
+        return _tensor(structure, values), _tensor(structure, np.ascontiguousarray(labels.swapaxes(0, 1)))
 
     def covariance(self, structure: Any, direction: Scores) -> Scores | None:
         call = self.prepare(structure)
@@ -112,14 +113,14 @@ def run_rows(structure: Structure, call: CpuCall, kernel: Callable[..., None], r
     return Marginals(_tensor(structure, values), [_tensor(structure, array) for array in out])
 
 
-def _walk(structure: Structure, call: CpuCall, semiring: int, uniforms: Array) -> tuple[Tensor, Tensor]:
-    """The values, and the labels [S,B,...]."""
+def _walk(structure: Structure, call: CpuCall, semiring: int, uniforms: Array) -> tuple[Array, Array]:
+    """The values, and the labels [B,S,...]."""
     batch, *shape = structure._label_shape
     values = np.zeros(batch, call.scores[0].dtype)
     labels = np.full((*uniforms.shape[:2], *shape), IGNORED)
     arguments = call.layout, call.scores, semiring, uniforms, values, labels
     spread(call.kernels.walks, batch, batch * call.seconds / 3, torch.get_num_threads(), *arguments)
-    return _tensor(structure, values), _tensor(structure, np.ascontiguousarray(labels.swapaxes(0, 1)))
+    return values, labels
 
 
 def _tensor(structure: Structure, array: Array) -> Tensor:
