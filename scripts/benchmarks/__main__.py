@@ -15,6 +15,7 @@ GROUPS = (
     "structures",
     "launches",
     "convergence",
+    "steps",
     "neural",
     "parsers",
     "rivals",

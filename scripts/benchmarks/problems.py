@@ -59,3 +59,14 @@ def wide(seed: int = 0) -> Problem:
     random = np.random.default_rng(seed)
     y = random.integers(5, size=2000)
     return Problem(0.1 * random.normal(size=(5, 300))[y] + random.normal(size=(2000, 300)) + 10, y, 0.1)
+
+
+def signal(scaled: bool, seed: int = 0) -> Problem:
+    """20,000 steps in 30 dimensions, whose label is one of 5 and lasts for 10 to 60 steps.
+
+    Unless it is `scaled`, the sizes of its channels range from 0.01 to 100.
+    """
+    random = np.random.default_rng(seed)
+    y = np.repeat(random.integers(5, size=2000), random.integers(10, 60, 2000))[:20_000]
+    X = 0.16 * random.normal(size=(5, 30))[y] + random.normal(size=(20_000, 30))
+    return Problem(X if scaled else X * np.logspace(-2, 2, 30), y, 1.0)

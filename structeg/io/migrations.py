@@ -21,7 +21,7 @@ from structeg.text.tokens import Cutting
 
 MODEL_VERSION = 3
 CHECKPOINT_VERSION = 3
-OPTIMIZER_VERSION = 2
+OPTIMIZER_VERSION = 3
 
 # The `--model` options that release 0.1 lacked, at the values that give its behaviour.
 _OPTIONS_IN_1: Json = {
@@ -54,7 +54,7 @@ def current_optimizer(state: Json) -> Json:
     version = state.get("version")
     if version not in range(1, OPTIMIZER_VERSION + 1):
         raise InputError(f"the state is not EG's, or is from a newer structeg (version {version})")
-    return _upgraded(state, state["version"], {1: _optimizer_from_1})
+    return _upgraded(state, state["version"], {1: _optimizer_from_1, 2: _optimizer_from_2})
 
 
 def upgrade_eg_module(checkpoint: Json) -> None:
@@ -168,6 +168,15 @@ def _optimizer_from_1(state: Json) -> Json:
     widened = {name: state[name] | fields for name, fields in added.items()}
     widened["bundle"] = {"implied": [], "rest": []}
     return state | widened | {"version": 2, "noise": 0.0, "inputs": None, "checksum": None}
+
+
+def _optimizer_from_2(state: Json) -> Json:
+    weights = state["weights"] | {"scales": state["weights"]["stiffness"], "strengths": None}
+    method = state["method"] | {"joint": {"bonus": 0.0, "largest": 1}, "whole_batch": None}
+    averages = state["averages"]
+    has_duals = averages["implied"] is not None
+    averages = averages | {name: [averages[name]] * has_duals for name in ("implied", "linear")}
+    return state | {"version": 3, "weights": weights, "method": method, "averages": averages}
 
 
 # The first release pickled `ChainTagger` with its inner objects, under these names.

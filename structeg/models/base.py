@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypedDict, TypeVar
+from dataclasses import asdict
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, NotRequired, Self, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,7 +18,7 @@ from structeg.io.state import Json, ModelState, pack_weights, require
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
-from structeg.report import Report
+from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import ComparedSentence
@@ -170,7 +170,7 @@ class Model(ABC, Generic[Prepared]):
         training = self.training or {}
         if "gap" not in training:
             return None
-        return Report(**{field.name: training.get(field.name, float("nan")) for field in fields(Report)})
+        return saved_report(training)
 
     @property
     def is_uncalibrated(self) -> bool:
@@ -240,6 +240,7 @@ class _SavedReport(TypedDict):
     gap: float
     passes: int
     converged: bool
+    method: NotRequired[str]
 
 
 def saved_labels(state: ModelState, least: int) -> list[str]:

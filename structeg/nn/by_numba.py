@@ -24,20 +24,14 @@ _MOST_WORK = 150_000  # B · T · (K² + 300). Beyond that the general way's thr
 
 
 def total_loss(layer: CRF, emissions: Tensor, labels: Tensor, mask: Tensor | None, reduction: str) -> Tensor | None:
-    def general(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor) -> Tensor:
-        kept = labels != IGNORED if mask is None else (labels != IGNORED) & mask
-        return reduced(
-            layer._chain(emissions, transitions, start, end, kept).loss(labels), reduction, None, lambda: kept
-        )
-
     if type(layer).forward is not CRF.forward:
         return None
     scores: Any = emissions, layer.transitions, layer.start_transitions, layer.end_transitions
     try:
         nodes, transitions, start, end = [_array(part, torch.float32) for part in scores]
-        gold = _array(labels, torch.long)
-        kept = gold != IGNORED
-        given = kept if mask is None else _array(mask, torch.bool)
+        gold = _array(labels, torch.long).copy()  # The caller may change its own before a backward pass.
+        known = gold != IGNORED
+        given = known if mask is None else _array(mask, torch.bool)
     except _Unusual:
         return None
     if gold.ndim != 2 or start.ndim != 1:
@@ -56,9 +50,15 @@ def total_loss(layer: CRF, emissions: Tensor, labels: Tensor, mask: Tensor | Non
     losses = np.empty(batch, np.float32)
     sizes = (batch, width, count), (batch, 1, count, count), (batch, count), (batch, count)
     out: Any = tuple([np.zeros(size, np.float32) for size in sizes])
-    cpu_batch.marginals(0, batch, potentials, kept & given, LOG, gold, losses, out)
+    kept = known & given
+    cpu_batch.marginals(0, batch, potentials, kept, LOG, gold, losses, out)
     scale = 1 / batch if reduction == "mean" else 1.0
     loss = sum(losses.tolist()) * scale
+
+    def general(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        chain = layer._chain(emissions, transitions, start, end, torch.from_numpy(kept))
+        return reduced(chain.loss(torch.from_numpy(gold)), reduction, None, lambda: torch.from_numpy(kept))
+
     return _apply((loss, scale, out, general), *scores) if math.isfinite(loss) else None
 
 

@@ -12,26 +12,38 @@ from structeg.optim.distributed.threads import ThreadedUpdates, can_use_threads
 from structeg.optim.problem.problem import Problem
 from structeg.optim.problem.weights import assign
 from structeg.optim.proximal.curvature_schedule import CurvatureSchedule, is_slow
-from structeg.optim.proximal.first_step import first_kappa
+from structeg.optim.proximal.first_step import first_bonus, set_first_term
 from structeg.optim.proximal.schedule import Schedule
-from structeg.optim.routes.base import Route
+from structeg.optim.proximal.strengths import may_need_strengths, strengths_for
+from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.batch import Batch, Closure
 from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
 from structeg.optim.step import groups, kernel, tensors
+from structeg.optim.whole_batch.search import WholeBatch, suits_whole_batch
 
 
 class EGSolver(Solver):
     name = "EG"
-    may_follow_curvature = True  # until that has been tried
+    may_turn = True  # to strengths, whole-batch steps or the curvature; until the last has been tried
 
     def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
         super().__init__(problem, tol, seed)
         self.schedule = Schedule(problem)
         self.curvature_schedule: CurvatureSchedule | None = None  # in place of `schedule`, if that proves slow
+        self.whole_batch: WholeBatch | None = None  # in place of all steps, if those cannot be small
+        self.joint = tensors.JointSteps(problem.weights.point.device)
         self._threaded: ThreadedUpdates | None = None
         self.gaps: list[float] = []  # after each pass, since the problem last changed
         self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
+
+    @property
+    def method(self) -> str:
+        return self.name if self.whole_batch is None else "L-BFGS"
+
+    def update(self, route: Route, ids: Array) -> None:
+        if self.whole_batch is None:
+            super().update(route, ids)
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         problem = self.problem
@@ -46,12 +58,17 @@ class EGSolver(Solver):
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
         if not self.problem.duals.visited.any():
-            self.problem.weights.kappa = first_kappa(batch)
-        tensors.update(batch, closure, self.aim)
+            set_first_term(batch, self.seed)
+            self.joint.bonus.fill_(first_bonus(batch))
+        self.joint.update(batch, closure, self.aim)
 
-    def settle(self, route: Route) -> None:
+    def settle(self, route: Route) -> Measurement | None:
+        self.joint.check()
+        if self.whole_batch is not None:
+            return self.whole_batch.evaluate(route)
         if self.curvature_schedule is not None:  # Under so stiff a term, w(α) cannot be told from w.
             self.problem.weights.set_implied(self.problem.ranks.add_up(route.rebuild(self.problem)))
+        return None
 
     def advance(self, route: Route, measured: PassBounds) -> None:
         """Set τ and the proximal term."""
@@ -60,7 +77,11 @@ class EGSolver(Solver):
             self.forget_progress()
         self.gaps.append(self.bounds.certificate.gap)
         random = np.random.default_rng([self.seed, self.passes, problem.ranks.rank, 1])
-        if self.curvature_schedule is not None:
+        if self.may_turn and not self.passes and self._adapt_to_large_steps(route, measured):
+            return
+        if self.whole_batch is not None:
+            self.whole_batch.advance(measured.progress, self.tol)
+        elif self.curvature_schedule is not None:
             self.curvature_schedule.advance(route, measured.progress, self.tol, random)
         elif not self._turn_to_curvature(route, random):
             self.schedule.advance(measured.progress, np.repeat(problem.duals.step_sizes, self.revisits))
@@ -69,11 +90,16 @@ class EGSolver(Solver):
         """Under a curvature, each certificate starts from the duals alone."""
         if self.curvature_schedule is None:
             super().audit_duals(route)
+        weights = self.problem.weights
+        if weights.strengths is not None and not route.can_apply(weights.strengths):  # They are another route's.
+            self.schedule.take_strengths(None, weights.kappa)
 
     def refresh(self, route: Route) -> None:
         """Rebuild the weights from the duals, after the inputs have changed."""
         problem = self.problem
         with self.working():
+            if self.whole_batch is not None:
+                self._begin_whole_batch(route)
             self._restart(problem.ranks.add_up(route.rebuild(problem)), problem.weights.kappa)
 
     def relayout(self, route: Route) -> None:
@@ -93,6 +119,8 @@ class EGSolver(Solver):
         problem.C = float(C)
         with self.working():
             implied = problem.weights.implied() * ratio
+            if self.whole_batch is not None:
+                self.whole_batch.change_C(ratio)
             # A softer problem needs less of the proximal term, but enough to hold w near where it was.
             stiffness = max((1 + problem.weights.kappa) * self.schedule.reheat(problem.temperature), 2.0)
             self._restart(implied, max(stiffness * ratio - 1, 0.0) if self.curvature_schedule is None else 0.0)
@@ -124,13 +152,16 @@ class EGSolver(Solver):
 
     def own_state(self) -> Json:
         curvature = None if self.curvature_schedule is None else self.curvature_schedule.state_dict()
-        turn = {"gaps": list(self.gaps), "may_turn": self.may_follow_curvature, "curvature": curvature}
-        return self.schedule.state_dict() | turn
+        turn = {"gaps": list(self.gaps), "may_turn": self.may_turn, "curvature": curvature}
+        whole_batch = None if self.whole_batch is None else self.whole_batch.state_dict()
+        return self.schedule.state_dict() | turn | {"joint": self.joint.state_dict(), "whole_batch": whole_batch}
 
     def load_own_state(self, state: Json) -> None:
         self.schedule.load_state_dict(state)
         self.gaps = list(state["gaps"])
-        self.may_follow_curvature = type(self).may_follow_curvature and state["may_turn"]
+        self.may_turn = type(self).may_turn and state["may_turn"]
+        self.joint.load_state_dict(state["joint"])
+        self.whole_batch = state["whole_batch"] and WholeBatch.restore(self.problem, state["whole_batch"])
         self.curvature_schedule = None
         self.problem.weights.curvature = None
         if state["curvature"] is not None:
@@ -142,16 +173,40 @@ class EGSolver(Solver):
         self.gaps = []
         if self.curvature_schedule is not None:
             self.curvature_schedule.forget()
+        if self.whole_batch is not None:
+            self.whole_batch.forget()
+
+    def _adapt_to_large_steps(self, route: Route, measured: PassBounds) -> bool:
+        """After the first pass. Returns whether that has prepared the next."""
+        problem = self.problem
+        ranks = problem.ranks
+        parts, examples, batch_size = ranks.totals(
+            measured.gold_parts, len(ranks.own(len(problem.duals))), self.joint.largest
+        )
+        example_parts = parts / examples
+        if suits_whole_batch(problem, example_parts):
+            self._begin_whole_batch(route)
+            return True
+        if not may_need_strengths(problem, example_parts * batch_size):
+            return False
+        found = strengths_for(problem, route.moments(problem, False, self.seed).counts)
+        if found is None or not route.can_apply(found.by_weight):
+            return False
+        self.schedule.take_strengths(*found)
+        return True
+
+    def _begin_whole_batch(self, route: Route) -> None:
+        self.whole_batch = WholeBatch.begin(self.problem, route.moments(self.problem, True, self.seed))
 
     def _turn_to_curvature(self, route: Route, random: np.random.Generator) -> bool:
         """If the plain schedule is slow, and the curvature suits the problem."""
         problem = self.problem
-        if not (self.may_follow_curvature and is_slow(problem, self.gaps, self.tol, route.name)):
+        if not (self.may_turn and is_slow(problem, self.gaps, self.tol, route.name)):
             return False
         (visited,) = problem.ranks.totals(problem.duals.visited.sum())
         if visited < len(problem.duals):
             return False
-        self.may_follow_curvature = False
+        self.may_turn = False
         schedule = CurvatureSchedule(problem)
         if not schedule.begin(route, random):
             return False

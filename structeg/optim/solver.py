@@ -21,7 +21,7 @@ from structeg.optim.certificate.bounds import Bounds, PassBounds
 from structeg.optim.distributed.shares import own_share
 from structeg.optim.precision import full_precision
 from structeg.optim.problem.problem import Problem
-from structeg.optim.routes.base import Route
+from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.batch import Batch, Closure
 from structeg.optim.routes.general import GeneralRoute
 from structeg.optim.routes.visit import FusedProblem
@@ -35,7 +35,7 @@ _PROCESSES = "a process count of"
 class Solver(ABC):
     """Works on a problem's dual, through a route. A pass is `plan`, an `update` for each batch, and `end_pass`.
 
-    A subclass is its own `route.UpdateRule`. `optimizer.DualOptimizer` is a solver's public face.
+    A subclass is its own `routes.base.UpdateRule`. `optimizer.DualOptimizer` is a solver's public face.
     """
 
     name: str  # A saved state resumes only under the same.
@@ -60,6 +60,10 @@ class Solver(ABC):
         self._steps_jointly = False  # In a joint step, a repeated id counts once.
         self._unaudited = False  # whether the state is yet to be held against the data, after a load or a refusal
         problem.weights.set_parameters_to_iterate()
+
+    @property
+    def method(self) -> str:
+        return self.name
 
     @property
     def converged(self) -> bool:
@@ -102,6 +106,7 @@ class Solver(ABC):
 
     def end_pass(self, route: Route) -> Report:
         """Compute the certificate and prepare the next pass. The parameters then hold the certified weights."""
+        self.problem.duals.collect()
         if self._unaudited:
             self.audit(route)
         self._unaudited = True
@@ -112,7 +117,7 @@ class Solver(ABC):
         self.passes += 1
         self._between_passes = True
         self.revisits[:] = 0
-        self.report = self.bounds.certificate.report(self.passes, self.tol, self.seconds)
+        self.report = self._report(self.seconds)
         return self.report
 
     # What a subclass supplies or changes.
@@ -135,14 +140,15 @@ class Solver(ABC):
         return random.permutation(ids)
 
     def conclude(self, route: Route) -> None:
-        self.settle(route)
-        measured = self.bounds.certify(route, self.tol, self.passes + 1, self.mean_weights)
+        known = self.settle(route)
+        measured = self.bounds.certify(route, self.tol, self.passes + 1, self.mean_weights, known)
         self.latest_dual = measured.dual
         self.prioritise(measured)
         self.advance(route, measured)
 
-    def settle(self, route: Route) -> None:  # noqa: B027
-        """Before the certificate: bring the weights up to date with the duals."""
+    def settle(self, route: Route) -> Measurement | None:
+        """Before the certificate: bring the weights up to date with the duals. That may measure them too."""
+        return None
 
     def advance(self, route: Route, measured: PassBounds) -> None:  # noqa: B027
         """After the certificate: prepare the next pass."""
@@ -267,6 +273,7 @@ class Solver(ABC):
 
     def audit(self, route: Route) -> None:
         """Hold the state against the data, and report anew."""
+        self.problem.duals.collect()
         seconds = self.seconds
         self._unaudited = True
         with self.working():
@@ -279,7 +286,10 @@ class Solver(ABC):
         self.seconds = seconds
         self._unaudited = False
         if self.report is not None:
-            self.report = self.bounds.certificate.report(self.passes, self.tol, self.report.seconds)
+            self.report = self._report(self.report.seconds)
+
+    def _report(self, seconds: float) -> Report:
+        return self.bounds.certificate.report(self.passes, self.tol, seconds, self.method)
 
     def _load_bounds(self, state: Json) -> None:
         bounds = self.bounds
@@ -288,7 +298,7 @@ class Solver(ABC):
         bounds.bundle.load_state_dict(state["bundle"])
         bounds.noise = abs(state["noise"])
         saved = state["report"]
-        self.report = saved and bounds.certificate.report(self.passes, self.tol, saved["seconds"])
+        self.report = saved and self._report(saved["seconds"])
         if state["checksum"] != _bounds_checksum(state):
             bounds.forget_duals()
             if state["checksum"] is not None:
@@ -327,9 +337,9 @@ def _bounds_checksum(state: Json) -> int:
     """Covers what came from the duals of earlier passes. Those are gone, and an exact resume needs their bounds."""
     certificate = state["certificate"]
     averages = state["averages"]
-    numbers = certificate["primal"], certificate["dual"], averages["linear"], state["progress"]["C"], state["inputs"]
+    linear = sum(averages["linear"], 0.0)
+    numbers = certificate["primal"], certificate["dual"], linear, state["progress"]["C"], state["inputs"]
     checksum = zlib.crc32(repr((numbers, state["bundle"]["rest"])).encode())
-    for implied in (averages["implied"], *state["bundle"]["implied"]):
-        if implied is not None:
-            checksum = zlib.crc32(implied.contiguous().numpy(force=True).data, checksum)
+    for implied in (*averages["implied"], *state["bundle"]["implied"]):
+        checksum = zlib.crc32(implied.contiguous().numpy(force=True).data, checksum)
     return checksum

@@ -41,7 +41,7 @@ class SMOSolver(Solver):
 
 class SMOThenEGSolver(EGSolver):
     name = "SMOThenEG"
-    may_follow_curvature = False
+    may_turn = False
     hinge_only = True
 
     def __init__(self, problem: Problem, tol: float, seed: int | None, smo_passes: int = 5) -> None:

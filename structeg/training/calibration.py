@@ -80,8 +80,8 @@ def _small_model(run: Run, ids: Array) -> tuple[Problem, Tensor]:
     C = run.model.training.get("C", run.C)
     problem = define_problem([("the weights", weights)], len(training_set), C, run.options.objective, run.options.l1)
     adapt_to_features(problem, training_set, fused=True, tol=run.options.tolerance)
-    if problem.weights.stiffness is not None:
-        problem.weights.stiffness = problem.weights.stiffness.view(rows, columns)[used].flatten()
+    if problem.weights.scales is not None:
+        problem.weights.set_scales(problem.weights.scales.view(rows, columns)[used].flatten())
     problem.ranks = Subset(ids)
     solver = EGSolver(problem, _TOL, run.run_options.seed)
     if training_set.sample_weights is not None:

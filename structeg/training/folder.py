@@ -11,7 +11,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 
 from structeg.errors import InputError
@@ -19,16 +19,16 @@ from structeg.io import files, storage
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState
 from structeg.models import checkpoints
-from structeg.report import Report
+from structeg.report import FIGURES, Report
 
 _LOG = logging.getLogger("structeg")
 _CONFIG_HEADERS = (b"# pytorch_lightning==", b"# lightning.pytorch==", b"# structeg==")
 
 
-def _json_with(name: str, keys: set[str]) -> files.Kind:
+def _json_with(name: str, keys: set[str], optional: str = "") -> files.Kind:
     def recognises(path: Path) -> bool:
         with suppress(ValueError, TypeError):
-            return set(json.loads(path.read_bytes())) == keys
+            return set(json.loads(path.read_bytes())) - {optional} == keys
         return False
 
     return files.Kind(name, recognises)
@@ -40,7 +40,7 @@ def _is_config(path: Path) -> bool:
     return contents.startswith(_CONFIG_HEADERS) and names_us
 
 
-_REPORTS = _json_with("a run's report", {field.name for field in fields(Report)})
+_REPORTS = _json_with("a run's report", {*FIGURES, "seconds"}, optional="method")
 _HISTORIES = _json_with("a run's history", {"metric", "passes"})
 _CONFIGS = files.Kind("a run's config", _is_config)
 

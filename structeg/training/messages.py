@@ -37,7 +37,8 @@ def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None
     scope = " (it covers the head, given the encoder)" if options.finetune_epochs else ""
     bounds = f"gap {report.gap:.3g}{scope}, primal {report.primal:.8g}, dual {report.dual:.8g}"
     if run.done:
-        _LOG.info("converged after %d passes and %.1f s: %s", report.passes, report.seconds, bounds)
+        method = f" of {report.method}" * (report.method not in ("", "EG"))
+        _LOG.info("converged after %d passes%s and %.1f s: %s", report.passes, method, report.seconds, bounds)
     else:
         passes = run.history[-1]["passes"]
         _LOG.warning(

@@ -147,3 +147,18 @@ def test_a_short_batch_has_the_references_loss_and_derivatives(batch, reduction)
         second = torch.autograd.grad(torch.autograd.grad(loss, emissions, create_graph=True)[0].square().sum(), inputs)
         found.append((loss, first, second))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("call", ["mean", "none", "log_partition"])
+def test_labels_and_mask_may_be_reused_before_a_backward_pass_with_a_graph(call):
+    emissions, layer, found = torch.randn(2, 4, 3, requires_grad=True), CRF(3), []
+    for reused in (False, True):
+        labels, mask = torch.tensor([[1, 0, 2, 0]] * 2), torch.ones(2, 4, dtype=torch.bool)
+        if call == "log_partition":
+            value = layer(emissions, mask).log_partition()
+        else:
+            value = layer.loss(emissions, labels, mask, reduction=call)
+        if reused:
+            labels[:], mask[:, 2:] = 0, False
+        found.append(torch.autograd.grad(value.sum(), emissions, create_graph=True))
+    torch.testing.assert_close(*found)

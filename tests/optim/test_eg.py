@@ -251,9 +251,9 @@ def test_a_saved_bound_that_is_wrong_is_not_believed(bound, factor, sealed):
         problem.one_pass(first)
     state = first.state_dict()
     state["certificate"][bound] *= factor
-    state["averages"]["linear"] *= factor
-    if not sealed:
-        state["version"] = 1
+    state["averages"]["linear"] = [factor * linear for linear in state["averages"]["linear"]]
+    if not sealed:  # as the first release saved it
+        state["checksum"] = None
     second.load_state_dict(state)
     assert certifies(problem.solve(second), problem.optimum(1.0, "hinge"), 1e-3)
 

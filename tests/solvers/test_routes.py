@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
+from structeg.optim.step import rules
 from structeg.training.options import RunOptions
 from structeg.training.runs.dual import DualRun
 from structeg.training.start import build_training_set
@@ -30,13 +31,28 @@ def solve(training_set, passes, batch_size=None, **options):
     return run.finish()
 
 
+def retrying(run, ids):
+    """Repeat a dropped step, as the fused kernel does."""
+    problem, bonus = run.solver.problem, 0.0
+    for _ in range(rules.MOST_TRIALS):
+        (step_size,), point = problem.duals.step_sizes[ids], problem.weights.point.clone()
+        run.solver.joint.bonus.fill_(bonus)
+        run.step(ids)
+        has_shrunk = problem.duals.step_sizes[ids] < step_size
+        if problem.duals.visited[ids] and not (has_shrunk and torch.equal(point, problem.weights.point)):
+            return
+        run.solver.revisits[ids] -= problem.duals.visited[ids]
+        problem.duals.step_sizes[ids], bonus = step_size * rules.RETREAT, rules.stronger(bonus)
+
+
 def trace(training_set, route, passes=4, **options):
     """The weights after each step at batch size 1, and the bounds after each pass."""
     run = DualRun(training_set, ModelOptions(C=0.5, tol=1e-12, route=route, **options), RunOptions())
     found = []
     for _ in range(passes):
         for i in range(len(training_set)):
-            run.step(np.array([i]))
+            step = retrying if route == "general" and run.options.solver == "eg" else DualRun.step
+            step(run, np.array([i]))
             found.append(run.solver.problem.weights.point.clone())
         run.end_pass()
         found.append(torch.tensor([run.solver.report.primal, run.solver.report.dual]))

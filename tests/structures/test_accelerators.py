@@ -88,7 +88,7 @@ def test_an_eg_step_and_a_batch_of_the_certificate(objective):
     step(), end_pass(1), step(), end_pass(1)
     counts = step()
     assert counts.launches <= 500
-    assert counts.waits == 1
+    assert counts.waits == 0
     state = optimizer.state_dict()
     passes = []
     for batches in (1, 2):

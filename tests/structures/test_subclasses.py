@@ -8,6 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from torch.testing import assert_close
 
 import structeg
+from structeg.structures.dispatch import table
 
 pytestmark = pytest.mark.quick
 
@@ -92,3 +93,12 @@ def test_a_built_in_structures_overrides_are_honoured():
     assert_close(tempered.loss(gold), 2 * plain.log_partition() - plain.score(gold))
     assert_close(tempered.loss(gold, "hinge"), plain.loss(gold, "hinge"))
     assert_close(tempered.marginals().emissions, 2 * plain.marginals().emissions)
+
+
+def test_a_subclass_with_a_kernel_of_its_own_keeps_the_others():
+    class Counted(structeg.LinearChain):
+        pass
+
+    table.register(Counted, "own", best=table.hand_over)
+    assert set(table.kernels(Counted, "best")) == {"own", *table.kernels(structeg.LinearChain, "best")}
+    assert table.kernels(Counted, "marginals") == table.kernels(structeg.LinearChain, "marginals") != {}

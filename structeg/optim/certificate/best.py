@@ -47,9 +47,9 @@ class Certificate:
     def gap(self) -> float:
         return max(self.primal - max(self.dual, 0.0), 0.0) / max(self.primal, _SMALLEST)
 
-    def report(self, passes: int, tol: float, seconds: float) -> Report:
+    def report(self, passes: int, tol: float, seconds: float, method: str) -> Report:
         dual = min(max(self.dual, 0.0), self.primal)  # No loss is negative.
-        return Report(self.primal, dual, self.gap, passes, self.gap <= tol, seconds)
+        return Report(self.primal, dual, self.gap, passes, self.gap <= tol, seconds, method)
 
     def state_dict(self) -> Json:
         return {"primal": self.primal, "dual": self.dual, "best": snapshot(self.best)}
@@ -71,8 +71,8 @@ class Averages:
         self.forget_duals()
 
     def forget_duals(self) -> None:
-        self.implied: Tensor | None = None
-        self.linear = 0.0
+        self.implied: list[Tensor] = []  # the average of w(α), the average of that, and so on
+        self.linear: list[float] = []  # the same of the rest of D
 
     def of_weights(self, weights: Tensor) -> Tensor | None:
         """The average of w, once it differs from w."""
@@ -81,20 +81,26 @@ class Averages:
             return None
         return self.weights.lerp_(weights, _NEWEST)
 
-    def of_duals(self, implied: Tensor, linear: float) -> tuple[Tensor, float]:
-        """The averages of w(α) and of the rest of D. Entropy is concave, so they bound D at the mean α."""
-        if self.implied is None:
-            self.implied = assign(None, implied)
-            self.linear = linear
-        else:
-            self.implied.lerp_(implied, _NEWEST)
-            self.linear += _NEWEST * (linear - self.linear)
-        return self.implied, self.linear
+    def of_duals(self, implied: Tensor, linear: float, depth: int) -> list[tuple[Tensor, float]]:
+        """Entropy is concave, so the averages of w(α) and of the rest of D bound D at the mean α.
+
+        An average of averages cancels more of the swings of w(α), and lags more.
+        """
+        for level in range(depth):
+            if level == len(self.implied):
+                self.implied.append(assign(None, implied))
+                self.linear.append(linear)
+            else:
+                self.implied[level].lerp_(implied, _NEWEST)
+                self.linear[level] += _NEWEST * (linear - self.linear[level])
+            implied, linear = self.implied[level], self.linear[level]
+        return list(zip(self.implied, self.linear))
 
     def state_dict(self) -> Json:
-        return {"weights": snapshot(self.weights), "implied": snapshot(self.implied), "linear": self.linear}
+        implied = [snapshot(vector) for vector in self.implied]
+        return {"weights": snapshot(self.weights), "implied": implied, "linear": list(self.linear)}
 
     def load_state_dict(self, state: Json, device: torch.device) -> None:
         self.weights = snapshot(state["weights"], device)
-        self.implied = snapshot(state["implied"], device)
-        self.linear = state["linear"]
+        self.implied = [vector.to(device, torch.float64, copy=True) for vector in state["implied"]]
+        self.linear = list(state["linear"])

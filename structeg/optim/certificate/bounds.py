@@ -13,9 +13,11 @@ from structeg.errors import InputError
 from structeg.optim.certificate.best import Averages, Certificate
 from structeg.optim.certificate.bundle import Bundle
 from structeg.optim.problem.problem import Problem
-from structeg.optim.routes.base import Route
+from structeg.optim.problem.weights import lengthened
+from structeg.optim.routes.base import Measurement, Route
 
 _FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
+_DEEPEST = 4  # averages of averages, where steps are large and w(α) swings
 _TRY_ZERO_EVERY = 8  # passes. The optimum may be w = 0, which EG only approaches.
 _NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
 CHANGED = (
@@ -47,6 +49,7 @@ class PassBounds(NamedTuple):
     dual_linear: float  # the dual, without the norm of w(α)
     example_gaps: Array  # each example's share of the gap, which is 0 once its duals fit its scores
     inputs_changed: bool
+    gold_parts: float  # of this process's examples
 
 
 class Bounds:
@@ -78,19 +81,29 @@ class Bounds:
         weights = self.problem.weights
         self.certificate.best = weights.lengthened(self.certificate.best)
         self.averages.weights = weights.lengthened(self.averages.weights)
-        self.averages.implied = weights.lengthened(self.averages.implied)
+        self.averages.implied = [lengthened(vector, len(weights.point)) for vector in self.averages.implied]
         self.bundle.forget()
 
     def certify(
-        self, route: Route, tol: float, passes: int, mean_weights: Callable[[Tensor], Tensor | None]
+        self,
+        route: Route,
+        tol: float,
+        passes: int,
+        mean_weights: Callable[[Tensor], Tensor | None],
+        known: Measurement | None,
     ) -> PassBounds:
-        """Measure this pass, and averages over passes. A gap within `tol` is then checked against rounding."""
+        """Measure this pass unless that is `known`, and averages over passes. A gap within `tol` is then confirmed."""
         weights = self.problem.weights
-        measured = self.evaluate(route)
+        measured = self.evaluate(route, known)
         hinge = self.problem.objective.temperature == 0
         if hinge or weights.kappa or not weights.is_uniform:
-            self._offer_mean_dual(measured)
-        if hinge and self.certificate.gap > tol and (mean := mean_weights(measured.progress.iterate)) is not None:
+            self._offer_mean_dual(measured, known is not None)
+        if (
+            hinge
+            and known is None
+            and self.certificate.gap > tol
+            and (mean := mean_weights(measured.progress.iterate)) is not None
+        ):
             try_zero = self.certificate.dual <= 0 and passes % _TRY_ZERO_EVERY == 0
             self.offer_weights(route, torch.zeros_like(mean) if try_zero else mean)
         self.confirm(route, measured, tol)
@@ -103,11 +116,11 @@ class Bounds:
         if self.certificate.gap <= tol:
             self._allow_for_drift(route, measured)
 
-    def evaluate(self, route: Route) -> PassBounds:
+    def evaluate(self, route: Route, known: Measurement | None = None) -> PassBounds:
         problem = self.problem
         iterate = problem.weights.iterate()
         implied = problem.weights.implied()
-        measured = route.measure(problem, iterate)
+        measured = known or route.measure(problem, iterate)
         if measured.inputs_changed:
             self.forget()
             self.rebuilt(route, implied, CHANGED)  # A new offset leaves w(α) as it is, and new features do not.
@@ -137,16 +150,17 @@ class Bounds:
             smooth_dual = progress.smooth_primal - progress.proximal_gap - lag
             progress = progress._replace(gap=progress.example_gap + lag, smooth_dual=smooth_dual)
         gaps = np.maximum(measured.smooth_loss - measured.linear - problem.temperature * measured.entropy, 0)
-        return PassBounds(
-            progress, dual, dual_linear, problem.C * problem.duals.sample_weights * gaps, measured.inputs_changed
-        )
+        gaps *= problem.C * problem.duals.sample_weights
+        return PassBounds(progress, dual, dual_linear, gaps, measured.inputs_changed, measured.gold_parts)
 
-    def _offer_mean_dual(self, evaluation: PassBounds) -> None:
+    def _offer_mean_dual(self, evaluation: PassBounds, is_response: bool) -> None:
         certificate = self.certificate
         latest = evaluation.progress.implied, evaluation.dual_linear
         weights = self.problem.weights
-        if weights.is_uniform and (self.problem.objective.temperature or len(weights.point) > _FEW_WEIGHTS):
-            certificate.offer_dual(*self.averages.of_duals(*latest))
+        is_smooth = self.problem.objective.temperature and not is_response
+        if weights.is_uniform and (is_smooth or len(weights.point) > _FEW_WEIGHTS):
+            for mean in self.averages.of_duals(*latest, 1 if weights.strengths is None else _DEEPEST):
+                certificate.offer_dual(*mean)
         elif certificate.best is not None:
             certificate.dual = max(certificate.dual, self.bundle.mix(*latest, certificate.primal, certificate.best))
 

@@ -58,7 +58,7 @@ class Bundle:
         self.rest = list(state["rest"])
 
     def _places(self) -> Tensor | slice:
-        stiffness = self.weights.stiffness
+        stiffness = self.weights.scales
         if stiffness is None or len(stiffness) <= MOST_WEIGHTS:
             return slice(None)
         places = (stiffness > self.weights.decays()).nonzero()[:, 0]

@@ -38,6 +38,8 @@ class Duals:
         self.step_sizes = np.zeros(count)  # ρ
         self.priorities = np.zeros(count)  # for visits, from each example's gap at the last certificate
         self.sample_weights = np.ones(count)
+        self._on_device: tuple[Tensor, Tensor] | None = None
+        self._unconfirmed = np.zeros(count, bool)  # first visits that the device may have dropped
         self.used = 1  # Padding reads from and writes to entry 0.
         self.edits = 0  # Lets the fused route notice that the marginals which it derived from θ are stale.
         self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))
@@ -80,6 +82,34 @@ class Duals:
             self._move(self.used)
         self.edits += 1
 
+    def on_device(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`step_sizes` and `visited`, for steps to change without a wait. The arrays follow at `collect`."""
+        if device.type == "cpu":
+            return torch.from_numpy(self.step_sizes), torch.from_numpy(self.visited)
+        if self._on_device is None:
+            self._on_device = torch.tensor(self.step_sizes, device=device), torch.tensor(self.visited, device=device)
+        return self._on_device
+
+    def note_steps(self, ids: Array) -> None:
+        """Until `collect`, the host counts these as visited, though the device may have dropped their step."""
+        if self._on_device is not None:
+            self._unconfirmed[ids] |= ~self.visited[ids]
+            self.visited[ids] = True
+
+    def collect(self) -> None:
+        if self._on_device is not None:
+            self.step_sizes[:], self.visited[:] = torch.stack(self._on_device).numpy(force=True)
+            self._on_device = None
+            self._unconfirmed[:] = False
+
+    def unvisited(self, ids: Array, device: torch.device) -> Tensor | None:
+        """None if the host knows that there is none."""
+        if (self.visited[ids] & ~self._unconfirmed[ids]).all():
+            return None
+        if self._on_device is None:
+            return torch.from_numpy(~self.visited[ids]).to(device, non_blocking=True)
+        return ~self._on_device[1][torch.from_numpy(ids).to(device, non_blocking=True)]
+
     def read(self, ids: Array, mask: Tensor) -> Tensor:
         """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
         index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)
@@ -120,11 +150,13 @@ class Duals:
         self.edits += 1
 
     def state_dict(self) -> Json:
+        self.collect()
         arrays = {name: torch.from_numpy(getattr(self, name).copy()) for name in _ARRAYS}
         return arrays | {"theta": snapshot(self.theta[: self.used])}
 
     def load_state_dict(self, state: Json) -> None:
         self._check(state)
+        self.collect()
         for name in _ARRAYS:
             setattr(self, name, state[name].numpy(force=True).copy())
         self.used = len(state["theta"])

@@ -19,8 +19,8 @@ _WITHOUT_COPIES = ContextVar("without_copies", default=False)
 class Weights:
     """The minimiser w of the Lagrangian with a proximal term ½(w − v)ᵀM(w − v): w = v + (R + M)⁻¹(w(α) − Rv).
 
-    R is the diagonal `decay`, which scales the penalty ½‖w‖². R + M is (1 + κ) times the diagonal `stiffness`, or else
-    that of a `curvature`. With a term λ‖w‖₁, the formula gives `point`, and w is that with each entry shrunk toward 0.
+    R is the diagonal `decay`, which scales the penalty ½‖w‖². R + M is the diagonal `scales` · (1 + κ · `strengths`),
+    or else that of a `curvature`. With a term λ‖w‖₁ the formula gives `point`, and w is that, shrunk toward 0.
     Steps change `point`; the parameters follow only when they are set, which the fused route does once a pass.
     """
 
@@ -32,15 +32,21 @@ class Weights:
         size = sum(parameter.numel() for parameter in self.parameters)
         self.point = long_zeros(size, self.parameters[0].device)
         self.centre: Tensor | None = None  # v; None while it is 0
-        self.decay: Tensor | None = None  # These two are None where all entries are 1.
-        self.stiffness: Tensor | None = None
+        self.decay: Tensor | None = None  # These four are None where all entries are 1.
+        self.scales: Tensor | None = None  # for features of a large size
+        self.strengths: Tensor | None = None  # for frequent features
+        self.stiffness: Tensor | None = None  # (R + M)/(1 + κ)
         self.curvature: Curvature | None = None  # in place of κ and the stiffness
         self.parameters_are_iterate = False
         self._buffers: dict[str, Tensor] = {}
 
     @property
     def is_uniform(self) -> bool:
-        return self.decay is None and self.stiffness is None and self.curvature is None
+        """Whether a distance between weights has the same meaning along each of them."""
+        return self.decay is None and self.scales is None and self.curvature is None
+
+    def set_scales(self, scales: Tensor | None) -> None:
+        self.scales = self.stiffness = scales
 
     def decays(self) -> Tensor:
         return torch.ones_like(self.point) if self.decay is None else self.decay
@@ -51,7 +57,7 @@ class Weights:
             self.decay = torch.ones_like(self.point)
             for piece, decay in zip(self.split(self.decay), by_parameter):
                 piece.fill_(decay)
-            self.stiffness = self.decay.clamp(min=1.0) if max(by_parameter) > 1 else None
+            self.set_scales(self.decay.clamp(min=1.0) if max(by_parameter) > 1 else None)
 
     @property
     def threshold(self) -> float:
@@ -78,9 +84,10 @@ class Weights:
         """w(α). It may be `point` itself. Under a curvature it is that of the last `reset` or `set_implied`."""
         if self.curvature is not None:
             return self.buffer("implied")
-        if not self.is_uniform:
+        if not self.is_uniform or self.strengths is not None:
             centre = self._centre_or_zero()
-            return self.decays() * centre + self._stiffness(self.kappa) * (self.point - centre)
+            implied = torch.sub(self.point, centre, out=self.buffer("implied")).mul_(self._diagonal())
+            return implied.add_(self._decayed(centre))
         if self.kappa == 0:
             return self.point
         if self.centre is None:
@@ -92,18 +99,27 @@ class Weights:
 
     def reset(self, implied: Tensor, kappa: float) -> None:
         """Take a new w(α) and κ, around the present centre."""
-        self.kappa = kappa
-        if not self.is_uniform:
+        self._set_kappa(kappa)
+        if not self.is_uniform or self.strengths is not None:
             centre = self._centre_or_zero()
-            residual = implied - self.decays() * centre
+            residual = torch.sub(implied, self._decayed(centre), out=self.buffer("residual"))
             self.set_implied(implied)
-            offset = residual / self._stiffness(kappa) if self.curvature is None else self.curvature.solve(residual)
+            offset = residual.div_(self._diagonal()) if self.curvature is None else self.curvature.solve(residual)
             torch.add(centre, offset, out=self.point)
         elif self.centre is None or kappa == 0:
             if kappa or implied is not self.point:
                 torch.div(implied, 1 + kappa, out=self.point)
         else:
             torch.lerp(self.centre, implied, 1 / (1 + kappa), out=self.point)
+        self.parameters_are_iterate = False
+
+    def place(self, weights: Tensor, implied: Tensor) -> None:
+        """Take any w and w(α). The centre becomes the one under which they belong together."""
+        self.strengths = self.curvature = None
+        self._set_kappa(1.0)
+        diagonal = self._diagonal()
+        self.point.copy_(weights + weights.sign() * self.l1 / diagonal if self.l1 else weights)
+        self.centre = (self.point * diagonal).sub_(implied).div_(diagonal - (1.0 if self.decay is None else self.decay))
         self.parameters_are_iterate = False
 
     def penalty(self, vector: Tensor) -> float:
@@ -120,7 +136,7 @@ class Weights:
         residual = implied - self.decays() * self.point
         if self.curvature is not None:
             return (1 + self.curvature.strength) * float(residual @ self.curvature.solve(residual)) / 2
-        return float(residual @ (residual / self._stiffness(0.0))) / 2
+        return float(residual @ (residual if self.scales is None else residual / self.scales)) / 2
 
     def conjugate(self, implied: Tensor) -> float:
         """The penalty's conjugate at w(α): ½w(α)ᵀR⁻¹w(α), after shrinking by λ."""
@@ -153,18 +169,19 @@ class Weights:
         return None if vector is None else lengthened(vector, len(self.point))
 
     def state_dict(self) -> Json:
-        vectors = {"point": self.point, "centre": self.centre, "stiffness": self.stiffness}
+        vectors = {"point": self.point, "centre": self.centre, "scales": self.scales, "strengths": self.strengths}
         vectors["implied"] = None if self.curvature is None else self.implied()
         return {"kappa": self.kappa} | {name: snapshot(vector) for name, vector in vectors.items()}
 
     def load_state_dict(self, state: Json) -> None:
         require(0 <= state["kappa"] < math.inf, "its proximal term is no number")
-        self.kappa = state["kappa"]
         self.point.copy_(state["point"])
-        for name in ("centre", "stiffness", "implied"):
+        for name in ("centre", "scales", "strengths", "implied"):
             require(state[name] is None or state[name].shape == self.point.shape, f"its {name} has the wrong shape")
         self.centre = snapshot(state["centre"], self.point.device)
-        self.stiffness = snapshot(state["stiffness"], self.point.device)
+        self.scales = snapshot(state["scales"], self.point.device)
+        self.strengths = snapshot(state["strengths"], self.point.device)
+        self._set_kappa(state["kappa"])
         if state["implied"] is not None:
             self.set_implied(state["implied"])
         self.parameters_are_iterate = False
@@ -172,8 +189,21 @@ class Weights:
     def _centre_or_zero(self) -> Tensor:
         return torch.zeros_like(self.point) if self.centre is None else self.centre
 
-    def _stiffness(self, kappa: float) -> Tensor | float:
-        return (1 + kappa) * (1.0 if self.stiffness is None else self.stiffness)
+    def _set_kappa(self, kappa: float) -> None:
+        self.kappa = kappa
+        self.stiffness = self.scales
+        if self.strengths is not None:
+            self.stiffness = torch.mul(self.strengths, kappa / (1 + kappa), out=self.buffer("stiffness"))
+            self.stiffness.add_(1 / (1 + kappa)).mul_(1.0 if self.scales is None else self.scales)
+
+    def _diagonal(self) -> Tensor | float:
+        """R + M."""
+        if self.stiffness is None:
+            return 1 + self.kappa
+        return torch.mul(self.stiffness, 1 + self.kappa, out=self.buffer("diagonal"))
+
+    def _decayed(self, vector: Tensor) -> Tensor:
+        return vector if self.decay is None else self.decay * vector
 
 
 def shrunk(values: Tensor, threshold: Tensor | float) -> Tensor:

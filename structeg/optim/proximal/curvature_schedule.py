@@ -53,7 +53,7 @@ def is_slow(problem: Problem, gaps: Sequence[float], tol: float, route: str) -> 
         if problem.well_scaled:  # One κ serves them well enough.
             return False
         patience *= _COSTLY_PATIENCE[route]
-        if weights.stiffness is not None and weights.stiffness.max() > _HUGE:
+        if weights.scales is not None and weights.scales.max() > _HUGE:
             earliest = _BUNDLE_FILLED
     if len(gaps) < earliest:
         return False
@@ -90,7 +90,7 @@ class CurvatureSchedule:
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
         problem.duals.make_uniform(step_size=1 / problem.temperature)
         problem.weights.curvature = self.curvature
-        problem.weights.centre = None
+        problem.weights.centre = problem.weights.strengths = None
         self._follow(sketch, _FIRST_STRENGTH)
         problem.weights.reset(problem.ranks.add_up(route.rebuild(problem)), 0.0)
         return True

@@ -18,6 +18,7 @@ _REHEATED = 1 / 16  # A changed problem is solved sooner from this τ than from 
 _COOL_AT = 0.65  # τ halves once the smoothed problem's gap is under this share of the hinge's.
 _PATIENCE = 6  # Passes without a new low of the smoothed gap, after which the schedule turns careful for good.
 _LAG = 3.0  # When careful, κ is steered so that (1 + κ) × the examples' gaps is this many times the centre's lag.
+_HINGE_LAG = 2.0  # The same for the hinge under strengths, where (1 + κ) is left out.
 _CAREFUL_POWER = 0.15
 # Limits on the factor by which 1 + κ changes after a pass.
 _FASTEST_FALL = 0.7
@@ -69,11 +70,20 @@ class Schedule:
         step_sizes.clip(max=1 / problem.temperature, out=step_sizes)
         return reached / problem.temperature
 
+    def take_strengths(self, strengths: Tensor | None, kappa: float) -> None:
+        """Around the present weights."""
+        weights = self.problem.weights
+        implied = weights.implied().clone()
+        self.previous = assign(self.previous, weights.iterate())
+        weights.centre = assign(weights.centre, self.previous)
+        weights.strengths = strengths
+        weights.reset(implied, kappa)
+
     def advance(self, progress: Progress, step_sizes: Array) -> None:
         """`step_sizes` has an entry for each visit of the pass, first visits aside."""
         problem = self.problem
         smooth_gap = progress.smooth_primal - progress.smooth_dual
-        if not self.careful:
+        if not self.careful and problem.weights.strengths is None:
             self.stalled = 0 if smooth_gap < self.least_gap else self.stalled + 1
             self.least_gap = min(self.least_gap, smooth_gap)
         hinge = problem.objective.temperature == 0
@@ -96,13 +106,14 @@ class Schedule:
         medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
         if not voters:
             return kappa
-        if not self.careful:
-            factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
+        lag = max(progress.smooth_primal - progress.smooth_dual - progress.proximal_gap, 1e-300)
+        balance = max(progress.proximal_gap, 0.0) / lag
+        if problem.weights.strengths is not None and not problem.objective.temperature:
+            factor = min((balance / _HINGE_LAG) ** _CAREFUL_POWER, _CAREFUL_RISE)
+        elif self.careful:
+            factor = min(((1 + kappa) * balance / _LAG) ** _CAREFUL_POWER, _CAREFUL_RISE)
         else:
-            lag = max(progress.smooth_primal - progress.smooth_dual - progress.proximal_gap, 1e-300)
-            factor = min(
-                ((1 + kappa) * max(progress.proximal_gap, 0.0) / (_LAG * lag)) ** _CAREFUL_POWER, _CAREFUL_RISE
-            )
+            factor = math.sqrt(pace.step * voters / (medians * problem.temperature))
         return max((1 + kappa) * min(max(factor, _FASTEST_FALL), _FASTEST_RISE) - 1, 0.0)
 
     def _move_centre(self, iterate: Tensor, kappa: float, pace: _Pace) -> None:

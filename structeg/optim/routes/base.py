@@ -11,6 +11,7 @@ from structeg.arrays import Array
 from structeg.optim.problem.curvature import Sketch
 from structeg.optim.problem.problem import Problem
 from structeg.optim.routes.batch import Batch, Closure
+from structeg.optim.routes.moments import Moments
 from structeg.optim.routes.visit import FusedProblem
 
 
@@ -21,6 +22,7 @@ class Measurement(NamedTuple):
     smooth_loss: Array  # the same at the updates' temperature
     linear: Array  # ⟨μ − gold, ℓ + s⟩
     entropy: Array
+    gold_parts: float  # of all these examples together: a chain has two for each position
     inputs_changed: bool = False  # since the last measurement
 
 
@@ -54,9 +56,21 @@ class Route(ABC):
         """Since the last measurement. It may move the parameters."""
         return False
 
+    def can_apply(self, strengths: Tensor) -> bool:
+        """Whether its steps can have these strengths of the proximal term."""
+        return True
+
     @abstractmethod
     def rebuild(self, problem: Problem) -> Tensor:
         """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
+
+    @abstractmethod
+    def respond(self, problem: Problem, weights: Tensor) -> tuple[Measurement, Tensor]:
+        """Set every θ to (ℓ + s)/τ at these weights. Gives `measure` and `rebuild` from that one evaluation."""
+
+    @abstractmethod
+    def moments(self, problem: Problem, with_tables: bool, seed: int) -> Moments:
+        """Over all processes."""
 
     @abstractmethod
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:

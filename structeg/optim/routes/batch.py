@@ -102,37 +102,43 @@ class Batch:
 
     def stored(self) -> StoredDuals:
         duals = self.problem.duals
-        unvisited = ~duals.visited[self.ids]
-        if unvisited.all():
+        if not duals.visited[self.ids].any():
             return StoredDuals(torch.zeros_like(self.gold), self.gold, self.gold.new_zeros(len(self.gold)))
-        fresh = self.column(unvisited)
-        theta = duals.read(self.ids, self.mask).masked_fill_(self.unused | fresh, 0.0)
+        fresh = duals.unvisited(self.ids, self.mask.device)
+        unused = self.unused if fresh is None else self.unused | fresh[:, None]
+        theta = duals.read(self.ids, self.mask).masked_fill_(unused, 0.0)
         if duals.holds_marginals:
             marginals = theta
             entropy = theta.new_zeros(len(theta))
         else:
             marginals, entropy = self.distribution(theta)
-        if unvisited.any():
-            marginals = torch.where(fresh, self.gold, marginals)
-            entropy = entropy.masked_fill(fresh[:, 0], 0.0)
-        return StoredDuals(theta, marginals, entropy)
+        if fresh is None:
+            return StoredDuals(theta, marginals, entropy)
+        return StoredDuals(theta, torch.where(fresh[:, None], self.gold, marginals), entropy.masked_fill(fresh, 0.0))
 
     def best(self, potentials: Tensor) -> Tensor:
         """The indicators [B,P] of the best structures under these potentials."""
         return flatten(best_indicator(self.under(potentials)))
 
-    def reserve(self, sizes: Array | None = None) -> None:
-        """Make room for the duals of the rows that count. `sizes`, their numbers of parts, spares a wait for a GPU."""
-        sizes = self.mask.sum(1).cpu().numpy() if sizes is None else sizes
-        self.problem.duals.reserve(self.ids[self.rows], sizes[self.rows].astype(np.int64))
-
-    def store(self, theta: Tensor, sizes: Array | None = None) -> None:
-        """Make θ the duals of the rows that count."""
-        duals = self.problem.duals
+    def reserve(self) -> None:
+        """Make room for the duals of the rows that count. On an accelerator, only new examples are worth the wait."""
         ids = self.ids[self.rows]
-        self.reserve(sizes)
-        duals.write(self.ids, self.mask if self.rows.all() else self.mask & self.column(self.rows), theta)
-        duals.visited[ids] = True
+        if self.mask.is_cpu or (self.problem.duals.sizes[ids] < 0).any():
+            self.problem.duals.reserve(ids, self.mask.sum(1).numpy(force=True)[self.rows])
+
+    def write(self, theta: Tensor, accepted: Tensor | bool = True) -> Tensor:
+        """Make θ the duals of the rows that count. Returns whether it did: an example's size may have changed."""
+        duals = self.problem.duals
+        self.reserve()
+        rows = self.column(self.rows)
+        fits = (self.mask.sum(1, keepdim=True) == self.column(duals.sizes[self.ids])) | ~rows
+        written = fits.all() & accepted
+        duals.write(self.ids, self.mask & rows & written, theta.where(written, 0.0))
+        return written
+
+    def store(self, theta: Tensor) -> None:
+        self.write(theta)
+        self.problem.duals.visited[self.ids[self.rows]] = True
 
     def loss(self, temperature: float) -> Tensor:
         if temperature == 0:

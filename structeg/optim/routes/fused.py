@@ -17,7 +17,8 @@ from structeg.optim.problem.problem import Problem
 from structeg.optim.routes import sketch_kernel
 from structeg.optim.routes.base import Measurement, Route, UpdateRule
 from structeg.optim.routes.batch import Batch
-from structeg.optim.routes.fused_kernel import IMPLIED, LOSSES, MEASUREMENT, evaluate
+from structeg.optim.routes.fused_kernel import IMPLIED, LOSSES, MEASUREMENT, RESPONSE, evaluate
+from structeg.optim.routes.moments import Moments, of_matrix
 from structeg.optim.routes.visit import Constants, DualArrays, FusedProblem
 from structeg.structures.corpus import Corpus
 from structeg.structures.tensors import long_zeros
@@ -50,19 +51,28 @@ class FusedRoute(Route):
         weights.parameters_are_iterate = False
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
-        table = np.zeros((4, len(self.sizes)))
-        self._evaluate(problem, weights, MEASUREMENT, table, torch.get_num_threads())
-        return Measurement(*table)
+        return self._measure(problem, weights, MEASUREMENT)
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
-        table = np.zeros((1, len(self.sizes)))
-        self._evaluate(problem, weights, LOSSES, table, torch.get_num_threads())
-        return table[0]
+        return self._evaluate(problem, weights, LOSSES)[0]
+
+    def can_apply(self, strengths: Tensor) -> bool:
+        """The kernels take one for each row of weights, and none for those of dense inputs."""
+        table = self._as_table(strengths)
+        return not self.matrix.dense.size and bool((table == table[:, :1]).all())
 
     def rebuild(self, problem: Problem) -> Tensor:
-        total = long_zeros(len(problem.weights.point), "cpu")
-        self._evaluate(problem, problem.weights.point, IMPLIED, self._as_table(total), threads=1)
-        return total.mul_(problem.C)
+        implied = long_zeros(len(problem.weights.point), "cpu")
+        self._evaluate(problem, problem.weights.point, IMPLIED, implied)
+        return implied.mul_(problem.C)
+
+    def respond(self, problem: Problem, weights: Tensor) -> tuple[Measurement, Tensor]:
+        implied = long_zeros(len(weights), "cpu")
+        return self._measure(problem, weights, RESPONSE, implied), implied.mul_(problem.C)
+
+    def moments(self, problem: Problem, with_tables: bool, seed: int) -> Moments:
+        rows, columns = self._as_table(problem.weights.point).shape
+        return of_matrix(self.matrix, rows, columns, with_tables)
 
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
         ids = problem.ranks.own(len(self.sizes))
@@ -76,10 +86,19 @@ class FusedRoute(Route):
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
         return self.general.batches(problem, graph)
 
-    def _evaluate(self, problem: Problem, weights: Tensor, mode: int, out: Array, threads: int) -> None:
+    def _measure(self, problem: Problem, weights: Tensor, mode: int, implied: Tensor | None = None) -> Measurement:
+        loss, smooth_loss, linear, entropy = self._evaluate(problem, weights, mode, implied)
+        items = np.diff(self.matrix.items[0])[problem.ranks.own(len(self.sizes))]
+        positions = np.sqrt(items) if self.matrix.packed else items  # A packed item is a pair of positions.
+        return Measurement(loss, smooth_loss, linear, entropy, 2.0 * positions.sum())
+
+    def _evaluate(self, problem: Problem, weights: Tensor, mode: int, implied: Tensor | None = None) -> Array:
         ids = problem.ranks.own(len(self.sizes))
         fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
-        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, fused, ids, mode, out)
+        out = np.zeros((4, len(self.sizes)))
+        sums, threads = (fused.weights, torch.get_num_threads()) if implied is None else (self._as_table(implied), 1)
+        spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, fused, ids, mode, out, sums)
+        return out
 
     def _as_table(self, vector: Tensor) -> Array:
         return vector.numpy().reshape(-1, 1 if self.matrix.packed else self.matrix.columns)

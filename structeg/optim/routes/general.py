@@ -12,8 +12,9 @@ from structeg.errors import InputError
 from structeg.optim.problem.curvature import Sketch
 from structeg.optim.problem.fingerprint import random_direction
 from structeg.optim.problem.problem import Problem
+from structeg.optim.routes import moments
 from structeg.optim.routes.base import Measurement, Route, UpdateRule
-from structeg.optim.routes.batch import Batch, Closure, dots
+from structeg.optim.routes.batch import Batch, Closure, StoredDuals, dots
 from structeg.optim.routes.gradients import add_gradients, add_implied
 from structeg.optim.routes.probe import check_scorer
 from structeg.optim.routes.sketcher import Sketcher
@@ -50,13 +51,14 @@ class GeneralRoute(Route):
             rule.update_batch(Batch(problem, closure(), gold, ids), closure)
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
-        problem.weights.set_parameters(weights)
-        with trusting(trusted := _is_trusted(problem, problem.ranks.own(len(problem.duals)))):
-            measured = self._measure(problem, weights)
-        if trusted and (measured.inputs_changed or not np.isfinite(measured.smooth_loss).all()):
-            for _ in self.batches(problem, graph=False):  # Their checks name what is wrong.
-                pass
-        return measured
+        return self._checked_measure(problem, weights, None)
+
+    def respond(self, problem: Problem, weights: Tensor) -> tuple[Measurement, Tensor]:
+        implied = torch.zeros_like(weights)
+        return self._checked_measure(problem, weights, implied), implied
+
+    def moments(self, problem: Problem, with_tables: bool, seed: int) -> moments.Moments:
+        return moments.of_batches(problem, self.batches(problem, graph=True), with_tables, seed)
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
         problem.weights.set_parameters(weights)
@@ -99,19 +101,38 @@ class GeneralRoute(Route):
                 "the certificate needs them all"
             )
 
-    def _measure(self, problem: Problem, weights: Tensor) -> Measurement:
-        cooling = problem.temperature != problem.objective.temperature
+    def _checked_measure(self, problem: Problem, weights: Tensor, implied: Tensor | None) -> Measurement:
+        problem.weights.set_parameters(weights)
+        with trusting(trusted := _is_trusted(problem, problem.ranks.own(len(problem.duals)))):
+            measured = self._measure(problem, weights, implied)
+        if trusted and (measured.inputs_changed or not np.isfinite(measured.smooth_loss).all()):
+            for _ in self.batches(problem, graph=False):  # Their checks name what is wrong.
+                pass
+        return measured
+
+    def _measure(self, problem: Problem, weights: Tensor, implied: Tensor | None) -> Measurement:
+        """With `implied`, the duals respond first, and their w(α) is added to it."""
+        temperature = problem.temperature
+        cooling = temperature != problem.objective.temperature
         projection = Projection(problem, weights)
         columns = _Columns(problem)
-        for batch in self.batches(problem, graph=projection.needs_graph):
+        for batch in self.batches(problem, graph=projection.needs_graph or implied is not None):
             projection.add(batch)
-            duals = batch.stored()
-            loss = batch.loss(problem.objective.temperature)
-            smooth_loss = batch.loss(problem.temperature) if cooling else loss
+            duals = batch.stored() if implied is None else _respond(batch, implied)
             linear = dots(duals.marginals - batch.gold, batch.augmented)
-            columns.add(batch, loss, smooth_loss, linear, duals.entropy)
-        table = columns.read(count=4)
-        return Measurement(table[0], table[1], table[2], table[3], projection.has_changed())
+            smooth_loss = batch.loss(temperature) if implied is None else linear + temperature * duals.entropy
+            loss = batch.loss(problem.objective.temperature) if cooling else smooth_loss
+            columns.add(batch, loss, smooth_loss, linear, duals.entropy, batch.gold.sum(1))
+        table = columns.read(count=5)
+        return Measurement(table[0], table[1], table[2], table[3], float(table[4].sum()), projection.has_changed())
+
+
+def _respond(batch: Batch, implied: Tensor) -> StoredDuals:
+    theta = batch.augmented / batch.problem.temperature
+    marginals, entropy = batch.distribution(theta)
+    batch.store(theta)
+    add_implied(batch, batch.gold - marginals, implied)
+    return StoredDuals(theta, marginals, entropy)
 
 
 def _is_trusted(problem: Problem, ids: Array) -> bool:

@@ -43,7 +43,7 @@ def sketch(
     noise_starts: Array,
     out: Array,
 ) -> int:
-    """Add the examples' directions, as `curvature.py` describes them, to the tables of `out` in turn. Counts them.
+    """Add the examples' directions (see `problem/curvature.py`) to the tables of `out` in turn. Counts them.
 
     The n-th example's z in a round is `noise` from `noise_starts[n, round]` on.
     """

@@ -46,7 +46,7 @@ class Sketcher:
             self.filled += len(numbers)
 
     def _directions(self, batch: Batch) -> Iterator[Tensor]:
-        """For each round, the examples' directions [B,P] as `curvature.py` describes them; 0 where none is left."""
+        """For each round, the examples' directions [B,P] of `problem/curvature.py`; 0 where none is left."""
         duals = batch.stored()
         sample_weights = batch.column(batch.sample_weights)
         found: list[Tensor] = []

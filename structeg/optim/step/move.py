@@ -42,6 +42,10 @@ class Move:
             self._set_parameter(piece, self._point(piece) + piece.values)
         self.weights.parameters_are_iterate = False
 
+    def keep_if(self, accepted: Tensor) -> None:
+        """Otherwise it becomes no change, even if it holds NaN."""
+        self.pieces = [piece._replace(values=piece.values.where(accepted, 0.0)) for piece in self.pieces]
+
     def commit(self, share: float = 1.0) -> None:
         """The parameters must be the iterate, or its preview."""
         self.add_to(self.weights.point, share)

@@ -4,12 +4,16 @@
 with the weights held still, and q/2 is what the weights' answer takes back.
 """
 
+from typing import Any, TypeVar
+
 from structeg.kernels.jit import inline
 from structeg.kernels.simd import Vector
 
 MOST_TRIALS = 40
-RETREAT = 0.4  # What a rejected step's ρ is multiplied by.
-_ROUNDING = 1e-9
+RETREAT = 0.4  # What a rejected step's ρ is multiplied by, before it is tried again.
+DROPPED = 0.6  # The same after a joint step, whose examples' ρ are adapted too.
+ROUNDING = 1e-9
+Number = TypeVar("Number", bound=Any)  # a float in the kernels, and a tensor on the general route
 
 
 @inline
@@ -28,12 +32,12 @@ def favouring_gold(theta: Vector, is_gold: Vector, bonus: Vector) -> Vector:
 
 
 @inline
-def acceptable(lin: float, q: float) -> bool:
-    return lin - q / 2 >= -_ROUNDING
+def acceptable(lin: Number, q: Number) -> Any:
+    return lin - q / 2 >= -ROUNDING
 
 
 @inline
-def stronger(bonus: float) -> float:
+def stronger(bonus: Number) -> Any:
     """The next bonus β on the gold parts, after a first visit was rejected."""
     return 1.5 * bonus + 1.0
 
@@ -41,5 +45,5 @@ def stronger(bonus: float) -> float:
 @inline
 def adapted(step_size: float, lin: float, q: float, aim: float, temperature: float) -> float:
     """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
-    factor = 2.0 if lin <= _ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
+    factor = 2.0 if lin <= ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
     return min(step_size * factor, 1 / temperature)

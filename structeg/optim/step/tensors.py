@@ -1,68 +1,109 @@
-"""EG's step on the general route, for a whole batch at once."""
+"""EG's joint step for a batch on the general route.
 
-import numpy as np
+It is tried once. Whether it is accepted stays a tensor, and a rejected step is dropped by arithmetic. So the host never
+waits for the device, except to learn the sizes of examples that it has not seen before.
+"""
+
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.optim.routes.batch import Batch, Closure, dots
+from structeg.io.state import Json
+from structeg.optim.routes.batch import Batch, Closure, StoredDuals, dots
 from structeg.optim.step import rules
 from structeg.optim.step.move import Move
 
+_EASING = 0.9  # What the first visits' bonus is multiplied by, after a step with room to spare.
 
-def update(batch: Batch, closure: Closure, aim: float) -> None:
-    """One joint step, shortened until the dual does not fall. `rules.py` explains lin and q."""
+
+class Trial(NamedTuple):
+    theta: Tensor
+    change: Tensor  # Δμ
+    gains: Tensor  # each example's lin
+    lin: Tensor
+    move: Move
+
+
+def propose(batch: Batch, old: StoredDuals, step_sizes: Tensor | float, bonuses: Tensor | float | None) -> Trial:
     problem = batch.problem
-    temperature = problem.temperature
-    first_visits = ~problem.duals.visited[batch.ids]
-    step_sizes = np.where(first_visits, 1 / temperature, problem.duals.step_sizes[batch.ids])
-    bonus = 0.0
-    old = batch.stored()
+    theta = rules.proposed(old.theta, batch.augmented, step_sizes, problem.temperature)
+    if bonuses is not None:
+        theta = rules.favouring_gold(theta, batch.gold.clamp(max=1), bonuses)
+    marginals, entropy = batch.distribution(theta)
+    change = marginals - old.marginals
+    gains = dots(change, batch.augmented) + problem.temperature * (entropy - old.entropy)
     sample_weights = batch.column(batch.sample_weights)
-    needs_shares = batch.rows.sum() > 1 and not first_visits.all()
-    # On an accelerator, the shares of q come with each trial: a wasted scoring costs less than a second wait.
-    looks_ahead = needs_shares and not batch.mask.is_cpu
-    for _ in range(rules.MOST_TRIALS):
-        trial = rules.proposed(old.theta, batch.augmented, batch.column(step_sizes), temperature)
-        if bonus and first_visits.any():
-            trial = rules.favouring_gold(trial, batch.gold.clamp(max=1), batch.column(first_visits * bonus))
-        marginals, entropy = batch.distribution(trial)
-        change = marginals - old.marginals
-        lin = dots(change, batch.augmented) + temperature * (entropy - old.entropy)
-        move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
-        columns = [lin, batch.mask.sum(1), move.q.expand(len(lin))]
-        if looks_ahead:
+    move = Move(problem.weights, batch.transposed(change * sample_weights), problem.weight_step)
+    return Trial(theta, change, gains, gains @ sample_weights[:, 0], move)
+
+
+class JointSteps:
+    def __init__(self, device: torch.device) -> None:
+        self.bonus = torch.zeros((), dtype=torch.float64, device=device)  # for the gold parts at a first visit
+        self.largest = 1  # the most examples that a step has had
+        self._is_sound = torch.ones((), dtype=torch.bool, device=device)
+
+    def update(self, batch: Batch, closure: Closure, aim: float) -> None:
+        problem = batch.problem
+        duals = problem.duals
+        device = batch.mask.device
+        rows = torch.from_numpy(batch.rows.nonzero()[0]).to(device, non_blocking=True)
+        ids = batch.column(batch.ids)[:, 0]
+        batch.reserve()
+        all_step_sizes, visited = duals.on_device(device)
+        step_sizes = all_step_sizes[ids]
+        bonuses = None
+        if (is_first := duals.unvisited(batch.ids, device)) is not None:
+            step_sizes.masked_fill_(is_first, 1 / problem.temperature)
+            bonuses = (is_first * self.bonus)[:, None]
+
+        theta, change, gains, lin, move = propose(batch, batch.stored(), step_sizes[:, None], bonuses)
+        self._is_sound = self._is_sound & (move.q.isfinite() | ~lin.isfinite())
+        if batch.mask.is_cpu:
+            self.check()
+        has_revisits = duals.visited[batch.ids].any()
+        if has_revisits and batch.rows.sum() > 1:
             move.preview()
-            columns.append(_shares_of_q(batch, closure, change))
-        gains, sizes, (q, *_), *shares = torch.stack(columns).numpy(force=True)  # in one transfer
-        if not np.isfinite(q):
+            with torch.no_grad():  # An example's share of q is how much the move lowers the scores that it raised.
+                shares = dots(change, batch.scores - batch.rescored(closure()))
+        else:
+            shares = move.q / batch.column(batch.sample_weights.clip(min=1e-300))[:, 0]
+
+        accepted = batch.write(theta, rules.acceptable(lin, move.q))
+        move.keep_if(accepted)
+        move.commit()
+        adapted = (step_sizes * _factors(gains, shares, aim, accepted)).clamp(max=1 / problem.temperature)
+        if is_first is not None:
+            adapted = step_sizes.where(is_first, adapted)
+            visited[ids[rows]] = (accepted | ~is_first)[rows]
+            first_weights = batch.column(batch.sample_weights)[:, 0] * is_first
+            self._adapt_bonus(gains @ first_weights, shares @ first_weights if has_revisits else move.q)
+        all_step_sizes[ids[rows]] = adapted[rows]
+        duals.note_steps(batch.ids[batch.rows])
+        self.largest = max(self.largest, len(rows))
+
+    def _adapt_bonus(self, lin: Tensor, q: Tensor) -> None:
+        """From the first visits' shares of the step, which are 0 if it had none."""
+        factor = torch.where(q > lin, 1 / _EASING, _EASING).masked_fill(lin == 0, 1.0)
+        self.bonus = torch.where(rules.acceptable(lin, q), self.bonus * factor, rules.stronger(self.bonus))
+
+    def check(self) -> None:
+        is_sound, self._is_sound = self._is_sound, torch.ones_like(self._is_sound)
+        if not is_sound:
             raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
-        if rules.acceptable(gains @ batch.sample_weights, q):
-            break
-        if looks_ahead:
-            problem.weights.set_parameters_to_iterate()
-            batch.score_again(closure)
-        step_sizes = np.where(first_visits, step_sizes, step_sizes * rules.RETREAT)
-        bonus = rules.stronger(bonus)
-    else:
-        batch.reserve(sizes)  # It names an example that has changed.
-        return
-    batch.store(trial, sizes)
-    move.commit()
-    if looks_ahead:
-        (q_shares,) = shares
-    elif needs_shares:
-        q_shares = _shares_of_q(batch, closure, change).numpy()
-    else:
-        q_shares = q / np.maximum(batch.sample_weights, 1e-300)
-    for row in np.flatnonzero(batch.rows):
-        step_size = step_sizes[row]
-        if not first_visits[row]:
-            step_size = rules.adapted(step_size, gains[row], q_shares[row], aim, temperature)
-        problem.duals.step_sizes[batch.ids[row]] = step_size
+
+    def state_dict(self) -> Json:
+        return {"bonus": float(self.bonus), "largest": self.largest}
+
+    def load_state_dict(self, state: Json) -> None:
+        self.bonus.fill_(state["bonus"])
+        self.largest = state["largest"]
 
 
-@torch.no_grad()
-def _shares_of_q(batch: Batch, closure: Closure, change: Tensor) -> Tensor:
-    """An example's share is how much the move, which the parameters must hold, lowers the scores that it raised."""
-    return dots(change, batch.scores - batch.rescored(closure()))
+def _factors(gains: Tensor, shares: Tensor, aim: float, accepted: Tensor) -> Tensor:
+    """For the examples' ρ, as in `rules.adapted`. After a rejection they all shrink."""
+    is_free = (gains <= rules.ROUNDING) | (shares <= 0)
+    factors = (aim * gains / shares).masked_fill(is_free, 2.0).nan_to_num(0.5).clamp(0.5, 2.0)
+    return factors.where(accepted, factors.clamp(max=1.0) * rules.DROPPED)

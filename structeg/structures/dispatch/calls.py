@@ -28,7 +28,8 @@ def value(structure: "Inference", semiring: Semiring) -> Tensor:
         return operators.value(structure, semiring)
     if _is_tracked(structure):
         if (found := by_kernel(structure, semiring)) is not None:
-            return KernelValue.apply(found, lambda: marginals(structure, semiring)[1], True, *structure._scores)
+            kept = structure._with_own_copies()
+            return KernelValue.apply(found, lambda: marginals(kept, semiring)[1], True, *structure._scores)
     elif (values := values_by_kernel(structure, semiring)) is not None:
         return values
     return structure._total(semiring, present(structure._scores))
@@ -84,9 +85,11 @@ def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, fou
     """The losses in `found`, under autograd."""
     if not needs_gradient(structure._scores):
         return found.values
+    kept = structure._with_own_copies()
+    gold = labels.clone()
 
     def again() -> tuple[Tensor | None, ...]:
-        return map_parts(torch.sub, marginals(structure, semiring)[1], structure.indicator(labels))
+        return map_parts(torch.sub, marginals(kept, semiring)[1], kept.indicator(gold))
 
     return KernelValue.apply(found, again, True, *structure._scores)
 

@@ -3,7 +3,7 @@
 A backend's file, `by_NAME.py` in the structure's folder, enters its kernels with `register`. Each kernel takes the
 structure, works without a graph, and may return None to leave the call to the next backend. All are optional.
 
-    value(structure)                      the log-partitions [B]; without it, `marginals` gives them
+    value(structure)                      the log-partitions [B]; if no backend has it, `marginals` gives them
     marginals(structure)                  `Marginals`
     best(structure)                       `Best`
     loss(structure, labels)               `Marginals` less the gold score and indicator; None if a loss is not finite
@@ -67,8 +67,12 @@ def _entries(kind: type, with_triton: bool) -> dict[str, dict[str, Kernel]]:
     for name, module in _files(kind).items():
         if with_triton or name != "triton":
             import_module(module)
-    owner = next((base for base in kind.__mro__ if base in _TABLE), kind)
-    return _TABLE.get(owner, {}) if getattr(kind, "reduce", None) is getattr(owner, "reduce", None) else {}
+    entries: dict[str, dict[str, Kernel]] = {}
+    for base in reversed(kind.__mro__):
+        if getattr(base, "reduce", None) is getattr(kind, "reduce", None):
+            for operation, by_backend in _TABLE.get(base, {}).items():
+                entries.setdefault(operation, {}).update(by_backend)
+    return entries
 
 
 @functools.cache

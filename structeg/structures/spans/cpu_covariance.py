@@ -1,4 +1,4 @@
-"""The derivative of inside-outside along a direction, in the terms of `charts.py`."""
+"""The derivative of inside-outside along a direction, in the terms of `cpu.py`."""
 
 from typing import NamedTuple
 

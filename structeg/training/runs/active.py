@@ -39,7 +39,7 @@ class ActiveRun(DualRun):
     def _new_solver(self) -> Solver:
         solver = super()._new_solver()
         assert isinstance(solver, EGSolver)
-        solver.may_follow_curvature = False
+        solver.may_turn = False
         solver.sweeps = _SWEEPS
         return solver
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import fields
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from structeg.optim.definition import define_problem
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.problem.problem import Problem
 from structeg.optim.solver import Solver
-from structeg.report import Report
+from structeg.report import Report, saved_report
 from structeg.training.options import PRINTED, SOLVERS, RunOptions
 from structeg.training.runs.base import Run
 from structeg.training.runs.descent import Descent
@@ -160,7 +159,7 @@ class DualRun(Run):
             return self.solver.report, self.C
         self.solver.problem.weights.set_parameters(self.kept["weights"].flatten())
         row = self.kept["row"]
-        return Report(**{field.name: row[field.name] for field in fields(Report)}), row["C"]
+        return saved_report(row), row["C"]
 
     @property
     def _eg(self) -> EGSolver:
@@ -221,7 +220,7 @@ def adapt_to_features(problem: Problem, training_set: TrainingSet, fused: bool, 
     matrix = training_set.scorer.matrix
     rows, columns = training_set.scorer.weight.shape
     if rows and (by_row := attribute_stiffness(matrix, rows)) is not None:  # An active set has no such rows.
-        problem.weights.stiffness = torch.from_numpy(by_row.repeat(columns)).to(problem.weights.point.device)
+        problem.weights.set_scales(torch.from_numpy(by_row.repeat(columns)).to(problem.weights.point.device))
     problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
     raw_vectors = matrix.dense.size and training_set.model.encoder is None
     problem.well_scaled = not (len(matrix.values) or raw_vectors)

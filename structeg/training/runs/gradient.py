@@ -129,7 +129,7 @@ class GradientRun(Run):
         return np.arange(len(self.training_set))
 
     def _report(self, primal: float) -> Report:
-        return Report(primal, dual=0.0, gap=1.0, passes=self.epoch, converged=False, seconds=self.seconds)
+        return Report(primal, 0.0, 1.0, self.epoch, converged=False, seconds=self.seconds, method="gradient steps")
 
     def _penalty(self) -> Tensor:
         squares = self.weight.flatten() @ self.weight.flatten() / 2

@@ -1,0 +1,1 @@
+"""Quasi-Newton steps on the smoothed primal, for problems on which EG's steps cannot be small."""

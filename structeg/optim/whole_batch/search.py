@@ -1,0 +1,101 @@
+"""L-BFGS with one evaluation of the data in each pass.
+
+At any w, the duals θ = (ℓ + s)/τ are feasible, and Rw − w(α) is the gradient of the smoothed primal. So the evaluation
+that a step needs is also its certificate.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from structeg.io.state import Json, require
+from structeg.optim.certificate.bounds import Progress
+from structeg.optim.problem.problem import Problem
+from structeg.optim.problem.weights import snapshot
+from structeg.optim.proximal.schedule import COLDEST, FIRST_TEMPERATURE
+from structeg.optim.routes.base import Measurement, Route
+from structeg.optim.routes.moments import Moments
+from structeg.optim.whole_batch.inverse import InverseHessian
+
+_COOL_AT = 0.1  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
+_FIRST_SCALE = 0.25  # times C/τ: an indicator's variance is at most this.
+_RETREAT = 0.5
+_LONG = 1000  # gold parts of an example; a chain has two for each position
+_WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's steps solve for those at once.
+
+
+def suits_whole_batch(problem: Problem, example_parts: float) -> bool:
+    weights = problem.weights
+    return not weights.l1 and example_parts >= _LONG and len(weights.point) <= _WEIGHTS_A_PART * example_parts
+
+
+class WholeBatch:
+    def __init__(self, problem: Problem, inverse: InverseHessian, start: Tensor) -> None:
+        self.problem = problem
+        self.inverse = inverse
+        self.trial = start  # the weights to evaluate next
+        problem.single_precision = False  # The line search compares values that are close.
+        self.forget()
+
+    @classmethod
+    def begin(cls, problem: Problem, moments: Moments) -> "WholeBatch":
+        """From w = 0, since weights that suit other inputs, or one long example, are far worse."""
+        problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
+        inverse = InverseHessian(problem.weights, moments, _FIRST_SCALE * problem.C / problem.temperature)
+        return cls(problem, inverse, torch.zeros_like(problem.weights.point))
+
+    def forget(self) -> None:
+        """The objective has changed, so the next evaluation cannot be compared with the last."""
+        self.base: Tensor | None = None  # the last weights that were accepted
+        self.gradient: Tensor | None = None
+        self.primal = math.inf
+        self.length = 1.0  # of the next step, as a share of the quasi-Newton one
+
+    def change_C(self, ratio: float) -> None:
+        self.trial = self.trial if self.base is None else self.base
+        self.inverse.scale_losses(ratio)
+        self.forget()
+
+    def evaluate(self, route: Route) -> Measurement:
+        problem = self.problem
+        measured, implied = route.respond(problem, self.trial)
+        problem.weights.place(self.trial, problem.ranks.add_up(implied))
+        return measured
+
+    def advance(self, progress: Progress, tol: float) -> None:
+        problem = self.problem
+        gradient = problem.weights.decays() * self.trial - progress.implied
+        accepted = True
+        if self.base is not None and self.gradient is not None:
+            step = self.trial - self.base
+            self.inverse.learn(step, gradient - self.gradient)
+            # By convexity a falling slope proves a descent, also where rounding hides it in the values.
+            accepted = progress.smooth_primal < self.primal or float(step @ gradient) <= 0
+        if accepted:
+            self.base, self.gradient, self.primal = self.trial, gradient, progress.smooth_primal
+        self.length = min(2 * self.length, 1.0) if accepted else self.length * _RETREAT
+        assert self.base is not None
+        assert self.gradient is not None
+        direction = self.inverse.times(self.gradient)
+        self.trial = self.base - self.length * direction
+        promise = float(direction @ self.gradient) / 2
+        smoothing_matters = progress.example_gap > tol * progress.smooth_primal / 2
+        if accepted and smoothing_matters and promise < _COOL_AT * progress.example_gap:
+            problem.temperature = max(problem.temperature / 2, COLDEST)
+            self.forget()
+
+    def state_dict(self) -> Json:
+        vectors = {name: snapshot(getattr(self, name)) for name in ("trial", "base", "gradient")}
+        return vectors | {"primal": self.primal, "length": self.length, "inverse": self.inverse.state_dict()}
+
+    @classmethod
+    def restore(cls, problem: Problem, state: Json) -> "WholeBatch":
+        point = problem.weights.point
+        search = cls(problem, InverseHessian.restore(problem.weights, state["inverse"]), point)
+        for name in ("trial", "base", "gradient"):
+            require(state[name] is None or state[name].shape == point.shape, f"its {name} has the wrong shape")
+            setattr(search, name, snapshot(state[name], point.device))
+        search.primal = state["primal"]
+        search.length = state["length"]
+        return search
