@@ -187,9 +187,10 @@ class EGSolver(Solver):
         if suits_whole_batch(problem, example_parts):
             self._begin_whole_batch(route)
             return True
-        if not may_need_strengths(problem, example_parts * batch_size):
+        step_parts = example_parts * batch_size
+        if not may_need_strengths(problem, batch_size, step_parts):
             return False
-        found = strengths_for(problem, route.moments(problem, False, self.seed).counts)
+        found = strengths_for(problem, route.moments(problem, False, self.seed).counts, step_parts)
         if found is None or not route.can_apply(found.by_weight):
             return False
         self.schedule.take_strengths(*found)

@@ -26,9 +26,10 @@ def set_first_term(batch: Batch, seed: int) -> None:
     overshoot = trial.move.q / trial.lin
     if not overshoot.isfinite():
         return
-    if may_need_strengths(problem, float(batch.gold.sum())):
+    parts = float(batch.gold.sum())
+    if may_need_strengths(problem, batch.rows.sum(), parts):
         counts = moments.of_batches(problem, [batch], False, seed).counts * len(problem.duals) / len(batch.ids)
-        if (found := strengths_for(problem, counts)) is not None:
+        if (found := strengths_for(problem, counts, parts)) is not None:
             weights.strengths = found.by_weight
             weights.reset(torch.zeros_like(weights.point), _FIRST_PASS * found.kappa)
             return
