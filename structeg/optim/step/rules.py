@@ -11,7 +11,6 @@ from structeg.kernels.simd import Vector
 
 MOST_TRIALS = 40
 RETREAT = 0.4  # What a rejected step's ρ is multiplied by, before it is tried again.
-DROPPED = 0.6  # The same after a joint step, whose examples' ρ are adapted too.
 ROUNDING = 1e-9
 Number = TypeVar("Number", bound=Any)  # a float in the kernels, and a tensor on the general route
 

@@ -4,6 +4,7 @@ It is tried once. Whether it is accepted stays a tensor, and a rejected step is 
 waits for the device, except to learn the sizes of examples that it has not seen before.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,10 @@ from structeg.optim.routes.batch import Batch, Closure, StoredDuals, dots
 from structeg.optim.step import rules
 from structeg.optim.step.move import Move
 
+# A dropped step costs its examples a visit, so ρ adapts more cautiously than where a step is tried again.
+_CAUTION = 0.7  # on the aim
+_FACTORS = 0.3, 1.3  # the least and the most by which ρ changes
+_DROPPED = 0.5  # a further factor after a rejection
 _EASING = 0.9  # What the first visits' bonus is multiplied by, after a step with room to spare.
 
 
@@ -105,5 +110,5 @@ class JointSteps:
 def _factors(gains: Tensor, shares: Tensor, aim: float, accepted: Tensor) -> Tensor:
     """For the examples' ρ, as in `rules.adapted`. After a rejection they all shrink."""
     is_free = (gains <= rules.ROUNDING) | (shares <= 0)
-    factors = (aim * gains / shares).masked_fill(is_free, 2.0).nan_to_num(0.5).clamp(0.5, 2.0)
-    return factors.where(accepted, factors.clamp(max=1.0) * rules.DROPPED)
+    factors = (_CAUTION * aim * gains / shares).masked_fill(is_free, math.inf).nan_to_num(0.0).clamp(*_FACTORS)
+    return factors.where(accepted, factors.clamp(max=1.0) * _DROPPED)
