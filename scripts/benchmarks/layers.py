@@ -115,7 +115,7 @@ def trees() -> None:
     """Span trees and grammars."""
     _all_cores()
     for decode in (False, True):
-        for sizes in [(1, 20, 30), (16, 40, 30), (4, 120, 30)]:
+        for sizes in [(1, 20, 30), (16, 40, 30), (12, 45, 40), (4, 120, 30)]:
             compare(tree_work, ["structeg", "torch-struct"], sizes, decode)
     for sizes in [(4, 20, 16, 16), (4, 30, 30, 60)]:
         compare(grammar_work, ["structeg", "torch-struct"], sizes)

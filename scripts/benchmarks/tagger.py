@@ -29,14 +29,14 @@ from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
 from structeg.estimators import ChainTagger
 from structeg.io import storage
 from structeg.models.training_set import TrainingSet
+from structeg.report import Report
 
 
 def _race(C: float, c1: float) -> None:
     train = conll("train")
     training_set = conll_set(train)
-    reports = eg(training_set, C, "log", 1e-6, l1=c1 * C)
-    optimum, certified = reports[-1].primal, first(reports, lambda report: report.gap <= 1e-4)
-    near = first(reports, lambda report: report.primal <= optimum * (1 + 1e-4))
+    optimum = eg(training_set, C, "log", 1e-6, l1=c1 * C)[-1].primal
+    near, certified = _middle_run(training_set, C, c1, optimum)
     say(
         f"EG: optimum {optimum:.3f}; within 1e-4 after {near.passes} passes, {near.seconds:.2f} s; "
         f"certified after {certified.passes}, {certified.seconds:.2f} s"
@@ -67,11 +67,18 @@ def _race(C: float, c1: float) -> None:
         say(f"{name}: {own:.2f} s against {theirs:.1f}; ratio {theirs / own:.0f}")
 
 
+def _middle_run(training_set: TrainingSet, C: float, c1: float, optimum: float) -> tuple[Report, Report]:
+    """Of five, since a run is short. Its reports on coming within 1e-4 of the optimum, and on proving that."""
+    runs = [eg(training_set, C, "log", 1e-4, l1=c1 * C) for _ in range(5)]
+    reports = sorted(runs, key=lambda reports: reports[-1].seconds)[2]
+    return first(reports, lambda report: report.primal <= optimum * (1 + 1e-4)), reports[-1]
+
+
 def _on_all_cores(training_set: TrainingSet, optimum: float) -> float:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    reports = eg(training_set, 1.0, "log", 1e-4)
+    near, _ = _middle_run(training_set, 1.0, 0.0, optimum)
     torch.set_num_threads(1)
-    return first(reports, lambda report: report.primal <= optimum * (1 + 1e-4)).seconds
+    return near.seconds
 
 
 def _from_dicts() -> float:
