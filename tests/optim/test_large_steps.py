@@ -73,23 +73,23 @@ class Signal(Model):
 
 
 class Words(Model):
-    """Bags of words with Zipf's frequencies, in batches of over a thousand."""
+    """Bags of words with Zipf's frequencies, in large batches."""
 
-    batch_size = 1024
+    batch_size = 256
 
     def __init__(self):
         super().__init__()
         random = np.random.default_rng(0)
-        x = random.zipf(1.3, size=(4096, 6)) % 500
-        y = (random.normal(size=(500, 3))[x].sum(1) + random.gumbel(size=(4096, 3))).argmax(1)
+        x = random.zipf(1.3, size=(2048, 6)) % 700
+        y = (random.normal(size=(700, 3))[x].sum(1) + random.gumbel(size=(2048, 3))).argmax(1)
         self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
-        self.table = nn.EmbeddingBag(500, 3, mode="sum", dtype=torch.float64)
+        self.table = nn.EmbeddingBag(700, 3, mode="sum", dtype=torch.float64)
 
     def forward(self, ids):
         return Multiclass(self.table(self.x[ids]))
 
     def optimum(self, C=1.0):
-        counts = torch.zeros(4096, 500).scatter_add_(1, self.x, torch.ones(4096, 6)).double().numpy()
+        counts = torch.zeros(2048, 700).scatter_add_(1, self.x, torch.ones(2048, 6)).double().numpy()
         weights = LogisticRegression(C=C, fit_intercept=False, tol=1e-10, max_iter=5000).fit(counts, self.y).coef_
         loss = nn.functional.cross_entropy(torch.from_numpy(counts @ weights.T), self.y, reduction="sum")
         return (weights**2).sum() / 2 + C * float(loss)

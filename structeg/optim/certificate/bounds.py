@@ -17,6 +17,8 @@ from structeg.optim.problem.weights import lengthened
 from structeg.optim.routes.base import Measurement, Route
 
 _FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
+_BUNDLED = 32  # passes
+_BUNDLED_RESPONSES = 128  # Duals that respond to w alone, as in whole-batch steps, err in more directions.
 _DEEPEST = 4  # averages of averages, where steps are large and w(α) swings
 _TRY_ZERO_EVERY = 8  # passes. The optimum may be w = 0, which EG only approaches.
 _NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
@@ -162,7 +164,9 @@ class Bounds:
             for mean in self.averages.of_duals(*latest, 1 if weights.strengths is None else _DEEPEST):
                 certificate.offer_dual(*mean)
         elif certificate.best is not None:
-            certificate.dual = max(certificate.dual, self.bundle.mix(*latest, certificate.primal, certificate.best))
+            passes = _BUNDLED_RESPONSES if is_response else _BUNDLED
+            mixed = self.bundle.mix(*latest, certificate.primal, certificate.best, passes)
+            certificate.dual = max(certificate.dual, mixed)
 
     def offer_weights(self, route: Route, weights: Tensor) -> None:
         (loss,) = self._totals(route.losses(self.problem, weights))

@@ -13,8 +13,6 @@ from structeg.io.state import Json, require
 from structeg.optim.problem.curvature import MOST_WEIGHTS
 from structeg.optim.problem.weights import Weights
 
-_MOST_PASSES = 32
-
 
 class Bundle:
     """Of many weights it holds only those of a large stiffness, and bounds the others' norm by convexity."""
@@ -27,13 +25,13 @@ class Bundle:
         self.implied: list[Tensor] = []  # at `_places`. The first is the best mixture so far.
         self.rest: list[float] = []  # the terms of D besides the norm at those places
 
-    def mix(self, implied: Tensor, linear: float, primal: float, best: Tensor) -> float:
+    def mix(self, implied: Tensor, linear: float, primal: float, best: Tensor, most_passes: int) -> float:
         """Add a pass's duals, and give the best mixture's D. `best` are weights whose objective is `primal`."""
         weights = self.weights
         places = self._places()
         others = implied.clone()
         others[places] = 0.0
-        kept = slice(-_MOST_PASSES + 1, None)
+        kept = slice(-most_passes + 1, None)
         self.implied = [*self.implied[:1], *self.implied[1:][kept], implied[places].clone()]
         self.rest = [*self.rest[:1], *self.rest[1:][kept], linear - weights.conjugate(others)]
         stacked = torch.stack(self.implied)

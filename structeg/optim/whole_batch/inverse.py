@@ -7,7 +7,7 @@ from structeg.io.state import Json, require
 from structeg.optim.problem.weights import Weights
 from structeg.optim.routes.moments import Moments, Table
 
-_MOST_PAIRS = 100
+_MOST_PAIRS = 400  # A cold hinge needs a long memory.
 _FEWEST_PAIRS = 6
 _MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 

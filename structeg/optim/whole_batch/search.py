@@ -18,7 +18,7 @@ from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.moments import Moments
 from structeg.optim.whole_batch.inverse import InverseHessian
 
-_COOL_AT = 0.1  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
+_COOL_AT = 0.002  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
 _FIRST_SCALE = 0.25  # times C/τ: an indicator's variance is at most this.
 _RETREAT = 0.5
 _LONG = 1000  # gold parts of an example; a chain has two for each position
@@ -26,8 +26,10 @@ _WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's st
 
 
 def suits_whole_batch(problem: Problem, example_parts: float) -> bool:
-    weights = problem.weights
-    return not weights.l1 and example_parts >= _LONG and len(weights.point) <= _WEIGHTS_A_PART * example_parts
+    """With more examples than positions in each, one example's step is small beside the whole, and EG is faster."""
+    has_few_weights = len(problem.weights.point) <= _WEIGHTS_A_PART * example_parts
+    is_long = example_parts >= max(_LONG, 2 * len(problem.duals))
+    return is_long and has_few_weights and not problem.weights.l1
 
 
 class WholeBatch:
