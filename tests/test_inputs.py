@@ -142,7 +142,7 @@ def test_an_encoder_whose_weights_do_not_load_is_refused(train, encoder, tmp_pat
     from safetensors.torch import load_file, save_file
 
     shutil.copytree(encoder, tmp_path, dirs_exist_ok=True)
-    weights = load_file(tmp_path / "model.safetensors")
+    weights = load_file(f"{encoder}/model.safetensors")  # They may be mapped, so not from the file that is rewritten.
     save_file({f"module.{name}": tensor for name, tensor in weights.items()}, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=r"would be random; it has module\."):
         train(toys.pairs(), encoder=tmp_path)

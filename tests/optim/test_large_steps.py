@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.testing import assert_close
@@ -90,7 +91,8 @@ class Words(Model):
 
     def optimum(self, C=1.0):
         counts = torch.zeros(2048, 700).scatter_add_(1, self.x, torch.ones(2048, 6)).double().numpy()
-        weights = LogisticRegression(C=C, fit_intercept=False, tol=1e-10, max_iter=5000).fit(counts, self.y).coef_
+        peer = LogisticRegression(C=C, fit_intercept=False, solver="newton-cg", tol=1e-10)
+        weights = peer.fit(sparse.csr_matrix(counts), self.y).coef_
         loss = nn.functional.cross_entropy(torch.from_numpy(counts @ weights.T), self.y, reduction="sum")
         return (weights**2).sum() / 2 + C * float(loss)
 
