@@ -20,7 +20,7 @@ from structeg.optim.routes.batch import Batch, Closure
 from structeg.optim.routes.visit import FusedProblem
 from structeg.optim.solver import Solver
 from structeg.optim.step import groups, kernel, tensors
-from structeg.optim.whole_batch.search import WholeBatch, suits_whole_batch
+from structeg.optim.whole_batch.search import WholeBatch, can_precondition, may_suit_whole_batch
 
 
 class EGSolver(Solver):
@@ -34,12 +34,18 @@ class EGSolver(Solver):
         self.whole_batch: WholeBatch | None = None  # in place of all steps, if those cannot be small
         self.joint = tensors.JointSteps(problem.weights.point.device)
         self._threaded: ThreadedUpdates | None = None
+        self._adopted_weights: Tensor | None = None  # Whole-batch steps start from weights, and not from duals.
         self.gaps: list[float] = []  # after each pass, since the problem last changed
         self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
 
     @property
     def method(self) -> str:
-        return self.name if self.whole_batch is None else "L-BFGS"
+        return "L-BFGS" if self.whole_batch is not None and self.passes > 1 else self.name
+
+    @property
+    def fixes_sample_weights(self) -> bool:
+        """Whole-batch steps renew all duals, also of examples whose weights no step has told yet."""
+        return self.whole_batch is None
 
     def update(self, route: Route, ids: Array) -> None:
         if self.whole_batch is None:
@@ -98,9 +104,15 @@ class EGSolver(Solver):
         """Rebuild the weights from the duals, after the inputs have changed."""
         problem = self.problem
         with self.working():
-            if self.whole_batch is not None:
-                self._begin_whole_batch(route)
-            self._restart(problem.ranks.add_up(route.rebuild(problem)), problem.weights.kappa)
+            if self.whole_batch is None:
+                self._restart(problem.ranks.add_up(route.rebuild(problem)), problem.weights.kappa)
+                return
+            best = self.bounds.certificate.best
+            moments = route.moments(problem, True, self.seed)
+            self.whole_batch = self.whole_batch.refresh(route, moments, problem.weights.point if best is None else best)
+            problem.weights.place(self.whole_batch.trial, problem.ranks.add_up(route.rebuild(problem)))
+            problem.weights.set_parameters_to_iterate()
+            self.forget()
 
     def relayout(self, route: Route) -> None:
         """After the examples' parts have changed and the parameters have grown. The problem's bounds still hold."""
@@ -133,6 +145,7 @@ class EGSolver(Solver):
         state = migrations.current_optimizer(state)
         problem = self.problem
         ids = problem.ranks.own(len(problem.duals))
+        self._adopted_weights = state["certificate"]["best"]
         with self.working():
             problem.duals.reserve(ids, sizes[ids])
             for share in state["ranks"].values():
@@ -184,9 +197,14 @@ class EGSolver(Solver):
             measured.gold_parts, len(ranks.own(len(problem.duals))), self.joint.largest
         )
         example_parts = parts / examples
-        if suits_whole_batch(problem, example_parts):
-            self._begin_whole_batch(route)
-            return True
+        earlier, self._adopted_weights = self._adopted_weights, None
+        if may_suit_whole_batch(problem, example_parts):
+            moments = route.moments(problem, True, self.seed)
+            if can_precondition(moments):
+                self.whole_batch = WholeBatch.begin(problem, moments)
+                if earlier is not None and earlier.shape == problem.weights.point.shape:
+                    self.whole_batch.start_from(route, earlier.to(problem.weights.point))
+                return True
         step_parts = example_parts * batch_size
         if not may_need_strengths(problem, batch_size, step_parts):
             return False
@@ -195,9 +213,6 @@ class EGSolver(Solver):
             return False
         self.schedule.take_strengths(*found)
         return True
-
-    def _begin_whole_batch(self, route: Route) -> None:
-        self.whole_batch = WholeBatch.begin(self.problem, route.moments(self.problem, True, self.seed))
 
     def _turn_to_curvature(self, route: Route, random: np.random.Generator) -> bool:
         """If the plain schedule is slow, and the curvature suits the problem."""

@@ -49,7 +49,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
 
     @property
     def report(self) -> Report | None:
-        """What the last `end_pass` returned, while the parameters hold those weights. None after a step or a load."""
+        """What the last `end_pass` returned, while the parameters hold those weights. None after a move or a load."""
         return self._solver.measured_report
 
     @property

@@ -66,6 +66,11 @@ class Solver(ABC):
         return self.name
 
     @property
+    def fixes_sample_weights(self) -> bool:
+        """Whether an example's weight must stay as it is once it has duals."""
+        return True
+
+    @property
     def converged(self) -> bool:
         return self.report is not None and self.report.converged
 
@@ -204,7 +209,7 @@ class Solver(ABC):
         if given.shape != ids.shape or not (np.isfinite(given) & (given >= 0)).all():
             raise InputError(f"sample_weight must be {len(ids)} finite numbers, none below 0, one for each id")
         changed = ids[given != duals.sample_weights[ids]]
-        if duals.visited[changed].any():
+        if self.fixes_sample_weights and duals.visited[changed].any():
             raise InputError(f"the sample_weight of example {changed[duals.visited[changed]][0]} has changed")
         if len(changed):
             duals.sample_weights[ids] = given

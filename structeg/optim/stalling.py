@@ -24,8 +24,10 @@ class StallWatch:
         if report is None or report.converged:
             self.mark = math.inf
             return None
-        if report.gap < _PROGRESS * self.mark:
-            self.mark = report.gap
+        certificate = solver.bounds.certificate
+        distance = certificate.primal - certificate.dual  # It falls also while the gap stays near 1.
+        if distance < _PROGRESS * self.mark:
+            self.mark = distance
             self.passes_since = 0
             return None
         self.passes_since += 1

@@ -40,7 +40,6 @@ def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None
         method = f" of {report.method}" * (report.method not in ("", "EG"))
         _LOG.info("converged after %d passes%s and %.1f s: %s", report.passes, method, report.seconds, bounds)
     else:
-        passes = run.history[-1]["passes"]
-        _LOG.warning(
-            "%s, not converged to tol %g: %s; %s", ending.format(passes=passes), options.tolerance, bounds, remedy
-        )
+        ending = ending.format(passes=run.history[-1]["passes"])
+        unfinished = "with training left to do" if report.converged else f"not converged to tol {options.tolerance:g}"
+        _LOG.warning("%s, %s: %s; %s", ending, unfinished, bounds, remedy)

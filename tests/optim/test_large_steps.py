@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.testing import assert_close
 
-from structeg import LinearChain, Multiclass
+from structeg import InputError, LinearChain, Multiclass
 from structeg.estimators import ChainTagger
 from structeg.optim import EG
 from structeg.optim.optimizer import solver_of
+from tests import toys
 from tests.problems import certifies
 
 
@@ -175,6 +177,41 @@ def test_weight_decay_and_C_scale_alike(kind):
     groups = [{"params": model.parameters(), "weight_decay": 4.0}]
     report = model.solve(EG(groups, len(model.y), 4.0, "log", 1e-4, seed=0))
     assert certifies(report, 4 * model.optimum(), 1e-4)
+
+
+@pytest.mark.quick
+def test_whole_batch_steps_refuse_changed_features_and_go_on_after_a_refresh():
+    model = Signal()
+    optimizer = model.optimizer()
+    cold = model.solve(optimizer)
+    model.x = model.x * 1.001
+    for _ in range(2):
+        with pytest.raises(InputError, match="the inputs changed"):
+            model.one_pass(optimizer)
+    optimizer.refresh(model.everything)
+    assert model.primal().item() < 1.01 * cold.primal
+    warm = model.solve(optimizer)
+    assert certifies(warm, model.optimum(), 1e-4)
+    assert warm.passes - cold.passes < cold.passes / 3
+
+
+@pytest.mark.quick
+def test_whole_batch_steps_take_a_sample_weight_that_comes_late():
+    model = Signal()
+    optimizer = model.optimizer()
+    for _ in range(3):
+        optimizer.step(lambda: model([0]), gold=model.y[:1], ids=[0])
+        optimizer.end_pass(model.everything)
+    optimizer.step(lambda: model([1]), gold=model.y[1:], ids=[1], sample_weight=[0.0])
+    report = model.solve(optimizer)
+    model.x, model.y = model.x[:1], model.y[:1]
+    assert certifies(report, model.optimum(), 1e-4)
+
+
+def test_long_documents_of_few_words_keep_the_eg_update():
+    words, tags = zip(*toys.pairs(200))
+    report = ChainTagger().fit([[{"word": word} for word in chain(*words)]], [[*chain(*tags)]]).report_
+    assert (report.method, report.converged) == ("EG", True)
 
 
 def test_an_l1_term_keeps_the_eg_update():

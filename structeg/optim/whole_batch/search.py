@@ -9,8 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from structeg.errors import InputError
 from structeg.io.state import Json, require
-from structeg.optim.certificate.bounds import Progress
+from structeg.optim.certificate.bounds import CHANGED, Progress
 from structeg.optim.problem.problem import Problem
 from structeg.optim.problem.weights import snapshot
 from structeg.optim.proximal.schedule import COLDEST, FIRST_TEMPERATURE
@@ -21,15 +22,22 @@ from structeg.optim.whole_batch.inverse import InverseHessian
 _COOL_AT = 0.002  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
 _FIRST_SCALE = 0.25  # times C/τ: an indicator's variance is at most this.
 _RETREAT = 0.5
+_ALIKE = 0.2  # the share by which second moments may change under the same history
+_SAME_FEATURES = 1e-4  # a change that rounding may explain
 _LONG = 1000  # gold parts of an example; a chain has two for each position
 _WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's steps solve for those at once.
 
 
-def suits_whole_batch(problem: Problem, example_parts: float) -> bool:
-    """With more examples than positions in each, one example's step is small beside the whole, and EG is faster."""
+def may_suit_whole_batch(problem: Problem, example_parts: float) -> bool:
+    """EG is the faster on indicators, and with more examples than positions in each."""
     has_few_weights = len(problem.weights.point) <= _WEIGHTS_A_PART * example_parts
     is_long = example_parts >= max(_LONG, 2 * len(problem.duals))
-    return is_long and has_few_weights and not problem.weights.l1
+    return is_long and has_few_weights and not (problem.weights.l1 or problem.well_scaled)
+
+
+def can_precondition(moments: Moments) -> bool:
+    """From the diagonal alone, L-BFGS is slower than EG."""
+    return sum(table.places.numel() for table in moments.tables) >= len(moments.counts) / 2
 
 
 class WholeBatch:
@@ -42,10 +50,30 @@ class WholeBatch:
 
     @classmethod
     def begin(cls, problem: Problem, moments: Moments) -> "WholeBatch":
-        """From w = 0, since weights that suit other inputs, or one long example, are far worse."""
+        """From w = 0, since weights that suit the last long example are far worse."""
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
         inverse = InverseHessian(problem.weights, moments, _FIRST_SCALE * problem.C / problem.temperature)
         return cls(problem, inverse, torch.zeros_like(problem.weights.point))
+
+    def start_from(self, route: Route, weights: Tensor) -> bool:
+        """From weights that suited other data, if they beat w = 0. Returns whether they do."""
+        problem = self.problem
+        saved = route.losses(problem, torch.zeros_like(weights)) - route.losses(problem, weights)
+        (gain,) = problem.ranks.totals(problem.C * saved @ problem.duals.sample_weights)
+        is_better = gain > problem.weights.penalty(weights)
+        if is_better:
+            self.trial = weights.clone()
+        return is_better
+
+    def refresh(self, route: Route, moments: Moments, weights: Tensor) -> "WholeBatch":
+        """The search for inputs that have changed. It keeps its history if they have changed little."""
+        problem = self.problem
+        is_alike = torch.allclose(moments.counts, self.inverse.moments.counts, rtol=_ALIKE)
+        if is_alike and self.start_from(route, weights):
+            return self
+        search = WholeBatch.begin(problem, moments)
+        search.start_from(route, weights)
+        return search
 
     def forget(self) -> None:
         """The objective has changed, so the next evaluation cannot be compared with the last."""
@@ -62,6 +90,8 @@ class WholeBatch:
     def evaluate(self, route: Route) -> Measurement:
         problem = self.problem
         measured, implied = route.respond(problem, self.trial)
+        if measured.inputs_changed:
+            self._check_features(route)
         problem.weights.place(self.trial, problem.ranks.add_up(implied))
         return measured
 
@@ -86,6 +116,19 @@ class WholeBatch:
         if accepted and smoothing_matters and promise < _COOL_AT * progress.example_gap:
             problem.temperature = max(problem.temperature / 2, COLDEST)
             self.forget()
+
+    def _check_features(self, route: Route) -> None:
+        """New offsets and labels are just another problem. New features also outdate the history and the moments."""
+        problem = self.problem
+        fingerprint = problem.fingerprint
+        before = fingerprint.pullback
+        fingerprint.forget()
+        route.measure(problem, self.trial)
+        assert before is not None
+        assert fingerprint.pullback is not None
+        change, size = problem.ranks.totals(float(torch.dist(before, fingerprint.pullback)), float(before.norm()))
+        if change > _SAME_FEATURES * size:
+            raise InputError(f"the features differ by {change / size:.2%} from those of the pass before: {CHANGED}")
 
     def state_dict(self) -> Json:
         vectors = {name: snapshot(getattr(self, name)) for name in ("trial", "base", "gradient")}
