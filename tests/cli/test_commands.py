@@ -25,7 +25,7 @@ METRICS = {"dependency": ("las", "uas"), "classifier": ("macro_f1", "accuracy")}
 @kinds
 def test_fit_evaluate_label_and_inspect(kind, runs, cli, tmp_path):
     folder, _, dev = runs(kind)
-    assert set(report(folder)) == {"primal", "dual", "gap", "passes", "converged", "seconds"}
+    assert set(report(folder)) == {"primal", "dual", "gap", "passes", "converged", "seconds", "method"}
     assert report(folder)["converged"]
     scores = json.loads(cli("evaluate", folder / "model", dev, "--json").out)
     name, other = METRICS.get(kind, ("f1", "accuracy"))

@@ -9,6 +9,7 @@ from structeg.optim.routes.moments import Moments, Table
 
 _MOST_PAIRS = 400  # A cold hinge needs a long memory.
 _FEWEST_PAIRS = 6
+_SOFTEN_BELOW = 0.5
 _MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 
 
@@ -20,8 +21,16 @@ class InverseHessian:
         self.steps = self.changes = weights.point.new_zeros(0, len(weights.point))
 
     def scale_losses(self, ratio: float) -> None:
-        self.changes = torch.lerp(self.steps * self.weights.decays(), self.changes, ratio)
+        self._scale_pairs(ratio)
         self.scale *= ratio
+
+    def soften(self, step: Tensor, change: Tensor, predicted: float) -> None:
+        """If a step has met far less curvature than was `predicted`. BFGS alone is slow to unlearn a large one."""
+        penalty = float(step.square() @ self.weights.decays())
+        found = float(step @ change) - penalty
+        expected = _SOFTEN_BELOW * (predicted - penalty)
+        if expected > max(found, 0.0):
+            self._scale_pairs(max(found / expected, 0.5))
 
     def learn(self, step: Tensor, change: Tensor) -> None:
         """From a step, and the change of the gradient along it."""
@@ -40,6 +49,10 @@ class InverseHessian:
         scaled = self._first_estimate(gradient - first @ self.changes)
         residual = products.diagonal() * first - self.changes @ scaled
         return scaled + torch.linalg.solve_triangular(products.T, residual[:, None], upper=False)[:, 0] @ self.steps
+
+    def _scale_pairs(self, ratio: float) -> None:
+        """The losses' share of each change."""
+        self.changes = torch.lerp(self.steps * self.weights.decays(), self.changes, ratio)
 
     def _first_estimate(self, vector: Tensor) -> Tensor:
         decays = self.weights.decays()

@@ -19,9 +19,10 @@ from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.moments import Moments
 from structeg.optim.whole_batch.inverse import InverseHessian
 
-_COOL_AT = 0.002  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
+_COOL_AT = 5e-4  # τ halves once the next step promises less than this share of what smoothing adds to the gap.
 _FIRST_SCALE = 0.25  # times C/τ: an indicator's variance is at most this.
 _RETREAT = 0.5
+_VECTORS = "trial", "base", "gradient", "warmer"
 _ALIKE = 0.2  # the share by which second moments may change under the same history
 _SAME_FEATURES = 1e-4  # a change that rounding may explain
 _LONG = 1000  # gold parts of an example; a chain has two for each position
@@ -79,6 +80,7 @@ class WholeBatch:
         """The objective has changed, so the next evaluation cannot be compared with the last."""
         self.base: Tensor | None = None  # the last weights that were accepted
         self.gradient: Tensor | None = None
+        self.warmer: Tensor | None = None  # the optimum at twice this τ
         self.primal = math.inf
         self.length = 1.0  # of the next step, as a share of the quasi-Newton one
 
@@ -101,7 +103,9 @@ class WholeBatch:
         accepted = True
         if self.base is not None and self.gradient is not None:
             step = self.trial - self.base
-            self.inverse.learn(step, gradient - self.gradient)
+            change = gradient - self.gradient
+            self.inverse.soften(step, change, -self.length * float(step @ self.gradient))
+            self.inverse.learn(step, change)
             # By convexity a falling slope proves a descent, also where rounding hides it in the values.
             accepted = progress.smooth_primal < self.primal or float(step @ gradient) <= 0
         if accepted:
@@ -114,8 +118,19 @@ class WholeBatch:
         promise = float(direction @ self.gradient) / 2
         smoothing_matters = progress.example_gap > tol * progress.smooth_primal / 2
         if accepted and smoothing_matters and promise < _COOL_AT * progress.example_gap:
-            problem.temperature = max(problem.temperature / 2, COLDEST)
-            self.forget()
+            self._cool()
+
+    def _cool(self) -> None:
+        """The optimum moves about in proportion to τ, and the curvature grows as 1/τ."""
+        if self.problem.temperature / 2 < COLDEST:
+            return
+        self.problem.temperature /= 2
+        warmer, optimum = self.warmer, self.trial
+        if warmer is not None:
+            self.trial = optimum + (optimum - warmer) / 2
+        self.inverse.scale_losses(2.0)
+        self.forget()
+        self.warmer = optimum
 
     def _check_features(self, route: Route) -> None:
         """New offsets and labels are just another problem. New features also outdate the history and the moments."""
@@ -131,14 +146,14 @@ class WholeBatch:
             raise InputError(f"the features differ by {change / size:.2%} from those of the pass before: {CHANGED}")
 
     def state_dict(self) -> Json:
-        vectors = {name: snapshot(getattr(self, name)) for name in ("trial", "base", "gradient")}
+        vectors = {name: snapshot(getattr(self, name)) for name in _VECTORS}
         return vectors | {"primal": self.primal, "length": self.length, "inverse": self.inverse.state_dict()}
 
     @classmethod
     def restore(cls, problem: Problem, state: Json) -> "WholeBatch":
         point = problem.weights.point
         search = cls(problem, InverseHessian.restore(problem.weights, state["inverse"]), point)
-        for name in ("trial", "base", "gradient"):
+        for name in _VECTORS:
             require(state[name] is None or state[name].shape == point.shape, f"its {name} has the wrong shape")
             setattr(search, name, snapshot(state[name], point.device))
         search.primal = state["primal"]

@@ -3,7 +3,6 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self
 
 import torch
@@ -173,15 +172,19 @@ class Inference(ABC, Generic[Parts]):
             total = total.masked_fill(row_sums(forbidden & (used > 0)) > 0, -math.inf)
         return total
 
-    def _total(self, semiring: Semiring, parts: Sequence[Tensor]) -> Tensor:
-        total = self.with_potentials(refill(self._scores, parts)).reduce(semiring)
+    def _total(self, semiring: Semiring) -> Tensor:
+        total = self.reduce(semiring)
         return total.masked_fill(total == -math.inf, -math.inf)  # No gradient where no structure exists.
 
     @differentiable()
     def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
         potentials = map_parts(self._round, self.potentials)
-        value, pull_back = torch.func.vjp(lambda *parts: self._total(semiring, parts), *present(potentials))[:2]
+
+        def total(*parts: Tensor) -> Tensor:
+            return self.with_potentials(refill(self._scores, parts))._total(semiring)
+
+        value, pull_back = torch.func.vjp(total, *present(potentials))[:2]
         marginals = refill(potentials, pull_back(torch.ones_like(value)))
         return value, map_parts(lambda part: blank_rows(part, value.isnan(), math.nan), marginals)
 

@@ -32,7 +32,7 @@ def value(structure: "Inference", semiring: Semiring) -> Tensor:
             return KernelValue.apply(found, lambda: marginals(kept, semiring)[1], True, *structure._scores)
     elif (values := values_by_kernel(structure, semiring)) is not None:
         return values
-    return structure._total(semiring, present(structure._scores))
+    return structure._total(semiring)
 
 
 def marginals(structure: "Inference[Parts]", semiring: Semiring) -> tuple[Tensor, Parts]:
