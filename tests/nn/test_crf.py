@@ -149,16 +149,15 @@ def test_a_short_batch_has_the_references_loss_and_derivatives(batch, reduction)
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("call", ["mean", "none", "log_partition"])
-def test_labels_and_mask_may_be_reused_before_a_backward_pass_with_a_graph(call):
-    emissions, layer, found = torch.randn(2, 4, 3, requires_grad=True), CRF(3), []
-    for reused in (False, True):
-        labels, mask = torch.tensor([[1, 0, 2, 0]] * 2), torch.ones(2, 4, dtype=torch.bool)
-        if call == "log_partition":
-            value = layer(emissions, mask).log_partition()
-        else:
-            value = layer.loss(emissions, labels, mask, reduction=call)
-        if reused:
-            labels[:], mask[:, 2:] = 0, False
-        found.append(torch.autograd.grad(value.sum(), emissions, create_graph=True))
-    torch.testing.assert_close(*found)
+def test_labels_and_mask_that_are_reused_never_give_a_wrong_gradient():
+    emissions, layer = torch.randn(2, 4, 3, requires_grad=True), CRF(3)
+    labels, mask = torch.tensor([[1, 0, 2, 0]] * 2), torch.ones(2, 4, dtype=torch.bool)
+    short, chain = layer.loss(emissions, labels, mask), layer(emissions, mask)
+    values = [chain.loss(labels).sum(), chain.log_partition().sum()]
+    before = [torch.autograd.grad(value, emissions, retain_graph=True) for value in (short, *values)]
+    labels[:], mask[:, 2:] = 0, False
+    torch.testing.assert_close(torch.autograd.grad(short, emissions, create_graph=True), before[0])
+    for value, wanted in zip(values, before[1:]):
+        with pytest.raises(RuntimeError, match="changed in place"):
+            torch.autograd.grad(value, emissions, create_graph=True)
+        torch.testing.assert_close(torch.autograd.grad(value, emissions), wanted)

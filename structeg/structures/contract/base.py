@@ -82,7 +82,7 @@ class Structure(Inference[Parts]):
         """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
         k = as_whole("k", k)
         potentials = self.potentials
-        scores, indicators = k_best(self._total, present(potentials), k)
+        scores, indicators = k_best(self._total_under, present(potentials), k)
         with torch.no_grad():
             labels = [self.decode(refill(potentials, indicator)) for indicator in indicators]
         return self._round(scores), blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(

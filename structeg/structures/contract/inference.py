@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self
 
 import torch
@@ -176,15 +177,14 @@ class Inference(ABC, Generic[Parts]):
         total = self.reduce(semiring)
         return total.masked_fill(total == -math.inf, -math.inf)  # No gradient where no structure exists.
 
+    def _total_under(self, semiring: Semiring, parts: Sequence[Tensor]) -> Tensor:
+        return self.with_potentials(refill(self._scores, parts))._total(semiring)
+
     @differentiable()
     def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
         potentials = map_parts(self._round, self.potentials)
-
-        def total(*parts: Tensor) -> Tensor:
-            return self.with_potentials(refill(self._scores, parts))._total(semiring)
-
-        value, pull_back = torch.func.vjp(total, *present(potentials))[:2]
+        value, pull_back = torch.func.vjp(lambda *parts: self._total_under(semiring, parts), *present(potentials))[:2]
         marginals = refill(potentials, pull_back(torch.ones_like(value)))
         return value, map_parts(lambda part: blank_rows(part, value.isnan(), math.nan), marginals)
 

@@ -1,6 +1,6 @@
 """Gives kernels their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,18 @@ _MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmet
 
 def needs_gradient(scores: Scores) -> bool:
     return torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in scores)
+
+
+def unless_changed(inputs: Iterable[object], again: Callable[[], Scores]) -> Callable[[], Scores]:
+    """Only a backward pass with a graph reads the labels, mask and lengths again. Copies would slow every other."""
+    versions = [(given, given._version) for given in inputs if isinstance(given, Tensor) and not given.is_inference()]
+
+    def checked() -> Scores:
+        if any(given._version != version for given, version in versions):
+            raise RuntimeError("the labels, mask or lengths were changed in place before a backward pass with a graph")
+        return again()
+
+    return checked
 
 
 def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:

@@ -14,7 +14,7 @@ from structeg.semirings import LOG, MAX, Semiring
 from structeg.structures.contract.checks import check_tensor
 from structeg.structures.contract.parts import Parts, map_parts, present, refill
 from structeg.structures.dispatch import operators
-from structeg.structures.dispatch.autograd import KernelMarginals, KernelValue, needs_gradient
+from structeg.structures.dispatch.autograd import KernelMarginals, KernelValue, needs_gradient, unless_changed
 from structeg.structures.dispatch.choice import choose, run
 from structeg.structures.dispatch.results import Marginals, with_nan_rows
 
@@ -28,8 +28,8 @@ def value(structure: "Inference", semiring: Semiring) -> Tensor:
         return operators.value(structure, semiring)
     if _is_tracked(structure):
         if (found := by_kernel(structure, semiring)) is not None:
-            kept = structure._with_own_copies()
-            return KernelValue.apply(found, lambda: marginals(kept, semiring)[1], True, *structure._scores)
+            again = unless_changed(vars(structure).values(), lambda: marginals(structure, semiring)[1])
+            return KernelValue.apply(found, again, True, *structure._scores)
     elif (values := values_by_kernel(structure, semiring)) is not None:
         return values
     return structure._total(semiring)
@@ -85,13 +85,13 @@ def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, fou
     """The losses in `found`, under autograd."""
     if not needs_gradient(structure._scores):
         return found.values
-    kept = structure._with_own_copies()
-    gold = labels.clone()
 
     def again() -> tuple[Tensor | None, ...]:
-        return map_parts(torch.sub, marginals(kept, semiring)[1], kept.indicator(gold))
+        return map_parts(torch.sub, marginals(structure, semiring)[1], structure.indicator(labels))
 
-    return KernelValue.apply(found, again, True, *structure._scores)
+    return KernelValue.apply(
+        found, unless_changed([labels, *vars(structure).values()], again), True, *structure._scores
+    )
 
 
 def by_kernel(structure: "Inference", semiring: Semiring) -> Marginals | None:
