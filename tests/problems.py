@@ -1,5 +1,8 @@
 """Small training problems, and their optima from SciPy over the enumerated structures."""
 
+import io
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy import optimize, special
@@ -80,3 +83,13 @@ class Problem:
 def certifies(report, value, tol):
     slack = 1e-7 * abs(value)
     return report.dual - slack <= value <= report.primal + slack and report.primal - report.dual <= tol * report.primal
+
+
+def assert_resumes_exactly(models, whole, second, passes):
+    """`second` takes up the saved state of `whole`, and each goes on with its own of the two models."""
+    torch.save(whole.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for _ in range(passes):
+        reports = [replace(model.one_pass(eg), seconds=0) for model, eg in zip(models, (whole, second))]
+    assert reports[0] == reports[1]
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=0, rtol=0)

@@ -1,8 +1,6 @@
 """Convergence on features of unlike scale, against the optima of other solvers."""
 
-import io
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ import torch.distributed as dist
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 from torch import nn
-from torch.testing import assert_close
 
 from scripts.benchmarks import convergence, problems
 from structeg import InputError, LinearChain, Multiclass
@@ -25,7 +22,7 @@ from structeg.training.options import RunOptions
 from structeg.training.start import start_run
 from tests import problems as small
 from tests import toys
-from tests.problems import certifies
+from tests.problems import assert_resumes_exactly, certifies
 
 PROBLEMS = problems.raw() | problems.gaussian()
 
@@ -174,12 +171,7 @@ def test_a_resume_under_a_curvature_is_exact(objective):
     for _ in range(14):
         models[0].one_pass(whole)
     assert solver_of(whole).curvature_schedule is not None
-    torch.save(whole.state_dict(), file := io.BytesIO())
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    for _ in range(5):
-        reports = [replace(model.one_pass(eg), seconds=0) for model, eg in zip(models, (whole, second))]
-    assert reports[0] == reports[1]
-    assert_close(models[0].state_dict(), models[1].state_dict(), atol=0, rtol=0)
+    assert_resumes_exactly(models, whole, second, passes=5)
 
 
 def test_another_C_and_other_inputs_under_a_curvature():

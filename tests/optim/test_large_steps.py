@@ -1,7 +1,5 @@
 """Long examples and large batches, against the optima of other solvers."""
 
-import io
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -18,7 +16,7 @@ from structeg.estimators import ChainTagger
 from structeg.optim import EG
 from structeg.optim.optimizer import solver_of
 from tests import toys
-from tests.problems import certifies
+from tests.problems import assert_resumes_exactly, certifies
 
 
 class Model(nn.Module):
@@ -151,12 +149,7 @@ def test_a_resume_is_exact(kind, objective):
     for _ in range(6):
         models[0].one_pass(whole)
     assert has_turned(whole)
-    torch.save(whole.state_dict(), file := io.BytesIO())
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    for _ in range(4):
-        reports = [replace(model.one_pass(eg), seconds=0) for model, eg in zip(models, (whole, second))]
-    assert reports[0] == reports[1]
-    assert_close(models[0].state_dict(), models[1].state_dict(), atol=0, rtol=0)
+    assert_resumes_exactly(models, whole, second, passes=4)
 
 
 @pytest.mark.parametrize("kind", [Signal, Words])

@@ -114,11 +114,11 @@ class Weights:
         self.parameters_are_iterate = False
 
     def place(self, weights: Tensor, implied: Tensor) -> None:
-        """Take any w and w(α). The centre becomes the one under which they belong together."""
+        """Take any w and w(α), without an L1 term. The centre becomes the one under which they belong together."""
         self.strengths = self.curvature = None
         self._set_kappa(1.0)
         diagonal = self._diagonal()
-        self.point.copy_(weights + weights.sign() * self.l1 / diagonal if self.l1 else weights)
+        self.point.copy_(weights)
         self.centre = (self.point * diagonal).sub_(implied).div_(diagonal - (1.0 if self.decay is None else self.decay))
         self.parameters_are_iterate = False
 

@@ -39,9 +39,10 @@ def set_first_term(batch: Batch, seed: int) -> None:
 
 def first_bonus(batch: Batch) -> float:
     """The least at which the batch's first visit is accepted."""
+    old = batch.stored()
     bonus = 0.0
     for _ in range(rules.MOST_TRIALS):
-        trial = propose(batch, batch.stored(), 1 / batch.problem.temperature, bonus)
+        trial = propose(batch, old, 1 / batch.problem.temperature, bonus)
         if rules.acceptable(trial.lin, trial.move.q) or not trial.move.q.isfinite():
             break
         bonus = rules.stronger(bonus)

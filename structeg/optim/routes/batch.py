@@ -127,9 +127,8 @@ class Batch:
             self.problem.duals.reserve(ids, self.mask.sum(1).numpy(force=True)[self.rows])
 
     def write(self, theta: Tensor, accepted: Tensor | bool = True) -> Tensor:
-        """Make θ the duals of the rows that count. Returns whether it did: an example's size may have changed."""
+        """After `reserve`: make θ the duals of the rows that count. Returns whether it did; a size may have changed."""
         duals = self.problem.duals
-        self.reserve()
         rows = self.column(self.rows)
         fits = (self.mask.sum(1, keepdim=True) == self.column(duals.sizes[self.ids])) | ~rows
         written = fits.all() & accepted
@@ -137,6 +136,7 @@ class Batch:
         return written
 
     def store(self, theta: Tensor) -> None:
+        self.reserve()
         self.write(theta)
         self.problem.duals.visited[self.ids[self.rows]] = True
 
@@ -165,10 +165,6 @@ class Batch:
                 outputs, parameters, flows, retain_graph=True, allow_unused=True, is_grads_batched=stacked
             )
         )
-
-    def score_again(self, closure: Closure) -> None:
-        """A new graph of the same scores, since setting the parameters may have spoiled the old one."""
-        self.scored = self._refactored(closure())
 
     def rescored(self, structure: Structure) -> Tensor:
         """The scores of the same batch at other weights."""

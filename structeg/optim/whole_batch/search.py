@@ -68,11 +68,9 @@ class WholeBatch:
 
     def refresh(self, route: Route, moments: Moments, weights: Tensor) -> "WholeBatch":
         """The search for inputs that have changed. It keeps its history if they have changed little."""
-        problem = self.problem
-        is_alike = torch.allclose(moments.counts, self.inverse.moments.counts, rtol=_ALIKE)
-        if is_alike and self.start_from(route, weights):
-            return self
-        search = WholeBatch.begin(problem, moments)
+        if torch.allclose(moments.counts, self.inverse.moments.counts, rtol=_ALIKE):
+            return self if self.start_from(route, weights) else WholeBatch.begin(self.problem, moments)
+        search = WholeBatch.begin(self.problem, moments)
         search.start_from(route, weights)
         return search
 
