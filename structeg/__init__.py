@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from structeg.structures.chain.structure import LinearChain
     from structeg.structures.contract.base import Structure
     from structeg.structures.contract.checks import unchecked
+    from structeg.structures.contract.deferred import finish_checks
     from structeg.structures.field.structure import MarkovField
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
@@ -40,6 +41,7 @@ __all__ = [
     "SpanningTree",
     "Structure",
     "estimators",
+    "finish_checks",
     "fit",
     "from_torch_struct",
     "load",
@@ -64,6 +66,7 @@ _HOMES = {
     "Structure": "structures.contract.base",
     "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",
+    "finish_checks": "structures.contract.deferred",
     "fit": "training.fit",
     "load": "models.predictor",
     "unchecked": "structures.contract.checks",

@@ -1,6 +1,12 @@
 """What differs between devices."""
 
+import functools
+from typing import Any
+
 import torch
+from torch import Tensor
+
+TRITON_DEVICES = ("cuda",)
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -13,6 +19,25 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float64
 
 
-def launch_options(tile: int) -> dict[str, int]:
-    """For Triton. Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs."""
-    return {"num_warps": tile // 8} | ({} if torch.version.hip else {"maxnreg": 255})
+def has_triton(like: Tensor) -> bool:
+    """Whether Triton's kernels are the default on this tensor's device."""
+    return not like.is_cpu and like.device.type in TRITON_DEVICES and _imports_triton()
+
+
+@functools.cache
+def _imports_triton() -> bool:
+    try:
+        import triton  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], warps: int, like: Tensor, *arguments: object, **constants: object
+) -> None:
+    """A Triton kernel, on the device of `like` and its current stream."""
+    # Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs.
+    options = {"num_warps": warps, "enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
+    with torch.cuda.device_of(like):
+        kernel[grid](*arguments, **constants, **options)

@@ -23,6 +23,11 @@ if find_spec("hypothesis"):  # The GPU check runs without it.
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
     settings.load_profile("seeded")
 
+if find_spec("triton") and not torch.cuda.is_available():
+    from tests import interpreter
+
+    interpreter.quicken()
+
 
 @pytest.fixture(autouse=True)
 def _seed():

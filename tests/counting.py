@@ -1,6 +1,7 @@
 """Counts what decides speed on an accelerator, with CPU tensors that deny being on the CPU."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
@@ -14,8 +15,12 @@ FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "sym_")
 class Counts(TorchDispatchMode):
     """A launch is an operation that is no view, a wait is a read by the host, and `largest` is a result's bytes."""
 
-    launches = waits = largest = 0
+    launches = triton = waits = largest = 0
     paused = False
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
@@ -23,17 +28,19 @@ class Counts(TorchDispatchMode):
         if not (self.paused or function.is_view or name.startswith(FREE)):
             self.waits += name in READS
             self.launches += name != READS[0]
+            self.names.append(name)
             self.largest = max([self.largest] + [leaf.nbytes for leaf in tree_leaves(result) if torch.is_tensor(leaf)])
         return result
 
-    def as_one(self, method, kind):
+    def as_one(self, method, *kinds):
         def counted(*arguments, **options):
             was_paused, self.paused = self.paused, True
             try:
                 return method(*arguments, **options)
             finally:
                 self.paused = was_paused
-                setattr(self, kind, getattr(self, kind) + (not was_paused))
+                for kind in kinds:
+                    setattr(self, kind, getattr(self, kind) + (not was_paused))
 
         return counted
 
@@ -45,8 +52,44 @@ def as_accelerator():
 
 
 @contextmanager
+def with_triton():
+    """As on CUDA, where Triton's kernels are the default. They run in the interpreter."""
+    from structeg import devices
+
+    with as_accelerator(), mock.patch.object(devices, "TRITON_DEVICES", ("cuda", "cpu")):
+        yield
+
+
+@contextmanager
+def slow_copies():
+    """No copy to the host arrives until something waits for it."""
+
+    class Event:
+        is_done = False
+
+        def record(self):
+            pass
+
+        def query(self):
+            return self.is_done
+
+        def synchronize(self):
+            self.is_done = True
+
+    with mock.patch.object(torch.cpu, "Event", Event):
+        yield
+
+
+@contextmanager
 def counting():
     counts = Counts()
     reads = {name: counts.as_one(getattr(torch.Tensor, name), "waits") for name in ("numpy", "tolist")}
-    with as_accelerator(), mock.patch.multiple(torch.Tensor, create=True, **reads), counts:
+    with ExitStack() as stack:
+        if find_spec("triton"):
+            from triton.runtime.interpreter import InterpretedFunction
+
+            run = counts.as_one(InterpretedFunction.run, "launches", "triton")
+            stack.enter_context(mock.patch.object(InterpretedFunction, "run", run))
+        for context in (as_accelerator(), mock.patch.multiple(torch.Tensor, create=True, **reads), counts):
+            stack.enter_context(context)
         yield counts

@@ -111,7 +111,7 @@ class Tree(Case):
 
 
 class Grammar(Case):
-    backends = ("reference", "numba", "matmul")
+    backends = ("reference", "numba", "matmul", "triton")
     lengths, anchored, sparse, tags = (4, 2, 1), False, False, 1
 
     def shapes(self):
@@ -179,7 +179,7 @@ class Classes(Case):
 
 
 class Segments(Case):
-    backends = ("reference", "numba")
+    backends = ("reference", "numba", "triton")
     lengths = (5, 3, 2)
 
     def shapes(self):
@@ -220,7 +220,7 @@ def is_tree(heads, projective):
 
 
 class Arcs(Case):
-    backends = ("reference", "numba")
+    backends = ("reference", "numba", "triton")
     lengths, multiroot, relations, projective = (4, 3, 1), False, (), True
 
     def shapes(self):
@@ -266,7 +266,7 @@ class SparseChain(Chain):
 
 
 class SpanSegments(Case):
-    backends = ("reference", "numba")
+    backends = ("reference", "numba", "triton")
     lengths = (4, 3, 1)
 
     def shapes(self):
@@ -293,7 +293,7 @@ class SpanSegments(Case):
 
 
 class Grid(Case):
-    backends = ("reference", "numba")
+    backends = ("reference", "numba", "triton")
     lengths, other_lengths = (3, 2, 1), (4, 2, 3)
 
     def shapes(self):
@@ -328,7 +328,7 @@ CASES = {
     "grammar": functools.partial(Grammar, tags=2, lengths=(3, 2, 1)),
     "grammar of 5 words": functools.partial(Grammar, lengths=(5, 4, 3)),
     "anchored grammar": functools.partial(Grammar, anchored=True),
-    "sparse grammar": functools.partial(Grammar, anchored=True, sparse=True, backends=("reference", "numba")),
+    "sparse grammar": functools.partial(Grammar, anchored=True, sparse=True, backends=("reference", "numba", "triton")),
     "field": Field,
     "classes": Classes,
     "segments": Segments,

@@ -1,9 +1,54 @@
-"""For Triton kernels: sums and maxima that take a long axis one tile at a time."""
+"""For Triton kernels: a semiring's sum over a long axis, a tile at a time, and its derivative.
+
+Sums are float64, so that long structures and huge scores lose nothing. Only the differences between terms are
+exponentiated, and for those float32 is enough unless the scores are float64.
+
+A recursion names its terms by a function `TERMS(given, row, column, TASK)`, which is −inf outside their range.
+`total` sums them over the rows. `divide` hands a sum's marginal, its *use*, to `GIVE(given, row, column, share, TASK)`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-NEVER = tl.constexpr(float("-inf"))
+NEVER = tl.constexpr(-math.inf)
+INFINITE = tl.constexpr(math.inf)
+IGNORED = tl.constexpr(-100)
+
+
+class Task(NamedTuple):
+    """What a kernel is compiled for."""
+
+    summed: bool = True  # whether ⊕ is logsumexp, or else max
+    gradient: bool = False  # whether it writes the marginals
+    decode: bool = False  # whether it writes the best labels
+    loss: bool = False  # whether it reads gold labels, and subtracts their score and indicator
+    cost: bool = False  # whether it adds the structure's usual cost
+    double: bool = False  # whether the scores are float64
+    stepwise: bool = False  # whether a chain has transitions for each step
+    rows: int = 32  # of a tile
+    columns: int = 64
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, but one compilation serves all values of the `int` arguments."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind in (int, tl.int64)]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+@triton.jit
+def flag(condition: tl.tensor) -> tl.tensor:
+    """A scalar condition that may meet a vector. The interpreter broadcasts a comparison in its operands' type."""
+    return tl.where(condition, True, False)
+
+
+@triton.jit
+def nan_if(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Triton refuses a global NaN, which never equals the value that it was compiled with."""
+    return tl.where(condition, float("nan"), x)
 
 
 @triton.jit
@@ -12,30 +57,87 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fold(top: tl.tensor, extra: tl.tensor, terms: tl.tensor, offset: tl.tensor, SUMMED: tl.constexpr) -> tl.tensor:
-    """Take in the rows of `terms`. `top` is the maximum so far; `extra` is Σ exp(term − top), or the argmax."""
-    best = tl.max(terms, 0)
-    higher = tl.maximum(top, best)
-    if SUMMED:
-        extra = extra * tl.exp(top - finite(higher)) + tl.sum(tl.exp(terms - finite(higher)[None, :]), 0)
-    else:
-        extra = tl.where(best > top, (tl.argmax(terms, 0) + offset).to(extra.dtype), extra)
-    return higher, extra
+def narrowed(x: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    return x.to(tl.float64 if TASK.double else tl.float32)
 
 
 @triton.jit
-def folded(top: tl.tensor, extra: tl.tensor, SUMMED: tl.constexpr) -> tl.tensor:
-    if SUMMED:
-        top += tl.log(tl.where(extra > 0, extra, 1.0))
+def exp(x: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    return tl.exp(narrowed(x, TASK))
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """Of a mass beside a maximum. Where the mass is 0, that maximum is −inf already."""
+    return tl.log(tl.where(x > 0, x, 1.0))
+
+
+@triton.jit
+def load_scores(pointers: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """Of any floating-point type."""
+    return tl.where(inside, narrowed(tl.load(pointers, inside, 0.0), TASK), NEVER)
+
+
+@triton.jit
+def add(pointers: tl.tensor, amounts: tl.tensor) -> None:
+    """Lanes that add 0 may point anywhere."""
+    pointers, amounts = tl.broadcast(pointers, amounts)
+    tl.atomic_add(pointers, amounts.to(pointers.dtype.element_ty), amounts != 0, sem="relaxed")
+
+
+@triton.jit
+def plus(a: tl.tensor, b: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    top = tl.maximum(a, b)
+    if TASK.summed:
+        top += tl.log(1 + exp(tl.minimum(a, b) - finite(top), TASK))
     return top
 
 
 @triton.jit
-def share(used: tl.tensor, term: tl.tensor, whole: tl.tensor) -> tl.tensor:
-    """The part of the marginal `used` that goes to one term of a log-sum."""
-    return used * tl.exp(tl.where(used > 0, term - finite(whole), NEVER))
+def total(
+    TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, TASK: tl.constexpr
+) -> tl.tensor:
+    """For each column, ⊕ over `count` rows."""
+    top = tl.full(columns.shape, NEVER, tl.float64)
+    mass = narrowed(tl.zeros(columns.shape, tl.float32), TASK)
+    for first in range(0, count, ROWS):
+        terms = TERMS(given, first + tl.arange(0, ROWS)[:, None], columns[None, :], TASK)
+        higher = tl.maximum(top, tl.max(terms, 0))
+        if TASK.summed:
+            shift = finite(higher)
+            mass = mass * exp(top - shift, TASK) + tl.sum(exp(terms - shift[None, :], TASK), 0)
+        top = higher
+    return top + log(mass) if TASK.summed else top
 
 
-def tile(size: int, itemsize: int) -> int:
-    """The largest keeps every kernel within its registers."""
-    return min(max(triton.next_power_of_2(size), 16), 32 if itemsize == 4 else 16)
+@triton.jit
+def divide(
+    TERMS: tl.constexpr,
+    GIVE: tl.constexpr,
+    given: tl.tuple,
+    count: tl.tensor,
+    columns: tl.tensor,
+    whole: tl.tensor,
+    used: tl.tensor,
+    ROWS: tl.constexpr,
+    TASK: tl.constexpr,
+) -> None:
+    """`whole` is the result of `total`. Under max, the first term that equals it gets all."""
+    used = narrowed(used, TASK)
+    for first in range(0, count, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        terms = TERMS(given, rows, columns[None, :], TASK)
+        if TASK.summed:
+            shares = used[None, :] * exp(tl.where(used[None, :] > 0, terms - finite(whole)[None, :], NEVER), TASK)
+        else:
+            best = tl.min(tl.where(terms == whole[None, :], rows, count), 0)
+            shares = tl.where((rows == best[None, :]) & (rows < count), used[None, :], 0.0)
+            used = tl.where(best < count, 0.0, used)
+        GIVE(given, rows, columns[None, :], shares, TASK)
+
+
+@triton.jit
+def fill(pointer: tl.tensor, size: tl.tensor, value: tl.tensor) -> None:
+    for first in range(0, size, 1024):
+        places = first + tl.arange(0, 1024)
+        tl.store(pointer + places, value, places < size)

@@ -44,7 +44,7 @@ def total_loss(layer: CRF, emissions: Tensor, labels: Tensor, mask: Tensor | Non
     if not 0 < batch * width * (count * count + 300) < _MOST_WORK:
         return None
     if layer._penalties is not None:
-        illegal = layer._penalties.numpy()
+        illegal = layer._penalties.cpu().numpy()
         transitions, start, end = transitions + illegal[:-2], start + illegal[-2], end + illegal[-1]
     potentials = nodes, transitions[None, None], start[None], end[None]
     losses = np.empty(batch, np.float32)

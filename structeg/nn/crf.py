@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, with_one_wait
+from structeg.structures.contract.checks import IGNORED, check_mask, check_tensor, transforming
 from structeg.structures.dispatch.choice import run
 from structeg.text.schemes import tagging_of_names
 
@@ -75,9 +75,14 @@ class CRF(nn.Module):
     ) -> LinearChain:
         if self._penalties is not None:
             penalties = self._penalties.to(transitions.device, non_blocking=True)
-            transitions = transitions + penalties[:-2]
-            start = penalties[-2] if start is None else start + penalties[-2]
-            end = penalties[-1] if end is None else end + penalties[-1]
+            if start is None or end is None:
+                transitions, start, end = transitions + penalties[:-2], penalties[-2], penalties[-1]
+            elif transitions.is_cpu or torch.compiler.is_compiling() or transforming():
+                transitions, start, end = transitions + penalties[:-2], start + penalties[-2], end + penalties[-1]
+            else:  # one launch
+                transitions, start, end = torch._foreach_add(
+                    [transitions, start, end], [penalties[:-2], *penalties[-2:]]
+                )
         return LinearChain(emissions, transitions, mask, None, start, end, backend=self.backend)
 
     def loss(
@@ -102,13 +107,12 @@ class CRF(nn.Module):
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
         labels = labels.long()  # In uint8, −100 would be the label 156.
-
-        def compute() -> Tensor:
-            kept = labels != IGNORED if mask is None else (labels != IGNORED) & as_mask(mask, emissions)
-            losses = self.forward(emissions, kept).loss(labels, objective, cost)
-            return reduced(losses, reduction, sample_weight, lambda: kept)
-
-        return with_one_wait(compute, emissions)
+        kept = labels != IGNORED
+        if mask is not None:
+            check_mask(mask, emissions)
+            kept = kept.logical_and(mask)
+        losses = self.forward(emissions, kept).loss(labels, objective, cost)
+        return reduced(losses, reduction, sample_weight, lambda: kept)
 
     @property
     def _backend(self) -> str | None:
@@ -126,7 +130,10 @@ class CRF(nn.Module):
             moved = fn(tensor)
             return tensor.to(moved.device) if moved.dtype in (torch.float16, torch.bfloat16) else moved
 
-        return super()._apply(at_least_single, recurse)
+        super()._apply(at_least_single, recurse)
+        if self._penalties is not None and not self.transitions.is_meta:
+            self._penalties = self._penalties.to(self.transitions.device)
+        return self
 
 
 def word_mask(word_ids: WordIds) -> Tensor:

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.structures.contract.checks import check_tensor, first_true
+from structeg.structures.contract.checks import check_tensor, refuse
 
 
 def reduced(losses: Tensor, reduction: str, sample_weight: Tensor | None, tokens: Callable[[], Tensor]) -> Tensor:
     """A weight multiplies its example's loss; the means still divide by the number of examples or of tokens."""
     if sample_weight is not None:
         check_tensor("sample_weight", sample_weight, "numeric", losses, losses.shape)
-        if (index := first_true(~(sample_weight >= 0) | sample_weight.isinf())) is not None:
-            raise InputError(f"sample_weight must be finite and not negative, but that of row {index[0]} is not")
+        refuse(
+            ~(sample_weight >= 0) | sample_weight.isinf(),
+            lambda index: f"sample_weight must be finite and not negative, but that of row {index[0]} is not",
+        )
         losses = losses * sample_weight
     if reduction == "mean":
         return losses.mean() if losses.shape[0] else losses.sum()

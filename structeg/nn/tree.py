@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from structeg.errors import as_whole
 from structeg.nn.reduction import reduced
-from structeg.structures.contract.checks import check_tensor, with_one_wait
+from structeg.structures.contract.checks import check_tensor
 from structeg.structures.spans.structure import SpanTree
 
 
@@ -46,12 +46,8 @@ class TreeCRF(nn.Module):
         cost: Tensor | None = None,
     ) -> Tensor:
         """The loss of the trees `labels` [B,N,N], which are −100 where there is no span. See `CRF.loss`."""
-
-        def compute() -> Tensor:
-            tree = self.forward(spans, lengths)
-            return reduced(tree.loss(labels, objective, cost), reduction, sample_weight, lambda: tree.lengths)
-
-        return with_one_wait(compute, self.bias)
+        tree = self.forward(spans, lengths)
+        return reduced(tree.loss(labels, objective, cost), reduction, sample_weight, lambda: tree.lengths)
 
     def extra_repr(self) -> str:
         return f"{self.num_labels}, empty_label={self.empty_label}"

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from structeg.errors import InputError
-from structeg.structures.contract.checks import first_true
+from structeg.structures.contract.checks import refuse
 
 
 def span_mask(lengths: Tensor, width: int) -> Tensor:
@@ -29,19 +28,24 @@ def crossing(brackets: Tensor) -> Tensor:
 
 
 def check_nested(brackets: Tensor, inside: Tensor) -> None:
-    if (index := first_true(brackets & ~inside)) is not None:
-        raise InputError(f"labels must be -100 outside the sentence, but row {index[0]} has span {tuple(index[1:])}")
-    if (index := first_true(brackets & crossing(brackets))) is not None:
-        raise InputError(f"labels must form a tree, but in row {index[0]} span {tuple(index[1:])} crosses another")
+    refuse(
+        brackets & ~inside,
+        lambda index: f"labels must be -100 outside the sentence, but row {index[0]} has span {tuple(index[1:])}",
+    )
+    refuse(
+        brackets & crossing(brackets),
+        lambda index: f"labels must form a tree, but in row {index[0]} span {tuple(index[1:])} crosses another",
+    )
 
 
 def check_binary(brackets: Tensor, lengths: Tensor) -> None:
     """Nested spans form a whole binary tree exactly if there are 2n − 1."""
     counts = brackets.sum((1, 2))
     wanted = (2 * lengths - 1).clamp(min=0)
-    if (index := first_true(counts != wanted)) is not None:
-        row = index[0]
-        raise InputError(
-            f"labels must form a binary tree over all words, with {int(wanted[row])} spans, but row {row} has "
-            f"{int(counts[row])}"
-        )
+    refuse(
+        counts != wanted,
+        lambda index: (
+            f"labels must form a binary tree over all words, with {int(wanted[index[0]])} spans, but row {index[0]} has "
+            f"{int(counts[index[0]])}"
+        ),
+    )

@@ -1,9 +1,10 @@
-"""What the contract suite leaves out: sizes past one tile, dirty buffers, launches, and compiling for real GPUs."""
+"""What the contract suite leaves out: several tiles, races, wrong labels, launches, and the check before first use."""
 
+import contextlib
+import functools
 import math
-import os
-import subprocess
-import sys
+import random
+import warnings
 
 import pytest
 import torch
@@ -11,16 +12,24 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import _disable_current_modes
 
 import structeg
-from structeg import LinearChain, SpanTree
-from structeg.nn import CRF
-from tests.counting import counting
+from structeg import InputError, LinearChain, SpanningTree, SpanTree
+from structeg.nn import CRF, TreeCRF
+from structeg.structures.contract.parts import map_parts, present
+from tests.counting import counting, slow_copies, with_triton
+from tests.kernels import cases
+from tests.kernels.cases import damaged, outcome
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TAGS = ["O", *(f"{prefix}-{kind}" for kind in "ABCD" for prefix in "BI")]
+every_case = pytest.mark.parametrize("name", cases.BUILDERS)
+interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="it watches Triton's interpreter")
 
 
 @pytest.fixture(autouse=True)
-def _dirty_buffers(monkeypatch):
+def watch(monkeypatch):
+    """Fresh memory is dirty, and the interpreter is watched for races."""
+
     def dirty(allocate):
         def filled(*arguments, **options):
             buffer = allocate(*arguments, **options)
@@ -32,71 +41,259 @@ def _dirty_buffers(monkeypatch):
 
     monkeypatch.setattr(torch, "empty_like", dirty(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", dirty(torch.Tensor.new_empty))
+    from tests.interpreter import watching
+
+    with watching() if DEVICE == "cpu" else contextlib.nullcontext() as watch:
+        yield watch
 
 
-def scores(*shape):
-    values = torch.randn(*shape, dtype=torch.float64, device=DEVICE) * 3
-    return values.masked_fill(torch.rand_like(values) < 0.03, -math.inf)
+@pytest.fixture
+def small_tiles(monkeypatch):
+    from structeg.kernels.tiles import Task
+    from structeg.structures.dispatch import on_gpu
+
+    monkeypatch.setattr(on_gpu, "Task", functools.partial(Task, rows=4, columns=4))
 
 
-def agree(build):
-    ours, reference = build("triton"), build("reference")
-    for method in ("log_partition", "marginals", "max_score", "argmax"):
-        assert_close(getattr(ours, method)(), getattr(reference, method)())
+def scores(*shape, forbidden=0.03, dtype=torch.float64):
+    values = torch.randn(*shape, dtype=torch.float64) * 3
+    return values.masked_fill(torch.rand_like(values) < forbidden, -math.inf).to(DEVICE, dtype).requires_grad_()
 
 
-@pytest.mark.parametrize(
-    ("width", "count", "steps"), [(1, 1, ()), (1, 3, (4, 0)), (7, 19, (4, 6)), (3, 35, ()), (2, 33, (4,))]
-)
-def test_chains_of_odd_sizes(width, count, steps):
-    mask = torch.rand(4, width, device=DEVICE) < 0.8
-    mask[0], mask[1] = True, False
-    emissions = scores(4, width, count).masked_fill(~mask[..., None], math.nan)
-    rest = scores(*steps, count, count), mask, None, scores(count), scores(4, count)
-    agree(lambda backend: LinearChain(emissions, *rest, backend=backend))
+def under(structure, backend):
+    other = structure.with_potentials(structure._scores)
+    other._backend = backend
+    return other
 
 
-@pytest.mark.parametrize(("lengths", "count", "empty"), [([1], 1, None), ([18, 0, 5], 7, 3), ([34], 3, None)])
-def test_trees_of_odd_sizes(lengths, count, empty):
-    spans = scores(len(lengths), lengths[0], lengths[0], count)
-    spans = spans.masked_fill(~SpanTree(spans, lengths).part_mask()[0], math.nan)
-    agree(lambda backend: SpanTree(spans, lengths, empty, backend=backend))
+def loss_and_gradients(structure, labels, objective, cost=None):
+    losses = structure.loss(labels, objective, cost)
+    tracked = [part for part in present(structure._scores) if part.requires_grad]
+    return losses, torch.autograd.grad(losses, tracked, torch.tensor([0.5, -2.0, 3.0]).to(losses))
 
 
-def test_the_operations_of_a_call_do_not_grow_with_the_length():
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Counting(TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            self.calls += 1
-            return function(*arguments, **(options or {}))
-
-    def calls(structure):
-        with Counting() as mode:
-            structure.marginals()
-        return mode.calls
-
-    assert len({calls(LinearChain(scores(2, n, 3), scores(3, 3), backend="triton")) for n in (3, 9)}) == 1
-    assert len({calls(SpanTree(scores(2, n, n, 3), backend="triton")) for n in (3, 9)}) == 1
+@every_case
+@pytest.mark.usefixtures("small_tiles")
+def test_every_operation_over_several_tiles_and_without_races(name, monkeypatch):
+    ours = cases.build(name, monkeypatch, scores)
+    reference = under(ours, "reference")
+    assert reference.log_partition()[0].isfinite()
+    assert_close(ours._detached().marginals(), reference.marginals())
+    best = ours.argmax()
+    assert_close(reference._expect(reference._indicator(best))[0], reference.max_score()[0])
+    assert torch.equal(best >= 0, reference.argmax() >= 0)
+    ours = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))
+    reference = under(ours, "reference")
+    gold = reference.sample()
+    assert_close(*(loss_and_gradients(one, gold, "softmax_margin") for one in (ours, reference)))
 
 
-@pytest.mark.parametrize("objective", ["log", "softmax_margin", "hinge"])
-def test_a_loss_and_its_backward_pass_are_twenty_launches(objective, monkeypatch):
-    from structeg.structures.chain import by_triton as gpu
+@every_case
+def test_equal_scores_still_give_one_structure(name, monkeypatch):
+    ours = cases.build(name, monkeypatch, lambda *shape: scores(*shape, forbidden=0).detach().sign())
+    reference = under(ours, "reference")
+    assert_close(reference.score(ours.argmax()), reference.max_score())
 
-    layer = CRF(9, backend="triton").to(DEVICE)
-    emissions, labels = (
-        scores(2, 6, 9).nan_to_num(0, 0, 0).float().requires_grad_(),
-        torch.zeros(2, 6).long().to(DEVICE),
+
+@pytest.mark.parametrize("name", ["chain by step", "long chain", "long chain by step", "wide chain"])
+def test_chains_with_nan_or_nothing_allowed(name, monkeypatch):
+    ours = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))._detached()
+    ours._like[0, 2, 1] = math.nan
+    ours._like[1, ours.mask[1].nonzero()[-1]] = -math.inf
+    ours._like[2] = math.nan  # It is all padding.
+    assert_close(ours.log_partition(), ours._like.new_tensor([math.nan, -math.inf, 0]), equal_nan=True)
+    marginals = ours.marginals()
+    assert marginals.emissions[0].isnan().all()
+    assert not any(part[1:].any() for part in present(marginals))
+    assert (ours.argmax() == -100).all()
+
+
+def test_a_long_chain_is_precise_in_float32():
+    emissions, transitions = scores(1, 520, 2, forbidden=0).detach() + 1000, scores(2, 2, forbidden=0).detach()
+    emissions, transitions = emissions.float(), transitions.float()
+    ours, wide = LinearChain(emissions, transitions, backend="triton"), LinearChain(emissions.double(), transitions)
+    assert_close(ours.marginals().emissions, wide.marginals().emissions.float(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("multiroot", [False, True])
+def test_spanning_trees_with_nested_cycles_and_few_arcs(multiroot):
+    arcs = scores(12, 7, 7, forbidden=0.45).detach()
+    arcs = arcs + arcs.mT.nan_to_num(neginf=0.0) - 8 * torch.eye(7, device=DEVICE)
+    ours, other = (SpanningTree(arcs, None, multiroot, backend=backend) for backend in ("triton", "reference"))
+    assert_close(ours.max_score(), other.max_score())
+    assert_close(ours[:4].log_partition(), other[:4].log_partition())
+
+
+def test_marginals_add_up_under_huge_masks():
+    masked = torch.full((1, 3, 3), -1e9, device=DEVICE)
+    chain = LinearChain(masked, masked[0], backend="triton")
+    assert_close(chain.marginals().emissions, torch.full_like(masked, 1 / 3))
+    assert_close(SpanTree(masked[..., None], backend="triton").marginals().spans.sum().item(), 5.0)
+    arcs = torch.zeros_like(masked)
+    arcs[0, 1:, 0] = torch.finfo(torch.float32).min  # Only the root may head the first word.
+    assert_close(SpanningTree(arcs, backend="triton").log_partition().item(), math.log(3))
+
+
+@pytest.mark.parametrize("name", ["chain", "span tree with empty", "grammar"])
+def test_a_matrix_of_costs_and_half_precision(name, monkeypatch):
+    ours = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0, dtype=torch.float16))
+    reference = under(ours, "reference")
+    count = {"chain": 9, "grammar": 3}.get(name, 5)
+    cost = torch.rand(count, count).fill_diagonal_(0)
+    gold = reference.sample()
+    assert_close(
+        *(loss_and_gradients(one, gold, "softmax_margin", cost) for one in (ours, reference)), atol=1e-2, rtol=0
     )
+
+
+def test_a_second_derivative_of_a_loss(monkeypatch):
+    ours = cases.build("long chain", monkeypatch, functools.partial(scores, forbidden=0))
+    gold = under(ours, "reference").sample()
+
+    def second(chain):
+        first = torch.autograd.grad(chain.loss(gold).sum(), chain._scores, create_graph=True)
+        return torch.autograd.grad(sum(part.square().sum() for part in first), chain._scores)
+
+    assert_close(second(ours), second(under(ours, "reference")))
+
+
+@pytest.mark.parametrize("name", [name for name in cases.BUILDERS if "step" not in name and "37" not in name])
+def test_damaged_labels_give_the_cpus_loss_or_its_error(name, monkeypatch):
+    ours = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))._detached()[:1]
+    reference = under(ours, "reference")
+    generator = random.Random(0)
+    for trial in range(int(__import__("os").environ.get("TRIALS", 4))):
+        labels, objective = damaged(reference.sample(), generator), ("log", "hinge")[trial % 2]
+        assert outcome(ours, labels, objective) == pytest.approx(outcome(reference, labels, objective)), labels
+
+
+def test_unknown_heads_are_summed_over(monkeypatch):
+    ours = cases.build("projective with relations", monkeypatch, functools.partial(scores, forbidden=0))
+    reference = under(ours, "reference")
+    gold = reference.sample()
+    gold[0, 1, 0] = gold[0, 2, 1] = gold[1, 0] = -100
+    assert_close(*(loss_and_gradients(one, gold, "log") for one in (ours, reference)))
+
+
+@interpreted
+def test_the_error_of_wrong_labels_comes_later_and_they_teach_nothing():
+    layer, emissions = CRF(9, labels=TAGS, backend="triton"), scores(2, 3, 9, forbidden=0, dtype=torch.float32)
+    with with_triton(), slow_copies():
+        losses = layer.loss(emissions, torch.tensor([[0, 1, 2], [0, 2, 0]]), reduction="none")
+        losses.sum().backward()
+        assert losses[1] == math.inf
+        assert emissions.grad[0].any()
+        assert not emissions.grad[1].any()
+        assert layer.transitions.grad.isfinite().all()
+        with pytest.raises(InputError, match=r"in an earlier call: .* row 1 .* label 2 at position 1 cannot follow"):
+            structeg.finish_checks()
+        structeg.finish_checks()
+
+
+@interpreted
+@every_case
+def test_launches_and_waits(name, monkeypatch):
+    structure = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0, dtype=torch.float32))
+    gold = under(structure, "reference").sample()
+    settings = structure._settings()
     with counting() as counts:
-        for kernel in (gpu._chain, gpu._pairs):
-            monkeypatch.setattr(kernel, "run", counts.as_one(kernel.run, "launches"))
-        layer.loss(emissions, labels, objective=objective).backward()
-    assert counts.launches <= 20
-    assert counts.waits == 1
+        structure.log_partition().sum().backward()
+        structure.max_score()
+    assert (counts.triton <= 4, counts.waits) == (True, 0)
+    inputs = map_parts(lambda part: part.detach().requires_grad_(), structure._scores)
+    arguments = structure.with_potentials(inputs)._named_scores() | settings
+    with counting() as counts:
+        structure._from_arguments(arguments).loss(gold, "hinge").sum().backward()
+    assert (counts.launches <= 10, counts.waits) == (True, 0), counts.names
+    assert counts.largest <= 8 * max(part.numel() for part in present(structure.potentials)) * len(present(inputs))
+    with counting() as counts:
+        structure._from_arguments(arguments).argmax()
+    assert (counts.launches <= 5, counts.waits) == (True, 0), counts.names
+
+
+@interpreted
+@pytest.mark.parametrize("objective", ["log", "softmax_margin", "hinge"])
+def test_the_layers_launches_by_default(objective):
+    layer, tree_layer = CRF(9, labels=TAGS), TreeCRF(3, empty_label=0)
+    emissions, spans = (scores(2, 4, *shape, forbidden=0, dtype=torch.float32) for shape in ((9,), (4, 3)))
+    labels, mask, trees = torch.zeros(2, 4).long(), torch.ones(2, 4).long(), torch.full((2, 4, 4), -100)
+    calls = [
+        (10, lambda: layer.loss(emissions, labels, mask, objective).backward()),
+        (10, lambda: tree_layer.loss(spans, trees, None, objective).backward()),
+        (5, lambda: layer(emissions, mask).argmax()),
+        (5, lambda: tree_layer(spans).argmax()),
+    ]
+    for most, call in calls:
+        with with_triton():
+            call()
+            emissions.grad = spans.grad = None
+            layer.zero_grad(), tree_layer.zero_grad()
+            with counting() as counts:
+                call()
+        assert (counts.triton > 0, counts.launches <= most, counts.waits) == (True, True, 0), counts.names
+
+
+@interpreted
+@pytest.mark.parametrize("name", [name for name in cases.BUILDERS if "chain" not in name] + ["chain", "wide chain"])
+def test_the_default_passes_its_self_check_once(name, monkeypatch):
+    structure = cases.build(name, monkeypatch, scores, backend=None)._detached()
+    state = torch.get_rng_state()
+    with with_triton(), warnings.catch_warnings(action="error"), torch.inference_mode():
+        first = structure.log_partition()
+        with counting() as counts:
+            structure.log_partition()
+    assert (counts.triton, counts.waits) == (1, 0)
+    assert_close(first, under(structure, "reference").log_partition())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@interpreted
+@pytest.mark.parametrize("fault", ["no compiler", "a wrong sum"])
+def test_a_kernel_that_fails_says_so_once_and_leaves_the_work(fault, monkeypatch):
+    from structeg.kernels import tiles
+    from structeg.structures.alignment import by_triton
+    from structeg.structures.dispatch import on_gpu, self_check
+
+    def fail(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(self_check, "PASSED", set())
+    monkeypatch.setattr(self_check, "FAILED", set())
+    monkeypatch.setattr(*((on_gpu, "launch", fail) if fault == "no compiler" else (tiles, "log", tiles.finite)))
+    grid = by_triton.Alignment(scores(2, 3, 3))
+    with with_triton(), pytest.warns(RuntimeWarning, match="Triton kernel of Alignment failed") as caught:
+        found = [grid.log_partition(), grid.log_partition(), grid.argmax()]
+    assert len(caught) == 1
+    assert_close(found, [grid.log_partition(), grid.log_partition(), grid.argmax()])
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["chain", "span tree", "alignment"])
+def test_the_race_check_catches_each_removed_barrier(name, monkeypatch, watch):
+    import sys
+
+    import triton.language as tl
+    from triton.runtime.errors import InterpreterError
+
+    structure = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))._detached()[:1]
+    lines, removed = set(), None
+
+    def barrier():
+        caller = sys._getframe(1)
+        lines.add(line := (caller.f_code.co_name, caller.f_lineno))
+        watch.barriers += line != removed
+
+    monkeypatch.setattr(tl, "debug_barrier", barrier)
+    structure.marginals()
+    missed = []
+    for removed in sorted(lines):
+        try:
+            structure.marginals()
+            missed.append(removed[0])
+        except InterpreterError as error:
+            assert "no barrier between" in str(error)  # noqa: PT017
+    assert lines
+    assert set(missed) <= {"finish"}  # Here another barrier comes just before that one.
 
 
 def test_eg_trains_through_it():
@@ -104,39 +301,3 @@ def test_eg_trains_through_it():
     options = {"objective": "log", "tol": 1e-3, "accelerator": DEVICE, "enable_progress_bar": False}
     ours, fused = (structeg.fit(sentences, backend=backend, **options).report for backend in ("triton", None))
     assert ours.primal == pytest.approx(fused.primal, rel=1e-3)
-
-
-COMPILE = """
-import itertools, re, subprocess, sys, tempfile, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from structeg.devices import launch_options
-from structeg.kernels.tiles import tile
-from structeg.structures.chain import by_triton as chain
-from structeg.structures.spans import by_triton as tree
-
-architecture, real, given, itemsize = int(sys.argv[1]), *sys.argv[2:4], int(sys.argv[4])
-KINDS = {"order": "*i32", "lengths": "*i32", "labels": "*i64", "mask": "*i1", "N": "i32"}
-KINDS |= dict.fromkeys(chain._SIZES, "i32") | dict.fromkeys(["emissions", "transitions"], given)
-tiles = {tile(size, itemsize) for size in range(1, 1000)}
-kernels = chain._chain, chain._pairs, tree._inside, tree._outside
-for kernel, summed, size in itertools.product(kernels, (True, False), tiles):
-    constants = {"SUMMED": summed, "TILE": size, "STEPWISE": architecture == 80, "GOLD": True, "WANTED": True}
-    constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    kinds = KINDS | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(kernel, {name: kinds.get(name, real) for name in kernel.arg_names}, constants)
-    with tempfile.NamedTemporaryFile() as file:
-        options = launch_options(size)
-        file.write(triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options).asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    print(re.search(r"STACK:([0-9]+)", usage)[1])
-"""
-
-
-@pytest.mark.parametrize("target", [("80", "*fp32", "*bf16", "4"), ("90", "*fp64", "*fp32", "8")], ids=["sm80", "sm90"])
-def test_every_kernel_compiles_and_spills_no_register(target, tmp_path):
-    environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, "-c", COMPILE, *target], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"0"}

@@ -1,6 +1,7 @@
 """The default paths of an accelerator: their launches, waits and memory, and their results at larger sizes."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from structeg import InputError, LinearChain, SpanTree
 from structeg.nn import CRF, TreeCRF
 from structeg.optim import EG
 from structeg.structures.chain import by_shallow, steps
-from tests.counting import as_accelerator, counting
+from tests.counting import as_accelerator, counting, slow_copies
 from tests.enumeration import CASES
+from tests.kernels.cases import damaged, outcome
 from tests.problems import Problem, certifies
 
 pytestmark = pytest.mark.quick
@@ -31,7 +33,7 @@ def test_a_chains_loss(objective, width, most):
     with counting() as counts:
         layer.loss(emissions, labels, labels * 0 + 1, objective).backward()
     assert counts.launches <= most
-    assert counts.waits == 1
+    assert counts.waits == 0
 
 
 def test_nothing_waits_without_checks_or_to_decode():
@@ -60,7 +62,7 @@ def test_a_trees_loss(empty):
     with counting() as counts:
         layer.loss(spans, gold, lengths).backward()
     assert counts.launches <= 600
-    assert counts.waits == 1
+    assert counts.waits == 0
 
 
 @pytest.mark.parametrize("objective", ["log", "hinge"])
@@ -109,7 +111,7 @@ def test_eg_reaches_the_optimum_as_on_an_accelerator(name, objective, tol):
     assert certifies(report, problem.optimum(0.7, objective), tol)
 
 
-def test_checks_that_wait_once_still_name_what_is_wrong():
+def test_deferred_checks_still_name_what_is_wrong():
     layer, (emissions, labels) = CRF(9, labels=TAGS), chain_batch(5)
     spans = torch.randn(1, 3, 3, 2)
     with as_accelerator():
@@ -121,6 +123,29 @@ def test_checks_that_wait_once_still_name_what_is_wrong():
             TreeCRF(2).loss(spans, torch.full((1, 3, 3), 7), objective="hinge")
         with pytest.raises(InputError, match="lengths must be from 0 to 3"):
             TreeCRF(2).loss(spans, SpanTree(spans).argmax(), torch.tensor([9]))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_wrong_labels_index_nothing_before_their_error_arrives(name):
+    case, generator = CASES[name](), random.Random(0)
+    structure = case.build(case.inputs, "reference")
+    for trial in range(int(__import__("os").environ.get("TRIALS", 8))):
+        labels, objective = damaged(structure.sample(), generator), ("log", "hinge")[trial % 2]
+        wanted = outcome(structure, labels, objective)
+        with as_accelerator(), slow_copies():
+            found = outcome(structure, labels, objective)
+        is_error = isinstance(wanted, str)
+        assert isinstance(found, str) if is_error else found == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if hasattr(case(), "lengths")])
+@pytest.mark.parametrize("length", [-5, 99])
+def test_nor_do_wrong_lengths(name, length):
+    case = CASES[name]()
+    arguments = (structure := case.build(case.inputs))._named_scores() | structure._settings()
+    with as_accelerator(), slow_copies(), pytest.raises(InputError, match="lengths must be from 0"):  # noqa: PT012
+        wrong = structure._from_arguments(arguments | {"lengths": torch.tensor([length, 1, 1])})
+        wrong.marginals(), wrong.argmax(), structeg.finish_checks()
 
 
 def test_a_nan_that_arrives_later_is_named_by_the_certificate():

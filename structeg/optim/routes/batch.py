@@ -20,7 +20,7 @@ from structeg.structures.contract.base import (
     locate_forbidden,
     value_and_marginals,
 )
-from structeg.structures.contract.checks import first_true
+from structeg.structures.contract.checks import refuse
 from structeg.structures.contract.parts import map_parts, present, refill
 
 
@@ -178,11 +178,16 @@ class Batch:
             return structure if refactor is None else refactor(structure)
 
     def _check(self) -> None:
-        if (index := first_true(~self.scores.isfinite())) is not None:
-            raise InputError(f"the scores of example {self.ids[index[0]]} hold NaN or +inf; check its inputs")
-        if (index := first_true(self.forbidden & (self.gold > 0))) is not None:
+        refuse(
+            ~self.scores.isfinite(),
+            lambda index: f"the scores of example {self.ids[index[0]]} hold NaN or +inf; check its inputs",
+        )
+
+        def forbidden(index: list[int]) -> str:
             where = locate_forbidden(self.structure, self.labels, index[0])
-            raise InputError(f"the gold labels of example {self.ids[index[0]]} are forbidden (score -inf){where}")
+            return f"the gold labels of example {self.ids[index[0]]} are forbidden (score -inf){where}"
+
+        refuse(self.forbidden & (self.gold > 0), forbidden)
 
 
 def _flat_mask(structure: Structure) -> Tensor:

@@ -11,7 +11,15 @@ from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.alignment.cpu import ACROSS, DIAGONAL, DOWN
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.checks import (
+    IGNORED,
+    Lengths,
+    as_index,
+    as_lengths,
+    check_labels,
+    check_tensor,
+    refuse,
+)
 from structeg.structures.contract.parts import labels_of
 
 
@@ -103,7 +111,7 @@ class Alignment(Structure[AlignmentParts]):
             before = latest
             latest = torch.cat([lift(nowhere), semiring.sum(semiring.times(origins, lift(steps)), -1)], -1)
             final = torch.where((self.lengths + self.other_lengths - 2 == diagonal)[:, None], latest, final)
-        last_row = self.lengths[:, None].expand(*final.shape[:-1], 1)
+        last_row = as_index(self.lengths, rows + 1)[:, None].expand(*final.shape[:-1], 1)
         is_empty = (self.lengths == 0) | (self.other_lengths == 0)
         return torch.where(is_empty, lift(torch.zeros_like(nowhere[:, 0])), final.gather(-1, last_row)[..., 0])
 
@@ -117,11 +125,13 @@ class Alignment(Structure[AlignmentParts]):
         i, j = self._cells()
         is_last = (i == self.lengths[:, None, None] - 1) & (j == self.other_lengths[:, None, None] - 1)
         broken = (leaving + is_last != used.sum(3)) | ((used > 0) & ~self.part_mask()[0]).any(3)
-        if (index := first_true(broken)) is not None:
-            raise InputError(
+        refuse(
+            broken,
+            lambda index: (
                 f"labels must form one path from the first cell to the last, but that of row {index[0]} breaks at "
                 f"cell {tuple(index[1:])}"
-            )
+            ),
+        )
         return AlignmentParts(used)
 
     def decode(self, indicator: AlignmentParts) -> Tensor:

@@ -11,12 +11,14 @@ from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import (
     IGNORED,
     Lengths,
+    as_index,
     as_lengths,
     check_labels,
     check_tensor,
-    first_true,
     readable,
+    refuse,
 )
+from structeg.structures.contract.deferred import is_at_once
 from structeg.structures.contract.parts import labels_of
 
 
@@ -93,22 +95,24 @@ class ArcStructure(Structure[ArcParts]):
 
     def log_prob(self, labels: Tensor) -> Tensor:
         """log p(labels), [B]. A head or a relation of −100 within the sentence is unknown, and summed over."""
-        if (
-            isinstance(labels, Tensor)
-            and labels.shape[-len(self._label_shape) :] == self._label_shape
-            and self._may_be_partial(labels)
-        ):
+        has_shape = isinstance(labels, Tensor) and labels.shape[-len(self._label_shape) :] == self._label_shape
+        if has_shape and self._may_be_partial(labels):
             return self._for_each(labels, self.partial_log_prob)
         return super().log_prob(labels)
 
     def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
         """As for any structure. Under `log`, a head or a relation of −100 within the sentence is summed over."""
+        return super().loss(labels, objective, cost)
+
+    def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, self._label_shape)
         if objective != "log" or cost is not None or not self._may_be_partial(labels):
-            return super().loss(labels, objective, cost)
+            return super()._loss(labels, objective, cost)
         losses = -self.partial_log_prob(labels)
-        if (index := first_true(losses == math.inf)) is not None:
-            raise InputError(f"the gold labels of row {index[0]} are forbidden: no tree agrees with them")
+        refuse(
+            losses == math.inf,
+            lambda index: f"the gold labels of row {index[0]} are forbidden: no tree agrees with them",
+        )
         return losses
 
     # Labels.
@@ -141,7 +145,7 @@ class ArcStructure(Structure[ArcParts]):
         )
 
     def _may_be_partial(self, labels: Tensor) -> bool:
-        if not readable(labels):
+        if not (readable(labels) and (labels.is_cpu or is_at_once())):
             return True
         inside = self._inside()[..., None] if self._has_relations else self._inside()
         return bool(((labels.long() == IGNORED) & inside).any())
@@ -153,7 +157,7 @@ class ArcStructure(Structure[ArcParts]):
         heads = (labels[..., 0] if self._has_relations else labels).long().masked_fill(~inside, 0)
         _refuse(heads == IGNORED, "a head of -100, which only log_prob, the log loss and condition take for unknown")
         _refuse((heads < 0) | (heads > self.lengths[:, None]), "a head outside the sentence")
-        ancestors = torch.nn.functional.pad(heads, (1, 0))
+        ancestors = torch.nn.functional.pad(as_index(heads, heads.shape[1] + 1), (1, 0))
         for _ in range(int(heads.shape[1]).bit_length() if readable(heads) else 0):
             ancestors = ancestors.gather(1, ancestors)
         _refuse(ancestors != 0, "a cycle")
@@ -175,5 +179,4 @@ class ArcStructure(Structure[ArcParts]):
 
 
 def _refuse(wrong: Tensor, problem: str) -> None:
-    if (index := first_true(wrong)) is not None:
-        raise InputError(f"labels must form a tree of this structure, but row {index[0]} has {problem}")
+    refuse(wrong, lambda index: f"labels must form a tree of this structure, but row {index[0]} has {problem}")

@@ -39,8 +39,6 @@ def check_emissions(emissions: Tensor) -> None:
 
 
 class Chain(Structure[ChainParts]):
-    _clamps_labels = True
-
     def __init__(self, scores: ChainParts, mask: Tensor | None, lengths: Lengths, backend: str | None) -> None:
         emissions = scores.emissions
         batch, width, count = emissions.shape

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from structeg.structures.chain.inputs import completed, if_finite
+from structeg.structures.chain.inputs import completed, if_finite, with_costs
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.contract.objectives import Objective
 from structeg.structures.dispatch.autograd import needs_gradient
 from structeg.structures.dispatch.results import Marginals
 from structeg.structures.dispatch.table import hand_over, register
@@ -84,7 +85,10 @@ def marginals(chain: LinearChain) -> Marginals | None:
     return None if found is None else Marginals(chain._round(found[0]), found[1]())
 
 
-def loss(chain: LinearChain, labels: Tensor) -> Marginals | None:
+def loss(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor | None) -> Marginals | None:
+    if not objective.temperature:
+        return None
+    chain = with_costs(chain, labels, objective, cost)
     if (found := _sweep(chain)) is None:
         return None
     emissions, transitions, start, end, mask = completed(chain)
@@ -120,4 +124,4 @@ def _suits(chain: LinearChain) -> bool:
     return count >= _MANY_LABELS and batch > 2 and chain._like.is_cpu
 
 
-register(LinearChain, "matmul", _suits, value=value, marginals=marginals, loss=loss, best=hand_over, hinge=hand_over)
+register(LinearChain, "matmul", _suits, value=value, marginals=marginals, loss=loss, best=hand_over)

@@ -1,7 +1,5 @@
 """The CPU kernels of chains. A short batch takes microseconds, so these are leaner than those of `OnCpu`."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,8 +9,9 @@ from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES
 from structeg.kernels.threads import spread
 from structeg.structures.chain import cpu_batch, cpu_conditional
-from structeg.structures.chain.inputs import check_shapes
+from structeg.structures.chain.inputs import check_shapes, with_costs
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.contract.objectives import Objective
 from structeg.structures.contract.parts import present, refill
 from structeg.structures.dispatch.autograd import needs_gradient
 from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu
@@ -32,9 +31,10 @@ def marginals(chain: LinearChain) -> Marginals:
     return Marginals(torch.from_numpy(values), parts)
 
 
-def _loss(semiring: int, chain: LinearChain, labels: Tensor) -> Marginals | None:
+def loss(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor | None) -> Marginals | None:
+    semiring = LOG if objective.temperature else MAX
     rows = len(chain) if needs_gradient(chain._scores) else 0
-    losses, gradients = _sums(chain, semiring, as_array(labels, torch.long), rows)
+    losses, gradients = _sums(with_costs(chain, labels, objective, cost), semiring, as_array(labels, torch.long), rows)
     return Marginals(torch.from_numpy(losses), gradients) if np.isfinite(losses).all() else None
 
 
@@ -106,6 +106,5 @@ def _tensors(chain: LinearChain, out: tuple[Array, ...]) -> list[Tensor | None]:
     return [None if part is None else torch.from_numpy(array) for part, array in marginals]
 
 
-register(LinearChain, "numba", value=value, marginals=marginals, best=best, covariance=covariance)
-register(LinearChain, "numba", loss=functools.partial(_loss, LOG), hinge=functools.partial(_loss, MAX))
+register(LinearChain, "numba", value=value, marginals=marginals, best=best, loss=loss, covariance=covariance)
 register(LinearChain, "numba", sample=OnCpu(_for_samples).sample)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import check_shape, readable
+from structeg.structures.contract.objectives import Objective
 from structeg.structures.dispatch.results import Marginals
 
 
@@ -27,6 +28,10 @@ def completed(chain: LinearChain) -> list[Tensor]:
     check_shapes(chain)
     count = chain._like.shape[2]
     return [*(chain._like.new_zeros(count) if part is None else part.detach() for part in chain._scores), chain.mask]
+
+
+def with_costs(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor | None) -> LinearChain:
+    return chain._with_costs(labels, cost) if objective.has_cost else chain
 
 
 def if_finite(losses: Marginals, labels: Tensor) -> Marginals | None:

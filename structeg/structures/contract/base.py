@@ -11,7 +11,7 @@ from torch import Tensor
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole
 from structeg.semirings import LOG, MAX, Sampling, gumbel_like
-from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, first_true, with_one_wait
+from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, refuse
 from structeg.structures.contract.inference import Inference
 from structeg.structures.contract.kbest import k_best
 from structeg.structures.contract.objectives import objective_named
@@ -35,7 +35,6 @@ class Structure(Inference[Parts]):
     """
 
     _shared: ClassVar[tuple[str, ...]] = ()  # the attributes that are tensors, but have no row for each example
-    _clamps_labels: ClassVar[bool] = False  # whether it indexes through `checks.as_index`, so that checks can wait
 
     @abstractmethod
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Parts:
@@ -171,16 +170,11 @@ class Structure(Inference[Parts]):
         `log` is −log p(gold). `hinge` is max_y (cost(y) + score(y)) − score(gold), and `softmax_margin` has logsumexp
         for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
         """
-        temperature, has_cost = objective_named(objective, cost)
-        semiring = LOG if temperature else MAX
-        if (
-            not self._is_own(semiring)
-            and (losses := calls.fused_loss(self, labels, semiring, has_cost, cost)) is not None
-        ):
-            return losses
-        if self._clamps_labels:
-            return with_one_wait(lambda: self._loss(labels, objective, cost), self._like)
-        return self._loss(labels, objective, cost)
+        named = objective_named(objective, cost)
+        losses = (
+            None if self._is_own(LOG if named.temperature else MAX) else calls.fused_loss(self, labels, named, cost)
+        )
+        return self._loss(labels, objective, cost) if losses is None else losses
 
     # What a built-in structure may override.
 
@@ -261,13 +255,13 @@ class Structure(Inference[Parts]):
         if mine != theirs:
             raise InputError(f"other must have potentials of shapes {mine}, got {theirs}")
         for a, b in zip(present(self.part_mask()), present(other.part_mask())):
-            if (index := first_true(a != b)) is not None:
-                raise InputError(f"other must have the same lengths and mask, but row {index[0]} differs")
+            refuse(a != b, lambda index: f"other must have the same lengths and mask, but row {index[0]} differs")
 
     def _check_gold(self, labels: Tensor, gold_score: Tensor) -> None:
-        if (index := first_true(gold_score == -math.inf)) is not None:
-            row = index[0]
-            raise InputError(f"the gold labels of row {row} are forbidden (score -inf){self._locate(labels, row)}")
+        def message(index: list[int]) -> str:
+            return f"the gold labels of row {index[0]} are forbidden (score -inf){self._locate(labels, index[0])}"
+
+        refuse(gold_score == -math.inf, message)
 
 
 def detached_double(structure: Structure[Parts]) -> Structure[Parts]:

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.structures.contract.deferred import check_later
 
 IGNORED = -100
 Lengths = Tensor | Sequence[int] | None
 _TRUSTING = ContextVar("trusting", default=False)
-_POSTPONED: ContextVar[list[Tensor] | None] = ContextVar("postponed", default=None)
-Value = TypeVar("Value")
 
 
 def transforming() -> bool:
@@ -36,7 +35,7 @@ def readable(tensor: Tensor) -> bool:
 
 @contextmanager
 def trusting(enabled: bool = True) -> Iterator[None]:
-    """Skip the checks of values, each of which waits for a GPU, on input that has passed them before."""
+    """Skip the checks of values, each of which takes launches on a GPU, on input that has passed them before."""
     token = _TRUSTING.set(enabled)
     try:
         yield
@@ -45,7 +44,7 @@ def trusting(enabled: bool = True) -> Iterator[None]:
 
 
 def unchecked() -> AbstractContextManager[None]:
-    """Within this, the values of labels, masks, lengths and costs are not checked, so a loss never waits for a GPU.
+    """Within this, the values of labels, masks, lengths and costs are not checked, which saves a GPU some launches.
 
     Wrong ones then give a wrong result or an error from torch. Shapes and dtypes are still checked.
 
@@ -57,25 +56,9 @@ def unchecked() -> AbstractContextManager[None]:
     return trusting()
 
 
-def with_one_wait(function: Callable[[], Value], like: Tensor) -> Value:
-    """Read all the checks of a call from the device at once. If one has failed, the call is repeated to explain it.
-
-    So until then the call goes on with the wrong values, and must not use them as indices.
-    """
-    if like.is_cpu or not readable(like) or _POSTPONED.get() is not None:
-        return function()
-    failures: list[Tensor] = []
-    token = _POSTPONED.set(failures)
-    try:
-        result = function()
-    finally:
-        _POSTPONED.reset(token)
-    return function() if failures and torch.stack(failures).any() else result
-
-
-def as_index(labels: Tensor, count: int) -> Tensor:
-    """Clamped while their check is postponed. Where there is no check, a wrong index is left for torch to refuse."""
-    return labels if torch.compiler.is_compiling() or _POSTPONED.get() is None else labels.clamp(0, count - 1)
+def as_index(index: Tensor, count: int) -> Tensor:
+    """Clamped where its check is deferred. Where there is no check, a wrong index is left for torch to refuse."""
+    return index.clamp(0, count - 1) if readable(index) and not index.is_cpu else index
 
 
 @contextmanager
@@ -93,14 +76,18 @@ def differentiable() -> Iterator[None]:
         yield
 
 
-def first_true(flags: Tensor) -> list[int] | None:
-    """The index of the first true entry; None if there is none or the values cannot be read."""
-    if not readable(flags):
-        return None
-    if not flags.is_cpu and (postponed := _POSTPONED.get()) is not None:
-        postponed.append(flags.any())
-        return None
-    return flags.nonzero()[0].tolist() if flags.any() else None
+def refuse(wrong: Tensor, message: Callable[[list[int]], str]) -> None:
+    """Raise an `InputError` with the message for the first true entry's index, if there is one.
+
+    On a GPU the error comes later. Until then the call goes on, so it must take its indices through `as_index`.
+    """
+
+    def check(is_wrong: Array | Tensor) -> None:
+        if is_wrong:
+            raise InputError(message(wrong.nonzero()[0].tolist()))
+
+    if readable(wrong):
+        check(wrong.any()) if wrong.is_cpu else check_later(check, wrong.any())
 
 
 def _has_kind(dtype: torch.dtype, kind: str) -> bool:
@@ -138,14 +125,21 @@ def check_tensor(name: str, value: object, kind: str, like: Tensor | None, *shap
     raise InputError(f"{name} must have shape {expected}, got {list(actual)}")
 
 
+def check_mask(mask: Tensor, like: Tensor) -> None:
+    """Require [B,T] of bools, or of zeros and ones."""
+
+    def check(values: Array) -> None:
+        if len(wrong := np.argwhere((values != 0) & (values != 1))):
+            raise InputError(f"mask must hold only 0 and 1, got {values[tuple(wrong[0])]} at {wrong[0].tolist()}")
+
+    check_tensor("mask", mask, "numeric" if isinstance(mask, Tensor) else "bool", like, like.shape[:2])
+    if mask.dtype != torch.bool and readable(mask):
+        check_later(check, mask.float() if mask.dtype == torch.bfloat16 else mask)
+
+
 def as_mask(mask: Tensor, like: Tensor) -> Tensor:
-    """A bool mask [B,T] from one of bools, or of zeros and ones."""
-    if isinstance(mask, Tensor) and mask.dtype != torch.bool:
-        if (index := first_true((mask != 0) & (mask != 1))) is not None:
-            raise InputError(f"mask must hold only 0 and 1, got {mask[tuple(index)].item()} at {index}")
-        mask = mask != 0
-    check_tensor("mask", mask, "bool", like, like.shape[:2])
-    return mask
+    check_mask(mask, like)
+    return mask if mask.dtype == torch.bool else mask != 0
 
 
 def as_lengths(lengths: Lengths, like: Tensor, name: str = "lengths") -> Tensor:
@@ -158,19 +152,28 @@ def as_lengths(lengths: Lengths, like: Tensor, name: str = "lengths") -> Tensor:
     lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")
     check_tensor(name, lengths, "integer", None, (batch,))
     lengths = lengths.long()  # A narrower type would wrap what it is compared with.
-    if (index := first_true((lengths < 0) | (lengths > width))) is not None:
-        raise InputError(f"{name} must be from 0 to {width}, got {int(lengths[index[0]])} in row {index[0]}")
+
+    def check(values: Array) -> None:
+        for row, length in enumerate(values.tolist()):
+            if not 0 <= length <= width:
+                raise InputError(f"{name} must be from 0 to {width}, got {length} in row {row}")
+
+    if readable(lengths):
+        check_later(check, lengths)
     return lengths.to(like.device, non_blocking=lengths.is_cpu)
 
 
 def check_labels(labels: Tensor, used: Tensor, count: int, pair: str = "span") -> None:
     """`pair` is the word for a place with two indices."""
-    if (index := first_true(used & ((labels < 0) | (labels.long() >= count)))) is not None:
+
+    def message(index: list[int]) -> str:
         place = f"position {index[1]}" if len(index) == 2 else f"{pair} {tuple(index[1:])}"
         where = f"row {index[0]}" + (f", {place}" if len(index) > 1 else "")
         found = int(labels[tuple(index)])
         hint = "; to skip a position, give the structure a mask" if found == IGNORED and len(index) == 2 else ""
-        raise InputError(f"labels must be from 0 to {count - 1}, got {found} in {where}{hint}")
+        return f"labels must be from 0 to {count - 1}, got {found} in {where}{hint}"
+
+    refuse(used & ((labels < 0) | (labels.long() >= count)), message)
 
 
 def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
@@ -180,8 +183,10 @@ def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
     if isinstance(matrix, Tensor) and not matrix.is_floating_point():
         matrix = matrix.to(like.dtype)
     check_tensor("cost", matrix, "floating-point", None, (count, count))
-    if first_true(~(matrix >= 0) | matrix.isinf() | (matrix.diagonal() != 0)) is not None:
-        raise InputError("cost must be finite and not negative, with zeros on its diagonal")
+    refuse(
+        ~(matrix >= 0) | matrix.isinf() | (matrix.diagonal() != 0),
+        lambda _: "cost must be finite and not negative, with zeros on its diagonal",
+    )
     return matrix.to(like.dtype).to(like.device, non_blocking=matrix.is_cpu)
 
 

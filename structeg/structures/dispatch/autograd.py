@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from structeg.structures.contract.checks import transforming
-from structeg.structures.dispatch.results import Marginals, Scores
+from structeg.structures.dispatch.results import Losses, Marginals, Scores
 
 _MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
 
@@ -51,10 +51,11 @@ class KernelValue(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Marginals, again: Callable[[], Scores], owned: bool, *scores: Tensor | None
+        ctx: Any, result: Marginals | Losses, again: Callable[[], Scores], owned: bool, *scores: Tensor | None
     ) -> Tensor:
         ctx.again = again
         ctx.owned = owned
+        ctx.weigh = result.weigh if isinstance(result, Losses) else None
         ctx.save_for_backward(*result.parts, *scores)  # The scores, so that a change in place is noticed.
         return result.values
 
@@ -66,7 +67,9 @@ class KernelValue(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, None, *weigh(ctx.again(), upstream, needed)
         if torch._C._functorch.is_legacy_batchedtensor(upstream) or transforming():
-            return None, None, None, *weigh(saved[: len(scores)], upstream, needed)
+            return None, None, None, *weigh(ctx.again() if ctx.weigh else saved[: len(scores)], upstream, needed)
+        if ctx.weigh:
+            return None, None, None, *ctx.weigh(saved[: len(scores)], upstream, scores, needed)
         in_place = ctx.owned and not torch._C._autograd._get_current_graph_task_keep_graph()
         found: list[Tensor | None] = []
         for gradient, part, is_needed in zip(saved, scores, needed):

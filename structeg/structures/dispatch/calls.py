@@ -12,11 +12,12 @@ from torch import Tensor
 
 from structeg.semirings import LOG, MAX, Semiring
 from structeg.structures.contract.checks import check_tensor
+from structeg.structures.contract.objectives import Objective
 from structeg.structures.contract.parts import Parts, map_parts, present, refill
 from structeg.structures.dispatch import operators
 from structeg.structures.dispatch.autograd import KernelMarginals, KernelValue, needs_gradient, unless_changed
 from structeg.structures.dispatch.choice import choose, run
-from structeg.structures.dispatch.results import Marginals, with_nan_rows
+from structeg.structures.dispatch.results import Marginals, Scores, with_nan_rows
 
 if TYPE_CHECKING:
     from structeg.structures.contract.base import Structure
@@ -68,17 +69,27 @@ def sample(structure: "Structure", count: int, generator: torch.Generator | None
     return structure._sample_by_reference(count, generator) if found is None else found
 
 
-def fused_loss(
-    structure: "Structure", labels: Tensor, semiring: Semiring, has_cost: bool, cost: Tensor | None
-) -> Tensor | None:
-    """From a kernel that subtracts the gold structure too. It declines wrong labels, which the caller then explains."""
-    operation = "loss" if semiring is LOG else "hinge"
-    if not list(choose(operation, structure)):
+def fused_loss(structure: "Structure", labels: Tensor, objective: Objective, cost: Tensor | None) -> Tensor | None:
+    """From a kernel that subtracts the gold structure too. Wrong labels are left to `Structure._loss` to explain."""
+    if not list(choose("loss", structure)):
         return None
     check_tensor("labels", labels, "integer", structure._like, structure._label_shape)
-    augmented = structure._with_costs(labels, cost) if has_cost else structure
-    found = run(operation, augmented, labels)
-    return None if found is None else tracked_loss(augmented, labels, semiring, found)
+    if (found := run("loss", structure, labels, objective, cost)) is None:
+        return None
+    if not needs_gradient(structure._scores):
+        return found.values
+
+    @torch.enable_grad()
+    def again() -> Scores:
+        """From the general way, which has a graph."""
+        copy = structure.with_potentials(map_parts(Tensor.clone, structure.potentials))
+        losses = copy._loss(labels, objective.name, cost)
+        tracked = [part for part in present(copy._scores) if part.requires_grad]
+        gradients = iter(torch.autograd.grad(losses, tracked, torch.ones_like(losses), create_graph=True))
+        return [next(gradients) if part is not None and part.requires_grad else None for part in copy._scores]
+
+    checked = unless_changed([labels, cost, *vars(structure).values()], again)
+    return KernelValue.apply(found, checked, True, *structure._scores)
 
 
 def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, found: Marginals) -> Tensor:

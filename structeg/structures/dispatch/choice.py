@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from structeg.devices import has_triton
 from structeg.errors import InputError
 from structeg.structures.contract.checks import exporting_onnx, transforming
 from structeg.structures.dispatch import table
@@ -30,12 +31,15 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
     in_transform = _transform()
     if named is not None and (obstacle := in_transform or _obstacle(named, structure._like)):
         raise InputError(f"backend {named!r} cannot run {obstacle}")
-    kernels = table.kernels(kind, operation, named == "triton")
+    with_triton = named == "triton" or has_triton(structure._like)
+    kernels = table.kernels(kind, operation, with_triton)
     if in_transform or (named is not None and named not in kernels):
         return
     if named is not None:
         yield kernels[named].function
     for name, (function, suits) in kernels.items():
+        if name == "host" and with_triton and "triton" not in kernels:
+            continue  # It stands in for a Triton kernel that has failed. Otherwise the scores stay on the device.
         if name != named and (suits is None or suits(structure)) and not _obstacle(name, structure._like):
             yield function
 
@@ -67,7 +71,7 @@ def _obstacle(backend: str, like: Tensor) -> str | None:
         return "outside an export to ONNX"
     if (backend == "numba" and not like.is_cpu) or (backend == "host" and like.is_meta):
         return f"on {like.device}"
-    if backend == "triton":
+    if backend == "triton" and not has_triton(like):
         if find_spec("triton") is None:
             return "because Triton is not installed"
         from triton import knobs

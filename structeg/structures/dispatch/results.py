@@ -1,7 +1,7 @@
 """What kernels return. A row whose scores hold NaN or +inf has the value NaN, NaN marginals and labels of −100."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,6 +18,14 @@ Scores = Sequence[Tensor | None]  # a tensor for each field of the potentials
 class Marginals(NamedTuple):
     values: Tensor  # [B]
     parts: Scores  # each value's gradient, with the batch first also where the scores are shared
+
+
+class Losses(NamedTuple):
+    """`Marginals` that bring their own backward pass."""
+
+    values: Tensor
+    parts: Scores
+    weigh: Callable[..., list[Tensor | None]]  # of the parts, the upstream, the scores and which of them need it
 
 
 class Best(NamedTuple):

@@ -6,8 +6,8 @@ structure, works without a graph, and may return None to leave the call to the n
     value(structure)                      the log-partitions [B]; if no backend has it, `marginals` gives them
     marginals(structure)                  `Marginals`
     best(structure)                       `Best`
-    loss(structure, labels)               `Marginals` less the gold score and indicator; None if a loss is not finite
-    hinge(structure, labels)              the same with the best structure in place of the sum
+    loss(structure, labels, objective, cost)
+                                          `Marginals` or `Losses`, less the gold score and indicator
     sample(structure, count, generator)   labels [count,B,...]
     covariance(structure, direction)      the parts' covariance times the direction, for each example
 
@@ -45,7 +45,7 @@ def hand_over(*_: object) -> None:
 
 @functools.cache
 def kernels(kind: type, operation: str, with_triton: bool = False) -> dict[str, Kernel]:
-    """By backend, in the order in which they are tried. Triton is slow to import, so it waits until it is named."""
+    """By backend, in the order in which they are tried. Triton is slow to import, so it waits until it is wanted."""
     found = _entries(kind, with_triton).get(operation, {})
     names = sorted(found, key=lambda name: _ORDER.index(name) if name in _ORDER else -1)
     return {name: found[name] for name in names if with_triton or name != "triton"}

@@ -13,7 +13,7 @@ from structeg.errors import InputError
 from structeg.limits import LARGEST_JUNCTION_TREE
 from structeg.semirings import Semiring
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, check_cost, check_tensor, first_true
+from structeg.structures.contract.checks import IGNORED, check_cost, check_tensor, refuse
 from structeg.structures.contract.parts import Masks, labels_of, zeros_like
 from structeg.structures.field.junction_tree import Clique, junction_tree
 
@@ -183,13 +183,17 @@ class MarkovField(Structure[Tables]):
 
     def _checked(self, labels: Tensor) -> Tensor:
         check_tensor("labels", labels, "integer", self._like, (self._batch, len(self.sizes)))
-        if (index := first_true((labels < 0) | (labels >= torch.tensor(self.sizes, device=labels.device)))) is not None:
+        sizes = torch.tensor(self.sizes, device="cpu").to(labels.device, non_blocking=True)
+
+        def message(index: list[int]) -> str:
             row, vertex = index
-            raise InputError(
+            return (
                 f"labels must be from 0 to {self.sizes[vertex] - 1} at vertex {vertex}, "
                 f"got {int(labels[row, vertex])} in row {row}"
             )
-        return labels.long()
+
+        refuse((labels < 0) | (labels >= sizes), message)
+        return labels.long().clamp(min=0).minimum(sizes - 1)
 
 
 def _along(values: Tensor, vertex: int, clique: Clique) -> Tensor:

@@ -82,7 +82,7 @@ def _log_partition(
         right_scales = torch.cat([scale[..., None], right_scales], 2)
         totals.append((inner[:, 0] * roots[:, :count]).sum(1))
         total_scales.append(scale[:, 0])
-    last = (lengths - 1).clamp(min=0)[:, None]
+    last = (lengths - 1).clamp(0, width - 1)[:, None]
     total, scale = (torch.stack(found, 1).gather(1, last)[:, 0] for found in (totals, total_scales))
     value = (total.masked_fill(total == 0, 1.0).log() + scale + root_scale).masked_fill(total == 0, -math.inf)
     return value.masked_fill(lengths == 0, 0.0), torch.stack(checked).amin() > _LEAST

@@ -1,11 +1,13 @@
 """Weighted context-free grammars in Chomsky normal form."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
@@ -13,13 +15,15 @@ from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import (
     IGNORED,
     Lengths,
+    as_index,
     as_lengths,
     check_cost,
     check_labels,
     check_tensor,
-    first_true,
     readable,
+    refuse,
 )
+from structeg.structures.contract.deferred import check_later
 from structeg.structures.contract.parts import labels_of, zeros_like
 
 
@@ -164,10 +168,12 @@ class WCFG(Structure[GrammarParts]):
         amounts = self._round(branching.flatten(1))
         used = chart.new_zeros(rules.shape).flatten(1).scatter_add(1, numbers.flatten(1), amounts).view(rules.shape)
         root = (chart[:, 0] * (positions == self.lengths[:, None] - 1)[..., None]).sum(1)
-        if (index := first_true(root[:, roots.shape[1] :] > 0)) is not None:
-            raise InputError(f"row {index[0]} has one word, so roots must cover the preterminals too")
+        refuse(
+            root[:, roots.shape[1] :] > 0,
+            lambda index: f"row {index[0]} has one word, so roots must cover the preterminals too",
+        )
         if splits is not None:
-            places = ((ends * self._count + labels) * branching).flatten(1)
+            places = as_index((ends * self._count + labels) * branching, len(positions) * self._count).flatten(1)
             splits = (
                 chart.new_zeros(len(chart), len(positions) * self._count)
                 .scatter_add(1, places, amounts)
@@ -185,7 +191,8 @@ class WCFG(Structure[GrammarParts]):
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> GrammarParts:
         labels = self._checked(labels)
         table = check_cost(matrix, self._symbols, self._like.new_empty(0, dtype=self._dtype))
-        chart = torch.cat([table, torch.ones_like(table[:1])])[labels.masked_fill(labels == IGNORED, self._symbols)]
+        rows = as_index(labels.masked_fill(labels == IGNORED, self._symbols), self._symbols + 1)
+        chart = torch.cat([table, torch.ones_like(table[:1])])[rows]
         return self._from_chart(chart)
 
     def part_mask(self) -> tuple[Tensor, None, None, Tensor, Tensor | None]:
@@ -243,20 +250,22 @@ class WCFG(Structure[GrammarParts]):
         numbers = torch.where(own, all_numbers, len(index)).sort(1).values
         if not index.is_meta:
             numbers = numbers[:, : int(own.sum(1).max())]
-        return numbers, index[numbers.clamp(max=len(index) - 1), 1:].permute(2, 0, 1)
+        return numbers, as_index(index[numbers.clamp(max=len(index) - 1), 1:], self._symbols).permute(2, 0, 1)
 
     def _rule_numbers(self, rules: Tensor, used: Tensor) -> Tensor:
         """The numbers of `rules` [...,3] where they are `used`, and 0 elsewhere."""
         keys = _keys(rules, self._symbols)
         if self.rule_index is None:
-            return keys * used
+            return as_index(keys * used, math.prod(self._rule_shape))
         known, order = _keys(self.rule_index, self._symbols).sort()
         places = torch.searchsorted(known, keys).clamp(max=len(known) - 1)
-        if (index := first_true(used & (known[places] != keys))) is not None:
-            raise InputError(
+        refuse(
+            used & (known[places] != keys),
+            lambda index: (
                 f"labels use the rule {rules[tuple(index)].tolist()} in row {index[0]}, span {tuple(index[1:])}, "
                 "but rule_index lacks it"
-            )
+            ),
+        )
         return order[places] * used
 
     def _from_chart(self, chart: Tensor) -> GrammarParts:
@@ -273,15 +282,17 @@ class WCFG(Structure[GrammarParts]):
         check_labels(labels, brackets, self._symbols)
         check_nested(brackets, span_mask(self.lengths, labels.shape[1]))
         check_binary(brackets, self.lengths)
-        if (index := first_true(brackets & ((labels >= self._count) != words))) is not None:
-            raise InputError(
+        refuse(
+            brackets & ((labels >= self._count) != words),
+            lambda index: (
                 f"labels must be preterminals ({self._count} and up) on single words and nowhere else, got "
                 f"{int(labels[tuple(index)])} in row {index[0]}, span {tuple(index[1:])}"
-            )
+            ),
+        )
         return labels.long()
 
 
-def _keys(rules: Tensor, symbols: int) -> Tensor:
+def _keys(rules: Any, symbols: int) -> Any:
     return (rules[..., 0] * symbols + rules[..., 1]) * symbols + rules[..., 2]
 
 
@@ -293,12 +304,16 @@ def _nonterminals(rule_index: Tensor, roots: int, tags: int, anchored: Tensor | 
         count = anchored.shape[-1]
     else:  # Some rule has a preterminal child, and that tells whether `roots` covers them.
         count = roots - tags if not rule_index.is_meta and roots > max(tags, int(rule_index.max())) else roots
-    limits = rule_index.new_tensor([count, count + tags, count + tags])
-    if (index := first_true((rule_index < 0) | (rule_index >= limits))) is not None:
-        raise InputError(
-            f"rule_index must hold a parent below {count} and children below {count + tags}, "
-            f"got {rule_index[index[0]].tolist()}"
-        )
-    if readable(rule_index) and len(_keys(rule_index, count + tags).unique()) < len(rule_index):
-        raise InputError("rule_index must not hold a rule twice")
+
+    def check(rules: Array) -> None:
+        if len(wrong := rules[((rules < 0) | (rules >= [count, count + tags, count + tags])).any(1)]):
+            raise InputError(
+                f"rule_index must hold a parent below {count} and children below {count + tags}, "
+                f"got {wrong[0].tolist()}"
+            )
+        if (np.diff(np.sort(_keys(rules, count + tags))) == 0).any():
+            raise InputError("rule_index must not hold a rule twice")
+
+    if readable(rule_index):
+        check_later(check, rule_index)
     return count

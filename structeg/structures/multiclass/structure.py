@@ -24,8 +24,6 @@ class Multiclass(Structure[ClassParts]):
     tensor([1])
     """
 
-    _clamps_labels = True
-
     def __init__(self, scores: Tensor) -> None:
         check_tensor("scores", scores, "floating-point", None, ("B", "K"))
         if scores.shape[1] == 0:

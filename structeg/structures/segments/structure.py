@@ -9,7 +9,15 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.checks import (
+    IGNORED,
+    Lengths,
+    as_index,
+    as_lengths,
+    check_labels,
+    check_tensor,
+    refuse,
+)
 from structeg.structures.contract.parts import labels_of
 from structeg.structures.span_segments.structure import SpanSegments
 
@@ -85,11 +93,13 @@ class SemiMarkov(Structure[SegmentParts]):
         boundaries = inside & ((labels >= 0) | (positions == 0) | (positions == last))
         check_labels(labels, boundaries, count)
         sizes = positions[1:] - (positions * boundaries).cummax(1).values[:, :-1]
-        if (index := first_true(boundaries[:, 1:] & (sizes >= longest))) is not None:
-            raise InputError(
+        refuse(
+            boundaries[:, 1:] & (sizes >= longest),
+            lambda index: (
                 f"labels must have segments shorter than {longest}, "
                 f"but row {index[0]} has a longer one before position {index[1] + 1}"
-            )
+            ),
+        )
         return self._indicator(labels.masked_fill(~boundaries, IGNORED))
 
     def decode(self, indicator: SegmentParts) -> Tensor:
@@ -140,7 +150,7 @@ class SemiMarkov(Structure[SegmentParts]):
         ends = labels[:, 1:] >= 0
         places = (((starts * longest + sizes) * count + labels[:, 1:]) * count + labels.gather(1, starts)) * ends
         flat = edges.new_zeros(len(edges), math.prod(edges.shape[1:]), dtype=self._dtype)
-        return SegmentParts(flat.scatter_add(1, places, self._round(ends)).view(edges.shape))
+        return SegmentParts(flat.scatter_add(1, as_index(places, flat.shape[1]), self._round(ends)).view(edges.shape))
 
     def _risks(self, marginals: SegmentParts) -> SegmentParts:
         return SegmentParts(1 - marginals.edges)

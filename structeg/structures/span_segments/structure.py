@@ -8,7 +8,15 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, first_true
+from structeg.structures.contract.checks import (
+    IGNORED,
+    Lengths,
+    as_index,
+    as_lengths,
+    check_labels,
+    check_tensor,
+    refuse,
+)
 from structeg.structures.contract.parts import labels_of, zeros_like
 
 
@@ -60,14 +68,18 @@ class SpanSegments(Structure[SpanParts]):
         _, _, widest, count = self._like.shape
         positions, _ = self._positions_and_extents()
         labels = labels.long().masked_fill(positions >= self.lengths[:, None], IGNORED)
-        if (index := first_true((labels[:, 0] == IGNORED) & (self.lengths > 0))) is not None:
-            raise InputError(f"labels must begin with a segment's label, but row {index[0]} begins with -100")
+        refuse(
+            (labels[:, 0] == IGNORED) & (self.lengths > 0),
+            lambda index: f"labels must begin with a segment's label, but row {index[0]} begins with -100",
+        )
         check_labels(labels, labels != IGNORED, count)
-        if (index := first_true((labels >= 0) & (self._room(labels >= 0) > widest))) is not None:
-            raise InputError(
+        refuse(
+            (labels >= 0) & (self._room(labels >= 0) > widest),
+            lambda index: (
                 f"labels must have segments of at most {widest} positions, but row {index[0]} has a longer one from "
                 f"position {index[1]}"
-            )
+            ),
+        )
         return self._indicator(labels)
 
     def decode(self, indicator: SpanParts) -> Tensor:
@@ -120,7 +132,7 @@ class SpanSegments(Structure[SpanParts]):
         spans = (self._room(starts)[..., None] == extents + 1)[..., None] & named[:, :, None]
         before = labels.gather(1, (positions * starts).cummax(1).values[:, :-1])
         amounts = self._round(starts[:, 1:])
-        pairs = (before * count + labels[:, 1:]) * starts[:, 1:]
+        pairs = as_index((before * count + labels[:, 1:]) * starts[:, 1:], count * count)
         moves = amounts.new_zeros(batch, count * count).scatter_add(1, pairs, amounts)
         return SpanParts(self._round(spans), moves.view(batch, count, count))
 

@@ -1,137 +1,204 @@
-"""Inside-outside and CKY over spans: one program for each sentence, with a barrier between widths.
+"""Span trees in Triton: sum over each span's labels, run inside-outside a width at a time, and share the labels out."""
 
-Charts are [first word, last word]. The outside pass gathers from a span's parents, so no two threads add to one cell.
-"""
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.devices import launch_options
-from structeg.kernels.tiles import NEVER, fold, folded, share, tile
-from structeg.semirings import LOG, Semiring
-from structeg.structures.spans.labelled import SpanUses, register
+from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, finite, flag, kernel, plus, total
+from structeg.structures.dispatch import programs
+from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
+from structeg.structures.spans.structure import SpanTree
+from structeg.structures.triton_charts import Children, join, share
 
 
-@triton.jit(do_not_specialize=["N"])
-def _inside(
-    as_left: tl.tensor,
-    as_right: tl.tensor,
+class _Tree(NamedTuple):
+    scores: Any
+    out: Any
+    labels: Any
+    work: Any
+    n: Any
+    N: Any
+    L: Any
+    empty: Any  # the label, or −100
+
+
+@triton.jit
+def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
+    """First and last word of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
+    w = place // (n + 1)
+    i = place % (n + 1)
+    is_wide = i + w >= n
+    first = tl.where(is_wide, i + w - n, i)
+    return first, first + tl.where(is_wide, n - 1 - w, w), place < n * (n + 1) // 2
+
+
+@triton.jit
+def _scores(tree: _Tree, label: tl.tensor, place: tl.tensor, wanted: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    i, j, inside = _span(place, tree.n)
+    scores = programs.read(tree.work, tree.scores + (i * tree.N + j) * tree.L + label, inside & wanted, TASK)
+    if TASK.loss:
+        gold = tl.load(tree.labels + i * tree.N + j, inside, IGNORED)
+        agrees = label == tl.where(gold == IGNORED, tree.empty, gold)
+        cost = tl.where(agrees, tl.where(tree.empty >= 0, -1, 0), 1)
+        scores = programs.beside_gold(scores, agrees, tl.where(label == tree.empty, 0, cost), TASK)
+    return scores
+
+
+@triton.jit
+def _real_scores(tree: _Tree, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    return _scores(tree, label, place, (label < tree.L) & (label != tree.empty), TASK)
+
+
+@triton.jit
+def _write(tree: _Tree, label: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    i, j, _ = _span(place, tree.n)
+    programs.write(tree.out + (i * tree.N + j) * tree.L + label, shares, TASK)
+    programs.write_label(tree.labels + i * tree.N + j, label, shares, TASK)
+
+
+@triton.jit
+def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> None:
+    """For each word, how far the gold brackets reach that begin there, and then those that end there."""
+    for first in range(0, tree.N * tree.N, PLACES):
+        place = first + tl.arange(0, PLACES)
+        i = place // tree.N
+        j = place % tree.N
+        gold = tl.load(tree.labels + place, i < tree.N, IGNORED)
+        is_bracket = (gold != IGNORED) & (gold != tree.empty)
+        inside = (i <= j) & (j < tree.n)
+        programs.note_wrong(tree.work, is_bracket & ~inside)
+        tl.atomic_max(reaches + i, j - i, is_bracket & inside, sem="relaxed")
+        tl.atomic_max(reaches + tree.n + j, j - i, is_bracket & inside, sem="relaxed")
+    tl.debug_barrier()
+
+
+@triton.jit
+def _crosses(reaches: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """A binary tree has every bracket that none of its spans crosses."""
+    found = i < 0
+    for k in tl.range(n, loop_unroll_factor=4):
+        found |= (i < k) & (j >= k) & (j < k + tl.load(reaches + k))
+        found |= (i <= k) & (j > k) & (i > k - tl.load(reaches + n + k))
+    return found
+
+
+@kernel
+def _trees(
+    call: programs.Call,
+    out: tl.tuple,
+    size: int,
+    scores: tl.tensor,
     lengths: tl.tensor,
-    lefts: tl.tensor,
-    rights: tl.tensor,
-    inners: tl.tensor,
-    N: tl.tensor,
-    SUMMED: tl.constexpr,
-    TILE: tl.constexpr,
+    N: int,
+    L: int,
+    empty: int,
+    TASK: tl.constexpr,
+    LABELS: tl.constexpr,
+    PLACES: tl.constexpr,
 ) -> None:
-    """`as_left` and `as_right` are a span's own score as either child. `inners` gets its subtrees, or its split."""
-    base = tl.program_id(0).to(tl.int64) * N * N
-    lanes = tl.arange(0, TILE)
-    n = tl.load(lengths + tl.program_id(0))
-    dtype: tl.constexpr = inners.dtype.element_ty
+    work = programs.begin(call, size)
+    n = programs.length(work, lengths, N)
+    spans = programs.example() * N * N
+    tree = _Tree(scores + spans * L, out[0] + spans * L, call.labels + spans, work, n, N, L, empty)
+    children = Children(work, work + n * n, n, 2 * n * n)  # A wide left child is never empty.
+    joins = work + 4 * n * n
+    reals = work + 5 * n * n  # a span's own score under the real labels
+    empties = work + 6 * n * n
+    reaches = (work + 7 * n * n).to(tl.pointer_type(tl.int32))
+
+    if TASK.loss and programs.is_gold():
+        _list_brackets(tree, reaches, PLACES)
+    for first in range(0, n * (n + 1) // 2, PLACES):
+        place = first + tl.arange(0, PLACES)
+        i, j, inside = _span(place, n)
+        real = total(_real_scores, tree, L, place, LABELS, TASK)
+        unlabelled = _scores(tree, empty, place, flag(empty >= 0), TASK)
+        if TASK.loss and programs.is_gold():
+            crosses = _crosses(reaches, i, j, n)
+            real = tl.where(crosses, NEVER, real)
+            unlabelled = tl.where(crosses, NEVER, unlabelled)
+        tl.store(reals + (j - i) * n + i, real, inside)
+        tl.store(empties + (j - i) * n + i, unlabelled, inside)
+    tl.debug_barrier()
+
     for w in range(n):
-        for i0 in range(0, n - w, TILE):
-            i = i0 + lanes
-            top = tl.full([TILE], NEVER, dtype)
-            extra = tl.zeros([TILE], dtype)
+        for first in range(0, n - w, TASK.columns):
+            start = first + tl.arange(0, TASK.columns)
+            cell = w * n + start
+            fits = start < n - w
+            joined = tl.where(w > 0, join(children, w, start, TASK), 0.0)
+            labelled = tl.load(reals + cell, fits, NEVER)
+            own = plus(labelled, tl.load(empties + cell, fits, NEVER), TASK)
+            tl.store(joins + cell, joined, fits)
+            tl.store(children.left + cell, joined + tl.where(w > 0, labelled, own), fits)
+            tl.store(children.right + cell, joined + own, fits)
+        tl.debug_barrier()
+
+    root = children.right + (n - 1) * n
+    if programs.finish(call, work, tl.load(root, n > 0, 0.0), out, (N * N * L,), TASK):
+        add(root + children.uses, (n > 0).to(tl.float32))
+        tl.debug_barrier()
+        _outside(children, joins, TASK)
+        _share_labels(tree, children, reals, empties, TASK, LABELS, PLACES)
+
+
+@triton.jit
+def _outside(children: Children, joins: tl.tensor, TASK: tl.constexpr) -> None:
+    n = children.n
+    for spare in range(n - 1):
+        w = n - 1 - spare
+        for first in range(0, n - w, TASK.columns):
+            i = first + tl.arange(0, TASK.columns)
             fits = i < n - w
-            for a0 in range(0, w, TILE):
-                k = (a0 + lanes)[:, None] + i[None, :]
-                inside = (a0 + lanes < w)[:, None] & fits[None, :]
-                left = tl.load(lefts + base + i[None, :] * N + k, inside, NEVER)
-                top, extra = fold(
-                    top, extra, left + tl.load(rights + base + (k + 1) * N + i[None, :] + w, inside, NEVER), a0, SUMMED
-                )
-            inner = tl.where(w > 0, folded(top, extra, SUMMED), 0.0)
-            cell = base + i * N + i + w
-            tl.store(inners + cell, inner if SUMMED else extra + i, fits)
-            tl.store(lefts + cell, inner + tl.load(as_left + cell, fits), fits)
-            tl.store(rights + cell, inner + tl.load(as_right + cell, fits), fits)
+            used = tl.load(children.left + children.uses + w * n + i, fits, 0.0)
+            used += tl.load(children.right + children.uses + w * n + i, fits, 0.0)
+            share(children, w, i, tl.load(joins + w * n + i, fits, 0.0), used, TASK)
         tl.debug_barrier()
 
 
 @triton.jit
-def _from_parents(
-    lefts: tl.tensor,
-    rights: tl.tensor,
-    inners: tl.tensor,
-    left_uses: tl.tensor,
-    right_uses: tl.tensor,
-    first: tl.tensor,
-    split: tl.tensor,
-    last: tl.tensor,
-    inside: tl.tensor,
-    N: tl.tensor,
-    SUMMED: tl.constexpr,
-) -> tl.tensor:
-    """The marginals of parents from `first` to `last` that split after word `split`, semiring is LOG over the rows."""
-    parent = first * N + last
-    used = tl.load(left_uses + parent, inside, 0.0) + tl.load(right_uses + parent, inside, 0.0)
-    inner = tl.load(inners + parent, inside, 0.0)
-    if SUMMED:
-        left = tl.load(lefts + first * N + split + 0 * parent, inside, NEVER)
-        used = share(used, left + tl.load(rights + (split + 1) * N + last + 0 * parent, inside, NEVER), inner)
-    else:
-        used = tl.where(inner == split, used, 0.0)
-    return tl.sum(used, 0)
-
-
-@triton.jit(do_not_specialize=["N"])
-def _outside(
-    lengths: tl.tensor,
-    lefts: tl.tensor,
-    rights: tl.tensor,
-    inners: tl.tensor,
-    left_uses: tl.tensor,
-    right_uses: tl.tensor,
-    N: tl.tensor,
-    SUMMED: tl.constexpr,
-    TILE: tl.constexpr,
+def _share_labels(
+    tree: _Tree,
+    children: Children,
+    reals: tl.tensor,
+    empties: tl.tensor,
+    TASK: tl.constexpr,
+    LABELS: tl.constexpr,
+    PLACES: tl.constexpr,
 ) -> None:
-    """Each span's marginals as a left and as a right child. They come zeroed, but for the root's."""
-    base = tl.program_id(0).to(tl.int64) * N * N
-    lanes = tl.arange(0, TILE)
-    n = tl.load(lengths + tl.program_id(0))
-    lefts = lefts + base
-    rights = rights + base
-    inners = inners + base
-    left_uses = left_uses + base
-    right_uses = right_uses + base
-    for spare in range(1, n):  # the words outside a span
-        for i0 in range(0, spare + 1, TILE):
-            starts = i0 + lanes
-            i = starts[None, :]
-            j = starts[None, :] + n - 1 - spare
-            fits = starts <= spare
-            left = tl.zeros([TILE], inners.dtype.element_ty)
-            right = tl.zeros([TILE], inners.dtype.element_ty)
-            for a0 in range(1, spare + 1, TILE):
-                more = (a0 + lanes)[:, None]
-                left += _from_parents(
-                    lefts, rights, inners, left_uses, right_uses, i, j, j + more, j + more < n, N, SUMMED
-                )
-                right += _from_parents(
-                    lefts, rights, inners, left_uses, right_uses, i - more, i - 1, j, (more <= i) & (j < n), N, SUMMED
-                )
-            tl.store(left_uses + starts * (N + 1) + n - 1 - spare, left, fits)
-            tl.store(right_uses + starts * (N + 1) + n - 1 - spare, right, fits)
-        tl.debug_barrier()
+    n = tree.n
+    for first in range(0, n * (n + 1) // 2, PLACES):
+        place = first + tl.arange(0, PLACES)
+        i, j, inside = _span(place, n)
+        cell = (j - i) * n + i
+        as_left = tl.load(children.left + children.uses + cell, inside, 0.0)
+        may_be_empty = tl.load(children.right + children.uses + cell, inside, 0.0) + tl.where(i == j, as_left, 0.0)
+        real = tl.load(reals + cell, inside, NEVER)
+        empty = tl.load(empties + cell, inside, NEVER)
+        if TASK.summed:
+            own = finite(plus(real, empty, TASK))
+            as_empty = may_be_empty * exp(empty - own, TASK)
+            as_real = may_be_empty * exp(real - own, TASK)
+        else:
+            as_empty = tl.where(empty > real, may_be_empty, 0.0)
+            as_real = may_be_empty - as_empty
+        _write(tree, tree.empty, place, as_empty, TASK)
+        divide(_real_scores, _write, tree, tree.L, place, real, as_real + tl.where(i == j, 0.0, as_left), LABELS, TASK)
 
 
-def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, semiring: Semiring, wanted: bool) -> SpanUses:
-    batch, width, _ = as_left.shape
-    lefts, rights, inners = (torch.empty_like(as_left) for _ in range(3))
-    size = tile(width, as_left.element_size())
-    options = {"SUMMED": semiring is LOG, "TILE": size} | launch_options(size)
-    sizes = lengths.int().contiguous()
-    with torch.cuda.device_of(as_left):
-        _inside[(batch,)](as_left, as_right, sizes, lefts, rights, inners, width, **options)
-        uses = SpanUses.at_root(rights, lengths, wanted)
-        if wanted:
-            _outside[(batch,)](sizes, lefts, rights, inners, uses.left, uses.right, width, **options)
-    return uses
+def _solve(tree: SpanTree, task: Task, labels: Tensor | None) -> Found | None:
+    _, width, _, count = tree._like.shape
+    empty = IGNORED.value if tree.empty_label is None else int(tree.empty_label)
+    spans = own_rows(tree, "spans", tree._like, (width, width, max(count, empty + 1)))
+    arguments = spans, own_rows(tree, "lengths", tree.lengths), width, count, empty
+    return run_programs(_trees, tree, task, labels, 7 * width**2 + width, *arguments, **label_tile(count, task))
 
 
-register("triton", charts)
+register(
+    SpanTree,
+    _solve,
+    example=lambda tree, scores: SpanTree(scores(2, 5, 5, tree._like.shape[3]), [5, 3], tree.empty_label),
+    variant=lambda tree: label_tile(tree._like.shape[3], Task())["LABELS"],
+)

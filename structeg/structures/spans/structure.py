@@ -19,7 +19,6 @@ from structeg.structures.contract.checks import (
     check_cost,
     check_labels,
     check_tensor,
-    first_true,
 )
 from structeg.structures.contract.parts import labels_of
 
@@ -47,7 +46,6 @@ class SpanTree(Structure[TreeParts]):
     """
 
     _operator = "SpanTree"
-    _clamps_labels = True
 
     def __init__(
         self, spans: Tensor, lengths: Lengths = None, empty_label: int | None = None, *, backend: str | None = None
@@ -153,8 +151,8 @@ class SpanTree(Structure[TreeParts]):
         return {"lengths": self.lengths, "empty_label": empty_label, "backend": self._backend}
 
     def _locate(self, labels: Tensor, row: int) -> str:
-        index = first_true((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf))
-        return "" if index is None else f": span {tuple(index[:2])} cannot have label {index[2]}"
+        forbidden = ((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf)).nonzero().tolist()
+        return f": span {tuple(forbidden[0][:2])} cannot have label {forbidden[0][2]}" if forbidden else ""
 
     def _is_empty(self) -> Tensor:
         """[L], true at the empty label."""

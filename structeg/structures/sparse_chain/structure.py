@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.chain.base import Chain, ChainParts, check_emissions
-from structeg.structures.contract.checks import Lengths, check_tensor, first_true, readable
+from structeg.structures.contract.checks import Lengths, as_index, check_tensor, readable, refuse
+from structeg.structures.contract.deferred import check_later
 from structeg.structures.contract.parts import Masks
-from structeg.structures.tensors import as_array
 
 
 class SparseChain(Chain):
@@ -35,17 +36,11 @@ class SparseChain(Chain):
         batch, _, count = emissions.shape
         check_tensor("index", index, "integer", emissions, ("R", 2))
         check_tensor("transitions", transitions, "floating-point", emissions, index.shape[:1], (batch, index.shape[0]))
-        self.index = index.long()
         if not index.shape[0]:
             raise InputError("index must hold at least one transition")
-        if (place := first_true((self.index < 0) | (self.index >= count))) is not None:
-            raise InputError(f"index must hold states from 0 to {count - 1}, got {index[place[0]].tolist()}")
         if readable(index):
-            keys = np.sort(as_array(self.index[:, 0] * count + self.index[:, 1], torch.long))
-            if len(twice := keys[1:][keys[1:] == keys[:-1]]):
-                raise InputError(
-                    f"index must not hold a transition twice, as it does {list(divmod(int(twice[0]), count))}"
-                )
+            check_later(lambda moves: _check_index(moves, count), index.long())
+        self.index = as_index(index.long(), count)
         super().__init__(ChainParts(emissions, transitions, start, end), mask, lengths, backend)
 
     @property
@@ -63,12 +58,13 @@ class SparseChain(Chain):
         return self.mask[..., None], None, None, None
 
     def indicator(self, labels: Tensor) -> ChainParts:
-        if (place := first_true(self._unlisted(labels))) is not None:
-            row, t = place
-            raise InputError(
-                f"the labels of row {row} are forbidden: index lacks the transition into label {int(labels[row, t])} "
-                f"at position {t}"
+        def message(place: list[int]) -> str:
+            return (
+                f"the labels of row {place[0]} are forbidden: index lacks the transition into label "
+                f"{int(labels[tuple(place)])} at position {place[1]}"
             )
+
+        refuse(self._unlisted(labels), message)
         return super().indicator(labels)
 
     def score(self, labels: Tensor) -> Tensor:
@@ -116,8 +112,15 @@ class SparseChain(Chain):
 
     def _check_comparable(self, other: "SparseChain") -> None:
         super()._check_comparable(other)
-        if first_true(other.index != self.index) is not None:
-            raise InputError("other must have the same index")
+        refuse(other.index != self.index, lambda _: "other must have the same index")
 
     def _settings(self) -> dict[str, object]:
         return {"index": self.index, "mask": self._mask, "backend": self._backend}
+
+
+def _check_index(index: Array, count: int) -> None:
+    if len(wrong := index[((index < 0) | (index >= count)).any(1)]):
+        raise InputError(f"index must hold states from 0 to {count - 1}, got {wrong[0].tolist()}")
+    keys = np.sort(index[:, 0] * count + index[:, 1])
+    if len(twice := keys[1:][keys[1:] == keys[:-1]]):
+        raise InputError(f"index must not hold a transition twice, as it does {list(divmod(int(twice[0]), count))}")

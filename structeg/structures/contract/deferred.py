@@ -1,0 +1,90 @@
+"""Checks of values that never wait for a GPU.
+
+The values are copied to the host behind the work that is queued. A later call finds the copy done, and checks it.
+"""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+
+Check = Callable[[Array], None]  # It raises an `InputError`, and may read the device to word that.
+
+
+class _Pending(NamedTuple):
+    check: Check
+    values: Tensor  # on the host
+    copied: Any  # an event
+
+
+_PENDING: deque[_Pending] = deque()
+_LOCK = threading.RLock()
+_AT_ONCE = ContextVar("at_once", default=False)
+
+
+def check_later(check: Check, values: Tensor) -> None:
+    """On the CPU, and on a device that has no events, it runs at once."""
+    device = None if values.is_cpu or _AT_ONCE.get() else torch.get_device_module(values.device)
+    if device is None or not hasattr(device, "Event"):
+        check(values.numpy(force=True))
+    elif not is_capturing(values):
+        latest = _Pending(check, values.detach().to("cpu", non_blocking=True, copy=True), device.Event())
+        latest.copied.record(*[torch.cuda.current_stream(values.device)] if values.is_cuda else [])
+        _PENDING.append(latest)
+        run_ready_checks(latest)
+
+
+def run_ready_checks(latest: _Pending | None = None) -> None:
+    with _LOCK:
+        while _PENDING and _PENDING[0].copied.query():
+            pending = _PENDING.popleft()
+            try:
+                with _at_once():
+                    pending.check(np.from_dlpack(pending.values))
+            except InputError as error:
+                _PENDING.clear()  # They may only follow from this one.
+                raise error if pending is latest else InputError(f"in an earlier call: {error}") from None
+
+
+@atexit.register
+def finish_checks() -> None:
+    """Wait for the GPU, and raise the `InputError` of any earlier call whose labels, mask or lengths were wrong.
+
+    On a GPU no call waits to check such values, so the error comes from one of the next calls. Call this after the
+    last one. On the CPU errors come at once, and this does nothing.
+
+    >>> finish_checks()
+    """
+    with _LOCK:
+        for pending in list(_PENDING):
+            pending.copied.synchronize()
+        run_ready_checks()
+
+
+def is_at_once() -> bool:
+    """Whether an error is being worded, for which the device may be read."""
+    return _AT_ONCE.get()
+
+
+def is_capturing(like: Tensor) -> bool:
+    """Whether a CUDA graph is being recorded, in which the host has no turn."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def _at_once() -> Iterator[None]:
+    token = _AT_ONCE.set(True)
+    try:
+        yield
+    finally:
+        _AT_ONCE.reset(token)

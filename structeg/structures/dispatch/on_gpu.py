@@ -1,0 +1,151 @@
+"""Any structure's operations from its Triton kernel, and the launch of those that `programs.py` describes."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.devices import launch
+from structeg.errors import InputError
+from structeg.kernels.tiles import Task
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, check_shape, readable
+from structeg.structures.contract.deferred import check_later
+from structeg.structures.contract.objectives import Objective
+from structeg.structures.contract.parts import present, refill
+from structeg.structures.dispatch import table, weighing
+from structeg.structures.dispatch.autograd import needs_gradient
+from structeg.structures.dispatch.programs import FLAGS, Call
+from structeg.structures.dispatch.results import Best, Losses, Marginals, Scores
+from structeg.structures.dispatch.self_check import Example, SelfCheck
+
+_WARPS = 8
+MOST_PLACES = 2**31 - 2**16  # Within an example, offsets are int32.
+
+
+class Found(NamedTuple):
+    values: Tensor
+    parts: Scores  # the marginals, if the task has a gradient
+    labels: Any  # the best ones, if it decodes
+
+
+# From a structure, a task and gold labels. It may decline.
+Solve = Callable[[Any, Task, Tensor | None], Found | None]
+
+
+def register(
+    kind: type,
+    solve: Solve,
+    example: Example,
+    variant: Callable[[Any], Hashable] = lambda _: None,
+    suits: Callable[[Any], bool] | None = None,
+) -> None:
+    """`example` makes the case for the self-check, which is repeated for each `variant` of the kernel."""
+    checked = SelfCheck(kind, example, variant)
+    operations: dict[str, Any] = {"value": _value, "marginals": _marginals, "best": _best, "loss": _loss}
+    table.register(kind, "triton", suits, **{name: checked(name, partial(f, solve)) for name, f in operations.items()})
+
+
+def _solved(solve: Solve, structure: Structure, task: Task, labels: Tensor | None = None) -> Found | None:
+    if not structure._like.numel():
+        return None
+    return solve(structure, task._replace(double=structure._dtype == torch.float64), labels)
+
+
+def _value(solve: Solve, structure: Structure) -> Tensor | None:
+    found = _solved(solve, structure, Task())
+    return None if found is None else found.values
+
+
+def _marginals(solve: Solve, structure: Structure) -> Marginals | None:
+    found = _solved(solve, structure, Task(gradient=True))
+    return None if found is None else Marginals(found.values, found.parts)
+
+
+def _best(solve: Solve, structure: Structure) -> Best | None:
+    found = _solved(solve, structure, Task(summed=False, decode=True))
+    return None if found is None else Best(found.values, found.labels)
+
+
+def _loss(solve: Solve, structure: Structure, labels: Tensor, objective: Objective, cost: Tensor | None) -> Any:
+    """Wrong labels have the loss +inf and no gradient, so the weights are unharmed when their error arrives."""
+    task = Task(bool(objective.temperature), needs_gradient(structure._scores), loss=True, cost=objective.has_cost)
+    detached = scored = structure._detached()
+    if cost is not None:
+        scored = detached._with_costs(labels, cost)
+        task = task._replace(cost=False)
+    if (found := _solved(solve, scored, task, labels.long().contiguous())) is None:
+        return None
+
+    def check(losses: Array) -> None:
+        if len(rows := np.flatnonzero(losses == math.inf)):
+            general = detached.with_potentials(detached._scores)
+            general._backend = "reference"
+            if general._loss(labels, objective.name, cost)[rows[0]] != math.inf:  # The inputs have changed since.
+                raise InputError(f"the gold labels of row {rows[0]} form no structure, or a forbidden one")
+
+    if readable(labels):
+        check_later(check, found.values)
+    return Losses(found.values, found.parts, partial(weighing.weigh, found.values.detach()))
+
+
+def rows_of(structure: Structure, name: str, scores: Tensor, shape: Sequence[int]) -> tuple[Tensor, int]:
+    """Contiguous scores [B, *shape] and their stride, which is 0 where the batch shares them."""
+    check_shape(name, scores.shape, (len(structure), *shape), tuple(shape))
+    if scores.dim() > len(shape) and scores.stride(0) == 0:
+        scores = scores[0]
+    return scores.detach().contiguous(), math.prod(shape) * (scores.dim() > len(shape))
+
+
+def own_rows(structure: Structure, name: str, tensor: Tensor, shape: Sequence[int] = ()) -> Tensor:
+    """Contiguous [B, *shape]."""
+    check_shape(name, tensor.shape, (len(structure), *shape))
+    return tensor.detach().contiguous()
+
+
+def label_tile(count: int, task: Task) -> dict[str, int]:
+    """For sums over so many labels: as many places as fill a tile."""
+    labels = min(1 << (count - 1).bit_length(), task.rows)
+    return {"LABELS": labels, "PLACES": min(task.rows * task.columns // labels, 512)}
+
+
+def run_programs(
+    kernel: Any,
+    structure: Structure,
+    task: Task,
+    labels: Tensor | None,
+    size: int,
+    *arguments: object,
+    **constants: int,
+) -> Found | None:
+    """`kernel(call, out, size, *arguments, TASK)`, whose programs each take a workspace of `size` numbers."""
+    like = structure._like
+    batch = len(structure)
+    shapes = [part.shape for part in present(structure.potentials)]
+    if max(size, *[math.prod(shape[1:]) for shape in shapes]) > MOST_PLACES:
+        return None
+    sizes = [4 * batch * task.loss] + [math.prod(shape) * task.gradient for shape in shapes]
+    padded = [-(-own // 4) * 4 for own in sizes]  # Triton compiles again for a pointer that is not aligned.
+    zeros = like.new_zeros(sum(padded), dtype=structure._dtype) if any(sizes) else None
+    values = like.new_empty(batch, dtype=structure._dtype)
+    totals, *out = [values] * len(sizes) if zeros is None else zeros.split(padded)
+    if task.decode:
+        labels = like.new_full(structure._label_shape, IGNORED, dtype=torch.long)
+    workspaces = like.new_empty(batch, 1 + task.loss, size + FLAGS.value, dtype=torch.float64)
+    call = Call(
+        like.new_empty(1, dtype=torch.long) if labels is None else labels,
+        values,
+        totals.view(torch.float64) if task.loss else None,
+        workspaces,
+    )
+    pointers = tuple(out) if task.gradient else (values,) * len(out)
+    launch(kernel, (batch, 1 + task.loss), _WARPS, values, call, pointers, size, *arguments, TASK=task, **constants)
+    if not task.gradient:
+        return Found(values, [], labels)
+    parts = [flat[:own].view(shape) for flat, own, shape in zip(out, sizes[1:], shapes)]
+    return Found(values, refill(structure._scores, parts), labels)

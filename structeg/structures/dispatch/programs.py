@@ -1,0 +1,137 @@
+"""What the Triton kernels of all structures do first and last. `on_gpu.py` launches them.
+
+One program solves one example. For a loss a second one runs beside it, the *gold* program, which sees only the parts
+that agree with the labels. Its value is the gold score and its marginals are the gold indicator, so both programs add
+into the same outputs, with opposite signs. Labels that form no structure leave it none, which makes the loss +inf.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from structeg.kernels.tiles import INFINITE, NEVER, add, divide, fill, flag, load_scores, nan_if, total
+
+FLAGS = tl.constexpr(2)  # They lie before a program's workspace.
+
+
+class Call(NamedTuple):
+    labels: Any  # the gold ones, or the best ones to write over −100
+    results: Any  # the values [B]
+    totals: Any  # [B,2] in float64, zeroed: a loss so far, and how many programs have added to it
+    workspaces: Any  # in float64
+
+
+@triton.jit
+def example() -> tl.tensor:
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def is_gold() -> tl.tensor:
+    return tl.program_id(1) == 1
+
+
+@triton.jit
+def begin(call: Call, size: tl.tensor) -> tl.tensor:
+    """This program's workspace, zeroed."""
+    work = call.workspaces + (example() * tl.num_programs(1) + tl.program_id(1)) * (size + FLAGS)
+    fill(work, size + FLAGS, 0.0)
+    tl.debug_barrier()
+    return work + FLAGS
+
+
+@triton.jit
+def note_unsound(work: tl.tensor, unsound: tl.tensor) -> None:
+    """If any is true, the value is NaN."""
+    add(work - 1, unsound.to(tl.float32))
+
+
+@triton.jit
+def note_wrong(work: tl.tensor, wrong: tl.tensor) -> None:
+    """If any is true, the labels are wrong."""
+    add(work - 2, wrong.to(tl.float32))
+
+
+@triton.jit
+def length(work: tl.tensor, lengths: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Safe as a bound, also where nothing has checked it."""
+    given = tl.load(lengths + example())
+    clamped = tl.minimum(tl.maximum(given, 0), most)
+    note_unsound(work, clamped != given)
+    return clamped.to(tl.int32)
+
+
+@triton.jit
+def read(work: tl.tensor, pointers: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """Scores in float64. NaN and +inf are noted, since comparisons would pass over them."""
+    scores = load_scores(pointers, inside, TASK)
+    is_sound = scores < INFINITE
+    note_unsound(work, ~is_sound)
+    return tl.where(is_sound, scores, NEVER).to(tl.float64)
+
+
+@triton.jit
+def beside_gold(scores: tl.tensor, agrees: tl.tensor, cost: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """The scores as this program of a loss sees them."""
+    if TASK.cost:
+        scores += cost.to(tl.float64)
+    return tl.where(agrees | flag(~is_gold()), scores, NEVER)
+
+
+@triton.jit
+def write(pointers: tl.tensor, marginals: tl.tensor, TASK: tl.constexpr) -> None:
+    """Once for each part. The sum of two programs' numbers is the same in either order."""
+    if TASK.gradient:
+        add(pointers, tl.where(is_gold(), -marginals, marginals))
+
+
+@triton.jit
+def write_all(out: tl.tensor, marginals: tl.tensor, size: tl.tensor, TASK: tl.constexpr) -> None:
+    """Those that have been added up in the workspace."""
+    for first in range(0, size, 1024):
+        places = first + tl.arange(0, 1024)
+        write(out + places, tl.load(marginals + places, places < size, 0.0), TASK)
+
+
+@triton.jit
+def write_label(pointers: tl.tensor, labels: tl.tensor, marginals: tl.tensor, TASK: tl.constexpr) -> None:
+    if TASK.decode:
+        pointers, marginals = tl.broadcast(pointers, marginals)
+        tl.store(pointers, labels, marginals > 0)
+
+
+@triton.jit
+def single_total(TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """`total` for one column, as a scalar."""
+    return tl.max(total(TERMS, given, count, tl.arange(0, 1), TASK.columns, TASK), 0)
+
+
+@triton.jit
+def single_divide(
+    TERMS: tl.constexpr, GIVE: tl.constexpr, given: tl.tuple, count: tl.tensor, value: tl.tensor, TASK: tl.constexpr
+) -> None:
+    """The start of a backward pass, where the `single_total` is the structure's value."""
+    one = tl.full([1], 1.0, tl.float64)
+    divide(TERMS, GIVE, given, count, tl.arange(0, 1), one * value, one, TASK.columns, TASK)
+
+
+@triton.jit
+def finish(
+    call: Call, work: tl.tensor, value: tl.tensor, out: tl.tuple, sizes: tl.tuple, TASK: tl.constexpr
+) -> tl.tensor:
+    """Write the value, and return whether a backward pass follows. `out` has marginals of these `sizes` a row."""
+    tl.debug_barrier()
+    value = tl.where(tl.load(work - 2) > 0, NEVER, value)
+    value = nan_if(tl.load(work - 1) > 0, value)
+    if TASK.loss:
+        totals = call.totals + 2 * example()
+        tl.atomic_add(totals, tl.where(is_gold(), -value, tl.where(value == NEVER, 0.0, value)))
+        if tl.atomic_add(totals + 1, 1.0) > 0:
+            tl.store(call.results + example(), tl.atomic_add(totals, 0.0))
+    else:
+        tl.store(call.results + example(), value)
+        if TASK.gradient:
+            for field in tl.static_range(len(out)):
+                fill(out[field] + example() * sizes[field], tl.where(value == value, 0, sizes[field]), value)
+    return (value > NEVER) & (TASK.gradient or TASK.decode)

@@ -1,0 +1,83 @@
+"""Before a Triton kernel serves by default on a device, it must agree with the reference on a small case."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structeg.errors import InputError
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import trusting
+from structeg.structures.contract.deferred import is_capturing
+from structeg.structures.contract.objectives import Objective
+from structeg.structures.contract.parts import map_parts, present
+
+Scorer = Callable[..., Tensor]  # from sizes to random scores
+Example = Callable[[Any, Scorer], Structure]  # a small structure that takes the same kernel as the given one
+_TOLERANCE = 1e-3
+PASSED: set[Hashable] = set()
+FAILED: set[tuple[object, torch.device]] = set()
+
+
+class SelfCheck:
+    """Wraps a structure's operations. After one has failed on a device, they all decline there."""
+
+    def __init__(self, kind: type, example: Example, variant: Callable[[Any], Hashable]) -> None:
+        self.kind = kind
+        self.example = example
+        self.variant = variant
+
+    def __call__(self, operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def checked(structure: Structure, *arguments: Any) -> Any:
+            if structure._backend == "triton":
+                return function(structure, *arguments)
+            device = structure._like.device
+            if (self.kind, device) in FAILED:
+                return None
+            objective = arguments[1] if operation == "loss" else None
+            case = self.kind, operation, objective, device, structure._dtype, self.variant(structure)
+            try:
+                if case not in PASSED and not is_capturing(structure._like):
+                    self._compare(structure, operation, objective)
+                    PASSED.add(case)
+                return function(structure, *arguments)
+            except (InputError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # Triton has no one type for a missing compiler, an old card or a new version.
+                FAILED.add((self.kind, device))
+                warn_of_failure(f"the Triton kernel of {self.kind.__name__}", device, error)
+                return None
+
+        return checked
+
+    def _compare(self, structure: Structure, operation: str, objective: Objective | None) -> None:
+        like = structure._like
+        generator = torch.Generator().manual_seed(0)
+
+        def scores(*sizes: int) -> Tensor:
+            return torch.randn(sizes, generator=generator, dtype=structure._dtype, device="cpu").to(like.device)
+
+        with torch.inference_mode(False), torch.enable_grad(), trusting():
+            small = self.example(structure, scores)
+            found, wanted = (_results(small, backend, operation, objective) for backend in ("triton", "reference"))
+        torch.testing.assert_close(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def warn_of_failure(what: str, device: torch.device, error: Exception) -> None:
+    cause = " ".join(f"{type(error).__name__}: {error}".split())
+    warnings.warn(f"{what} failed on {device}, so a slower way serves there ({cause:.300})", RuntimeWarning, 2)
+
+
+def _results(small: Structure, backend: str, operation: str, objective: Objective | None) -> list[Tensor]:
+    small._backend = "reference"
+    gold = None if objective is None else small.with_potentials(map_parts(torch.neg, small._scores)).argmax()
+    small._backend = backend
+    if gold is not None and objective is not None:
+        tracked = small.with_potentials(map_parts(lambda part: part.clone().requires_grad_(), small._scores))
+        losses = tracked.loss(gold, objective.name)
+        return [losses, *torch.autograd.grad(losses.sum(), present(tracked._scores))]
+    if operation == "best":
+        return [small.max_score(), small.argmax()]
+    return [small.log_partition()] if operation == "value" else list(present(small.marginals()))

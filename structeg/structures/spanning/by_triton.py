@@ -1,0 +1,153 @@
+"""The elimination of `cpu.py` in Triton, in log space. It takes the word with the strongest arc first.
+
+So no pivot is 0 unless Z is. Words stay in their places, and `left` holds the step at which each one is eliminated.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from structeg.kernels.tiles import NEVER, Task, add, exp, fill, finite, flag, plus, total
+from structeg.structures.arcs.triton_table import Method, register
+from structeg.structures.dispatch.programs import single_total
+from structeg.structures.spanning import triton_edmonds
+from structeg.structures.spanning.structure import SpanningTree
+
+
+class _Step(NamedTuple):
+    arcs: Any  # each arc's value when its head or its dependent is eliminated; their uses lie one table on
+    left: Any
+    m: Any  # n + 1
+    number: Any
+    has_root: Any  # whether arcs from the root count in the pivot
+
+
+@triton.jit
+def _step(table: tl.tensor, n: tl.tensor, number: tl.tensor, multiroot: tl.tensor) -> _Step:
+    cells = (n + 1) * (n + 1)
+    return _Step(table + 2 * cells, table + 4 * cells, n + 1, number, multiroot | (number == n - 1))
+
+
+@triton.jit
+def _notes(step: _Step) -> tl.tensor:
+    """Where this step's word and its pivot are kept."""
+    return step.left + step.m + 2 * step.number
+
+
+@triton.jit
+def _remains(step: _Step, word: tl.tensor) -> tl.tensor:
+    """At the start of this step. The root always does."""
+    return flag(tl.load(step.left + word, word < step.m, -1.0) >= step.number)
+
+
+@triton.jit
+def _in_pivot(step: _Step, h: tl.tensor, d: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    inside = _remains(step, d) & _remains(step, h) & (h != d) & ((h > 0) | step.has_root)
+    return tl.load(step.arcs + d * step.m + h, inside, NEVER)
+
+
+@triton.jit
+def _pivot_terms(given: tl.tuple, h: tl.tensor, column: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    step, k = given
+    return _in_pivot(step, h, k, TASK)
+
+
+@triton.jit
+def _strongest(step: _Step, TASK: tl.constexpr) -> tl.tensor:
+    MAX: tl.constexpr = Task(False, False, False, False, False, TASK.double, False, TASK.rows, TASK.columns)
+    best = tl.full([], NEVER, tl.float64)
+    word = tl.zeros([], tl.int32)
+    for first in range(0, step.m, TASK.columns):
+        d = first + tl.arange(0, TASK.columns)
+        tops = total(_in_pivot, step, step.m, d, TASK.rows, MAX)
+        top = tl.max(tops, 0)
+        word = tl.where(top > best, tl.min(tl.where(tops == top, d, step.m), 0), word)
+        best = tl.maximum(best, top)
+    return word
+
+
+@triton.jit
+def _through(step: _Step, k: tl.tensor, pivot: tl.tensor, d: tl.tensor, h: tl.tensor) -> tl.tuple:
+    """What word k's elimination adds to arcs[d, h], and which of those go on."""
+    goes_on = _remains(step, d) & (d != k) & (d > 0)
+    may_head = _remains(step, h) & (h != k)
+    shares = tl.load(step.arcs + k * step.m + h, may_head, NEVER) - finite(pivot)
+    return tl.load(step.arcs + d * step.m + k, goes_on, NEVER) + shares, goes_on & may_head & (h != d)
+
+
+@triton.jit
+def _eliminate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> tl.tensor:
+    m = n + 1
+    for first in range(0, m * m, 1024):
+        place = first + tl.arange(0, 1024)
+        tl.store(table + 2 * m * m + place, tl.load(table + place, place < m * m), place < m * m)
+    fill(table + 4 * m * m, m, 2.0**30)
+    tl.debug_barrier()
+    value = tl.zeros([], tl.float64)
+    for number in range(n):
+        step = _step(table, n, number, multiroot)
+        k = _strongest(step, TASK)
+        pivot = single_total(_pivot_terms, (step, k), m, TASK)
+        value += pivot
+        tl.debug_barrier()
+        tl.store(step.left + k, number)
+        tl.store(_notes(step), k)
+        tl.store(_notes(step) + 1, pivot)
+        tl.debug_barrier()
+        for first_d in range(0, m, TASK.rows):
+            for first_h in range(0, m, TASK.columns):
+                d = first_d + tl.arange(0, TASK.rows)[:, None]
+                h = first_h + tl.arange(0, TASK.columns)[None, :]
+                terms, inside = _through(step, k, pivot, d, h)
+                before = tl.load(step.arcs + d * m + h, inside, NEVER)
+                tl.debug_barrier()
+                tl.store(step.arcs + d * m + h, plus(before, terms, TASK), inside)
+        tl.debug_barrier()
+    return value
+
+
+@triton.jit
+def _part(arcs: tl.tensor, m: tl.tensor, terms: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """The use of these terms of the arcs."""
+    used = tl.load(arcs + m * m, inside, 0.0)
+    return used * exp(tl.where(inside, terms, NEVER) - finite(tl.load(arcs, inside, 0.0)), TASK)
+
+
+@triton.jit
+def _derive(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> None:
+    """The derivative of `_eliminate`, word by word in the opposite order."""
+    m = n + 1
+    for back in range(n):
+        step = _step(table, n, n - 1 - back, multiroot)
+        uses = step.arcs + m * m
+        k = tl.load(_notes(step)).to(tl.int32)
+        pivot = tl.load(_notes(step) + 1)
+        rest = tl.full([], 1.0, tl.float64)  # the use of the pivot
+        for first_d in range(0, m, TASK.rows):
+            for first_h in range(0, m, TASK.columns):
+                d = first_d + tl.arange(0, TASK.rows)[:, None]
+                h = first_h + tl.arange(0, TASK.columns)[None, :]
+                terms, inside = _through(step, k, pivot, d, h)
+                parts = _part(step.arcs + d * m + h, m, terms, inside, TASK)
+                add(uses + d * m + k, tl.sum(parts, 1)[:, None])
+                add(uses + k * m + h, tl.sum(parts, 0)[None, :])
+                rest -= tl.sum(parts)
+        for first in range(0, m, TASK.columns):
+            head = first + tl.arange(0, TASK.columns)
+            add(uses + k * m + head, rest * exp(_in_pivot(step, head, k, TASK) - pivot, TASK))
+        tl.debug_barrier()
+    for first in range(0, m * m, 1024):
+        place = first + tl.arange(0, 1024)
+        fits = place < m * m
+        marginals = _part(table + 2 * m * m + place, m, tl.load(table + place, fits, NEVER), fits, TASK)
+        tl.store(table + m * m + place, tl.maximum(marginals, 0.0), fits)
+
+
+def _method(width: int, task: Task) -> Method:
+    if task.summed:
+        return Method(_eliminate, _derive, tables=4)
+    return Method(triton_edmonds.contract, triton_edmonds.indicate, 5, max(1 << width.bit_length(), task.columns))
+
+
+register(SpanningTree, _method)

@@ -1,0 +1,60 @@
+"""Compiles the Triton kernels for a GPU that need not exist. Prints each one's name, registers and spilled bytes.
+
+TRITON_INTERPRET=0 python -m tests.kernels.compiling ARCHITECTURE DTYPE OPERATION [CASE ...]
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import structeg
+from structeg.structures.dispatch import choice
+from tests.kernels import cases
+
+
+def compile_in_place_of_launches(architecture):
+    target, run, seen = GPUTarget("cuda", architecture, 32), triton.JITFunction.run, set()
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = run(kernel, *arguments, warmup=True, **options).asm["cubin"]
+        if binary not in seen:
+            seen.add(binary)
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(binary)
+                file.flush()
+                usage = subprocess.check_output(
+                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+                )
+            registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+            print(f"{kernel.fn.__module__}.{kernel.fn.__name__}", registers, spilled, flush=True)
+
+    triton.JITFunction.run = compile_only
+    choice._obstacle = lambda *_: None
+
+
+def main(architecture, dtype, operation, *names):
+    compile_in_place_of_launches(int(architecture))
+    for name in names or cases.BUILDERS:
+        with pytest.MonkeyPatch.context() as patch, structeg.unchecked():
+            structure = cases.build(
+                name, patch, lambda *sizes: torch.zeros(sizes, dtype=getattr(torch, dtype), requires_grad=True)
+            )
+            if operation in ("log", "hinge", "softmax_margin"):
+                labels = torch.zeros(structure._label_shape, dtype=torch.long)
+                structure.loss(labels, operation).sum().backward()
+            else:
+                getattr(structure._detached(), operation)()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
