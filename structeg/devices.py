@@ -1,12 +1,18 @@
 """What differs between devices."""
 
 import functools
+import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 TRITON_DEVICES = ("cuda",)
+
+
+class LaunchError(RuntimeError):
+    """A Triton kernel could not be built or launched."""
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -17,6 +23,13 @@ def widest(device: torch.device) -> torch.dtype:
         except (TypeError, RuntimeError):
             return torch.float32
     return torch.float64
+
+
+def free_bytes(device: torch.device) -> float:
+    """With those that torch's allocator holds in reserve. Where that is not known, it is infinite."""
+    if device.type != "cuda":
+        return math.inf
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def has_triton(like: Tensor) -> bool:
@@ -39,5 +52,13 @@ def launch(
     """A Triton kernel, on the device of `like` and its current stream."""
     # Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs.
     options = {"num_warps": warps, "enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
-    with torch.cuda.device_of(like):
-        kernel[grid](*arguments, **constants, **options)
+    try:
+        with torch.cuda.device_of(like):
+            kernel[grid](*arguments, **constants, **options)
+    except Exception as error:  # Triton has no one type for a missing compiler, an old card or a new version.
+        raise LaunchError(f"{type(error).__name__}: {error}") from error
+
+
+def warn_of_failure(what: str, device: torch.device, error: Exception) -> None:
+    cause = " ".join(str(error).split())
+    warnings.warn(f"{what} failed on {device}, so a slower way serves there ({cause:.300})", RuntimeWarning, 2)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 READS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
-FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "sym_")
+FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "sym_", "promote_types", "profiler")
 
 
 class Counts(TorchDispatchMode):

@@ -1,79 +1,100 @@
 """What decides speed on an accelerator, counted without one."""
 
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 
 import structeg
 from scripts.benchmarks.common import say
-from tests.counting import counting
+from tests.counting import counting, slow_copies, with_triton
+
+_SMALL = 2, 6  # With Triton the counts do not depend on the sizes, and its interpreter is slow.
 
 
-def _count(name: str, call: Callable[[], object]) -> None:
-    with counting() as counts:
-        call()
-    say(f"{name:44}{counts.launches:6} launches {counts.waits:3} waits {counts.largest / 1e6:6.0f} MB at most")
+def _count(name: str, call: Callable[[], object], has_triton: bool) -> None:
+    """The first call is for the self-check."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    with with_triton() if has_triton else nullcontext(), slow_copies():
+        if has_triton:
+            call()
+        with counting() as counts:
+            call()
+    say(f"{name:44}{counts.launches:6} launches, {counts.triton} of them Triton's, {counts.waits} waits")
+
+
+def _backward(loss: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> Callable[[], object]:
+    return lambda: torch.autograd.grad(loss().sum(), inputs)
 
 
 def layers() -> None:
-    """Launches, waits and the largest intermediate of the default paths, at batch size 32."""
-    for width, count in [(128, 9), (1024, 9), (512, 45)]:
-        layer = structeg.nn.CRF(count)
-        emissions = torch.randn(32, width, count, requires_grad=True)
-        labels = torch.randint(count, (32, width))
-        for objective in ("log", "softmax_margin", "hinge"):
-            name = f"CRF.loss, {objective}, {width} × {count}"
-            _count(name, lambda: layer.loss(emissions, labels, objective=objective).backward())  # noqa: B023
-        _count(f"argmax, {width} × {count}", lambda: layer(emissions).argmax())  # noqa: B023
-    tree = structeg.SpanTree(torch.randn(32, 40, 40, 10, requires_grad=True), empty_label=0)
-    gold = tree.argmax()
-    _count("SpanTree.loss, 40 words", lambda: tree.loss(gold).sum().backward())
-
-
-def structures() -> None:
-    """The other structures' value with its backward pass, and their argmax, at batch size 32 and 40 positions."""
-
-    def scores(*shape: int) -> torch.Tensor:
-        return torch.randn(*shape, requires_grad=True)
-
-    moves = torch.cartesian_prod(torch.arange(50), torch.arange(10))
-    moves[:, 1] = moves.sum(1) % 50
-    cliques = [(v, v + 1) for v in range(39)]
-    for name, structure in {
-        "DependencyTree": structeg.DependencyTree(scores(32, 40, 40)),
-        "SpanningTree": structeg.SpanningTree(scores(32, 40, 40)),
-        "Alignment": structeg.Alignment(scores(32, 40, 40)),
-        "SemiMarkov.from_spans": structeg.SemiMarkov.from_spans(scores(32, 40, 8, 9), scores(9, 9)),
-        "SemiMarkov": structeg.SemiMarkov(scores(32, 39, 8, 9, 9)),
-        "LinearChain.from_sparse": structeg.LinearChain.from_sparse(scores(32, 40, 50), scores(500), moves),
-        "SpanTree": structeg.SpanTree(scores(32, 40, 40, 9)),
-        "WCFG": structeg.WCFG(scores(32, 40, 2), scores(2, 4, 4), scores(2)),
-        "MarkovField": structeg.MarkovField(cliques, [scores(32, 9, 9) for _ in cliques]),
-    }.items():
-        _count(name, lambda: structure.log_partition().sum().backward())  # noqa: B023
-        _count("  argmax", structure.argmax)
+    """A loss with its backward pass, and a decoding: with Triton, and without it at batch size 32 and 40 positions."""
+    for has_triton, (b, n) in [(True, _SMALL), (False, (32, 40))]:
+        say("with Triton" if has_triton else "without Triton")
+        for name, make, shapes in [
+            (
+                "LinearChain",
+                lambda e, t, s, f: structeg.LinearChain(e, t, None, None, s, f),
+                [(b, n, 9), (9, 9), (9,), (9,)],
+            ),
+            ("SemiMarkov", structeg.SemiMarkov, [(b, n - 1, 4, 3, 3)]),
+            ("SemiMarkov.from_spans", structeg.SemiMarkov.from_spans, [(b, n, 8, 9), (9, 9)]),
+            ("SpanTree", structeg.SpanTree, [(b, n, n, 9)]),
+            ("DependencyTree", structeg.DependencyTree, [(b, n, n)]),
+            ("SpanningTree", structeg.SpanningTree, [(b, n, n)]),
+            ("Alignment", structeg.Alignment, [(b, n, n)]),
+            ("WCFG", structeg.WCFG, [(b, n, 2), (2, 4, 4), (2,)]),
+        ]:
+            inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+            gold = make(*inputs).argmax()
+            _count(name, _backward(lambda: make(*inputs).loss(gold), *inputs), has_triton)  # noqa: B023
+            _count("  argmax", lambda: make(*inputs).argmax(), has_triton)  # noqa: B023
 
 
 def eg() -> None:
-    """The same for EG on chains of 128 × 9. The difference between the certificates is that of one batch."""
+    """A step of EG for a linear head under a CRF, with the scorer's own launches; and a pass on the device route."""
+    for has_triton, (b, n) in [(True, _SMALL), (False, (32, 128))]:
+        for objective in ("log", "hinge"):
+            _general_route(b, n, objective, has_triton)
+    from tests.optim.test_device import run_of
+
+    for objective in ("log", "hinge"):
+        with with_triton(), mock.patch("structeg.optim.device_check.works", return_value=True):
+            run = run_of("auto", objective=objective)
+            run.train(3)
+            (ids,) = run.plan()
+            with counting() as steps:
+                run.step(ids)
+            with counting() as certificate:
+                run.end_pass()
+        each = steps.triton // run.route.steps
+        say(f"device route, {objective}: {each} launches a step, {steps.launches - steps.triton} more a pass, ", end="")
+        say(f"{steps.waits} waits; the certificate {certificate.launches} launches, {certificate.waits} waits")
+
+
+def _general_route(batch: int, width: int, objective: str, has_triton: bool) -> None:
     head = torch.nn.Linear(16, 9)
     layer = structeg.nn.CRF(9)
-    inputs = torch.randn(32, 128, 16) / 10
-    labels = torch.randint(9, (32, 128))
-    optimizer = structeg.optim.EG([*head.parameters(), *layer.parameters()], 32, 0.01, "log", 1e-12, seed=0)
+    inputs = torch.randn(3 * batch, width, 16) / 10
+    labels = torch.randint(9, (3 * batch, width))
+    optimizer = structeg.optim.EG([*head.parameters(), *layer.parameters()], 3 * batch, 1e-5, objective, 1e-12, seed=0)
+    batches = torch.arange(3 * batch).view(3, -1).tolist() * 2
 
     def step() -> None:
-        optimizer.step(lambda: layer(head(inputs)), gold=labels, ids=range(32))
+        ids = batches.pop(0)
+        rows = slice(ids[0], ids[-1] + 1)
+        optimizer.step(lambda: layer(head(inputs[rows])), gold=labels[rows], ids=ids)
 
-    def end_pass(batches: int) -> None:
-        optimizer.end_pass(lambda: [(layer(head(inputs)), labels, range(32))] * batches)
-
-    for _ in range(3):
+    name = f"general route, {objective}, {'with' if has_triton else 'without'} Triton"
+    if not has_triton:
+        step(), step()
+    _count(f"{name}: first visits", step, has_triton)
+    if has_triton:
         step()
-        end_pass(1)
-    _count("a step", step)
-    _count("a certificate of one batch", lambda: end_pass(1))
-    _count("a certificate of two batches", lambda: end_pass(2))
+    optimizer.end_pass(lambda: [(layer(head(inputs)), labels, range(3 * batch))])
+    _count("  later", step, has_triton)
 
 
-BENCHMARKS = [layers, structures, eg]
+BENCHMARKS = [layers, eg]

@@ -59,6 +59,21 @@ def tree_work(library: str, sizes: tuple[int, ...], decode: bool, device: str = 
     return (lambda: tree().argmax()) if decode else _backward(lambda: tree().log_partition().sum(), spans)
 
 
+def arc_work(library: str, sizes: tuple[int, ...], decode: bool, device: str = "cpu") -> Work:
+    arcs = _learnable(*sizes, sizes[1], device=device)
+
+    def tree() -> Any:
+        if library != "torch-struct":
+            return structeg.DependencyTree(arcs, backend=None if library == "structeg" else library)
+        from torch_struct import DependencyCRF
+
+        return DependencyCRF(arcs, multiroot=False)
+
+    if library == "torch-struct":
+        return (lambda: tree().argmax) if decode else _backward(lambda: tree().partition.sum(), arcs)
+    return (lambda: tree().argmax()) if decode else _backward(lambda: tree().log_partition().sum(), arcs)
+
+
 def grammar_work(library: str, sizes: tuple[int, ...], decode: bool, device: str = "cpu") -> Work:
     batch, width, count, tags = sizes
     shapes = (batch, width, tags), (batch, count, count + tags, count + tags), (batch, count)

@@ -31,6 +31,7 @@ from structeg.io.state import Json
 from structeg.lightning.trainer_state import ignore_hpc_checkpoints
 from structeg.models import checkpoints
 from structeg.training.folder import RunFolder
+from structeg.training.messages import explaining_memory
 from structeg.training.options import (
     MOST_PASSES,
     RunOptions,
@@ -54,6 +55,7 @@ _OWN_MODULE_MARK = "# Saved by structeg fit.\n"
 _OWN_MODULE_CONFIGS = files.marked("the config of an earlier run", _OWN_MODULE_MARK.encode())
 
 
+@explaining_memory()
 def run() -> None:
     arguments, package, has_own_module = prepare(sys.argv[1:])
     sys.argv[1:] = arguments  # Further processes start from these.

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
 from structeg.arrays import Array, ranges, starts_of
+from structeg.devices import free_bytes
 from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix, part_counts
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import IGNORED
-from structeg.structures.corpus import Corpus
+from structeg.structures.corpus import Corpus, DeviceInference
 
 CorpusType = TypeVar("CorpusType", bound=Corpus)
 
@@ -47,6 +48,16 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         return self.structure(
             ids, [self._block(block, ids, None) * sharpness for block in range(len(self.matrix.heights))]
         )
+
+    def device_inference(self) -> DeviceInference | None:
+        """None for a structure that has no device route."""
+        return None
+
+    def resident(self, field: str) -> Tensor:
+        """One of the matrix's arrays, on the weights' device."""
+        if (whole := self._resident.get(field)) is None:
+            whole = self._resident[field] = self.tensor(getattr(self.matrix, field))
+        return whole
 
     def forget_resident(self) -> None:
         """After the matrix has changed in place."""
@@ -90,7 +101,7 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         if device.type == "cpu":
             return self.tensor(array[index])
         if field not in self._resident:
-            fits = device.type != "cuda" or array.nbytes <= torch.cuda.mem_get_info(device)[0] // 2
+            fits = array.nbytes <= free_bytes(device) / 2
             self._resident[field] = self.tensor(array) if fits else None
         whole = self._resident[field]
         return self.tensor(array[index]) if whole is None else whole[self.tensor(index)]

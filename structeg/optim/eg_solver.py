@@ -1,9 +1,12 @@
 """Exponentiated gradient steps on the dual, with a step size for each example."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from torch import Tensor
 
 from structeg.arrays import Array
+from structeg.devices import LaunchError, has_triton, warn_of_failure
 from structeg.errors import check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
@@ -22,6 +25,10 @@ from structeg.optim.solver import Solver
 from structeg.optim.step import groups, kernel, tensors
 from structeg.optim.whole_batch.search import WholeBatch, can_precondition, may_suit_whole_batch
 
+if TYPE_CHECKING:
+    from structeg.optim.routes.device import DeviceRoute
+    from structeg.optim.step.device import DeviceSteps
+
 
 class EGSolver(Solver):
     name = "EG"
@@ -34,6 +41,8 @@ class EGSolver(Solver):
         self.whole_batch: WholeBatch | None = None  # in place of all steps, if those cannot be small
         self.joint = tensors.JointSteps(problem.weights.point.device)
         self._threaded: ThreadedUpdates | None = None
+        self._on_device: DeviceSteps | None = None
+        self._tries_triton = True
         self._adopted_weights: Tensor | None = None  # Whole-batch steps start from weights, and not from duals.
         self.gaps: list[float] = []  # after each pass, since the problem last changed
         self.aim = 0.7 if problem.objective.temperature else 1.0  # the share of the best step along its line to take
@@ -64,9 +73,33 @@ class EGSolver(Solver):
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
         if not self.problem.duals.visited.any():
-            set_first_term(batch, self.seed)
-            self.joint.bonus.fill_(first_bonus(batch))
+            self._begin(batch)
+        if self._tries_triton and has_triton(self.problem.duals.theta):
+            from structeg.optim.step import triton_batch
+
+            try:
+                triton_batch.update(self.joint, batch, closure, self.aim)
+                return
+            except LaunchError as error:
+                warn_of_failure("EG's Triton step", batch.mask.device, error)
+                self._tries_triton = False
+                self.problem.weights.set_parameters_to_iterate()
+                batch = Batch(self.problem, closure(), batch.labels, batch.ids)
         self.joint.update(batch, closure, self.aim)
+
+    def update_on_device(self, route: "DeviceRoute", ids: Array) -> None:
+        from structeg.optim.step.device import DeviceSteps
+
+        if self.curvature_schedule is not None:
+            super().update_on_device(route, ids)
+            return
+        if not self.problem.duals.visited.any():
+            self.problem.weights.set_parameters_to_iterate()
+            closure, gold = route.general.examples.batch(ids[: route.batch_size])
+            self._begin(Batch(self.problem, closure(), gold, ids[: route.batch_size]))
+        self._on_device = self._on_device or DeviceSteps(route, self.problem, self.joint.bonus)
+        self._on_device.update(ids, self.aim)
+        self.joint.largest = max(self.joint.largest, min(route.batch_size, len(ids)))
 
     def settle(self, route: Route) -> Measurement | None:
         self.joint.check()
@@ -127,6 +160,7 @@ class EGSolver(Solver):
         """Go on to another C from the present duals."""
         check_positive("C", C)
         problem = self.problem
+        problem.duals.collect()
         ratio = C / problem.C
         problem.C = float(C)
         with self.working():
@@ -188,6 +222,10 @@ class EGSolver(Solver):
             self.curvature_schedule.forget()
         if self.whole_batch is not None:
             self.whole_batch.forget()
+
+    def _begin(self, batch: Batch) -> None:
+        set_first_term(batch, self.seed)
+        self.joint.bonus.fill_(first_bonus(batch))
 
     def _adapt_to_large_steps(self, route: Route, measured: PassBounds) -> bool:
         """After the first pass. Returns whether that has prepared the next."""

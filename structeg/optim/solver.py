@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -23,10 +24,12 @@ from structeg.optim.precision import full_precision
 from structeg.optim.problem.problem import Problem
 from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.batch import Batch, Closure
-from structeg.optim.routes.general import GeneralRoute
 from structeg.optim.routes.visit import FusedProblem
 from structeg.report import Report
 from structeg.structures.contract.objectives import objective_named
+
+if TYPE_CHECKING:
+    from structeg.optim.routes.device import DeviceRoute
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
 _PROCESSES = "a process count of"
@@ -104,7 +107,7 @@ class Solver(ABC):
             before = problem.weights.buffer("before").copy_(point) if problem.ranks.size > 1 else point
             if len(ids):
                 route.update(problem, self, ids)
-                self._steps_jointly = isinstance(route, GeneralRoute)
+                self._steps_jointly = route.name in ("general", "device")
             if problem.ranks.size > 1:
                 problem.ranks.combine(point, before)
                 problem.weights.parameters_are_iterate = False
@@ -132,6 +135,11 @@ class Solver(ABC):
 
     @abstractmethod
     def update_fused(self, fused: FusedProblem, ids: Array) -> None: ...
+
+    def update_on_device(self, route: "DeviceRoute", ids: Array) -> None:
+        """Without kernels of its own, a rule takes the general route's steps."""
+        for first in range(0, len(ids), route.batch_size):
+            route.general.update(self.problem, self, ids[first : first + route.batch_size])
 
     def order(self, random: np.random.Generator) -> Array:
         """The visits of a pass: at first a permutation, then a draw that favours large gaps."""

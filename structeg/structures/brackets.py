@@ -45,7 +45,7 @@ def check_binary(brackets: Tensor, lengths: Tensor) -> None:
     refuse(
         counts != wanted,
         lambda index: (
-            f"labels must form a binary tree over all words, with {int(wanted[index[0]])} spans, but row {index[0]} has "
-            f"{int(counts[index[0]])}"
+            f"labels must form a binary tree over all words, with {int(wanted[index[0]])} spans, "
+            f"but row {index[0]} has {int(counts[index[0]])}"
         ),
     )

@@ -13,7 +13,7 @@ rows padded to whole vectors, and `i` is its number.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numba import types
 from numba.extending import overload
@@ -29,6 +29,19 @@ class Corpus(Protocol):
     @property
     def labels(self) -> Array:
         """The gold structures, or where `decode` writes."""
+
+
+class DeviceInference(NamedTuple):
+    """What the device route needs of a structure.
+
+    `function(scores, out, notes, length, rows, K, TASK)` is a Triton function. It returns one example's value and, if
+    the task has a gradient, writes its marginals. `length` counts the items of the first block.
+    """
+
+    function: Any
+    task: Any  # a `tiles.Task`, whose `rows` are the lanes that hold K
+    warps: int
+    notes: int  # numbers that it keeps for each of those items
 
 
 def register(corpus_type: type, **functions: Callable[..., object]) -> None:

@@ -24,7 +24,7 @@ from structeg.models.reading import Data
 from structeg.training.checkpointer import Checkpointer
 from structeg.training.config import Config, factory, parse_config
 from structeg.training.folder import RunFolder
-from structeg.training.messages import pass_line, summarise
+from structeg.training.messages import explaining_memory, pass_line, summarise
 from structeg.training.options import RunOptions, check_options, default_max_epochs, device_type, uses_bfloat16
 from structeg.training.resume import checkpoint_to_resume, resume, start_from_earlier
 from structeg.training.runs.base import Run
@@ -59,7 +59,8 @@ def fit(
     [['B-PER', 'O']]
     """
     try:
-        return _fit(train, val, parse_config(config, options), run)
+        with explaining_memory():
+            return _fit(train, val, parse_config(config, options), run)
     except InputError as error:
         error.args = (_FLAG.sub("", str(error)),)
         raise

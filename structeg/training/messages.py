@@ -1,8 +1,12 @@
 """What a run tells its user."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+import torch
+
+from structeg.errors import InputError
 from structeg.report import Report
 from structeg.training.runs.base import Run
 from structeg.training.runs.gradient import GradientRun
@@ -43,3 +47,14 @@ def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None
         ending = ending.format(passes=run.history[-1]["passes"])
         unfinished = "with training left to do" if report.converged else f"not converged to tol {options.tolerance:g}"
         _LOG.warning("%s, %s: %s; %s", ending, unfinished, bounds, remedy)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "the GPU is out of memory; give a lower --data.batch_size, or keep the duals in host memory with "
+            "--model.dual_storage cpu. The last checkpoint is unharmed, and --ckpt_path last resumes from it"
+        ) from error

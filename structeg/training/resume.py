@@ -118,7 +118,7 @@ def start_from_earlier(run: Run, earlier: str) -> None:
 
 
 def _fixed_settings(run: Run) -> Json:
-    """What a resumed run must share with its checkpoint."""
+    """What a resumed run must share with its checkpoint. A batch may shrink, as it must where memory ran out."""
     by_gradient = isinstance(run, GradientRun)
     options = {name: value for name, value in asdict(run.options).items() if name not in _FREE}
     return options | {
@@ -126,8 +126,6 @@ def _fixed_settings(run: Run) -> Json:
         "route": run.route_name,
         "optimizer": type(run.optimizers[0]).__name__ if by_gradient else None,
         "lr_scheduler": type(run.scheduler).__name__ if isinstance(run, GradientRun) and run.scheduler else None,
-        "accumulate_grad_batches": run.run_options.accumulate_grad_batches,
-        "batch_size": run.run_options.batch_size,
     }
 
 

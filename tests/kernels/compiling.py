@@ -1,6 +1,8 @@
 """Compiles the Triton kernels for a GPU that need not exist. Prints each one's name, registers and spilled bytes.
 
-TRITON_INTERPRET=0 python -m tests.kernels.compiling ARCHITECTURE DTYPE OPERATION [CASE ...]
+TRITON_INTERPRET=0 python -m tests.kernels.compiling ARCHITECTURE LABELS DTYPE OPERATION [CASE ...]
+
+EG's kernels are compiled for so many labels. The operation is a structure's method, or an objective for its loss.
 """
 
 import re
@@ -8,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -39,11 +43,33 @@ def compile_in_place_of_launches(architecture):
             print(f"{kernel.fn.__module__}.{kernel.fn.__name__}", registers, spilled, flush=True)
 
     triton.JITFunction.run = compile_only
-    choice._obstacle = lambda *_: None
+    choice.has_triton = lambda _: True
 
 
-def main(architecture, dtype, operation, *names):
+def training(labels):
+    """The kernels' results are rubbish, so only what launches them runs."""
+    from structeg.optim.routes.batch import Batch
+    from structeg.optim.step import triton_batch
+    from tests.counting import with_triton
+    from tests.optim.test_device import run_of
+
+    rows = [{"tokens": ["a"] * labels, "tags": list(map(str, range(labels)))}] * 2
+    dense = np.zeros((2 * labels, 32), np.int16) if labels > 16 else None
+    with with_triton(), mock.patch("structeg.optim.device_check.works", return_value=True), structeg.unchecked():
+        run = run_of("auto", rows, dense, l1=0.1 * (labels > 32))
+        problem, ids = run.solver.problem, np.arange(2)
+        problem.duals.visited[0] = True
+        run.route.measure(problem, problem.weights.point), run.route.rebuild(problem)
+        run.solver.update(run.route, ids)
+        if labels <= 16:
+            run.training_set.scorer.backend = "triton"
+            closure, gold = run.training_set.batch(ids)
+            triton_batch.update(run.solver.joint, Batch(problem, closure(), gold, ids), closure, 1.0)
+
+
+def main(architecture, count, dtype, operation, *names):
     compile_in_place_of_launches(int(architecture))
+    training(int(count))
     for name in names or cases.BUILDERS:
         with pytest.MonkeyPatch.context() as patch, structeg.unchecked():
             structure = cases.build(

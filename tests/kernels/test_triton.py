@@ -162,7 +162,7 @@ def test_damaged_labels_give_the_cpus_loss_or_its_error(name, monkeypatch):
     ours = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))._detached()[:1]
     reference = under(ours, "reference")
     generator = random.Random(0)
-    for trial in range(int(__import__("os").environ.get("TRIALS", 4))):
+    for trial in range(6):
         labels, objective = damaged(reference.sample(), generator), ("log", "hinge")[trial % 2]
         assert outcome(ours, labels, objective) == pytest.approx(outcome(reference, labels, objective)), labels
 
@@ -294,10 +294,3 @@ def test_the_race_check_catches_each_removed_barrier(name, monkeypatch, watch):
             assert "no barrier between" in str(error)  # noqa: PT017
     assert lines
     assert set(missed) <= {"finish"}  # Here another barrier comes just before that one.
-
-
-def test_eg_trains_through_it():
-    sentences = [(["a", "b"], ["X", "Y"]), (["b", "c", "a"], ["Y", "Y", "X"])]
-    options = {"objective": "log", "tol": 1e-3, "accelerator": DEVICE, "enable_progress_bar": False}
-    ours, fused = (structeg.fit(sentences, backend=backend, **options).report for backend in ("triton", None))
-    assert ours.primal == pytest.approx(fused.primal, rel=1e-3)

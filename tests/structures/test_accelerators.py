@@ -129,7 +129,7 @@ def test_deferred_checks_still_name_what_is_wrong():
 def test_wrong_labels_index_nothing_before_their_error_arrives(name):
     case, generator = CASES[name](), random.Random(0)
     structure = case.build(case.inputs, "reference")
-    for trial in range(int(__import__("os").environ.get("TRIALS", 8))):
+    for trial in range(12):
         labels, objective = damaged(structure.sample(), generator), ("log", "hinge")[trial % 2]
         wanted = outcome(structure, labels, objective)
         with as_accelerator(), slow_copies():

@@ -7,6 +7,7 @@ from structeg.arrays import Array
 from structeg.linear.scorer import Scorer
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.corpus import DeviceInference
 
 
 class ChainScorer(Scorer[Chains]):
@@ -20,6 +21,12 @@ class ChainScorer(Scorer[Chains]):
         start, end = (ends[:, 0] + legal[-2:]).unbind(1)
         mask = self.tensor(np.arange(lengths.max()) < lengths[:, None])
         return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end, backend=self.backend)
+
+    def device_inference(self) -> DeviceInference | None:
+        from structeg.structures.chain.by_triton.corpus import inference
+
+        tokens, steps, _ = np.diff(self.matrix.items)
+        return inference(self.matrix.columns, is_stepwise=bool((steps == tokens - 1).all()))
 
     def gold(self, ids: Array) -> Tensor:
         return self.padded(self.corpus.labels, self.corpus.starts, ids)

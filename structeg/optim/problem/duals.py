@@ -15,6 +15,7 @@ from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.files import PathLike
 from structeg.io.state import Json, require
+from structeg.optim.problem.mirror import Mirror, PerExample, shared_arrays
 from structeg.optim.problem.weights import snapshot
 from structeg.structures.contract.base import Structure
 from structeg.structures.tensors import long_zeros
@@ -38,8 +39,7 @@ class Duals:
         self.step_sizes = np.zeros(count)  # ρ
         self.priorities = np.zeros(count)  # for visits, from each example's gap at the last certificate
         self.sample_weights = np.ones(count)
-        self._on_device: tuple[Tensor, Tensor] | None = None
-        self._unconfirmed = np.zeros(count, bool)  # first visits that the device may have dropped
+        self._mirror: Mirror | None = None
         self.used = 1  # Padding reads from and writes to entry 0.
         self.edits = 0  # Lets the fused route notice that the marginals which it derived from θ are stale.
         self._folder = None if storage in (None, "cpu") else Path(os.fspath(storage))
@@ -56,6 +56,7 @@ class Duals:
 
     def reserve(self, ids: Array, sizes: Array) -> None:
         """Make room for the examples that have none yet, and check that the others have kept their size."""
+        self.collect()
         new = self.sizes[ids] < 0
         changed = ids[~new & (self.sizes[ids] != sizes)]
         if len(changed):
@@ -67,10 +68,17 @@ class Duals:
         self.offsets[ids[new]] = ends - sizes[new]
         self.sizes[ids[new]] = sizes[new]
         self.used += int(sizes[new].sum())
-        if self.used > len(self.theta):
-            # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
-            expected = int(1.05 * self.used * len(self) / (self.sizes >= 0).sum())
-            self._move(max(self.used, min(expected, 2 * len(self.theta))))
+        self._make_room(self.used, int((self.sizes >= 0).sum()))
+
+    def reserve_on_device(self, ids: Array, rows: Array, mask: Tensor) -> None:
+        """The same without a wait, for these `rows` of a mask [B,P]. It leaves changes of size to the caller."""
+        self.per_example(mask)
+        assert self._mirror is not None
+        if len(new := np.flatnonzero(rows & ~self._mirror.placed[ids])):
+            sizes = mask.sum(1)
+            sizes = sizes if len(new) == len(ids) else sizes[torch.from_numpy(new).to(mask.device, non_blocking=True)]
+            self._mirror.place(ids[new], sizes, mask.shape[1])
+            self._make_room(self._mirror.most_used, int(self._mirror.placed.sum()))
 
     def replace(self, theta: Tensor, sizes: Array) -> None:
         """Take a θ in which the examples have these sizes, and lie in order after the entry for padding."""
@@ -82,33 +90,32 @@ class Duals:
             self._move(self.used)
         self.edits += 1
 
-    def on_device(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """`step_sizes` and `visited`, for steps to change without a wait. The arrays follow at `collect`."""
-        if device.type == "cpu":
-            return torch.from_numpy(self.step_sizes), torch.from_numpy(self.visited)
-        if self._on_device is None:
-            self._on_device = torch.tensor(self.step_sizes, device=device), torch.tensor(self.visited, device=device)
-        return self._on_device
+    def per_example(self, like: Tensor) -> PerExample:
+        """For steps to change without a wait. On an accelerator, the arrays follow at `collect`."""
+        if like.is_cpu:
+            return shared_arrays(self)
+        self._mirror = self._mirror or Mirror(self, like.device)
+        return self._mirror.open()
 
     def note_steps(self, ids: Array) -> None:
         """Until `collect`, the host counts these as visited, though the device may have dropped their step."""
-        if self._on_device is not None:
-            self._unconfirmed[ids] |= ~self.visited[ids]
+        if self._ahead is not None:
             self.visited[ids] = True
 
     def collect(self) -> None:
-        if self._on_device is not None:
-            self.step_sizes[:], self.visited[:] = torch.stack(self._on_device).numpy(force=True)
-            self._on_device = None
-            self._unconfirmed[:] = False
+        if self._mirror is not None:
+            self._mirror.close()
+
+    def may_be_unvisited(self, ids: Array) -> bool:
+        return not (self.visited if self._ahead is None else self._ahead.confirmed)[ids].all()
 
     def unvisited(self, ids: Array, device: torch.device) -> Tensor | None:
         """None if the host knows that there is none."""
-        if (self.visited[ids] & ~self._unconfirmed[ids]).all():
+        if not self.may_be_unvisited(ids):
             return None
-        if self._on_device is None:
+        if self._ahead is None:
             return torch.from_numpy(~self.visited[ids]).to(device, non_blocking=True)
-        return ~self._on_device[1][torch.from_numpy(ids).to(device, non_blocking=True)]
+        return ~self._ahead.tensors.visited[torch.from_numpy(ids).to(device, non_blocking=True)]
 
     def read(self, ids: Array, mask: Tensor) -> Tensor:
         """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
@@ -178,8 +185,21 @@ class Duals:
 
     def _index(self, ids: Array, mask: Tensor) -> Tensor:
         mask = mask.to(self.theta.device)
-        offsets = torch.from_numpy(self.offsets[ids] - 1).to(mask.device, non_blocking=True)
+        if self._ahead is not None and not self.theta.is_cpu:
+            offsets = self._ahead.tensors.offsets[torch.from_numpy(ids).to(mask.device, non_blocking=True)] - 1
+        else:
+            offsets = torch.from_numpy(self.offsets[ids] - 1).to(mask.device, non_blocking=True)
         return mask.cumsum(1).add_(offsets[:, None]).mul_(mask)
+
+    @property
+    def _ahead(self) -> Mirror | None:
+        return self._mirror if self._mirror is not None and self._mirror.is_open else None
+
+    def _make_room(self, used: int, examples: int) -> None:
+        if used > len(self.theta):
+            # What the examples so far suggest for all of them, so that θ is seldom copied and never twice too large.
+            expected = int(1.05 * used * len(self) / examples)
+            self._move(max(used, min(expected, 2 * len(self.theta))))
 
     def _move(self, size: int) -> None:
         if self._folder is None:

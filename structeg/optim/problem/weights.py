@@ -145,8 +145,7 @@ class Weights:
 
     @torch.no_grad()
     def set_parameters(self, vector: Tensor) -> None:
-        for parameter, piece in zip(self.parameters, self.split(vector)):
-            parameter.copy_(piece)
+        torch._foreach_copy_(self.parameters, self.split(vector))
         self.parameters_are_iterate = False
 
     def parameters_hold(self, vector: Tensor) -> bool:

@@ -34,7 +34,7 @@ _BUNDLE_FILLED = 48
 _SMOOTH_PATIENCE = 30
 _HINGE_PATIENCE = 50
 _FEW_WEIGHTS = 1024  # With more, its linear algebra costs far more than a plain pass.
-_COSTLY_PATIENCE = {"general": 2, "fused": 10}  # times as many, by route
+_COSTLY_PATIENCE = {"general": 2, "fused": 10, "device": 10}  # times as many, by route
 
 
 def can_follow_curvature(problem: Problem) -> bool:

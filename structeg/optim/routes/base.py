@@ -1,8 +1,8 @@
-"""A route is how a solver reaches the training data: `general.py` through autograd, or `fused.py` inside kernels."""
+"""A route is how a solver reaches the data: `general.py` by autograd, `fused.py` or `device.py` inside kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,9 @@ from structeg.optim.problem.problem import Problem
 from structeg.optim.routes.batch import Batch, Closure
 from structeg.optim.routes.moments import Moments
 from structeg.optim.routes.visit import FusedProblem
+
+if TYPE_CHECKING:
+    from structeg.optim.routes.device import DeviceRoute
 
 
 class Measurement(NamedTuple):
@@ -34,6 +37,9 @@ class UpdateRule(Protocol):
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         """A step for each example in turn."""
+
+    def update_on_device(self, route: "DeviceRoute", ids: Array) -> None:
+        """The joint steps of a whole pass."""
 
 
 class Route(ABC):

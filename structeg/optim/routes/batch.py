@@ -1,5 +1,6 @@
 """One batch of any structure as flat float64 matrices [B,P], which is all that the general route sees."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,16 +13,16 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.optim.problem.mirror import PerExample
 from structeg.optim.problem.problem import Problem
 from structeg.structures.contract.base import (
     Structure,
     best_indicator,
-    detached_double,
     locate_forbidden,
     value_and_marginals,
 )
-from structeg.structures.contract.checks import refuse
-from structeg.structures.contract.parts import map_parts, present, refill
+from structeg.structures.contract.checks import readable, refuse
+from structeg.structures.contract.parts import present, refill
 
 
 def as_ids(ids: ArrayLike | Tensor, count: int) -> Array:
@@ -34,7 +35,8 @@ def as_ids(ids: ArrayLike | Tensor, count: int) -> Array:
 
 
 def flatten(parts: Sequence[Tensor | None]) -> Tensor:
-    return torch.cat([part.detach().unsqueeze(-1).flatten(1).double() for part in present(parts)], 1)
+    """Always a copy."""
+    return torch.cat([part.detach().unsqueeze(-1).flatten(1) for part in present(parts)], 1).double()
 
 
 Closure = Callable[[], Structure]  # scores one batch with the present parameters
@@ -56,8 +58,7 @@ class Batch:
     def __init__(self, problem: Problem, structure: Structure, gold: Tensor, ids: Array) -> None:
         self.problem = problem
         self.scored = self._refactored(structure)  # with its graph, for Φᵀ
-        self.structure = detached_double(self.scored)
-        self.shapes = [part.shape for part in present(self.structure.potentials)]
+        self.shapes = [part.shape for part in present(self.scored.potentials)]
         if len(ids) != self.shapes[0][0]:
             raise InputError(f"ids must have one entry for each of the {self.shapes[0][0]} rows, got {len(ids)}")
         self.ids = ids
@@ -65,17 +66,43 @@ class Batch:
         self.rows = np.zeros(len(ids), np.bool_)
         self.rows[np.unique(ids, return_index=True)[1]] = True
         self.rows &= problem.ranks.owns(ids)
+        self.given_scores = flatten(self.scored.potentials)  # with −inf, and anything for padding
+        self.structure = self._with(self.given_scores)
         self.mask = _flat_mask(self.structure)
-        self.gold = flatten(self.structure.indicator(gold))
-        scores = flatten(self.structure.potentials)
-        self.forbidden = (scores == -math.inf) & self.mask
-        self.unused = self.forbidden | ~self.mask
-        self.scores = scores.masked_fill_(self.unused, 0.0)
-        self._check()
-        self.augmented = self.scores  # ℓ + s, with 0 for forbidden parts and padding
-        if problem.objective.has_cost:
-            costs = flatten(self.structure.cost(gold, problem.cost))
-            self.augmented = costs.masked_fill_(self.unused, 0.0).add_(scores)
+        if readable(self.mask):
+            self._check()
+
+    @cached_property
+    def gold(self) -> Tensor:
+        return flatten(self.structure.indicator(self.labels))
+
+    @cached_property
+    def costs(self) -> Tensor | None:
+        has_cost = self.problem.objective.has_cost
+        return flatten(self.structure.cost(self.labels, self.problem.cost)) if has_cost else None
+
+    @cached_property
+    def forbidden(self) -> Tensor:
+        return (self.given_scores == -math.inf) & self.mask
+
+    @cached_property
+    def unused(self) -> Tensor:
+        return self.forbidden | ~self.mask
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """s, with 0 for forbidden parts and padding."""
+        return self.given_scores.masked_fill(self.unused, 0.0)
+
+    @cached_property
+    def augmented(self) -> Tensor:
+        """The same for ℓ + s."""
+        return self.scores if self.costs is None else (self.costs + self.scores).masked_fill_(self.unused, 0.0)
+
+    @property
+    def scores_dtype(self) -> torch.dtype:
+        """The scorer's."""
+        return functools.reduce(torch.promote_types, [part.dtype for part in present(self.scored.potentials)])
 
     def column(self, values: Array) -> Tensor:
         """One number for each row, as [B,1] on the batch's device."""
@@ -91,13 +118,16 @@ class Batch:
 
     def under(self, potentials: Tensor) -> Structure:
         """The structure with these finite potentials, and the scorer's −inf put back."""
-        parts = self.unflatten(potentials.masked_fill(self.forbidden, -math.inf))
-        return self.structure.with_potentials(refill(self.structure.potentials, parts))
+        return self._with(potentials.masked_fill(self.forbidden, -math.inf))
+
+    def inferred(self, potentials: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-partitions [B] and the marginals [B,P], under potentials that have their −inf."""
+        log_partition, parts = value_and_marginals(self._with(potentials))
+        return log_partition.contiguous(), flatten(parts)
 
     def distribution(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The marginals μ [B,P] and entropies H [B] of the Gibbs distributions with potentials θ."""
-        log_partition, parts = value_and_marginals(self.under(theta))
-        marginals = flatten(parts)
+        log_partition, marginals = self.inferred(theta.masked_fill(self.forbidden, -math.inf))
         return marginals, log_partition - dots(marginals, theta)
 
     def stored(self) -> StoredDuals:
@@ -120,25 +150,32 @@ class Batch:
         """The indicators [B,P] of the best structures under these potentials."""
         return flatten(best_indicator(self.under(potentials)))
 
-    def reserve(self) -> None:
-        """Make room for the duals of the rows that count. On an accelerator, only new examples are worth the wait."""
-        ids = self.ids[self.rows]
-        if self.mask.is_cpu or (self.problem.duals.sizes[ids] < 0).any():
-            self.problem.duals.reserve(ids, self.mask.sum(1).numpy(force=True)[self.rows])
-
-    def write(self, theta: Tensor, accepted: Tensor | bool = True) -> Tensor:
-        """After `reserve`: make θ the duals of the rows that count. Returns whether it did; a size may have changed."""
+    def reserve(self) -> PerExample:
+        """Make room for the duals of the rows that count, for a step that does not wait."""
         duals = self.problem.duals
+        if duals.theta.is_cpu:
+            duals.reserve(self.ids[self.rows], self.mask.sum(1).numpy(force=True)[self.rows])
+        else:
+            duals.reserve_on_device(self.ids, self.rows, self.mask)
+        return duals.per_example(self.mask)
+
+    def write(self, theta: Tensor, sizes: Tensor, accepted: Tensor | bool = True) -> Tensor:
+        """Make θ the duals of the rows that count. Returns whether it did: their `sizes` [B,1] may have changed."""
         rows = self.column(self.rows)
-        fits = (self.mask.sum(1, keepdim=True) == self.column(duals.sizes[self.ids])) | ~rows
-        written = fits.all() & accepted
-        duals.write(self.ids, self.mask & rows & written, theta.where(written, 0.0))
+        written = ((self.mask.sum(1, keepdim=True) == sizes) | ~rows).all() & accepted
+        kept = self.mask & rows & written
+        self.problem.duals.write(self.ids, kept, theta.where(kept & ~self.forbidden, 0.0))
         return written
 
     def store(self, theta: Tensor) -> None:
-        self.reserve()
-        self.write(theta)
-        self.problem.duals.visited[self.ids[self.rows]] = True
+        """On an accelerator, only new examples are worth the wait."""
+        duals = self.problem.duals
+        duals.collect()
+        ids = self.ids[self.rows]
+        if self.mask.is_cpu or (duals.sizes[ids] < 0).any():
+            duals.reserve(ids, self.mask.sum(1).numpy(force=True)[self.rows])
+        self.write(theta, self.column(duals.sizes[self.ids]))
+        duals.visited[ids] = True
 
     def loss(self, temperature: float) -> Tensor:
         if temperature == 0:
@@ -166,9 +203,16 @@ class Batch:
             )
         )
 
+    def flat_scores(self, structure: Structure) -> Tensor:
+        """The `given_scores` of the same batch at other weights."""
+        return flatten(self._refactored(structure).potentials)
+
     def rescored(self, structure: Structure) -> Tensor:
-        """The scores of the same batch at other weights."""
-        return flatten(map_parts(Tensor.detach, self._refactored(structure).potentials)).masked_fill_(self.unused, 0.0)
+        """Its `scores` there."""
+        return self.flat_scores(structure).masked_fill_(self.unused, 0.0)
+
+    def _with(self, potentials: Tensor) -> Structure:
+        return self.scored.with_potentials(refill(self.scored.potentials, self.unflatten(potentials)))
 
     def _refactored(self, structure: object) -> Structure:
         if not isinstance(structure, Structure):
@@ -178,6 +222,7 @@ class Batch:
             return structure if refactor is None else refactor(structure)
 
     def _check(self) -> None:
+        _ = self.gold, self.costs  # These check the labels and the cost.
         refuse(
             ~self.scores.isfinite(),
             lambda index: f"the scores of example {self.ids[index[0]]} hold NaN or +inf; check its inputs",
@@ -193,8 +238,10 @@ class Batch:
 def _flat_mask(structure: Structure) -> Tensor:
     """[B,P], false for padding."""
     masks = []
+    true = None
     for part, mask in zip(structure.potentials, structure.part_mask()):
         if part is not None:
-            mask = part.new_ones((), dtype=torch.bool) if mask is None else mask
+            if mask is None:
+                mask = true = part.new_ones((), dtype=torch.bool) if true is None else true
             masks.append(mask.expand(part.shape).unsqueeze(-1).flatten(1))
     return torch.cat(masks, 1)

@@ -1,9 +1,12 @@
 """The certificate's sums on the fused route."""
 
+import numpy as np
+
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, kernel
 from structeg.kernels.semirings import LOG, MAX
-from structeg.kernels.vectors import combine, copy, dot
+from structeg.kernels.vectors import combine, copy, dot, fill
+from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import close_table, count_rows, most_rows, open_table, push
 from structeg.optim.routes.visit import (
     Buffers,
@@ -13,10 +16,11 @@ from structeg.optim.routes.visit import (
     distribution,
     following,
     load_marginals,
+    pack,
     score_example,
     store_trial,
 )
-from structeg.structures.corpus import Corpus, Workspace, infer, workspace
+from structeg.structures.corpus import Corpus, Workspace, annotate, constrain, infer, workspace
 
 # What `evaluate` does. One kernel serves all four, since each would compile the whole of inference again.
 LOSSES = 0  # out[0, i] is example i's loss.
@@ -65,6 +69,23 @@ def evaluate(begin: int, end: int, fused: FusedProblem, all_ids: Array, mode: in
             out[0, i] = _smooth_maximum(corpus, i, constants.final_temperature, buffers, work) - gold_score
     if mode >= IMPLIED:
         close_table(matrix, sums)
+
+
+@kernel
+def annotate_all(
+    matrix: FeatureMatrix, corpus: Corpus, has_cost: bool, offsets: Array, gold: Array, costs: Array
+) -> None:
+    """Every part's gold indicator, and its cost or −inf, laid out like θ."""
+    memory = buffer_memory(matrix, most_rows(matrix, np.arange(len(offsets))))
+    for i in range(len(offsets)):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        fill(buffers.gold, 0, len(buffers.gold), 0.0)
+        fill(buffers.spare, 0, len(buffers.gold), 0.0)
+        constrain(corpus, i, buffers.constraints)
+        annotate(corpus, i, buffers.gold, buffers.spare)
+        combine(buffers.spare, 1.0 if has_cost else 0.0, buffers.constraints, 1.0, buffers.augmented)
+        pack(matrix, i, buffers.gold, gold, offsets[i])
+        pack(matrix, i, buffers.augmented, costs, offsets[i])
 
 
 @helper

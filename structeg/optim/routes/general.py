@@ -20,6 +20,7 @@ from structeg.optim.routes.probe import check_scorer
 from structeg.optim.routes.sketcher import Sketcher
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import trusting
+from structeg.structures.contract.deferred import finish_checks
 from structeg.structures.contract.parts import present
 
 
@@ -87,6 +88,7 @@ class GeneralRoute(Route):
         return sketcher.sketch
 
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
+        problem.duals.collect()
         count = len(problem.duals)
         seen = ~problem.ranks.owns(np.arange(count))
         with torch.set_grad_enabled(graph):
@@ -108,6 +110,7 @@ class GeneralRoute(Route):
         if trusted and (measured.inputs_changed or not np.isfinite(measured.smooth_loss).all()):
             for _ in self.batches(problem, graph=False):  # Their checks name what is wrong.
                 pass
+            finish_checks()
         return measured
 
     def _measure(self, problem: Problem, weights: Tensor, implied: Tensor | None) -> Measurement:
@@ -136,8 +139,8 @@ def _respond(batch: Batch, implied: Tensor) -> StoredDuals:
 
 
 def _is_trusted(problem: Problem, ids: Array) -> bool:
-    """On an accelerator each check of values is a wait, so examples that have passed them once are spared."""
-    return not problem.weights.point.is_cpu and bool(problem.duals.visited[ids].all())
+    """On an accelerator the checks of values take many launches, so examples that have passed them once are spared."""
+    return not (problem.weights.point.is_cpu or problem.duals.may_be_unvisited(ids))
 
 
 class _Columns:
@@ -159,6 +162,7 @@ class _Columns:
         if self.ids:
             ids = np.concatenate(self.ids)
             values = torch.cat(self.values, 1).numpy(force=True)[:, ids >= 0]
+            finish_checks()
             if reserve:
                 duals.reserve(ids[ids >= 0], values[0].astype(np.int64))
             table[:, ids[ids >= 0]] = values[1:]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from structeg.optim.problem.weights import Weights
@@ -26,6 +27,13 @@ def pieces_of(gradients: Gradients) -> Iterator[Piece]:
             yield Piece(number, tuple(gradient.indices()), gradient.values())
         elif gradient is not None:
             yield Piece(number, ..., gradient.double().to_dense())
+
+
+def flat_gradient(weights: Weights, gradients: Gradients) -> Tensor:
+    """Like the weights."""
+    pairs = zip(weights.parameters, gradients)
+    dense = [torch.zeros_like(parameter) if found is None else found.to_dense() for parameter, found in pairs]
+    return torch.cat([gradient.flatten() for gradient in dense]).double()
 
 
 def add_gradients(weights: Weights, gradients: Gradients, scale: float, total: Tensor) -> None:

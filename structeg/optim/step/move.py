@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from structeg.optim.problem.weights import Weights, shrunk
-from structeg.optim.routes.gradients import Gradients, Piece, add_gradients, pieces_of
+from structeg.optim.routes.gradients import Gradients, Piece, flat_gradient, pieces_of
 
 
 class Move:
@@ -15,26 +15,29 @@ class Move:
 
     def __init__(self, weights: Weights, gradients: Gradients, scale: float) -> None:
         self.weights = weights
-        self.points = weights.split(weights.point)
         self.pieces: list[Piece] = []
-        self.q = weights.point.new_zeros(())
-        if weights.curvature is not None:
-            gradient = torch.zeros_like(weights.point)
-            add_gradients(weights, gradients, 1.0, gradient)
-            fall = weights.curvature.solve(gradient) * scale
-            self.pieces = [Piece(number, ..., -part) for number, part in enumerate(weights.split(fall))]
-            self.q = gradient @ fall
-            return
-        for piece in pieces_of(gradients):
-            stiffness = self._stiffness(piece)
-            change = piece.values * (-scale / stiffness)
+        self.is_flat = weights.curvature is not None or not weights.point.is_cpu  # One piece takes fewer launches.
+        self.points = self._split(weights.point)
+        shares = []
+        for piece in [Piece(0, ..., flat_gradient(weights, gradients))] if self.is_flat else pieces_of(gradients):
+            if weights.curvature is None:
+                change = piece.values * (-scale / self._stiffness(piece))
+            else:
+                change = weights.curvature.solve(piece.values) * -scale
             self.pieces.append(piece._replace(values=change))
-            self.q += (self._excess_growth(piece, change) * stiffness).sum() / scale
+            if weights.l1:
+                shares.append((self._excess_growth(piece, change) * self._stiffness(piece)).sum() / scale)
+            else:
+                shares.append(-(change.flatten() @ piece.values.flatten()))
+        self.q = sum(shares[1:], shares[0]) if shares else weights.point.new_zeros(())
 
     def add_to(self, vector: Tensor, share: float = 1.0) -> None:
-        targets = self.weights.split(vector)
+        targets = self._split(vector)
         for number, place, change in self.pieces:
-            targets[number][place] += change if share == 1 else change * share
+            if place is ...:
+                targets[number].add_(change, alpha=share)
+            else:
+                targets[number][place] += change if share == 1 else change * share
 
     def preview(self) -> None:
         """Move the parameters alone."""
@@ -55,12 +58,16 @@ class Move:
 
     @torch.no_grad()
     def _set_parameter(self, piece: Piece, point: Tensor) -> None:
-        parameter = self.weights.parameters[piece.parameter]
-        parameter[piece.place] = self._shrunk(piece, point).to(parameter.dtype)
+        if self.is_flat:
+            self.weights.set_parameters(self._shrunk(piece, point))
+        else:
+            parameter = self.weights.parameters[piece.parameter]
+            parameter[piece.place] = self._shrunk(piece, point).to(parameter.dtype)
+
+    def _split(self, vector: Tensor) -> list[Tensor]:
+        return [vector] if self.is_flat else self.weights.split(vector)
 
     def _excess_growth(self, piece: Piece, change: Tensor) -> Tensor:
-        if not self.weights.l1:
-            return change.square()
         old = self._shrunk(piece, self._point(piece))
         new = self._shrunk(piece, self._point(piece) + change)
         return (new - old) * (new + old) - 2 * old * change
@@ -70,7 +77,7 @@ class Move:
 
     def _stiffness(self, piece: Piece) -> Tensor | float:
         stiffness = self.weights.stiffness
-        return 1.0 if stiffness is None else self.weights.split(stiffness)[piece.parameter][piece.place]
+        return 1.0 if stiffness is None else self._split(stiffness)[piece.parameter][piece.place]
 
     def _shrunk(self, piece: Piece, values: Tensor) -> Tensor:
         return shrunk(values, self.weights.threshold / self._stiffness(piece)) if self.weights.l1 else values

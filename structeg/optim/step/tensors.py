@@ -1,7 +1,7 @@
 """EG's joint step for a batch on the general route.
 
 It is tried once. Whether it is accepted stays a tensor, and a rejected step is dropped by arithmetic. So the host never
-waits for the device, except to learn the sizes of examples that it has not seen before.
+waits for the device.
 """
 
 import math
@@ -17,10 +17,10 @@ from structeg.optim.step import rules
 from structeg.optim.step.move import Move
 
 # A dropped step costs its examples a visit, so ρ adapts more cautiously than where a step is tried again.
-_CAUTION = 0.7  # on the aim
-_FACTORS = 0.3, 1.3  # the least and the most by which ρ changes
-_DROPPED = 0.5  # a further factor after a rejection
-_EASING = 0.9  # What the first visits' bonus is multiplied by, after a step with room to spare.
+CAUTION = 0.7  # on the aim
+FACTORS = 0.3, 1.3  # the least and the most by which ρ changes
+DROPPED = 0.5  # a further factor after a rejection
+EASING = 0.9  # What the first visits' bonus is multiplied by, after a step with room to spare.
 
 
 class Trial(NamedTuple):
@@ -48,7 +48,7 @@ class JointSteps:
     def __init__(self, device: torch.device) -> None:
         self.bonus = torch.zeros((), dtype=torch.float64, device=device)  # for the gold parts at a first visit
         self.largest = 1  # the most examples that a step has had
-        self._is_sound = torch.ones((), dtype=torch.bool, device=device)
+        self.is_sound = torch.ones((), dtype=torch.bool, device=device)
 
     def update(self, batch: Batch, closure: Closure, aim: float) -> None:
         problem = batch.problem
@@ -56,8 +56,7 @@ class JointSteps:
         device = batch.mask.device
         rows = torch.from_numpy(batch.rows.nonzero()[0]).to(device, non_blocking=True)
         ids = batch.column(batch.ids)[:, 0]
-        batch.reserve()
-        all_step_sizes, visited = duals.on_device(device)
+        all_step_sizes, visited, _, sizes = batch.reserve()
         step_sizes = all_step_sizes[ids]
         bonuses = None
         if (is_first := duals.unvisited(batch.ids, device)) is not None:
@@ -65,7 +64,7 @@ class JointSteps:
             bonuses = (is_first * self.bonus)[:, None]
 
         theta, change, gains, lin, move = propose(batch, batch.stored(), step_sizes[:, None], bonuses)
-        self._is_sound = self._is_sound & (move.q.isfinite() | ~lin.isfinite())
+        self.is_sound = self.is_sound & (move.q.isfinite() | ~lin.isfinite())
         if batch.mask.is_cpu:
             self.check()
         has_revisits = duals.visited[batch.ids].any()
@@ -76,7 +75,7 @@ class JointSteps:
         else:
             shares = move.q / batch.column(batch.sample_weights.clip(min=1e-300))[:, 0]
 
-        accepted = batch.write(theta, rules.acceptable(lin, move.q))
+        accepted = batch.write(theta, sizes[ids, None], rules.acceptable(lin, move.q))
         move.keep_if(accepted)
         move.commit()
         adapted = (step_sizes * _factors(gains, shares, aim, accepted)).clamp(max=1 / problem.temperature)
@@ -91,11 +90,11 @@ class JointSteps:
 
     def _adapt_bonus(self, lin: Tensor, q: Tensor) -> None:
         """From the first visits' shares of the step, which are 0 if it had none."""
-        factor = torch.where(q > lin, 1 / _EASING, _EASING).masked_fill(lin == 0, 1.0)
+        factor = torch.where(q > lin, 1 / EASING, EASING).masked_fill(lin == 0, 1.0)
         self.bonus = torch.where(rules.acceptable(lin, q), self.bonus * factor, rules.stronger(self.bonus))
 
     def check(self) -> None:
-        is_sound, self._is_sound = self._is_sound, torch.ones_like(self._is_sound)
+        is_sound, self.is_sound = self.is_sound, torch.ones_like(self.is_sound)
         if not is_sound:
             raise InputError("the gradient of the scores holds NaN or inf; check the inputs, padding included")
 
@@ -110,5 +109,5 @@ class JointSteps:
 def _factors(gains: Tensor, shares: Tensor, aim: float, accepted: Tensor) -> Tensor:
     """For the examples' ρ, as in `rules.adapted`. After a rejection they all shrink."""
     is_free = (gains <= rules.ROUNDING) | (shares <= 0)
-    factors = (_CAUTION * aim * gains / shares).masked_fill(is_free, math.inf).nan_to_num(0.0).clamp(*_FACTORS)
-    return factors.where(accepted, factors.clamp(max=1.0) * _DROPPED)
+    factors = (CAUTION * aim * gains / shares).masked_fill(is_free, math.inf).nan_to_num(0.0).clamp(*FACTORS)
+    return factors.where(accepted, factors.clamp(max=1.0) * DROPPED)

@@ -2,7 +2,8 @@
 
 A span hangs from its first word (right) or its last word (left). An open span ends in an arc between those two.
 
-    between = ⊕ right ⊗ left        open = between ⊗ arc        right = ⊕ open_right ⊗ right        left = ⊕ left ⊗ open_left
+    between = ⊕ right ⊗ left        open = between ⊗ arc
+    right = ⊕ open_right ⊗ right  left = ⊕ left ⊗ open_left
 """
 
 from typing import Any, NamedTuple

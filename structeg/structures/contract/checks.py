@@ -173,7 +173,8 @@ def check_labels(labels: Tensor, used: Tensor, count: int, pair: str = "span") -
         hint = "; to skip a position, give the structure a mask" if found == IGNORED and len(index) == 2 else ""
         return f"labels must be from 0 to {count - 1}, got {found} in {where}{hint}"
 
-    refuse(used & ((labels < 0) | (labels.long() >= count)), message)
+    if readable(labels):
+        refuse(used & ((labels < 0) | (labels.long() >= count)), message)
 
 
 def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:

@@ -95,11 +95,14 @@ def _loss(solve: Solve, structure: Structure, labels: Tensor, objective: Objecti
 
 
 def rows_of(structure: Structure, name: str, scores: Tensor, shape: Sequence[int]) -> tuple[Tensor, int]:
-    """Contiguous scores [B, *shape] and their stride, which is 0 where the batch shares them."""
+    """Scores [B, *shape] with contiguous rows, and their stride, which is 0 where the batch shares them."""
     check_shape(name, scores.shape, (len(structure), *shape), tuple(shape))
     if scores.dim() > len(shape) and scores.stride(0) == 0:
         scores = scores[0]
-    return scores.detach().contiguous(), math.prod(shape) * (scores.dim() > len(shape))
+    if scores.dim() == len(shape):
+        return scores.detach().contiguous(), 0
+    scores = scores.detach() if scores[0].is_contiguous() else scores.detach().contiguous()
+    return scores, scores.stride(0)
 
 
 def own_rows(structure: Structure, name: str, tensor: Tensor, shape: Sequence[int] = ()) -> Tensor:

@@ -1,13 +1,12 @@
 """Before a Triton kernel serves by default on a device, it must agree with the reference on a small case."""
 
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from structeg.errors import InputError
+from structeg.devices import LaunchError, warn_of_failure
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import trusting
 from structeg.structures.contract.deferred import is_capturing
@@ -43,9 +42,7 @@ class SelfCheck:
                     self._compare(structure, operation, objective)
                     PASSED.add(case)
                 return function(structure, *arguments)
-            except (InputError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:  # Triton has no one type for a missing compiler, an old card or a new version.
+            except (LaunchError, AssertionError) as error:
                 FAILED.add((self.kind, device))
                 warn_of_failure(f"the Triton kernel of {self.kind.__name__}", device, error)
                 return None
@@ -63,11 +60,6 @@ class SelfCheck:
             small = self.example(structure, scores)
             found, wanted = (_results(small, backend, operation, objective) for backend in ("triton", "reference"))
         torch.testing.assert_close(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE)
-
-
-def warn_of_failure(what: str, device: torch.device, error: Exception) -> None:
-    cause = " ".join(f"{type(error).__name__}: {error}".split())
-    warnings.warn(f"{what} failed on {device}, so a slower way serves there ({cause:.300})", RuntimeWarning, 2)
 
 
 def _results(small: Structure, backend: str, operation: str, objective: Objective | None) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The backward pass of a Triton loss, in one launch: each example's gradients times its upstream, in the scores' type."""
+"""The backward pass of a Triton loss, in one launch: each example's gradients times its upstream."""
 
 from collections.abc import Sequence
 

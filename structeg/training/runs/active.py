@@ -18,10 +18,6 @@ class ActiveRun(DualRun):
     training_set: ActiveSet
     route: ActiveRoute
 
-    @property
-    def route_name(self) -> str:
-        return "active"
-
     def state(self) -> Json:
         return super().state() | {"active": self.training_set.state()}
 

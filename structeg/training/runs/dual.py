@@ -1,7 +1,8 @@
 """Training by a solver of the dual: for one C, along a list of C, or in turns with the encoder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from structeg.report import Report, saved_report
 from structeg.training.options import PRINTED, SOLVERS, RunOptions
 from structeg.training.runs.base import Run
 from structeg.training.runs.descent import Descent
-from structeg.training.runs.route import choose_route
+from structeg.training.runs.route import choose_route, device_route
 
 _LOG = logging.getLogger("structeg")
 _FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
@@ -54,9 +55,16 @@ class DualRun(Run):
         if not self.fused:
             training_set.scorer.to(self.ranks.device)
         self.route = training_set.route(self.fused)
+        if not self.fused:
+            self._try_device_route()
         self.solver = self._new_solver()
         self.descent = Descent(self) if options.finetune_epochs else None
         self.kept: Json | None = None  # of the best C before this one: its `row` of the history, and its `weights`
+
+    @property
+    def route_name(self) -> str:
+        """The device route's checkpoints are the general route's, so either resumes the other."""
+        return "general" if self.route.name == "device" else self.route.name
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -112,12 +120,21 @@ class DualRun(Run):
         if self.descent is not None and self.turns.by_gradient:
             return self.descent.batches()
         self._go_on_to_next_C()
-        return self.solver.plan(self.run_options.batch_size or self._default_batch_size())
+        batches = self.solver.plan(self.run_options.batch_size or self._default_batch_size())
+        return [np.concatenate(batches)] if self.route.name == "device" else batches
+
+    def _try_device_route(self) -> None:
+        batch_size = self.run_options.batch_size or self._default_batch_size()
+        if (route := device_route(self.training_set, self.options, self.ranks.size, batch_size)) is not None:
+            from structeg.optim.device_check import works
+
+            if works(route, cast(Callable[[], EGSolver], self._new_solver)):
+                self.route = route
 
     def _default_batch_size(self) -> int:
         if self.fused:
             return _FUSED_BATCH if self.ranks.size == 1 else max(_SHARED_BATCH // self.ranks.size, 32)
-        if self.ranks.device.type == "cpu":
+        if self.training_set.parameter.is_cpu:
             return _GENERAL_BATCH
         # A step's launches cost the same at any size, but few steps a pass need more passes.
         filling = _GPU_PARTS // max(int(self.training_set.dual_sizes(fused=False).max()), 1)

@@ -97,7 +97,7 @@ def forward(
     unsound = k < 0
     shift = tl.zeros([], tl.float64)
     gold = tl.zeros([TASK.rows], tl.float64)
-    for t in tl.range(first, stop, num_stages=3):
+    for t in tl.range(first, stop, num_stages=1 if TASK.double else 3):
         kept = _is_kept(row, t)
         label = _label(row, t, TASK)
         node = load_scores(row.scores.emissions + t * K + k, k < K, TASK)
@@ -173,7 +173,7 @@ def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.t
     moves = load_scores(row.scores.transitions + cells, square & (not TASK.stepwise), TASK)
     pairs = tl.zeros([TASK.rows, TASK.rows], used.dtype)
     tl.debug_barrier()
-    for back in tl.range(stop - first, num_stages=3):
+    for back in tl.range(stop - first, num_stages=1 if TASK.double else 3):
         t = stop - 1 - back
         kept = _is_kept(row, t)
         notes = row.notes + t * NOTES * TASK.rows

@@ -1,4 +1,4 @@
-"""Chains of many labels, whose transitions are read a tile at a time. A position takes one barrier in each direction."""
+"""Chains of many labels, whose transitions are read a tile at a time. A position takes one barrier each way."""
 
 import triton.language as tl
 from torch import Tensor

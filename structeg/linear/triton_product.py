@@ -1,0 +1,146 @@
+"""A feature matrix's products on a GPU, for Triton kernels. An example's parts are rows of K, a tile at a time.
+
+Φᵀ adds into whole numbers of a small unit. Unlike floats, those give the same sum in any order, so a run repeats and
+resumes exactly.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from structeg.linear.matrix import FIXED_POINT_STEP
+
+_FIXED_POINT_STEP = tl.constexpr(FIXED_POINT_STEP)
+_SLOTS = tl.constexpr(8)  # attributes, or dense inputs, that a tile takes at once
+
+
+class Matrix(NamedTuple):
+    """The arrays of a `FeatureMatrix` of three blocks, with None for `amounts` and `dense` where it has none."""
+
+    items: Any
+    pointers: Any
+    attributes: Any
+    amounts: Any  # the attributes' values
+    dense: Any
+    dense_starts: Any
+    heights: Any
+    examples: Any
+    K: Any
+    D: Any
+    first_dense_row: Any  # of the weights
+
+
+class Tile(NamedTuple):
+    """Some rows of one example. All are [rows, 1]."""
+
+    begin: Any  # of the item's attributes
+    count: Any
+    level: Any  # the row's place within its item
+    dense_row: Any  # or −1
+
+
+@triton.jit
+def count_items(matrix: Matrix, i: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    starts = matrix.items + block * (matrix.examples + 1) + i
+    return (tl.load(starts + 1) - tl.load(starts)).to(tl.int32)
+
+
+@triton.jit
+def tile_at(matrix: Matrix, i: tl.tensor, rows: tl.tensor) -> Tile:
+    item = tl.full(rows.shape, -1, tl.int64)
+    level = tl.zeros(rows.shape, tl.int32)
+    dense_row = tl.where(rows < count_items(matrix, i, 0), tl.load(matrix.dense_starts + i) + rows, -1)
+    for block in tl.static_range(len(matrix.heights)):
+        height = matrix.heights[block]
+        size = count_items(matrix, i, block) * height
+        inside = (rows >= 0) & (rows < size)
+        item = tl.where(inside, tl.load(matrix.items + block * (matrix.examples + 1) + i) + rows // height, item)
+        level = tl.where(inside, rows % height, level)
+        rows -= size
+    begin = tl.load(matrix.pointers + item, item >= 0, 0)
+    return Tile(begin, (tl.load(matrix.pointers + item + 1, item >= 0, 0) - begin).to(tl.int32), level, dense_row)
+
+
+@triton.jit
+def _attributes(matrix: Matrix, tile: Tile, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """[rows, slots, lanes]: the weights' places, which of them exist, and the values."""
+    slot = first + tl.arange(0, _SLOTS)[None, :]
+    exists = slot < tile.count
+    row = tl.load(matrix.attributes + tile.begin + slot, exists, 0) + tile.level
+    if matrix.amounts is None:
+        amounts = tl.full(exists.shape, 1.0, tl.float64)
+    else:
+        amounts = tl.load(matrix.amounts + tile.begin + slot, exists, 0.0)
+    k = tl.arange(0, LANES)[None, None, :]
+    return row[:, :, None] * matrix.K + k, exists[:, :, None] & (k < matrix.K), amounts[:, :, None]
+
+
+@triton.jit
+def dense_places(matrix: Matrix, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """[slots, lanes]: the places of these dense inputs' weights, and which of them exist."""
+    d = first + tl.arange(0, _SLOTS)[:, None]
+    k = tl.arange(0, LANES)[None, :]
+    return (matrix.first_dense_row + d) * matrix.K + k, (d < matrix.D) & (k < matrix.K)
+
+
+@triton.jit
+def _inputs(matrix: Matrix, tile: Tile, first: tl.tensor) -> tl.tensor:
+    """[rows, slots, 1]."""
+    d = first + tl.arange(0, _SLOTS)[None, :]
+    stored = tl.load(matrix.dense + tile.dense_row * matrix.D + d, (tile.dense_row >= 0) & (d < matrix.D), 0)
+    return (stored.to(tl.float64) * (_FIXED_POINT_STEP if stored.dtype == tl.int16 else 1.0))[:, :, None]
+
+
+@triton.jit
+def _count_dense(matrix: Matrix, tile: Tile) -> tl.tensor:
+    return tl.where(tl.max(tile.dense_row) >= 0, matrix.D, 0)
+
+
+@triton.jit
+def score(matrix: Matrix, tile: Tile, WEIGHTS: tl.constexpr, table: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
+    """Φw, [rows, lanes]. `WEIGHTS(table, places, exist)` reads w."""
+    terms = tl.zeros([tile.begin.shape[0], _SLOTS, LANES], tl.float64)
+    for first in range(0, tl.max(tile.count), _SLOTS):
+        places, exist, amounts = _attributes(matrix, tile, first, LANES)
+        terms += WEIGHTS(table, places, exist) * amounts
+    if matrix.dense is not None:
+        for first in range(0, _count_dense(matrix, tile), _SLOTS):
+            shared, is_weight = dense_places(matrix, first, LANES)
+            terms += WEIGHTS(table, shared, is_weight)[None, :, :] * _inputs(matrix, tile, first)
+    return tl.sum(terms, 1)
+
+
+@triton.jit
+def _add(sums: tl.tensor, amounts: tl.tensor, exist: tl.tensor) -> None:
+    units = tl.floor(amounts + 0.5).to(tl.int64)
+    tl.atomic_add(sums, units, exist & (units != 0), sem="relaxed")
+
+
+@triton.jit
+def push(matrix: Matrix, tile: Tile, usage: tl.tensor, sums: tl.tensor, LANES: tl.constexpr) -> None:
+    """Add Φᵀ·usage to the int64 `sums`. `usage` [rows, lanes] is in their units."""
+    usage = usage[:, None, :]
+    for first in range(0, tl.max(tile.count), _SLOTS):
+        places, exist, amounts = _attributes(matrix, tile, first, LANES)
+        _add(sums + places, usage * amounts, exist)
+    if matrix.dense is not None:
+        for first in range(0, _count_dense(matrix, tile), _SLOTS):
+            shared, is_weight = dense_places(matrix, first, LANES)
+            _add(sums + shared, tl.sum(usage * _inputs(matrix, tile, first), 0), is_weight)
+
+
+@triton.jit
+def visit_attributes(matrix: Matrix, tile: Tile, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
+    """`VISIT(given, places, exist)` for the weights of the tile's attributes."""
+    for first in range(0, tl.max(tile.count), _SLOTS):
+        places, exist, _ = _attributes(matrix, tile, first, LANES)
+        VISIT(given, places, exist)
+
+
+@triton.jit
+def visit_dense(matrix: Matrix, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
+    """The same for this program's share of the dense inputs' weights."""
+    for first in range(tl.program_id(0) * _SLOTS, matrix.D, tl.num_programs(0) * _SLOTS):
+        places, exist = dense_places(matrix, first, LANES)
+        VISIT(given, places, exist)

@@ -1,0 +1,29 @@
+"""Every Triton kernel builds for real GPUs, and spills no register. Between them the cases cover each task and type."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+ONE_EACH = ["chain", "chain of 37 labels", "long chain", "wide chain", "span tree with empty", "projective"]
+ONE_EACH += ["spanning", "segments", "segments from spans", "alignment", "sparse grammar"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "operation", "labels"),
+    [
+        ("80", "bfloat16", "argmax", "37"),
+        ("89", "float64", "marginals", "17"),
+        ("90", "float32", "softmax_margin", "9"),
+    ],
+)
+def test_every_kernel_compiles_and_spills_no_register(architecture, dtype, operation, labels, tmp_path):
+    environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.kernels.compiling", architecture, labels, dtype, operation, *ONE_EACH]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [line.split() for line in done.stdout.splitlines()]
+    assert len(kernels) >= len(ONE_EACH) + 9
+    assert [name for name, _, spilled in kernels if spilled != "0"] == []
