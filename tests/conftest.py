@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import structeg
+from structeg.structures.contract import deferred
 from tests import toys
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -32,6 +33,7 @@ if find_spec("triton") and not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    deferred._PENDING.clear()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ GROUPS = (
     "convergence",
     "steps",
     "neural",
+    "hybrid",
     "parsers",
     "rivals",
     "processes",

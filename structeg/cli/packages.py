@@ -30,6 +30,7 @@ class Command(NamedTuple):
     arguments: list[str]
     package: ModuleType
     has_own_module: bool  # whether `--model` names a class, in place of the built-in models' options
+    has_tagging_data: bool  # whether `--data` names a `TaggingDataModule`
 
 
 def prepare(arguments: list[str]) -> Command:
@@ -44,7 +45,8 @@ def prepare(arguments: list[str]) -> Command:
     for option in options:
         renamed = _STOCK.sub(f"{name}.", option.text())
         prepared[option.place] = option.prefix + (option.value if renamed == option.text() else renamed)
-    return Command(prepared, import_module(name), any(key == "model" for key, _ in class_paths))
+    is_tagging = any("TaggingDataModule" in _base_names(path) for key, path in class_paths if key == "data")
+    return Command(prepared, import_module(name), any(key == "model" for key, _ in class_paths), is_tagging)
 
 
 @functools.cache
@@ -99,10 +101,17 @@ def _class_paths(key: str, value: object) -> Iterator[tuple[str, str]]:
         yield option[1], value
 
 
-def _needs_other_package(class_path: str) -> bool:
+def _bases(class_path: str) -> tuple[type, ...]:
     try:
-        found = resolve_name(class_path)
+        return getattr(resolve_name(class_path), "__mro__", ())
     except (ImportError, AttributeError, ValueError):
-        return False
-    packages = {base.__module__.partition(".")[0] for base in getattr(found, "__mro__", ())}
+        return ()
+
+
+def _base_names(class_path: str) -> list[str]:
+    return [base.__name__ for base in _bases(class_path)]
+
+
+def _needs_other_package(class_path: str) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in _bases(class_path)}
     return "lightning" in packages and "pytorch_lightning" not in packages

@@ -54,10 +54,12 @@ _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes
 _OWN_MODULE_MARK = "# Saved by structeg fit.\n"
 _OWN_MODULE_CONFIGS = files.marked("the config of an earlier run", _OWN_MODULE_MARK.encode())
 
+_LINKED = "labels", "num_labels", "num_attributes", "vector_size"
+
 
 @explaining_memory()
 def run() -> None:
-    arguments, package, has_own_module = prepare(sys.argv[1:])
+    arguments, package, has_own_module, has_tagging_data = prepare(sys.argv[1:])
     sys.argv[1:] = arguments  # Further processes start from these.
     for name in (package.__name__, "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -65,7 +67,10 @@ def run() -> None:
     warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated", FutureWarning)
     gc.freeze()  # The libraries' objects need no more scanning while a corpus is read.
     try:
-        (_run_own_module if has_own_module else _run_built_in)(package)
+        if has_own_module:
+            _run_own_module(package, _TaggingCLI if has_tagging_data else _OwnModuleCLI)
+        else:
+            _run_built_in(package)
     except (ArgumentError, package.utilities.exceptions.MisconfigurationException) as error:
         message = re.sub(_UNION_MISMATCH, r"expected one of \1, got \2", " ".join(str(error).split()))
         raise InputError(message[:400]) from None
@@ -93,8 +98,8 @@ def _run_built_in(package: ModuleType) -> None:
     )
 
 
-def _run_own_module(package: ModuleType) -> None:
-    with_base(_OwnModuleCLI, _cli_module(package).LightningCLI)(
+def _run_own_module(package: ModuleType, kind: Any) -> None:
+    with_base(kind, _cli_module(package).LightningCLI)(
         package,
         save_config_callback=with_base(_ConfigSaver, _cli_module(package).SaveConfigCallback),
         trainer_defaults={"default_root_dir": "run", "max_epochs": MOST_PASSES},
@@ -171,6 +176,24 @@ class _OwnModuleCLI(_CLI):
             raise InputError(f"there is no checkpoint in {folder}; name one with --ckpt_path")
         config.ckpt_path = newest and str(newest)
         _LOG.info(f"using {newest}" if newest else f"there is no checkpoint in {folder} yet, so the run starts afresh")
+
+    def _parse_ckpt_path(self) -> None:
+        """The command's own options hold, such as a new `tol`. Lightning would put the checkpoint's in their place."""
+
+
+class _TaggingCLI(_OwnModuleCLI):
+    def add_arguments_to_parser(self, parser: "LightningArgumentParser") -> None:
+        """A link is ignored where the class has no argument of that name."""
+        targets = {name: f"scorer.init_args.{name}" for name in _LINKED} | {"encoder": "backbone.init_args.encoder"}
+        for source, target in targets.items():
+            parser.link_arguments(f"data.{source}", f"model.init_args.{target}", apply_on="instantiate")
+
+    def _dump_config(self) -> None:
+        """Lightning writes the linked values into `init_args`, and fails if a class was given none."""
+        super()._dump_config()
+        for part in self.config_dump["model"].get("init_args", {}).values():
+            if isinstance(part, dict) and "class_path" in part:
+                part.setdefault("init_args", {})
 
 
 class _UnwrappedDDP(DDPStrategy):

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import (
@@ -21,20 +20,22 @@ from transformers.modeling_outputs import TokenClassifierOutput
 from structeg.errors import InputError
 from structeg.hf import loading
 from structeg.hf.config import CRFConfig
+from structeg.hf.passing import refuse_label_smoothing, with_encoders_arguments
 from structeg.hf.words import WordStarts
 from structeg.io.files import PathLike
+from structeg.io.state import Json
 from structeg.models.encoder import network as networks
-from structeg.models.encoder.subwords import Frame, Window, encode_windows, special_tokens
+from structeg.models.encoder.subwords import Frame, over_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor
 from structeg.structures.contract.objectives import objective_named
 from structeg.text.schemes import tagging_of_names
-from structeg.text.tags import OUTSIDE
+from structeg.text.tags import OUTSIDE, Tagging
 
 UNKNOWN = -1  # the label of a word that takes one which is not known
-_DROPOUT = 0.1
 _LONGEST_WINDOW = 8192
+_SHOWN = "hidden_states", "attentions"
 _LEAD = 1e-3  # of the best path's label over the others, in the logits
 _LEAST_PROBABILITY = 1e-30
 
@@ -50,7 +51,8 @@ class CRFForTokenClassification(PreTrainedModel):
     config_class = CRFConfig
     base_model_prefix = "encoder"
     supports_gradient_checkpointing = True
-    _keep_in_fp32_modules_strict: ClassVar = ["crf"]
+    _keep_in_fp32_modules_strict: ClassVar = ["score.crf"]
+    accepts_loss_kwargs = False  # So `Trainer` divides the loss where it accumulates gradients.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The encoder has the last word.
 
     def __init__(self, config: CRFConfig, encoder: PreTrainedModel | None = None) -> None:
@@ -61,13 +63,32 @@ class CRFForTokenClassification(PreTrainedModel):
         auto = AutoModelForTokenClassification if config.has_classifier else AutoModel
         self.encoder = encoder or auto.from_config(config.encoder_config, trust_remote_code=False)
         if not config.has_classifier:
-            self.dropout = nn.Dropout(_DROPOUT)
-            self.classifier = nn.Linear(networks.hidden_size(self.encoder), config.num_labels, dtype=self.encoder.dtype)
-        labels = config.labels
-        self.tagging = tagging_of_names(labels, config.scheme)
-        self.crf = CRF(len(labels), labels=labels, scheme=config.scheme) if config.constrained else CRF(len(labels))
+            self.dropout = nn.Dropout(loading.classifier_dropout(config.encoder_config))
+            self.classifier = nn.Linear(
+                networks.hidden_size(self.encoder.config), config.num_labels, dtype=self.encoder.dtype
+            )
+        self.score = _Holder(CRF(config.num_labels))
         self.set_tokenizer(None)
+        self.register_load_state_dict_pre_hook(loading.rename_crf)
         self.post_init()
+        self._freeze_unused()
+        self.crf  # noqa: B018 (it checks the labels and the scheme)
+
+    @property
+    def crf(self) -> CRF:
+        """Its constraints follow the config's present labels."""
+        crf = self.score.crf
+        labels = self.config.labels
+        if len(labels) != crf.num_labels:
+            raise InputError(f"id2label must have {crf.num_labels} labels; to add some, give it to from_pretrained")
+        wanted = (labels, self.config.scheme) if self.config.constrained else (None, None)
+        if (crf.labels, crf.scheme) != wanted:
+            crf.set_labels(*wanted)
+        return crf
+
+    @property
+    def tagging(self) -> Tagging:
+        return tagging_of_names(self.config.labels, self.config.scheme)
 
     @classmethod
     def from_pretrained(cls, name: PathLike, *arguments: Any, **options: Any) -> Any:
@@ -77,10 +98,14 @@ class CRFForTokenClassification(PreTrainedModel):
             config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=False, **place)
             tokenizer = networks.load_tokenizer(name, **place)
         if isinstance(config, CRFConfig):
-            if "id2label" in options:
-                options.setdefault("label2id", {label: int(number) for number, label in options["id2label"].items()})
-            model, info = super().from_pretrained(name, *arguments, **options | {"output_loading_info": True})
+            labels = loading.labels_from(options, config.labels)
+            dropout = options.get("classifier_dropout")
+            passed = {key: value for key, value in options.items() if key not in loading.HEAD_OPTIONS}
+            passed |= {"output_loading_info": True, "key_mapping": loading.OLD_NAMES}
+            model, info = super().from_pretrained(name, *arguments, **passed)
             networks.check_loaded(name, model, info)
+            loading.relabel(model, labels)
+            loading.set_dropout(model, dropout)
         else:
             config, encoder, info = loading.load_encoder(name, config, options)
             model = cls(config, encoder).eval()
@@ -91,13 +116,20 @@ class CRFForTokenClassification(PreTrainedModel):
             message = "%s has no tokenizer, so without labels or a word_mask every subword counts as a word"
             logging.getLogger("structeg").warning(message, name)
         model.set_tokenizer(tokenizer)
+        model._freeze_unused()
         return (model, info) if options.get("output_loading_info") else model
 
     def save_pretrained(self, save_directory: PathLike, *arguments: Any, **options: Any) -> None:
-        """The tokenizer is saved too, unless the folder has one, since the model finds its words by it."""
-        super().save_pretrained(save_directory, *arguments, **options)
-        if self.tokenizer is not None and not Path(save_directory, "tokenizer_config.json").exists():
-            self.tokenizer.save_pretrained(save_directory)
+        """The tokenizer is saved too, since the model finds its words by it."""
+        super().save_pretrained(save_directory, *arguments, **options | {"save_original_format": False})
+        if self.tokenizer is not None and options.get("is_main_process", True):
+            loading.save_tokenizer(self.tokenizer, Path(save_directory), len(self.get_input_embeddings().weight))
+
+    def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
+        """The classifier and the CRF train with the adapter, and are saved with it."""
+        if hasattr(adapter_config, "modules_to_save"):
+            adapter_config.modules_to_save = sorted({*(adapter_config.modules_to_save or ()), "classifier", "score"})
+        super().add_adapter(adapter_config, adapter_name)
 
     def set_tokenizer(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """It tells where words begin, and which special tokens go around a window."""
@@ -109,7 +141,7 @@ class CRFForTokenClassification(PreTrainedModel):
         if self._frame.size <= len(before + after):
             raise InputError(f"window must leave room beside the {len(before + after)} special tokens")
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> Any:
         return self.encoder.get_input_embeddings()
 
     def set_input_embeddings(self, embeddings: nn.Module) -> None:
@@ -118,43 +150,57 @@ class CRFForTokenClassification(PreTrainedModel):
     def resize_token_embeddings(self, *arguments: Any, **options: Any) -> nn.Embedding:
         return self.encoder.resize_token_embeddings(*arguments, **options)
 
+    @with_encoders_arguments
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         labels: Tensor | None = None,
         word_mask: Tensor | None = None,
-    ) -> TokenClassifierOutput:
+        **more: Any,
+    ) -> Any:
         """All are [B,T]. `labels` has −100 off the words' first subwords, and −1 where a word's label is not known.
 
         The chain runs over `word_mask`, else over the places that `labels` has, else over the words that the
         vocabulary shows. The loss is the mean over those. The argmax of the logits is the best path, which a word's
         later subwords carry on. Their softmax is the marginals, but for capping any label that beats the path's.
-        While training with labels, the logits are just the emissions.
+        While training with labels, the logits are just the emissions. Further arguments go to the encoder.
         """
-        attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        emissions = self._emissions(input_ids, attention_mask, token_type_ids)
+        return_dict = more.pop("return_dict", None)
+        if labels is None and not torch.compiler.is_compiling():
+            refuse_label_smoothing()
+        emissions, attention_mask, shown = self._emissions(input_ids, attention_mask, token_type_ids, more)
         if labels is not None:
-            check_tensor("labels", labels, "integer", input_ids, input_ids.shape)
+            check_tensor("labels", labels, "integer", emissions, emissions.shape[:2])
         words = self._words(input_ids, attention_mask, labels, word_mask)
         loss = None if labels is None else self._loss(emissions, labels.long(), words)
-        if loss is not None and self.training:
-            return TokenClassifierOutput(loss=loss, logits=emissions)
-        logits = self._logits(self.crf(emissions, words), self.word_starts.ordinary(input_ids, attention_mask))
-        return TokenClassifierOutput(loss=loss, logits=logits)
+        logits = emissions
+        if loss is None or not self.training:
+            ordinary = words if input_ids is None else self.word_starts.ordinary(input_ids, attention_mask)
+            logits = self._logits(self.crf(emissions, words), ordinary)
+        output = TokenClassifierOutput(loss=loss, logits=logits, **shown)
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     def chain(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         word_mask: Tensor | None = None,
+        **more: Any,
     ) -> LinearChain:
         """The distribution over the words' labels, for exact marginals, the k best, samples and the rest."""
-        attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        words = self._words(input_ids, attention_mask, None, word_mask)
-        return self.crf(self._emissions(input_ids, attention_mask, token_type_ids), words)
+        more.pop("labels", None)
+        emissions, attention_mask, _ = self._emissions(input_ids, attention_mask, token_type_ids, more)
+        return self.crf(emissions, self._words(input_ids, attention_mask, None, word_mask))
+
+    def _freeze_unused(self) -> None:
+        """DDP fails on a parameter that gets no gradient."""
+        used = set(networks.encoding_part(self.encoder).parameters()) if not self.config.has_classifier else None
+        for name, parameter in self.encoder.named_parameters():
+            if "pooler" in name.split(".") or (used is not None and parameter not in used):
+                parameter.requires_grad_(False)
 
     def _inside_labels(self) -> list[int]:
         """For each label, that of a word's later subwords: I-PER for B-PER."""
@@ -169,50 +215,62 @@ class CRFForTokenClassification(PreTrainedModel):
             super()._init_weights(module)
 
     def _words(
-        self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor | None, word_mask: Tensor | None
+        self, input_ids: Tensor | None, attention_mask: Tensor, labels: Tensor | None, word_mask: Tensor | None
     ) -> Tensor:
         if word_mask is not None:
-            return as_mask(word_mask, input_ids) & (attention_mask != 0)
+            return as_mask(word_mask, attention_mask) & (attention_mask != 0)
         if labels is not None:
             return (labels != IGNORED) & (attention_mask != 0)
-        return self.word_starts(input_ids, attention_mask)
+        return attention_mask != 0 if input_ids is None else self.word_starts(input_ids, attention_mask)
 
-    def _emissions(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None) -> Tensor:
-        if torch.compiler.is_exporting() or input_ids.shape[1] <= self._frame.size:
-            return self._window_emissions(input_ids, attention_mask, token_type_ids)
-        batch, width = input_ids.shape
-        frame = self._frame
-        windows: list[Window] = []
-        for row, (ids, attended) in enumerate(zip(input_ids.numpy(force=True), attention_mask.numpy(force=True))):
-            places = np.flatnonzero(attended)
-            if ids[places[: len(frame.before)]].tolist() == frame.before:
-                places = places[len(frame.before) :]
-            if ids[places[len(places) - len(frame.after) :]].tolist() == frame.after:
-                places = places[: len(places) - len(frame.after)]
-            windows += frame.windows(ids[places].tolist(), np.arange(len(places)), row * width + places)
-        emissions = self.crf.transitions.new_zeros(batch * width, self.config.num_labels)
-        for slots, found in encode_windows(self._window_emissions, windows, input_ids.device):
-            emissions = emissions.index_copy(0, torch.tensor(slots, device=emissions.device), found.to(emissions.dtype))
-        return emissions.view(batch, width, -1)
+    def _emissions(
+        self, ids: Tensor | None, attention_mask: Tensor | None, token_type_ids: Tensor | None, more: Json
+    ) -> tuple[Tensor, Tensor, Json]:
+        """With the attention mask, and the hidden states and attentions if they are wanted."""
+        more = {name: value for name, value in (more | {"token_type_ids": token_type_ids}).items() if value is not None}
+        tokens = more.get("inputs_embeds") if ids is None else ids
+        if tokens is None:
+            raise InputError("the model needs input_ids or inputs_embeds")
+        if attention_mask is None:
+            attention_mask = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+        for name in _SHOWN:
+            if more.pop(f"output_{name}", getattr(self.config, f"output_{name}")):
+                more[f"output_{name}"] = True
+        if ids is None or torch.compiler.is_exporting() or ids.shape[1] <= self._frame.size:
+            emissions, output = self._window_emissions(ids, attention_mask, **more)
+            return emissions, attention_mask, {name: output[name] for name in _SHOWN if f"output_{name}" in more}
+        for name, value in more.items():
+            if name == "position_ids" or getattr(value, "shape", ())[:2] != ids.shape:
+                raise InputError(f"{name} cannot serve an input past the encoder's window of {self._frame.size}")
+        emissions = over_windows(
+            lambda *a, **k: self._window_emissions(*a, **k)[0], self._frame, ids, attention_mask, **more
+        )
+        return emissions, attention_mask, {}
 
-    def _window_emissions(self, ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        if self.config.layers is not None:
-            states = networks.hidden_states(self.encoder, ids, attention_mask)
-            vectors = networks.mean_of_layers(states, self.config.layers, ids.shape[1])
-            return self.classifier(self.dropout(vectors.to(self.classifier.weight.dtype)))
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+    def _window_emissions(self, ids: Tensor | None, attention_mask: Tensor, **more: Any) -> tuple[Tensor, Any]:
+        layers = self.config.layers
+        width = attention_mask.shape[1]
+        more |= {"input_ids": ids, "attention_mask": attention_mask, "return_dict": True}
         if self.config.has_classifier:
-            return self.encoder(input_ids=ids, attention_mask=attention_mask, **types).logits
-        vectors = networks.encoding_part(self.encoder)(input_ids=ids, attention_mask=attention_mask, **types)[0]
-        return self.classifier(self.dropout(vectors[:, : ids.shape[1]]))
+            output = self.encoder(**more)
+            return output.logits, output
+        output = networks.encoding_part(self.encoder)(
+            **more | ({} if layers is None else {"output_hidden_states": True})
+        )
+        vectors = (
+            output[0][:, :width] if layers is None else networks.mean_of_layers(output.hidden_states, layers, width)
+        )
+        return self.classifier(self.dropout(vectors.to(self.classifier.weight.dtype))), output
 
     def _loss(self, emissions: Tensor, labels: Tensor, words: Tensor) -> Tensor:
         unknown = words & ((labels == UNKNOWN) | (labels == IGNORED))
+        labels = labels.masked_fill(unknown | ~words, IGNORED)
+        chain = _with_cut_edges(self.crf(emissions, words), labels)
         if not unknown.any():
-            return self.crf.loss(emissions, labels, words, self.config.objective, "token_mean")
+            return chain.loss(labels, self.config.objective).sum() / words.sum().clamp(min=1)
         if self.config.objective != "log":
             raise InputError(f"unknown labels need the objective log, not {self.config.objective}")
-        losses = -self.crf(emissions, words).partial_log_prob(labels.masked_fill(unknown | ~words, IGNORED))
+        losses = -chain.partial_log_prob(labels)
         if losses.isinf().any():
             raise InputError(
                 f"no legal sequence agrees with the known labels of row {int(losses.isinf().nonzero()[0])}"
@@ -233,3 +291,24 @@ class CRFForTokenClassification(PreTrainedModel):
         logits = logits.scatter(2, best, logits.gather(2, inside)).scatter(2, inside, logits.gather(2, best))
         outside = logits.new_tensor([math.log(_LEAST_PROBABILITY) * (name != OUTSIDE) for name in self.config.labels])
         return torch.where((words | (ordinary & (words.cumsum(1) > 0)))[..., None], logits, outside)
+
+
+class _Holder(nn.Module):
+    """PEFT trains and saves the modules that are named `classifier` or `score`, so the CRF stands in one."""
+
+    def __init__(self, crf: CRF) -> None:
+        super().__init__()
+        self.crf = crf
+
+
+def _with_cut_edges(chain: LinearChain, labels: Tensor) -> LinearChain:
+    """A row whose first or last label cannot stand there was cut inside an entity, so that edge has no scores."""
+    scores = chain._scores
+    place = chain.mask.cumsum(1)
+    edges = {}
+    for name, is_edge in (("start", place == 1), ("end", place == place[:, -1:])):
+        own = getattr(scores, name)
+        label = (labels * (is_edge & chain.mask)).sum(1)
+        is_cut = (label >= 0) & (own[label.clamp(0, len(own) - 1)] == -math.inf)
+        edges[name] = own.masked_fill(is_cut[:, None], 0.0)
+    return chain.with_potentials(scores._replace(**edges))

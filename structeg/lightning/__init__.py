@@ -1,17 +1,19 @@
 """EG in your own Lightning code."""
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from structeg.lightning.data import TaggingDataModule
+    from structeg.lightning.encoder import WordEncoder
     from structeg.lightning.module import EGModule
 
-__all__ = ["EGModule"]
+__all__ = ["EGModule", "TaggingDataModule", "WordEncoder"]
+_HOMES = {"EGModule": "module", "TaggingDataModule": "data", "WordEncoder": "encoder"}
 
 
 def __getattr__(name: str) -> object:
-    """It loads on first use, since it imports both of Lightning's packages, and the command line needs only one."""
-    if name != "EGModule":
+    """They load on first use, since they import both of Lightning's packages, and the command line needs only one."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'structeg.lightning' has no attribute {name!r}")
-    from structeg.lightning.module import EGModule
-
-    return EGModule
+    return resolve_name(f"structeg.lightning.{_HOMES[name]}:{name}")

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.lightning.batches import labelled
 
 _WHY = "EG keeps duals for each example, and visits the examples in its own order"
 _SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
@@ -55,7 +56,7 @@ class LoaderExamples:
             self.loader.dataset, batch_sampler=batches, collate_fn=self.loader.collate_fn, generator=torch.Generator()
         )
         for first, second in zip(loader, loader):
-            check_pair(first)
+            labelled(first)
             if not _same(first, second):
                 raise InputError(
                     f"{_WHY}, so it cannot use a random data set, and the same examples loaded differently twice; "
@@ -97,9 +98,3 @@ def _same(a: object, b: object) -> bool:
     if isinstance(a, Sequence) and isinstance(b, Sequence):
         return len(a) == len(b) and all(map(_same, a, b))
     return True
-
-
-def check_pair(batch: object) -> None:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
-        raise InputError(f"a batch must be a pair (inputs, gold), got {found}")

@@ -5,51 +5,82 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
-from structeg.lightning.examples import LoaderExamples, check_pair
+from structeg.lightning.batches import Labelled, inputs_of, labelled, without_half
+from structeg.lightning.cache import Store, ValidationCache
+from structeg.lightning.data import TaggingDataModule
+from structeg.lightning.descent import Descent
+from structeg.lightning.evaluation import counts_of, places_in
+from structeg.lightning.examples import LoaderExamples
+from structeg.lightning.flags import check_flags
+from structeg.lightning.metrics import Ratio
 from structeg.lightning.packages import PACKAGES, LightningModule
+from structeg.lightning.plain import layers_of, recognise
+from structeg.lightning.run_optimizer import RunEG
+from structeg.lightning.source import Source
+from structeg.lightning.tagged import Featuriser, ModuleTagger
+from structeg.models.options import ModelOptions
+from structeg.models.predictor import Predictor
+from structeg.nn.reduction import reduced
 from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import audit, put_parameters_back, solver_of
+from structeg.optim.precision import full_precision
 from structeg.report import Report
+from structeg.structures.chain.base import Chain
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED
 from structeg.structures.contract.objectives import objective_named
+from structeg.training.options import RunOptions
+from structeg.training.runs.dual import DualRun
 from structeg.training.runs.turns import Turns, seeded, shuffled_batches
 
-Batch = tuple[Any, Tensor]  # the scorer's inputs, and the gold labels
-_PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+_FEWEST_STEPS = 16  # of a pass over a feature matrix. Lightning spends a millisecond on each.
+_SHARED_BATCH = 512  # the most examples of such a step, for all processes together
+_OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 
 
 class EGModule(LightningModule):
-    """Trains a scorer by EG, from a DataLoader of (inputs, gold), until the duality gap is below `tol`.
+    """Trains a scorer by EG until the duality gap is below `tol`.
 
-    An epoch is a pass of EG and its certificate. It logs `primal`, `dual` and `gap`, and with a second loader
-    `val_loss` and `val_accuracy`. The trainer may be that of `lightning.pytorch` or of `pytorch_lightning`.
+    A batch is (inputs, gold), (inputs, gold, weight), or a dict. In a dict `labels` is the gold, `weight` the weight,
+    and the rest the inputs. An epoch is a pass of EG and its certificate. It logs `primal`, `dual` and `gap`. With a
+    second loader it logs `val_loss`, `val_accuracy`, and the structure's usual score: `val_f1`, or `val_uas` and
+    `val_las`. The trainer may be that of `lightning.pytorch` or of `pytorch_lightning`.
 
     Args:
         scorer: maps a batch's inputs to a structure, such as a `LinearChain`. EG runs it in eval mode.
         C: the weight of the losses.
         objective: hinge, log or softmax_margin.
         tol: the relative duality gap at which to stop.
+        backbone: maps the inputs to what the scorer takes: a tensor, or a tuple or dict of them, batch first, which
+            zeros can pad. It runs once for each example, and again after each epoch of the `optimizer`.
         l1: the weight of an L1 term.
         head: the names of the scorer's submodules or parameters that EG owns; by default all. The scores must be linear
             in them, and they start at zero.
-        optimizer: makes an optimizer for the other parameters. It takes turns with EG. Without one, they stay fixed.
+        optimizer: makes an optimizer for the backbone's parameters and the scorer's others. It takes turns with EG.
+            Without one, they stay fixed.
         optimizer_epochs: how many epochs that optimizer gets.
+        lr_scheduler: makes a scheduler for it, which steps after each of those epochs. It may also make a dict of
+            `scheduler`, `interval` and `monitor`, as `configure_optimizers` does.
         seed: for the order of visits.
         dual_storage: cpu, or a folder for a memory-mapped file; by default the duals are beside the parameters.
+        cache_bytes: the backbone's outputs stay in memory up to this size. The rest are mapped from a temporary file
+            in the trainer's `default_root_dir`.
+        route: with `general`, EG calls the scorer at every step. With `auto` it does not if the scorer is a sum of
+            `Linear` and `SparseLinear` layers under a `CRF`, and then trains as fast as the built-in tagger.
     """
 
     def __init__(
@@ -59,46 +90,89 @@ class EGModule(LightningModule):
         objective: str = "hinge",
         tol: float = 1e-3,
         *,
+        backbone: nn.Module | None = None,
         l1: float = 0.0,
         head: list[str] | None = None,
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         optimizer_epochs: int = 3,
+        lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         seed: int = 0,
         dual_storage: str | None = None,
+        cache_bytes: int = 2**31,
+        route: str = "auto",
     ) -> None:
         super().__init__()
-        if not isinstance(scorer, nn.Module):
-            raise InputError(f"scorer must be a torch.nn.Module, got {type(scorer).__name__}")
+        for name, module in (("scorer", scorer), ("backbone", backbone or scorer)):
+            if not isinstance(module, nn.Module):
+                raise InputError(f"{name} must be a torch.nn.Module, got {type(module).__name__}")
         check_positive("C", C)
         check_positive("tol", tol)
         objective_named(objective)
         if isinstance(optimizer, Optimizer):
             raise InputError("optimizer must make one from parameters, as functools.partial(torch.optim.Adam) does")
-        for package in PACKAGES:  # Each one's command line adds what it needs to open the checkpoint again.
-            package.LightningModule.save_hyperparameters(self, ignore=["scorer", "optimizer"], logger=False)
-        self.automatic_optimization = False
+        if lr_scheduler is not None and (optimizer is None or not callable(lr_scheduler)):
+            raise InputError("lr_scheduler needs an optimizer, and must make a scheduler from it; EG has no rate")
+        if route not in ("auto", "general"):
+            raise InputError(f"route must be auto or general, got {route!r}")
+        for package in [each for each in PACKAGES if trainer_state.is_built_by_cli(each)] or PACKAGES[:1]:
+            ignored = [] if trainer_state.is_built_by_cli(package) else _OBJECTS
+            package.LightningModule.save_hyperparameters(self, ignore=ignored, logger=False)
         self.scorer = scorer
+        self.backbone = backbone
+        self.scores = nn.ModuleDict()  # the metrics that it logs
         self.report: Report | None = None  # of the scorer's present weights; None in the middle of a pass
         self._settings: Json = {"C": C, "objective": objective, "tol": tol, "l1": l1, "dual_storage": dual_storage}
         self._seed = as_whole("seed", seed, 0)
         self._head = [head] if isinstance(head, str) else head
         self._make_optimizer = optimizer
+        self._make_scheduler = lr_scheduler
         self._wanted_epochs = 0 if optimizer is None else as_whole("optimizer_epochs", optimizer_epochs)
+        self._cache_bytes = as_whole("cache_bytes", cache_bytes, 0)
+        self._route = route
+        self._featuriser: Featuriser | None = None
+        self._validation_cache: ValidationCache | None = None
+        self._is_being_verified = False
+        self._rows_seen = 0  # of the present validation or test loader
         _, others = self._split_parameters()
         if optimizer is not None and not others:
             raise InputError("the optimizer has no parameters, since EG owns them all; name EG's in head")
 
     def forward(self, inputs: object) -> Structure:
-        return self.scorer(inputs)
+        return self.scorer(inputs) if self.backbone is None else self._score(without_half(self.backbone(inputs)))
+
+    @property
+    def tagger(self) -> Predictor:
+        """After training on a `TaggingDataModule`: the module with the interface of `structeg.fit`'s model.
+
+        Its `predict`, `entities`, `marginals`, `nbest` and `evaluate` take new text. To save it, save a checkpoint.
+        """
+        if self._featuriser is None:
+            raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
+        return ModuleTagger(self._featuriser, self, is_calibrated=self._settings["objective"] == "log")
 
     # Training.
 
+    @property
+    def automatic_optimization(self) -> bool:
+        """It is manual. But Lightning refuses clipping and accumulation for that, which this module does itself."""
+        return self._is_being_verified
+
+    @automatic_optimization.setter
+    def automatic_optimization(self, _: bool) -> None:
+        pass
+
+    def configure_callbacks(self) -> list[Any]:
+        """The last hook before the trainer verifies its flags."""
+        self._is_being_verified = True
+        return []
+
     def setup(self, stage: str) -> None:
+        self._is_being_verified = False
+        self._validation_cache = None
         if stage != "fit":
             return
         trainer = self.trainer
-        if trainer.precision not in _PRECISIONS:
-            raise InputError(f"precision {trainer.precision} cannot work with EG; use {', '.join(_PRECISIONS)}")
+        check_flags(trainer, self._make_optimizer is not None)
         group = torch.distributed.group.WORLD if trainer.world_size > 1 else None
         self._ranks = Ranks(group, trainer.strategy.root_device)
         self._cursor = 0  # the steps of this epoch that are done
@@ -109,20 +183,24 @@ class EGModule(LightningModule):
         if not self._goes_on():
             self._turns = Turns()
             self._epoch = 0
+            self._may_be_plain = self._route == "auto"
 
-    def configure_optimizers(self) -> list[Optimizer]:
-        self._examples = LoaderExamples(trainer_state.training_loader(self.trainer))
-        trainer_state.replace_training_loader(self.trainer, _Visits(self._examples, self._plan_epoch, self._ranks.size))
-        own, others = self._split_parameters()
-        count = len(self._examples)
-        if self._goes_on():
-            if count != len(solver_of(self._eg).problem.duals):
-                raise InputError("this trainer has trained on other examples; use a new Trainer")
-            return self.trainer.optimizers
-        eg = EG(own, count, **self._settings, seed=self._seed, process_group=self._ranks.group)
-        put_parameters_back(eg)  # Much can still be refused before the first step.
-        eg.param_groups[0]["lr"] = 0.0  # EG has none, but LearningRateMonitor reads one from every optimizer.
-        return [eg] if self._make_optimizer is None else [eg, self._make_optimizer(others)]
+    def configure_optimizers(self) -> Any:
+        trainer = self.trainer
+        examples = LoaderExamples(trainer_state.training_loader(trainer))
+        self._source = Source(examples, self._ranks, self._transfer)
+        self._featuriser = getattr(examples.loader.dataset, "featuriser", None)
+        goes_on = self._goes_on()
+        if goes_on and len(examples) != len(solver_of(self._eg).problem.duals):
+            raise InputError("this trainer has trained on other examples; use a new Trainer")
+        run = self._read_features(self._eg if goes_on else None)
+        self._may_be_plain = run is not None
+        steps = math.ceil(len(examples) / (self._ranks.size * self._step_size()))
+        trainer_state.replace_training_loader(trainer, _Visits(examples, self._plan_epoch, steps))
+        if not goes_on:
+            self._optimizers = self._new_optimizers(run)
+        has_scheduler = self._descent is not None and self._descent.scheduler is not None
+        return self._optimizers, [self._descent.scheduler] if self._descent and has_scheduler else []
 
     def on_train_start(self) -> None:
         self._has_started = True
@@ -131,32 +209,35 @@ class EGModule(LightningModule):
         self._check_resumed()
         self.trainer.should_stop |= self._is_done()
 
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
+    def training_step(self, batch: object, batch_idx: int) -> None:
         if batch_idx < self._cursor:  # It was done before the resume.
             return
-        optimizers = self.optimizers()
-        eg, *others = optimizers if isinstance(optimizers, list) else [optimizers]
-        inputs, gold = batch
         ids = self._plan[batch_idx]
+        is_last = batch_idx + 1 == self.trainer.num_training_batches
         self.report = None
-        if self._turns.by_gradient:
-            others[0].step(lambda: self._set_gradients(inputs, gold, ids))
-        else:
-            with self._as_eg_needs_it():
-                eg.step(lambda: self(inputs), gold=gold, ids=ids)
+        if not self._turns.by_gradient:
+            self._step_by_eg(batch, ids)
+        elif not self._step_by_gradient(labelled(batch), ids, batch_idx, is_last):
+            return  # A checkpoint holds no gradients, so a resumed run makes these again.
         self._cursor = batch_idx + 1
-        if self._cursor == self.trainer.num_training_batches:
+        if is_last:
             self._end_epoch()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._descent is not None and optimizer is self._descent.optimizer:
+            self._descent.clip(self.trainer)
 
     def on_train_end(self) -> None:
         self._keep_certified()
 
     def on_fit_end(self) -> None:
+        self._validation_cache = None
         if not self._has_started and solver_of(self._eg).passes:  # The trainer's limits left nothing to do.
             self.to(self.trainer.strategy.root_device)
             self._check_resumed()
             self._keep_certified()
             self.cpu()
+        self._source.cache = None
         if not self._is_done() and self.trainer.is_global_zero:
             reached = "with no certificate" if self.report is None else f"at a gap of {self.report.gap:.3g}"
             message = f"the trainer stopped after {self._epoch} passes, not converged to tol {self._settings['tol']:g}"
@@ -164,18 +245,33 @@ class EGModule(LightningModule):
 
     # Checkpoints. Lightning saves the optimizers' states.
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:  # type: ignore[override]
+        """Give the `scorer`, and the `backbone` if there is one. A `LightningCLI`'s checkpoint can make both itself."""
+        if "scorer" in options:
+            options = dict.fromkeys([*_OBJECTS, "_instantiator"]) | options
+        else:  # This one is allowed for either package's checkpoints.
+            options = {"_instantiator": "pytorch_lightning.cli.instantiate_module"} | options
+        return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
+
     def on_save_checkpoint(self, checkpoint: Json) -> None:
-        if hasattr(self, "_examples"):
-            checkpoint["eg_module"] = {"epoch": self._epoch, "cursor": self._cursor, "turns": asdict(self._turns)}
-            checkpoint["eg_module"] |= {"batches": self._batches(), "version": migrations.CHECKPOINT_VERSION}
+        saved: Json = {"version": migrations.CHECKPOINT_VERSION}
+        if self._featuriser is not None:
+            saved["features"] = self._featuriser.saved()
+        if hasattr(self, "_source"):
+            saved |= {"epoch": self._epoch, "cursor": self._cursor, "turns": asdict(self._turns)}
+            saved |= {"batches": self._batches(), "is_plain": self._may_be_plain}
+        checkpoint["eg_module"] = saved
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
         migrations.upgrade_eg_module(checkpoint)
+        saved = checkpoint.get("eg_module", {})
+        self._take_features(saved.get("features"))
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
-        if "eg_module" not in checkpoint:
+        if "epoch" not in saved:
             raise InputError(f"{self.trainer.ckpt_path} is not a checkpoint of EGModule's training")
-        saved = checkpoint["eg_module"]
+        self._may_be_plain = saved.get("is_plain", False)  # The optimizer's state is for one route.
         self._epoch = saved["epoch"]
         self._cursor = saved["cursor"]
         self._turns = Turns(**saved["turns"])
@@ -191,7 +287,9 @@ class EGModule(LightningModule):
         self.report = None if state is None else Report(**state)
 
     def __getstate__(self) -> Json:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_examples", "_ranks")}
+        of_a_fit = "_source", "_ranks", "_optimizers", "_descent", "_layers"
+        state = {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
+        return state | {"_validation_cache": None}
 
     # Evaluation.
 
@@ -202,26 +300,38 @@ class EGModule(LightningModule):
             return super().validation_step
         return self._validation_step
 
-    def test_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._log_scores("test", batch)
+    def test_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._log_scores("test", self.trainer.test_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
-    def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """The best labels, for a batch of (inputs, gold), of (inputs,) or of inputs."""
-        return self(batch[0] if isinstance(batch, tuple | list) else batch).argmax()
+    def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | list[list[str]]:
+        """The best labels. For a batch of a `TaggingDataModule`, those are each sentence's tags."""
+        structure = self(inputs_of(batch))
+        if self._featuriser is None or not isinstance(structure, Chain):
+            return structure.argmax()
+        return self._featuriser.tags_of(structure.argmax(), structure.mask)
 
-    def _validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._log_scores("val", batch)
+    def _validation_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
-    def _log_scores(self, split: str, batch: Batch) -> None:
-        check_pair(batch)
-        inputs, gold = batch
-        structure = self(inputs)
-        loss = structure.loss(gold, self._settings["objective"]).mean()
-        self.log(f"{split}_loss", loss, prog_bar=True, batch_size=len(gold), sync_dist=True)
-        gold = structure.decode(structure.indicator(gold))  # It has −100 for padding.
-        right = (structure.argmax() == gold)[gold != IGNORED]
-        accuracy = right.sum() / max(len(right), 1)
-        self.log(f"{split}_accuracy", accuracy, prog_bar=True, batch_size=len(right), sync_dist=True)
+    def _log_scores(self, split: str, loaders: Any, batch: Labelled, number: int, loader_number: int) -> None:
+        loader = tree_leaves(loaders)[loader_number]
+        self._rows_seen *= number > 0
+        places = places_in(loader, self._rows_seen, len(batch.gold))
+        self._rows_seen += len(places)
+        if self._validation_cache is None or self._others_have_moved():
+            structure = self(batch.inputs)
+        else:
+            structure = self._score(self._validation_cache.outputs((loader_number, number), batch, self._encode))
+        examples = getattr(loader, "dataset", None)
+        counts = counts_of(structure, batch, places, examples, self.scorer, self._settings["objective"])
+        for name, (numerator, denominator) in counts.items():
+            key = f"{split}_{name}_{loader_number}"
+            if key not in self.scores:
+                with torch.inference_mode(False):
+                    self.scores[key] = Ratio().to(self.device)
+            metric: Any = self.scores[key]
+            metric.update(numerator, denominator)
+            self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=1, metric_attribute=f"scores.{key}")
 
     # Internals.
 
@@ -234,9 +344,91 @@ class EGModule(LightningModule):
 
     def _goes_on(self) -> bool:
         """Whether this trainer has fitted this module before. It keeps its count of epochs, so EG keeps its state."""
+        earlier = self.trainer.optimizers[:1]
+        return bool(earlier) and earlier[0] is getattr(self, "_optimizers", [None])[0]
+
+    def _take_features(self, saved: Json | None) -> None:
+        if saved is not None:
+            self._featuriser = Featuriser.from_saved(saved)
+            data = getattr(self._trainer, "datamodule", None)
+            if isinstance(data, TaggingDataModule):
+                data.adopt(self._featuriser)
+
+    def _score(self, outputs: object) -> Structure:
+        """Mixed precision is for the backbone alone."""
+        with torch.autocast(self.device.type, enabled=False):
+            return self.scorer(outputs)
+
+    def _encode(self, inputs: object) -> Any:
+        assert self.backbone is not None
+        with self.trainer.precision_plugin.forward_context():
+            return without_half(self.backbone(inputs))
+
+    def _read_features(self, eg: EG | None) -> DualRun | None:
+        """Run the backbone. For a plain scorer, return the run that trains it, which replaces that of `eg`."""
+        store = Store(self._cache_bytes, str(self.trainer.default_root_dir))
         own, _ = self._split_parameters()
-        earlier = [optimizer for optimizer in self.trainer.optimizers if isinstance(optimizer, EG)]
-        return bool(earlier) and earlier[0].param_groups[0]["params"][0] is own[0][1]
+        self._layers = layers_of(self.scorer, [parameter for _, parameter in own]) if self._may_be_plain else None
+        with self._as_eg_needs_it(), full_precision(self.device.type):
+            if self.backbone is not None:
+                self._source.encode(self._encode, self.scorer, store)
+                self._validation_cache = ValidationCache(store)
+            found = self._layers and recognise(self.scorer, self._layers, self._source.in_bulk(), self._ranks, store)
+        if not found:
+            if isinstance(eg, RunEG):
+                raise InputError("the scorer's outputs are no longer those of its layers, or no longer finite")
+            return None
+        self._source.cache = None
+        batch_size = None if self.device.type != "cpu" else self._source.examples.batch_size
+        run = DualRun(found, ModelOptions(**self._settings), RunOptions(self._seed, batch_size, self._ranks))
+        if isinstance(eg, RunEG):
+            eg.replace_run(run)
+        return run
+
+    def _new_optimizers(self, run: DualRun | None) -> list[Optimizer]:
+        own, others = self._split_parameters()
+        if run is None:
+            count = len(self._source.examples)
+            eg = EG(own, count, **self._settings, seed=self._seed, process_group=self._ranks.group)
+            put_parameters_back(eg)  # Much can still be refused before the first step.
+        else:
+            eg = RunEG(run)
+        eg.param_groups[0] |= {"lr": 0.0, "weight_decay": 1.0}  # LearningRateMonitor reads them from every optimizer.
+        self._descent = self._make_optimizer and Descent(self._make_optimizer(others), self._make_scheduler)
+        return [eg] if self._descent is None else [eg, self._descent.optimizer]
+
+    def _step_size(self) -> int:
+        """On a feature matrix the examples are updated one by one, so a larger step only spares Lightning's time."""
+        examples = self._source.examples
+        if not self._may_be_plain or self._make_optimizer is not None or self.device.type != "cpu":
+            return examples.batch_size
+        size = math.ceil(len(examples) / _FEWEST_STEPS)
+        return max(examples.batch_size, size if self._ranks.size == 1 else min(size, _SHARED_BATCH // self._ranks.size))
+
+    def _step_by_eg(self, loaded: object, ids: Array) -> None:
+        wrapped = tree_leaves(self.optimizers())[0]
+        if getattr(self.trainer.precision_plugin, "scaler", None):  # It insists on gradients.
+            wrapped = self._eg
+            trainer_state.count_step(self.trainer)
+        if isinstance(self._eg, RunEG) or not len(ids):
+            wrapped.step(lambda: None, ids=ids)
+            return
+        cache = self._source.cache
+        inputs, gold, weight = labelled(loaded) if cache is None else cache.batch(ids)
+        with self._as_eg_needs_it():
+            wrapped.step(lambda: self.scorer(inputs), gold=gold, ids=ids, sample_weight=weight)
+
+    def _step_by_gradient(self, batch: Labelled, ids: Array, number: int, is_last: bool) -> bool:
+        """Returns whether the optimizer has stepped."""
+        assert self._descent is not None
+        with seeded(self.device, self._seed, self._epoch, number, self._ranks.rank), torch.enable_grad():
+            losses = self(batch.inputs).loss(batch.gold, self._settings["objective"])
+            loss = reduced(losses, "mean", batch.weight, lambda: losses) * min(len(ids), 1)
+            self._descent.accumulate(loss, self.trainer)
+        if (number + 1) % self.trainer.accumulate_grad_batches and not is_last:
+            return False
+        self._descent.step(tree_leaves(self.optimizers())[1], self.trainer, self._ranks)
+        return True
 
     def _check_resumed(self) -> None:
         """Hold what earlier passes have left against this data. Any duals are a valid start for other data."""
@@ -244,6 +436,8 @@ class EGModule(LightningModule):
         if self._settings["C"] != solver.problem.C:
             saved, own = solver.problem.C, self._settings["C"]
             raise InputError(f"the checkpoint was saved with C {saved:g}, and cannot resume with {own:g}")
+        if isinstance(self._eg, RunEG):
+            self._eg.confirm_sample_weights()
         (visited,) = self._ranks.totals(solver.problem.duals.visited.sum())
         if visited and not self._others_have_moved():
             with self._as_eg_needs_it():
@@ -254,7 +448,15 @@ class EGModule(LightningModule):
                     warnings.warn(
                         "the data has changed since the last pass; training goes on from its duals", stacklevel=2
                     )
+            self._set_layers()
         self.report = None if self._others_have_moved() else self._eg.report
+
+    def _set_layers(self) -> None:
+        """A plain scorer's parameters follow the feature matrix's weights."""
+        if isinstance(self._eg, RunEG) and self._layers is not None and solver_of(self._eg).passes:
+            best = solver_of(self._eg).bounds.certificate.best
+            if best is not None:
+                self._layers.assign(best.view(self._eg.run.training_set.parameter.shape))
 
     def _others_have_moved(self) -> bool:
         """Since the last certificate, of the parameters that EG does not own."""
@@ -262,6 +464,7 @@ class EGModule(LightningModule):
 
     def _keep_certified(self) -> None:
         solver_of(self._eg).set_parameters_to_certified()
+        self._set_layers()
         self.report = None if self._others_have_moved() else self._eg.report
 
     def _is_done(self) -> bool:
@@ -277,16 +480,17 @@ class EGModule(LightningModule):
                 known = ", ".join(dict.fromkeys(name.partition(".")[0] for name, _ in named))
                 raise InputError(f"head names {part!r}, but the scorer's trainable parts are {known}")
             owned.update(inside)
-        return [pair for pair in named if pair[0] in owned], [
-            parameter for name, parameter in named if name not in owned
-        ]
+        others: list[Tensor] = [parameter for name, parameter in named if name not in owned]
+        if self.backbone is not None:
+            others += [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
+        return [pair for pair in named if pair[0] in owned], others
 
     @contextmanager
     def _as_eg_needs_it(self) -> Iterator[None]:
         """Without dropout, and without a graph for the parameters that EG does not own."""
-        training = [module for module in self.scorer.modules() if module.training]
+        training = [module for module in self.modules() if module.training]
         _, others = self._split_parameters()
-        self.scorer.eval()
+        self.eval()
         for parameter in others:
             parameter.requires_grad_(False)
         try:
@@ -298,52 +502,49 @@ class EGModule(LightningModule):
                 parameter.requires_grad_(True)
 
     def _plan_epoch(self) -> list[Array]:
-        """The ids to load for each step. A step with nothing to do gets one example, which it does not use."""
-        examples = self._examples
+        """The ids to load for each step. A step that needs none gets one example, which it does not use."""
+        examples = self._source.examples
+        eg = self._eg
         if self._turns.by_gradient:
             self._plan = shuffled_batches(len(examples), examples.batch_size, self._ranks, self._seed, self._epoch)
+        elif isinstance(eg, RunEG):
+            self._plan = eg.plan(self._step_size(), math.ceil(len(examples) / self._step_size()))
         else:
-            self._plan = [ids.numpy() for ids in self._eg.batches(examples.batch_size)]
-        stand_in = np.zeros(1, np.int64)
-        return [ids if len(ids) and number >= self._cursor else stand_in for number, ids in enumerate(self._plan)]
+            self._plan = [ids.numpy() for ids in eg.batches(examples.batch_size)]
+        loads = self._turns.by_gradient or not (isinstance(eg, RunEG) or self._source.cache is not None)
+        first = self._cursor if loads else len(self._plan)
+        return [ids if len(ids) and n >= first else np.zeros(1, np.int64) for n, ids in enumerate(self._plan)]
 
     def _batches(self) -> dict[str, int]:
-        return {"size": self._examples.batch_size, "processes": self._ranks.size}
-
-    def _set_gradients(self, inputs: object, gold: Tensor, ids: Array) -> Tensor:
-        _, others = self._split_parameters()
-        with seeded(self.device, self._seed, self._epoch, self._cursor, self._ranks.rank), torch.enable_grad():
-            loss = self(inputs).loss(gold, self._settings["objective"]).mean() * min(len(ids), 1)
-        for parameter, gradient in zip(others, torch.autograd.grad(loss, others, allow_unused=True)):
-            parameter.grad = gradient
-        self._ranks.average_gradients(others)
-        return loss.detach()
+        return {"size": self._source.examples.batch_size, "processes": self._ranks.size}
 
     def _end_epoch(self) -> None:
         self._cursor = 0
         self._epoch += 1
+        if self._turns.by_gradient:
+            self._read_features(self._eg)
         with self._as_eg_needs_it():
             if self._turns.by_gradient:
                 self._eg.refresh(self._everything)
             self.report = report = self._eg.end_pass(self._everything)
-        if self._turns.by_gradient:
+        self._set_layers()
+        bounds = {"primal": report.primal, "dual": report.dual, "gap": report.gap}
+        self.log_dict(bounds, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
+        if self._turns.by_gradient and self._descent is not None:
+            self._descent.schedule("epoch", self.trainer)
             self._turns.after_gradient_epoch()
         else:
             self._turns.after_pass(report.converged, self._wanted_epochs)
-        bounds = {"primal": report.primal, "dual": report.dual, "gap": report.gap}
-        self.log_dict(bounds, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         self.trainer.should_stop |= self._is_done()
 
-    def _everything(self) -> Iterator[tuple[Structure, Tensor, Array]]:
-        examples = self._examples
-        own = self._ranks.own(len(examples))
-        batches = [own[begin : begin + examples.batch_size] for begin in range(0, len(own), examples.batch_size)]
+    def _everything(self) -> Iterator[tuple[Structure, Tensor, Array, Json]]:
+        for ids, (inputs, gold, weight) in self._source:
+            yield self.scorer(inputs), gold, ids, {"sample_weight": weight}
+
+    def _transfer(self, batch: object) -> object:
         hooks = self._transfer_hooks
-        for ids, batch in zip(batches, examples.load(batches, "certificate")):
-            batch = hooks("on_before_batch_transfer")(self.trainer.precision_plugin.convert_input(batch), 0)
-            batch = hooks("transfer_batch_to_device")(batch, self.device, 0)
-            inputs, gold = hooks("on_after_batch_transfer")(batch, 0)
-            yield self(inputs), gold, ids
+        batch = hooks("on_before_batch_transfer")(self.trainer.precision_plugin.convert_input(batch), 0)
+        return hooks("on_after_batch_transfer")(hooks("transfer_batch_to_device")(batch, self.device, 0), 0)
 
     def _transfer_hooks(self, name: str) -> Callable[..., Any]:
         """The data module's if it overrides the hook, as for Lightning's own batches."""
@@ -355,10 +556,10 @@ class EGModule(LightningModule):
 class _Visits:
     """What the trainer iterates in place of the user's loader: the same kind of batches, in the module's order."""
 
-    def __init__(self, examples: LoaderExamples, plan_epoch: Callable[[], list[Array]], processes: int) -> None:
+    def __init__(self, examples: LoaderExamples, plan_epoch: Callable[[], list[Array]], steps: int) -> None:
         self.examples = examples
         self._plan_epoch = plan_epoch
-        self._length = math.ceil(len(examples) / (processes * examples.batch_size))
+        self._length = steps
 
     def __len__(self) -> int:
         return self._length

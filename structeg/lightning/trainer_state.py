@@ -1,6 +1,7 @@
 """All that structeg needs of a trainer and that Lightning has no public hook for."""
 
 from collections.abc import Iterable
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,3 +34,15 @@ def has_validation_loader(trainer: "Trainer") -> bool:
 def ignore_hpc_checkpoints(trainer: "Trainer") -> None:
     """Under SLURM, Lightning would take any `hpc_ckpt_N.ckpt` in the folder where it is given no checkpoint."""
     trainer._checkpoint_connector._user_managed = True
+
+
+def count_step(trainer: "Trainer") -> None:
+    """For a step that has not gone through Lightning's wrapper of the optimizer."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
+
+
+def is_built_by_cli(package: ModuleType) -> bool:
+    """Then the hyperparameters are the config's, with class paths in place of objects."""
+    return package.core.mixins.hparams_mixin._given_hyperparameters.get() is not None

@@ -33,6 +33,9 @@ class CRF(nn.Module):
     tensor([[1, 2]])
     """
 
+    labels: list[str] | None = None
+    scheme: str | None = None
+
     def __init__(
         self,
         num_labels: int,
@@ -44,10 +47,6 @@ class CRF(nn.Module):
     ) -> None:
         super().__init__()
         num_labels = as_whole("num_labels", num_labels)
-        names = [] if labels is None or isinstance(labels, Mapping) else list(labels)
-        named = len(names) == num_labels and all(isinstance(name, str) for name in names)
-        if not named and (labels is not None or scheme is not None):
-            raise InputError(f"labels must be a list of the {num_labels} tag names, got {labels!r:.80}")
         self.num_labels = num_labels
         self.backend = backend
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
@@ -56,10 +55,18 @@ class CRF(nn.Module):
         self.end_transitions = nn.Parameter(torch.zeros(num_labels, dtype=dtype)) if start_end else None
         # No buffer: the constraints follow from the arguments, so a checkpoint cannot lack them or disagree with them.
         self._penalties: Tensor | None = None
-        if named:
-            moves = tagging_of_names(names, scheme).legal_moves(names)
-            if not all(map(all, moves)):
-                self._penalties = torch.tensor(moves, device="cpu").float().log()
+        self.set_labels(labels, scheme)
+
+    def set_labels(self, labels: Sequence[str] | None, scheme: str | None = None) -> None:
+        """Take the constraints of these tag names, or none."""
+        names = [] if labels is None or isinstance(labels, Mapping) else list(labels)
+        named = len(names) == self.num_labels and all(isinstance(name, str) for name in names)
+        if not named and (labels is not None or scheme is not None):
+            raise InputError(f"labels must be a list of the {self.num_labels} tag names, got {labels!r:.80}")
+        moves = tagging_of_names(names, scheme).legal_moves(names) if named else []
+        self.labels = names or None
+        self.scheme = scheme
+        self._penalties = None if all(map(all, moves)) else torch.tensor(moves, device="cpu").float().log()
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():

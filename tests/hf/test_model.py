@@ -90,7 +90,7 @@ def test_the_loss_of_partial_labels_is_that_of_all_their_completions(encoder):
     chances = enumerated(model, model.classifier(model.encoder(batch["input_ids"])[0][0, 1:4]))
     wanted = sum(p for path, p in chances.items() if path[::2] == (1, 0))
     assert (-3 * model(**batch).loss).exp() == pytest.approx(wanted, rel=1e-3)
-    batch["labels"][0, 1] = 2
+    batch["labels"][0, 1:4] = torch.tensor([-1, 0, 2])
     with pytest.raises(InputError, match=r"no legal sequence .* row 0"):
         model(**batch)
     model.config.objective = "hinge"

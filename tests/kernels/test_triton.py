@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import structeg
 from structeg import InputError, LinearChain, SpanningTree, SpanTree
+from structeg.devices import LaunchError
 from structeg.nn import CRF, TreeCRF
 from structeg.structures.contract.parts import map_parts, present
 from tests.counting import counting, slow_copies, with_triton
@@ -255,7 +256,7 @@ def test_a_kernel_that_fails_says_so_once_and_leaves_the_work(fault, monkeypatch
     from structeg.structures.dispatch import on_gpu, self_check
 
     def fail(*_, **__):
-        raise RuntimeError("Failed to find C compiler")
+        raise LaunchError("Failed to find C compiler")
 
     monkeypatch.setattr(self_check, "PASSED", set())
     monkeypatch.setattr(self_check, "FAILED", set())
@@ -273,7 +274,6 @@ def test_the_race_check_catches_each_removed_barrier(name, monkeypatch, watch):
     import sys
 
     import triton.language as tl
-    from triton.runtime.errors import InterpreterError
 
     structure = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))._detached()[:1]
     lines, removed = set(), None
@@ -290,7 +290,7 @@ def test_the_race_check_catches_each_removed_barrier(name, monkeypatch, watch):
         try:
             structure.marginals()
             missed.append(removed[0])
-        except InterpreterError as error:
+        except LaunchError as error:
             assert "no barrier between" in str(error)  # noqa: PT017
     assert lines
     assert set(missed) <= {"finish"}  # Here another barrier comes just before that one.

@@ -96,9 +96,9 @@ def longest_input(network: "PreTrainedModel", most: int) -> int:
     return min(positions, most)
 
 
-def hidden_size(network: "PreTrainedModel") -> int:
-    """Of its last hidden state."""
-    config = network.config.get_text_config()
+def hidden_size(config: "PreTrainedConfig") -> int:
+    """Of the last hidden state."""
+    config = config.get_text_config()
     if config.model_type == "reformer":  # It has two streams, side by side.
         return 2 * config.hidden_size
     return getattr(config, "word_embed_proj_dim", config.hidden_size)

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from structeg.arrays import Array
+from structeg.errors import InputError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
 _BATCH_TOKENS = 2048
+_PLACES = 2**40  # In `over_windows`, an id from here on stands for a place in the batch.
 
 
 class Piece(NamedTuple):
@@ -44,6 +47,12 @@ class Subwords:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.before, self.after = special_tokens(tokenizer)
+
+    @classmethod
+    def of(cls, name: str, tokenizer: "PreTrainedTokenizerBase | None") -> "Subwords":
+        if tokenizer is None:
+            raise InputError(f"the encoder {name!r} comes without a tokenizer; save one to its folder")
+        return cls(tokenizer.backend_tokenizer, tokenizer.unk_token_id or 0)
 
     def restore_spaces(self) -> None:
         """A byte-level tokenizer knows a word by the space before it, which a word on its own lacks."""
@@ -97,3 +106,40 @@ def encode_windows(
         states = network(ids.clamp(min=0), (ids >= 0).long())
         places = [row * width + place for row, window in enumerate(batch) for place in window.places]
         yield [slot for window in batch for slot in window.slots], states.flatten(0, 1)[places]
+
+
+def over_windows(
+    network: Callable[..., Tensor], frame: Frame, ids: Tensor, attention_mask: Tensor, **more: Tensor
+) -> Tensor:
+    """`network(ids, attention_mask, **more)` [B,T,H], also where T is past the frame's size.
+
+    `more` are further inputs [B,T,...]. They are 0 at the special tokens around a window.
+    """
+    batch, width = ids.shape
+    if torch.compiler.is_exporting() or width <= frame.size:
+        return network(ids, attention_mask, **more)
+    windows: list[Window] = []
+    for row, (own, attended) in enumerate(zip(ids.numpy(force=True), attention_mask.numpy(force=True))):
+        places = np.flatnonzero(attended)
+        if own[places[: len(frame.before)]].tolist() == frame.before:
+            places = places[len(frame.before) :]
+        if own[places[len(places) - len(frame.after) :]].tolist() == frame.after:
+            places = places[: len(places) - len(frame.after)]
+        slots = row * width + places
+        windows += frame.windows((_PLACES + slots).tolist(), np.arange(len(places)), slots)
+
+    def of_window(places: Tensor, attended: Tensor) -> Tensor:
+        is_place = places >= _PLACES
+
+        def taken(tensor: Tensor) -> Tensor:
+            found = tensor.flatten(0, 1)[(places - _PLACES).clamp(min=0)]
+            return found * is_place.view(*places.shape, *[1] * (found.dim() - 2))
+
+        return network(taken(ids).where(is_place, places), attended, **{name: taken(x) for name, x in more.items()})
+
+    found = list(encode_windows(of_window, windows, ids.device))
+    if not found:  # The rows hold only special tokens.
+        found = [([], of_window(ids[:, :1], attention_mask[:, :1]).flatten(0, 1)[:0])]
+    index = torch.tensor([slot for slots, _ in found for slot in slots], dtype=torch.long, device=ids.device)
+    states = torch.cat([states for _, states in found])
+    return states.new_zeros(batch * width, states.shape[1]).index_copy(0, index, states).view(batch, width, -1)

@@ -69,11 +69,10 @@ class Encoder(nn.Module):
                 name, output_loading_info=True, **networks.NO_HUB_CODE
             )
             tokenizer = networks.load_tokenizer(name, add_prefix_space=True)
-            if tokenizer is None:
-                raise InputError(f"the encoder {name!r} comes without a tokenizer; save one to its folder")
+            subwords = Subwords.of(name, tokenizer)
             networks.check_loaded(name, network, loaded)
+            assert tokenizer is not None
             window = networks.longest_input(network, min(tokenizer.model_max_length, _LONGEST_WINDOW))
-            subwords = Subwords(tokenizer.backend_tokenizer, tokenizer.unk_token_id or 0)
             return cls(network, subwords, window, None, last_subword)
 
     def adapt(self, layers: Sequence[int] | None = None, middle: bool = False) -> Self:
@@ -113,7 +112,7 @@ class Encoder(nn.Module):
 
     def training_vectors(self, sentences: Words) -> Array:
         """Set the centre and scale by these sentences. Their vectors are mapped from the cache, if there is one."""
-        self._standardise([list(words) for words in sentences[:: max(1, len(sentences) // _SAMPLE)]])
+        self.standardise([list(words) for words in sentences[:: max(1, len(sentences) // _SAMPLE)]])
         vectors = self._stored(sentences, np.dtype(self.stored_as))
         return vectors if vectors.size >= MANY_INPUTS else as_floats(vectors)  # Few are not worth another kernel.
 
@@ -187,7 +186,7 @@ class Encoder(nn.Module):
         framed = torch.tensor([window.ids], device=self.network.device)
         return networks.hidden_states(self.network, framed, torch.ones_like(framed))
 
-    def _standardise(self, sentences: Words) -> None:
+    def standardise(self, sentences: Words) -> None:
         """In some families a few dimensions hold most of the variance. Here none has over twice the median's."""
         self.centre.zero_()
         self.scale.fill_(1.0)

@@ -82,12 +82,17 @@ def refuse(wrong: Tensor, message: Callable[[list[int]], str]) -> None:
     On a GPU the error comes later. Until then the call goes on, so it must take its indices through `as_index`.
     """
 
-    def check(is_wrong: Array | Tensor) -> None:
+    if not readable(wrong):
+        return
+
+    def check(is_wrong: object) -> None:
         if is_wrong:
             raise InputError(message(wrong.nonzero()[0].tolist()))
 
-    if readable(wrong):
-        check(wrong.any()) if wrong.is_cpu else check_later(check, wrong.any())
+    if wrong.is_cpu:
+        check(wrong.any())
+    else:
+        check_later(check, wrong.any())
 
 
 def _has_kind(dtype: torch.dtype, kind: str) -> bool:

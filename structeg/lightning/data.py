@@ -1,0 +1,184 @@
+"""Tagged text as batches of attributes."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from structeg.errors import InputError, as_whole
+from structeg.io.documents import in_documents
+from structeg.io.formats.base import LAYOUT_OPTIONS, Sentence
+from structeg.io.state import Json
+from structeg.lightning.encoder import WordEncoder, subwords_for
+from structeg.lightning.packages import LightningDataModule
+from structeg.lightning.tagged import Featuriser, TaggedExamples
+from structeg.models.options import ModelOptions
+from structeg.models.reading import DataReader
+from structeg.models.tagger.model import Tagger
+from structeg.structures.chain.corpus import Chains
+from structeg.training.options import DataOptions, RunOptions
+from structeg.training.start import build_training_set
+
+_SAMPLE = 200  # sentences, by which a `WordEncoder` scales its vectors
+
+
+class TaggingDataModule(LightningDataModule):
+    """Reads whatever `structeg.fit` reads for a tagger, and makes the same features.
+
+    A batch is a dict. `attributes` [B,T,F] are for `structeg.nn.SparseLinear`, `mask` [B,T] is true at the words, and
+    `labels` [B,T] has −100 elsewhere. If the rows have weights, it also has `weight` [B]. With an encoder it has
+    `input_ids` and `attention_mask`. T then counts subwords, and a word stands at its first one.
+
+    `labels`, `num_labels`, `num_attributes` and `vector_size` are there at once. A checkpoint holds the features, so
+    `load_from_checkpoint` gives those four without the training data.
+
+    Args:
+        train: a path, a corpus by name, or examples in memory.
+        val: dev data, in the same forms.
+        test: the same.
+        batch_size: sentences in a batch.
+        predict: a file of new text, for `Trainer.predict`; by default the test data.
+        features: as `--model.features`.
+        lexicons: as `--model.lexicons`.
+        min_count: how often an attribute must occur.
+        context: as `--model.context`.
+        encoder: a Hugging Face encoder's name or folder. Only its tokenizer and its config are loaded.
+        options: any of `--data.*`, such as `format` and `label_column`.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        batch_size: int = 32,
+        *,
+        predict: str | None = None,
+        features: str = "default",
+        lexicons: list[str] | None = None,
+        min_count: int = 1,
+        context: bool | None = None,
+        encoder: str | None = None,
+        **options: Any,
+    ) -> None:
+        if unknown := options.keys() - {*LAYOUT_OPTIONS, "encoding"}:
+            raise InputError(f"TaggingDataModule has no option {', '.join(sorted(unknown))}")
+        self._begin(DataOptions(**options).reader("the option "), batch_size, val, test, predict)
+        least = as_whole("min_count", min_count)
+        model = ModelOptions(features=features, lexicons=lexicons, min_count=least, context=context, route="fused")
+        found = build_training_set(model, RunOptions(), self._reader, train)
+        assert isinstance(found.model, Tagger) and isinstance(found.scorer.corpus, Chains)  # noqa: PT018
+        if found.model.step_attributes > 1:
+            raise InputError(f"{features} has templates for pairs of labels, which SparseLinear cannot score")
+        self.encoder = encoder
+        self.featuriser = Featuriser.of(found.model)
+        if encoder is not None:
+            if not isinstance(found.sentences[0].inputs[0][0], str):
+                raise InputError("an encoder needs words, and this data has attributes in their place")
+            self.featuriser.subwords, self.featuriser.vector_size = subwords_for(encoder)
+        self._sentences["train"] = found.sentences
+        inputs = [sentence.inputs for sentence in found.sentences]
+        gold = found.scorer.corpus.labels
+        self._examples["train"] = TaggedExamples(self.featuriser, inputs, found.sentences, found.scorer.matrix, gold)
+
+    @property
+    def labels(self) -> list[str]:
+        """The tags' names, by number. Give them to `structeg.nn.CRF`."""
+        return [self.featuriser.state_tagging.standard(label) for label in self.featuriser.states]
+
+    @property
+    def num_labels(self) -> int:
+        return len(self.featuriser.states)
+
+    @property
+    def num_attributes(self) -> int:
+        return max(self.featuriser.token_attributes, 1)
+
+    @property
+    def vector_size(self) -> int:
+        """Of the encoder's vectors; 0 without one."""
+        return self.featuriser.vector_size
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, val: Any = None, test: Any = None, batch_size: int = 32, predict: str | None = None
+    ) -> Self:
+        """The features of a checkpoint, for new data. It has no training data."""
+        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)
+        saved = checkpoint.get("eg_module", {}).get("features") or checkpoint.get(cls.__qualname__, {}).get("features")
+        if saved is None:
+            raise InputError(f"{checkpoint_path} was not trained on a {cls.__name__}")
+        data = cls.__new__(cls)
+        data._begin(DataReader(prefix="the option "), batch_size, val, test, predict)
+        data.featuriser = Featuriser.from_saved(saved)
+        return data
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer is not None:
+            for encoder in self.trainer.lightning_module.modules():
+                if isinstance(encoder, WordEncoder):
+                    sentences = self._sentences_of("train")
+                    sample = [sentence.inputs[0] for sentence in sentences[:: max(len(sentences) // _SAMPLE, 1)]]
+                    encoder.prepare(self.featuriser.subwords, sample)
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> Any:
+        return [] if self._data["val"] is None else self._loader("val")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._loader("test" if self._data["predict"] is None else "predict")
+
+    def state_dict(self) -> Json:
+        """`EGModule` saves the features itself."""
+        is_saved = self.trainer is not None and getattr(self.trainer.lightning_module, "_featuriser", None) is not None
+        return {} if is_saved else {"features": self.featuriser.saved()}
+
+    def load_state_dict(self, state_dict: Json) -> None:
+        if "features" in state_dict:
+            self.adopt(Featuriser.from_saved(state_dict["features"]))
+
+    def adopt(self, featuriser: Featuriser) -> None:
+        """A trained module's weights are for its own features. If the data has changed since, these are others."""
+        own, other = self.featuriser.saved(), featuriser.saved()
+        arrays = own["arrays"].items()
+        if own["settings"] != other["settings"] or not all(torch.equal(a, other["arrays"][name]) for name, a in arrays):
+            self.featuriser = featuriser
+            self._examples.clear()
+
+    def _begin(self, reader: DataReader, batch_size: int, val: Any, test: Any, predict: str | None) -> None:
+        super().__init__()
+        self.batch_size = as_whole("batch_size", batch_size)
+        self._reader = reader
+        self._data = {"train": None, "val": val, "test": test, "predict": predict}
+        self._sentences: dict[str, Sequence[Sentence]] = {}
+        self._examples: dict[str, TaggedExamples] = {}
+
+    def _sentences_of(self, split: str) -> Sequence[Sentence]:
+        if split not in self._sentences:
+            data = self._data[split]
+            if data is None:
+                raise InputError(f"this TaggingDataModule has no {split} data")
+            if split != "predict":
+                self._sentences[split] = self._reader.held_out(self.featuriser, data, name=split)
+            else:
+                found = [s for reader in self._reader.unlabelled(self.featuriser, data) for s in reader.read_all()]
+                self._sentences[split] = list(in_documents(found)) if self.featuriser.reads_documents else found
+        return self._sentences[split]
+
+    def _loader(self, split: str) -> DataLoader:
+        if split not in self._examples:
+            sentences = self._sentences_of(split)
+            inputs = [sentence.inputs for sentence in sentences]
+            self._examples[split] = TaggedExamples(self.featuriser, inputs, () if split == "predict" else sentences)
+        examples = self._examples[split]
+        return DataLoader(examples, batch_size=self.batch_size, shuffle=split == "train", collate_fn=_as_it_is)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
