@@ -18,7 +18,7 @@ from structeg.lightning import EGModule, TaggingDataModule, WordEncoder
 
 
 def _fit(module: EGModule, *loaders: Any) -> tuple[pl.Trainer, float]:
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = pl.Trainer(accelerator="cpu", max_epochs=500, **quiet)
@@ -88,9 +88,8 @@ def adamw() -> None:
     sizes = tagging.labels, tagging.num_attributes, tagging.vector_size
     backbone = WordEncoder(MINILM)
     trainer, seconds = _fit(module := EGModule(Hybrid(*sizes), 0.1, tol=1e-2, backbone=backbone), tagging)
-    say(
-        f"EG: dev F1 {100 * trainer.callback_metrics['val_f1']:.2f} after {module.report.passes} passes, {seconds:.0f} s"
-    )
+    f1 = trainer.callback_metrics["val_f1"]
+    say(f"EG: dev F1 {100 * f1:.2f} after {module.report.passes} passes, {seconds:.0f} s")
 
     began = time.perf_counter()
     train, dev = tagging.train_dataloader().dataset, tagging.val_dataloader()

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import logging
 import os
 import re
@@ -187,6 +188,14 @@ class _TaggingCLI(_OwnModuleCLI):
         targets = {name: f"scorer.init_args.{name}" for name in _LINKED} | {"encoder": "backbone.init_args.encoder"}
         for source, target in targets.items():
             parser.link_arguments(f"data.{source}", f"model.init_args.{target}", apply_on="instantiate")
+
+    def after_instantiate_classes(self) -> None:
+        """Lightning also saves the links that were ignored, and could not open the checkpoint with them."""
+        for name in ("scorer", "backbone"):
+            saved = self.model.hparams.get(name)
+            if isinstance(saved, dict) and (part := getattr(self.model, name, None)) is not None:
+                for unused in {*_LINKED, "encoder"} - inspect.signature(type(part)).parameters.keys():
+                    saved["init_args"].pop(unused, None)
 
     def _dump_config(self) -> None:
         """Lightning writes the linked values into `init_args`, and fails if a class was given none."""

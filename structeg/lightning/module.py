@@ -246,7 +246,7 @@ class EGModule(LightningModule):
     # Checkpoints. Lightning saves the optimizers' states.
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
         """Give the `scorer`, and the `backbone` if there is one. A `LightningCLI`'s checkpoint can make both itself."""
         if "scorer" in options:
             options = dict.fromkeys([*_OBJECTS, "_instantiator"]) | options
