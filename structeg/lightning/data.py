@@ -1,6 +1,6 @@
 """Tagged text as batches of attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -125,8 +125,10 @@ class TaggingDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
 
-    def val_dataloader(self) -> Any:
-        return [] if self._data["val"] is None else self._loader("val")
+    @property
+    def val_dataloader(self) -> Callable[[], DataLoader] | None:  # type: ignore[override]
+        """None without dev data, since Lightning warns of an empty loader."""
+        return None if self._data["val"] is None else lambda: self._loader("val")
 
     def test_dataloader(self) -> DataLoader:
         return self._loader("test")
