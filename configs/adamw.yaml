@@ -1,5 +1,6 @@
 # The CRF of crf.yaml, trained by a gradient optimizer. It also takes partly labelled sentences.
 model:
+  task: tagger
   objective: log
   C: 1.0
 optimizer:

@@ -1,5 +1,6 @@
 # AdamW trains the encoder and EG the head, in turns.
 model:
+  task: tagger
   encoder: google-bert/bert-base-cased
   features: none
   objective: log

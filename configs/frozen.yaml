@@ -1,4 +1,5 @@
 # A frozen encoder alone under the head.
 model:
+  task: tagger
   encoder: google-bert/bert-base-cased
   features: none

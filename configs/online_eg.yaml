@@ -1,5 +1,6 @@
 # Online EG as the paper prints it, with its edge features.
 model:
+  task: tagger
   solver: online_eg
   step_size: 10.0
   start: 10.0

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from structeg.structures.field.structure import MarkovField
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
+    from structeg.structures.nested.structure import NestedSpans
     from structeg.structures.segments.structure import SemiMarkov
     from structeg.structures.spanning.structure import SpanningTree
     from structeg.structures.spans.structure import SpanTree
@@ -36,6 +37,7 @@ __all__ = [
     "LinearChain",
     "MarkovField",
     "Multiclass",
+    "NestedSpans",
     "SemiMarkov",
     "SpanTree",
     "SpanningTree",
@@ -60,6 +62,7 @@ _HOMES = {
     "LinearChain": "structures.chain.structure",
     "MarkovField": "structures.field.structure",
     "Multiclass": "structures.multiclass.structure",
+    "NestedSpans": "structures.nested.structure",
     "SemiMarkov": "structures.segments.structure",
     "SpanTree": "structures.spans.structure",
     "SpanningTree": "structures.spanning.structure",

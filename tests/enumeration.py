@@ -292,6 +292,32 @@ class SpanSegments(Case):
         return sum(extent + 1 for _, extent, _ in wrong)
 
 
+class Nested(Case):
+    backends = ("reference", "numba", "triton")
+    lengths, widest, labels = (4, 3, 1), 3, 1
+
+    def shapes(self):
+        return [(3, self.lengths[0], self.widest, self.labels)]
+
+    def build(self, inputs, backend=None):
+        return structeg.NestedSpans(inputs[0], list(self.lengths), missed_cost=2.5, wrong_cost=0.7, backend=backend)
+
+    def listing(self, inputs, row):
+        n = self.lengths[row]
+        places = [(i, e) for i in range(n) for e in range(self.widest) if i + e < n]
+        for symbols in itertools.product((NONE, *range(self.labels)), repeat=len(places)):
+            spans = [(i, e, k) for (i, e), k in zip(places, symbols) if k >= 0]
+            if not any(i < j <= i + e < j + f for i, e, _ in spans for j, f, _ in spans):
+                labels = torch.full((self.lengths[0], self.widest), NONE)
+                for i, e, k in spans:
+                    labels[i, e] = k
+                yield labels, sum((inputs[0][row][span] for span in spans), inputs[0][row, :0].sum())
+
+    def cost(self, gold, other):
+        differs = gold != other
+        return 2.5 * int((differs & (gold >= 0)).sum()) + 0.7 * int((differs & (other >= 0)).sum())
+
+
 class Grid(Case):
     backends = ("reference", "numba", "triton")
     lengths, other_lengths = (3, 2, 1), (4, 2, 3)
@@ -340,5 +366,7 @@ CASES = {
     ),
     "sparse chain": SparseChain,
     "segments from spans": SpanSegments,
+    "nested spans": Nested,
+    "nested spans of 2 labels": functools.partial(Nested, lengths=(3, 1, 2), widest=2, labels=2),
     "alignment": Grid,
 }

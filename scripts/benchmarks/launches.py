@@ -41,6 +41,7 @@ def layers() -> None:
             ),
             ("SemiMarkov", structeg.SemiMarkov, [(b, n - 1, 4, 3, 3)]),
             ("SemiMarkov.from_spans", structeg.SemiMarkov.from_spans, [(b, n, 8, 9), (9, 9)]),
+            ("NestedSpans", structeg.NestedSpans, [(b, n, 8, 9)]),
             ("SpanTree", structeg.SpanTree, [(b, n, n, 9)]),
             ("DependencyTree", structeg.DependencyTree, [(b, n, n)]),
             ("SpanningTree", structeg.SpanningTree, [(b, n, n)]),

@@ -27,8 +27,9 @@ from structeg.linear.features import Features
 from structeg.models.base import Model
 from structeg.models.loading import open_model
 from structeg.models.tagger.model import Tagger
+from structeg.models.tagger.tokens import TokenModel
 
-WORKS = ("tagger", "parser", "wcfg", "dependency", "classifier", "layers")
+WORKS = ("tagger", "nested", "parser", "wcfg", "dependency", "classifier", "layers")
 _LOG = logging.getLogger("structeg")
 _WORDS = ["Ada", "saw", "Mei"]
 
@@ -92,18 +93,20 @@ def _serve(model: Model) -> None:
         assert posterior is not None
         anything = np.ones(len(model.states), np.bool_)
         posterior.span_probability(path, 0, 1, anything, anything)
-    elif find_spec("torch"):
+    elif model.kind == "nested" or find_spec("torch"):
         model.marginals([inputs])
 
 
 def _sentence_for(model: Model) -> object:
     if model.kind == "classifier":
         return {"a": 1.0}
-    if not isinstance(model, Tagger):
+    if not isinstance(model, TokenModel):
         return _WORDS
     if isinstance(model.features, Features):
         return _WORDS if model.columns == 1 else [(word, *["0"] * (model.columns - 1)) for word in _WORDS]
-    return np.zeros((3, model.scores.inputs)) if model.features is None else [{"word": word} for word in _WORDS]
+    if isinstance(model, Tagger) and model.features is None:
+        return np.zeros((3, model.scores.inputs))
+    return [{"word": word} for word in _WORDS]
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     )
     kinds: dict[str, Callable[[str], object]] = {
         "token_column": _column,
-        "label_column": _column,
+        "label_column": lambda text: list(map(_column, _names(text))) if text.startswith("[") else _column(text),
         "label_names": _names,
         "sentence_column": int,
     }

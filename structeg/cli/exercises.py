@@ -17,6 +17,7 @@ _WORDS = ["Ada", "saw", "Mei"]
 _TAGS = ["B-PER", "O", "B-PER"]
 _EXAMPLES: dict[str, Data] = {
     "tagger": [(_WORDS, _TAGS)],
+    "nested": [(_WORDS, _TAGS)],
     "parser": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
     "wcfg": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
     "dependency": [(_WORDS, [(2, "nsubj", "N"), (0, "root", "V"), (2, "obj", "N")])],
@@ -62,6 +63,7 @@ def _structures(dtype: torch.dtype) -> list[structeg.Structure]:
         structeg.LinearChain.from_sparse(scores(3, 2), scores(2), torch.tensor([[0, 1], [1, 0]])),
         structeg.SemiMarkov(scores(2, 3, 2, 2)),
         structeg.SemiMarkov.from_spans(scores(3, 2, 2), scores(2, 2)),
+        structeg.NestedSpans(scores(3, 2, 2)),
         structeg.SpanTree(scores(3, 3, 2)),
         structeg.WCFG(scores(3, 1), scores(1, 2, 2), scores(1)),
         structeg.WCFG(scores(3, 1), scores(1, 2, 2), scores(1), splits=scores(2, 1)),

@@ -193,11 +193,13 @@ def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Senten
     parser = RecordParser(examples, layout)
     key = str(parser.label_key(row))
     parser.layout = replace(layout, format="jsonl", label_names=examples.names_of(key) or layout.label_names)
-    record = {str(name): _plain(row.get(str(name))) for name in (*parser.keys, key)}
+    record = {str(name): _plain(row.get(str(name))) for name in (*parser.keys, key, *layout.inner_columns)}
     return parser.sentence({**row, **record}, labelled=True), parser.layout
 
 
 def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[Sentence, Layout]:
+    if layout.inner_columns:
+        raise examples.error("a list as label_column needs rows, with a key for each depth")
     given_tokens, given_tags = examples.pair(example, "(tokens, tags), or a row with tokens and tags")
     tokens = examples.as_list(given_tokens, "tokens")
     record = {"tokens": tokens, "tags": examples.as_list(given_tags, "tags")}

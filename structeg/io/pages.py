@@ -70,7 +70,9 @@ def mistakes_page(title: str, scores: Scores, sentences: Sequence[ComparedSenten
     )
     shown = ", ".join(f"#{name}:checked ~ section.{name}" for name in map(_class, OUTCOMES[1:]))
     overall = ", ".join(
-        f"{name} {100 * scores[name]:.2f}" for name in (*measures, "macro_f1", "accuracy") if name in scores
+        f"{name} {100 * scores[name]:.2f}"
+        for name in (*measures, "inner_recall", "macro_f1", "accuracy")
+        if name in scores
     )
     page = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',

@@ -11,6 +11,7 @@ from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import IGNORED
 from structeg.structures.grammar.structure import WCFG
+from structeg.structures.nested.structure import NestedSpans
 from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.span_segments.structure import SpanSegments
 from structeg.structures.spans.structure import SpanTree
@@ -62,7 +63,7 @@ def of_structure(structure: Structure, gold: Tensor, counted: Tensor) -> Counts:
     elif isinstance(structure, ArcStructure):
         counts["uas"] = is_right[..., 0].sum(), is_known[..., 0].sum()
         counts["las"] = is_right.all(2).sum(), is_known.all(2).sum()
-    elif isinstance(structure, SpanTree | WCFG | SpanSegments | SemiMarkov):
+    elif isinstance(structure, SpanTree | WCFG | NestedSpans | SpanSegments | SemiMarkov):
         true, found = (_spans(structure, parts)[counted] for parts in (wanted, structure._indicator(predicted)))
         counts["f1"] = 2 * (true * found).sum(), true.sum() + found.sum()
     return counts

@@ -11,9 +11,11 @@ from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.batching import file_batches, stream_batches
 from structeg.io.documents import in_documents
+from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Labels, Sentence
-from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat
-from structeg.models.base import Model
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, entity_record
+from structeg.io.formats.records import json_line
+from structeg.models.base import Model, in_characters
 from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
 
@@ -44,6 +46,35 @@ class Labeller:
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
+
+
+class EntityLabeller(Labeller):
+    """For the formats of prose, which hold entities by character."""
+
+    def __init__(self, model: Model, reader: Format, details: Details) -> None:
+        super().__init__(model, reader)
+        self.details = details
+        self.as_json = details.json or isinstance(reader, RawFormat)
+        if details.nbest:
+            raise InputError(f"--nbest needs tokens, which the format {reader.layout.format} does not have")
+        if details.confidence and not (self.as_json or reader.takes_notes):
+            raise InputError(f"the format {reader.layout.format} has no place for that; add --json")
+
+    def predict(self, sentences: Sequence[Sentence]) -> Iterator[list[Found]]:
+        for sentence, entities in zip(sentences, self.model.entities([sentence.inputs for sentence in sentences])):
+            yield [in_characters(entity, sentence.source.tokens) for entity in entities]
+
+    def write(self, sentence: Sentence, prediction: list[Found]) -> str:
+        if not self.as_json or isinstance(self.reader, RawFormat):
+            return self.reader.write(sentence, prediction, [] if self.details.confidence else None)
+        whole, tokens = sentence.source
+        whole.found += prediction
+        if tokens:
+            return ""
+        entities = [
+            entity_record(found.start, found.end, whole.text[found.start : found.end], found) for found in whole.found
+        ]
+        return json_line({"file": self.reader.lines.name, "text": whole.text, "entities": entities})
 
 
 def label(model: Model, data_reader: DataReader, source: str, details: Details, output: str | None = None) -> None:
@@ -114,7 +145,7 @@ def _read(model: Model, reader: Format) -> Iterator[list[Sentence]]:
 def _labeller(model: Model, reader: Format, details: Details) -> Labeller:
     kind = kind_named(model.kind)
     if isinstance(reader, RawFormat | ProseFormat):
-        return kind.resolve("labeller", "EntityLabeller")(model, reader, details)
+        return EntityLabeller(model, reader, details)
     if details == Details():
         return Labeller(model, reader)
     if kind.detailed_labeller is None:

@@ -10,7 +10,8 @@ class ModelOptions:
     """What to train, and how.
 
     Args:
-        task: tagger, parser (labelled spans), wcfg, dependency or classifier.
+        task: tagger, nested (entities), parser (labelled spans), wcfg, dependency or classifier. With auto it is nested
+            if 1% of the training entities overlap another, and else tagger.
         C: the weight of the losses; by default one that suits the task. Of a list, the best on dev data is kept.
         objective: hinge, log or softmax_margin.
         tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
@@ -19,8 +20,10 @@ class ModelOptions:
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.
+        max_width: the most tokens of a nested entity; by default enough for 99.5% of those in training, from 8 to 32.
+        missed_cost: what the margin charges for a missed nested entity, where a wrong one costs 1. More raises recall.
         projective: whether the dependency parser rules crossing arcs out.
-        encoder: a Hugging Face encoder's name or folder, for the tagger, the span parser or the dependency parser.
+        encoder: a Hugging Face encoder's name or folder, for any task but wcfg and classifier.
         encoder_layers: the layers whose mean is a word's vector, where 0 is the embeddings and -1 the last; by
             default the last four, or the middle ones for the dependency parser.
         last_subword: whether a word's vector has that of its last subword beside that of its first.
@@ -43,7 +46,7 @@ class ModelOptions:
         checkpoint_seconds: the time between checkpoints.
     """
 
-    task: str = "tagger"
+    task: str = "auto"
     C: float | list[float] | None = None
     objective: str = "hinge"
     tol: float | None = None
@@ -71,10 +74,12 @@ class ModelOptions:
     lexicons: list[str] | None = None
     word_vectors: str | None = None
     projective: bool = True
+    max_width: int | None = None
+    missed_cost: float | None = None
 
     @property
     def kind(self) -> ModelKind:
-        return kind_named(self.task)
+        return kind_named("tagger" if self.task == "auto" else self.task)
 
     @property
     def C_values(self) -> list[float]:

@@ -57,7 +57,8 @@ class Predictor:
         """A prediction for each sentence.
 
         A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
-        parser a list of (head, relation), where words count from 1 and the root is 0.
+        parser a list of (head, relation), where words count from 1 and the root is 0. A model of nested entities gives
+        a list of (first word, one past the last, type).
 
         Each sentence stands alone, unless `document` says that they are one running text.
         """
@@ -67,8 +68,8 @@ class Predictor:
         """The probabilities of each sentence's parts.
 
         A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
-        head for each word. A constituency parser gives one by (first word, one past the last, label), without the
-        constituents below 1e-6.
+        head for each word. A constituency parser or a model of nested entities gives one by (first word, one past the
+        last, label), without the spans below 1e-6.
         """
         model = self._probabilistic()
         batches = model.batches(self._inputs(sentences, document))

@@ -104,7 +104,11 @@ class DataReader:
         return self._formats(kind_named(model.kind), model, source, labelled=False)
 
     def _options(self) -> Json:
-        return {name: value for name, value in self.given.items() if value not in (None, (), [])}
+        options = {name: value for name, value in self.given.items() if value not in (None, (), [])}
+        if (columns := options.get("label_column")) is not None:
+            options["label_column"], *inner = columns if isinstance(columns, list | tuple) else [columns]
+            options["inner_columns"] = tuple(inner)
+        return options
 
     def _held_out_parts(self, model: Model, data: Data, name: str) -> Iterator[LabelledData]:
         kind = kind_named(model.kind)

@@ -47,6 +47,15 @@ _ALL = (
         detailed_labeller="DetailedLabeller",
     ),
     ModelKind(
+        "nested",
+        "NestedTagger",
+        formats=("columns", "conllu", "jsonl", "text", "conll2012", "raw", "spans", "brat"),
+        read_examples=examples.read_tagged,
+        default_C=0.1,
+        abilities=Ability.ENCODER | Ability.BACKEND,
+        detailed_labeller="DetailedLabeller",
+    ),
+    ModelKind(
         "parser",
         "SpanParser",
         formats=("trees", "text"),

@@ -1,9 +1,10 @@
 """Precision, recall and F1 of labelled spans, as conlleval counts them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from structeg.text import nesting
 from structeg.text.tags import OUTSIDE, Span, Tagging
 
 Scores = dict[str, Any]  # rates from 0 to 1, counts, and under `types` the same for each type
@@ -36,16 +37,33 @@ def counted_spans(
         return spans, spans
     gold = read([tag or OUTSIDE for tag in truth])
     predicted = read(guess)
+    return known_spans(gold, truth, tagging), known_spans(predicted, truth, tagging)
+
+
+def known_spans(spans: list[Span], truth: Sequence[str | None], tagging: Tagging) -> list[Span]:
     if None not in truth:
-        return gold, predicted
+        return spans
     reach = int(tagging.scheme is not None)  # A chunk may go on into an unknown neighbour.
+    return [(begin, end, kind) for begin, end, kind in spans if None not in truth[max(begin - reach, 0) : end + reach]]
 
-    def known(spans: list[Span]) -> list[Span]:
-        return [
-            (begin, end, kind) for begin, end, kind in spans if None not in truth[max(begin - reach, 0) : end + reach]
-        ]
 
-    return known(gold), known(predicted)
+def score_spans(pairs: Iterable[tuple[Sequence[Span], Sequence[Span]]], may_nest: bool = True) -> Scores:
+    """From each sentence's gold and predicted spans. If gold spans lie in others, it has `inner_recall` too."""
+    correct: list[str] = []
+    found: list[str] = []
+    wanted: list[str] = []
+    inner_found: list[bool] = []
+    for gold, predicted in pairs:
+        right = set(gold).intersection(predicted)
+        correct += [kind for _, _, kind in right]
+        found += [kind for _, _, kind in predicted]
+        wanted += [kind for _, _, kind in gold]
+        if may_nest:
+            inner_found += [span in right for span in nesting.inner(gold)]
+    scores = summary(Counter(correct), Counter(found), Counter(wanted))
+    if inner_found:
+        scores |= {"inner_recall": sum(inner_found) / len(inner_found), "inner_gold": len(inner_found)}
+    return scores
 
 
 def score_tags(
@@ -61,19 +79,14 @@ def score_tags(
 
     In `strict` mode a span counts only if it is tagged as the scheme would tag it.
     """
-    correct: list[str] = []
-    found: list[str] = []
-    wanted: list[str] = []
+    pairs = []
     agreed = tokens = 0
     for truth, guess, further in zip(gold, predicted, untagged or [()] * len(gold), strict=True):
         tokens += len(truth) - truth.count(None)
         agreed += len(truth) if truth == guess else sum(a == b for a, b in zip(truth, guess, strict=True))
         true_spans, guessed = counted_spans(truth, guess, tagging, strict)
-        true_spans = [*true_spans, *further]
-        correct += [kind for _, _, kind in set(true_spans).intersection(guessed)]
-        found += [kind for _, _, kind in guessed]
-        wanted += [kind for _, _, kind in true_spans]
-    scores = summary(Counter(correct), Counter(found), Counter(wanted))
+        pairs.append(([*true_spans, *further], guessed))
+    scores = score_spans(pairs, may_nest=any(untagged))
     if tagging.scheme is None:
         by_type = [row["f1"] for row in scores["types"].values()]
         scores = {"macro_f1": sum(by_type) / max(len(by_type), 1), "types": scores["types"]}

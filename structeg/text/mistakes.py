@@ -37,12 +37,17 @@ class ComparedSentence(NamedTuple):
 def compare(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Match]:
     """Each gold span has one outcome. A wrong boundary counts as that, whatever the type."""
     right = set(gold).intersection(predicted)  # Each of these answers its own gold span, and none that it overlaps.
-    covering = {token: span for span in predicted if span not in right for token in range(span[0], span[1])}
+    placed = {span[:2] for span in gold}
+    covering = defaultdict(list)
+    for span in predicted:
+        for token in range(span[0], span[1]) if span not in right else ():
+            covering[token].append(span)
     matches = []
     for span in gold:
         begin, end, _ = span
-        overlapping = list(dict.fromkeys(covering[token] for token in range(begin, end) if token in covering))
-        overlapping = [span] if span in right else overlapping
+        near = dict.fromkeys(other for token in range(begin, end) for other in covering[token])
+        same = [other for other in near if other[:2] == (begin, end)]
+        overlapping = [span] if span in right else same or [other for other in near if other[:2] not in placed]
         matches.append(Match(_outcome(span, overlapping), span, overlapping))
     matched = {span for match in matches for span in match.predicted}
     matches += [Match(SPURIOUS, None, [span]) for span in predicted if span not in matched]
@@ -87,7 +92,7 @@ def _described(sentence: ComparedSentence, match: Match) -> dict[str, object]:
 
     def in_context(spans: list[Span]) -> str:
         marked = list(words[first:last])
-        for begin, end, kind in spans:
+        for begin, end, kind in sorted(spans, key=lambda span: span[1] - span[0]):
             marked[begin - first] = f"[{marked[begin - first]}"
             marked[end - 1 - first] += f"]{kind}"
         return " ".join(marked)

@@ -14,7 +14,7 @@ from structeg.devices import widest
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.io.formats.base import LAYOUT_OPTIONS
 from structeg.io.state import Json
-from structeg.limits import LONGEST_PARSE
+from structeg.limits import LONGEST_PARSE, WIDEST_ENTITY
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.models.registry import Ability, kind_named, kinds_with
@@ -55,7 +55,7 @@ class DataOptions:
             default the suffix's or the task's.
         encoding: of all the files.
         token_column: counts from 1; a field's name in CoNLL-U, or a key in JSON Lines.
-        label_column: the same; by default the last, upos or tags.
+        label_column: the same; by default the last, upos or tags. A list names a column for each depth of nesting.
         feature_columns: further columns that the features read.
         numeric_columns: further columns that hold numbers, and not categories.
         scheme: how the tags mark chunks: IOB2, IOB1, IO, IOE2, IOE1, BIOES, BILOU or BMES; bare for types without
@@ -76,7 +76,7 @@ class DataOptions:
     format: str | None = None
     encoding: str = "utf-8"
     token_column: int | str | None = None
-    label_column: int | str | None = None
+    label_column: int | str | list[int | str] | None = None
     feature_columns: list[int | str] | None = None
     separator: str | None = None
     unknown_label: str | None = None
@@ -172,8 +172,13 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
         raise InputError(f"an encoder serves {kinds_with(Ability.ENCODER)} only")
     if (options.encoder_layers or options.last_subword) and not options.encoder:
         raise InputError("encoder_layers and last_subword need an encoder; give --model.encoder")
-    if (options.bioes or options.context or options.lexicons or options.word_vectors) and options.task != "tagger":
-        raise InputError("bioes, context, lexicons and word_vectors are for the task tagger only")
+    task = options.kind.name
+    if (options.context or options.lexicons or options.word_vectors) and task not in ("tagger", "nested"):
+        raise InputError("context, lexicons and word_vectors are for the tasks tagger and nested only")
+    if options.bioes and task != "tagger":
+        raise InputError("bioes is for the task tagger only")
+    if (options.max_width or options.missed_cost) and task != "nested":
+        raise InputError("max_width and missed_cost are for the task nested only; give --config nested")
     if not options.projective and options.task != "dependency":
         raise InputError("projective is for the task dependency only")
     if options.word_vectors and options.encoder:
@@ -189,7 +194,12 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
 
 
 def _check_values(options: ModelOptions) -> None:
-    kind_named(options.task)
+    if options.task != "auto":
+        kind_named(options.task)
+    if options.missed_cost is not None:
+        check_positive("missed_cost", options.missed_cost)
+    if options.max_width is not None and not 0 < options.max_width <= WIDEST_ENTITY:
+        raise InputError(f"max_width must be from 1 to {WIDEST_ENTITY}, got {options.max_width}")
     objective_named(options.objective)
     if not options.C_values:
         raise InputError("the list of C is empty")

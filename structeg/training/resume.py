@@ -104,8 +104,8 @@ def start_from_earlier(run: Run, earlier: str) -> None:
     count = 0
     with opening(path):
         saved = checkpoint["structeg"]
-        if [saved["settings"][name] for name in ("task", "solver", "optimizer")] != [run.options.task, "eg", None]:
-            raise InputError(f"init_from needs a run in which EG trained a {run.options.task}, and {earlier} is none")
+        if [saved["settings"][name] for name in ("task", "solver", "optimizer")] != [run.model.kind, "eg", None]:
+            raise InputError(f"init_from needs a run in which EG trained a {run.model.kind}, and {earlier} is none")
         same_states = saved["settings"]["bioes"] == run.options.bioes
         route = saved["settings"]["route"]
         if (route == "active") != (run.route_name == "active"):
@@ -122,6 +122,7 @@ def _fixed_settings(run: Run) -> Json:
     by_gradient = isinstance(run, GradientRun)
     options = {name: value for name, value in asdict(run.options).items() if name not in _FREE}
     return options | {
+        "task": run.options.kind.name,
         "C": run.options.C_values,
         "route": run.route_name,
         "optimizer": type(run.optimizers[0]).__name__ if by_gradient else None,

@@ -12,12 +12,15 @@ import msgspec
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import opening
+from structeg.linear.templates import BUILT_IN
 from structeg.models import checkpoints
 from structeg.models.options import ModelOptions
-from structeg.models.reading import Data, DataReader
+from structeg.models.reading import Data, DataReader, LabelledData
 from structeg.models.registry import Ability
 from structeg.models.tagger.active import ActiveSet
 from structeg.models.training_set import BuildInputs, TrainingSet
+from structeg.text.nesting import count_overlapping
+from structeg.text.schemes import guess_tagging
 from structeg.training.options import Recipe, RunOptions
 from structeg.training.runs.active import ActiveRun
 from structeg.training.runs.base import CountsRun, Run
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 _HELPER = ModelOptions(C=0.1, tol=0.1)  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 12
+_NESTED_SHARE = 0.01
 
 
 def start_run(
@@ -49,8 +53,13 @@ def start_run(
             run_options = replace(run_options, recipe=recipe, active=not stays_fused)
             reader = replace(reader, given=reader.given | recipe.data)
             options = replace(options, **recipe.model)
+            if options.task == "auto" and saved["settings"]["task"] in ("tagger", "nested"):
+                options = replace(options, task=saved["settings"]["task"])
         del saved  # It holds the duals.
-    training_set = build_training_set(options, run_options, reader, train)
+    data = reader.training(options.kind, train)
+    if options.task == "auto":
+        options = replace(options, task=_task_for(options, data))
+    training_set = _built(options, run_options, reader, data)
     longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":
@@ -63,7 +72,28 @@ def start_run(
 
 
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
-    sentences, layout, origin, has_spans = reader.training(options.kind, train)
+    return _built(options, run_options, reader, reader.training(options.kind, train))
+
+
+def _task_for(options: ModelOptions, data: LabelledData) -> str:
+    """Nested, if enough entities overlap and no option is the tagger's alone."""
+    is_plain = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
+    if options.bioes or options.edge_features or not is_plain or not any(s.untagged for s in data.sentences):
+        return "tagger"
+    if any(None in sentence.labels for sentence in data.sentences):
+        return "tagger"
+    tagging = guess_tagging([sentence.labels for sentence in data.sentences], data.layout.scheme)
+    marked = [[*tagging.spans(sentence.labels), *sentence.untagged] for sentence in data.sentences]
+    share = sum(map(count_overlapping, marked)) / sum(map(len, marked))
+    if share < _NESTED_SHARE:
+        return "tagger"
+    message = "%s: %.0f%% of the entities overlap another, so the task is nested; the config tagger gives flat tags"
+    logging.getLogger("structeg").warning(message, data.origin.name, 100 * share)
+    return "nested"
+
+
+def _built(options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData) -> TrainingSet:
+    sentences, layout, origin, has_spans = data
     if not any(sentence.weight for sentence in sentences):
         raise InputError(f"{origin.name}: every example has the weight 0")
     if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):

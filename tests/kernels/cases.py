@@ -3,7 +3,7 @@
 import torch
 
 import structeg
-from structeg import WCFG, Alignment, DependencyTree, LinearChain, SemiMarkov, SpanningTree, SpanTree
+from structeg import WCFG, Alignment, DependencyTree, LinearChain, NestedSpans, SemiMarkov, SpanningTree, SpanTree
 
 
 def chain(width, count, steps=(), ends=True, holes=True):
@@ -43,6 +43,7 @@ BUILDERS = {
     "spanning with relations": lambda scores: SpanningTree(scores(3, 5, 5, 3), [5, 2, 0], multiroot=True),
     "segments": lambda scores: SemiMarkov(scores(3, 4, 4, 2, 2), [5, 1, 0]),
     "segments from spans": lambda scores: SemiMarkov.from_spans(scores(3, 5, 3, 3), scores(3, 3), [5, 1, 0]),
+    "nested": lambda scores: NestedSpans(scores(3, 6, 4, 3) + 1, [6, 1, 0], missed_cost=2.3),
     "alignment": lambda scores: Alignment(scores(3, 4, 6), [4, 1, 0], [6, 3, 2]),
     "grammar": lambda scores: WCFG(scores(3, 4, 1), scores(3, 2, 3, 3), scores(2), [4, 2, 0]),
     "sparse grammar": sparse_grammar,

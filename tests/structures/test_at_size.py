@@ -8,7 +8,17 @@ from torch.testing import assert_close
 
 import structeg
 from scripts.benchmarks.structures import numpy_edmonds, rooted_first, segments_by_loop
-from structeg import WCFG, Alignment, DependencyTree, InputError, LinearChain, SemiMarkov, SpanningTree, SpanTree
+from structeg import (
+    WCFG,
+    Alignment,
+    DependencyTree,
+    InputError,
+    LinearChain,
+    NestedSpans,
+    SemiMarkov,
+    SpanningTree,
+    SpanTree,
+)
 from structeg.structures.contract.parts import present
 from tests.counting import counting
 
@@ -23,6 +33,7 @@ KINDS = {
     "spanning forest": (lambda x, **k: SpanningTree(x, LENGTHS, True, **k), [(5, 34, 34)]),
     "spans": (lambda x, **k: SpanTree(x, LENGTHS, 17, **k), [(5, 34, 34, 19)]),
     "segments": (lambda *x, **k: SemiMarkov.from_spans(*x, LENGTHS, **k), [(5, 34, 5, 19), (19, 19)]),
+    "nested": (lambda x, **k: NestedSpans(x, LENGTHS, **k), [(5, 34, 18, 19)]),
     "edges": (lambda x, **k: SemiMarkov(x, LENGTHS, **k), [(5, 33, 3, 17, 17)]),
     "alignment": (lambda x, **k: Alignment(x, LENGTHS, [9, 3, 0, 5, 9], **k), [(5, 34, 9, 3)]),
     "grammar": (lambda *x, **k: WCFG(*x, [5, 0, 3, 1, 2], **k), [(5, 5, 18), (17, 35, 35), (35,)]),

@@ -16,7 +16,6 @@ from structeg.text.tags import CutSpan, Span, Tagging
 from structeg.text.tokens import Cutting, Token
 
 _TAGGING = Tagging("IOB2")
-_OVERLAPS = "spans that overlap a longer or an earlier one do not train the model"
 _SPACES = "spans with white space at an edge are trimmed"
 _CUTS = "spans that cut a token split it"
 
@@ -69,7 +68,6 @@ def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, orig
     line = origin.number
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
     if origin.trains:
-        trimmed = _disjoint(trimmed, origin)
         cut = _around(whole, cut, trimmed, origin)
     for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))
@@ -225,15 +223,13 @@ def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list
     return list({mark[:3]: mark for mark in found}.values())
 
 
-def _disjoint(marks: Sequence[Mark], origin: Origin | None = None) -> list[Mark]:
+def _disjoint(marks: Sequence[Mark]) -> list[Mark]:
     """In order. The longer mark wins, and of two that are equally long, the earlier."""
     kept: list[Mark] = []
     for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
         after = bisect_left(kept, mark.end, key=lambda other: other.start)
         if not after or kept[after - 1].end <= mark.start:
             insort(kept, mark, key=lambda other: other.start)
-        elif origin is not None:
-            origin.notice(_OVERLAPS, mark.line)
     return kept
 
 

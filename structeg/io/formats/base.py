@@ -1,6 +1,7 @@
 """What the formats share."""
 
 import functools
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,15 @@ from typing import Any, ClassVar
 from structeg.errors import InputError
 from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
-from structeg.text.tags import Span
+from structeg.text import nesting
+from structeg.text.tags import OUTSIDE, Span, Tagging
 from structeg.text.tokens import Cutting
 
 UNKNOWN = "?"
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
+_IOB2 = Tagging("IOB2")
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
@@ -39,6 +42,7 @@ class Layout:
     counting: str | None = None  # the same, for how the training data's spans showed that they count
     controls: Sequence[str] = ()  # the `from_name` and `to_name` of a Label Studio project
     cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
+    inner_columns: Sequence[int | str] = ()  # the rest of a list of label columns, one for each depth of nesting
 
     @property
     def input_columns(self) -> list[int | str]:
@@ -49,7 +53,7 @@ class Layout:
         ]
 
 
-_LEARNED = ("width", "counting", "controls", "cutting")
+_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns")
 LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.
@@ -86,11 +90,15 @@ class Format(ABC):
     has_attributes: ClassVar[bool] = False
     has_columns: ClassVar[bool] = True  # whether a token can come with feature columns
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
+    has_depths: ClassVar[bool] = False  # whether it reads `inner_columns`
     makes_tags: ClassVar[bool] = False  # whether it holds spans, which it gives as IOB2
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         self.lines = lines
         self.layout = layout
+        self._has_left_out = False
+        if layout.inner_columns and not self.has_depths:
+            raise InputError(f"the format {layout.format} has one label_column, and no list of them")
 
     @abstractmethod
     def read(self, labelled: bool) -> Iterator[Sentence]:
@@ -98,6 +106,10 @@ class Format(ABC):
 
     @abstractmethod
     def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str: ...
+
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        """`depth` is the number of columns, for a format that needs the same in every sentence."""
+        raise InputError(f"the format {self.layout.format} has no place for nested entities; add --json")
 
     def ending(self) -> str:
         """What is written after the last sentence."""
@@ -133,6 +145,15 @@ class Format(ABC):
             return layout
         return replace(layout, cutting=Cutting.learn(sentence.inputs[0] for sentence in sentences))
 
+    def _columns_of(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> list[list[str]]:
+        """Exactly so many."""
+        columns = depth_tags(spans, sentence.length, depth)
+        if len(columns) > depth and not self._has_left_out:
+            self._has_left_out = True
+            message = "%s: an entity lies deeper than the %d columns go, and is left out; --json has them all"
+            logging.getLogger("structeg").warning(message, self.lines.place(sentence.line), depth)
+        return columns[:depth]
+
     def _known(self, labels: list[str]) -> Sequence[str | None]:
         labels = list(map(tidy_label, labels))
         unknown = self.layout.unknown_label
@@ -143,6 +164,24 @@ class Format(ABC):
 def tidy_label(label: str) -> str:
     """White space around a label or its type is a slip, and makes no new label."""
     return _SPACED_TYPE.sub(r"\1", label.strip()) or label
+
+
+def depth_tags(spans: Sequence[Span], length: int, least: int) -> list[list[str]]:
+    """IOB2 tags for each depth of nesting, the outermost first."""
+    layers = nesting.layers(spans)
+    return [_IOB2.of_spans(layer, length) for layer in layers + [[]] * (least - len(layers))]
+
+
+def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | None]]) -> list[Span]:
+    """Those that the `inner_columns` add to the label column's."""
+    spans: list[Span] = []
+    for column in columns:
+        tags = [OUTSIDE if cell in ("_", "-") else tidy_label(cell or UNKNOWN) for cell in column]
+        if wrong := [tag for tag in tags if not _IOB2.role(tag)[0]]:
+            raise InputError(f"each further label_column must hold O and tags such as B-PER, got {wrong[0]!r:.40}")
+        spans += _IOB2.spans(tags)
+    given = _IOB2.spans([tag or OUTSIDE for tag in outer]) if spans else []
+    return [span for span in dict.fromkeys(spans) if span not in given]
 
 
 def check_length(origin: Origin, length: int) -> None:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby
 from operator import not_
+from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Format, Layout, Sentence
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Format, Layout, Sentence, inner_spans
 from structeg.io.lines import Lines
-from structeg.text.tags import OUTSIDE
+from structeg.text.tags import OUTSIDE, Span
 
 _SPACES = re.compile("[ \t]+")
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
@@ -27,8 +28,17 @@ _DOCUMENT = "-DOCSTART-"
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
+class _Added(NamedTuple):
+    """A column of output."""
+
+    cells: Sequence[str]
+    title: str
+    at_document: str
+
+
 class ColumnFormat(Format):
     takes_notes = True
+    has_depths = True
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         super().__init__(lines, layout)
@@ -37,6 +47,7 @@ class ColumnFormat(Format):
             raise InputError(f"{lines.prefix}separator must be tab, space or one character, got {layout.separator!r}")
         self.width = 0  # of every row, once the first is read
         self._places: list[int] = []  # of the token, each feature column and the label
+        self._inner_places: list[int] = []
         self._header: str | None = None
         self._hint: str | None = None  # a first line that names the separator
         self._in_new_document = False  # whether no token has come since a document's mark
@@ -59,18 +70,27 @@ class ColumnFormat(Format):
             yield self._sentence(first + begin, block[begin:], "" if closed else None, labelled)
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        added = [_Added(labels, "predicted", OUTSIDE)]
+        return self._widened(sentence, added if notes is None else [*added, _Added(notes, "confidence", "1")])
+
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        columns = enumerate(self._columns_of(sentence, spans, depth), 1)
+        return self._widened(sentence, [_Added(tags, f"predicted_{number}", OUTSIDE) for number, tags in columns])
+
+    def _widened(self, sentence: Sentence, added: Sequence[_Added]) -> str:
         block, kept, ending = sentence.source
         separator = self.separator or " "
         lines = list(block)
         if separator == " " and self.width == 1:
             separator = "\t"
-        for t, n in enumerate(kept):
-            lines[n] += separator + self._cell(labels[t], separator) + (separator + notes[t] if notes else "")
-        for n in range(len(block)) if len(kept) < len(block) else ():
-            if block[n].startswith(_DOCUMENT) and self.width:
-                lines[n] += separator + OUTSIDE + (separator + "1" if notes is not None else "")
-            elif block[n] is self._header:
-                lines[n] += separator + "predicted" + (separator + "confidence" if notes is not None else "")
+        for column in added:
+            for n, cell in zip(kept, column.cells):
+                lines[n] += separator + self._cell(cell, separator)
+            for n in range(len(block)) if len(kept) < len(block) else ():
+                if block[n].startswith(_DOCUMENT) and self.width:
+                    lines[n] += separator + column.at_document
+                elif block[n] is self._header:
+                    lines[n] += separator + column.title
         return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
 
     @classmethod
@@ -185,6 +205,12 @@ class ColumnFormat(Format):
             columns = [list(compress(column, columns[0])) for column in columns]
         labels = self._known(columns.pop()) if labelled else None
         sentence = Sentence(columns, labels, first + kept[0], len(columns[0]), (block, kept, ending))
+        if labels is not None and self._inner_places:
+            deeper = [[row[place] for row in rows if row[self._places[0]]] for place in self._inner_places]
+            try:
+                sentence.untagged = inner_spans(labels, deeper)
+            except InputError as error:
+                raise self.lines.error(str(error), sentence.line) from None
         sentence.opens_document = self._in_new_document
         self._in_new_document = False
         return sentence
@@ -264,6 +290,7 @@ class ColumnFormat(Format):
         wanted += [("token_column", (1 + (sentence == 1)) if token is None else token)]
         wanted += [("feature_columns", column) for column in layout.input_columns]
         wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
+        wanted += [("label_column", column) for column in layout.inner_columns] * labelled
         for name, column in wanted:
             if not isinstance(column, int) or not 0 < abs(column) <= self.width:
                 raise self.lines.error(
@@ -272,9 +299,11 @@ class ColumnFormat(Format):
             self._places.append(column - 1 if column > 0 else self.width + column)
         if sentence is not None:
             self._sentence_place = self._places.pop(0)
-        if labelled and self._places[-1] in self._places[:-1]:
+        if labelled and (count := len(layout.inner_columns)):
+            self._places, self._inner_places = self._places[:-count], self._places[-count:]
+        if labelled and (twice := {self._places[-1], *self._inner_places}.intersection(self._places[:-1])):
             raise self.lines.error(
-                f"column {self._places[-1] + 1} would be both the label and an input; check {option}label_column",
+                f"column {min(twice) + 1} would be both the label and an input; check {option}label_column",
                 first + n,
             )
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from structeg.errors import InputError
 from structeg.io.formats.base import NEW_DOCUMENT, Format, Layout, Sentence
+from structeg.text import nesting
 from structeg.text.tags import Span, Tagging
 
 _WORD = 4
 _ENTITIES = 11
-_BRACKET = re.compile(r"(?:\((?P<type>[^()*]+))?\*?(?P<closes>\))?")
+_BRACKETS = re.compile(r"(?P<opens>(?:\([^()*]+)*)\*?(?P<closes>\)*)")
 _CELL = re.compile(r"[^ \t]+")
 _TAGGING = Tagging("IOB2")
 
@@ -33,23 +34,35 @@ class Conll2012Format(Format):
                         f"the row has {len(row)} columns, and column {last + 1} is needed", first + n
                     )
             labels = None
+            layers: list[list[Span]] = []
             if labelled:
                 cells = {first + n: row[label] for n, row in rows.items()}
-                labels = _TAGGING.of_spans(self._spans(cells), len(rows)) if self.makes_tags else list(cells.values())
+                layers = nesting.layers(self._spans(cells)) if self.makes_tags else []
+                outer = layers[0] if layers else []
+                labels = _TAGGING.of_spans(outer, len(rows)) if self.makes_tags else list(cells.values())
             columns = [[row[place] for row in rows.values()] for place in inputs]
             line = first + next(iter(rows), 0)
-            yield Sentence(columns, labels, line, len(rows), (block, rows, closed), opens_document=opens and bool(rows))
+            sentence = Sentence(columns, labels, line, len(rows), (block, rows, closed))
+            sentence.opens_document = opens and bool(rows)
+            sentence.untagged = [span for layer in layers[1:] for span in layer]
+            yield sentence
             opens &= not rows
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        block, rows, closed = sentence.source
-        cells = list(labels)
         if self.makes_tags:
-            cells = ["*"] * len(labels)
-            for begin, end, kind in _TAGGING.spans(labels):
-                kind = re.sub(r"[\s()*]", "_", kind) or "_"
-                cells[begin] = f"({kind}*" if end - begin > 1 else f"({kind})"
-                cells[end - 1] += ")" * (end - begin > 1)
+            return self.write_nested(sentence, _TAGGING.spans(labels), 1)
+        return self._with_cells(sentence, labels)
+
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        opens = [""] * sentence.length
+        closes = [""] * sentence.length
+        for begin, end, kind in nesting.outer_first(spans):
+            opens[begin] += "(" + (re.sub(r"[\s()*]", "_", kind) or "_")
+            closes[end - 1] += ")"
+        return self._with_cells(sentence, [a + "*" * (not (a and b)) + b for a, b in zip(opens, closes)])
+
+    def _with_cells(self, sentence: Sentence, cells: Sequence[str]) -> str:
+        block, rows, closed = sentence.source
         lines = list(block)
         for n, cell in zip(rows, cells):
             old = list(_CELL.finditer(block[n]))[self._places[-1]]
@@ -71,16 +84,15 @@ class Conll2012Format(Format):
 
     def _spans(self, cells: dict[int, str]) -> list[Span]:
         spans: list[Span] = []
-        opened: tuple[int, str, int] | None = None
+        opened: list[tuple[int, str, int]] = []
         for t, (line, cell) in enumerate(cells.items()):
-            match = _BRACKET.fullmatch("*" if cell == "-" else cell)
-            if not match or (match["type"] and opened) or (match["closes"] and not (match["type"] or opened)):
-                raise self.lines.error(f"expected flat brackets such as (PER*, * and *), got {cell!r:.40}", line)
-            if match["type"]:
-                opened = t, match["type"], line
-            if match["closes"] and opened:
-                spans.append((opened[0], t + 1, opened[1]))
-                opened = None
+            match = _BRACKETS.fullmatch("*" if cell == "-" else cell)
+            opened += [(t, kind, line) for kind in match["opens"].split("(")[1:]] if match else []
+            if not match or len(match["closes"]) > len(opened):
+                raise self.lines.error(f"expected brackets such as (PER*, * and *), got {cell!r:.40}", line)
+            for _ in match["closes"]:
+                begin, kind, _ = opened.pop()
+                spans.append((begin, t + 1, kind))
         if opened:
-            raise self.lines.error(f"the bracket ({opened[1]} never closes", opened[2])
-        return spans
+            raise self.lines.error(f"the bracket ({opened[0][1]} never closes", opened[0][2])
+        return list(dict.fromkeys(spans))

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Real
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Format, Layout, Sentence, check_length, tidy_label
+from structeg.io.formats.base import Format, Layout, Sentence, check_length, depth_tags, inner_spans, tidy_label
 from structeg.io.lines import Lines, Origin
 from structeg.io.state import Json
+from structeg.text.tags import Span
 
 _WORD = re.compile("[^ \t]+")
 _LABEL_KEYS = ("tags", "ner_tags", "labels")
@@ -73,6 +74,9 @@ class TextFormat(Format):
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         return " ".join(map("/".join, zip(sentence.inputs[0], labels, *([notes] if notes else [])))) + "\n"
 
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        return " ".join(map("/".join, zip(sentence.inputs[0], *self._columns_of(sentence, spans, depth)))) + "\n"
+
 
 class RecordParser:
     """Reads a sentence from an object of JSON Lines, or from a row like it."""
@@ -91,8 +95,14 @@ class RecordParser:
         if not labelled:
             return Sentence(columns, None, self.origin.number, length, record)
         labels = self.tags(record, length)
-        weight = row_weight(record, [*self.keys, self.label_key(record)], self.origin)
-        return Sentence(columns, labels, self.origin.number, length, record, weight=weight)
+        inner = self.layout.inner_columns
+        weight = row_weight(record, [*self.keys, self.label_key(record), *inner], self.origin)
+        deeper = [list(map(self._label, self._list(record, key, "label_column", length))) for key in inner]
+        try:
+            untagged = inner_spans(labels, deeper)
+        except InputError as error:
+            raise self.origin.error(str(error)) from None
+        return Sentence(columns, labels, self.origin.number, length, record, weight=weight, untagged=untagged)
 
     def label_key(self, record: Record) -> int | str:
         return self.layout.label_column or next((key for key in _LABEL_KEYS if key in record), "tags")
@@ -130,6 +140,7 @@ class JsonFormat(Format):
     """Objects with `tokens` and `tags`. Predictions go to `tags`, and what was there to `gold_tags`."""
 
     takes_notes = True
+    has_depths = True
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         parser = RecordParser(self.lines, self.layout)
@@ -144,6 +155,19 @@ class JsonFormat(Format):
             return "\n"
         record = self.with_tags(sentence.source, labels)
         return json_line(record if notes is None else record | {"confidences": list(map(float, notes))})
+
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        return "\n" if sentence.source is None else json_line(self.with_spans(sentence, spans, depth))
+
+    def with_spans(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> Json:
+        """The outermost go to `tags`, and the others to `tags_2`, `tags_3` and so on."""
+        outer, *deeper = depth_tags(spans, sentence.length, depth)
+        record = self.with_tags(sentence.source, outer)
+        for number, tags in enumerate(deeper, 2):
+            if (key := f"tags_{number}") in record:
+                record.setdefault(f"gold_{key}", record[key])
+            record[key] = tags
+        return record
 
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:

@@ -42,17 +42,21 @@ def build(given: BuildInputs) -> TrainingSet:
     source = given.name
     label_set([sentence.labels for sentence in sentences], source)  # Too many are refused before any more work.
     partial = [sentence for sentence in sentences if None in sentence.labels]
-    tagging = _tagging(given, partial)
+    tagging = tagging_for(given, partial)
     tags = _explicit_tags(sentences, tagging)
     labels = label_set(tags, source)
     _check_completable(partial, tagging, labels)
     if tagging.scheme is None and given.layout.scheme is None:
         warn_if_numbered(labels, source)
-    resources = _resources(given, tagging)
+    if overlapping := [sentence for sentence in sentences if sentence.untagged]:
+        count = sum(len(sentence.untagged) for sentence in overlapping)
+        message = "%s: spans that overlap a longer or an earlier one do not train the model (%s in all)"
+        _LOG.warning(message + "; the config nested learns them", overlapping[0].place, f"{count:,}")
+    resources = resources_for(given, tagging)
     if resources.context:
         sentences = list(in_documents(sentences))
     inputs = [sentence.inputs for sentence in sentences]
-    features, scores = _features(inputs[0], given, resources)
+    features, scores = features_for(inputs[0], given, resources)
     scores.bioes = given.options.bioes and tagging.can_refine and not (partial or given.by_counts)
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
@@ -97,7 +101,7 @@ def tagging_set(
     return TrainingSet(tagger, ChainScorer(matrix, chains, tagger.weights))
 
 
-def _tagging(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:
+def tagging_for(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:
     if given.has_spans:
         return Tagging("IOB2")
     complete = [sentence.labels for sentence in given.sentences if None not in sentence.labels]
@@ -109,12 +113,15 @@ def _tagging(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:
 
 
 def _summary(tagging: Tagging, labels: Sequence[str]) -> str:
-    types = sorted({tagging.role(label)[1] for label in labels} - {""}) if tagging.scheme else labels
-    shown = ", ".join(name if name.isprintable() else repr(name) for name in types[:_SHOWN_TYPES])
-    shown += " and more" * (len(types) > _SHOWN_TYPES)
     if tagging.scheme is None:
-        return f"scheme {PLAIN}; {len(labels):,} plain labels: {shown}"
-    return f"scheme {tagging.scheme}; {len(types):,} type{'s' * (len(types) != 1)}: {shown}".removesuffix(": ")
+        return f"scheme {PLAIN}; {shown(labels, 'plain label')}"
+    return f"scheme {tagging.scheme}; {shown(sorted({tagging.role(label)[1] for label in labels} - {''}), 'type')}"
+
+
+def shown(names: Sequence[str], noun: str) -> str:
+    listed = ", ".join(name if name.isprintable() else repr(name) for name in names[:_SHOWN_TYPES])
+    listed += " and more" * (len(names) > _SHOWN_TYPES)
+    return f"{len(names):,} {noun}{'s' * (len(names) != 1)}: {listed}".removesuffix(": ")
 
 
 def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags]:
@@ -160,7 +167,7 @@ def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: li
             raise sentence.error(message)
 
 
-def _resources(given: BuildInputs, tagging: Tagging) -> Resources:
+def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
     options = given.options
     layout = given.layout
     if isinstance(given.sentences[0].inputs[0], Mapping) or given.by_counts:
@@ -209,7 +216,7 @@ def _numbers(sentence: Sentence, place: int) -> Array:
         raise sentence.error(str(error)) from None
 
 
-def _features(
+def features_for(
     example: Inputs, given: BuildInputs, resources: Resources
 ) -> tuple[Features | NamedAttributes, ChainScores]:
     options = given.options

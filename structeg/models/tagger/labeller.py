@@ -4,13 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Sentence
 from structeg.io.formats.columns import ColumnFormat
-from structeg.io.formats.prose import RawFormat, entity_record
 from structeg.io.formats.records import JsonFormat, json_line
 from structeg.io.state import Json
-from structeg.models.base import in_characters
 from structeg.models.labelling import Details, Labeller
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.posterior import Posterior
@@ -76,34 +73,3 @@ class DetailedLabeller(Labeller):
             best = posterior.best(self.details.nbest)
             record["nbest"] = [{"tags": self.model.tags(labels), "probability": p} for labels, p in best]
         return record
-
-
-class EntityLabeller(Labeller):
-    """For the formats of prose, which hold entities by character."""
-
-    model: Tagger
-
-    def __init__(self, model: Tagger, reader: Format, details: Details) -> None:
-        super().__init__(model, reader)
-        self.details = details
-        self.as_json = details.json or isinstance(reader, RawFormat)
-        if details.nbest:
-            raise InputError(f"--nbest needs tokens, which the format {reader.layout.format} does not have")
-        if details.confidence and not (self.as_json or reader.takes_notes):
-            raise InputError(f"the format {reader.layout.format} has no place for that; add --json")
-
-    def predict(self, sentences: Sequence[Sentence]) -> Iterator[list[Found]]:
-        for sentence, entities in zip(sentences, self.model.entities([sentence.inputs for sentence in sentences])):
-            yield [in_characters(entity, sentence.source.tokens) for entity in entities]
-
-    def write(self, sentence: Sentence, prediction: list[Found]) -> str:
-        if not self.as_json or isinstance(self.reader, RawFormat):
-            return self.reader.write(sentence, prediction, [] if self.details.confidence else None)
-        whole, tokens = sentence.source
-        whole.found += prediction
-        if tokens:
-            return ""
-        entities = [
-            entity_record(found.start, found.end, whole.text[found.start : found.end], found) for found in whole.found
-        ]
-        return json_line({"file": self.reader.lines.name, "text": whole.text, "entities": entities})

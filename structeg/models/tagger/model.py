@@ -12,34 +12,28 @@ from numpy.typing import DTypeLike
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Format, Inputs, Layout, Sentence
-from structeg.io.state import Damaged, Json, ModelState, require
-from structeg.limits import LONGEST_SENTENCE
+from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.state import ModelState, require
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Anchors, Features, Numbering
+from structeg.linear.features import Features, Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
 from structeg.linear.sparse import SparseWeights
-from structeg.models.base import Entity, Model, Weight, in_use, largest, saved_labels, tokens_of, words_of
+from structeg.models.base import Entity, Weight, in_use, largest, saved_labels
 from structeg.models.calibration import best_sharpness
 from structeg.models.tagger import kernels, sparse_kernels
 from structeg.models.tagger.posterior import Posterior
-from structeg.models.tagger.resources import Resources, as_numbers
+from structeg.models.tagger.resources import Resources
+from structeg.models.tagger.tokens import IOB2, TokenModel
 from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
 from structeg.text.metrics import Scores, counted_spans, score_tags
-from structeg.text.schemes import PLAIN, scheme_named
 from structeg.text.tags import Tagging
 
-_ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
 _SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
-_MOST_COLUMNS = 1000
 _MOST_CALIBRATED = 1000  # sentences
 _MOST_CALIBRATED_PAIRS = 1e8  # sentences × K², which bounds the time where labels are many
-_IOB2 = Tagging("IOB2")
-_SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
 
 
 @dataclass
@@ -54,7 +48,7 @@ class ChainScores:
     bioes: bool = False  # whether the chain's states say where a chunk begins and ends, though the labels do not
 
 
-class Tagger(Model[FeatureMatrix]):
+class Tagger(TokenModel[FeatureMatrix]):
     """The weights' rows are: token attributes, K for each step attribute, start and end, dense inputs.
 
     Step attribute 0 is the transitions. `tagging` is the user's scheme, and `labels` are in its explicit form.
@@ -84,25 +78,8 @@ class Tagger(Model[FeatureMatrix]):
         self._label_of = Numbering.of(labels).numbers(by_state.values())
 
     @property
-    def columns(self) -> int:
-        """Of a token, as users give it."""
-        assert isinstance(self.features, Features)
-        numeric = (numeric.column + 1 for numeric in self.resources.numeric)
-        return max([self.features.columns - self.resources.added_columns, *numeric])
-
-    @property
     def metric(self) -> str:
         return "accuracy" if self.tagging.scheme is None else "f1"
-
-    @property
-    def reads_documents(self) -> bool:
-        return self.resources.context
-
-    @property
-    def token_attributes(self) -> int:
-        if isinstance(self.features, Features):
-            return len(self.features.tables["tokens"])
-        return 0 if self.features is None else len(self.features)
 
     @property
     def step_attributes(self) -> int:
@@ -139,39 +116,8 @@ class Tagger(Model[FeatureMatrix]):
 
     # From inputs to the feature matrix.
 
-    def check_layout(self, layout: Layout) -> None:
-        has_attributes = FORMATS[str(layout.format)].has_attributes
-        if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
-            raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
-        if layout.scheme is not None and scheme_named(layout.scheme) != self.tagging.scheme:
-            own = self.tagging.scheme or PLAIN
-            raise InputError(f"this model was trained with the scheme {own}; for {layout.scheme}, train it again")
-        if isinstance(self.features, Features):
-            given = len(layout.input_columns) if FORMATS[str(layout.format)].has_columns else 0
-            if given < self.columns - 1:
-                raise InputError(f"this model needs {self.columns - 1} feature columns beside the tokens")
-
-    def check_values(self, inputs: Inputs) -> None:
-        for numeric in self.resources.numeric:
-            as_numbers(inputs[numeric.column])
-
     def checked(self, sentence: object) -> Inputs:
-        if self.features is None:
-            return self._checked_vectors(sentence)
-        tokens = tokens_of(sentence)
-        if len(tokens) > LONGEST_SENTENCE:
-            raise InputError(f"a sentence has {len(tokens):,} tokens, and the limit is {LONGEST_SENTENCE:,}")
-        if isinstance(self.features, NamedAttributes):
-            return tokens
-        if (count := self.columns) == 1:
-            return [words_of(tokens)]
-        rows = [list(token) if isinstance(token, tuple | list | np.ndarray) else [] for token in tokens]
-        if any(len(row) < count for row in rows):
-            raise InputError(f"this model takes each token as {count} strings: the word, then its feature columns")
-        numeric = {numeric.column for numeric in self.resources.numeric}
-        columns = [words_of(str(row[n]) if n in numeric else row[n] for row in rows) for n in range(count)]
-        self.check_values(columns)
-        return columns
+        return self._checked_vectors(sentence) if self.features is None else super().checked(sentence)
 
     def prepare(
         self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
@@ -180,10 +126,7 @@ class Tagger(Model[FeatureMatrix]):
         steps = None
         if isinstance(self.features, Features):
             lengths, tokens, steps = self._templated(self.features, inputs, min_count)
-            if self.encoder is not None and dense is None:
-                dense = self.encoder.vectors([columns[0] for columns in inputs])
-            if self.resources.vectors is not None:
-                dense = self.resources.vectors.vectors(word for columns in inputs for word in columns[0])
+            dense = self._vectors(inputs, dense)
         else:
             lengths = np.array([len(sentence) for sentence in inputs])
             if self.features is None:
@@ -295,12 +238,9 @@ class Tagger(Model[FeatureMatrix]):
         matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
 
-    def own_tags(self, iob2: Sequence[str]) -> list[str]:
-        return self.tagging.of_spans(_IOB2.spans(iob2), len(iob2))
-
     def write(self, reader: Format, sentence: Sentence, prediction: list[str]) -> str:
         if reader.makes_tags:
-            prediction = _IOB2.of_spans(self.tagging.spans(prediction), len(prediction))
+            prediction = IOB2.of_spans(self.tagging.spans(prediction), len(prediction))
         return reader.write(sentence, prediction)
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
@@ -361,55 +301,27 @@ class Tagger(Model[FeatureMatrix]):
             "transitions": [Weight(self.states[i], self.states[j], self.transitions[i, j]) for i, j in moves],
         }
 
-    def feature_settings(self) -> Json:
-        templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
-        return super().feature_settings() | {"resources": self.resources.settings()} | templates
-
     def _own_state(self) -> tuple[ModelState, Array]:
         count = len(self.states)
         tokens = self._used_attributes()
         steps = in_use(self._moves(), 0, self.step_attributes, count)
         steps[0] = True
-        state = ModelState({name: getattr(self.tagging, name) for name in _SPELLING}, {})
+        state = self._token_state(tokens, steps)
         state.settings["form"] = asdict(self.scores)
-        state.nest("resources", self.resources.state())
-        if isinstance(self.features, Features):
-            kept = {"tokens": tokens, "steps": steps[: len(self.features.tables["steps"])]}
-            state.nest("features", self.features.state(kept))
-        elif self.features is not None:
-            state.arrays["attributes"] = self.features.packed(tokens)
         return state, np.concatenate([tokens, steps.repeat(count), np.ones(2 + self.scores.inputs, bool)])
 
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
         scores: ChainScores = state.setting("form", ChainScores)
         require(scores.inputs >= 0, "its form is out of range")
-        features: Features | NamedAttributes | None = None
-        if "features" in state.settings:
-            features = Features.restore(state.nested("features"), _ANCHORS, _MOST_COLUMNS)
-            require(scores.stepwise or not features.tables["steps"].templates, "its form does not fit its templates")
-        elif "attributes" in state.arrays:
-            features = NamedAttributes.restore(state)
-        try:
-            tagging = Tagging(**{name: state.setting(name, kind) for name, kind in _SPELLING.items()})
-        except InputError as error:
-            raise Damaged(str(error)) from None
-        require(tagging.separator in ("-", "_"), "its tags' separator must be - or _")
+        tagging, features, resources = cls._from_token_state(state)
+        has_edges = isinstance(features, Features) and features.tables["steps"].templates
+        require(scores.stepwise or not has_edges, "its form does not fit its templates")
         require(not scores.bioes or tagging.can_refine, "its form does not fit its scheme")
-        resources = Resources.restore(state.nested("resources"))
-        if isinstance(features, Features):
-            require(features.columns > resources.added_columns, "its resources do not fit its templates")
-            require(all(0 < n.column < _MOST_COLUMNS for n in resources.numeric), "it has no such numeric column")
-        else:
-            require(resources == Resources(), "its resources do not fit its features")
         return cls(saved_labels(state, least=1), tagging, features, scores, resources)
 
     def _check_encoder(self) -> None:
-        if sources := [source for source in (self.encoder, self.resources.vectors) if source is not None]:
-            fits = isinstance(self.features, Features) and [self.scores.inputs] == [source.size for source in sources]
-        else:
-            fits = (self.features is None) == (self.scores.inputs > 0)
-        require(fits, "its dense inputs do not fit its features")
+        self._check_inputs(self.scores.inputs)
 
     def count_weights(self) -> int:
         return super().count_weights() if self.sparse is None else len(self.sparse.values)
@@ -480,21 +392,6 @@ class Tagger(Model[FeatureMatrix]):
             parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), i)
         parts *= sharpness
         return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.states))
-
-    def _templated(
-        self, features: Features, inputs: Sequence[Inputs], min_count: int | None
-    ) -> tuple[Array, Items, Items | None]:
-        """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
-        training = min_count is not None
-        text = features.read(self.resources.widened(inputs, self.columns, training), grow=training)
-
-        def found(name: str, anchors: Array) -> Items:
-            table = features.tables[name]
-            return table.look_up(text, anchors) if min_count is None else table.learn(text, anchors, min_count)
-
-        tokens = self.resources.with_numbers(found("tokens", text.places()), features.tables["tokens"], inputs)
-        steps = found("steps", text.places(1)) if features.tables["steps"].templates else None
-        return text.lengths, tokens, steps
 
     def _checked_vectors(self, sentence: object) -> Array:
         try:

@@ -1,0 +1,90 @@
+"""Builds a model of nested entities from labelled sentences."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from structeg.errors import InputError
+from structeg.io.documents import in_documents
+from structeg.io.formats.base import Sentence
+from structeg.io.lines import Notices
+from structeg.limits import WIDEST_ENTITY
+from structeg.linear.features import Features
+from structeg.models.nested.model import NestedTagger, SpanScores
+from structeg.models.nested.scorer import NestedScorer
+from structeg.models.tagger.build import features_for, resources_for, shown, tagging_for
+from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.text import nesting
+from structeg.text.tags import Span
+
+# These were chosen on LitBank's dev books.
+_INSIDE = 0.3
+_MISSED_COST = 3.0
+_COVERED = 0.995  # of the entities, by the greatest width. Wider spans cost time, and are seldom found.
+_WIDTHS = 8, 32  # the least and the most that the data can choose
+
+
+def build(given: BuildInputs) -> TrainingSet:
+    sentences = given.sentences
+    options = given.options
+    if partial := [sentence for sentence in sentences if None in sentence.labels]:
+        raise partial[0].error("nested entities need every token's label, and this sentence has unknown ones")
+    tagging = tagging_for(given, ())
+    if tagging.scheme is None:
+        raise InputError(f"{given.name} has plain labels, and nested entities need spans or tags such as B-PER")
+    resources = resources_for(given, tagging)
+    if resources.context:
+        sentences = list(in_documents(sentences))
+    inputs = [sentence.inputs for sentence in sentences]
+    features, _ = features_for(inputs[0], given, resources)
+    if not isinstance(features, Features) or features.tables["steps"].templates:
+        raise InputError("nested entities need words, and templates for single labels")
+
+    marked = [[*tagging.spans(sentence.labels), *sentence.untagged] for sentence in sentences]
+    if not any(marked):
+        raise InputError(f"{given.name}: no sentence has an entity")
+    widest = options.max_width or _widest(marked)
+    gold = _trainable(sentences, marked, widest)
+    labels = label_set([[kind for _, _, kind in spans] for spans in marked], given.name)
+    depth = max(1 + len(given.layout.inner_columns), *(len(nesting.layers(spans)) for spans in gold))
+    model = NestedTagger(labels, tagging, features, SpanScores(widest, min(depth, WIDEST_ENTITY), _INSIDE), resources)
+    dense = None
+    if resources.vectors is not None:
+        model.scores.inputs = resources.vectors.size
+    if given.encoder is not None:
+        model.encoder = given.encoder
+        model.scores.inputs = given.encoder.size
+        dense = given.encoder.training_vectors([columns[0] for columns in inputs])
+
+    matrix, texts = model.prepare(inputs, gold, options.min_count or 1, dense)
+    model.weights = np.zeros(model.shape)
+    scorer = NestedScorer(matrix, texts._replace(missed_cost=options.missed_cost or _MISSED_COST), model.weights)
+    with_spans = [replace(sentence, labels=spans) for sentence, spans in zip(sentences, gold)]
+    summary = f"nested entities of up to {widest} tokens; {shown(labels, 'type')}"
+    return TrainingSet(model, scorer, with_spans, labels_summary=summary)
+
+
+def _widest(marked: Sequence[Sequence[Span]]) -> int:
+    widths = [end - begin for spans in marked for begin, end, _ in spans]
+    return int(np.clip(np.quantile(widths, _COVERED, method="higher"), *_WIDTHS))
+
+
+def _trainable(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> list[list[Span]]:
+    """It says how many spans are left out, and why."""
+    notices = Notices()
+    gold = []
+    for sentence, spans in zip(sentences, marked):
+        narrow = [span for span in spans if span[1] - span[0] <= widest]
+        kept, doubled, crossing = nesting.nested(narrow)
+        left_out = {
+            f"entities of over {widest} tokens, the max_width, cannot be learned or found": len(spans) - len(narrow),
+            "entities that share their span with one of another type do not train the model": len(doubled),
+            "entities that cross a longer or an earlier one do not train the model": len(crossing),
+        }
+        for message, count in left_out.items():
+            for _ in range(count):
+                notices.add(message, sentence.place)
+        gold.append(kept)
+    notices.log()
+    return gold

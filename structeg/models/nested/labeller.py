@@ -1,0 +1,54 @@
+"""`label`'s output of nested entities as JSON, with confidences and runners-up."""
+
+from collections.abc import Iterator, Sequence
+
+from structeg.errors import InputError
+from structeg.io.formats.base import Format, Sentence
+from structeg.io.formats.records import JsonFormat, json_line
+from structeg.io.state import Json
+from structeg.models.labelling import Details, Labeller
+from structeg.models.nested.model import NestedTagger
+from structeg.text.tags import Span
+
+
+class DetailedLabeller(Labeller):
+    model: NestedTagger
+    as_json = True
+
+    def __init__(self, model: NestedTagger, reader: Format, details: Details) -> None:
+        super().__init__(model, reader)
+        self.details = details
+        if not (details.json or isinstance(reader, JsonFormat)):
+            raise InputError(
+                f"for nested entities, the format {reader.layout.format} has no place for that; add --json"
+            )
+
+    def predict(self, sentences: Sequence[Sentence]) -> Iterator[Json]:
+        inputs = [sentence.inputs for sentence in sentences]
+        ranked = self.model.nbest(inputs, self.details.nbest) if self.details.nbest else None
+        for i, entities in enumerate(self.model.entities(inputs)):
+            spans = [(entity.start, entity.end, entity.label) for entity in entities]
+            record: Json = {
+                "entities": [
+                    _record(span) | {"text": entity.text, "confidence": round(entity.confidence, 6)}
+                    for span, entity in zip(spans, entities)
+                ]
+            }
+            if ranked is not None:
+                record["nbest"] = [{"entities": list(map(_record, own)), "probability": p} for own, p in ranked[i]]
+            if isinstance(self.reader, JsonFormat) and sentences[i].source is not None:
+                record = self.reader.with_spans(sentences[i], spans, self.model.scores.depth) | record
+            yield record
+
+    def write(self, sentence: Sentence, prediction: Json) -> str:
+        if not sentence.length and self.reader.layout.format not in (
+            "text",
+            "jsonl",
+        ):  # There, each line has an answer.
+            return ""
+        is_whole = isinstance(self.reader, JsonFormat) and sentence.source is not None
+        return json_line(prediction if is_whole else {"tokens": sentence.inputs[0]} | prediction)
+
+
+def _record(span: Span) -> Json:
+    return dict(zip(("start", "end", "type"), span))

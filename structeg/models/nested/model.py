@@ -1,0 +1,210 @@
+"""Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from structeg.arrays import Array, ranges, starts_of
+from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.state import Json, ModelState, require
+from structeg.kernels.jit import kernel
+from structeg.limits import WIDEST_ENTITY
+from structeg.linear import predict
+from structeg.linear.features import Features
+from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
+from structeg.models.base import Entity, Weight, in_use, largest, saved_labels
+from structeg.models.tagger.resources import Resources
+from structeg.models.tagger.tokens import TokenModel
+from structeg.structures.nested import corpus
+from structeg.structures.nested.corpus import FACTORS, NestedTexts
+from structeg.text import mistakes, nesting
+from structeg.text.metrics import Scores, known_spans, score_spans
+from structeg.text.tags import OUTSIDE, Span, Tagging
+
+NO_SPAN = -100
+_LEAST_MARGINAL = 1e-6
+
+
+@dataclass
+class SpanScores:
+    widest: int
+    depth: int  # of the training data's nesting, and so the columns that `label` writes
+    inside: float  # the factor on the scores of a span's words
+    inputs: int = 0  # the size of the dense vectors
+
+
+class SpanInputs(NamedTuple):
+    matrix: FeatureMatrix
+    texts: NestedTexts
+
+
+class NestedTagger(TokenModel[SpanInputs]):
+    """The weights' rows are: three for each token attribute, one for each width, three for each dense input.
+
+    Its labels are the entities' types, and a prediction is a list of spans, each before those that lie in it.
+    """
+
+    kind = "nested"
+    features: Features
+
+    def __init__(
+        self, labels: list[str], tagging: Tagging, features: Features, scores: SpanScores, resources: Resources
+    ) -> None:
+        self.labels = labels
+        self.tagging = tagging
+        self.features = features
+        self.scores = scores
+        self.resources = resources
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return FACTORS * (self.token_attributes + self.scores.inputs) + self.scores.widest, len(self.labels)
+
+    def prepare(
+        self,
+        inputs: Sequence[Inputs],
+        gold: Sequence[Sequence[Span]] | None = None,
+        min_count: int | None = None,
+        dense: Array | None = None,
+    ) -> SpanInputs:
+        """With a `min_count`, the attributes that come so often are learned first. `gold` must nest, and fit."""
+        lengths, tokens, _ = self._templated(self.features, inputs, min_count)
+        starts = starts_of(lengths)
+        labels = np.full((starts[-1], self.scores.widest), NO_SPAN, np.int16)
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        for start, spans in zip(starts, gold or ()):
+            for begin, end, kind in spans:
+                labels[start + begin, end - begin - 1] = numbers[kind]
+        widths = np.minimum(lengths, self.scores.widest)
+        extents = ranges(np.zeros_like(widths), widths).astype(np.int32)
+        marks = np.ones_like(lengths) + (0 if gold is None else list(map(len, gold)))
+        blocks = [
+            Block(lengths, tokens, height=FACTORS),
+            Block(widths, Items(np.ones_like(extents), extents), base=FACTORS * self.token_attributes),
+            Block(marks, Items.none(marks.sum())),
+        ]
+        matrix = assemble(blocks, len(self.labels), self._vectors(inputs, dense))
+        return SpanInputs(
+            matrix, NestedTexts(starts, labels, len(self.labels), gold is not None, self.scores.inside, 1.0)
+        )
+
+    # Prediction.
+
+    def decode(self, prepared: SpanInputs) -> list[list[Span]]:
+        matrix, texts = prepared
+        texts.labels.fill(NO_SPAN)
+        self._decode_into(matrix, texts)
+        return [self._spans(texts.labels[begin:end]) for begin, end in pairwise(texts.starts.tolist())]
+
+    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+        prepared = self.prepare(inputs)
+        found = []
+        for i, spans in enumerate(self.decode(prepared)):
+            places = np.array([(begin, end - begin - 1, self.labels.index(kind)) for begin, end, kind in spans])
+            confidences = self._probabilities(prepared, i, places).tolist() if spans else []
+            words = inputs[i][0]
+            found.append([Entity(" ".join(words[a:b]), kind, a, b, p) for (a, b, kind), p in zip(spans, confidences)])
+        return found
+
+    def marginals(self, inputs: Sequence[Inputs]) -> list[dict[Span, float]]:
+        prepared = self.prepare(inputs)
+        found = []
+        for i, length in enumerate(np.diff(prepared.texts.starts)):
+            places = np.argwhere(np.ones((length, self.scores.widest, len(self.labels)), bool))
+            places = places[places[:, 0] + places[:, 1] < length]
+            probabilities = self._probabilities(prepared, i, places)
+            likely = probabilities > _LEAST_MARGINAL
+            pairs = zip(places[likely].tolist(), probabilities[likely].tolist())
+            found.append({(begin, begin + extent + 1, self.labels[k]): p for (begin, extent, k), p in pairs})
+        return found
+
+    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[Span], float]]]:
+        from structeg.models.nested.scorer import NestedScorer
+        from structeg.structures.contract.base import most_probable
+
+        scorer = NestedScorer(*self.prepare(inputs), self.weights.astype(np.float64))
+
+        def ranked(i: int) -> Iterator[tuple[list[Span], float]]:
+            for labels, probability in most_probable(scorer.example(i, self.sharpness), count):
+                yield self._spans(labels.numpy()), probability
+
+        return [list(ranked(i)) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
+
+    def write(self, reader: Format, sentence: Sentence, prediction: list[Span]) -> str:
+        return reader.write_nested(sentence, prediction, self.scores.depth)
+
+    # Scores.
+
+    def score(self, sentences: Sequence[Sentence], predictions: Sequence[list[Span]], strict: bool = False) -> Scores:
+        pairs = [self._counted(*pair, strict) for pair in zip(sentences, predictions, strict=True)]
+        tokens = sum(sentence.length - sentence.labels.count(None) for sentence in sentences)
+        return {"tokens": tokens} | score_spans(pairs)
+
+    def compare(self, sentence: Sentence, prediction: list[Span], strict: bool) -> mistakes.ComparedSentence:
+        matches = mistakes.compare(*self._counted(sentence, prediction, strict))
+        return mistakes.ComparedSentence(sentence.line, sentence.place, sentence.inputs[0], matches)
+
+    def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
+        kinds = {kind for sentence in sentences for _, _, kind in self._counted(sentence, [], False)[0]}
+        return sorted(kinds - set(self.labels))
+
+    # Weights, saving and loading.
+
+    def strongest(self, count: int) -> dict[str, list[Weight]]:
+        found = {}
+        for factor, title in enumerate(["first words", "last words", "inner words"]):
+            weights = self.weights[factor : FACTORS * self.token_attributes : FACTORS]
+            rows, columns = largest(weights, count)
+            named = zip(self.features.names("tokens", rows), rows, columns)
+            found[title] = [Weight(name, self.labels[k], weights[row, k]) for name, row, k in named]
+        return found
+
+    def feature_settings(self) -> Json:
+        return super().feature_settings() | {"form": asdict(self.scores)}
+
+    def _own_state(self) -> tuple[ModelState, Array]:
+        tokens = in_use(self.weights, 0, self.token_attributes, FACTORS)
+        state = self._token_state(tokens, np.zeros(0, bool))
+        state.settings["form"] = asdict(self.scores)
+        rest = np.ones(self.shape[0] - FACTORS * len(tokens), bool)
+        return state, np.concatenate([tokens.repeat(FACTORS), rest])
+
+    @classmethod
+    def _from_own_state(cls, state: ModelState) -> Self:
+        scores: SpanScores = state.setting("form", SpanScores)
+        is_sound = 0 < scores.widest <= WIDEST_ENTITY and 0 < scores.depth <= WIDEST_ENTITY and 0 <= scores.inside <= 1
+        require(is_sound and scores.inputs >= 0, "its form is out of range")
+        tagging, features, resources = cls._from_token_state(state)
+        require(isinstance(features, Features) and not features.tables["steps"].templates, "it has other features")
+        assert isinstance(features, Features)
+        return cls(saved_labels(state, least=1), tagging, features, scores, resources)
+
+    def _check_encoder(self) -> None:
+        self._check_inputs(self.scores.inputs)
+
+    # Internals.
+
+    def _spans(self, labels: Array) -> list[Span]:
+        places = np.argwhere(labels >= 0).tolist()
+        return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
+
+    def _probabilities(self, prepared: SpanInputs, i: int, places: Array) -> Array:
+        parts = predict.potentials(*prepared, i, self.weights) * self.sharpness
+        return _probabilities(prepared.texts, i, parts, np.ascontiguousarray(places))
+
+    def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
+        """The gold spans and the predicted ones."""
+        read = self.tagging.strict_spans if strict else self.tagging.spans
+        tagged = read([tag or OUTSIDE for tag in sentence.labels])
+        gold, predicted = (known_spans(spans, sentence.labels, self.tagging) for spans in (tagged, prediction))
+        return [*gold, *sentence.untagged], predicted
+
+
+@kernel
+def _probabilities(texts: NestedTexts, i: int, parts: Array, places: Array) -> Array:
+    out = np.empty(len(places))
+    corpus.probabilities(texts, i, parts, corpus.workspace(texts, len(parts)), places, out)
+    return out

@@ -1,0 +1,146 @@
+"""What the tagger and the model of nested entities share: how they take tokens, and how gold tags mark spans."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.formats import FORMATS
+from structeg.io.formats.base import Inputs, Layout
+from structeg.io.state import Damaged, Json, ModelState, require
+from structeg.limits import LONGEST_SENTENCE
+from structeg.linear.attributes import NamedAttributes
+from structeg.linear.features import Anchors, Features
+from structeg.linear.matrix import Items
+from structeg.models.base import Model, Prepared, tokens_of, words_of
+from structeg.models.tagger.resources import Resources, as_numbers
+from structeg.text.schemes import PLAIN, scheme_named
+from structeg.text.tags import Tagging
+
+IOB2 = Tagging("IOB2")
+_ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
+_MOST_COLUMNS = 1000
+_SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
+
+
+class TokenModel(Model[Prepared]):
+    """`tagging` is the user's scheme."""
+
+    tagging: Tagging
+    features: Features | NamedAttributes | None
+    resources: Resources
+
+    @property
+    def columns(self) -> int:
+        """Of a token, as users give it."""
+        assert isinstance(self.features, Features)
+        numeric = (numeric.column + 1 for numeric in self.resources.numeric)
+        return max([self.features.columns - self.resources.added_columns, *numeric])
+
+    @property
+    def reads_documents(self) -> bool:
+        return self.resources.context
+
+    @property
+    def token_attributes(self) -> int:
+        if isinstance(self.features, Features):
+            return len(self.features.tables["tokens"])
+        return 0 if self.features is None else len(self.features)
+
+    def check_layout(self, layout: Layout) -> None:
+        has_attributes = FORMATS[str(layout.format)].has_attributes
+        if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
+            raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
+        if layout.scheme is not None and scheme_named(layout.scheme) != self.tagging.scheme:
+            own = self.tagging.scheme or PLAIN
+            raise InputError(f"this model was trained with the scheme {own}; for {layout.scheme}, train it again")
+        if isinstance(self.features, Features):
+            given = len(layout.input_columns) if FORMATS[str(layout.format)].has_columns else 0
+            if given < self.columns - 1:
+                raise InputError(f"this model needs {self.columns - 1} feature columns beside the tokens")
+
+    def check_values(self, inputs: Inputs) -> None:
+        for numeric in self.resources.numeric:
+            as_numbers(inputs[numeric.column])
+
+    def checked(self, sentence: object) -> Inputs:
+        tokens = tokens_of(sentence)
+        if len(tokens) > LONGEST_SENTENCE:
+            raise InputError(f"a sentence has {len(tokens):,} tokens, and the limit is {LONGEST_SENTENCE:,}")
+        if isinstance(self.features, NamedAttributes):
+            return tokens
+        if (count := self.columns) == 1:
+            return [words_of(tokens)]
+        rows = [list(token) if isinstance(token, tuple | list | np.ndarray) else [] for token in tokens]
+        if any(len(row) < count for row in rows):
+            raise InputError(f"this model takes each token as {count} strings: the word, then its feature columns")
+        numeric = {numeric.column for numeric in self.resources.numeric}
+        columns = [words_of(str(row[n]) if n in numeric else row[n] for row in rows) for n in range(count)]
+        self.check_values(columns)
+        return columns
+
+    def own_tags(self, iob2: Sequence[str]) -> list[str]:
+        return self.tagging.of_spans(IOB2.spans(iob2), len(iob2))
+
+    def feature_settings(self) -> Json:
+        templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
+        return super().feature_settings() | {"resources": self.resources.settings()} | templates
+
+    def _templated(
+        self, features: Features, inputs: Sequence[Inputs], min_count: int | None
+    ) -> tuple[Array, Items, Items | None]:
+        """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
+        training = min_count is not None
+        text = features.read(self.resources.widened(inputs, self.columns, training), grow=training)
+
+        def found(name: str, anchors: Array) -> Items:
+            table = features.tables[name]
+            return table.look_up(text, anchors) if min_count is None else table.learn(text, anchors, min_count)
+
+        tokens = self.resources.with_numbers(found("tokens", text.places()), features.tables["tokens"], inputs)
+        steps = found("steps", text.places(1)) if features.tables["steps"].templates else None
+        return text.lengths, tokens, steps
+
+    def _vectors(self, inputs: Sequence[Inputs], given: Array | None) -> Array | None:
+        """The dense inputs of words. Training has `given` an encoder's."""
+        if self.resources.vectors is not None:
+            return self.resources.vectors.vectors(word for columns in inputs for word in columns[0])
+        if self.encoder is not None and given is None:
+            return self.encoder.vectors([columns[0] for columns in inputs])
+        return given
+
+    def _token_state(self, tokens: Array, steps: Array) -> ModelState:
+        """With the attributes that these say to keep."""
+        state = ModelState({name: getattr(self.tagging, name) for name in _SPELLING}, {})
+        state.nest("resources", self.resources.state())
+        if isinstance(self.features, Features):
+            kept = {"tokens": tokens, "steps": steps[: len(self.features.tables["steps"])]}
+            state.nest("features", self.features.state(kept))
+        elif self.features is not None:
+            state.arrays["attributes"] = self.features.packed(tokens)
+        return state
+
+    @staticmethod
+    def _from_token_state(state: ModelState) -> tuple[Tagging, Features | NamedAttributes | None, Resources]:
+        try:
+            tagging = Tagging(**{name: state.setting(name, kind) for name, kind in _SPELLING.items()})
+        except InputError as error:
+            raise Damaged(str(error)) from None
+        require(tagging.separator in ("-", "_"), "its tags' separator must be - or _")
+        resources = Resources.restore(state.nested("resources"))
+        if "features" not in state.settings:
+            require(resources == Resources(), "its resources do not fit its features")
+            return tagging, NamedAttributes.restore(state) if "attributes" in state.arrays else None, resources
+        features = Features.restore(state.nested("features"), _ANCHORS, _MOST_COLUMNS)
+        require(features.columns > resources.added_columns, "its resources do not fit its templates")
+        require(all(0 < n.column < _MOST_COLUMNS for n in resources.numeric), "it has no such numeric column")
+        return tagging, features, resources
+
+    def _check_inputs(self, size: int) -> None:
+        """Of the dense ones."""
+        if sources := [source for source in (self.encoder, self.resources.vectors) if source is not None]:
+            fits = isinstance(self.features, Features) and [size] == [source.size for source in sources]
+        else:
+            fits = (self.features is None) == (size > 0)
+        require(fits, "its dense inputs do not fit its features")

@@ -1,0 +1,1 @@
+"""Sets of labelled spans that nest."""

@@ -1,0 +1,15 @@
+"""The CPU kernels of nested spans."""
+
+from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.nested import chart, cpu
+from structeg.structures.nested.structure import NestedSpans
+
+
+def _prepare(nested: NestedSpans) -> CpuCall:
+    _, width, widest, count = nested._like.shape
+    spans = scores_array(nested, "spans", nested._like, (width, max(widest, 1), max(count, 1)))
+    seconds = width * widest * (30 + 2 * count + widest) * 1e-9
+    return CpuCall(cpu, (lengths_array(nested, nested.lengths, width),), (spans,), seconds, chart.DRAWS * width)
+
+
+OnCpu(_prepare).register(NestedSpans, "numba", "host")

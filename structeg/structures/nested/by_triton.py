@@ -1,0 +1,237 @@
+"""Nested spans in Triton, by the recursion of `NestedSpans.reduce`: a width at a time, and then a word at a time."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, kernel, plus, total
+from structeg.structures.dispatch import programs
+from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
+from structeg.structures.nested.structure import NestedSpans
+
+
+class _Text(NamedTuple):
+    """Charts are [first word, width less 1]. The marginals of each lie `uses` places after it."""
+
+    scores: Any
+    out: Any
+    labels: Any
+    own: Any  # at the workspace's start
+    below: Any
+    within: Any
+    pieces: Any
+    prefixes: Any
+    uses: Any
+    n: Any
+    W: Any
+    K: Any
+    missed_cost: Any
+    wrong_cost: Any
+
+
+@triton.jit
+def _is_inside(text: _Text, place: tl.tensor) -> tl.tensor:
+    return place // text.W + place % text.W < text.n
+
+
+@triton.jit
+def _scores(text: _Text, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    inside = _is_inside(text, place)
+    scores = programs.read(text.own, text.scores + place * text.K + label, inside & (label < text.K), TASK)
+    if TASK.loss:
+        agrees = label == tl.load(text.labels + place, inside, IGNORED)
+        scores = programs.beside_gold(scores, agrees, tl.where(agrees, -text.missed_cost, text.wrong_cost), TASK)
+    return scores
+
+
+@triton.jit
+def _write(text: _Text, label: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    programs.write(text.out + place * text.K + label, shares, TASK)
+    programs.write_label(text.labels + place, label, shares, TASK)
+
+
+@triton.jit
+def _children(given: tl.tuple, last: tl.tensor, i: tl.tensor) -> tl.tuple:
+    """Of the spans of one extent, by the extent of their last piece."""
+    text, extent = given
+    left = text.within + i * text.W + extent - 1 - last
+    return left, text.pieces + (i + extent - last) * text.W + last, (last < extent) & (i + extent < text.n)
+
+
+@triton.jit
+def _splits(given: tl.tuple, last: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    left, right, inside = _children(given, last, i)
+    return tl.load(left, inside, NEVER) + tl.load(right, inside, NEVER)
+
+
+@triton.jit
+def _give_children(given: tl.tuple, last: tl.tensor, i: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    left, right, _ = _children(given, last, i)
+    add(left + given[0].uses, shares)
+    add(right + given[0].uses, shares)
+
+
+@triton.jit
+def _last_pieces(text: _Text, extent: tl.tensor, end: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    i = end - 1 - extent
+    inside = (extent < text.W) & (i >= 0)
+    return tl.load(text.prefixes + i, inside, NEVER) + tl.load(text.pieces + i * text.W + extent, inside, NEVER)
+
+
+@triton.jit
+def _give_pieces(text: _Text, extent: tl.tensor, end: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    i = end - 1 - extent
+    add(text.prefixes + text.uses + i, shares)
+    add(text.pieces + text.uses + i * text.W + extent, shares)
+
+
+@triton.jit
+def _inside(text: _Text, TASK: tl.constexpr) -> tl.tensor:
+    for extent in range(tl.minimum(text.W, text.n)):
+        for first in range(0, text.n - extent, TASK.columns):
+            i = first + tl.arange(0, TASK.columns)
+            place = i * text.W + extent
+            fits = i + extent < text.n
+            own = tl.load(text.own + place, fits, NEVER)
+            below = tl.where(extent > 0, total(_splits, (text, extent), extent, i, TASK.rows, TASK), 0.0)
+            optional = plus(own, tl.zeros_like(own), TASK)
+            tl.store(text.below + place, below, fits)
+            tl.store(text.within + place, below + optional, fits)
+            tl.store(text.pieces + place, below + tl.where(extent > 0, own, optional), fits)
+        tl.debug_barrier()
+    for last in range(text.n):
+        end = last + 1 + tl.arange(0, 1)
+        tl.store(text.prefixes + end, total(_last_pieces, text, text.W, end, TASK.columns, TASK))
+        tl.debug_barrier()
+    return tl.load(text.prefixes + text.n)
+
+
+@triton.jit
+def _outside(text: _Text, TASK: tl.constexpr) -> None:
+    """It leaves each span's probability as the marginal of `own`."""
+    tl.store(text.prefixes + text.uses + text.n, 1.0)
+    tl.debug_barrier()
+    for back in range(text.n):
+        end = text.n - back + tl.arange(0, 1)
+        used = tl.load(text.prefixes + text.uses + end)
+        divide(_last_pieces, _give_pieces, text, text.W, end, tl.load(text.prefixes + end), used, TASK.columns, TASK)
+        tl.debug_barrier()
+    widest = tl.minimum(text.W, text.n)
+    for spare in range(widest):
+        extent = widest - 1 - spare
+        for first in range(0, text.n - extent, TASK.columns):
+            i = first + tl.arange(0, TASK.columns)
+            place = i * text.W + extent
+            fits = i + extent < text.n
+            own = tl.load(text.own + place, fits, NEVER)
+            as_piece = tl.load(text.pieces + text.uses + place, fits, 0.0)
+            as_within = tl.load(text.within + text.uses + place, fits, 0.0)
+            present = exp(own - plus(own, tl.zeros_like(own), TASK), TASK) if TASK.summed else tl.where(own > 0, 1, 0)
+            spanned = as_within * present + as_piece * tl.where(extent > 0, 1, present)
+            tl.store(text.own + text.uses + place, spanned, fits)
+            below = tl.load(text.below + place, fits, 0.0)
+            divide(_splits, _give_children, (text, extent), extent, i, below, as_piece + as_within, TASK.rows, TASK)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """The gold program has one set, and needs no chart. Its `prefixes` hold how far the spans reach from each word."""
+    reaches = text.prefixes.to(tl.pointer_type(tl.int32))
+    for first in range(0, T * text.W, PLACES):
+        place = first + tl.arange(0, PLACES)
+        marked = tl.load(text.labels + place, place < T * text.W, IGNORED) != IGNORED
+        inside = _is_inside(text, place)
+        programs.note_wrong(text.own, marked & ~inside)
+        tl.atomic_max(reaches + place // text.W, place % text.W, marked & inside, sem="relaxed")
+    tl.debug_barrier()
+    scores = tl.zeros([PLACES], tl.float64)
+    for first in range(0, text.n * text.W, PLACES):
+        place = first + tl.arange(0, PLACES)
+        marked = tl.load(text.labels + place, _is_inside(text, place), IGNORED) != IGNORED
+        extent = place % text.W
+        crossed = place < 0
+        for step in range(1, text.W):
+            reach = tl.load(reaches + place // text.W + step, marked & (extent >= step), -text.W)
+            crossed |= reach + step > extent
+        programs.note_wrong(text.own, crossed)
+        scores += tl.load(text.own + place, marked, 0.0)
+        tl.store(text.own + text.uses + place, 1.0, marked)
+    return tl.sum(scores, 0)
+
+
+@kernel
+def _texts(
+    call: programs.Call,
+    out: tl.tuple,
+    size: int,
+    scores: tl.tensor,
+    lengths: tl.tensor,
+    T: int,
+    W: int,
+    K: int,
+    missed_cost: tl.float64,
+    wrong_cost: tl.float64,
+    TASK: tl.constexpr,
+    LABELS: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
+    work = programs.begin(call, size)
+    n = programs.length(work, lengths, T)
+    spans = programs.example() * T * W
+    cells = n * W
+    text = _Text(
+        scores + spans * K,
+        out[0] + spans * K,
+        call.labels + spans,
+        work,
+        work + cells,
+        work + 2 * cells,
+        work + 3 * cells,
+        work + 4 * cells,
+        4 * cells + n + 1,
+        n,
+        W,
+        K,
+        tl.full([1, 1], missed_cost, tl.float64),
+        tl.full([1, 1], wrong_cost, tl.float64),
+    )
+
+    for first in range(0, cells, PLACES):
+        place = first + tl.arange(0, PLACES)
+        tl.store(text.own + place, total(_scores, text, K, place, LABELS, TASK), place < cells)
+    tl.debug_barrier()
+    if TASK.loss and programs.is_gold():  # noqa: SIM108
+        value = _gold(text, T, PLACES)
+    else:
+        value = _inside(text, TASK)
+
+    if programs.finish(call, work, value, out, (T * W * K,), TASK):
+        if not programs.is_gold():
+            _outside(text, TASK)
+        for first in range(0, cells, PLACES):
+            place = first + tl.arange(0, PLACES)
+            own = tl.load(text.own + place, place < cells, NEVER)
+            used = tl.load(text.own + text.uses + place, place < cells, 0.0)
+            divide(_scores, _write, text, K, place, own, used, LABELS, TASK)
+
+
+def _solve(nested: NestedSpans, task: Task, labels: Tensor | None) -> Found | None:
+    _, width, widest, count = nested._like.shape
+    tensors = (
+        own_rows(nested, "spans", nested._like, nested._like.shape[1:]),
+        own_rows(nested, "lengths", nested.lengths),
+    )
+    arguments = *tensors, width, widest, count, nested.missed_cost, nested.wrong_cost
+    size = 2 * (4 * width * widest + width + 1)
+    return run_programs(_texts, nested, task, labels, size, *arguments, **label_tile(count, task))
+
+
+register(
+    NestedSpans,
+    _solve,
+    example=lambda nested, scores: NestedSpans(scores(2, 5, 3, nested._like.shape[3]), [5, 3]),
+    variant=lambda nested: label_tile(nested._like.shape[3], Task())["LABELS"],
+)

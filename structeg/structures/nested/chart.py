@@ -1,0 +1,175 @@
+"""The recursion of `NestedSpans.reduce` on the CPU, in log space, for 16 first words at a time.
+
+Charts are [width less 1, first word]. The caller sums over the labels into `own`, and shares `uses` out among them.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.semirings import LOG, choose, log_total
+from structeg.kernels.simd import LANES, Vector, above, load, maximum, splat, store, where
+from structeg.kernels.vectors import NEGLIGIBLE, NEVER, add_to, aligned, exp, first, log, padded
+
+DRAWS = 6  # the uniform numbers that a walk takes for each word: at most two pieces, of three choices each
+
+
+class Charts(NamedTuple):
+    own: Array
+    below: Array
+    within: Array
+    pieces: Array
+    uses: Array  # the probability of each span; while `outside` runs, of each piece
+    within_uses: Array
+    prefixes: Array  # [2, words + 1]: the sets before each word, and their marginals
+    terms: Array
+    stack: Array
+
+
+@allocating
+def new_charts(length: int, widest: int) -> Charts:
+    size = padded(length) + LANES
+    charts = aligned(6 * widest, size).reshape((6, widest, size))
+    prefixes = np.zeros((2, length + 1))
+    stack = np.zeros((widest + 2, 3), np.int64)
+    return Charts(
+        charts[0], charts[1], charts[2], charts[3], charts[4], charts[5], prefixes, np.zeros(widest + 1), stack
+    )
+
+
+@inline
+def _split(charts: Charts, extent: int, i: int, last: int) -> Vector:
+    """The term of `below` whose last piece has the extent `last`."""
+    return load(charts.within, (extent - 1 - last, i)) + load(charts.pieces, (last, i + extent - last))
+
+
+@inline
+def _below(charts: Charts, extent: int, i: int, lanes: int, semiring: int) -> Vector:
+    top = splat(0.0)
+    for last in range(extent):
+        top = maximum(_split(charts, extent, i, last), top)
+    if semiring != LOG or not extent:
+        return top
+    mass = splat(0.0)
+    for last in range(extent):
+        shifted = _split(charts, extent, i, last) - top
+        if above(shifted, NEGLIGIBLE) & lanes:
+            mass += exp(shifted)
+    return top + log(mass) if above(mass, 1.0) & lanes else top
+
+
+@inline
+def _last_pieces(charts: Charts, end: int) -> int:
+    """Write the `terms` of the sets before word `end`, by the extent of their last piece. Returns their number."""
+    count = min(len(charts.own), end)
+    for extent in range(count):
+        charts.terms[extent] = charts.prefixes[0, end - 1 - extent] + charts.pieces[extent, end - 1 - extent]
+    return count
+
+
+@helper
+def inside(length: int, charts: Charts, semiring: int) -> float:
+    for extent in range(min(len(charts.own), length)):
+        for i in range(0, length - extent, LANES):
+            lanes = first(length - extent - i)
+            own = where(lanes, load(charts.own, (extent, i)), NEVER)
+            below = where(lanes, _below(charts, extent, i, lanes, semiring), 0.0)
+            optional = maximum(own, 0.0)
+            if semiring == LOG and above(own, NEGLIGIBLE):
+                optional += log(exp(own - optional * 2.0) + 1.0)
+            store(charts.below, (extent, i), below)
+            store(charts.within, (extent, i), below + optional)
+            store(charts.pieces, (extent, i), below + own if extent else optional)
+    for end in range(1, length + 1):
+        charts.prefixes[0, end] = log_total(charts.terms[: _last_pieces(charts, end)], semiring)
+    return charts.prefixes[0, length]
+
+
+@helper
+def _clear_uses(length: int, charts: Charts) -> None:
+    for extent in range(min(len(charts.own), length)):
+        for i in range(0, length + LANES, LANES):
+            store(charts.uses, (extent, i), splat(0.0))
+            store(charts.within_uses, (extent, i), splat(0.0))
+
+
+@helper
+def outside(length: int, charts: Charts) -> None:
+    """After `inside` in `LOG`."""
+    _clear_uses(length, charts)
+    for end in range(length + 1):
+        charts.prefixes[1, end] = end == length
+    for end in range(length, 0, -1):
+        for extent in range(_last_pieces(charts, end)):
+            shifted = charts.terms[extent] - charts.prefixes[0, end]
+            if shifted > NEGLIGIBLE:
+                share = charts.prefixes[1, end] * math.exp(shifted)
+                charts.prefixes[1, end - 1 - extent] += share
+                charts.uses[extent, end - 1 - extent] = share
+    for extent in range(min(len(charts.own), length) - 1, -1, -1):
+        for i in range(0, length - extent, LANES):
+            as_piece = load(charts.uses, (extent, i))
+            as_within = load(charts.within_uses, (extent, i))
+            lanes = above(as_piece + as_within, 0.0)
+            if not lanes:
+                continue
+            below = load(charts.below, (extent, i))
+            present = exp(where(lanes, load(charts.own, (extent, i)) + below - load(charts.within, (extent, i)), NEVER))
+            store(charts.uses, (extent, i), as_within * present + (as_piece if extent else as_piece * present))
+            for last in range(extent):
+                split = where(lanes, _split(charts, extent, i, last) - below, NEVER)
+                if above(split, NEGLIGIBLE):
+                    shares = (as_piece + as_within) * exp(split)
+                    add_to(charts.within_uses, (extent - 1 - last, i), shares)
+                    add_to(charts.uses, (last, i + extent - last), shares)
+
+
+@helper
+def walk(length: int, charts: Charts, semiring: int, uniforms: Array) -> int:
+    """After `inside`, set `uses` to the best set or to a sample. Returns how many of the uniforms it took."""
+    _clear_uses(length, charts)
+    drawn = 0
+    end = length
+    while end:
+        extent = choose(semiring, charts.terms[: _last_pieces(charts, end)], uniforms[drawn % len(uniforms)])
+        end -= extent + 1
+        drawn = _walk_piece(end, extent, charts, semiring, uniforms, drawn + 1)
+    return drawn
+
+
+@inline
+def _push(stack: Array, size: int, i: int, extent: int, is_present: bool) -> None:
+    stack[size, 0] = i
+    stack[size, 1] = extent
+    stack[size, 2] = is_present
+
+
+@helper
+def _walk_piece(begin: int, widest: int, charts: Charts, semiring: int, uniforms: Array, drawn: int) -> int:
+    terms = charts.terms
+    stack = charts.stack
+    _push(stack, 0, begin, widest, widest > 0)
+    size = 1
+    while size:
+        size -= 1
+        i = stack[size, 0]
+        extent = stack[size, 1]
+        is_present = stack[size, 2]
+        if not is_present:
+            terms[0] = 0.0
+            terms[1] = charts.own[extent, i]
+            is_present = choose(semiring, terms[:2], uniforms[drawn % len(uniforms)])
+            drawn += 1
+        charts.uses[extent, i] = is_present
+        if extent:
+            for last in range(extent):
+                terms[last] = charts.within[extent - 1 - last, i] + charts.pieces[last, i + extent - last]
+            last = choose(semiring, terms[:extent], uniforms[drawn % len(uniforms)])
+            drawn += 1
+            _push(stack, size, i, extent - 1 - last, False)
+            _push(stack, size + 1, i + extent - last, last, last > 0)
+            size += 2
+    return drawn

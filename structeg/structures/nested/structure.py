@@ -1,0 +1,153 @@
+"""Sets of labelled spans in which no two cross."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from structeg.errors import InputError
+from structeg.semirings import Semiring
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, refuse
+from structeg.structures.contract.parts import labels_of
+
+
+class NestedParts(NamedTuple):
+    spans: Tensor
+
+
+class NestedSpans(Structure[NestedParts]):
+    """Sets of labelled spans in which no two cross, as entities nest. A span has at most one label.
+
+    A set scores the sum of its spans, so the empty set scores 0. Time grows as T·W·(W + K).
+
+    Args:
+        spans: [B,T,W,K], by first word, width less 1, and label. Spans past a row's end are not read.
+        lengths: [B].
+        missed_cost: what `hinge` and `softmax_margin` charge for a gold span that a set lacks. Nearly all spans are no
+            entity, so this should be the higher price.
+        wrong_cost: what they charge for a span that the gold set lacks. A wrong label costs both prices.
+        backend: forces "reference", "numba" or "triton".
+
+    Labels are [B,T,W], with −100 where there is no span.
+
+    >>> NestedSpans(torch.zeros(2, 3, 3, 1), [3, 2]).count()
+    tensor([48.,  8.], dtype=torch.float64)
+    """
+
+    _operator = "NestedSpans"
+
+    def __init__(
+        self,
+        spans: Tensor,
+        lengths: Lengths = None,
+        *,
+        missed_cost: float = 3.0,
+        wrong_cost: float = 1.0,
+        backend: str | None = None,
+    ) -> None:
+        check_tensor("spans", spans, "floating-point", None, ("B", "T", "W", "K"))
+        if not all(spans.shape[1:]):
+            raise InputError(f"spans must have shape [B, T, W, K] with T, W and K above 0, got {list(spans.shape)}")
+        for name, price in (("missed_cost", missed_cost), ("wrong_cost", wrong_cost)):
+            if not (isinstance(price, Real) and 0 <= price < math.inf):
+                raise InputError(f"{name} must be a finite number of at least 0, got {price!r}")
+        self.lengths = as_lengths(lengths, spans)
+        self.missed_cost = float(missed_cost)
+        self.wrong_cost = float(wrong_cost)
+        super().__init__(NestedParts(spans), backend)
+
+    def reduce(self, semiring: Semiring) -> Tensor:
+        """Each set has one derivation. A *piece* is a span with all that lies in it, or a word in no span.
+
+        below(i, j) = ⊕_{m > i} within(i, m − 1) ⊗ piece(m, j)     the sets within i to j, without that span itself
+        within(i, j) = (1 ⊕ own(i, j)) ⊗ below(i, j)               piece(i, j) = own(i, j) ⊗ below(i, j)
+
+        The whole text is a row of pieces.
+        """
+        spans = self._unpadded().spans
+        times = semiring.times
+        _, length, widest, _ = spans.shape
+        present = semiring.sum(semiring.lift(spans), -1)
+        optional = semiring.sum(semiring.lift(pad(spans, (1, 0))), -1)
+        # `within` is [first word, width] and `pieces` [last word, width reversed], so a span's splits line up.
+        within = pieces = optional[..., :1]
+        by_last = [optional[..., 0].unbind(-1)]
+        for extent in range(1, min(widest, length)):
+            within = within[..., :-1, :]
+            pieces = pieces[..., 1:, :]
+            below = semiring.sum(times(within, pieces), -1)
+            piece = times(below, present[..., :-extent, extent])
+            within = torch.cat([within, times(below, optional[..., :-extent, extent])[..., None]], -1)
+            pieces = torch.cat([piece[..., None], pieces], -1)
+            by_last.append(piece.unbind(-1))
+        total = semiring.lift(spans[..., :0].sum((1, 2, 3)))
+        prefixes = total[..., None]  # the latest first
+        for last in range(length):
+            ending = torch.stack([own[last - extent] for extent, own in enumerate(by_last[: last + 1])], -1)
+            prefix = semiring.sum(times(prefixes, ending), -1)
+            total = torch.where(self.lengths == last + 1, prefix, total)
+            prefixes = torch.cat([prefix[..., None], prefixes[..., : len(by_last) - 1]], -1)
+        return total
+
+    def indicator(self, labels: Tensor) -> NestedParts:
+        check_tensor("labels", labels, "integer", self._like, self._label_shape)
+        labels = labels.long()
+        marked = labels != IGNORED
+        check_labels(labels, marked, self._like.shape[3])
+        refuse(
+            marked & ~self.part_mask()[0][..., 0],
+            lambda index: f"labels must be -100 past the sentence's end, but row {index[0]} has {_named(*index[1:])}",
+        )
+        refuse(
+            marked & _is_crossed(marked),
+            lambda index: f"labels must nest, but in row {index[0]} {_named(*index[1:])} crosses another",
+        )
+        return self._indicator(labels)
+
+    def decode(self, indicator: NestedParts) -> Tensor:
+        return labels_of(indicator.spans)
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> NestedParts:
+        if matrix is not None:
+            raise InputError("cost must be None for nested spans, which take missed_cost and wrong_cost")
+        return NestedParts(self._risks(self.indicator(labels)).spans * self.part_mask()[0])
+
+    def part_mask(self) -> tuple[Tensor]:
+        _, length, widest, _ = self._like.shape
+        device = self._like.device
+        lasts = torch.arange(length, device=device)[:, None] + torch.arange(widest, device=device)
+        return ((lasts < self.lengths[:, None, None])[..., None],)
+
+    @property
+    def _label_shape(self) -> tuple[int, ...]:
+        return self._like.shape[:3]
+
+    def _indicator(self, labels: Tensor) -> NestedParts:
+        return NestedParts(self._round(labels[..., None] == torch.arange(self._like.shape[3], device=labels.device)))
+
+    def _risks(self, marginals: NestedParts) -> NestedParts:
+        return NestedParts(self.wrong_cost * (1 - marginals.spans) - self.missed_cost * marginals.spans)
+
+    def _settings(self) -> dict[str, object]:
+        prices = {"missed_cost": self.missed_cost, "wrong_cost": self.wrong_cost}
+        return {"lengths": self.lengths, **prices, "backend": self._backend}
+
+    def _locate(self, labels: Tensor, row: int) -> str:
+        forbidden = ((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf)).nonzero().tolist()
+        return f": {_named(*forbidden[0][:2])} cannot have label {forbidden[0][2]}" if forbidden else ""
+
+
+def _named(first: int, extent: int) -> str:
+    return f"the span of width {extent + 1} at word {first}"
+
+
+def _is_crossed(marked: Tensor) -> Tensor:
+    """[B,T,W], true where one of these spans begins inside a span and ends after it."""
+    widest = marked.shape[2]
+    extents = torch.arange(widest, device=marked.device)
+    reaches = pad((marked * extents).amax(2), (0, widest - 1)).unfold(1, widest, 1) + extents
+    return (reaches * (extents > 0)).cummax(2).values > extents
