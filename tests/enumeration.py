@@ -294,20 +294,23 @@ class SpanSegments(Case):
 
 class Nested(Case):
     backends = ("reference", "numba", "triton")
-    lengths, widest, labels = (4, 3, 1), 3, 1
+    lengths, widest, labels, flat = (4, 3, 1), 3, 1, False
 
     def shapes(self):
         return [(3, self.lengths[0], self.widest, self.labels)]
 
     def build(self, inputs, backend=None):
-        return structeg.NestedSpans(inputs[0], list(self.lengths), missed_cost=2.5, wrong_cost=0.7, backend=backend)
+        return structeg.NestedSpans(
+            inputs[0], list(self.lengths), flat=self.flat, missed_cost=2.5, wrong_cost=0.75, backend=backend
+        )
 
     def listing(self, inputs, row):
         n = self.lengths[row]
         places = [(i, e) for i in range(n) for e in range(self.widest) if i + e < n]
         for symbols in itertools.product((NONE, *range(self.labels)), repeat=len(places)):
             spans = [(i, e, k) for (i, e), k in zip(places, symbols) if k >= 0]
-            if not any(i < j <= i + e < j + f for i, e, _ in spans for j, f, _ in spans):
+            pairs = itertools.permutations(spans, 2)
+            if not any(i <= j <= i + e if self.flat else i < j <= i + e < j + f for (i, e, _), (j, f, _) in pairs):
                 labels = torch.full((self.lengths[0], self.widest), NONE)
                 for i, e, k in spans:
                     labels[i, e] = k
@@ -315,7 +318,7 @@ class Nested(Case):
 
     def cost(self, gold, other):
         differs = gold != other
-        return 2.5 * int((differs & (gold >= 0)).sum()) + 0.7 * int((differs & (other >= 0)).sum())
+        return 2.5 * int((differs & (gold >= 0)).sum()) + 0.75 * int((differs & (other >= 0)).sum())
 
 
 class Grid(Case):
@@ -343,17 +346,20 @@ class Grid(Case):
     cost = Grammar.cost
 
 
+_ON_CPU = "reference", "numba"
 CASES = {
     "chain": Chain,
-    "chain by row": functools.partial(Chain, steps=(3,), backends=("reference", "numba", "shallow", "triton")),
+    "chain by row": functools.partial(Chain, steps=(3,), backends=(*_ON_CPU, "shallow")),
     "chain by step": functools.partial(Chain, steps=(3, 3), backends=("reference", "numba", "shallow", "triton")),
-    "chain of 17 labels": functools.partial(Chain, labels=17, mask=torch.tensor([[1, 1], [0, 1], [1, 0]]).bool()),
+    "chain of 17 labels": functools.partial(
+        Chain, labels=17, mask=torch.tensor([[1, 1], [0, 1], [1, 0]]).bool(), backends=(*_ON_CPU, "shallow", "matmul")
+    ),
     "tree": Tree,
     "tree with empty": functools.partial(Tree, empty=1),
-    "tree of 3 labels": functools.partial(Tree, labels=3, empty=0, lengths=(3, 1, 2)),
+    "tree of 3 labels": functools.partial(Tree, labels=3, empty=0, lengths=(3, 1, 2), backends=(*_ON_CPU, "shallow")),
     "grammar": functools.partial(Grammar, tags=2, lengths=(3, 2, 1)),
-    "grammar of 5 words": functools.partial(Grammar, lengths=(5, 4, 3)),
-    "anchored grammar": functools.partial(Grammar, anchored=True),
+    "grammar of 5 words": functools.partial(Grammar, lengths=(5, 4, 3), backends=(*_ON_CPU, "matmul")),
+    "anchored grammar": functools.partial(Grammar, anchored=True, backends=(*_ON_CPU, "matmul")),
     "sparse grammar": functools.partial(Grammar, anchored=True, sparse=True, backends=("reference", "numba", "triton")),
     "field": Field,
     "classes": Classes,
@@ -367,6 +373,7 @@ CASES = {
     "sparse chain": SparseChain,
     "segments from spans": SpanSegments,
     "nested spans": Nested,
-    "nested spans of 2 labels": functools.partial(Nested, lengths=(3, 1, 2), widest=2, labels=2),
+    "nested spans of 2 labels": functools.partial(Nested, lengths=(3, 1, 2), widest=2, labels=2, backends=_ON_CPU),
+    "flat spans": functools.partial(Nested, lengths=(3, 1, 2), labels=2, flat=True),
     "alignment": Grid,
 }

@@ -18,6 +18,7 @@ GROUPS = (
     "steps",
     "neural",
     "hybrid",
+    "nested",
     "parsers",
     "rivals",
     "processes",

@@ -87,7 +87,9 @@ def adamw() -> None:
     tagging = TaggingDataModule(data("conll2003/train.txt"), data("conll2003/dev.txt"), encoder=MINILM)
     sizes = tagging.labels, tagging.num_attributes, tagging.vector_size
     backbone = WordEncoder(MINILM)
-    trainer, seconds = _fit(module := EGModule(Hybrid(*sizes), 0.1, tol=1e-2, backbone=backbone), tagging)
+    trainer, seconds = _fit(
+        module := EGModule(Hybrid(*sizes), objective="softmax_margin", tol=1e-2, backbone=backbone), tagging
+    )
     f1 = trainer.callback_metrics["val_f1"]
     say(f"EG: dev F1 {100 * f1:.2f} after {module.report.passes} passes, {seconds:.0f} s")
 

@@ -21,7 +21,8 @@ class ModelOptions:
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.
         max_width: the most tokens of a nested entity; by default enough for 99.5% of those in training, from 8 to 32.
-        missed_cost: what the margin charges for a missed nested entity, where a wrong one costs 1. More raises recall.
+        missed_cost: what the margin charges for a miss, where any other mistake costs 1. More raises recall. By default
+            1 for a tagger, and from 1 to 6 for nested entities, by how rare they are among all spans.
         projective: whether the dependency parser rules crossing arcs out.
         encoder: a Hugging Face encoder's name or folder, for any task but wcfg and classifier.
         encoder_layers: the layers whose mean is a word's vector, where 0 is the embeddings and -1 the last; by

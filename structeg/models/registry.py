@@ -51,7 +51,7 @@ _ALL = (
         "NestedTagger",
         formats=("columns", "conllu", "jsonl", "text", "conll2012", "raw", "spans", "brat"),
         read_examples=examples.read_tagged,
-        default_C=0.1,
+        default_C=0.15,
         abilities=Ability.ENCODER | Ability.BACKEND,
         detailed_labeller="DetailedLabeller",
     ),

@@ -177,8 +177,12 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
         raise InputError("context, lexicons and word_vectors are for the tasks tagger and nested only")
     if options.bioes and task != "tagger":
         raise InputError("bioes is for the task tagger only")
-    if (options.max_width or options.missed_cost) and task != "nested":
-        raise InputError("max_width and missed_cost are for the task nested only; give --config nested")
+    if options.max_width and task != "nested":
+        raise InputError("max_width is for the task nested only; give --config nested")
+    if options.missed_cost and (task not in ("tagger", "nested") or options.objective == "log"):
+        raise InputError("missed_cost is for the tasks tagger and nested, under hinge or softmax_margin")
+    if options.missed_cost and (options.solver == "counts" or options.route == "active"):
+        raise InputError("missed_cost cannot go with the solver counts or the active route")
     if not options.projective and options.task != "dependency":
         raise InputError("projective is for the task dependency only")
     if options.word_vectors and options.encoder:

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 ONE_EACH = ["chain", "chain of 37 labels", "long chain", "wide chain", "span tree with empty", "projective"]
-ONE_EACH += ["spanning", "segments", "segments from spans", "alignment", "sparse grammar"]
+ONE_EACH += ["spanning", "segments", "segments from spans", "alignment", "sparse grammar", "nested"]
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,10 @@ from structeg.models.training_set import BuildInputs, TrainingSet, label_set
 from structeg.text import nesting
 from structeg.text.tags import Span
 
-# These were chosen on LitBank's dev books.
-_INSIDE = 0.3
-_MISSED_COST = 3.0
+# These were chosen on the dev data of LitBank and of CoNLL-2003.
+_INSIDE = 0.6
+_SPANS_AT_PAR = 20  # for each entity, at which a miss costs as much as a wrong span
+_MOST_MISSED_COST = 6.0
 _COVERED = 0.995  # of the entities, by the greatest width. Wider spans cost time, and are seldom found.
 _WIDTHS = 8, 32  # the least and the most that the data can choose
 
@@ -59,15 +60,24 @@ def build(given: BuildInputs) -> TrainingSet:
 
     matrix, texts = model.prepare(inputs, gold, options.min_count or 1, dense)
     model.weights = np.zeros(model.shape)
-    scorer = NestedScorer(matrix, texts._replace(missed_cost=options.missed_cost or _MISSED_COST), model.weights)
+    texts = texts._replace(missed_cost=options.missed_cost or _missed_cost(sentences, marked, widest))
+    scorer = NestedScorer(matrix, texts, model.weights)
     with_spans = [replace(sentence, labels=spans) for sentence, spans in zip(sentences, gold)]
-    summary = f"nested entities of up to {widest} tokens; {shown(labels, 'type')}"
+    summary = f"nested entities of up to {widest} tokens, missed_cost {texts.missed_cost:g}; {shown(labels, 'type')}"
     return TrainingSet(model, scorer, with_spans, labels_summary=summary)
 
 
 def _widest(marked: Sequence[Sequence[Span]]) -> int:
     widths = [end - begin for spans in marked for begin, end, _ in spans]
     return int(np.clip(np.quantile(widths, _COVERED, method="higher"), *_WIDTHS))
+
+
+def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> float:
+    """The rarer entities are among all spans, the dearer a miss must be. Long entities make them rarer."""
+    lengths = np.array([sentence.length for sentence in sentences])
+    widths = np.minimum(lengths, widest)
+    rarity = (lengths * widths - widths * (widths - 1) // 2).sum() / sum(map(len, marked))
+    return float(np.clip(np.sqrt(rarity / _SPANS_AT_PAR), 1.0, _MOST_MISSED_COST).round(1))
 
 
 def _trainable(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> list[list[Span]]:

@@ -31,7 +31,7 @@ _LEAST_MARGINAL = 1e-6
 @dataclass
 class SpanScores:
     widest: int
-    depth: int  # of the training data's nesting, and so the columns that `label` writes
+    depth: int  # of the training data's nesting, and so the columns that `label` writes. With 1, sets are flat
     inside: float  # the factor on the scores of a span's words
     inputs: int = 0  # the size of the dense vectors
 
@@ -87,9 +87,9 @@ class NestedTagger(TokenModel[SpanInputs]):
             Block(marks, Items.none(marks.sum())),
         ]
         matrix = assemble(blocks, len(self.labels), self._vectors(inputs, dense))
-        return SpanInputs(
-            matrix, NestedTexts(starts, labels, len(self.labels), gold is not None, self.scores.inside, 1.0)
-        )
+        is_flat = self.scores.depth == 1
+        texts = NestedTexts(starts, labels, len(self.labels), gold is not None, is_flat, self.scores.inside, 1.0)
+        return SpanInputs(matrix, texts)
 
     # Prediction.
 

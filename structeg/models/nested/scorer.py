@@ -18,7 +18,13 @@ class NestedScorer(Scorer[NestedTexts]):
         inner = inner * self.corpus.inside
         running = inner.cumsum(1)
         spans = (firsts + inner - running)[:, :, None] + (lasts + running)[:, self.tensor(ends)] + widths
-        return NestedSpans(spans, self.tensor(lengths), missed_cost=self.corpus.missed_cost, backend=self.backend)
+        return NestedSpans(
+            spans,
+            self.tensor(lengths),
+            flat=self.corpus.flat,
+            missed_cost=self.corpus.missed_cost,
+            backend=self.backend,
+        )
 
     def gold(self, ids: Array) -> Tensor:
         return self.padded(self.corpus.labels, self.corpus.starts, ids)[..., : self.sizes(1, ids).max()].long()

@@ -68,7 +68,11 @@ def build(given: BuildInputs) -> TrainingSet:
         tagger.encoder = given.encoder
         tagger.scores.inputs = given.encoder.size
         dense = given.encoder.training_vectors([columns[0] for columns in inputs])
-    route_for = None if partial else given.route_for
+    if given.options.missed_cost:
+        if tagging.scheme is None:
+            raise InputError(f"missed_cost needs chunk tags such as B-PER, and {source} has plain labels")
+        tagger.missed_cost = given.options.missed_cost
+    route_for = None if partial or given.options.missed_cost else given.route_for
     training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, route_for)
     training_set.sentences = sentences
     training_set.labels_summary = _summary(tagging, labels)

@@ -57,6 +57,7 @@ class Tagger(TokenModel[FeatureMatrix]):
 
     kind = "tagger"
     sparse: SparseWeights | None = None  # in place of `weights`
+    missed_cost = 1.0  # in training, of a chunk's token that is tagged as outside
 
     def __init__(
         self,
@@ -375,7 +376,8 @@ class Tagger(TokenModel[FeatureMatrix]):
 
     @cached_property
     def _costs(self) -> Array:
-        return pad_columns(1 - np.eye(len(self.states)), 0.0)
+        outside = np.array([state == self.tagging.outside for state in self.states])
+        return pad_columns((1 - np.eye(len(outside))) * np.where(outside, self.missed_cost, 1.0), 0.0)
 
     @cached_property
     def _separate(self) -> Array:

@@ -1,5 +1,7 @@
 """The tagger's scores as a `LinearChain`."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -8,6 +10,19 @@ from structeg.linear.scorer import Scorer
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.corpus import DeviceInference
+
+
+class _PricedChain(LinearChain):
+    """Its usual cost is `prices` [gold label, predicted label]."""
+
+    _shared = (*LinearChain._shared, "prices")
+    prices: Tensor
+
+    def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Any:
+        return super().cost(labels, self.prices if matrix is None else matrix)
+
+    def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
+        return super().loss(labels, objective, self.prices if cost is None and objective != "log" else cost)
 
 
 class ChainScorer(Scorer[Chains]):
@@ -20,7 +35,13 @@ class ChainScorer(Scorer[Chains]):
             transitions = transitions[:, 0]
         start, end = (ends[:, 0] + legal[-2:]).unbind(1)
         mask = self.tensor(np.arange(lengths.max()) < lengths[:, None])
-        return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end, backend=self.backend)
+        arguments = tokens[:, :, 0], transitions, mask, None, start, end
+        prices = self.corpus.costs[:, : self.matrix.columns]
+        if (prices == 1 - np.eye(len(prices))).all():
+            return LinearChain(*arguments, backend=self.backend)
+        chain = _PricedChain(*arguments, backend=self.backend)
+        chain.prices = self.tensor(prices)
+        return chain
 
     def device_inference(self) -> DeviceInference | None:
         from structeg.structures.chain.by_triton.corpus import inference

@@ -9,7 +9,8 @@ def _prepare(nested: NestedSpans) -> CpuCall:
     _, width, widest, count = nested._like.shape
     spans = scores_array(nested, "spans", nested._like, (width, max(widest, 1), max(count, 1)))
     seconds = width * widest * (30 + 2 * count + widest) * 1e-9
-    return CpuCall(cpu, (lengths_array(nested, nested.lengths, width),), (spans,), seconds, chart.DRAWS * width)
+    layout = lengths_array(nested, nested.lengths, width), nested.flat
+    return CpuCall(cpu, layout, (spans,), seconds, chart.DRAWS * width)
 
 
 OnCpu(_prepare).register(NestedSpans, "numba", "host")

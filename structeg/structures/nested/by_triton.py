@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, kernel, plus, total
+from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, flag, kernel, plus, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
 from structeg.structures.nested.structure import NestedSpans
@@ -27,6 +27,7 @@ class _Text(NamedTuple):
     n: Any
     W: Any
     K: Any
+    nests: Any  # 1, or 0 if the sets are flat
     missed_cost: Any
     wrong_cost: Any
 
@@ -95,7 +96,8 @@ def _inside(text: _Text, TASK: tl.constexpr) -> tl.tensor:
             place = i * text.W + extent
             fits = i + extent < text.n
             own = tl.load(text.own + place, fits, NEVER)
-            below = tl.where(extent > 0, total(_splits, (text, extent), extent, i, TASK.rows, TASK), 0.0)
+            splits = extent * text.nests
+            below = tl.where(splits > 0, total(_splits, (text, extent), splits, i, TASK.rows, TASK), 0.0)
             optional = plus(own, tl.zeros_like(own), TASK)
             tl.store(text.below + place, below, fits)
             tl.store(text.within + place, below + optional, fits)
@@ -132,31 +134,32 @@ def _outside(text: _Text, TASK: tl.constexpr) -> None:
             spanned = as_within * present + as_piece * tl.where(extent > 0, 1, present)
             tl.store(text.own + text.uses + place, spanned, fits)
             below = tl.load(text.below + place, fits, 0.0)
-            divide(_splits, _give_children, (text, extent), extent, i, below, as_piece + as_within, TASK.rows, TASK)
+            splits = extent * text.nests
+            divide(_splits, _give_children, (text, extent), splits, i, below, as_piece + as_within, TASK.rows, TASK)
         tl.debug_barrier()
 
 
 @triton.jit
 def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """The gold program has one set, and needs no chart. Its `prefixes` hold how far the spans reach from each word."""
-    reaches = text.prefixes.to(tl.pointer_type(tl.int32))
+    """The gold program has one set, and needs no chart. Its `prefixes` hold the widest span at each word."""
+    widths = text.prefixes.to(tl.pointer_type(tl.int32))
     for first in range(0, T * text.W, PLACES):
         place = first + tl.arange(0, PLACES)
         marked = tl.load(text.labels + place, place < T * text.W, IGNORED) != IGNORED
         inside = _is_inside(text, place)
         programs.note_wrong(text.own, marked & ~inside)
-        tl.atomic_max(reaches + place // text.W, place % text.W, marked & inside, sem="relaxed")
+        tl.atomic_max(widths + place // text.W, place % text.W + 1, marked & inside, sem="relaxed")
     tl.debug_barrier()
     scores = tl.zeros([PLACES], tl.float64)
     for first in range(0, text.n * text.W, PLACES):
         place = first + tl.arange(0, PLACES)
         marked = tl.load(text.labels + place, _is_inside(text, place), IGNORED) != IGNORED
         extent = place % text.W
-        crossed = place < 0
+        is_wrong = marked & flag(text.nests == 0) & (tl.load(widths + place // text.W, marked, 0) > extent + 1)
         for step in range(1, text.W):
-            reach = tl.load(reaches + place // text.W + step, marked & (extent >= step), -text.W)
-            crossed |= reach + step > extent
-        programs.note_wrong(text.own, crossed)
+            width = tl.load(widths + place // text.W + step, marked & (extent >= step), 0)
+            is_wrong |= (width > 0) & (flag(text.nests == 0) | (step + width > extent + 1))
+        programs.note_wrong(text.own, is_wrong)
         scores += tl.load(text.own + place, marked, 0.0)
         tl.store(text.own + text.uses + place, 1.0, marked)
     return tl.sum(scores, 0)
@@ -172,6 +175,7 @@ def _texts(
     T: int,
     W: int,
     K: int,
+    nests: int,
     missed_cost: tl.float64,
     wrong_cost: tl.float64,
     TASK: tl.constexpr,
@@ -195,6 +199,7 @@ def _texts(
         n,
         W,
         K,
+        nests,
         tl.full([1, 1], missed_cost, tl.float64),
         tl.full([1, 1], wrong_cost, tl.float64),
     )
@@ -224,7 +229,7 @@ def _solve(nested: NestedSpans, task: Task, labels: Tensor | None) -> Found | No
         own_rows(nested, "spans", nested._like, nested._like.shape[1:]),
         own_rows(nested, "lengths", nested.lengths),
     )
-    arguments = *tensors, width, widest, count, nested.missed_cost, nested.wrong_cost
+    arguments = *tensors, width, widest, count, int(not nested.flat), nested.missed_cost, nested.wrong_cost
     size = 2 * (4 * width * widest + width + 1)
     return run_programs(_texts, nested, task, labels, size, *arguments, **label_tile(count, task))
 
@@ -232,6 +237,6 @@ def _solve(nested: NestedSpans, task: Task, labels: Tensor | None) -> Found | No
 register(
     NestedSpans,
     _solve,
-    example=lambda nested, scores: NestedSpans(scores(2, 5, 3, nested._like.shape[3]), [5, 3]),
+    example=lambda nested, scores: NestedSpans(scores(2, 5, 3, nested._like.shape[3]), [5, 3], flat=nested.flat),
     variant=lambda nested: label_tile(nested._like.shape[3], Task())["LABELS"],
 )

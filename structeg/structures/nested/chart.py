@@ -27,17 +27,23 @@ class Charts(NamedTuple):
     prefixes: Array  # [2, words + 1]: the sets before each word, and their marginals
     terms: Array
     stack: Array
+    flat: bool
 
 
 @allocating
-def new_charts(length: int, widest: int) -> Charts:
+def new_charts(length: int, widest: int, flat: bool) -> Charts:
     size = padded(length) + LANES
     charts = aligned(6 * widest, size).reshape((6, widest, size))
     prefixes = np.zeros((2, length + 1))
     stack = np.zeros((widest + 2, 3), np.int64)
     return Charts(
-        charts[0], charts[1], charts[2], charts[3], charts[4], charts[5], prefixes, np.zeros(widest + 1), stack
+        charts[0], charts[1], charts[2], charts[3], charts[4], charts[5], prefixes, np.zeros(widest + 1), stack, flat
     )
+
+
+@inline
+def _count_splits(charts: Charts, extent: int) -> int:
+    return 0 if charts.flat else extent
 
 
 @inline
@@ -49,9 +55,9 @@ def _split(charts: Charts, extent: int, i: int, last: int) -> Vector:
 @inline
 def _below(charts: Charts, extent: int, i: int, lanes: int, semiring: int) -> Vector:
     top = splat(0.0)
-    for last in range(extent):
+    for last in range(_count_splits(charts, extent)):
         top = maximum(_split(charts, extent, i, last), top)
-    if semiring != LOG or not extent:
+    if semiring != LOG or not _count_splits(charts, extent):
         return top
     mass = splat(0.0)
     for last in range(extent):
@@ -119,7 +125,7 @@ def outside(length: int, charts: Charts) -> None:
             below = load(charts.below, (extent, i))
             present = exp(where(lanes, load(charts.own, (extent, i)) + below - load(charts.within, (extent, i)), NEVER))
             store(charts.uses, (extent, i), as_within * present + (as_piece if extent else as_piece * present))
-            for last in range(extent):
+            for last in range(_count_splits(charts, extent)):
                 split = where(lanes, _split(charts, extent, i, last) - below, NEVER)
                 if above(split, NEGLIGIBLE):
                     shares = (as_piece + as_within) * exp(split)
@@ -164,7 +170,7 @@ def _walk_piece(begin: int, widest: int, charts: Charts, semiring: int, uniforms
             is_present = choose(semiring, terms[:2], uniforms[drawn % len(uniforms)])
             drawn += 1
         charts.uses[extent, i] = is_present
-        if extent:
+        if _count_splits(charts, extent):
             for last in range(extent):
                 terms[last] = charts.within[extent - 1 - last, i] + charts.pieces[last, i + extent - last]
             last = choose(semiring, terms[:extent], uniforms[drawn % len(uniforms)])

@@ -32,6 +32,7 @@ class NestedTexts(NamedTuple):
     labels: Array  # int16 [words, W]: the gold sets with −100 for no span, or where decoding writes
     choices: int  # K
     annotated: bool  # whether `labels` are gold
+    flat: bool
     inside: float
     missed_cost: float  # A wrong span costs 1.
 
@@ -47,7 +48,7 @@ class Workspace(NamedTuple):
 def workspace(texts: NestedTexts, rows: int) -> Workspace:
     length = rows // FACTORS
     size = padded(texts.choices)
-    charts = chart.new_charts(length, texts.labels.shape[1])
+    charts = chart.new_charts(length, texts.labels.shape[1], texts.flat)
     return Workspace(charts, aligned(length, size), aligned(length, size), np.zeros(1))
 
 

@@ -11,6 +11,8 @@ from structeg.kernels.simd import LANES, largest, maximum, splat, total
 from structeg.kernels.vectors import NEVER, exp, is_sound, load_scores, store_scores
 from structeg.structures.nested import chart
 
+Layout = tuple[Array, bool]  # the lengths, and whether the sets are flat
+
 
 @helper
 def _solve(spans: Array, length: int, charts: chart.Charts, semiring: int) -> float:
@@ -34,11 +36,9 @@ def _solve(spans: Array, length: int, charts: chart.Charts, semiring: int) -> fl
 
 
 @kernel
-def marginals(
-    begin: int, end: int, layout: tuple[Array], scores: tuple[Array], values: Array, out: tuple[Array]
-) -> None:
+def marginals(begin: int, end: int, layout: Layout, scores: tuple[Array], values: Array, out: tuple[Array]) -> None:
     _, width, widest, count = scores[0].shape
-    charts = chart.new_charts(width, widest)
+    charts = chart.new_charts(width, widest, layout[1])
     for b in range(begin, end):
         length = layout[0][b]
         spans = scores[0][b % len(scores[0])]
@@ -58,7 +58,7 @@ def marginals(
 def walks(
     begin: int,
     end: int,
-    layout: tuple[Array],
+    layout: Layout,
     scores: tuple[Array],
     semiring: int,
     uniforms: Array,
@@ -66,7 +66,7 @@ def walks(
     labels: Array,
 ) -> None:
     _, width, widest, count = scores[0].shape
-    charts = chart.new_charts(width, widest)
+    charts = chart.new_charts(width, widest, layout[1])
     terms = np.empty(count)
     for b in range(begin, end):
         length = layout[0][b]

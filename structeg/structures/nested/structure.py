@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class NestedSpans(Structure[NestedParts]):
     Args:
         spans: [B,T,W,K], by first word, width less 1, and label. Spans past a row's end are not read.
         lengths: [B].
+        flat: whether no span may lie in another either.
         missed_cost: what `hinge` and `softmax_margin` charge for a gold span that a set lacks. Nearly all spans are no
             entity, so this should be the higher price.
         wrong_cost: what they charge for a span that the gold set lacks. A wrong label costs both prices.
@@ -45,6 +46,7 @@ class NestedSpans(Structure[NestedParts]):
         spans: Tensor,
         lengths: Lengths = None,
         *,
+        flat: bool = False,
         missed_cost: float = 3.0,
         wrong_cost: float = 1.0,
         backend: str | None = None,
@@ -56,6 +58,7 @@ class NestedSpans(Structure[NestedParts]):
             if not (isinstance(price, Real) and 0 <= price < math.inf):
                 raise InputError(f"{name} must be a finite number of at least 0, got {price!r}")
         self.lengths = as_lengths(lengths, spans)
+        self.flat = bool(flat)
         self.missed_cost = float(missed_cost)
         self.wrong_cost = float(wrong_cost)
         super().__init__(NestedParts(spans), backend)
@@ -77,6 +80,9 @@ class NestedSpans(Structure[NestedParts]):
         within = pieces = optional[..., :1]
         by_last = [optional[..., 0].unbind(-1)]
         for extent in range(1, min(widest, length)):
+            if self.flat:
+                by_last.append(present[..., :-extent, extent].unbind(-1))
+                continue
             within = within[..., :-1, :]
             pieces = pieces[..., 1:, :]
             below = semiring.sum(times(within, pieces), -1)
@@ -106,6 +112,11 @@ class NestedSpans(Structure[NestedParts]):
             marked & _is_crossed(marked),
             lambda index: f"labels must nest, but in row {index[0]} {_named(*index[1:])} crosses another",
         )
+        if self.flat:
+            refuse(
+                marked & _is_holding(marked),
+                lambda index: f"labels must be flat, but in row {index[0]} {_named(*index[1:])} holds another",
+            )
         return self._indicator(labels)
 
     def decode(self, indicator: NestedParts) -> Tensor:
@@ -122,6 +133,24 @@ class NestedSpans(Structure[NestedParts]):
         lasts = torch.arange(length, device=device)[:, None] + torch.arange(widest, device=device)
         return ((lasts < self.lengths[:, None, None])[..., None],)
 
+    def condition(self, allowed: Tensor) -> "NestedSpans":  # type: ignore[override]
+        """The sets that agree with `allowed`: bools like the spans, or labels that must be there, and else −100.
+
+        Sets that must have some spans are computed by the reference, whatever the backend.
+        """
+        if not isinstance(allowed, Tensor) or allowed.dtype == torch.bool:
+            return super().condition(allowed)
+        given = self.indicator(allowed).spans > 0
+        marked = given.any(3)
+        clashes = _is_crossed(marked) | _mirrored(_is_crossed(_mirrored(marked)))
+        if self.flat:
+            is_covered = _mirrored(marked.flip(2).cumsum(2).flip(2) > 0).any(2).flip(1)
+            clashes |= is_covered[..., None] | _is_holding(marked)
+        spans = self._like.masked_fill((clashes | marked)[..., None] & ~given, -math.inf)
+        known = _WithSpans(spans, **self._settings() | {"backend": None})  # type: ignore[arg-type]
+        known.required = marked | getattr(self, "required", False)
+        return known
+
     @property
     def _label_shape(self) -> tuple[int, ...]:
         return self._like.shape[:3]
@@ -132,17 +161,58 @@ class NestedSpans(Structure[NestedParts]):
     def _risks(self, marginals: NestedParts) -> NestedParts:
         return NestedParts(self.wrong_cost * (1 - marginals.spans) - self.missed_cost * marginals.spans)
 
+    def _check_comparable(self, other: Self) -> None:
+        super()._check_comparable(other)
+        if other.flat and not self.flat:
+            raise InputError("other must not be flat, unless this is flat too")
+
     def _settings(self) -> dict[str, object]:
         prices = {"missed_cost": self.missed_cost, "wrong_cost": self.wrong_cost}
-        return {"lengths": self.lengths, **prices, "backend": self._backend}
+        return {"lengths": self.lengths, "flat": self.flat, **prices, "backend": self._backend}
 
     def _locate(self, labels: Tensor, row: int) -> str:
         forbidden = ((self.indicator(labels).spans[row] > 0) & (self._like[row] == -math.inf)).nonzero().tolist()
         return f": {_named(*forbidden[0][:2])} cannot have label {forbidden[0][2]}" if forbidden else ""
 
 
+class _WithSpans(NestedSpans):
+    """The sets that have a span at each `required` place [B,T,W]. All spans that clash with those are forbidden."""
+
+    required: Tensor
+
+    def reduce(self, semiring: Semiring) -> Tensor:
+        """Nothing crosses these spans, so they are a factor apart from the rest."""
+        spans = self._unpadded().spans
+        rest = self.with_potentials(NestedParts(spans.masked_fill(self.required[..., None], -math.inf)))
+        total = NestedSpans.reduce(rest, semiring)
+        places = self.required.flatten(1)
+        own = semiring.sum(semiring.lift(spans.flatten(1, 2)), -1)
+        for place in places.any(0).nonzero()[:, 0].tolist():
+            total = torch.where(places[:, place], semiring.times(total, own[..., place]), total)
+        return total
+
+    def _expect(self, usage: NestedParts) -> Tensor:
+        lacks_one = (self.required & (usage.spans.sum(3) < 1 - 1e-4)).flatten(1).any(1)
+        return super()._expect(usage).masked_fill(lacks_one, -math.inf)
+
+
 def _named(first: int, extent: int) -> str:
     return f"the span of width {extent + 1} at word {first}"
+
+
+def _mirrored(marked: Tensor) -> Tensor:
+    """The same spans [B,T,W] in the text read backwards."""
+    _, length, widest = marked.shape
+    extents = torch.arange(widest, device=marked.device)
+    firsts = length - 1 - torch.arange(length, device=marked.device)[:, None] - extents
+    return marked[:, firsts.clamp(min=0), extents] & (firsts >= 0)
+
+
+def _is_holding(marked: Tensor) -> Tensor:
+    """[B,T,W], true where one of these spans begins inside a span, or is narrower and begins with it."""
+    widest = marked.shape[2]
+    later = pad(marked.any(2)[:, 1:], (0, widest)).unfold(1, widest, 1)
+    return pad((marked | later).cumsum(2)[..., :-1], (1, 0)) > 0
 
 
 def _is_crossed(marked: Tensor) -> Tensor:
