@@ -32,6 +32,7 @@ def folder(tmp_path, monkeypatch, encoder):
     texts = {"train.txt": train, "dev.txt": dev, "test.txt": test, "more.txt": f"{train}\n{dev}"}
     texts |= {"new.txt": "Ada saw the dog .\n", "partial.txt": toys.columns().replace("the B-THING", "the ?", 9)}
     texts |= {"train.crfsuite": "A\tw=a\nB\tw=b\n", "chunks.txt": "the DT B-NP\ndog NN I-NP\nran VBD B-VP\n"}
+    texts |= {"layers.tsv": "Bank\tB-ORG\tO\nof\tI-ORG\tO\nPeru\tI-ORG\tB-LOC\n"}
     for name, text in texts.items():
         Path(name).write_text(text)
     for kind, name in [("parser", "train"), ("parser", "dev"), ("dependency", "train"), ("classifier", "train")]:

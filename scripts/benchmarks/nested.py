@@ -45,10 +45,12 @@ def flat() -> None:
 
 def misses() -> None:
     """The flat tagger's dev F1 at each missed_cost."""
-    for corpus in ("wnut17", "uner_da_ddt", "conll2003"):
+    corpora = {name: (f"{name}:train", f"{name}:dev") for name in ("wnut17", "uner_da_ddt")}
+    corpora["conll2003"] = data("conll2003/train.txt"), data("conll2003/dev.txt")
+    for name, (train, dev) in corpora.items():
         for cost in (1, 2, 3):
-            model = structeg.fit(f"{corpus}:train", missed_cost=cost, enable_progress_bar=False)
-            say(f"{corpus}, missed_cost {cost}: F1 {100 * model.evaluate(f'{corpus}:dev')['f1']:.1f}")
+            model = structeg.fit(train, missed_cost=cost, enable_progress_bar=False)
+            say(f"{name}, missed_cost {cost}: F1 {100 * model.evaluate(dev)['f1']:.1f}")
 
 
 BENCHMARKS = [litbank, encoder, flat, misses]

@@ -90,7 +90,7 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=("transformers", "onnx", "crfsuite"), default="transformers")
     summary = "build the kernels now, so that no later run waits for them"
     ahead = commands.add_parser("compile", help=summary, description=summary, allow_abbrev=False)
-    works = "a model to serve; or tagger, parser, wcfg, dependency, classifier or layers. By default all of those"
+    works = "a model to serve; or tagger, nested, parser, wcfg, dependency, classifier or layers; by default all"
     ahead.add_argument("works", nargs="*", metavar="WHAT", help=works)
     ahead.add_argument("--cpu", choices=FAMILIES, help="also build for any processor of this family")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")

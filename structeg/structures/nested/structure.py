@@ -133,7 +133,7 @@ class NestedSpans(Structure[NestedParts]):
         lasts = torch.arange(length, device=device)[:, None] + torch.arange(widest, device=device)
         return ((lasts < self.lengths[:, None, None])[..., None],)
 
-    def condition(self, allowed: Tensor) -> "NestedSpans":  # type: ignore[override]
+    def condition(self, allowed: Tensor) -> "NestedSpans":
         """The sets that agree with `allowed`: bools like the spans, or labels that must be there, and else −100.
 
         Sets that must have some spans are computed by the reference, whatever the backend.
