@@ -5,7 +5,7 @@ model:
   init_args:
     scorer: {class_path: structeg.examples.hybrid.Hybrid}
     backbone: {class_path: structeg.lightning.WordEncoder}
-    C: 0.1
+    objective: softmax_margin
     tol: 0.01
 data:
   class_path: structeg.lightning.TaggingDataModule

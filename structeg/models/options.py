@@ -86,7 +86,8 @@ class ModelOptions:
     def C_values(self) -> list[float]:
         """Rising."""
         if self.C is None:
-            return [self.kind.default_C * (1 if self.objective == "hinge" else 10)]
+            usual = (self.kind.encoder_C if self.encoder else None) or self.kind.default_C
+            return [usual * (1 if self.objective == "hinge" else 10)]
         return sorted(set(self.C)) if isinstance(self.C, list) else [self.C]
 
     @property

@@ -31,6 +31,7 @@ class ModelKind:
     default_C: float  # for `hinge`, chosen on dev data. The smooth objectives take ten times as much.
     abilities: Ability = Ability.NONE
     detailed_labeller: str | None = None  # in `labeller.py`, for `label`'s confidences, n-best and JSON
+    encoder_C: float | None = None  # in place of `default_C`, with an encoder
 
     def resolve(self, module: str, name: str) -> Any:
         return resolve_name(f"structeg.models.{self.name}.{module}:{name}")
@@ -54,6 +55,7 @@ _ALL = (
         default_C=0.15,
         abilities=Ability.ENCODER | Ability.BACKEND,
         detailed_labeller="DetailedLabeller",
+        encoder_C=0.04,
     ),
     ModelKind(
         "parser",

@@ -21,6 +21,7 @@ from structeg.text.tags import Span
 # These were chosen on the dev data of LitBank and of CoNLL-2003.
 _INSIDE = 0.6
 _SPANS_AT_PAR = 20  # for each entity, at which a miss costs as much as a wrong span
+_ENCODER_SPANS_AT_PAR = 75  # An encoder knows words that training never saw, so it misses fewer.
 _MOST_MISSED_COST = 6.0
 _COVERED = 0.995  # of the entities, by the greatest width. Wider spans cost time, and are seldom found.
 _WIDTHS = 8, 32  # the least and the most that the data can choose
@@ -60,7 +61,8 @@ def build(given: BuildInputs) -> TrainingSet:
 
     matrix, texts = model.prepare(inputs, gold, options.min_count or 1, dense)
     model.weights = np.zeros(model.shape)
-    texts = texts._replace(missed_cost=options.missed_cost or _missed_cost(sentences, marked, widest))
+    at_par = _SPANS_AT_PAR if given.encoder is None else _ENCODER_SPANS_AT_PAR
+    texts = texts._replace(missed_cost=options.missed_cost or _missed_cost(sentences, marked, widest, at_par))
     scorer = NestedScorer(matrix, texts, model.weights)
     with_spans = [replace(sentence, labels=spans) for sentence, spans in zip(sentences, gold)]
     summary = f"nested entities of up to {widest} tokens, missed_cost {texts.missed_cost:g}; {shown(labels, 'type')}"
@@ -72,12 +74,12 @@ def _widest(marked: Sequence[Sequence[Span]]) -> int:
     return int(np.clip(np.quantile(widths, _COVERED, method="higher"), *_WIDTHS))
 
 
-def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> float:
+def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, at_par: int) -> float:
     """The rarer entities are among all spans, the dearer a miss must be. Long entities make them rarer."""
     lengths = np.array([sentence.length for sentence in sentences])
     widths = np.minimum(lengths, widest)
     rarity = (lengths * widths - widths * (widths - 1) // 2).sum() / sum(map(len, marked))
-    return float(np.clip(np.sqrt(rarity / _SPANS_AT_PAR), 1.0, _MOST_MISSED_COST).round(1))
+    return float(np.clip(np.sqrt(rarity / at_par), 1.0, _MOST_MISSED_COST).round(1))
 
 
 def _trainable(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> list[list[Span]]:
