@@ -30,6 +30,16 @@ if find_spec("triton") and not torch.cuda.is_available():
     interpreter.quicken()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--all") or torch.cuda.is_available()):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -40,7 +40,14 @@ def folder(tmp_path, monkeypatch, encoder):
     shutil.copy(ROOT / "configs/chunking.template", "my.template")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [  # Other tests start processes as gpus.md does.
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "gpus.md"))
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
 def test_a_pages_examples_run(page, folder, cli, encoder):
     names = {"__name__": __name__}
     for language, code in BLOCK.findall(page.read_text().replace("google-bert/bert-base-cased", encoder)):
@@ -58,9 +65,10 @@ def test_a_pages_examples_run(page, folder, cli, encoder):
                 assert (ROOT / program).stat().st_mode & 0o100
 
 
-def test_the_lightning_example_under_the_other_import(folder):
+def test_the_lightning_example_under_the_other_import(folder, encoder):
     (_, code), *_ = BLOCK.findall((ROOT / "docs/lightning.md").read_text())
     assert "import pytorch_lightning" in code
+    code = code.replace("google-bert/bert-base-cased", encoder)
     exec(code.replace("import pytorch_lightning", "import lightning.pytorch"), {"__name__": __name__})
 
 

@@ -77,6 +77,8 @@ def read_tagged(examples: Examples, layout: Layout) -> tuple[list[Sentence], Lay
     as_python = replace(layout, offsets=layout.offsets or "characters")
     for example in examples:
         if (record := _span_record(example, layout)) is not None:
+            if layout.inner_columns:
+                raise examples.error("spans have one label_column, and no list of them")
             own = replace(layout, format="spans")
             if _token_form(learned := learned or own) != _token_form(own):
                 raise examples.error(f"it is a text, and the tokens before it are {_token_form(learned)}")

@@ -108,7 +108,7 @@ def _model_settings_from_2(old: Json) -> Json:
         name: _model_settings_from_2(value) if isinstance(value, dict) and "kind" in value else value
         for name, value in old.items()
     }
-    new |= {"layout": old["layout"] | {"counting": None}, "sharpness": 1.0}
+    new |= {"layout": old["layout"] | {"counting": None, "inner_columns": []}, "sharpness": 1.0}
     if old["kind"] == "tagger":
         new |= {"form": dict(old["form"]), "lower": False}
         new["sharpness"] = new["form"].pop("sharpness")

@@ -84,7 +84,8 @@ def _task_for(options: ModelOptions, data: LabelledData) -> str:
         return "tagger"
     tagging = guess_tagging([sentence.labels for sentence in data.sentences], data.layout.scheme)
     marked = [[*tagging.spans(sentence.labels), *sentence.untagged] for sentence in data.sentences]
-    share = sum(map(count_overlapping, marked)) / sum(map(len, marked))
+    untagged = sum(len(sentence.untagged) for sentence in data.sentences)  # Columns may also lie side by side.
+    share = max(sum(map(count_overlapping, marked)), untagged) / sum(map(len, marked))
     if share < _NESTED_SHARE:
         return "tagger"
     message = "%s: %.0f%% of the entities overlap another, so the task is nested; the config tagger gives flat tags"

@@ -101,11 +101,10 @@ def test_mended_spans_get_one_warning_each(tmp_path, caplog):
     path = saved(tmp_path, *records)
     assert entities(path) == [("Bank of Leeds", "ORG"), ("Marsh", "PER"), ("Yahoo ! Japan", "ORG")] * 2
     counts = {word: message[-10:] for message in caplog.messages for word in message.split()}
-    assert len(caplog.messages) == 4
-    assert [counts[word] for word in ("overlap", "white", "cut", "rejected,")] == [
-        f"({n} in all)" for n in (4, 2, 2, 1)
-    ]
-    model = structeg.fit(path, C=10, enable_progress_bar=False)
+    assert len(caplog.messages) == 3
+    assert [counts[word] for word in ("white", "cut", "rejected,")] == [f"({n} in all)" for n in (2, 2, 1)]
+    model = structeg.fit(path, task="tagger", C=10, enable_progress_bar=False)
+    assert "do not train the model (4 in all)" in caplog.text
     assert ("Marsh", "PER", 24, 29) in [entity[:4] for entity in model.entities([text])[0]]
 
 

@@ -19,11 +19,14 @@ ONE_EACH += ["spanning", "segments", "segments from spans", "alignment", "sparse
         ("90", "float32", "softmax_margin", "9"),
     ],
 )
-def test_every_kernel_compiles_and_spills_no_register(architecture, dtype, operation, labels, tmp_path):
+@pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.slow) for shift in (1, 2))])
+def test_every_kernel_compiles_and_spills_no_register(architecture, dtype, operation, labels, shift, tmp_path):
+    """Each shift gives each architecture another third of the kernels."""
+    names = ONE_EACH[(["80", "89", "90"].index(architecture) + shift) % 3 :: 3]
     environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.kernels.compiling", architecture, labels, dtype, operation, *ONE_EACH]
+    command = [sys.executable, "-m", "tests.kernels.compiling", architecture, labels, dtype, operation, *names]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
-    assert len(kernels) >= len(ONE_EACH) + 9
+    assert len(kernels) >= len(names)
     assert [name for name, _, spilled in kernels if spilled != "0"] == []

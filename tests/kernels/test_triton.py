@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import random
+import re
 import warnings
 
 import pytest
@@ -24,6 +25,10 @@ triton = pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TAGS = ["O", *(f"{prefix}-{kind}" for kind in "ABCD" for prefix in "BI")]
 every_case = pytest.mark.parametrize("name", cases.BUILDERS)
+main_cases = pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * bool(re.search("step|37|with|bare", n))) for n in cases.BUILDERS],
+)
 interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="it watches Triton's interpreter")
 
 
@@ -89,7 +94,7 @@ def test_every_operation_over_several_tiles_and_without_races(name, monkeypatch)
     assert_close(*(loss_and_gradients(one, gold, "softmax_margin") for one in (ours, reference)))
 
 
-@every_case
+@main_cases
 def test_equal_scores_still_give_one_structure(name, monkeypatch):
     ours = cases.build(name, monkeypatch, lambda *shape: scores(*shape, forbidden=0).detach().sign())
     reference = under(ours, "reference")
@@ -192,7 +197,7 @@ def test_the_error_of_wrong_labels_comes_later_and_they_teach_nothing():
 
 
 @interpreted
-@every_case
+@main_cases
 def test_launches_and_waits(name, monkeypatch):
     structure = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0, dtype=torch.float32))
     gold = under(structure, "reference").sample()

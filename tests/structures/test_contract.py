@@ -19,6 +19,14 @@ PAIRS = [(name, backend) for name, case in CASES.items() for backend in case().b
 KINDS = {"plain": {}, "forbidden": {"forbid": 0.12, "seed": 1}, "huge": {"scale": 400.0, "seed": 2}}
 pytestmark = pytest.mark.quick
 every_backend = pytest.mark.parametrize(("name", "backend"), PAIRS)
+
+
+def with_triton_for(*names):
+    """Triton's interpreter is slow. What its kernels share is tested on these, and on the others with --all."""
+    marked = [pytest.param(n, b, marks=[pytest.mark.slow] * (b == "triton" and n not in names)) for n, b in PAIRS]
+    return pytest.mark.parametrize(("name", "backend"), marked)
+
+
 every_structure = pytest.mark.parametrize("name", CASES)
 
 
@@ -186,7 +194,7 @@ def test_a_users_semiring(name):
     close(truth.build()[0].reduce(Real()), truth.log_partition.exp())
 
 
-@every_backend
+@with_triton_for("chain", "tree with empty", "arcs", "nested spans")
 def test_inference_mode_autocast_and_nan_padding(name, backend):
     truth = truth_of(name)
     plain = truth.build(backend, torch.float32)[0]
@@ -358,7 +366,7 @@ def test_wrong_labels_are_named(name):
             structure.loss(wrong)
 
 
-@every_backend
+@with_triton_for("tree", "spanning arcs", "alignment", "flat spans")
 def test_a_nan_spoils_its_row_and_no_other(name, backend):
     clean = truth_of(name).build(backend)[0]._detached()
     clean = clean.with_potentials(map_parts(torch.Tensor.contiguous, clean.potentials))
