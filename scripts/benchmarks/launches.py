@@ -1,6 +1,9 @@
 """What decides speed on an accelerator, counted without one."""
 
+import functools
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from unittest import mock
@@ -14,9 +17,19 @@ from tests.counting import counting, slow_copies, with_triton
 _SMALL = 2, 6  # With Triton the counts do not depend on the sizes, and its interpreter is slow.
 
 
+def _interpreted(function: Callable[[], None]) -> Callable[[], None]:
+    """Triton reads TRITON_INTERPRET when it is imported, so the benchmark gets a process of its own."""
+
+    @functools.wraps(function)
+    def run() -> None:
+        code = f"from {__name__} import {function.__name__} as run; run()"
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+    return run
+
+
 def _count(name: str, call: Callable[[], object], has_triton: bool) -> None:
     """The first call is for the self-check."""
-    os.environ["TRITON_INTERPRET"] = "1"
     with with_triton() if has_triton else nullcontext(), slow_copies():
         if has_triton:
             call()
@@ -98,4 +111,4 @@ def _general_route(batch: int, width: int, objective: str, has_triton: bool) -> 
     _count("  later", step, has_triton)
 
 
-BENCHMARKS = [layers, eg]
+BENCHMARKS = list(map(_interpreted, [layers, eg]))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NoReturn, Self
@@ -19,6 +20,7 @@ from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.state import Json, ModelState, opening
 from structeg.linear.features import Numbering
 from structeg.linear.matrix import FeatureMatrix, pad_columns
+from structeg.models.base import Model
 from structeg.models.checkpoints import packed_model
 from structeg.models.encoder.subwords import Subwords
 from structeg.models.predictor import Predictor
@@ -118,8 +120,16 @@ class ModuleTagger(Predictor):
 
         model = copy.copy(featuriser)
         model.chain_of = chain_of
-        model.training = {"calibrated": is_calibrated}
         super().__init__(model)
+        self._warned = is_calibrated
+
+    def _probabilistic(self) -> Model:
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("structeg").warning(
+                "this module's confidences are rough; only the objective log calibrates them"
+            )
+        return self._model
 
     def save(self, path: object) -> NoReturn:
         raise InputError("this tagger is a module of your own; save it with trainer.save_checkpoint")
