@@ -12,6 +12,7 @@ import triton.language as tl
 from structeg.linear.matrix import FIXED_POINT_STEP
 
 _FIXED_POINT_STEP = tl.constexpr(FIXED_POINT_STEP)
+_BLOCKS = tl.constexpr(3)
 _SLOTS = tl.constexpr(8)  # attributes, or dense inputs, that a tile takes at once
 
 
@@ -51,8 +52,8 @@ def tile_at(matrix: Matrix, i: tl.tensor, rows: tl.tensor) -> Tile:
     item = tl.full(rows.shape, -1, tl.int64)
     level = tl.zeros(rows.shape, tl.int32)
     dense_row = tl.where(rows < count_items(matrix, i, 0), tl.load(matrix.dense_starts + i) + rows, -1)
-    for block in tl.static_range(len(matrix.heights)):
-        height = matrix.heights[block]
+    for block in tl.static_range(_BLOCKS):
+        height = tl.load(matrix.heights + block).to(tl.int32)
         size = count_items(matrix, i, block) * height
         inside = (rows >= 0) & (rows < size)
         item = tl.where(inside, tl.load(matrix.items + block * (matrix.examples + 1) + i) + rows // height, item)

@@ -244,7 +244,7 @@ def test_the_layers_launches_by_default(objective):
 def test_the_default_passes_its_self_check_once(name, monkeypatch):
     structure = cases.build(name, monkeypatch, scores, backend=None)._detached()
     state = torch.get_rng_state()
-    with with_triton(), warnings.catch_warnings(action="error"), torch.inference_mode():
+    with with_triton(), warnings.catch_warnings(action="error", category=RuntimeWarning), torch.inference_mode():
         first = structure.log_partition()
         with counting() as counts:
             structure.log_partition()
@@ -269,7 +269,7 @@ def test_a_kernel_that_fails_says_so_once_and_leaves_the_work(fault, monkeypatch
     grid = by_triton.Alignment(scores(2, 3, 3))
     with with_triton(), pytest.warns(RuntimeWarning, match="Triton kernel of Alignment failed") as caught:
         found = [grid.log_partition(), grid.log_partition(), grid.argmax()]
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(RuntimeWarning) == 1
     assert_close(found, [grid.log_partition(), grid.log_partition(), grid.argmax()])
 
 

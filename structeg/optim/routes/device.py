@@ -149,7 +149,7 @@ class DeviceRoute(Route):
             amounts=self.resident("values") if host.values.size else None,
             dense=self.resident("dense") if host.dense.size else None,
             dense_starts=self.resident("dense_starts"),
-            heights=tuple(host.heights.tolist()),
+            heights=self.resident("heights"),
             examples=len(self.sizes),
             K=host.columns,
             D=inputs,

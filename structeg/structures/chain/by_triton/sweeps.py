@@ -96,7 +96,7 @@ def forward(
     has_unsound_moves = tl.max(tl.where(moves < INFINITE, 0, 1), 0) > 0
     unsound = k < 0
     shift = tl.zeros([], tl.float64)
-    gold = tl.zeros([TASK.rows], tl.float64)
+    gold = tl.full([TASK.rows], 0, tl.float64)
     for t in tl.range(first, stop, num_stages=1 if TASK.double else 3):
         kept = _is_kept(row, t)
         label = _label(row, t, TASK)
@@ -171,7 +171,7 @@ def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.t
     K = row.K
     cells, square = _square(K, TASK)
     moves = load_scores(row.scores.transitions + cells, square & (not TASK.stepwise), TASK)
-    pairs = tl.zeros([TASK.rows, TASK.rows], used.dtype)
+    pairs = tl.full([TASK.rows, TASK.rows], 0, used.dtype)
     tl.debug_barrier()
     for back in tl.range(stop - first, num_stages=1 if TASK.double else 3):
         t = stop - 1 - back
