@@ -202,6 +202,9 @@ class Tagging:
         return [*rows, [self.allows(label, OUTSIDE) for label in labels]]
 
 
+IOB2 = Tagging("IOB2")  # in which readers give spans
+
+
 def ordered(sequences: Iterable[Iterable[str]]) -> list[str]:
     """The distinct labels: "O" first, so that it wins ties, and the rest sorted."""
     return sorted({label for sequence in sequences for label in sequence}, key=lambda label: (label != OUTSIDE, label))

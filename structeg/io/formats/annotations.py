@@ -12,10 +12,9 @@ from structeg.io.formats.base import Layout, Sentence, check_length
 from structeg.io.lines import Origin
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
 from structeg.text.sentences import passages
-from structeg.text.tags import CutSpan, Span, Tagging
+from structeg.text.tags import IOB2, CutSpan, Span
 from structeg.text.tokens import Cutting, Token
 
-_TAGGING = Tagging("IOB2")
 _SPACES = "spans with white space at an edge are trimmed"
 _CUTS = "spans that cut a token split it"
 
@@ -205,7 +204,7 @@ def _tags(tokens: list[Token], marks: Sequence[Mark]) -> tuple[list[str], list[S
 
     spans = {mark: span(mark) for mark in marks}
     kept = _disjoint([mark for mark in marks if not isinstance(spans[mark], CutSpan)])
-    return _TAGGING.of_spans([spans.pop(mark) for mark in kept], len(tokens)), list(spans.values())
+    return IOB2.of_spans([spans.pop(mark) for mark in kept], len(tokens)), list(spans.values())
 
 
 def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list[Mark]:

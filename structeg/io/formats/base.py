@@ -12,14 +12,13 @@ from structeg.errors import InputError
 from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.text import nesting
-from structeg.text.tags import OUTSIDE, Span, Tagging
+from structeg.text.tags import IOB2, OUTSIDE, Span
 from structeg.text.tokens import Cutting
 
 UNKNOWN = "?"
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
-_IOB2 = Tagging("IOB2")
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
@@ -169,7 +168,7 @@ def tidy_label(label: str) -> str:
 def depth_tags(spans: Sequence[Span], length: int, least: int) -> list[list[str]]:
     """IOB2 tags for each depth of nesting, the outermost first."""
     layers = nesting.layers(spans)
-    return [_IOB2.of_spans(layer, length) for layer in layers + [[]] * (least - len(layers))]
+    return [IOB2.of_spans(layer, length) for layer in layers + [[]] * (least - len(layers))]
 
 
 def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | None]]) -> list[Span]:
@@ -177,10 +176,10 @@ def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | No
     spans: list[Span] = []
     for column in columns:
         tags = [OUTSIDE if cell in ("_", "-") else tidy_label(cell or UNKNOWN) for cell in column]
-        if wrong := [tag for tag in tags if not _IOB2.role(tag)[0]]:
+        if wrong := [tag for tag in tags if not IOB2.role(tag)[0]]:
             raise InputError(f"each further label_column must hold O and tags such as B-PER, got {wrong[0]!r:.40}")
-        spans += _IOB2.spans(tags)
-    given = _IOB2.spans([tag or OUTSIDE for tag in outer]) if spans else []
+        spans += IOB2.spans(tags)
+    given = IOB2.spans([tag or OUTSIDE for tag in outer]) if spans else []
     return [span for span in dict.fromkeys(spans) if span not in given]
 
 

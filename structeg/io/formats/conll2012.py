@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from structeg.errors import InputError
 from structeg.io.formats.base import NEW_DOCUMENT, Format, Layout, Sentence
 from structeg.text import nesting
-from structeg.text.tags import Span, Tagging
+from structeg.text.tags import IOB2, Span
 
 _WORD = 4
 _ENTITIES = 11
 _BRACKETS = re.compile(r"(?P<opens>(?:\([^()*]+)*)\*?(?P<closes>\)*)")
 _CELL = re.compile(r"[^ \t]+")
-_TAGGING = Tagging("IOB2")
 
 
 class Conll2012Format(Format):
@@ -39,7 +38,7 @@ class Conll2012Format(Format):
                 cells = {first + n: row[label] for n, row in rows.items()}
                 layers = nesting.layers(self._spans(cells)) if self.makes_tags else []
                 outer = layers[0] if layers else []
-                labels = _TAGGING.of_spans(outer, len(rows)) if self.makes_tags else list(cells.values())
+                labels = IOB2.of_spans(outer, len(rows)) if self.makes_tags else list(cells.values())
             columns = [[row[place] for row in rows.values()] for place in inputs]
             line = first + next(iter(rows), 0)
             sentence = Sentence(columns, labels, line, len(rows), (block, rows, closed))
@@ -50,7 +49,7 @@ class Conll2012Format(Format):
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         if self.makes_tags:
-            return self.write_nested(sentence, _TAGGING.spans(labels), 1)
+            return self.write_nested(sentence, IOB2.spans(labels), 1)
         return self._with_cells(sentence, labels)
 
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:

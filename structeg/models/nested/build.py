@@ -12,8 +12,8 @@ from structeg.io.lines import Notices
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
 from structeg.models.nested.model import NestedTagger, SpanScores
-from structeg.models.nested.scorer import NestedScorer
-from structeg.models.tagger.build import features_for, resources_for, shown, tagging_for
+from structeg.models.nested.scorer import NestedScorer, count_spans
+from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
 from structeg.text import nesting
 from structeg.text.tags import Span
@@ -51,13 +51,8 @@ def build(given: BuildInputs) -> TrainingSet:
     labels = label_set([[kind for _, _, kind in spans] for spans in marked], given.name)
     depth = max(1 + len(given.layout.inner_columns), *(len(nesting.layers(spans)) for spans in gold))
     model = NestedTagger(labels, tagging, features, SpanScores(widest, min(depth, WIDEST_ENTITY), _INSIDE), resources)
-    dense = None
-    if resources.vectors is not None:
-        model.scores.inputs = resources.vectors.size
-    if given.encoder is not None:
-        model.encoder = given.encoder
-        model.scores.inputs = given.encoder.size
-        dense = given.encoder.training_vectors([columns[0] for columns in inputs])
+    model.encoder = given.encoder
+    model.scores.inputs, dense = dense_inputs(given, resources, inputs)
 
     matrix, texts = model.prepare(inputs, gold, options.min_count or 1, dense)
     model.weights = np.zeros(model.shape)
@@ -77,8 +72,7 @@ def _widest(marked: Sequence[Sequence[Span]]) -> int:
 def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, at_par: int) -> float:
     """The rarer entities are among all spans, the dearer a miss must be. Long entities make them rarer."""
     lengths = np.array([sentence.length for sentence in sentences])
-    widths = np.minimum(lengths, widest)
-    rarity = (lengths * widths - widths * (widths - 1) // 2).sum() / sum(map(len, marked))
+    rarity = count_spans(lengths, widest).sum() / sum(map(len, marked))
     return float(np.clip(np.sqrt(rarity / at_par), 1.0, _MOST_MISSED_COST).round(1))
 
 

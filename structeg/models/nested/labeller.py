@@ -41,10 +41,8 @@ class DetailedLabeller(Labeller):
             yield record
 
     def write(self, sentence: Sentence, prediction: Json) -> str:
-        if not sentence.length and self.reader.layout.format not in (
-            "text",
-            "jsonl",
-        ):  # There, each line has an answer.
+        answers_each_line = self.reader.layout.format in ("text", "jsonl")
+        if not (sentence.length or answers_each_line):
             return ""
         is_whole = isinstance(self.reader, JsonFormat) and sentence.source is not None
         return json_line(prediction if is_whole else {"tokens": sentence.inputs[0]} | prediction)

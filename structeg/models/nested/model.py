@@ -125,7 +125,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         from structeg.models.nested.scorer import NestedScorer
         from structeg.structures.contract.base import most_probable
 
-        scorer = NestedScorer(*self.prepare(inputs), self.weights.astype(np.float64))
+        scorer = NestedScorer(*self.prepare(inputs), np.asarray(self.weights, np.float64))
 
         def ranked(i: int) -> Iterator[tuple[list[Span], float]]:
             for labels, probability in most_probable(scorer.example(i, self.sharpness), count):

@@ -30,5 +30,10 @@ class NestedScorer(Scorer[NestedTexts]):
         return self.padded(self.corpus.labels, self.corpus.starts, ids)[..., : self.sizes(1, ids).max()].long()
 
     def dual_sizes(self) -> Array:
-        lengths, widths, _ = np.diff(self.matrix.items)
-        return (lengths * widths - widths * (widths - 1) // 2) * self.corpus.choices
+        return count_spans(np.diff(self.corpus.starts), self.corpus.labels.shape[1]) * self.corpus.choices
+
+
+def count_spans(lengths: Array, widest: int) -> Array:
+    """In sentences of these lengths."""
+    widths = np.minimum(lengths, widest)
+    return lengths * widths - widths * (widths - 1) // 2

@@ -61,13 +61,8 @@ def build(given: BuildInputs) -> TrainingSet:
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
         tags = [tagger.state_tagging.convert(cast(Sequence[str], own)) for own in tags]
-    if resources.vectors is not None:
-        scores.inputs = resources.vectors.size
-    dense = None
-    if given.encoder is not None:
-        tagger.encoder = given.encoder
-        tagger.scores.inputs = given.encoder.size
-        dense = given.encoder.training_vectors([columns[0] for columns in inputs])
+    tagger.encoder = given.encoder
+    scores.inputs, dense = dense_inputs(given, resources, inputs)
     if given.options.missed_cost:
         if tagging.scheme is None:
             raise InputError(f"missed_cost needs chunk tags such as B-PER, and {source} has plain labels")
@@ -103,6 +98,13 @@ def tagging_set(
         return ActiveSet(tagger, ChainScorer(matrix, chains, np.zeros((0, count))))
     tagger.weights = np.zeros(tagger.shape)
     return TrainingSet(tagger, ChainScorer(matrix, chains, tagger.weights))
+
+
+def dense_inputs(given: BuildInputs, resources: Resources, inputs: Sequence[Inputs]) -> tuple[int, Array | None]:
+    """Their size, and an encoder's vectors of the training data. A model looks word vectors up itself."""
+    if given.encoder is not None:
+        return given.encoder.size, given.encoder.training_vectors([columns[0] for columns in inputs])
+    return 0 if resources.vectors is None else resources.vectors.size, None
 
 
 def tagging_for(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:

@@ -24,11 +24,11 @@ from structeg.models.calibration import best_sharpness
 from structeg.models.tagger import kernels, sparse_kernels
 from structeg.models.tagger.posterior import Posterior
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import IOB2, TokenModel
+from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
 from structeg.text.metrics import Scores, counted_spans, score_tags
-from structeg.text.tags import Tagging
+from structeg.text.tags import IOB2, Tagging
 
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
 _SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.

@@ -16,9 +16,8 @@ from structeg.linear.matrix import Items
 from structeg.models.base import Model, Prepared, tokens_of, words_of
 from structeg.models.tagger.resources import Resources, as_numbers
 from structeg.text.schemes import PLAIN, scheme_named
-from structeg.text.tags import Tagging
+from structeg.text.tags import IOB2, Tagging
 
-IOB2 = Tagging("IOB2")
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 _MOST_COLUMNS = 1000
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
