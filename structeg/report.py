@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FIGURES = "primal", "dual", "gap", "passes", "converged"
+_OF_ROUNDS = "rounds", "moved"
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class Report:
     `seconds` covers all passes and certificates, but not reading data, indexing features or compiling. A saved model
     does not keep it, and comparisons leave it out. `method` is what ran: the solver's name, or "L-BFGS" where EG has
     turned to whole-batch steps. It is empty in a report that was saved without one.
+
+    Incomplete labels are trained in `rounds`, and the certificate is that of the last round's convex problem. `moved`
+    is the share of the true objective by which that round changed it. `converged` then needs both within `tol`.
     """
 
     primal: float
@@ -24,9 +28,15 @@ class Report:
     converged: bool
     seconds: float = field(compare=False)
     method: str = ""
+    rounds: int = 1
+    moved: float | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Without the figures that only incomplete labels have, unless it has them."""
+        return {name: value for name, value in asdict(self).items() if self.moved is not None or name not in _OF_ROUNDS}
 
 
 def saved_report(saved: Mapping[str, Any]) -> Report:
     """From a dict that may hold other things too."""
-    figures = {name: saved[name] for name in FIGURES}
+    figures = {name: saved[name] for name in FIGURES} | {name: saved[name] for name in _OF_ROUNDS if name in saved}
     return Report(**figures, seconds=saved.get("seconds", math.nan), method=saved.get("method", ""))

@@ -19,6 +19,7 @@ GROUPS = (
     "neural",
     "hybrid",
     "nested",
+    "incomplete",
     "parsers",
     "rivals",
     "processes",

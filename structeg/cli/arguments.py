@@ -38,6 +38,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
 def _add_layout(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group(
         "the file's layout", "By default it is the training file's. `fit --help` says more."
@@ -70,6 +76,10 @@ def parser() -> argparse.ArgumentParser:
     label.add_argument("--confidence", action="store_true", help="add each tag's probability")
     label.add_argument("--nbest", type=_count, metavar="N", help="give the N best sequences")
     label.add_argument("--json", action="store_true", help="write JSON Lines, with entities and their confidence")
+    label.add_argument("--keep", action="store_true", help="keep the file's tags or spans, and fill in the rest")
+    label.add_argument(
+        "--least-sure", "--least_sure", type=_positive, metavar="N", help="write only the N sentences to annotate next"
+    )
     label.add_argument("--output", metavar="FOLDER", help="write a file there for each one that is read")
     _add_layout(label)
     evaluate = add("evaluate", "score a model on a labelled file", "model", _MODEL)

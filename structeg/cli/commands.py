@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +14,22 @@ from structeg.models import labelling
 from structeg.models.evaluation import Evaluation
 from structeg.models.loading import open_model
 from structeg.models.reading import DataReader
+from structeg.models.selection import least_sure
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 
 
 def label(arguments: Namespace) -> None:
-    details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json)
-    labelling.label(open_model(arguments.model), _reader(arguments), arguments.file, details, arguments.output)
+    details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json, arguments.keep)
+    model = open_model(arguments.model)
+    if arguments.least_sure is None:
+        labelling.label(model, _reader(arguments), arguments.file, details, arguments.output)
+        return
+    if arguments.output is not None or not details.is_plain:
+        raise InputError("--least-sure writes one list for an annotation tool, and goes only with --keep")
+    labelling.warn_if_uncalibrated(model)
+    readers = _reader(arguments).unlabelled(model, arguments.file, details.keep)
+    sys.stdout.writelines(least_sure(model, readers, arguments.least_sure, details))
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -88,7 +98,8 @@ def _shown(text: str) -> str:
 
 
 def _print_scores(scores: Scores) -> None:
-    print(f"{scores['sentences']:,} sentences, {scores['tokens']:,} tokens")
+    unknown = f" with a known label, {scores['unknown_tokens']:,} without" if "unknown_tokens" in scores else ""
+    print(f"{scores['sentences']:,} sentences, {scores['tokens']:,} tokens{unknown}")
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
     if rows := scores.get("types"):
         width = max(4, *(len(_shown(name)) for name in rows))

@@ -5,16 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Layout, Sentence, check_length, tidy_label
+from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
 from structeg.io.formats.records import Record, RecordParser, row_weight
 from structeg.io.formats.span_records import SpanRecord, is_span_record
-from structeg.io.formats.treebank import read_trees
+from structeg.io.formats.treebank import Arc, arc_of, read_trees
 from structeg.io.lines import Origin
-
-Checked = TypeVar("Checked")
 
 
 class Examples(Origin):
@@ -37,13 +35,6 @@ class Examples(Origin):
     def place(self, number: int) -> str:
         return f"{self.name}, example {number} (index {number - 1})"
 
-    def checking(self, check: Callable[[Any], Checked], value: object) -> Checked:
-        """The check's result. Its error names the latest example."""
-        try:
-            return check(value)
-        except InputError as error:
-            raise self.error(str(error)) from None
-
     def names_of(self, key: int | str) -> Sequence[str]:
         """The names that the data set gives to the numbers in a column, if any."""
         column = self.schema.get(key) if isinstance(self.schema, Mapping) else None
@@ -58,7 +49,7 @@ class Examples(Origin):
         return list(example)
 
     def as_list(self, values: object, name: str) -> list[object]:
-        if not isinstance(listed := _plain(values), list):
+        if not isinstance(listed := plain(values), list):
             raise self.error(f"the {name} must be a list, got {values!r:.60}")
         return listed
 
@@ -129,7 +120,7 @@ def read_arcs(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layou
             raise examples.error(f"there are {len(words)} words but {len(arcs)} arcs")
         sentence = RecordParser(examples, Layout()).sentence({"tokens": words}, labelled=False)
         sentence.weight = examples.weight_of(example, [layout.token_column or "tokens", *_ARC_KEYS])
-        sentence.labels = [_arc(examples, arc, word, len(words)) for word, arc in enumerate(arcs, 1)]
+        sentence.labels = [read_arc(examples, arc, word, len(words)) for word, arc in enumerate(arcs, 1)]
         sentences.append(sentence)
     return sentences, Layout("conllu")
 
@@ -146,7 +137,7 @@ def read_classified(examples: Examples, layout: Layout) -> tuple[list[Sentence],
             example = example.get(features), example.get(key)
         attributes, label = examples.pair(example, "(attributes, label), or a row with features and label")
         named = replace(layout, label_column=None, label_names=layout.label_names or examples.names_of(key))
-        labels = RecordParser(examples, named).tags({"tags": _plain([label])}, 1)
+        labels = RecordParser(examples, named).tags({"tags": plain([label])}, 1)
         token = examples.checking(functools.partial(attributes_of, width=width), attributes)
         if not isinstance(attributes, Mapping):
             width = len(examples.as_list(attributes, "features"))
@@ -158,7 +149,7 @@ def attributes_of(example: object, width: int | None) -> Mapping[object, object]
     """A classifier's input as a dict. A list holds `width` numbers, which are named from 1, as in LIBSVM."""
     if isinstance(example, Mapping):
         return example
-    values = _plain(example)
+    values = plain(example)
     if not isinstance(values, list) or not all(isinstance(value, Real) and math.isfinite(value) for value in values):
         raise InputError(
             f"a classifier takes each example as a dict from index to value, or a list of numbers, got {example!r:.60}"
@@ -171,22 +162,22 @@ def attributes_of(example: object, width: int | None) -> Mapping[object, object]
 _ARC_KEYS = ("head", "deprel", "upos")
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     """With Python's lists and numbers in place of tuples, arrays and tensors."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, tuple | list):
-        return [item if type(item) is str else _plain(item) for item in value]
+        return [item if type(item) is str else plain(item) for item in value]
     return value
 
 
 def _span_record(example: object, layout: Layout) -> Record | None:
     if isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str):
-        spans = _plain(example[1].get("entities") if isinstance(example[1], Mapping) else example[1])
+        spans = plain(example[1].get("entities") if isinstance(example[1], Mapping) else example[1])
         if isinstance(spans, list) and not any(isinstance(span, str | int) for span in spans):
             return {str(layout.token_column or "text"): example[0], str(layout.label_column or "label"): spans}
     if isinstance(example, Mapping) and isinstance(example.get(layout.token_column or "tokens", ""), str | list):
-        record = {key: _plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
+        record = {key: plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
         return record if is_span_record(record, layout) else None
     return None
 
@@ -195,7 +186,7 @@ def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Senten
     parser = RecordParser(examples, layout)
     key = str(parser.label_key(row))
     parser.layout = replace(layout, format="jsonl", label_names=examples.names_of(key) or layout.label_names)
-    record = {str(name): _plain(row.get(str(name))) for name in (*parser.keys, key, *layout.inner_columns)}
+    record = {str(name): plain(row.get(str(name))) for name in (*parser.keys, key, "types", *layout.inner_columns)}
     return parser.sentence({**row, **record}, labelled=True), parser.layout
 
 
@@ -205,19 +196,20 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
     given_tokens, given_tags = examples.pair(example, "(tokens, tags), or a row with tokens and tags")
     tokens = examples.as_list(given_tokens, "tokens")
     record = {"tokens": tokens, "tags": examples.as_list(given_tags, "tags")}
-    plain = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
+    bare = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
     if tokens and all(isinstance(token, Mapping) for token in tokens):
         check_length(examples, len(tokens))
-        tags = RecordParser(examples, plain).tags(record, len(tokens))
-        return Sentence(tokens, tags, examples.number, len(tokens)), replace(plain, format="crfsuite")
+        sentence = Sentence(tokens, None, examples.number, len(tokens))
+        RecordParser(examples, bare).add_labels(sentence, record)
+        return sentence, replace(bare, format="crfsuite")
     rows = [token for token in tokens if isinstance(token, list)]
     if rows and len(rows) == len(tokens):
         if len(set(map(len, rows))) > 1 or not rows[0]:
             raise examples.error("its tokens must be tuples of one size: the word, then its feature columns")
         words, *columns = map(list, zip(*rows))
         record |= {"tokens": words} | {str(number): column for number, column in enumerate(columns, 2)}
-        plain = replace(plain, feature_columns=list(range(2, 2 + len(columns))), numeric_columns=layout.numeric_columns)
-    return RecordParser(examples, plain).sentence(record, labelled=True), plain
+        bare = replace(bare, feature_columns=list(range(2, 2 + len(columns))), numeric_columns=layout.numeric_columns)
+    return RecordParser(examples, bare).sentence(record, labelled=True), bare
 
 
 def _token_form(layout: Layout) -> str:
@@ -232,10 +224,10 @@ def _named_column(examples: Examples, row: Record, key: str, length: int) -> lis
     return RecordParser(examples, layout).tags(record, length)
 
 
-def _arc(examples: Examples, arc: object, word: int, length: int) -> tuple[int, str, str]:
-    if not isinstance(arc, tuple | list) or len(arc) != 3 or not all(isinstance(name, str) for name in arc[1:]):
+def read_arc(examples: Examples, arc: object, word: int, length: int) -> Arc:
+    """Its head or its relation may be None or ?, for unknown."""
+    is_triple = isinstance(arc, tuple | list) and len(arc) == 3
+    if not is_triple or not all(isinstance(name, str | None) for name in arc[1:]):  # type: ignore[index]
         raise examples.error(f"an arc must be (head, relation, part of speech), got {arc!r:.60}")
-    head, relation, tag = arc
-    if not str(head).isdecimal() or int(head) > length or int(head) == word:
-        raise examples.error(f"the head of word {word} must be 0 or another of the {length} words, got {head!r:.20}")
-    return int(head), tidy_label(relation), tidy_label(tag)
+    fields = [UNKNOWN if field in (None, -100) else str(field) for field in arc]  # type: ignore[attr-defined]
+    return examples.checking(lambda fields: arc_of(fields, word, length), fields)

@@ -8,12 +8,14 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Any, TypeVar
 
 from structeg.errors import InputError
 from structeg.io.files import PathLike
 from structeg.limits import LONGEST_LINE, LONGEST_SENTENCE
 
 STANDARD_INPUT = "-"
+Checked = TypeVar("Checked")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -47,12 +49,20 @@ class Origin:
         self.number = 0
         self.item = 0  # of a JSON array, whose items may share a line
         self.trains = False  # whether a model is to be trained on it
+        self.keeps = False  # whether its labels are to be kept, and the rest predicted
 
     def place(self, number: int) -> str:
         return f"{self.name}:{number}"
 
     def error(self, message: str, number: int | None = None) -> InputError:
         return InputError(f"{self._here(number)}: {message}")
+
+    def checking(self, check: Callable[[Any], Checked], value: object) -> Checked:
+        """The check's result. Its error names the latest line or example."""
+        try:
+            return check(value)
+        except InputError as error:
+            raise self.error(str(error)) from None
 
     def notice(self, message: str, number: int | None = None) -> None:
         self.notices.add(message, self._here(number))

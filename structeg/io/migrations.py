@@ -148,7 +148,7 @@ def _checkpoint_from_2(checkpoint: Json) -> Json:
     old = checkpoint["structeg"]
     model = json.loads(old["model"]["settings"])
     data = {"unknown_label": model["layout"]["unknown_label"]}
-    recipe: Json = {"data": data}
+    recipe: Json = {"data": data, "drops_unlabelled": False}
     if model["kind"] == "tagger" and (old["first_edition"] or model["scheme"] is None):
         data["scheme"] = model["scheme"] or "none"
     if old["first_edition"]:

@@ -79,7 +79,7 @@ class TaggingDataModule(LightningDataModule):
             self.featuriser.subwords, self.featuriser.vector_size = subwords_for(encoder)
         self._sentences["train"] = found.sentences
         inputs = [sentence.inputs for sentence in found.sentences]
-        gold = found.scorer.corpus.labels
+        gold = None if found.evidence else found.scorer.corpus.labels
         self._examples["train"] = TaggedExamples(self.featuriser, inputs, found.sentences, found.scorer.matrix, gold)
 
     @property

@@ -281,7 +281,7 @@ class EGModule(LightningModule):
         trainer_state.set_progress(self.trainer, self._epoch, checkpoint["global_step"])
 
     def get_extra_state(self) -> Json | None:
-        return None if self.report is None else asdict(self.report)
+        return None if self.report is None else self.report.as_dict()
 
     def set_extra_state(self, state: Json | None) -> None:
         self.report = None if state is None else Report(**state)

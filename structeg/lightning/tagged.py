@@ -20,7 +20,7 @@ from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.state import Json, ModelState, opening
 from structeg.linear.features import Numbering
 from structeg.linear.matrix import FeatureMatrix, pad_columns
-from structeg.models.base import Model
+from structeg.models.base import Known, Model
 from structeg.models.checkpoints import packed_model
 from structeg.models.encoder.subwords import Subwords
 from structeg.models.predictor import Predictor
@@ -29,7 +29,7 @@ from structeg.models.tagger.posterior import Posterior
 from structeg.nn.sparse import packed
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Scores, definite_tags
 
 _BATCH = 32
 
@@ -48,10 +48,12 @@ class Featuriser(Tagger):
         featuriser._restore_weights(ModelState({}, {}))
         return featuriser
 
-    def predict(self, inputs: Sequence[Inputs]) -> list[list[str]]:
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
+        if known is not None:
+            return super().predict(inputs, known)
         return [tags for found in self._chains(inputs) for tags in self.tags_of(found.argmax(), found.mask)]
 
-    def posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+    def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
         for found in self._chains(inputs):
             for row, (path, mask) in enumerate(zip(found.argmax().numpy(force=True), found.mask.numpy(force=True))):
                 yield path[mask], _posterior(found, row, mask) if mask.any() else None
@@ -214,6 +216,7 @@ class TaggedExamples(Dataset[Json]):
         """−100 for one that is unknown, or that the model lacks."""
         tagging = self.featuriser.state_tagging
         tags = (s.labels if None in s.labels else tagging.convert(s.labels) for s in self.sentences)
+        tags = (definite_tags(own, tagging, sentence.hints) for own, sentence in zip(tags, self.sentences))
         numbers = Numbering.of(self.featuriser.states).numbers(chain.from_iterable(tags), grow=False)
         return np.where(numbers < 0, IGNORED, numbers)
 

@@ -1,5 +1,6 @@
 """What every model offers to training, to Python and to the command line."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
 
 Prepared = TypeVar("Prepared")
+Known = Sequence[Sentence | None] | None  # for each input, a sentence with the labels to hold fixed
 _BATCH_EFFORT = 20_000
 
 
@@ -49,6 +51,11 @@ class Entity(NamedTuple):
 
 def in_characters(entity: Entity, tokens: Sequence[Token]) -> Found:
     return Found(tokens[entity.start].start, tokens[entity.end - 1].end, entity.label, entity.confidence)
+
+
+def per_token(surprise: float, tokens: float) -> float:
+    """A text's uncertainty."""
+    return surprise / max(tokens, 1)
 
 
 class Model(ABC, Generic[Prepared]):
@@ -85,11 +92,11 @@ class Model(ABC, Generic[Prepared]):
     def decode(self, prepared: Prepared) -> list[Labels]: ...
 
     @abstractmethod
-    def marginals(self, inputs: Sequence[Inputs]) -> Sequence[object]:
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> Sequence[object]:
         """For each input, as `Predictor.marginals` describes them."""
 
     @abstractmethod
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Labels, float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Labels, float]]]:
         """For each input, up to so many predictions with their probabilities, the best first."""
 
     @abstractmethod
@@ -132,7 +139,7 @@ class Model(ABC, Generic[Prepared]):
 
     def effort(self, inputs: Inputs) -> int:
         """The memory that one sentence takes, in units of about a tagger's token."""
-        return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs) + 1
+        return self.count_tokens(inputs) + 1
 
     def for_python(self, prediction: Labels) -> object:
         return prediction
@@ -140,7 +147,7 @@ class Model(ABC, Generic[Prepared]):
     def write(self, reader: Format, sentence: Sentence, prediction: Labels) -> str:
         return reader.write(sentence, prediction)
 
-    def own_tags(self, iob2: Sequence[str]) -> Labels:
+    def own_tags(self, iob2: Sequence[str | None]) -> Labels:
         """Gold spans, which a reader gave as IOB2, in the form of a tagger's predictions."""
         return iob2
 
@@ -148,9 +155,26 @@ class Model(ABC, Generic[Prepared]):
         """The gold labels that the model cannot predict."""
         return []
 
-    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+    def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         """For each input, with places in tokens."""
         raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
+
+    def check_can_keep(self) -> None:
+        """Raise unless its methods take `known`."""
+        raise InputError(
+            f"only a tagger or a dependency parser keeps known labels, and this model's task is {self.kind}"
+        )
+
+    def count_unknown(self, sentence: Sentence) -> int:
+        """Of its tokens, those whose gold label is not known."""
+        return sentence.labels.count(None) if isinstance(sentence.labels, list) else 0
+
+    def count_tokens(self, inputs: Inputs) -> int:
+        return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs)
+
+    def surprises(self, inputs: Sequence[Inputs]) -> list[float]:
+        """For each input, −log of the probability of its best prediction."""
+        return [abs(math.log(max(ranked[0][1], 1e-300))) if ranked else 0.0 for ranked in self.nbest(inputs, 1)]
 
     def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
         raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")
@@ -176,16 +200,18 @@ class Model(ABC, Generic[Prepared]):
     def is_uncalibrated(self) -> bool:
         return (self.training or {}).get("calibrated") is False
 
-    def predict(self, inputs: Sequence[Inputs]) -> list[Labels]:
-        return [prediction for batch in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[Labels]:
+        if known is not None:
+            return [ranked[0][0] for batch, own in self.batches(inputs, known) for ranked in self.nbest(batch, 1, own)]
+        return [prediction for batch, _ in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
 
-    def batches(self, inputs: Sequence[Inputs]) -> Iterator[Sequence[Inputs]]:
-        """Runs of inputs whose memory is bounded."""
+    def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
+        """Runs of inputs whose memory is bounded, each with its share of `known`."""
         begin = effort = 0
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)
             if effort > _BATCH_EFFORT or end == len(inputs):
-                yield inputs[begin:end]
+                yield inputs[begin:end], known and known[begin:end]
                 begin = end
                 effort = 0
 

@@ -22,6 +22,8 @@ class Evaluation:
         self.strict = strict
         self.predictions = model.predict([sentence.inputs for sentence in sentences])
         self.scores: Scores = {"sentences": len(sentences)} | model.score(sentences, self.predictions, strict)
+        if unknown := sum(map(model.count_unknown, sentences)):
+            self.scores["unknown_tokens"] = unknown
 
     def result(self, errors: bool, confusion: bool) -> Scores:
         result = dict(self.scores)

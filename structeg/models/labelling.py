@@ -12,10 +12,10 @@ from structeg.io import files
 from structeg.io.batching import file_batches, stream_batches
 from structeg.io.documents import in_documents
 from structeg.io.formats.annotations import Found
-from structeg.io.formats.base import Format, Labels, Sentence
+from structeg.io.formats.base import Format, Inputs, Labels, Sentence
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, entity_record
 from structeg.io.formats.records import json_line
-from structeg.models.base import Model, in_characters
+from structeg.models.base import Known, Model, in_characters
 from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
 
@@ -27,6 +27,11 @@ class Details:
     confidence: bool = False
     nbest: int | None = None
     json: bool = False
+    keep: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.confidence or self.nbest or self.json)
 
 
 class Labeller:
@@ -34,12 +39,16 @@ class Labeller:
 
     as_json = False  # whether it writes JSON Lines instead
 
-    def __init__(self, model: Model, reader: Format) -> None:
+    def __init__(self, model: Model, reader: Format, details: Details) -> None:
         self.model = model
         self.reader = reader
+        self.details = details
+
+    def inputs(self, sentences: Sequence[Sentence]) -> tuple[list[Inputs], Known]:
+        return [sentence.inputs for sentence in sentences], sentences if self.details.keep else None
 
     def predict(self, sentences: Sequence[Sentence]) -> Iterable[Labels]:
-        return self.model.predict([sentence.inputs for sentence in sentences])
+        return self.model.predict(*self.inputs(sentences))
 
     def write(self, sentence: Sentence, prediction: Labels) -> str:
         return self.model.write(self.reader, sentence, prediction)
@@ -52,8 +61,7 @@ class EntityLabeller(Labeller):
     """For the formats of prose, which hold entities by character."""
 
     def __init__(self, model: Model, reader: Format, details: Details) -> None:
-        super().__init__(model, reader)
-        self.details = details
+        super().__init__(model, reader, details)
         self.as_json = details.json or isinstance(reader, RawFormat)
         if details.nbest:
             raise InputError(f"--nbest needs tokens, which the format {reader.layout.format} does not have")
@@ -61,7 +69,7 @@ class EntityLabeller(Labeller):
             raise InputError(f"the format {reader.layout.format} has no place for that; add --json")
 
     def predict(self, sentences: Sequence[Sentence]) -> Iterator[list[Found]]:
-        for sentence, entities in zip(sentences, self.model.entities([sentence.inputs for sentence in sentences])):
+        for sentence, entities in zip(sentences, self.model.entities(*self.inputs(sentences))):
             yield [in_characters(entity, sentence.source.tokens) for entity in entities]
 
     def write(self, sentence: Sentence, prediction: list[Found]) -> str:
@@ -82,23 +90,23 @@ def label(model: Model, data_reader: DataReader, source: str, details: Details, 
     if output is not None:  # It refuses before it has written anything.
         files.check_local(output)
         for reader in data_reader.unlabelled(model, source):
-            files.check_replaceable(_target(_labeller(model, reader, details), source, Path(output)), files.NEW)
-    for number, reader in enumerate(data_reader.unlabelled(model, source)):
-        if not number and (details != Details() or isinstance(reader, RawFormat)):
+            files.check_replaceable(_target(labeller_for(model, reader, details), source, Path(output)), files.NEW)
+    for number, reader in enumerate(data_reader.unlabelled(model, source, details.keep)):
+        if not number and (not details.is_plain or isinstance(reader, RawFormat)):
             warn_if_uncalibrated(model)
         if output is not None:
-            _write_file(_labeller(model, reader, details), source, Path(output))
+            _write_file(labeller_for(model, reader, details), source, Path(output))
         elif isinstance(reader, BratFormat) and os.path.isdir(source) and not details.json:
             raise InputError(f"brat has a file for each text; give --output FOLDER, or {reader.lines.prefix}format raw")
         else:
-            for text in _labelled(_labeller(model, reader, details)):
+            for text in _labelled(labeller_for(model, reader, details)):
                 sys.stdout.writelines(text)
                 sys.stdout.flush()
 
 
 def _labelled(labeller: Labeller) -> Iterator[Iterable[str]]:
     """The output, batch by batch."""
-    for sentences in _read(labeller.model, labeller.reader):
+    for sentences in sentence_batches(labeller.model, labeller.reader):
         yield map(labeller.write, sentences, labeller.predict(sentences))
     yield [labeller.ending()]
 
@@ -133,21 +141,30 @@ def warn_if_uncalibrated(model: Model) -> None:
         )
 
 
-def _read(model: Model, reader: Format) -> Iterator[list[Sentence]]:
-    sentences: Iterator[Sentence] = (
-        checked_for(model, reader.lines, sentence) for sentence in reader.read(labelled=False)
-    )
+def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
+    """With their labels, if the reader keeps those."""
+    keeps = reader.lines.keeps
+    if keeps:
+        model.check_can_keep()
+
+    def checked(sentence: Sentence) -> Sentence:
+        sentence.origin = reader.lines
+        if keeps and reader.makes_tags:
+            sentence.labels = model.own_tags(sentence.labels)
+        return checked_for(model, reader.lines, sentence)
+
+    sentences: Iterator[Sentence] = map(checked, reader.read(labelled=keeps))
     if model.reads_documents:
         sentences = in_documents(sentences)
     return stream_batches(sentences) if reader.lines.is_stream else file_batches(sentences)
 
 
-def _labeller(model: Model, reader: Format, details: Details) -> Labeller:
+def labeller_for(model: Model, reader: Format, details: Details) -> Labeller:
     kind = kind_named(model.kind)
     if isinstance(reader, RawFormat | ProseFormat):
         return EntityLabeller(model, reader, details)
-    if details == Details():
-        return Labeller(model, reader)
+    if details.is_plain:
+        return Labeller(model, reader, details)
     if kind.detailed_labeller is None:
         raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
     return kind.resolve("labeller", kind.detailed_labeller)(model, reader, details)

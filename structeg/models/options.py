@@ -23,6 +23,8 @@ class ModelOptions:
         max_width: the most tokens of a nested entity; by default enough for 99.5% of those in training, from 8 to 32.
         missed_cost: what the margin charges for a miss, where any other mistake costs 1. More raises recall. By default
             1 for a tagger, and from 1 to 6 for nested entities, by how rare they are among all spans.
+        missed: the share of the entities that the training data fails to mark. Of a list, the best on dev data is
+            kept; auto compares how many entities the two have.
         projective: whether the dependency parser rules crossing arcs out.
         encoder: a Hugging Face encoder's name or folder, for any task but wcfg and classifier.
         encoder_layers: the layers whose mean is a word's vector, where 0 is the embeddings and -1 the last; by
@@ -77,6 +79,7 @@ class ModelOptions:
     projective: bool = True
     max_width: int | None = None
     missed_cost: float | None = None
+    missed: float | list[float] | str | None = None
 
     @property
     def kind(self) -> ModelKind:

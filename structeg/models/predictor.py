@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,15 @@ from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs, Sentence
 from structeg.io.formats.prose import raw_sentences
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
-from structeg.models.base import Entity, Model, in_characters
+from structeg.models.base import Entity, Known, Model, in_characters, per_token
 from structeg.models.evaluation import Evaluation
+from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.loading import open_model, restore
 from structeg.models.reading import Data, DataReader
 from structeg.report import Report
 
+Given = Iterable[object] | None
 _SHOWN_LABELS = 12
 
 
@@ -53,7 +55,7 @@ class Predictor:
         report = self._model.report
         return report and replace(report, seconds=self._seconds)
 
-    def predict(self, sentences: Iterable[object], *, document: bool = False) -> list[Any]:
+    def predict(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
         """A prediction for each sentence.
 
         A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
@@ -61,10 +63,14 @@ class Predictor:
         a list of (first word, one past the last, type).
 
         Each sentence stands alone, unless `document` says that they are one running text.
-        """
-        return list(map(self._model.for_python, self._model.predict(self._inputs(sentences, document))))
 
-    def marginals(self, sentences: Iterable[object], *, document: bool = False) -> list[Any]:
+        `known` has an entry for each sentence, which is held fixed while the rest is decoded. It is None; or a tag for
+        each token, with "?" for unknown; or spans as (start, end, type). For a dependency parser it is a head, a
+        (head, relation) or None for each word.
+        """
+        return list(map(self._model.for_python, self._model.predict(*self._inputs(sentences, document, known))))
+
+    def marginals(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
         """The probabilities of each sentence's parts.
 
         A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
@@ -72,39 +78,56 @@ class Predictor:
         last, label), without the spans below 1e-6.
         """
         model = self._probabilistic()
-        batches = model.batches(self._inputs(sentences, document))
-        return [found for batch in batches for found in model.marginals(batch)]
+        batches = model.batches(*self._inputs(sentences, document, known))
+        return [found for batch in batches for found in model.marginals(*batch)]
 
-    def nbest(self, sentences: Iterable[object], n: int, *, document: bool = False) -> list[list[tuple[Any, float]]]:
+    def nbest(
+        self, sentences: Iterable[object], n: int, *, document: bool = False, known: Given = None
+    ) -> list[list[tuple[Any, float]]]:
         """For each sentence, up to n pairs of a prediction and its probability, the best first."""
         if as_whole("n", n) > MOST_BEST:
             raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
         model = self._probabilistic()
         return [
             [(model.for_python(prediction), probability) for prediction, probability in ranked]
-            for batch in model.batches(self._inputs(sentences, document))
-            for ranked in model.nbest(batch, n)
+            for batch, own in model.batches(*self._inputs(sentences, document, known))
+            for ranked in model.nbest(batch, n, own)
         ]
 
-    def entities(self, texts: Iterable[object]) -> list[list[Entity]]:
+    def entities(self, texts: Iterable[object], *, known: Given = None) -> list[list[Entity]]:
         """A tagger's entities in each text.
 
         A string may be a sentence or a book. It is cut into sentences and tokens as the training data was, and its
         entities' `start` and `end` count characters. A list of tokens is one sentence, and there they count tokens.
+
+        `known` has for each text the spans to hold fixed, as (start, end, type). Confidences are then given those.
         """
         model = self._probabilistic()
-        prepared = self._checked(texts, lambda text: text if isinstance(text, str) else model.checked(text))
-        sentences = chain.from_iterable(map(self._sentences, prepared, count()))
+        prepared = self._texts(texts)
         found: list[list[Entity]] = [[] for _ in prepared]
-        for batch in file_batches(in_documents(sentences) if model.reads_documents else sentences):
-            for sentence, entities in zip(batch, model.entities([sentence.inputs for sentence in batch])):
-                passage = sentence.source
+        for batch in self._batches(prepared, known):
+            held = None if known is None else [None if sentence.labels is None else sentence for sentence in batch]
+            for sentence, entities in zip(batch, model.entities([sentence.inputs for sentence in batch], held)):
+                text = prepared[sentence.line - 1]
                 for entity in entities:
-                    if passage is not None:
-                        start, end, *_ = in_characters(entity, passage.tokens)
-                        entity = entity._replace(text=passage.between(start, end), start=start, end=end)
-                    found[sentence.line].append(entity)
+                    if isinstance(text, str):
+                        start, end, *_ = in_characters(entity, sentence.source.tokens)
+                        entity = entity._replace(text=text[start:end], start=start, end=end)
+                    found[sentence.line - 1].append(entity)
         return found
+
+    def uncertainty(self, texts: Iterable[object]) -> list[float]:
+        """A number for each sentence or text; higher is less sure. Annotating the highest teaches the most.
+
+        It is −log of the probability of the best prediction, divided by the number of tokens.
+        """
+        model = self._probabilistic()
+        prepared = self._texts(texts)
+        totals = np.zeros((len(prepared), 2))
+        for batch in self._batches(prepared, None):
+            for sentence, surprise in zip(batch, model.surprises([sentence.inputs for sentence in batch])):
+                totals[sentence.line - 1] += surprise, sentence.length
+        return [per_token(surprise, tokens) for surprise, tokens in totals.tolist()]
 
     def evaluate(
         self,
@@ -171,18 +194,34 @@ class Predictor:
             self._warned = True
         return self._model
 
-    def _sentences(self, text: str | Inputs, number: int) -> Iterator[Sentence]:
-        """Each has the text's number as its line."""
+    def _texts(self, texts: Iterable[object]) -> list[str | Inputs]:
+        return self._checked(texts, lambda text: text if isinstance(text, str) else self._model.checked(text))
+
+    def _batches(self, texts: list[str | Inputs], known: Given) -> Iterator[list[Sentence]]:
+        """A sentence has its text's number as its line."""
+        reader = None if known is None else KnownReader(self._model, known, len(texts))
+        sentences = chain.from_iterable(self._sentences(text, n, reader) for n, text in enumerate(texts, 1))
+        return file_batches(in_documents(sentences) if self._model.reads_documents else sentences)
+
+    def _sentences(self, text: str | Inputs, number: int, reader: KnownReader | None) -> Iterator[Sentence]:
         if not isinstance(text, str):
-            yield Sentence(text, None, number, self._model.effort(text), stands_alone=True)
+            length = self._model.count_tokens(text)
+            sentence = (reader and reader.of_tokens(text, length)) or Sentence(text, None, number, length)
+            sentence.stands_alone = True
+            yield sentence
             return
-        for sentence in raw_sentences([text], self._model.layout.cutting, number):
+        for sentence in reader.of_text(text) if reader else raw_sentences([text], self._model.layout.cutting, number):
             sentence.inputs = self._model.checked(sentence.inputs[0])
             yield sentence
 
-    def _inputs(self, sentences: Iterable[object], document: bool) -> list[Inputs]:
-        inputs = self._checked(sentences, self._model.checked)
-        return linked(inputs) if document and self._model.reads_documents else inputs
+    def _inputs(self, sentences: Iterable[object], document: bool, known: Given) -> tuple[list[Inputs], Known]:
+        model = self._model
+        inputs = self._checked(sentences, model.checked)
+        inputs = linked(inputs) if document and model.reads_documents else inputs
+        if known is None:
+            return inputs, None
+        reader = KnownReader(model, known, len(inputs))
+        return inputs, [reader.of_tokens(one, model.count_tokens(one)) for one in inputs]
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
         if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):

@@ -79,7 +79,7 @@ class DataReader:
                     sentence.labels = model.own_tags(sentence.labels)
                 if longest is None or sentence.length <= longest:
                     sentences.append(checked_for(model, origin, sentence))
-        if sentences and all(isinstance(s.labels, list) and not any(s.labels) for s in sentences):
+        if sentences and all(isinstance(s.labels, list) and not (any(s.labels) or s.hints.rejected) for s in sentences):
             raise InputError(f"{name}: no token has a known label")
         if (
             spanned
@@ -89,7 +89,7 @@ class DataReader:
             _LOG.warning(
                 "%s: no text has a span; if they are under another key, give %slabel_column", name, self.prefix
             )
-        if unknown := sum(s.labels.count(None) for s in sentences if isinstance(s.labels, list)):
+        if unknown := sum(map(model.count_unknown, sentences)):
             _LOG.warning(f"{name}: {unknown:,} tokens have no known label, and do not count")
         if model.metric == "accuracy" and model.kind == "tagger" and model.layout.scheme is None:
             warn_if_numbered(model.labels, name)
@@ -99,12 +99,19 @@ class DataReader:
             )
         return sentences
 
-    def unlabelled(self, model: Model, source: str) -> Iterator[Format]:
-        """A reader for each file to label."""
-        return self._formats(kind_named(model.kind), model, source, labelled=False)
+    def unlabelled(self, model: Model, source: str, keeps: bool = False) -> Iterator[Format]:
+        """A reader for each file to label. One that `keeps` its labels takes ? for unknown, unless the model has it."""
+        if keeps and UNKNOWN not in model.labels and not model.layout.unknown_label:
+            self.given = {"unknown_label": UNKNOWN} | self._given()
+        for reader in self._formats(kind_named(model.kind), model, source, labelled=False):
+            reader.lines.keeps = keeps
+            yield reader
+
+    def _given(self) -> Json:
+        return {name: value for name, value in self.given.items() if value not in (None, (), [])}
 
     def _options(self) -> Json:
-        options = {name: value for name, value in self.given.items() if value not in (None, (), [])}
+        options = self._given()
         if (columns := options.get("label_column")) is not None:
             options["label_column"], *inner = columns if isinstance(columns, list | tuple) else [columns]
             options["inner_columns"] = tuple(inner)
@@ -200,13 +207,19 @@ def _layout_of(model: Model) -> Layout:
 
 
 def _with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: str) -> Layout:
-    """A ? is unknown among chunk tags, and a label among punctuation marks. Anywhere else it could be either."""
+    """A ? is unknown among chunk tags, and a label among punctuation marks. Anywhere else it could be either.
+
+    spaCy writes - for an unknown tag of BILOU.
+    """
     labels = {label for sentence in sentences for label in sentence.labels if isinstance(label, str)}
-    marked = [sentence for sentence in sentences if UNKNOWN in sentence.labels] if UNKNOWN in labels else []
-    if tagging_of_names(labels - {UNKNOWN}).scheme is not None:
+    labels.update(*(sentence.hints.names for sentence in sentences if sentence.hints.choices))
+    is_spacys = {"-", OUTSIDE} <= labels and tagging_of_names(labels - {"-"}).scheme == "BILOU"
+    unknown = "-" if is_spacys and UNKNOWN not in labels else UNKNOWN
+    marked = [sentence for sentence in sentences if unknown in sentence.labels] if unknown in labels else []
+    if tagging_of_names(labels - {unknown}).scheme is not None:
         for sentence in marked:
-            sentence.labels = [None if label == UNKNOWN else label for label in sentence.labels]
-        return replace(layout, unknown_label=UNKNOWN)
+            sentence.labels = [None if label == unknown else label for label in sentence.labels]
+        return replace(layout, unknown_label=unknown)
     others = labels - {UNKNOWN, OUTSIDE, "0"}
     if marked and (not others or any(map(str.isalnum, "".join(others)))):
         raise marked[0].error(
@@ -233,5 +246,5 @@ def _for_guessing(layout: Layout, options: Json) -> Layout:
 def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str, prefix: str) -> None:
     if layout.scheme is not None and scheme_named(layout.scheme) != "IOB2":
         raise InputError(f"{name} holds spans, which train as IOB2; leave out {prefix}scheme")
-    if all(tag == OUTSIDE for sentence in sentences for tag in sentence.labels):
+    if all(tag in (OUTSIDE, None) for sentence in sentences for tag in sentence.labels):
         raise InputError(f"{name}: no text has a span; {prefix}label_column says where they are")

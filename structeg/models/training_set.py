@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -24,6 +24,8 @@ from structeg.optim.routes.batch import Closure
 from structeg.optim.routes.fused import FusedRoute
 from structeg.optim.routes.general import GeneralRoute
 from structeg.structures.contract.base import Structure
+from structeg.structures.evidence import Evidence
+from structeg.text.hints import NO_HINTS
 from structeg.text.tags import ordered
 
 if TYPE_CHECKING:
@@ -40,10 +42,12 @@ class TrainingSet:
     model: Model
     scorer: Scorer  # On the CPU, its weights share their memory with the model's.
     sentences: Sequence[Sentence] = ()  # those that are trained on, by id
-    partial: list[str] = field(default_factory=list)  # where the sentences with unknown labels are
+    evidence: dict[int, Evidence] = field(default_factory=dict)  # by id, of the examples with incomplete labels
+    missed: float | None = None  # the share of its entities that were taken to be unmarked
     name: str = ""  # of the data
     summary: str = ""  # what the data was taken to be
     labels_summary: str = ""  # a part of that
+    evidence_needs_general_route: bool = False  # whether the fused route has other parts than the structure
 
     def __len__(self) -> int:
         return count_examples(self.scorer.matrix)
@@ -91,14 +95,19 @@ class TrainingSet:
     @cached_property
     def hashes(self) -> Array:
         """A number for each example, which changes when it does. Checkpoints hold them, so the recipe is fixed."""
-        contents = ((s.inputs, s.labels) if s.weight == 1 else (s.inputs, s.labels, s.weight) for s in self.sentences)
-        texts = (repr(content).encode() for content in contents)
+        texts = (repr(_content(sentence)).encode() for sentence in self.sentences)
         return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), np.int64).copy()
 
     @cached_property
     def matrix_checksum(self) -> int:
         """It changes when the weights' rows come to mean other features."""
         return zlib.crc32(self.scorer.matrix.attributes.data)
+
+
+def _content(sentence: Sentence) -> tuple[object, ...]:
+    weight = () if sentence.weight == 1 else (sentence.weight,)
+    hints = () if sentence.hints is NO_HINTS else astuple(sentence.hints)
+    return sentence.inputs, sentence.labels, *weight, *hints
 
 
 @dataclass
@@ -111,9 +120,9 @@ class BuildInputs:
     layout: Layout = field(default_factory=Layout)
     encoding: str = "utf-8"  # of the files that the options name
     has_spans: bool = False  # whether the labels are IOB2 that a reader made
-    route_for: Callable[[int], str] | None = (
-        None  # from the number of states, where the features allow the active route
-    )
+    route_for: Callable[[int], str] | None = None  # by the number of states, if the active route may serve
+    vectors: Array | None = None  # the encoder's, if they are at hand
+    is_quiet: bool = False  # whether an earlier build has warned of the same data
 
     @property
     def by_counts(self) -> bool:

@@ -1,5 +1,6 @@
 """Exponentiated gradient steps on the dual, with a step size for each example."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,12 +19,14 @@ from structeg.optim.proximal.curvature_schedule import CurvatureSchedule, is_slo
 from structeg.optim.proximal.first_step import first_bonus, set_first_term
 from structeg.optim.proximal.schedule import Schedule
 from structeg.optim.proximal.strengths import may_need_strengths, strengths_for
+from structeg.optim.rounds import Rounds
 from structeg.optim.routes.base import Measurement, Route
 from structeg.optim.routes.batch import Batch, Closure
 from structeg.optim.routes.visit import FusedProblem
-from structeg.optim.solver import Solver
-from structeg.optim.step import groups, kernel, tensors
+from structeg.optim.solver import PROCESSES, Solver
+from structeg.optim.step import completion, completion_kernel, groups, kernel, tensors
 from structeg.optim.whole_batch.search import WholeBatch, can_precondition, may_suit_whole_batch
+from structeg.report import Report
 
 if TYPE_CHECKING:
     from structeg.optim.routes.device import DeviceRoute
@@ -40,6 +43,7 @@ class EGSolver(Solver):
         self.curvature_schedule: CurvatureSchedule | None = None  # in place of `schedule`, if that proves slow
         self.whole_batch: WholeBatch | None = None  # in place of all steps, if those cannot be small
         self.joint = tensors.JointSteps(problem.weights.point.device)
+        self.rounds = Rounds(problem) if len(problem.targets.offsets) else None  # for incomplete labels
         self._threaded: ThreadedUpdates | None = None
         self._on_device: DeviceSteps | None = None
         self._tries_triton = True
@@ -57,12 +61,22 @@ class EGSolver(Solver):
         return self.whole_batch is None
 
     def update(self, route: Route, ids: Array) -> None:
+        if self.rounds is not None and self.rounds.is_due:
+            self._begin_round(self.rounds, route)
         if self.whole_batch is None:
             super().update(route, ids)
 
+    def order(self, random: np.random.Generator) -> Array:
+        """The first pass of a round visits every example."""
+        if self.rounds is not None and self.rounds.visits_all:
+            return random.permutation(self.problem.ranks.own(len(self.problem.duals)))
+        return super().order(random)
+
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         problem = self.problem
-        if self.curvature_schedule is not None:
+        if self._has_pending(ids):
+            completion_kernel.complete_and_update(fused, ids, self.aim)
+        elif self.curvature_schedule is not None:
             groups.update_in_groups(problem, self.curvature_schedule.curvature, fused, ids, self.aim)
         elif problem.threads > 1 and can_use_threads(fused):
             if self._threaded is None or self._threaded.point is not problem.weights.point:
@@ -72,6 +86,9 @@ class EGSolver(Solver):
             kernel.update(fused, ids, self.aim)
 
     def update_batch(self, batch: Batch, closure: Closure) -> None:
+        if self._has_pending(batch.ids):
+            completion.complete_and_follow(batch)
+            batch = Batch(self.problem, closure(), batch.labels, batch.ids)
         if not self.problem.duals.visited.any():
             self._begin(batch)
         if self._tries_triton and has_triton(self.problem.duals.theta):
@@ -115,6 +132,8 @@ class EGSolver(Solver):
         if measured.inputs_changed:
             self.forget_progress()
         self.gaps.append(self.bounds.certificate.gap)
+        if self.rounds is not None:
+            self.rounds.after_pass(route, self.bounds.certificate, self.tol)
         random = np.random.default_rng([self.seed, self.passes, problem.ranks.rank, 1])
         if self.may_turn and not self.passes and self._adapt_to_large_steps(route, measured):
             return
@@ -179,6 +198,8 @@ class EGSolver(Solver):
         state = migrations.current_optimizer(state)
         problem = self.problem
         ids = problem.ranks.own(len(problem.duals))
+        if self.rounds is not None:  # An incomplete example's duals belong to a gold that this run lacks.
+            origins = np.where(problem.targets.offsets < 0, origins, -1)
         self._adopted_weights = state["certificate"]["best"]
         with self.working():
             problem.duals.reserve(ids, sizes[ids])
@@ -201,11 +222,14 @@ class EGSolver(Solver):
         curvature = None if self.curvature_schedule is None else self.curvature_schedule.state_dict()
         turn = {"gaps": list(self.gaps), "may_turn": self.may_turn, "curvature": curvature}
         whole_batch = None if self.whole_batch is None else self.whole_batch.state_dict()
+        turn["rounds"] = None if self.rounds is None else self.rounds.state_dict()
         return self.schedule.state_dict() | turn | {"joint": self.joint.state_dict(), "whole_batch": whole_batch}
 
     def load_own_state(self, state: Json) -> None:
         self.schedule.load_state_dict(state)
         self.gaps = list(state["gaps"])
+        if self.rounds is not None:
+            self.rounds.load_state_dict(state["rounds"])
         self.may_turn = type(self).may_turn and state["may_turn"]
         self.joint.load_state_dict(state["joint"])
         self.whole_batch = state["whole_batch"] and WholeBatch.restore(self.problem, state["whole_batch"])
@@ -216,12 +240,41 @@ class EGSolver(Solver):
             self.curvature_schedule.load_state_dict(state["curvature"])
             self.problem.single_precision = False
 
+    def load_state_dict(self, state: Json) -> None:
+        super().load_state_dict(state)
+        if self.rounds is not None:
+            self.rounds.load_shares(state["ranks"], state["settings"][PROCESSES])
+
     def forget_progress(self) -> None:
         self.gaps = []
         if self.curvature_schedule is not None:
             self.curvature_schedule.forget()
         if self.whole_batch is not None:
             self.whole_batch.forget()
+
+    def _share(self) -> Json:
+        return super()._share() | ({} if self.rounds is None else {"targets": self.rounds.share()})
+
+    def _report(self, seconds: float) -> Report:
+        report = super()._report(seconds)
+        if self.rounds is None:
+            return report
+        converged = report.converged and self.rounds.has_settled(self.tol)
+        return replace(report, converged=converged, rounds=self.rounds.count, moved=self.rounds.moved)
+
+    def _has_pending(self, ids: Array) -> bool:
+        return self.rounds is not None and bool(self.problem.targets.pending[ids].any())
+
+    def _begin_round(self, rounds: Rounds, route: Route) -> None:
+        """Where visits move the weights one by one, each takes up its own new gold, so that they never jump."""
+        rounds.begin()
+        best = self.bounds.certificate.best
+        if best is None or (self.whole_batch is None and self.curvature_schedule is None):
+            self.forget()
+            return
+        with self.working():
+            rounds.complete_all(route, best)
+        self.refresh(route)
 
     def _begin(self, batch: Batch) -> None:
         set_first_term(batch, self.seed)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from structeg.optim.routes.device import DeviceRoute
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
-_PROCESSES = "a process count of"
+PROCESSES = "a process count of"
 
 
 class Solver(ABC):
@@ -264,9 +264,9 @@ class Solver(ABC):
         state = migrations.current_optimizer(state)
         problem = self.problem
         for name, value in self._settings().items():
-            if name != _PROCESSES and state["settings"][name] != value:
+            if name != PROCESSES and state["settings"][name] != value:
                 raise InputError(f"the state was saved with {name} {state['settings'][name]}, but this has {value}")
-        share = own_share(state["ranks"], state["settings"][_PROCESSES], problem.ranks, len(problem.duals))
+        share = own_share(state["ranks"], state["settings"][PROCESSES], problem.ranks, len(problem.duals))
         problem.duals.load_state_dict(share["duals"])
         problem.weights.load_state_dict(state["weights"])
         problem.C = state["progress"]["C"]
@@ -329,7 +329,7 @@ class Solver(ABC):
         decay = problem.weights.decay
         return {
             "the method": self.name,
-            _PROCESSES: problem.ranks.size,
+            PROCESSES: problem.ranks.size,
             "num_examples": len(problem.duals),
             "objective": problem.objective.name,
             "l1": problem.weights.l1,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from structeg.text.metrics import Scores, rates, summary
 from structeg.text.trees import TRACE, Bracket, Tree, category
@@ -51,14 +51,16 @@ def score_trees(gold: Sequence[Tree], predicted: Sequence[Tree], parameters: Par
     return overall | {f"f1_up_to_{_SHORT}_words": rates(*in_short)["f1"]} | summary(*by_label)
 
 
-def score_arcs(gold: Sequence[Sequence[tuple[int, str]]], predicted: Sequence[Sequence[tuple[int, str]]]) -> Scores:
-    """Over all words, punctuation included.
+def score_arcs(gold: Sequence[Sequence[tuple[Any, Any]]], predicted: Sequence[Sequence[tuple[int, str]]]) -> Scores:
+    """Over all words whose gold head is known, punctuation included.
 
     As in CoNLL 2018, `las` ignores the subtype after a relation's colon. `strict_las` does not.
     """
     pairs = [pair for sentences in zip(gold, predicted, strict=True) for pair in zip(*sentences, strict=True)]
-    count = max(len(pairs), 1)
-    unlabelled = sum(a[0] == b[0] for a, b in pairs) / count
-    labelled = sum(a[0] == b[0] and a[1].partition(":")[0] == b[1].partition(":")[0] for a, b in pairs) / count
-    strict = sum(a == b for a, b in pairs) / count
+    pairs = [(a, b) for a, b in pairs if a[0] is not None]
+    unlabelled = sum(a[0] == b[0] for a, b in pairs) / max(len(pairs), 1)
+    named = [(a, b) for a, b in pairs if a[1] is not None]
+    count = max(len(named), 1)
+    labelled = sum(a[0] == b[0] and a[1].partition(":")[0] == b[1].partition(":")[0] for a, b in named) / count
+    strict = sum(a == b for a, b in named) / count
     return {"uas": unlabelled, "las": labelled, "strict_las": strict, "tokens": len(pairs)}

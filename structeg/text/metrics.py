@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from structeg.text import nesting
+from structeg.text.hints import NO_HINTS, Hints
 from structeg.text.tags import OUTSIDE, Span, Tagging
 
 Scores = dict[str, Any]  # rates from 0 to 1, counts, and under `types` the same for each type
@@ -28,23 +29,38 @@ def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> S
 
 
 def counted_spans(
-    truth: Sequence[str | None], guess: Sequence[str], tagging: Tagging, strict: bool
+    truth: Sequence[str | None], guess: Sequence[str], tagging: Tagging, strict: bool, hints: Hints = NO_HINTS
 ) -> tuple[list[Span], list[Span]]:
-    """One sentence's gold and predicted spans, less those that lie on or beside a token of unknown label."""
+    """One sentence's gold and predicted spans, as far as its labels say which are right."""
     read = tagging.strict_spans if strict else tagging.spans
     if truth == guess:
         spans = read(guess)
         return spans, spans
-    gold = read([tag or OUTSIDE for tag in truth])
-    predicted = read(guess)
-    return known_spans(gold, truth, tagging), known_spans(predicted, truth, tagging)
+    gold = known_spans(read([tag or OUTSIDE for tag in truth]), truth, tagging, hints)
+    return gold, judged_spans(read(guess), gold, truth, tagging, hints)
 
 
-def known_spans(spans: list[Span], truth: Sequence[str | None], tagging: Tagging) -> list[Span]:
+def known_spans(spans: list[Span], truth: Sequence[str | None], tagging: Tagging, hints: Hints) -> list[Span]:
+    """Less those that lie on or beside a token of unknown label."""
     if None not in truth:
         return spans
-    reach = int(tagging.scheme is not None)  # A chunk may go on into an unknown neighbour.
+    reach = int(tagging.scheme is not None and not hints.exact)  # A chunk may go on into an unknown neighbour.
     return [(begin, end, kind) for begin, end, kind in spans if None not in truth[max(begin - reach, 0) : end + reach]]
+
+
+def judged_spans(
+    predicted: list[Span], gold: Sequence[Span], truth: Sequence[str | None], tagging: Tagging, hints: Hints
+) -> list[Span]:
+    """The predicted spans that are known to be right or wrong."""
+    known = known_spans(predicted, truth, tagging, hints)
+    if hints.types is not None:
+        known = [span for span in known if span[2] in hints.types or tagging.outside not in truth[span[0] : span[1]]]
+    return known + [span for span in predicted if span in hints.rejected and span not in known and span not in gold]
+
+
+def definite_tags(truth: Sequence[str | None], tagging: Tagging, hints: Hints) -> Sequence[str | None]:
+    """With None for an outside tag that may hide a chunk of a type that was not marked."""
+    return truth if hints.types is None else [None if tag == tagging.outside else tag for tag in truth]
 
 
 def score_spans(pairs: Iterable[tuple[Sequence[Span], Sequence[Span]]], may_nest: bool = True) -> Scores:
@@ -72,6 +88,7 @@ def score_tags(
     tagging: Tagging,
     strict: bool = False,
     untagged: Sequence[Sequence[Span]] = (),
+    hints: Sequence[Hints] = (),
 ) -> Scores:
     """Tokens of unknown label do not count. `untagged` are each sentence's further gold spans.
 
@@ -81,10 +98,12 @@ def score_tags(
     """
     pairs = []
     agreed = tokens = 0
-    for truth, guess, further in zip(gold, predicted, untagged or [()] * len(gold), strict=True):
-        tokens += len(truth) - truth.count(None)
-        agreed += len(truth) if truth == guess else sum(a == b for a, b in zip(truth, guess, strict=True))
-        true_spans, guessed = counted_spans(truth, guess, tagging, strict)
+    rows = zip(gold, predicted, untagged or [()] * len(gold), hints or [NO_HINTS] * len(gold), strict=True)
+    for truth, guess, further, own in rows:
+        known = definite_tags(truth, tagging, own)
+        tokens += len(known) - known.count(None)
+        agreed += len(known) if known == guess else sum(a == b for a, b in zip(known, guess, strict=True))
+        true_spans, guessed = counted_spans(truth, guess, tagging, strict, own)
         pairs.append(([*true_spans, *further], guessed))
     scores = score_spans(pairs, may_nest=any(untagged))
     if tagging.scheme is None:

@@ -29,6 +29,13 @@ def count_overlapping(spans: Sequence[Span]) -> int:
     return sum(any(cover[token] > 1 for token in range(begin, end)) for begin, end, _ in spans)
 
 
+def clash(a: Span, b: Span, flat: bool) -> bool:
+    """Whether one set cannot hold both."""
+    is_apart = a[1] <= b[0] or b[1] <= a[0]
+    nests = a[:2] != b[:2] and (a[0] - b[0]) * (a[1] - b[1]) <= 0
+    return not (is_apart or (nests and not flat))
+
+
 def nested(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
     """Those that nest; those on the same tokens as one before them; and those that cross a longer or an earlier one."""
     kept: dict[tuple[int, int], Span] = {}

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby, pairwise
+from typing import Any
 
 from structeg.errors import InputError
 from structeg.text.tags import BARE, OUTSIDE, PREFIXED, PREFIXES, SUFFIXED, Tagging
@@ -14,9 +15,10 @@ _SPELLINGS = [(pattern, lower) for lower in (False, True) for pattern in (PREFIX
 _LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat the label before them
 
 
-def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None) -> Tagging:
-    """That of the named `scheme`; or else the one in which the fewest of these sequences are illegal."""
-    counts = Counter(chain.from_iterable(sequences))
+def guess_tagging(sequences: Sequence[Sequence[str | None]], scheme: str | None = None) -> Tagging:
+    """That of the named `scheme`; or else the one in which the fewest sequences are illegal. None is unknown."""
+    counts: Counter[Any] = Counter(chain.from_iterable(sequences))
+    has_gaps = bool(counts.pop(None, 0))
     if scheme is not None:
         return _named(scheme, counts)
     reader, fitting = _by_affixes(counts)
@@ -25,7 +27,8 @@ def guess_tagging(sequences: Sequence[Sequence[str]], scheme: str | None = None)
         return Tagging(BARE, outside=outside) if _are_bare_types(sequences, counts, outside) else Tagging(None)
     if len(fitting) == 1:
         return reader.in_scheme(fitting[0])
-    distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, sequences))]
+    whole: Any = (run for tags in sequences for run in _whole_runs(tags, reader.outside)) if has_gaps else sequences
+    distinct = [(list(tags), reader.spans(tags)) for tags in dict.fromkeys(map(tuple, whole))]
 
     def misfits(tagging: Tagging) -> int:
         return sum(tagging.tags(spans, tags) != tags for tags, spans in distinct)
@@ -45,6 +48,12 @@ def scheme_named(name: str) -> str | None:
     if name.lower() not in names:
         raise InputError(f"scheme must be one of {', '.join(PREFIXES)} or {PLAIN}, got {name!r}")
     return names[name.lower()]
+
+
+def _whole_runs(tags: Sequence[str | None], outside: str) -> Iterator[Sequence[str | None]]:
+    """The stretches between outside tags in which every tag is known."""
+    runs = (list(run) for is_outside, run in groupby(tags, lambda tag: tag == outside) if not is_outside)
+    return (run for run in runs if None not in run)
 
 
 def _named(name: str, counts: Counter[str]) -> Tagging:
@@ -89,9 +98,11 @@ def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
     return Tagging(None), []
 
 
-def _are_bare_types(sequences: Sequence[Sequence[str]], counts: Counter[str], outside: str) -> bool:
+def _are_bare_types(sequences: Sequence[Sequence[str | None]], counts: Counter[str], outside: str) -> bool:
     """Whether `outside` is the commonest label, and the others come in runs as the words of names do."""
     if counts[outside] < max(counts.values(), default=1):
         return False
-    repeats = sum(before == after != outside for tags in sequences for before, after in pairwise(tags))
+    repeats = sum(
+        before == after and before not in (outside, None) for tags in sequences for before, after in pairwise(tags)
+    )
     return repeats >= max(_LEAST_REPEATS * (counts.total() - counts[outside]), 1)

@@ -109,6 +109,13 @@ class Tagging:
             label if self.scheme is None or prefix in ("", OUTSIDE) else self._tag(_SCHEMES[self.scheme].middle, kind)
         )
 
+    def explicit_forms(self, label: str) -> list[str]:
+        """The tags of the explicit scheme that this one may stand for."""
+        prefix, kind = self.role(label)
+        if prefix != "I" or self.scheme not in ("IOB1", "IOE1"):
+            return [label]
+        return [label, self._tag(_SCHEMES[self.scheme].single, kind)]
+
     def _tag(self, prefix: str, kind: str) -> str:
         prefix = prefix.lower() if self.lower else prefix
         if self.scheme == BARE or not kind:

@@ -16,11 +16,13 @@ from structeg.arrays import Array
 from structeg.linear.matrix import with_rows_of
 from structeg.models.calibration import best_sharpness
 from structeg.models.tagger.model import Tagger
+from structeg.models.training_set import TrainingSet
 from structeg.optim.definition import define_problem
 from structeg.optim.distributed.ranks import Subset
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.problem.problem import Problem
 from structeg.optim.routes.fused import FusedRoute
+from structeg.structures.contract.conditioning import shifted
 from structeg.structures.contract.objectives import objective_named
 from structeg.training.runs.base import Run
 from structeg.training.runs.dual import adapt_to_features
@@ -51,8 +53,10 @@ def calibrate(run: Run) -> bool:
 def _from_training_data(run: Run) -> float:
     training_set = run.training_set
     ids = np.random.default_rng(run.run_options.seed).permutation(run.ranks.own(len(training_set)))
+    ids = ids[np.argsort([i in training_set.evidence for i in ids.tolist()], kind="stable")]  # whole labels first
     count = min(int(np.clip(_SHARE * len(ids), _FEWEST, _MOST)), len(ids) // 2)
     held_out = np.sort(ids[count : count + _HELD_OUT])
+    _fill_in(training_set, ids[: count + _HELD_OUT])
     problem, weights = _small_model(run, np.sort(ids[:count]))
     model = run.model
     if not isinstance(model, Tagger):
@@ -66,6 +70,17 @@ def _from_training_data(run: Run) -> float:
         return model.best_sharpness(training_set.scorer.matrix, gold)
     finally:
         training_set.update_model()
+
+
+@torch.no_grad()
+def _fill_in(training_set: TrainingSet, chosen: Array) -> None:
+    """Make the best completion of each incomplete example its labels, where the corpus can hold that."""
+    if training_set.evidence_needs_general_route:
+        return
+    scorer = training_set.scorer
+    for ids in training_set.by_size(np.intersect1d(chosen, np.array(list(training_set.evidence), int))):
+        best = shifted(scorer(ids), [training_set.evidence[i].scores for i in ids.tolist()]).argmax()
+        scorer.set_gold(ids, best.numpy(force=True))
 
 
 def _small_model(run: Run, ids: Array) -> tuple[Problem, Tensor]:

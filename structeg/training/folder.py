@@ -11,7 +11,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from structeg.errors import InputError
@@ -133,7 +132,7 @@ class RunFolder:
             storage.write(self.files.model, state, outdated=[self.files.report, self.files.history])
         files.write(self.files.history, json.dumps(history) + "\n", _HISTORIES)
         if report is not None:
-            files.write(self.files.report, json.dumps(asdict(report), indent=2) + "\n", _REPORTS)
+            files.write(self.files.report, json.dumps(report.as_dict(), indent=2) + "\n", _REPORTS)
 
     @contextmanager
     def _saving(self, outdated: list[Path]) -> Iterator[None]:

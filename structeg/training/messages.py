@@ -40,6 +40,8 @@ def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None
         return
     scope = " (it covers the head, given the encoder)" if options.finetune_epochs else ""
     bounds = f"gap {report.gap:.3g}{scope}, primal {report.primal:.8g}, dual {report.dual:.8g}"
+    if report.moved is not None:
+        bounds += f"; a local optimum, which the last of {report.rounds} rounds moved by {report.moved:.2g}"
     if run.done:
         method = f" of {report.method}" * (report.method not in ("", "EG"))
         _LOG.info("converged after %d passes%s and %.1f s: %s", report.passes, method, report.seconds, bounds)

@@ -101,6 +101,7 @@ class Recipe:
     adapts_encoder: bool = True  # whether its tokenizer and layers are suited to its family
     scales_dimensions: bool = True  # whether each dimension of the vectors has a scale of its own
     vector_type: str = "int16"  # of the stored vectors
+    drops_unlabelled: bool = True  # whether the rows of which nothing is known are left out
 
 
 @dataclass
@@ -183,6 +184,8 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
         raise InputError("missed_cost is for the tasks tagger and nested, under hinge or softmax_margin")
     if options.missed_cost and (options.solver == "counts" or options.route == "active"):
         raise InputError("missed_cost cannot go with the solver counts or the active route")
+    if options.missed is not None:
+        _check_missed(options, has_dev)
     if not options.projective and options.task != "dependency":
         raise InputError("projective is for the task dependency only")
     if options.word_vectors and options.encoder:
@@ -228,6 +231,16 @@ def _check_values(options: ModelOptions) -> None:
         raise InputError(f"min_count must be at least 1, got {options.min_count}")
     if options.finetune_epochs < 0:
         raise InputError(f"finetune_epochs must be at least 0, got {options.finetune_epochs}")
+
+
+def _check_missed(options: ModelOptions, has_dev: bool) -> None:
+    shares = options.missed if isinstance(options.missed, list) else [options.missed]
+    if options.missed != "auto" and not (shares and all(isinstance(x, int | float) and 0 <= x < 1 for x in shares)):
+        raise InputError(f"missed must be a share from 0 to under 1, a list of them, or auto, got {options.missed!r}")
+    if options.kind.name not in ("tagger", "nested") or options.solver == "counts":
+        raise InputError("missed is for the tasks tagger and nested, and not for the solver counts")
+    if not (has_dev or isinstance(options.missed, int | float)):
+        raise InputError(f"missed {options.missed} is chosen on dev data; give --data.val")
 
 
 def _check_solver(options: ModelOptions, by_gradient: bool, processes: int) -> None:

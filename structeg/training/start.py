@@ -14,6 +14,8 @@ from structeg.io.formats.base import Sentence
 from structeg.io.state import opening
 from structeg.linear.templates import BUILT_IN
 from structeg.models import checkpoints
+from structeg.models.base import Model
+from structeg.models.nested.evidence import marked_spans
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader, LabelledData
 from structeg.models.registry import Ability
@@ -21,6 +23,7 @@ from structeg.models.tagger.active import ActiveSet
 from structeg.models.training_set import BuildInputs, TrainingSet
 from structeg.text.nesting import count_overlapping
 from structeg.text.schemes import guess_tagging
+from structeg.training.missed import build_with_missed
 from structeg.training.options import Recipe, RunOptions
 from structeg.training.runs.active import ActiveRun
 from structeg.training.runs.base import CountsRun, Run
@@ -59,7 +62,7 @@ def start_run(
     data = reader.training(options.kind, train)
     if options.task == "auto":
         options = replace(options, task=_task_for(options, data))
-    training_set = _built(options, run_options, reader, data)
+    training_set = _built(options, run_options, reader, data, val)
     longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":
@@ -72,7 +75,7 @@ def start_run(
 
 
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
-    return _built(options, run_options, reader, reader.training(options.kind, train))
+    return _built(options, run_options, reader, reader.training(options.kind, train), None)
 
 
 def _task_for(options: ModelOptions, data: LabelledData) -> str:
@@ -80,10 +83,10 @@ def _task_for(options: ModelOptions, data: LabelledData) -> str:
     is_plain = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
     if options.bioes or options.edge_features or not is_plain or not any(s.untagged for s in data.sentences):
         return "tagger"
-    if any(None in sentence.labels for sentence in data.sentences):
+    if any(None in sentence.labels and not sentence.hints.exact for sentence in data.sentences):
         return "tagger"
     tagging = guess_tagging([sentence.labels for sentence in data.sentences], data.layout.scheme)
-    marked = [[*tagging.spans(sentence.labels), *sentence.untagged] for sentence in data.sentences]
+    marked = [marked_spans(sentence, tagging) for sentence in data.sentences]
     untagged = sum(len(sentence.untagged) for sentence in data.sentences)  # Columns may also lie side by side.
     share = max(sum(map(count_overlapping, marked)), untagged) / sum(map(len, marked))
     if share < _NESTED_SHARE:
@@ -93,8 +96,12 @@ def _task_for(options: ModelOptions, data: LabelledData) -> str:
     return "nested"
 
 
-def _built(options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData) -> TrainingSet:
+def _built(
+    options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData, val: Data | None
+) -> TrainingSet:
     sentences, layout, origin, has_spans = data
+    if run_options.recipe.drops_unlabelled:
+        sentences = _with_labels(sentences, origin.name)
     if not any(sentence.weight for sentence in sentences):
         raise InputError(f"{origin.name}: every example has the weight 0")
     if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):
@@ -111,7 +118,18 @@ def _built(options: ModelOptions, run_options: RunOptions, reader: DataReader, d
         has_spans=has_spans,
         route_for=partial(choose_route, options, run_options),
     )
-    training_set = build(given)
+    if options.missed:
+
+        def dev_of(model: Model) -> list[Sentence]:
+            model.layout = layout
+            return [] if val is None else reader.held_out(model, val)
+
+        training_set = build_with_missed(given, build, dev_of)
+    else:
+        training_set = build(given)
+    if training_set.evidence and options.solver != "eg":
+        place = training_set.sentences[min(training_set.evidence)].place
+        raise InputError(f"{place}: these labels are incomplete, which needs the solver eg or an --optimizer")
     if options.route == "active" and not isinstance(training_set, ActiveSet):
         raise InputError(
             "the active route is for a tagger of two labels or more under EG and the hinge, in one process on the CPU, "
@@ -119,12 +137,33 @@ def _built(options: ModelOptions, run_options: RunOptions, reader: DataReader, d
         )
     training_set.name = origin.name
     sizes = f"{len(sentences):,} sentences, {sum(sentence.length for sentence in sentences):,} tokens"
+    if training_set.evidence:
+        sizes += f", {len(training_set.evidence):,} sentences with incomplete labels"
     if training_set.labels_summary:
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
         logging.getLogger("structeg").info("%s", training_set.summary)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     return training_set
+
+
+def _with_labels(sentences: list[Sentence], name: str) -> list[Sentence]:
+    """Less those of which nothing is known. The next one then opens their document."""
+    kept: list[Sentence] = []
+    opens = False
+    for sentence in sentences:
+        opens |= sentence.opens_document
+        if not sentence.is_unlabelled:
+            sentence.opens_document = opens
+            opens = False
+            kept.append(sentence)
+    if not kept:
+        raise InputError(f"{name}: no token has a label")
+    if left_out := len(sentences) - len(kept):
+        logging.getLogger("structeg").warning(
+            f"{name}: sentences with no known label train nothing ({left_out:,} in all)"
+        )
+    return kept
 
 
 def dual_run(

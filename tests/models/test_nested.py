@@ -191,7 +191,7 @@ def test_formats_of_spans_go_both_ways(model, cli, tmp_path):
 def test_bad_input():
     for data, options, message in [
         ([(["a"], ["NN"])], {}, "plain labels"),
-        ([(["a", "b"], ["B-X", "?"])], {}, "unknown"),
+        ([(["a", "b", "c"], ["B-X", "O", ["O", "B-X"]])], {}, "lists and probabilities"),
         ([([{"a": 1}], ["B-X"])], {}, "need words"),
         (toys.pairs(2), {"label_column": [2, 3]}, "needs rows"),
         (toys.pairs(2), {"max_width": 0}, "from 1 to 256"),

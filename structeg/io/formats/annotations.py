@@ -8,11 +8,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Layout, Sentence, check_length
+from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
 from structeg.io.lines import Origin
+from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
 from structeg.text.sentences import passages
-from structeg.text.tags import IOB2, CutSpan, Span
+from structeg.text.tags import IOB2, OUTSIDE, CutSpan, Span
 from structeg.text.tokens import Cutting, Token
 
 _SPACES = "spans with white space at an edge are trimmed"
@@ -27,6 +28,7 @@ class Mark(NamedTuple):
     label: str
     quote: str | None = None  # the stretch's text, if the file repeats it
     line: int | None = None  # where that is not its text's
+    is_rejected: bool = False  # whether the stretch is known not to have this label
 
 
 class Found(NamedTuple):
@@ -47,6 +49,8 @@ class Text:
     counting: Counting = CHARACTERS
     countings: Collection[Counting] = frozenset(COUNTINGS.values())  # all that fit its spans
     weight: float = 1.0
+    types: tuple[str, ...] | None = None  # as `Hints.types`
+    is_open: bool = False  # whether all that its marks do not cover is unknown
     splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
     found: list[Found] = field(default_factory=list)  # so far
 
@@ -61,20 +65,20 @@ class Excerpt(NamedTuple):
 def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin) -> Iterator[Sentence]:
     """`marks` have Python's indices. With None, the text is to be labelled.
 
-    For training, tokens and sentences give way to the marks. For scoring they do not, since new text has no marks.
+    Tokens and sentences give way to marks that train or are kept. For scoring they do not, since new text has no marks.
     """
     cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
     line = origin.number
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
-    if origin.trains:
-        cut = _around(whole, cut, trimmed, origin)
+    if origin.trains or origin.keeps:
+        cut = _around(whole, cut, [mark for mark in trimmed if _is_entity(mark)], origin)
     for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))
         words = [token.text for token in tokens]
         sentence = Sentence([words], None, line, len(words), Excerpt(whole, tokens), opens_document=not number)
         sentence.weight = whole.weight
         if marks is not None:
-            sentence.labels, sentence.untagged = _tags(tokens, own)
+            _add_labels(sentence, whole, tokens, own)
         yield sentence
     yield Sentence([[]], [], line, 0, Excerpt(whole, []), closes_document=True)
 
@@ -192,8 +196,12 @@ def _by_sentence(cut: list[list[Token]], marks: Sequence[Mark]) -> list[list[Mar
     return found
 
 
-def _tags(tokens: list[Token], marks: Sequence[Mark]) -> tuple[list[str], list[Span]]:
-    """The tags of the marks that tags can hold, and the spans of the others."""
+def _is_entity(mark: Mark) -> bool:
+    return not mark.is_rejected and mark.label != UNKNOWN
+
+
+def _add_labels(sentence: Sentence, whole: Text, tokens: list[Token], marks: Sequence[Mark]) -> None:
+    """The tags of the marks that tags can hold, and the spans of the others. A mark labelled ? is unknown."""
     starts = [token.start for token in tokens]
 
     def span(mark: Mark) -> Span:
@@ -202,9 +210,17 @@ def _tags(tokens: list[Token], marks: Sequence[Mark]) -> tuple[list[str], list[S
         is_whole = (starts[begin], tokens[end - 1].end) == (mark.start, mark.end)
         return (begin, end, mark.label) if is_whole else CutSpan((begin, end, mark.label))
 
-    spans = {mark: span(mark) for mark in marks}
-    kept = _disjoint([mark for mark in marks if not isinstance(spans[mark], CutSpan)])
-    return IOB2.of_spans([spans.pop(mark) for mark in kept], len(tokens)), list(spans.values())
+    spans = {mark: span(mark) for mark in marks if _is_entity(mark)}
+    kept = _disjoint([mark for mark, own in spans.items() if not isinstance(own, CutSpan)])
+    tags = IOB2.of_spans([spans.pop(mark) for mark in kept], len(tokens))
+    unknown = {t for mark in marks if mark.label == UNKNOWN for t in range(*span(mark)[:2])}
+    sentence.labels = [
+        None if tag == OUTSIDE and (whole.is_open or t in unknown) else tag for t, tag in enumerate(tags)
+    ]
+    sentence.untagged = list(spans.values())
+    if whole.is_open or unknown or whole.types is not None:
+        rejected = [own for mark in marks if mark.is_rejected and not isinstance(own := span(mark), CutSpan)]
+        sentence.hints = Hints({}, whole.types, tuple(rejected), exact=True)
 
 
 def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list[Mark]:
@@ -219,7 +235,7 @@ def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list
             found.append(mark._replace(start=max(mark.start, starts[first]), end=min(mark.end, ends[last])))
         if first > last or found[-1] != mark:
             origin.notice(_SPACES, mark.line)
-    return list({mark[:3]: mark for mark in found}.values())
+    return list({(*mark[:3], mark.is_rejected): mark for mark in found}.values())
 
 
 def _disjoint(marks: Sequence[Mark]) -> list[Mark]:

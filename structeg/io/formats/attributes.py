@@ -61,8 +61,10 @@ class CRFsuiteFormat(_AttributeFormat):
                     self._add(token, name, value or "1", first + n)
                 labels.append(label.strip(" "))
                 tokens.append(token)
-            known = self._known(labels) if labelled else None
-            yield Sentence(tokens, known, first, len(tokens), (block, closed), weight=weight)
+            sentence = Sentence(tokens, None, first, len(tokens), (block, closed), weight=weight)
+            if labelled:
+                self._add_labels(sentence, labels)
+            yield sentence
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         block, closed = sentence.source
@@ -116,10 +118,11 @@ class LibsvmFormat(_AttributeFormat):
         return _Row(self.lines.number, label, query, {name: value for name, value in token.items() if value})
 
     def _sentence(self, block: list[str], rows: list[_Row], known: bool) -> Sentence:
-        labels = self._known([row.label for row in rows]) if known else None
-        return Sentence(
-            [row.attributes for row in rows], labels, rows[0].line if rows else self.lines.number, len(rows), block
-        )
+        line = rows[0].line if rows else self.lines.number
+        sentence = Sentence([row.attributes for row in rows], None, line, len(rows), block)
+        if known:
+            self._add_labels(sentence, [row.label for row in rows])
+        return sentence
 
 
 class SvmHmmFormat(LibsvmFormat):

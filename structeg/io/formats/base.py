@@ -1,17 +1,20 @@
 """What the formats share."""
 
+import ast
 import functools
 import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, ClassVar
 
 from structeg.errors import InputError
 from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.text import nesting
+from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
 from structeg.text.tags import IOB2, OUTSIDE, Span
 from structeg.text.tokens import Cutting
 
@@ -19,6 +22,8 @@ UNKNOWN = "?"
 
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
+_SETTING = re.compile(r"# *(weight|types) *= *(.*)")
+_CHOICE = re.compile(r"""^[\[{]["'].+[\]}]$""", re.MULTILINE)
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
@@ -73,6 +78,20 @@ class Sentence:
     stands_alone: bool = False  # whether it is in no document, whatever came before it
     weight: float = 1.0  # of its loss
     untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
+    hints: Hints = NO_HINTS
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Of a sentence with tags."""
+        return None in self.labels or self.hints.types is not None
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """Whether its labels say nothing."""
+        if not isinstance(self.labels, list) or self.hints.choices or self.hints.rejected or self.untagged:
+            return False
+        nothing = (None, OUTSIDE) if self.hints.types == () else (None,)
+        return all(label in nothing or label == (None, None, "_") for label in self.labels)
 
     @property
     def place(self) -> str:
@@ -153,10 +172,35 @@ class Format(ABC):
             logging.getLogger("structeg").warning(message, self.lines.place(sentence.line), depth)
         return columns[:depth]
 
-    def _known(self, labels: list[str]) -> Sequence[str | None]:
-        labels = list(map(tidy_label, labels))
+    def _add_labels(self, sentence: Sentence, cells: list[str], comments: Sequence[str] = ()) -> None:
+        """A cell may hold a list or a dict, as JSON or Python writes it. Comments may give the weight and the types."""
+        labels: list[Any] = list(map(tidy_label, cells))
         unknown = self.layout.unknown_label
-        return [None if label == unknown else label for label in labels] if unknown in labels else labels
+        given = {found[1]: found[2] for found in map(_SETTING.fullmatch, comments) if found}
+        try:
+            if _CHOICE.search("\n".join(labels)):
+                labels, choices = split_choices(list(map(_literal, labels)), lambda tag: tidy_label(str(tag)))
+                sentence.hints = Hints(choices)
+            if "types" in given:
+                sentence.hints = replace(sentence.hints, types=as_types(given["types"].replace(",", " ").split()))
+            if "weight" in given:
+                sentence.weight = as_weight(_literal(given["weight"], always=True))
+        except InputError as error:
+            raise self.lines.error(str(error), sentence.line) from None
+        sentence.labels = [None if label == unknown else label for label in labels] if unknown in labels else labels
+
+
+def _literal(cell: str, always: bool = False) -> object:
+    try:
+        return ast.literal_eval(cell) if always or _CHOICE.match(cell) else cell
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise InputError(f"{cell!r:.60} is no {'number' if always else 'list or dict of tags'}") from None
+
+
+def as_weight(weight: object) -> float:
+    if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < 1e100:  # type: ignore[operator]
+        raise InputError(f"weight must be a finite number of at least 0, got {weight!r:.40}")
+    return float(weight)
 
 
 @functools.lru_cache(4 * MOST_LABELS)

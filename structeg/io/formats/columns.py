@@ -203,12 +203,13 @@ class ColumnFormat(Format):
             for n in compress(kept, map(not_, columns[0])):
                 self.lines.notice("rows with an empty token are left out", first + n)
             columns = [list(compress(column, columns[0])) for column in columns]
-        labels = self._known(columns.pop()) if labelled else None
-        sentence = Sentence(columns, labels, first + kept[0], len(columns[0]), (block, kept, ending))
-        if labels is not None and self._inner_places:
+        sentence = Sentence(columns, None, first + kept[0], len(columns[0]), (block, kept, ending))
+        if labelled:
+            self._add_labels(sentence, columns.pop(), block[: kept[0]])
+        if labelled and self._inner_places:
             deeper = [[row[place] for row in rows if row[self._places[0]]] for place in self._inner_places]
             try:
-                sentence.untagged = inner_spans(labels, deeper)
+                sentence.untagged = inner_spans(sentence.labels, deeper)
             except InputError as error:
                 raise self.lines.error(str(error), sentence.line) from None
         sentence.opens_document = self._in_new_document
@@ -318,6 +319,7 @@ class ColumnFormat(Format):
 
 
 def _are_chunk_tags(column: Sequence[str]) -> bool:
+    column = [cell for cell in column if cell != UNKNOWN]
     tags = [cell for cell in column if _CHUNK_TAG.fullmatch(cell)]
     return len(tags) > len(column) / 2 and set(tags) != {OUTSIDE}
 

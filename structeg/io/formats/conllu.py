@@ -34,10 +34,13 @@ class ConlluFormat(Format):
                 if fields[1] == '""""':  # A spreadsheet's way to save a quotation mark.
                     fields[1] = '"'
             *columns, tags = ([fields[place] for fields in words.values()] for place in self._places)
-            labels = [None if tag in missing else tag for tag in self._known(tags)] if labelled else None
             line_number = first + next(iter(words), 0)
             opens = any(map(NEW_DOCUMENT.match, block[: line_number - first]))
-            yield Sentence(columns, labels, line_number, len(words), (block, words, closed), opens_document=opens)
+            sentence = Sentence(columns, None, line_number, len(words), (block, words, closed), opens_document=opens)
+            if labelled:
+                self._add_labels(sentence, tags, block[: line_number - first])
+                sentence.labels = [None if tag in missing else tag for tag in sentence.labels]
+            yield sentence
 
     def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str:
         return rewritten(sentence, {self._places[-1]: labels})

@@ -156,16 +156,17 @@ class BratFormat(ProseFormat):
     """A `.txt` file, with the `.ann` file beside it. Only text-bound annotations are read."""
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
-        whole = Text(self._text(), counting=CHARACTERS)
-        if not labelled:
-            whole.counting = usual_counting(self.layout)
-            return sentences_of(whole, None, self.layout, self.lines)
+        whole = Text(self._text(), counting=CHARACTERS, is_open=self.lines.keeps)
         path = Path(self.lines.name).with_suffix(".ann")
+        if not labelled or (self.lines.keeps and not path.exists()):
+            whole.counting = usual_counting(self.layout)
+            return sentences_of(whole, [] if labelled else None, self.layout, self.lines)
         if not path.exists():
             self.lines.notice("texts without an .ann file are left out", 1)
             return iter(())
         standoff = Lines(path, self.lines.encoding, self.lines.prefix, self.lines.notices)
         standoff.trains = self.lines.trains
+        standoff.keeps = self.lines.keeps
         fragments = [mark for line in standoff if line.startswith("T") for mark in _fragments(standoff, line)]
         marks = _rejoined(
             whole.text, located(whole, self._after_bom(fragments, whole), self.layout, standoff), standoff

@@ -3,12 +3,21 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from numbers import Real
 
 from structeg.errors import InputError
-from structeg.io.formats.base import Format, Layout, Sentence, check_length, depth_tags, inner_spans, tidy_label
+from structeg.io.formats.base import (
+    Format,
+    Layout,
+    Sentence,
+    as_weight,
+    check_length,
+    depth_tags,
+    inner_spans,
+    tidy_label,
+)
 from structeg.io.lines import Lines, Origin
 from structeg.io.state import Json
+from structeg.text.hints import Hints, as_types, split_choices
 from structeg.text.tags import Span
 
 _WORD = re.compile("[^ \t]+")
@@ -50,11 +59,7 @@ def row_weight(row: Record, read: Collection[object], origin: Origin) -> float:
             if str(key) not in known and not _BOOKKEEPING.fullmatch(str(key)):
                 origin.notice(f"the key {key!r:.40} is not used")
     weight = row.get("weight")
-    if weight is None:
-        return 1.0
-    if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < 1e100:  # type: ignore[operator]
-        raise origin.error(f"weight must be a finite number of at least 0, got {weight!r:.40}")
-    return float(weight)
+    return 1.0 if weight is None else origin.checking(as_weight, weight)
 
 
 class TextFormat(Format):
@@ -91,24 +96,37 @@ class RecordParser:
         check_length(self.origin, length)
         columns = []
         for key in self.keys:
-            columns.append([self._text(value, key) for value in self._list(record, key, "feature_columns", length)])
-        if not labelled:
-            return Sentence(columns, None, self.origin.number, length, record)
-        labels = self.tags(record, length)
+            values = self._list(record, key, "feature_columns", length)
+            columns.append([value if type(value) is str else self._as_text(value, key) for value in values])
+        sentence = Sentence(columns, None, self.origin.number, length, record)
+        if labelled:
+            self.add_labels(sentence, record)
+        return sentence
+
+    def add_labels(self, sentence: Sentence, record: Record) -> None:
+        origin = self.origin
+        key = self.label_key(record)
+        if origin.keeps and record.get(str(key)) is None:
+            sentence.labels = [None] * sentence.length
+            return
+        tags = self._list(record, key, "label_column", sentence.length)
+        sentence.labels, choices = origin.checking(lambda tags: split_choices(tags, self._label), tags)
+        types = origin.checking(as_types, record.get("types"))
+        if choices or types is not None:
+            sentence.hints = Hints(choices, types)
         inner = self.layout.inner_columns
-        weight = row_weight(record, [*self.keys, self.label_key(record), *inner], self.origin)
-        deeper = [list(map(self._label, self._list(record, key, "label_column", length))) for key in inner]
-        try:
-            untagged = inner_spans(labels, deeper)
-        except InputError as error:
-            raise self.origin.error(str(error)) from None
-        return Sentence(columns, labels, self.origin.number, length, record, weight=weight, untagged=untagged)
+        sentence.weight = row_weight(record, [*self.keys, key, "types", *inner], origin)
+        if inner:
+            deeper = [self.tags(record, sentence.length, name) for name in inner]
+            sentence.untagged = origin.checking(lambda deeper: inner_spans(sentence.labels, deeper), deeper)
 
     def label_key(self, record: Record) -> int | str:
         return self.layout.label_column or next((key for key in _LABEL_KEYS if key in record), "tags")
 
-    def tags(self, record: Record, length: int) -> list[str | None]:
-        return [self._label(tag) for tag in self._list(record, self.label_key(record), "label_column", length)]
+    def tags(self, record: Record, length: int, key: int | str | None = None) -> list[str | None]:
+        """Each a single one."""
+        tags = self._list(record, key or self.label_key(record), "label_column", length)
+        return self.origin.checking(lambda tags: list(map(self._label, tags)), tags)
 
     def _list(self, record: Record, key: int | str, option: str, length: int | None) -> list[object]:
         if not isinstance(values := record.get(str(key)), list):
@@ -117,23 +135,27 @@ class RecordParser:
             raise self.origin.error(f"there are {length} tokens but {len(values)} {key}")
         return values
 
-    def _text(self, value: object, key: int | str) -> str:
-        if not isinstance(value, str | int | float) or value != value:  # pandas has NaN for what is missing.
-            raise self.origin.error(f"{key} must hold strings, got {value!r:.40}")
-        return str(value)
+    def _as_text(self, value: object, key: int | str) -> str:
+        return self.origin.checking(lambda value: _text(value, key), value)
 
     def _label(self, tag: object) -> str | None:
         names = self.layout.label_names
         tag = tidy_label(tag) if isinstance(tag, str) else tag
         if isinstance(tag, str) and not tag.strip():
-            raise self.origin.error("a tag is empty")
+            raise InputError("a tag is empty")
         if tag is None or tag in (_UNKNOWN_NUMBER, self.layout.unknown_label):
             return None
         if isinstance(tag, int) and names:
             if not 0 <= tag < len(names):
-                raise self.origin.error(f"tag {tag} has no name among the {len(names)} label_names")
+                raise InputError(f"tag {tag} has no name among the {len(names)} label_names")
             return tidy_label(names[tag])
-        return self._text(tag, "tags")
+        return _text(tag, "tags")
+
+
+def _text(value: object, key: int | str) -> str:
+    if not isinstance(value, str | int | float) or value != value:  # pandas has NaN for what is missing.
+        raise InputError(f"{key} must hold strings, got {value!r:.40}")
+    return str(value)
 
 
 class JsonFormat(Format):

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from structeg.errors import InputError
 from structeg.io.formats.annotations import Mark, Text, located, sentences_of, usual_counting
-from structeg.io.formats.base import Layout, Sentence, tidy_label
+from structeg.io.formats.base import UNKNOWN, Layout, Sentence, tidy_label
 from structeg.io.formats.records import Record, row_weight
 from structeg.io.lines import Origin
 from structeg.io.state import Json
+from structeg.text.hints import as_types
 from structeg.text.offsets import counting_matters
 
 _SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
 _CONTROLS = ("from_name", "to_name")
-_OF_TOOLS = ("text", "data", "tokens", "answer", "drafts", "predictions", "file_upload", "project")
+_OF_TOOLS = ("text", "data", "tokens", "answer", "drafts", "predictions", "file_upload", "project", "types")
+_MISSING_IN_SPACY = "-"
 _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
 
@@ -37,10 +39,12 @@ class SpanRecord:
 
     def sentences(self, labelled: bool) -> Iterator[Sentence]:
         whole = Text(self._text(), self)
-        if not labelled:
+        marks = self._marks() if labelled else None
+        if marks is None and (self.origin.keeps or not labelled):
             self._choose_counting(whole)
-            return sentences_of(whole, None, self.layout, self.origin)
-        if (marks := self._marks()) is None:
+            whole.is_open = True
+            return sentences_of(whole, [] if labelled else None, self.layout, self.origin)
+        if marks is None:
             self.origin.notice(_SKIPPED)
             return iter(())
         read = [
@@ -50,6 +54,8 @@ class SpanRecord:
             *(key for key, value in self.record.items() if value == []),
         ]
         whole.weight = row_weight(self.record, read, self.origin)
+        whole.types = self.origin.checking(as_types, self.record.get("types"))
+        whole.is_open = self.origin.keeps or self._is_question
         return sentences_of(whole, located(whole, marks, self.layout, self.origin), self.layout, self.origin)
 
     def with_predictions(self, whole: Text, confidence: bool) -> Json:
@@ -83,6 +89,19 @@ class SpanRecord:
         return isinstance(self.record.get("data"), Mapping)
 
     @property
+    def _is_question(self) -> bool:
+        """Whether Prodigy asked yes or no about its spans, and showed no way to mark others."""
+        return self.record.get("_view_id") == "ner"
+
+    @property
+    def _is_annotated(self) -> bool:
+        """Prodigy and Label Studio leave the spans' key out where an annotator marked nothing."""
+        record = self.record
+        if "answer" in record:
+            return record["answer"] == "accept" or (record["answer"] == "reject" and self._is_question)
+        return record.get(self._key) is not None or record.get("annotation_id") is not None
+
+    @property
     def _key(self) -> str:
         usual = "spans" if "_input_hash" in self.record or "answer" in self.record else "label"
         held = (key for key in _SPAN_KEYS if isinstance(self.record.get(key), list))
@@ -101,8 +120,8 @@ class SpanRecord:
         return text
 
     def _marks(self) -> list[Mark] | None:
-        """None if nobody has annotated the text. Tools leave the key out where an annotator marked nothing."""
-        if self.record.get("answer", "accept") != "accept":
+        """None if nobody has annotated the text."""
+        if not self._is_annotated:
             return None
         items = self.record.get(self._key) or []
         if not isinstance(items, list):
@@ -123,7 +142,9 @@ class SpanRecord:
     def _marks_of(self, item: object) -> Iterator[Mark]:
         """One for each of its labels."""
         quote = None
+        answer = self.record.get("answer")
         if isinstance(item, Mapping):
+            answer = item.get("answer", answer)
             start, end = (item.get(name, item.get(f"{name}_offset")) for name in ("start", "end"))
             label = next((item[key] for key in ("label", "labels", "type") if key in item), None)
             quote = item.get("text")
@@ -138,7 +159,8 @@ class SpanRecord:
                 raise self._no_span(item)
             names = self.layout.label_names
             name = names[own] if isinstance(own, int) and 0 <= own < len(names) else str(own)
-            yield Mark(start, end, tidy_label(name), quote if isinstance(quote, str) else None)
+            name = UNKNOWN if answer == "ignore" or name == _MISSING_IN_SPACY else tidy_label(name)
+            yield Mark(start, end, name, quote if isinstance(quote, str) else None, is_rejected=answer == "reject")
 
     def _no_span(self, item: object) -> InputError:
         return self.origin.error(

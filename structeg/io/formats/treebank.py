@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from structeg.io.formats.base import Format, Layout, Sentence, tidy_label
+from structeg.errors import InputError
+from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence, tidy_label
 from structeg.io.formats.conllu import FIELDS, ConlluFormat, rewritten
 from structeg.io.lines import Origin
 from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
@@ -15,6 +16,7 @@ _TOKEN = re.compile(r"\([ \t]*([^() \t]+)[ \t]+([^() \t]+)[ \t]*\)|([()]|[^() \t
 _OPENING = re.compile(r"\s*\(\s*([A-Z][^\s()]*\s*)?(\(\S|$)|\s*\([A-Z]+ [^\s()]+\)\s*$")
 _COMMENTS = ("#", "*x*", "%%", "<", ";")
 _UPOS, _XPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "xpos", "head", "deprel"))
+Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
 
 
 def read_trees(lines: Iterable[str], origin: Origin) -> Iterator[tuple[int, Tree]]:
@@ -139,15 +141,26 @@ class ArcFormat(ConlluFormat):
     ) -> str:
         return rewritten(sentence, dict(zip((_HEAD, _RELATION, self._tag_place), zip(*labels))))
 
-    def _arc(self, fields: list[str], length: int, line: int) -> tuple[int, str, str]:
-        head = fields[_HEAD].strip()
-        if not (head.isdecimal() and len(head) < 9 and int(head) <= length and int(head) != int(fields[0])):
-            raise self.lines.error(f"the head must be 0 or another of the {length} words, got {head[:20]!r}", line)
-        return int(head), tidy_label(fields[_RELATION]), tidy_label(fields[self._tag_place])
+    def _arc(self, fields: list[str], length: int, line: int) -> Arc:
+        try:
+            return arc_of([fields[_HEAD], fields[_RELATION], fields[self._tag_place]], int(fields[0]), length)
+        except InputError as error:
+            raise self.lines.error(str(error), line) from None
 
     @cached_property
     def _tag_place(self) -> int:
         return tag_field(self.layout)
+
+
+def arc_of(fields: Sequence[str], word: int, length: int) -> Arc:
+    """From a word's head, relation and tag as they are written. A relation without its head says nothing."""
+    head, relation, tag = map(tidy_label, fields)
+    tag = "_" if tag == UNKNOWN else tag
+    if head in ("_", UNKNOWN):
+        return None, None, tag
+    if not (head.isdecimal() and len(head) < 9 and int(head) <= length and int(head) != word):
+        raise InputError(f"the head of word {word} must be 0 or another of the {length} words, got {head[:20]!r}")
+    return int(head), None if relation == UNKNOWN else relation, tag
 
 
 def tag_field(layout: Layout) -> int:

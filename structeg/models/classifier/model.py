@@ -12,7 +12,7 @@ from structeg.io.state import ModelState
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, count_examples, pad_columns
-from structeg.models.base import Model, Weight, in_use, largest, saved_labels
+from structeg.models.base import Known, Model, Weight, in_use, largest, saved_labels
 from structeg.structures.multiclass.corpus import Classes
 from structeg.text.metrics import Scores, score_tags
 from structeg.text.tags import Tagging
@@ -60,7 +60,7 @@ class Classifier(Model[FeatureMatrix]):
     def for_python(self, prediction: list[str]) -> str:
         return prediction[0]
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[dict[str, float]]:
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[str, float]]:
         matrix = self.prepare(inputs)
         corpus = classes(np.zeros(len(inputs)), len(self.labels))
         scores = np.array([predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))])
@@ -68,7 +68,7 @@ class Classifier(Model[FeatureMatrix]):
         probabilities = np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
         return [dict(zip(self.labels, row)) for row in probabilities.tolist()]
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[str], float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
         return [
             [([label], chances[label]) for label in sorted(chances, key=chances.__getitem__, reverse=True)[:count]]
             for chances in self.marginals(inputs)

@@ -1,7 +1,7 @@
 """A dependency parser that scores arcs one by one. A second tagger names the relations."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -9,14 +9,15 @@ import numpy as np
 from structeg.arrays import Array, ranges
 from structeg.io.formats.base import Format, Inputs, Layout, Sentence
 from structeg.io.formats.conllu import FIELDS
-from structeg.io.formats.treebank import ArcFormat, tag_field
+from structeg.io.formats.treebank import Arc, ArcFormat, tag_field
 from structeg.io.lines import Lines
 from structeg.io.state import ModelState
 from structeg.linear import bilinear
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, assemble
 from structeg.linear.templates import parse
-from structeg.models.base import Weight, in_use, largest
+from structeg.models.base import Known, Weight, in_use, largest
+from structeg.models.dependency.evidence import arc_scores
 from structeg.models.parser_base.model import Parser, restore_helper
 from structeg.models.parser_base.stretches import Stretches, Tagged
 from structeg.models.tagger.model import Tagger
@@ -96,9 +97,14 @@ class DependencyParser(Parser[ArcInputs]):
         return ArcFormat(lines, layout) if layout.format == "conllu" else super().open(lines, layout)
 
     def prepare_tagged(
-        self, sentences: Sequence[Tagged], gold: Array | None = None, min_count: int = 1, dense: Array | None = None
+        self,
+        sentences: Sequence[Tagged],
+        gold: Array | None = None,
+        min_count: int = 1,
+        dense: Array | None = None,
+        is_known: Array | None = None,
     ) -> ArcInputs:
-        """With `gold` heads as `Arcs` holds them, the attributes of those arcs are learned first."""
+        """With `gold` heads as `Arcs` holds them, the attributes of those that are known are learned first."""
         text = self.features.read(sentences, grow=gold is not None)
         table = self.features.tables["arcs"]
         stretches = Stretches(text, sentences)
@@ -106,7 +112,7 @@ class DependencyParser(Parser[ArcInputs]):
         firsts = stretches.starts[:-1].repeat(text.lengths)  # for each word, its sentence's first
         lengths = text.lengths.repeat(text.lengths)
         if gold is not None:
-            table.learn(text, _anchors(stretches, firsts, gold + firsts, words), min_count)
+            table.learn(text, _anchors(stretches, firsts, (gold + firsts)[is_known], words[is_known]), min_count)
         all_arcs = _anchors(stretches, firsts, words.repeat(lengths), ranges(firsts, lengths))
         if self.encoder is not None and dense is None:
             dense = self.encoder.vectors([sentence[0] for sentence in sentences])
@@ -127,26 +133,38 @@ class DependencyParser(Parser[ArcInputs]):
     def for_python(self, prediction: Parse) -> list[tuple[int, str]]:
         return [(head, relation) for head, relation, _ in prediction]
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[int, float]]]:
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[int, float]]]:
         found = []
-        for _, tree in self._distributions(inputs):
+        for _, tree in self._distributions(inputs, known):
             by_word = [] if tree is None else tree.marginals().arcs[0].T.tolist()
             found.append([{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(by_word)])
         return found
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Parse, float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Parse, float]]]:
         from structeg.structures.contract.base import most_probable
 
         found = []
-        for tagged, tree in self._distributions(inputs):
+        for (tagged, tree), sentence in zip(self._distributions(inputs, known), known or repeat(None)):
             ranked = [([], 1.0)] if tree is None else [(heads.tolist(), p) for heads, p in most_probable(tree, count)]
             parses = self._with_relations([tagged] * len(ranked), [heads for heads, _ in ranked])
+            if sentence is not None:
+                parses = [list(map(_keeping, sentence.labels, parse)) for parse in parses]
             found.append([(parse, p) for parse, (_, p) in zip(parses, ranked)])
         return found
 
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[Parse], strict: bool = False) -> Scores:
         gold = [self.for_python(sentence.labels) for sentence in sentences]
-        return score_arcs(gold, list(map(self.for_python, predictions)))
+        scores = score_arcs(gold, list(map(self.for_python, predictions)))
+        pairs = [
+            (a[2], b[2]) for s, parse in zip(sentences, predictions) for a, b in zip(s.labels, parse) if a[2] != "_"
+        ]
+        return scores | ({FIELDS[tag_field(self.layout)]: sum(a == b for a, b in pairs) / len(pairs)} if pairs else {})
+
+    def check_can_keep(self) -> None:
+        pass
+
+    def count_unknown(self, sentence: Sentence) -> int:
+        return sum(head is None for head, _, _ in sentence.labels)
 
     def write(self, reader: Format, sentence: Sentence, prediction: Parse) -> str:
         if isinstance(reader, ArcFormat):
@@ -179,14 +197,21 @@ class DependencyParser(Parser[ArcInputs]):
             relations = [second if first == root else first for first, second in zip(relations, runners_up)]
         return [relation if head else root for head, relation in zip(heads, relations)]
 
-    def _distributions(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
+    def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, "Structure | None"]]:
         """Each sentence with its distribution over trees, or None if it has no words. This needs torch."""
         from structeg.models.dependency.scorer import ArcScorer
+        from structeg.structures.contract.conditioning import shifted
 
         sentences, matrix, corpus = self.prepare(inputs)
         scorer = ArcScorer(matrix, corpus, self.weights)
         for i, tagged in enumerate(sentences):
-            yield tagged, scorer.example(i, self.sharpness) if tagged[0] else None
+            tree = scorer.example(i, self.sharpness) if tagged[0] else None
+            if tree is not None and known is not None and (sentence := known[i]) is not None:
+                tree = shifted(tree, [arc_scores([head for head, _, _ in sentence.labels])])
+                if tree.max_score()[0] == -np.inf:
+                    kind = "projective tree" if self.projective else "tree"
+                    raise sentence.error(f"no {kind} with one root has the known heads")
+            yield tagged, tree
 
     def _own_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))
@@ -204,6 +229,11 @@ class DependencyParser(Parser[ArcInputs]):
 
     def _check_encoder(self) -> None:
         """It may have one or not, and its weights' shape follows."""
+
+
+def _keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
+    _, relation, tag = given
+    return found[0], found[1] if relation in (None, "_") else str(relation), found[2] if tag == "_" else tag
 
 
 def _anchors(stretches: Stretches, firsts: Array, heads: Array, dependents: Array) -> Array:

@@ -11,10 +11,13 @@ from structeg.io.formats.base import Sentence
 from structeg.io.lines import Notices
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
+from structeg.models.nested.evidence import marked_spans, span_scores
 from structeg.models.nested.model import NestedTagger, SpanScores
 from structeg.models.nested.scorer import NestedScorer, count_spans
 from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
+from structeg.models.tagger.evidence import check_types
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.structures.evidence import Evidence
 from structeg.text import nesting
 from structeg.text.tags import Span
 
@@ -30,9 +33,7 @@ _WIDTHS = 8, 32  # the least and the most that the data can choose
 def build(given: BuildInputs) -> TrainingSet:
     sentences = given.sentences
     options = given.options
-    if partial := [sentence for sentence in sentences if None in sentence.labels]:
-        raise partial[0].error("nested entities need every token's label, and this sentence has unknown ones")
-    tagging = tagging_for(given, ())
+    tagging = tagging_for(given)
     if tagging.scheme is None:
         raise InputError(f"{given.name} has plain labels, and nested entities need spans or tags such as B-PER")
     resources = resources_for(given, tagging)
@@ -43,11 +44,11 @@ def build(given: BuildInputs) -> TrainingSet:
     if not isinstance(features, Features) or features.tables["steps"].templates:
         raise InputError("nested entities need words, and templates for single labels")
 
-    marked = [[*tagging.spans(sentence.labels), *sentence.untagged] for sentence in sentences]
+    marked = [marked_spans(sentence, tagging) for sentence in sentences]
     if not any(marked):
         raise InputError(f"{given.name}: no sentence has an entity")
     widest = options.max_width or _widest(marked)
-    gold = _trainable(sentences, marked, widest)
+    gold = _trainable(sentences, marked, widest, given.is_quiet)
     labels = label_set([[kind for _, _, kind in spans] for spans in marked], given.name)
     depth = max(1 + len(given.layout.inner_columns), *(len(nesting.layers(spans)) for spans in gold))
     model = NestedTagger(labels, tagging, features, SpanScores(widest, min(depth, WIDEST_ENTITY), _INSIDE), resources)
@@ -61,7 +62,13 @@ def build(given: BuildInputs) -> TrainingSet:
     scorer = NestedScorer(matrix, texts, model.weights)
     with_spans = [replace(sentence, labels=spans) for sentence, spans in zip(sentences, gold)]
     summary = f"nested entities of up to {widest} tokens, missed_cost {texts.missed_cost:g}; {shown(labels, 'type')}"
-    return TrainingSet(model, scorer, with_spans, labels_summary=summary)
+    check_types(sentences, labels)
+    evidence = {}
+    for i, sentence in enumerate(sentences):
+        if sentence.is_incomplete:
+            scores = span_scores(sentence, gold[i], tagging, labels, widest)
+            evidence[i] = Evidence(scores, (scores < 0) - texts.missed_cost * (scores > 0))
+    return TrainingSet(model, scorer, with_spans, evidence, labels_summary=summary, evidence_needs_general_route=True)
 
 
 def _widest(marked: Sequence[Sequence[Span]]) -> int:
@@ -76,7 +83,9 @@ def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]]
     return float(np.clip(np.sqrt(rarity / at_par), 1.0, _MOST_MISSED_COST).round(1))
 
 
-def _trainable(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int) -> list[list[Span]]:
+def _trainable(
+    sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, is_quiet: bool
+) -> list[list[Span]]:
     """It says how many spans are left out, and why."""
     notices = Notices()
     gold = []
@@ -92,5 +101,6 @@ def _trainable(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], 
             for _ in range(count):
                 notices.add(message, sentence.place)
         gold.append(kept)
-    notices.log()
+    if not is_quiet:
+        notices.log()
     return gold

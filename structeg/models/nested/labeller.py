@@ -16,17 +16,16 @@ class DetailedLabeller(Labeller):
     as_json = True
 
     def __init__(self, model: NestedTagger, reader: Format, details: Details) -> None:
-        super().__init__(model, reader)
-        self.details = details
+        super().__init__(model, reader, details)
         if not (details.json or isinstance(reader, JsonFormat)):
             raise InputError(
                 f"for nested entities, the format {reader.layout.format} has no place for that; add --json"
             )
 
     def predict(self, sentences: Sequence[Sentence]) -> Iterator[Json]:
-        inputs = [sentence.inputs for sentence in sentences]
-        ranked = self.model.nbest(inputs, self.details.nbest) if self.details.nbest else None
-        for i, entities in enumerate(self.model.entities(inputs)):
+        inputs, known = self.inputs(sentences)
+        ranked = self.model.nbest(inputs, self.details.nbest, known) if self.details.nbest else None
+        for i, entities in enumerate(self.model.entities(inputs, known)):
             spans = [(entity.start, entity.end, entity.label) for entity in entities]
             record: Json = {
                 "entities": [

@@ -1,9 +1,9 @@
 """Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -15,14 +15,18 @@ from structeg.limits import WIDEST_ENTITY
 from structeg.linear import predict
 from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
-from structeg.models.base import Entity, Weight, in_use, largest, saved_labels
+from structeg.models.base import Entity, Known, Weight, in_use, largest, saved_labels
+from structeg.models.nested.evidence import marked_spans, span_scores
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.nested import corpus
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
-from structeg.text.metrics import Scores, known_spans, score_spans
+from structeg.text.metrics import Scores, judged_spans, known_spans, score_spans
 from structeg.text.tags import OUTSIDE, Span, Tagging
+
+if TYPE_CHECKING:
+    from structeg.structures.contract.base import Structure
 
 NO_SPAN = -100
 _LEAST_MARGINAL = 1e-6
@@ -99,39 +103,48 @@ class NestedTagger(TokenModel[SpanInputs]):
         self._decode_into(matrix, texts)
         return [self._spans(texts.labels[begin:end]) for begin, end in pairwise(texts.starts.tolist())]
 
-    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+    def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         prepared = self.prepare(inputs)
         found = []
         for i, spans in enumerate(self.decode(prepared)):
+            given = self._given(prepared, i, known)
+            if given is not None:
+                spans = self._spans(given.argmax()[0].numpy())
             places = np.array([(begin, end - begin - 1, self.labels.index(kind)) for begin, end, kind in spans])
-            confidences = self._probabilities(prepared, i, places).tolist() if spans else []
+            confidences = self._probabilities(prepared, i, places, given).tolist() if spans else []
             words = inputs[i][0]
             found.append([Entity(" ".join(words[a:b]), kind, a, b, p) for (a, b, kind), p in zip(spans, confidences)])
         return found
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[dict[Span, float]]:
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Span]]:
+        if known is None:
+            return super().predict(inputs)
+        found = (entities for batch in self.batches(inputs, known) for entities in self.entities(*batch))
+        return [[(entity.start, entity.end, entity.label) for entity in entities] for entities in found]
+
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[Span, float]]:
         prepared = self.prepare(inputs)
         found = []
         for i, length in enumerate(np.diff(prepared.texts.starts)):
             places = np.argwhere(np.ones((length, self.scores.widest, len(self.labels)), bool))
             places = places[places[:, 0] + places[:, 1] < length]
-            probabilities = self._probabilities(prepared, i, places)
+            probabilities = self._probabilities(prepared, i, places, self._given(prepared, i, known))
             likely = probabilities > _LEAST_MARGINAL
             pairs = zip(places[likely].tolist(), probabilities[likely].tolist())
             found.append({(begin, begin + extent + 1, self.labels[k]): p for (begin, extent, k), p in pairs})
         return found
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[Span], float]]]:
-        from structeg.models.nested.scorer import NestedScorer
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[Span], float]]]:
         from structeg.structures.contract.base import most_probable
 
-        scorer = NestedScorer(*self.prepare(inputs), np.asarray(self.weights, np.float64))
+        prepared = self.prepare(inputs)
 
-        def ranked(i: int) -> Iterator[tuple[list[Span], float]]:
-            for labels, probability in most_probable(scorer.example(i, self.sharpness), count):
-                yield self._spans(labels.numpy()), probability
+        def ranked(i: int) -> list[tuple[list[Span], float]]:
+            given = self._given(prepared, i, known)
+            best = most_probable(self._distribution(prepared, i) if given is None else given, count)
+            return [(self._spans(labels.numpy()), p) for labels, p in best if p or given is None]
 
-        return [list(ranked(i)) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
+        return [ranked(i) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
 
     def write(self, reader: Format, sentence: Sentence, prediction: list[Span]) -> str:
         return reader.write_nested(sentence, prediction, self.scores.depth)
@@ -140,7 +153,7 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[list[Span]], strict: bool = False) -> Scores:
         pairs = [self._counted(*pair, strict) for pair in zip(sentences, predictions, strict=True)]
-        tokens = sum(sentence.length - sentence.labels.count(None) for sentence in sentences)
+        tokens = sum(sentence.length - self.count_unknown(sentence) for sentence in sentences)
         return {"tokens": tokens} | score_spans(pairs)
 
     def compare(self, sentence: Sentence, prediction: list[Span], strict: bool) -> mistakes.ComparedSentence:
@@ -191,7 +204,32 @@ class NestedTagger(TokenModel[SpanInputs]):
         places = np.argwhere(labels >= 0).tolist()
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
-    def _probabilities(self, prepared: SpanInputs, i: int, places: Array) -> Array:
+    def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
+        """This needs torch."""
+        from structeg.models.nested.scorer import NestedScorer
+
+        return NestedScorer(*prepared, np.asarray(self.weights, np.float64)).example(i, self.sharpness)
+
+    def _given(self, prepared: SpanInputs, i: int, known: Known) -> "Structure | None":
+        """The distribution given what is known, if anything is."""
+        if known is None or (sentence := known[i]) is None or not sentence.length:
+            return None
+        from structeg.structures.contract.conditioning import shifted
+
+        spans = marked_spans(sentence, self.tagging)
+        for number, span in enumerate(spans):
+            if span[2] not in self.labels:
+                raise sentence.error(f"the model has no type {span[2]!r}")
+            if span[1] - span[0] > self.scores.widest:
+                raise sentence.error(f"a known span has over {self.scores.widest} tokens, the model's max_width")
+            if any(nesting.clash(span, other, self.scores.depth == 1) for other in spans[:number]):
+                raise sentence.error("two known spans overlap in a way that this model's entities cannot")
+        scores = span_scores(sentence, spans, self.tagging, self.labels, self.scores.widest)
+        return shifted(self._distribution(prepared, i), [scores])
+
+    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
+        if given is not None:
+            return given.marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
         parts = predict.potentials(*prepared, i, self.weights) * self.sharpness
         return _probabilities(prepared.texts, i, parts, np.ascontiguousarray(places))
 
@@ -199,8 +237,8 @@ class NestedTagger(TokenModel[SpanInputs]):
         """The gold spans and the predicted ones."""
         read = self.tagging.strict_spans if strict else self.tagging.spans
         tagged = read([tag or OUTSIDE for tag in sentence.labels])
-        gold, predicted = (known_spans(spans, sentence.labels, self.tagging) for spans in (tagged, prediction))
-        return [*gold, *sentence.untagged], predicted
+        gold = [*known_spans(tagged, sentence.labels, self.tagging, sentence.hints), *sentence.untagged]
+        return gold, judged_spans(prediction, gold, sentence.labels, self.tagging, sentence.hints)
 
 
 @kernel

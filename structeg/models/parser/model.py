@@ -13,7 +13,7 @@ from structeg.kernels.simd import LANES
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.linear.templates import parse
-from structeg.models.base import Weight, in_use, largest
+from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.parser_base.model import LEAST_MARGINAL, Constituents, TreeParser, constituents
 from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.structures.spans.corpus import SpanTrees
@@ -111,7 +111,7 @@ class SpanParser(TreeParser[SpanInputs]):
             for (words, tags), (begin, end) in zip(sentences, pairwise(edges.tolist()))
         ]
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[Constituents]:
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
         found = []
         for _, tree in self._distributions(inputs):
             spans = np.zeros((0, 0, 0)) if tree is None else tree.marginals().spans[0].numpy()
@@ -119,7 +119,7 @@ class SpanParser(TreeParser[SpanInputs]):
             found.append(constituents((i, j, self.chains[k], float(spans[i, j, k])) for i, j, k in likely))
         return found
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Tree, float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Tree, float]]]:
         from structeg.structures.contract.base import most_probable
 
         def as_tree(tagged: Tagged, labels: Array) -> Tree:

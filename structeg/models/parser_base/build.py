@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from structeg.errors import InputError
 from structeg.io.formats.base import Inputs, Sentence
@@ -12,6 +13,7 @@ from structeg.models.parser_base.stretches import Tagged
 from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.training_set import BuildInputs, label_set
+from structeg.text.hints import NO_HINTS
 from structeg.text.tags import Tagging
 
 _TAG_TEMPLATES = """
@@ -52,7 +54,7 @@ def train_helper(
     given: BuildInputs,
     templates: str,
     inputs: Sequence[Inputs],
-    tags: Sequence[Sequence[str]],
+    tags: Sequence[Sequence[str | None]],
     sentences: Sequence[Sentence],
     is_kept: bool = True,
 ) -> Tagger:
@@ -61,6 +63,8 @@ def train_helper(
     tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
     training_set = tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2)
     training_set.sentences = sentences
+    incomplete = {i: replace(sentences[i], labels=own, hints=NO_HINTS) for i, own in enumerate(tags) if None in own}
+    training_set.evidence = {i: tagger.evidence.for_training(sentence) for i, sentence in incomplete.items()}
     given.train_helper(training_set, is_kept)
     return tagger
 

@@ -23,13 +23,13 @@ from structeg.linear.word_vectors import WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger import hmm
 from structeg.models.tagger.active import ActiveSet
+from structeg.models.tagger.evidence import check_types
 from structeg.models.tagger.model import ChainScores, Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set
-from structeg.structures.contract.checks import IGNORED
-from structeg.text.schemes import PLAIN, guess_tagging, tagging_of_names
-from structeg.text.tags import Tagging
+from structeg.text.schemes import PLAIN, guess_tagging
+from structeg.text.tags import IOB2, Tagging
 
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
@@ -40,15 +40,16 @@ Tags = Sequence[str | None]
 def build(given: BuildInputs) -> TrainingSet:
     sentences = given.sentences
     source = given.name
-    label_set([sentence.labels for sentence in sentences], source)  # Too many are refused before any more work.
-    partial = [sentence for sentence in sentences if None in sentence.labels]
-    tagging = tagging_for(given, partial)
+    # Too many labels are refused before any more work.
+    label_set([[*s.labels, *s.hints.names] if s.hints.choices else s.labels for s in sentences], source)
+    tagging = tagging_for(given)
     tags = _explicit_tags(sentences, tagging)
-    labels = label_set(tags, source)
-    _check_completable(partial, tagging, labels)
+    incomplete = [i for i, sentence in enumerate(sentences) if sentence.is_incomplete]
+    labels = label_set([*tags, _possible_tags([sentences[i] for i in incomplete], tagging)], source)
+    check_types(sentences, [tagging.role(label)[1] for label in labels] if tagging.scheme else [])
     if tagging.scheme is None and given.layout.scheme is None:
         warn_if_numbered(labels, source)
-    if overlapping := [sentence for sentence in sentences if sentence.untagged]:
+    if not given.is_quiet and (overlapping := [sentence for sentence in sentences if sentence.untagged]):
         count = sum(len(sentence.untagged) for sentence in overlapping)
         message = "%s: spans that overlap a longer or an earlier one do not train the model (%s in all)"
         _LOG.warning(message + "; the config nested learns them", overlapping[0].place, f"{count:,}")
@@ -57,7 +58,7 @@ def build(given: BuildInputs) -> TrainingSet:
         sentences = list(in_documents(sentences))
     inputs = [sentence.inputs for sentence in sentences]
     features, scores = features_for(inputs[0], given, resources)
-    scores.bioes = given.options.bioes and tagging.can_refine and not (partial or given.by_counts)
+    scores.bioes = given.options.bioes and tagging.can_refine and not (incomplete or given.by_counts)
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
         tags = [tagger.state_tagging.convert(cast(Sequence[str], own)) for own in tags]
@@ -67,11 +68,11 @@ def build(given: BuildInputs) -> TrainingSet:
         if tagging.scheme is None:
             raise InputError(f"missed_cost needs chunk tags such as B-PER, and {source} has plain labels")
         tagger.missed_cost = given.options.missed_cost
-    route_for = None if partial or given.options.missed_cost else given.route_for
+    route_for = None if incomplete or given.options.missed_cost else given.route_for
     training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, route_for)
     training_set.sentences = sentences
     training_set.labels_summary = _summary(tagging, labels)
-    training_set.partial = [sentence.place for sentence in partial]
+    training_set.evidence = {i: tagger.evidence.for_training(sentences[i]) for i in incomplete}
     if given.by_counts:
         hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
     return training_set
@@ -85,12 +86,12 @@ def tagging_set(
     dense: Array | None = None,
     route_for: Callable[[int], str] | None = None,
 ) -> TrainingSet:
-    """Learn the tagger's attributes, and give it weights of 0. The tags are among its states, or None.
+    """Learn the tagger's attributes, and give it weights of 0. The tags are its states, or None if unknown.
 
     It is an `ActiveSet` if the features allow that, and `route_for` its number of states is the active one.
     """
     matrix = tagger.prepare(inputs, min_count, dense)
-    gold = Numbering(Numbering.of(tagger.states) | {None: IGNORED}).numbers(chain.from_iterable(tags))
+    gold = Numbering(Numbering.of(tagger.states) | {None: 0}).numbers(chain.from_iterable(tags))
     chains = tagger.chains(matrix, gold.astype(np.int64))
     rows, count = tagger.shape
     is_active = route_for is not None and route_for(count) == "active"
@@ -103,19 +104,17 @@ def tagging_set(
 def dense_inputs(given: BuildInputs, resources: Resources, inputs: Sequence[Inputs]) -> tuple[int, Array | None]:
     """Their size, and an encoder's vectors of the training data. A model looks word vectors up itself."""
     if given.encoder is not None:
-        return given.encoder.size, given.encoder.training_vectors([columns[0] for columns in inputs])
+        words = [columns[0] for columns in inputs]
+        return given.encoder.size, given.encoder.training_vectors(words) if given.vectors is None else given.vectors
     return 0 if resources.vectors is None else resources.vectors.size, None
 
 
-def tagging_for(given: BuildInputs, partial: Sequence[Sentence]) -> Tagging:
+def tagging_for(given: BuildInputs) -> Tagging:
     if given.has_spans:
-        return Tagging("IOB2")
-    complete = [sentence.labels for sentence in given.sentences if None not in sentence.labels]
-    known = [[label] for sentence in partial for label in sentence.labels if label is not None]
-    if given.layout.scheme is not None:
-        return guess_tagging(complete + known, given.layout.scheme)
-    tagging = guess_tagging(complete)
-    return tagging_of_names(label for (label,) in known) if partial and tagging.scheme is None else tagging
+        return IOB2
+    named = {name for sentence in given.sentences if sentence.hints.choices for name in sentence.hints.names}
+    in_choices = [[None, name, None] for name in sorted(named)]
+    return guess_tagging([*(sentence.labels for sentence in given.sentences), *in_choices], given.layout.scheme)
 
 
 def _summary(tagging: Tagging, labels: Sequence[str]) -> str:
@@ -140,8 +139,6 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags
         if tuple(tags) in converted:
             continue
         if tagging.scheme is None or None in tags:
-            if explicit.scheme != tagging.scheme:
-                raise sentence.error(f"partly labelled sentences need IOB2, not {tagging.scheme}")
             converted[tuple(tags)] = tags
             continue
         spans = tagging.spans(tags)
@@ -157,20 +154,16 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags
     return [converted[tuple(sentence.labels)] for sentence in sentences]
 
 
-def _check_completable(partial: Sequence[Sentence], tagging: Tagging, labels: list[str]) -> None:
-    if not partial or tagging.scheme is None:
-        return
-    *moves, first, last = np.array(tagging.legal_moves(labels))
-    transitions = np.array(moves)
-    names = np.array(labels)
-    for sentence in partial:
-        reachable = first
-        for label in sentence.labels:
-            possible = reachable if label is None else reachable & (names == label)
-            reachable = transitions[possible].any(0)
-        if not (possible & last).any():
-            message = f"no legal {tagging.scheme} sequence of the file's tags fits this partly labelled sentence"
-            raise sentence.error(message)
+def _possible_tags(incomplete: Sequence[Sentence], tagging: Tagging) -> list[str]:
+    """Of the explicit scheme. Among chunk tags, a name without a prefix must be some token's own tag."""
+    named = {label for sentence in incomplete for label in sentence.labels if label is not None}
+    for sentence in incomplete:
+        for name in sentence.hints.names - named:
+            if tagging.scheme is not None and not tagging.role(name)[0]:
+                raise sentence.error(f"{name!r:.40} is no tag of {tagging.scheme}, such as B-PER or O")
+            named.add(name)
+    outside = [tagging.outside] if incomplete and tagging.scheme is not None else []
+    return [*outside, *(form for label in named for form in tagging.explicit_forms(label))]
 
 
 def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:

@@ -7,7 +7,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.kernels.jit import kernel
 from structeg.kernels.vectors import aligned
-from structeg.structures.chain.cpu import forward_backward, log_forward, scratch, step_row
+from structeg.structures.chain.cpu import forward_backward, log_forward, path_score, scratch, step_row, viterbi
 
 
 @kernel
@@ -48,6 +48,18 @@ def marginals(parts: Array, length: int, labels: int) -> tuple[float, Array]:
     out = aligned(len(parts), parts.shape[1])
     log_partition = forward_backward(parts, length, labels, scratch(len(parts), length, labels), out, True)
     return log_partition, out[:length, :labels].copy()
+
+
+@kernel
+def best_path(parts: Array, length: int, labels: int) -> Array:
+    work = scratch(0, length, labels)
+    viterbi(parts, length, labels, work)
+    return work.path[:length]
+
+
+@kernel
+def score_of(parts: Array, labels: int, path: Array) -> float:
+    return path_score(parts, len(path), labels, path)
 
 
 @kernel

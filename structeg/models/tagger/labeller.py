@@ -17,15 +17,14 @@ class DetailedLabeller(Labeller):
     model: Tagger
 
     def __init__(self, model: Tagger, reader: Format, details: Details) -> None:
-        super().__init__(model, reader)
-        self.details = details
+        super().__init__(model, reader, details)
         self.as_json = details.json or isinstance(reader, JsonFormat)
         has_place = isinstance(reader, ColumnFormat) if details.nbest else reader.takes_notes
         if not (self.as_json or has_place):
             raise InputError(f"the format {reader.layout.format} has no place for that; add --json")
 
     def predict(self, sentences: Sequence[Sentence]) -> Iterator[tuple[Array, Posterior | None]]:
-        return self.model.posteriors([sentence.inputs for sentence in sentences])
+        return self.model.posteriors(*self.inputs(sentences))
 
     def write(self, sentence: Sentence, prediction: tuple[Array, Posterior | None]) -> str:
         path, posterior = prediction

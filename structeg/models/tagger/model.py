@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import Self
 
 import numpy as np
@@ -19,9 +19,10 @@ from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
 from structeg.linear.sparse import SparseWeights
-from structeg.models.base import Entity, Weight, in_use, largest, saved_labels
+from structeg.models.base import Entity, Known, Weight, in_use, largest, saved_labels
 from structeg.models.calibration import best_sharpness
 from structeg.models.tagger import kernels, sparse_kernels
+from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.posterior import Posterior
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
@@ -76,7 +77,7 @@ class Tagger(TokenModel[FeatureMatrix]):
         by_state = tagging.explicit().refined(labels) if scores.bioes else dict(zip(labels, labels))
         self.states = list(by_state)
         self._for_kernels: tuple[SparseWeights, sparse_kernels.SparseChains] | None = None
-        self._label_of = Numbering.of(labels).numbers(by_state.values())
+        self.label_of = Numbering.of(labels).numbers(by_state.values())
 
     @property
     def metric(self) -> str:
@@ -109,10 +110,10 @@ class Tagger(TokenModel[FeatureMatrix]):
 
     def legal_moves(self) -> Array:
         """[K + 2, K]: the transitions, start and end, with −inf for what is illegal. There must be no edge features."""
-        return self._moves() + self._legal[1:, : len(self.states)]
+        return self._moves() + self.legal[1:, : len(self.states)]
 
     def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
-        moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self._legal[1:]
+        moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self.legal[1:]
         return sparse_kernels.SparseChains(weights.rows, moves, moves.max(1))
 
     # From inputs to the feature matrix.
@@ -153,15 +154,18 @@ class Tagger(TokenModel[FeatureMatrix]):
     def chains(self, matrix: FeatureMatrix, gold: Array | None = None) -> Chains:
         starts = matrix.items[0]
         labels = np.zeros(starts[-1], np.int64) if gold is None else gold
-        return Chains(starts, labels, self._legal, self._costs)
+        return Chains(starts, labels, self.legal, self._costs)
 
     # Prediction.
 
-    def predict(self, inputs: Sequence[Inputs]) -> list[list[str]]:
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
+        if known is not None:
+            paths = (path for batch in self.batches(inputs, known) for path, _ in self.posteriors(*batch))
+            return [self.tags(path.tolist()) for path in paths]
         is_plain = self.sparse is None and not self.scores.stepwise
         if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or not is_plain:
             return super().predict(inputs)
-        path = kernels.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self._legal)
+        path = kernels.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self.legal)
         return [self.tags(path.tolist())]
 
     def decode(self, prepared: FeatureMatrix) -> list[list[str]]:
@@ -175,42 +179,48 @@ class Tagger(TokenModel[FeatureMatrix]):
         tags = list(map(self.states.__getitem__, path))
         return self.tagging.convert(tags) if self._converts else tags
 
-    def posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+    def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
         """For each input, its best state numbers and its distribution, which is None if it has no tokens."""
-        matrix = self.prepare(inputs)
-        chains = self.chains(matrix)
-        self._decode_into(matrix, chains)
-        for i, (begin, end) in enumerate(pairwise(chains.starts.tolist())):
-            posterior = self._posterior(matrix, chains, i, self.sharpness) if end > begin else None
-            yield chains.labels[begin:end], posterior
+        for (path, posterior), sentence in zip(self._free_posteriors(inputs), known or repeat(None)):
+            if posterior is not None and sentence is not None:
+                posterior = posterior.given(self.evidence.to_hold(sentence))
+                path = posterior.best_path()
+            yield path, posterior
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[list[dict[str, float]]]:
+    def surprises(self, inputs: Sequence[Inputs]) -> list[float]:
+        return [0.0 if posterior is None else posterior.surprise(path) for path, posterior in self.posteriors(inputs)]
+
+    @cached_property
+    def evidence(self) -> EvidenceReader:
+        return EvidenceReader(self)
+
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[str, float]]]:
         return [
             []
             if posterior is None
             else [dict(zip(self.labels, row)) for row in self.label_marginals(posterior).tolist()]
-            for _, posterior in self.posteriors(inputs)
+            for _, posterior in self.posteriors(inputs, known)
         ]
 
     def label_marginals(self, posterior: Posterior) -> Array:
         if not self.scores.bioes:
             return posterior.marginals
-        return posterior.marginals @ (self._label_of[:, None] == np.arange(len(self.labels)))
+        return posterior.marginals @ (self.label_of[:, None] == np.arange(len(self.labels)))
 
     def confidences(self, path: Sequence[int] | Array, posterior: Posterior) -> Array:
         """The probability of each token's tag."""
-        return self.label_marginals(posterior)[np.arange(len(path)), self._label_of[path]]
+        return self.label_marginals(posterior)[np.arange(len(path)), self.label_of[path]]
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[list[str], float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
         return [
             [([], 1.0)] if posterior is None else [(self.tags(path), p) for path, p in posterior.best(count)]
-            for _, posterior in self.posteriors(inputs)
+            for _, posterior in self.posteriors(inputs, known)
         ]
 
-    def entities(self, inputs: Sequence[Inputs]) -> list[list[Entity]]:
+    def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         return [
             [] if posterior is None else self.entities_of(one, path, posterior)
-            for one, (path, posterior) in zip(inputs, self.posteriors(inputs))
+            for one, (path, posterior) in zip(inputs, self.posteriors(inputs, known))
         ]
 
     def entities_of(self, inputs: Inputs, path: Array, posterior: Posterior) -> list[Entity]:
@@ -220,8 +230,8 @@ class Tagger(TokenModel[FeatureMatrix]):
             if self.tagging.scheme is None:
                 confidence = float(posterior.marginals[begin, path[begin]])
             else:
-                before = np.ascontiguousarray(self._separate[:, path[begin]])
-                confidence = posterior.span_probability(path, begin, end, before, self._separate[path[end - 1]])
+                before = np.ascontiguousarray(self.separate[:, path[begin]])
+                confidence = posterior.span_probability(path, begin, end, before, self.separate[path[end - 1]])
             text = " ".join(inputs[0][begin:end]) if isinstance(self.features, Features) else ""
             entities.append(Entity(text, label, begin, end, confidence))
         return entities
@@ -230,12 +240,13 @@ class Tagger(TokenModel[FeatureMatrix]):
 
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[list[str]], strict: bool = False) -> Scores:
         gold = [sentence.labels for sentence in sentences]
-        return score_tags(gold, predictions, self.tagging, strict, [sentence.untagged for sentence in sentences])
+        untagged = [sentence.untagged for sentence in sentences]
+        return score_tags(gold, predictions, self.tagging, strict, untagged, [sentence.hints for sentence in sentences])
 
     def compare(self, sentence: Sentence, prediction: list[str], strict: bool) -> mistakes.ComparedSentence:
         has_words = isinstance(self.features, Features)
         words = sentence.inputs[0] if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
-        gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict)
+        gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict, sentence.hints)
         matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
 
@@ -258,7 +269,7 @@ class Tagger(TokenModel[FeatureMatrix]):
         return {
             i: numbers.numbers(self.state_tagging.convert(sentence.labels), grow=False)
             for i, sentence in enumerate(sentences)
-            if None not in sentence.labels
+            if not sentence.is_incomplete
         }
 
     def best_sharpness(self, matrix: FeatureMatrix, gold: dict[int, Array]) -> float:
@@ -339,6 +350,14 @@ class Tagger(TokenModel[FeatureMatrix]):
 
     # Internals.
 
+    def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+        matrix = self.prepare(inputs)
+        chains = self.chains(matrix)
+        self._decode_into(matrix, chains)
+        for i, (begin, end) in enumerate(pairwise(chains.starts.tolist())):
+            posterior = self._posterior(matrix, chains, i, self.sharpness) if end > begin else None
+            yield chains.labels[begin:end], posterior
+
     def _moves(self) -> Array:
         """The weights' rows after the token attributes."""
         if self.sparse is None:
@@ -366,7 +385,7 @@ class Tagger(TokenModel[FeatureMatrix]):
         return self.state_tagging.scheme != self.tagging.scheme
 
     @cached_property
-    def _legal(self) -> Array:
+    def legal(self) -> Array:
         """As `Chains.legal`."""
         count = len(self.states)
         legal = np.zeros((count + 3, count))
@@ -380,7 +399,7 @@ class Tagger(TokenModel[FeatureMatrix]):
         return pad_columns((1 - np.eye(len(outside))) * np.where(outside, self.missed_cost, 1.0), 0.0)
 
     @cached_property
-    def _separate(self) -> Array:
+    def separate(self) -> Array:
         """[K,K]: whether no span covers both of two neighbouring states."""
         spans = self.tagging.spans
         return np.array(

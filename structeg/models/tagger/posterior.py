@@ -16,7 +16,27 @@ class Posterior:
         self.parts = parts
         self.length = length
         self.labels = labels
-        self.log_partition, self.marginals = kernels.marginals(parts, length, labels)
+
+    @property
+    def log_partition(self) -> float:
+        return self._inferred[0]
+
+    @property
+    def marginals(self) -> Array:
+        return self._inferred[1]
+
+    def given(self, evidence: Array) -> "Posterior":
+        """With this log-evidence [T,K] added to the scores."""
+        parts = self.parts.copy()
+        parts[: self.length, : self.labels] += evidence
+        return Posterior(parts, self.length, self.labels)
+
+    def best_path(self) -> Array:
+        return kernels.best_path(self.parts, self.length, self.labels)
+
+    def surprise(self, path: Array) -> float:
+        """−log of the path's probability."""
+        return max(self.log_partition - kernels.score_of(self.parts, self.labels, path), 0.0)
 
     def span_probability(self, path: Array, begin: int, end: int, before: Array, after: Array) -> float:
         """That these tokens have the path's labels, and their neighbours labels that `before` and `after` [K] allow."""
@@ -42,6 +62,10 @@ class Posterior:
             ([node % labels for node in nodes[:0:-1]], math.exp(top - loss - self.log_partition))
             for loss, nodes in best_derivations(self.length * labels, edges_of, count)
         ]
+
+    @cached_property
+    def _inferred(self) -> tuple[float, Array]:
+        return kernels.marginals(self.parts, self.length, self.labels)
 
     @cached_property
     def _forward(self) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout
+from structeg.io.formats.base import Inputs, Layout, Sentence
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
@@ -15,8 +15,9 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Items
 from structeg.models.base import Model, Prepared, tokens_of, words_of
 from structeg.models.tagger.resources import Resources, as_numbers
+from structeg.text.metrics import definite_tags
 from structeg.text.schemes import PLAIN, scheme_named
-from structeg.text.tags import IOB2, Tagging
+from structeg.text.tags import IOB2, OUTSIDE, Tagging
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 _MOST_COLUMNS = 1000
@@ -79,8 +80,15 @@ class TokenModel(Model[Prepared]):
         self.check_values(columns)
         return columns
 
-    def own_tags(self, iob2: Sequence[str]) -> list[str]:
-        return self.tagging.of_spans(IOB2.spans(iob2), len(iob2))
+    def own_tags(self, iob2: Sequence[str | None]) -> list[str | None]:
+        tags = self.tagging.of_spans(IOB2.spans([tag or OUTSIDE for tag in iob2]), len(iob2))
+        return [tag and own for tag, own in zip(iob2, tags)]
+
+    def check_can_keep(self) -> None:
+        pass
+
+    def count_unknown(self, sentence: Sentence) -> int:
+        return definite_tags(sentence.labels, self.tagging, sentence.hints).count(None)
 
     def feature_settings(self) -> Json:
         templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}

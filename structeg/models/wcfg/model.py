@@ -15,7 +15,7 @@ from structeg.linear import predict
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, Items, assemble
 from structeg.linear.templates import Template, parse
-from structeg.models.base import Weight, in_use, largest
+from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.parser_base.model import Constituents, TreeParser, constituents
 from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.models.wcfg.derivations import best_in_forest
@@ -121,7 +121,7 @@ class GrammarParser(TreeParser[Pruned]):
             for tagged, (begin, end) in zip(prepared.sentences, pairwise(edges.tolist()))
         ]
 
-    def marginals(self, inputs: Sequence[Inputs]) -> list[Constituents]:
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
         found = []
         pruned = self.prepare(inputs)
         count = self.grammar.nonterminals
@@ -137,7 +137,7 @@ class GrammarParser(TreeParser[Pruned]):
             found.append(constituents(chances))
         return found
 
-    def nbest(self, inputs: Sequence[Inputs], count: int) -> list[list[tuple[Tree, float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Tree, float]]]:
         found = []
         pruned = self.prepare(inputs)
         for i, (tagged, grammar) in enumerate(zip(pruned.sentences, self._distributions(pruned))):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from structeg.optim.problem.duals import Duals
 from structeg.optim.problem.fingerprint import Fingerprint
+from structeg.optim.problem.targets import NO_TARGETS, Targets
 from structeg.optim.problem.weights import Weights
 from structeg.structures.contract.objectives import Objective
 
@@ -24,6 +25,7 @@ class Problem:
     duals: Duals
     ranks: "Ranks"
     cost: Tensor | None = None  # by label pair
+    targets: Targets = NO_TARGETS
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     single_precision: bool = False  # whether the fused route multiplies dense inputs in float32
     well_scaled: bool = False  # whether the features are known to be indicators, or an encoder's scaled vectors

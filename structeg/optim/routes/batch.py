@@ -74,12 +74,14 @@ class Batch:
 
     @cached_property
     def gold(self) -> Tensor:
-        return flatten(self.structure.indicator(self.labels))
+        return self._with_targets(flatten(self.structure.indicator(self.labels)), self.problem.targets.gold)
 
     @cached_property
     def costs(self) -> Tensor | None:
-        has_cost = self.problem.objective.has_cost
-        return flatten(self.structure.cost(self.labels, self.problem.cost)) if has_cost else None
+        if not self.problem.objective.has_cost:
+            return None
+        costs = flatten(self.structure.cost(self.labels, self.problem.cost))
+        return self._with_targets(costs, self.problem.targets.costs)
 
     @cached_property
     def forbidden(self) -> Tensor:
@@ -210,6 +212,9 @@ class Batch:
     def rescored(self, structure: Structure) -> Tensor:
         """Its `scores` there."""
         return self.flat_scores(structure).masked_fill_(self.unused, 0.0)
+
+    def _with_targets(self, rows: Tensor, values: Array) -> Tensor:
+        return self.problem.targets.laid_over(rows, values, self.ids, self.mask) if len(values) else rows
 
     def _with(self, potentials: Tensor) -> Structure:
         return self.scored.with_potentials(refill(self.scored.potentials, self.unflatten(potentials)))

@@ -43,7 +43,7 @@ class FusedRoute(Route):
 
     def update(self, problem: Problem, rule: UpdateRule, ids: Array) -> None:
         weights = problem.weights
-        fused = self._for_kernels(problem, weights.point, weights.threshold)
+        fused = self.for_kernels(problem, weights.point, weights.threshold)
         if weights.stiffness is not None and weights.curvature is None:
             by_row = self._as_table(weights.stiffness)[:, 0].copy()
             fused = fused._replace(matrix=fused.matrix._replace(stiffness=by_row))
@@ -76,7 +76,7 @@ class FusedRoute(Route):
 
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
         ids = problem.ranks.own(len(self.sizes))
-        matrix, corpus, weights, duals, _ = self._for_kernels(problem, problem.weights.point, threshold=0.0)
+        matrix, corpus, weights, duals, _ = self.for_kernels(problem, problem.weights.point, threshold=0.0)
         noise = random.standard_normal(_NOISE + self.sizes.max())
         starts = random.integers(_NOISE, size=(len(ids), rounds))
         out = np.zeros((rows, *weights.shape))
@@ -94,7 +94,7 @@ class FusedRoute(Route):
 
     def _evaluate(self, problem: Problem, weights: Tensor, mode: int, implied: Tensor | None = None) -> Array:
         ids = problem.ranks.own(len(self.sizes))
-        fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
+        fused = self.for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
         out = np.zeros((4, len(self.sizes)))
         sums, threads = (fused.weights, torch.get_num_threads()) if implied is None else (self._as_table(implied), 1)
         spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, fused, ids, mode, out, sums)
@@ -103,13 +103,14 @@ class FusedRoute(Route):
     def _as_table(self, vector: Tensor) -> Array:
         return vector.numpy().reshape(-1, 1 if self.matrix.packed else self.matrix.columns)
 
-    def _for_kernels(self, problem: Problem, weights: Tensor, threshold: float) -> FusedProblem:
+    def for_kernels(self, problem: Problem, weights: Tensor, threshold: float) -> FusedProblem:
         constants = Constants(
             temperature=float(problem.temperature),
             final_temperature=problem.objective.temperature,
             has_cost=problem.objective.has_cost,
             weight_step=float(problem.weight_step),
             threshold=float(threshold),
+            targets=problem.targets,
         )
         matrix = self.matrix._replace(precision=np.empty(0, np.float32)) if problem.single_precision else self.matrix
         return FusedProblem(matrix, self.corpus, self._as_table(weights), self._dual_arrays(problem), constants)

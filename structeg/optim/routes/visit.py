@@ -10,6 +10,7 @@ from structeg.kernels.simd import LANES, above, load, load_some, prefetch, store
 from structeg.kernels.vectors import NEVER, aligned, combine, copy, dot, fill, first, padded
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import Table, count_parts, score
+from structeg.optim.problem.targets import Targets
 from structeg.structures.corpus import Corpus, Workspace, annotate, constrain, infer
 
 _LINE = 64  # bytes in a line of the cache
@@ -29,13 +30,14 @@ class DualArrays(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """The numbers of `problem.Problem` that stay the same during a pass."""
+    """What `problem.Problem` says beside the weights and the duals."""
 
     temperature: float  # τ of the updates
     final_temperature: float  # the objective's
     has_cost: bool
     weight_step: float
     threshold: float  # of the L1 term
+    targets: Targets
 
 
 class FusedProblem(NamedTuple):
@@ -100,9 +102,14 @@ def score_example(
     augmented = buffers.augmented
     score(matrix, i, upcoming, table, constants.threshold, buffers.scores)
     constrain(corpus, i, buffers.constraints)
-    fill(buffers.gold, 0, len(augmented), 0.0)
-    fill(augmented, 0, len(augmented), 0.0)
-    annotate(corpus, i, buffers.gold, augmented)
+    targets = constants.targets
+    if len(targets.offsets) and targets.offsets[i] >= 0:
+        unpack(matrix, i, targets.gold, targets.offsets[i], buffers.gold)
+        unpack(matrix, i, targets.costs, targets.offsets[i], augmented)
+    else:
+        fill(buffers.gold, 0, len(augmented), 0.0)
+        fill(augmented, 0, len(augmented), 0.0)
+        annotate(corpus, i, buffers.gold, augmented)
     cost_weight = 1.0 if constants.has_cost else 0.0
     for row in range(len(augmented)):
         for k in range(0, matrix.columns, LANES):

@@ -40,12 +40,12 @@ def update(fused: FusedProblem, ids: Array, aim: float) -> None:
         buffers = buffers_in(memory, count_rows(matrix, i))
         score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
         prefetch_example(matrix, following(ids, n), duals)
-        _visit(matrix, corpus, table, duals, constants, i, aim, buffers, work)
+        visit(matrix, corpus, table, duals, constants, i, aim, buffers, work)
     close_table(matrix, table)
 
 
 @helper
-def _visit(
+def visit(
     matrix: FeatureMatrix,
     corpus: Corpus,
     table: Table,

@@ -92,9 +92,11 @@ class Run(ABC):
             local = os.path.isdir(options.encoder)
             training["encoder"] = os.path.basename(os.path.abspath(options.encoder)) if local else options.encoder
             training["finetune_epochs"] = options.finetune_epochs
+        if self.training_set.missed is not None:
+            training["missed"] = self.training_set.missed
         if report is not None:
             training |= {"objective": options.objective, "C": C, "l1": options.l1, "examples": len(self.training_set)}
-            training |= {name: value for name, value in asdict(report).items() if name != "seconds"}
+            training |= {name: value for name, value in report.as_dict().items() if name != "seconds"}
         if options.objective != "log" and options.solver != "counts":
             training["calibrated"] = False
         self.model.training = training
@@ -171,7 +173,7 @@ class Run(ABC):
         if self.dev:
             self.training_set.update_model()
             score = self.model.score(self.dev, self.model.decode(self.dev_inputs()))[self.model.metric]
-        self.history.append(asdict(report) | {"C": self.C, "dev": score})
+        self.history.append(report.as_dict() | {"C": self.C, "dev": score})
 
     def dev_inputs(self) -> Any:
         if self._prepared_dev is None:

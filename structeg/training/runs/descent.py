@@ -9,6 +9,7 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.structures.contract.base import Structure
+from structeg.structures.contract.conditioning import incomplete_losses
 from structeg.training.runs.base import Run
 from structeg.training.runs.turns import seeded, shuffled_batches
 
@@ -40,10 +41,7 @@ class Descent:
             dense = training_set.model.encoder.train()([training_set.sentences[i].inputs[0] for i in ids])
         with torch.autocast(scorer.weight.device.type, enabled=False):
             structure: Structure = scorer(ids, dense)
-            if training_set.partial:
-                losses = -structure.partial_log_prob(scorer.gold(ids))
-            else:
-                losses = structure.loss(scorer.gold(ids), self.run.options.objective)
+            losses = self._losses_of(structure, ids)
         weights = training_set.sample_weights
         return losses if weights is None else losses * scorer.tensor(weights[ids])
 
@@ -83,6 +81,21 @@ class Descent:
         with seeded(run.run_options.encoder_device, run.run_options.seed, run.epoch, progress, run.ranks.rank):
             yield
         self.encoder_optimizer.step()
+
+    def _losses_of(self, structure: Structure, ids: Array) -> Tensor:
+        training_set = self.run.training_set
+        objective = self.run.options.objective
+        if not training_set.evidence:
+            return structure.loss(training_set.scorer.gold(ids), objective)
+        is_whole = np.array([i not in training_set.evidence for i in ids.tolist()])
+        whole, others = np.flatnonzero(is_whole).tolist(), np.flatnonzero(~is_whole).tolist()
+        found = []
+        if whole:
+            found.append(structure[whole].loss(training_set.scorer.gold(ids)[whole], objective))
+        if others:
+            evidence = [training_set.evidence[i] for i in ids[others].tolist()]
+            found.append(incomplete_losses(structure[others], evidence, objective))
+        return torch.cat(found)[np.argsort(whole + others).tolist()]
 
     def _shares(self, ids: Array, through_encoder: bool, penalty: Tensor | None) -> Iterator[Tensor]:
         """The terms of the sum, each computed once the one before has let go of its graph."""

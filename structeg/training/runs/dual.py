@@ -19,6 +19,7 @@ from structeg.models.training_set import TrainingSet
 from structeg.optim.definition import define_problem
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.problem.problem import Problem
+from structeg.optim.problem.targets import Targets
 from structeg.optim.solver import Solver
 from structeg.report import Report, saved_report
 from structeg.training.options import PRINTED, SOLVERS, RunOptions
@@ -46,16 +47,12 @@ class DualRun(Run):
         self, training_set: TrainingSet, options: ModelOptions, run_options: RunOptions, dev: Sequence[Sentence] = ()
     ) -> None:
         super().__init__(training_set, options, run_options, dev)
-        if training_set.partial:
-            raise InputError(
-                f"{training_set.partial[0]}: the training data has unknown labels (--data.unknown_label). That makes "
-                "the loss non-convex, so EG has no dual for it; use --optimizer AdamW with --model.objective log"
-            )
-        self.fused = choose_route(options, run_options) != "general"
+        has_own_parts = bool(training_set.evidence) and training_set.evidence_needs_general_route
+        self.fused = choose_route(options, run_options) != "general" and not has_own_parts
         if not self.fused:
             training_set.scorer.to(self.ranks.device)
         self.route = training_set.route(self.fused)
-        if not self.fused:
+        if not (self.fused or training_set.evidence):
             self._try_device_route()
         self.solver = self._new_solver()
         self.descent = Descent(self) if options.finetune_epochs else None
@@ -191,7 +188,8 @@ class DualRun(Run):
 
     def _dual_bytes(self) -> int:
         own_sizes = self.training_set.dual_sizes(self.fused)[self.ranks.own(len(self.training_set))]
-        return 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum())
+        targets = 3 * self.training_set.dual_sizes(self.fused)[list(self.training_set.evidence)].sum()
+        return 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum() + targets)
 
     def _check_memory(self) -> None:
         weights = self.training_set.parameter
@@ -210,6 +208,8 @@ class DualRun(Run):
             options.dual_storage,
             self.ranks.group,
         )
+        if self.training_set.evidence:
+            problem.targets = Targets.of(self.training_set.evidence, self.training_set.dual_sizes(self.fused))
         if options.solver == "eg":
             adapt_to_features(problem, self.training_set, self.fused, options.tolerance)
             if len(self.training_set) >= _THREADED_EXAMPLES and self._dual_bytes() >= _THREADED_BYTES:

@@ -31,8 +31,6 @@ class GradientRun(Run):
     ) -> None:
         super().__init__(training_set, options, run_options, dev)
         assert run_options.optimizer is not None
-        if training_set.partial and options.objective != "log":
-            raise InputError("sentences with unknown labels train only with --model.objective log")
         self.weight = training_set.scorer.to(self.ranks.device).weight
         training_set.scorer.sparse = False
         try:

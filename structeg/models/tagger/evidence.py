@@ -1,0 +1,131 @@
+"""From a sentence's incomplete tags to the log-evidence [T,K] for a tagger's states."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from structeg.arrays import Array
+from structeg.io.formats.base import Sentence
+from structeg.models.tagger import evidence_kernels as kernels
+from structeg.structures.evidence import Evidence
+from structeg.text.hints import Choice
+
+if TYPE_CHECKING:
+    from structeg.models.tagger.model import Tagger
+
+_FITTING_STEPS = 100
+
+
+class EvidenceReader:
+    def __init__(self, tagger: "Tagger") -> None:
+        self.tagger = tagger
+        self.tagging = tagger.tagging
+        self.count = len(tagger.states)
+        self.legal = np.ascontiguousarray(tagger.legal[1:, : self.count] == 0)
+        self.kinds = [self.tagging.role(state)[1] for state in tagger.states]
+        self.prices = np.where(np.array(tagger.states) == self.tagging.outside, tagger.missed_cost, 1.0)
+        self._numbers = {state: k for k, state in enumerate(tagger.states)}
+        self._rows: dict[object, Array] = {None: np.zeros(self.count)}
+
+    def scores(self, sentence: Sentence, opens_outside: bool = False) -> Array:
+        """With `opens_outside`, any token outside the marked chunks may be in a further one."""
+        hints = sentence.hints
+        if self.tagging.scheme is not None and (hints.exact or None not in sentence.labels):
+            scores = self._of_chunks(sentence, opens_outside)
+        else:
+            scores = np.array([self._row(sentence, t, opens_outside) for t in range(sentence.length)])
+        for t, choice in hints.choices.items():
+            scores[t] = self._of_choice(sentence, choice)
+        for begin, end, kind in hints.rejected:
+            if sentence.labels[begin] is None:
+                first = self.tagger.state_tagging.of_spans([(0, end - begin, kind)], end - begin)[0]
+                scores[begin, [k for k, state in enumerate(self.tagger.states) if state == first]] = -math.inf
+        if (stuck := kernels.first_impossible(scores, self.legal)) >= 0:
+            scheme = self.tagging.scheme
+            raise sentence.error(f"no legal {scheme} sequence of the model's tags fits these, at token {stuck + 1}")
+        return scores
+
+    def to_hold(self, sentence: Sentence) -> Array:
+        """For prediction, which mends nothing."""
+        tags = sentence.labels
+        if sentence.untagged:
+            raise sentence.error("two known spans overlap, which only a model of nested entities allows")
+        if None not in tags and (legal := self.tagging.convert(tags)) != tags:
+            token = next(t for t, pair in enumerate(zip(tags, legal), 1) if len(set(pair)) > 1)
+            raise sentence.error(f"no legal {self.tagging.scheme} sequence has these tags, at token {token}")
+        return self.scores(sentence)
+
+    def for_training(self, sentence: Sentence) -> Evidence:
+        """Where every token has one tag or probabilities, those are the gold as they stand."""
+        scores = self.scores(sentence)
+        is_allowed = scores > -math.inf
+        soft = [t for t, choice in sentence.hints.choices.items() if isinstance(choice, Mapping)]
+        if not soft or (is_allowed.sum(1) > 1).sum() > len(soft):
+            return Evidence(scores, ~is_allowed * self.prices)
+        probabilities = np.exp(scores)
+        fitted = kernels.fitted_potentials(probabilities, self.legal, _FITTING_STEPS)
+        return Evidence(fitted, (1 - probabilities) * self.prices, is_fixed=True)
+
+    def _of_chunks(self, sentence: Sentence, opens_outside: bool) -> Array:
+        """Where the chunks' edges are known. No neighbour carries one on."""
+        outside = self.tagging.outside
+        spans = self.tagging.spans([outside if label is None else label for label in sentence.labels])
+        states = self.tagger.state_tagging.convert([label or outside for label in sentence.labels])
+        unmarked = self._unmarked(sentence, opens_outside)
+        scores = np.array([self._rows[None] if label is None else unmarked for label in sentence.labels])
+        for begin, end, kind in spans:
+            if missing := [state for state in states[begin:end] if state not in self._numbers]:
+                lacking = f"tag {missing[0]}" if kind in self.kinds else f"type {kind!r}"
+                raise sentence.error(f"the model has no {lacking}")
+            scores[begin:end] = -math.inf
+            scores[range(begin, end), [self._numbers[state] for state in states[begin:end]]] = 0.0
+        for begin, end, _ in spans:
+            if begin:
+                scores[begin - 1, ~self.tagger.separate[:, self._numbers[states[begin]]]] = -math.inf
+            if end < len(scores):
+                scores[end, ~self.tagger.separate[self._numbers[states[end - 1]]]] = -math.inf
+        return scores
+
+    def _row(self, sentence: Sentence, t: int, opens_outside: bool) -> Array:
+        label = sentence.labels[t]
+        if label == self.tagging.outside and self.tagging.scheme is not None:
+            return self._unmarked(sentence, opens_outside)
+        if label is None or self.tagging.scheme not in ("IOB1", "IOE1"):
+            return self._of_label(sentence, label)
+        beside = t - 1 if self.tagging.scheme == "IOB1" else t + 1
+        neighbour = sentence.labels[beside] if 0 <= beside < sentence.length else None
+        return self._of_label(sentence, label, continues=self.tagging.inside(neighbour or "") == label)
+
+    def _unmarked(self, sentence: Sentence, opens_outside: bool) -> Array:
+        key = "unmarked", () if opens_outside else sentence.hints.types
+        if key not in self._rows:
+            marked = self.kinds if key[1] is None else key[1]
+            is_outside = np.array(self.tagger.states) == self.tagging.outside
+            self._rows[key] = np.where(is_outside | ~np.isin(self.kinds, marked), 0.0, -math.inf)
+        return self._rows[key]
+
+    def _of_label(self, sentence: Sentence, label: str | None, continues: bool = False) -> Array:
+        """In IOB1 and IOE1, an I may stand at a chunk's edge, unless it `continues` its neighbour."""
+        key = (label, True) if continues else label
+        if key not in self._rows:
+            names = [label] if continues else self.tagging.explicit_forms(str(label))
+            fits = np.isin(self.tagger.label_of, [n for n, own in enumerate(self.tagger.labels) if own in names])
+            if not fits.any():
+                raise sentence.error(f"the model has no tag {label!r:.40}")
+            self._rows[key] = np.where(fits, 0.0, -math.inf)
+        return self._rows[key]
+
+    def _of_choice(self, sentence: Sentence, choice: Choice) -> Array:
+        if not isinstance(choice, Mapping):
+            return np.max([self._of_label(sentence, label) for label in choice], 0)
+        if self.tagging.scheme in ("IOB1", "IOE1"):
+            raise sentence.error(f"probabilities need a scheme such as IOB2, and not {self.tagging.scheme}")
+        return np.max([self._of_label(sentence, label) + math.log(share) for label, share in choice.items()], 0)
+
+
+def check_types(sentences: Sequence[Sentence], kinds: Sequence[str]) -> None:
+    for sentence in sentences:
+        if unseen := set(sentence.hints.types or ()).difference(kinds):
+            raise sentence.error(f"types names {min(unseen)!r:.40}, which is not the type of any chunk in the data")

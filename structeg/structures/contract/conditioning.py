@@ -1,0 +1,39 @@
+"""Structures and losses under `Evidence`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structeg.arrays import Array
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.objectives import objective_named
+from structeg.structures.contract.parts import forbidden_only, map_parts, present, refill
+from structeg.structures.evidence import Evidence
+
+
+def shifted(structure: Structure, rows: Sequence[Array]) -> Structure:
+    """With these numbers added to the first of the potentials. They come without padding, one array for each row."""
+    first, *others = present(structure.potentials)
+    values = torch.from_numpy(np.concatenate([row.ravel() for row in rows])).to(first)
+    added = torch.zeros_like(first).masked_scatter(present(structure.part_mask())[0], values)
+    return structure.with_potentials(refill(structure.potentials, [first + added, *others]))
+
+
+def incomplete_losses(structure: Structure, evidence: Sequence[Evidence], objective: str) -> Tensor:
+    """smax(ℓ + s) − smax(s + e), [B]. With a fixed gold, the second term is ⟨gold, ℓ + s⟩."""
+    temperature, has_cost = objective_named(objective)
+    scores = [own.scores for own in evidence]
+
+    def total(of: Structure) -> Tensor:
+        return of.log_partition() if temperature else of.max_score()
+
+    augmented = shifted(structure, [own.costs for own in evidence]) if has_cost else structure
+    given = total(shifted(structure, scores))
+    given = given - given.new_tensor([own.clip(min=0).sum() for own in scores])
+    if any(own.is_fixed for own in evidence):
+        allowed = structure.with_potentials(map_parts(lambda part: forbidden_only(part.detach()), structure.potentials))
+        expected = augmented._expect(shifted(allowed, scores).marginals())
+        given = expected.where(given.new_tensor([own.is_fixed for own in evidence]) > 0, given)
+    return total(augmented) - given
