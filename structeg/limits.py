@@ -6,6 +6,7 @@ from structeg.errors import InputError
 
 LONGEST_LINE = 20_000_000  # characters
 LONGEST_SENTENCE = 20_000  # tokens, for taggers
+LONGEST_SIGNAL = 20_000_000  # steps of a sequence of vectors
 LONGEST_PARSE = 500  # words, for parsers; their time grows with the cube
 WIDEST_ENTITY = 256  # tokens of a nested entity
 LONGEST_CONTEXT = 2_000  # words of a document that a model sees together; a longer one is cut between sentences

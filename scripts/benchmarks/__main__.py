@@ -20,6 +20,7 @@ GROUPS = (
     "hybrid",
     "nested",
     "incomplete",
+    "signals",
     "parsers",
     "rivals",
     "processes",

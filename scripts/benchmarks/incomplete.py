@@ -3,8 +3,10 @@
 import logging
 import os
 import random
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,29 @@ Row = dict[str, Any]
 
 
 def _rows(split: str) -> list[Row]:
-    return [{"tokens": sentence.inputs[0], "tags": sentence.labels} for sentence in conll(split)]
+    return [{"tokens": s.inputs[0], "tags": s.labels, "_opens": s.opens_document} for s in conll(split)]
+
+
+def _as_file(rows: list[Row], path: Path) -> Path:
+    """With the documents, which the default features read."""
+    with path.open("w") as file:
+        for row in rows:
+            file.write("-DOCSTART- O\n\n" * row["_opens"])
+            file.write(f"# types = {' '.join(row['types'])}\n" if "types" in row else "")
+            file.writelines(f"{word} {tag}\n" for word, tag in zip(row["tokens"], row["tags"]))
+            file.write("\n")
+    return path
 
 
 def _scores(name: str, rows: list[Row], **options: Any) -> dict[str, Any]:
     logging.disable(logging.WARNING)
     structeg.fit(rows[:300], enable_progress_bar=False, **options)  # It loads the kernels.
-    began = time.perf_counter()
-    model = structeg.fit(rows, enable_progress_bar=False, **options)
-    seconds = time.perf_counter() - began
-    scores = model.evaluate(_rows(os.environ.get("SPLIT", "test")))
+    with tempfile.TemporaryDirectory() as folder:
+        train = _as_file(rows, Path(folder, "train.txt"))
+        began = time.perf_counter()
+        model = structeg.fit(train, enable_progress_bar=False, **options)
+        seconds = time.perf_counter() - began
+        scores = model.evaluate(_as_file(_rows(os.environ.get("SPLIT", "test")), Path(folder, "scored.txt")))
     types = ", ".join(f"{kind} {100 * row['f1']:.1f}" for kind, row in scores["types"].items())
     passes = f"{model.report.passes} passes in {model.report.rounds} rounds"
     say(f"{name}: F1 {100 * scores['f1']:.1f} ({types}); {seconds:.1f} s, {passes}")
@@ -63,7 +78,7 @@ def late_type() -> None:
     """ORG marked in every sixth sentence only."""
     rows = _rows("train")
     without = [_keeping(row, lambda span: span[2] != "ORG") for row in rows]
-    _scores("that sixth alone", rows[::6])
+    _scores("that sixth alone", [row | {"_opens": False} for row in rows[::6]])
     _scores("plain", [own if n % 6 else row for n, (row, own) in enumerate(zip(rows, without))])
     typed = [own | {"types": ["LOC", "MISC", "PER"]} for own in without]
     _scores("with types", [own if n % 6 else row for n, (row, own) in enumerate(zip(rows, typed))])

@@ -1,9 +1,13 @@
 """The parsers on CRAFT's sentences of up to 40 words, and on UD Atis."""
 
+import io
+import logging
+import re
 import tempfile
+from pathlib import Path
 
 import structeg
-from scripts.benchmarks.common import data, evaluate, fit, say, timed
+from scripts.benchmarks.common import data, evaluate, fit, say, tagged, timed
 from structeg.models.reading import DataReader
 
 
@@ -69,4 +73,28 @@ def log() -> None:
         _run(config, "log")
 
 
-BENCHMARKS = [spans, grammar, pcfg, dependency, encoder, log]
+def raw() -> None:
+    """Trained on EWT's dev file, and scored on its test text by udtools."""
+    from udtools import udeval
+
+    logging.disable(logging.WARNING)
+    parser = structeg.fit(data("ud_en_ewt/dev.conllu"), config="dependency", enable_progress_bar=False)
+    test = data("ud_en_ewt/test.conllu")
+    gold = Path(test).read_text()
+    texts = re.findall(r"^# (?:(newpar|newdoc)|text = (.*))", gold, re.MULTILINE)
+    running = "".join("\n\n" if mark else text + " " for mark, text in texts)
+    say(f"on gold tokens: LAS {100 * parser.evaluate(test)['las']:.1f}")
+    for name, text in (("a sentence a paragraph", "\n\n".join(text for _, text in texts)), ("paragraphs", running)):
+        files = [udeval.load_conllu(io.StringIO(own), name, {}) for own in (gold, parser.parse([text])[0])]
+        scores = udeval.evaluate(*files)
+        say(
+            name
+            + ": "
+            + ", ".join(f"{key} {100 * scores[key].f1:.1f}" for key in ("Sentences", "Words", "UPOS", "LAS"))
+        )
+    words = [sentence.inputs[0] for sentence in tagged(test)]
+    given, whole = timed(lambda: parser.predict(words), 3), timed(lambda: parser.parse([running]), 3)
+    say(f"given tokens {given:.2f} s, raw text {whole:.2f} s: {whole / given:.2f} x")
+
+
+BENCHMARKS = [raw, spans, grammar, pcfg, dependency, encoder, log]

@@ -20,16 +20,18 @@ import numpy as np
 
 from structeg.errors import InputError
 from structeg.io import storage
+from structeg.io.formats.base import Sentence
 from structeg.kernels import cache
 from structeg.kernels.jit import KERNELS
 from structeg.kernels.processors import FAMILIES
 from structeg.linear.features import Features
 from structeg.models.base import Model
 from structeg.models.loading import open_model
+from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.tokens import TokenModel
 
-WORKS = ("tagger", "nested", "parser", "wcfg", "dependency", "classifier", "layers")
+WORKS = ("tagger", "nested", "signal", "parser", "wcfg", "dependency", "classifier", "layers")
 _LOG = logging.getLogger("structeg")
 _WORDS = ["Ada", "saw", "Mei"]
 
@@ -91,6 +93,8 @@ def _serve(model: Model) -> None:
         model.nbest([inputs], 2)
         ((path, posterior),) = model.posteriors([inputs])
         assert posterior is not None
+        posterior.surprise(posterior.best_path())
+        model.evidence.scores(Sentence(inputs, [None] * len(path), 0, len(path)))
         anything = np.ones(len(model.states), np.bool_)
         posterior.span_probability(path, 0, 1, anything, anything)
     elif model.kind == "nested" or find_spec("torch"):
@@ -104,6 +108,8 @@ def _sentence_for(model: Model) -> object:
         return _WORDS
     if isinstance(model.features, Features):
         return _WORDS if model.columns == 1 else [(word, *["0"] * (model.columns - 1)) for word in _WORDS]
+    if isinstance(model, SignalTagger):
+        return np.zeros((3, len(model.scaling.centre)))
     if isinstance(model, Tagger) and model.features is None:
         return np.zeros((3, model.scores.inputs))
     return [{"word": word} for word in _WORDS]

@@ -38,6 +38,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false, got {text!r}")
+    return text.lower() == "true"
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
@@ -52,7 +58,8 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
         "token_column": _column,
         "label_column": lambda text: list(map(_column, _names(text))) if text.startswith("[") else _column(text),
         "label_names": _names,
-        "sentence_column": int,
+        "sentence_column": _column,
+        "allow_nan": _truth,
     }
     kinds["feature_columns"] = kinds["numeric_columns"] = lambda text: list(map(_column, _names(text)))
     for name in (*LAYOUT_OPTIONS, "encoding"):
@@ -100,7 +107,9 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=("transformers", "onnx", "crfsuite"), default="transformers")
     summary = "build the kernels now, so that no later run waits for them"
     ahead = commands.add_parser("compile", help=summary, description=summary, allow_abbrev=False)
-    works = "a model to serve; or tagger, nested, parser, wcfg, dependency, classifier or layers; by default all"
+    works = (
+        "a model to serve; or tagger, nested, signal, parser, wcfg, dependency, classifier or layers; by default all"
+    )
     ahead.add_argument("works", nargs="*", metavar="WHAT", help=works)
     ahead.add_argument("--cpu", choices=FAMILIES, help="also build for any processor of this family")
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")

@@ -18,6 +18,7 @@ _TAGS = ["B-PER", "O", "B-PER"]
 _EXAMPLES: dict[str, Data] = {
     "tagger": [(_WORDS, _TAGS)],
     "nested": [(_WORDS, _TAGS)],
+    "signal": [([[0.0], [0.5], [2.0]], _TAGS)],
     "parser": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
     "wcfg": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
     "dependency": [(_WORDS, [(2, "nsubj", "N"), (0, "root", "V"), (2, "obj", "N")])],
@@ -31,6 +32,7 @@ def trained(task: str) -> Iterator[Model]:
     if task == "dependency":
         yield _train(ModelOptions(task, projective=False), _EXAMPLES[task])
     if task == "tagger":
+        yield _train(ModelOptions(missed=0.1), [(_WORDS, _TAGS), (_WORDS, ["?", "O", {"B-PER": 1, "O": 1}])])
         yield _train(ModelOptions(route="active"), [(_WORDS, list("ABC")), (_WORDS[::-1], list("DEF"))])
         yield _train(ModelOptions(), [([{"word": word} for word in _WORDS], _TAGS)])
 

@@ -7,12 +7,18 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from structeg.errors import InputError
 from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
-from structeg.io.formats.records import Record, RecordParser, row_weight
-from structeg.io.formats.span_records import SpanRecord, is_span_record
+from structeg.io.formats.cluener import CluenerFormat, CluenerRecord
+from structeg.io.formats.gliner import GlinerFormat, GlinerParser
+from structeg.io.formats.records import Record, RecordParser, row_weight, vectors_of
+from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.formats.treebank import Arc, arc_of, read_trees
 from structeg.io.lines import Origin
+from structeg.io.signals import Table, as_vectors, is_frame_of_signals, is_signal, signal_labels
+from structeg.text.splitting import SurfaceToken, Written
 
 
 class Examples(Origin):
@@ -26,10 +32,11 @@ class Examples(Origin):
         if not isinstance(examples, Iterable) or isinstance(examples, bytes):
             raise InputError(f"{name} must be a path or a collection of examples, got {examples!r:.60}")
         self.schema = getattr(examples, "features", None)  # A Hugging Face data set names its numbered tags there.
-        self._examples = examples.to_dict("records") if hasattr(examples, "iterrows") else examples  # type: ignore[attr-defined]
+        self.given: Any = examples
 
     def __iter__(self) -> Iterator[Any]:
-        for self.number, example in enumerate(self._examples, 1):  # noqa: B020
+        rows = self.given.to_dict("records") if hasattr(self.given, "iterrows") else self.given
+        for self.number, example in enumerate(rows, 1):
             yield example
 
     def place(self, number: int) -> str:
@@ -61,30 +68,20 @@ ExampleReader = Callable[[Examples, Layout], tuple[list[Sentence], Layout]]
 def read_tagged(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
     """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes.
 
-    Or (text, spans), or rows as the format `spans` has them.
+    Or (text, spans), or rows as the formats of spans have them. Or signals: (vectors, tags), or a DataFrame of steps.
     """
+    if is_frame_of_signals(examples.given, layout):
+        return _read_frame(examples, layout)
     sentences: list[Sentence] = []
     learned = None
-    as_python = replace(layout, offsets=layout.offsets or "characters")
     for example in examples:
-        if (record := _span_record(example, layout)) is not None:
-            if layout.inner_columns:
-                raise examples.error("spans have one label_column, and no list of them")
-            own = replace(layout, format="spans")
-            if _token_form(learned := learned or own) != _token_form(own):
-                raise examples.error(f"it is a text, and the tokens before it are {_token_form(learned)}")
-            sentences += SpanRecord(record, as_python, examples).sentences(labelled=True)
-            continue
-        if isinstance(example, Mapping):
-            sentence, own = _tagged_row(examples, example, layout)
-        else:
-            sentence, own = _tagged_pair(examples, example, layout)
-        if not sentence.length:
+        found, own = _tagged(examples, example, layout if learned is None or learned.format != "table" else learned)
+        if not any(sentence.length for sentence in found):
             continue
         learned = learned or own
         if _token_form(own) != _token_form(learned):
             raise examples.error(f"its tokens are {_token_form(own)}, and those before it {_token_form(learned)}")
-        sentences.append(sentence)
+        sentences += found
     return sentences, learned or layout
 
 
@@ -119,7 +116,9 @@ def read_arcs(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layou
         if len(words) != len(arcs):
             raise examples.error(f"there are {len(words)} words but {len(arcs)} arcs")
         sentence = RecordParser(examples, Layout()).sentence({"tokens": words}, labelled=False)
-        sentence.weight = examples.weight_of(example, [layout.token_column or "tokens", *_ARC_KEYS])
+        sentence.weight = examples.weight_of(example, [layout.token_column or "tokens", "text", *_ARC_KEYS])
+        if isinstance(example, Mapping) and isinstance(text := example.get("text"), str):
+            sentence.written = Written(text, [SurfaceToken(word, (word,)) for word in sentence.inputs[0]], False)
         sentence.labels = [read_arc(examples, arc, word, len(words)) for word, arc in enumerate(arcs, 1)]
         sentences.append(sentence)
     return sentences, Layout("conllu")
@@ -167,19 +166,57 @@ def plain(value: object) -> object:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, tuple | list):
-        return [item if type(item) is str else plain(item) for item in value]
+        return [item if type(item) in (str, int) else plain(item) for item in value]
     return value
 
 
-def _span_record(example: object, layout: Layout) -> Record | None:
-    if isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str):
-        spans = plain(example[1].get("entities") if isinstance(example[1], Mapping) else example[1])
-        if isinstance(spans, list) and not any(isinstance(span, str | int) for span in spans):
-            return {str(layout.token_column or "text"): example[0], str(layout.label_column or "label"): spans}
-    if isinstance(example, Mapping) and isinstance(example.get(layout.token_column or "tokens", ""), str | list):
-        record = {key: plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
-        return record if is_span_record(record, layout) else None
-    return None
+def _read_frame(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
+    table = Table.of_frame(examples.given, examples)
+    layout = table.resolved(layout, labelled=True)
+    sentences = [replace(own, line=n) for n, (_, own) in enumerate(table.sequences(layout, labelled=True), 1)]
+    return sentences, replace(layout, format="table", width=sentences[0].inputs.shape[1])
+
+
+def _tagged(examples: Examples, example: Any, layout: Layout) -> tuple[list[Sentence], Layout]:
+    is_row = isinstance(example, Mapping)
+    first = example[0] if isinstance(example, tuple | list) and example else None
+    if is_signal(vectors := vectors_of(example, layout) if is_row else first):
+        return _tagged_signal(examples, example, vectors, layout)
+    if is_row:
+        example = {key: plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
+    elif isinstance(first, str):
+        example = plain(example)
+    if GlinerFormat.takes(example, layout):
+        return [GlinerParser(examples, layout).sentence(example, labelled=True)], replace(layout, format="gliner")
+    if (record := as_span_record(example, layout)) is not None:
+        if layout.inner_columns:
+            raise examples.error("spans have one label_column, and no list of them")
+        dialect = CluenerRecord if CluenerFormat.takes(record, layout) else SpanRecord
+        as_python = replace(layout, offsets=layout.offsets or "characters")
+        return list(dialect(record, as_python, examples).sentences(labelled=True)), replace(layout, format="spans")
+    sentence, own = (_tagged_row if is_row else _tagged_pair)(examples, example, layout)
+    return [sentence], own
+
+
+def _tagged_signal(examples: Examples, example: Any, given: Any, layout: Layout) -> tuple[list[Sentence], Layout]:
+    """The first DataFrame's columns are the features."""
+    layout = replace(layout, format="table")
+    if hasattr(given, "iterrows") and not layout.input_columns:
+        layout = replace(layout, feature_columns=list(map(str, given.columns)))
+    vectors = examples.checking(lambda steps: as_vectors(steps, layout), given)
+    sentence = Sentence(vectors, None, examples.number, len(vectors))
+    parser = RecordParser(examples, replace(layout, label_column=None))
+    row = example if isinstance(example, Mapping) else {"tags": examples.pair(example, "(vectors, tags)")[1]}
+    key = str(parser.label_key(row))
+    tags = examples.as_list(row.get(key), "tags")
+    if len(tags) != len(vectors):
+        raise examples.error(f"there are {len(vectors)} steps but {len(tags)} tags")
+    if set(map(type, tags)) <= {str, int, float, type(None)}:
+        sentence.labels = signal_labels(np.array(tags, object), layout)
+        sentence.weight = examples.weight_of(example, [key, "features", "tokens"])
+    else:
+        parser.add_labels(sentence, {key: tags, "weight": row.get("weight")})
+    return [sentence], replace(layout, width=vectors.shape[1]) if len(vectors) else layout
 
 
 def _tagged_row(examples: Examples, row: Record, layout: Layout) -> tuple[Sentence, Layout]:
@@ -213,8 +250,9 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
 
 
 def _token_form(layout: Layout) -> str:
-    if layout.format in ("crfsuite", "spans"):
-        return "dicts" if layout.format == "crfsuite" else "cut from a text"
+    forms = {"crfsuite": "dicts", "spans": "cut from a text", "table": "vectors", "gliner": "as GLiNER has them"}
+    if layout.format in forms:
+        return forms[layout.format]
     return f"tuples of {1 + len(layout.input_columns)} strings" if layout.input_columns else "strings"
 
 

@@ -99,6 +99,11 @@ class Lines(Origin):
                 found.append(_bare(line))
         return found
 
+    def peek_all(self) -> str:
+        """The whole text, which is still read later."""
+        self._ahead += self._rest
+        return "\n".join(map(_bare, self._ahead))
+
     def __iter__(self) -> Iterator[str]:
         return map(_bare, self.with_endings())
 

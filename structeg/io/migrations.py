@@ -108,7 +108,10 @@ def _model_settings_from_2(old: Json) -> Json:
         name: _model_settings_from_2(value) if isinstance(value, dict) and "kind" in value else value
         for name, value in old.items()
     }
-    new |= {"layout": old["layout"] | {"counting": None, "inner_columns": []}, "sharpness": 1.0}
+    new |= {
+        "layout": old["layout"] | {"counting": None, "inner_columns": [], "header": [], "allow_nan": False},
+        "sharpness": 1.0,
+    }
     if old["kind"] == "tagger":
         new |= {"form": dict(old["form"]), "lower": False}
         new["sharpness"] = new["form"].pop("sharpness")
@@ -151,6 +154,9 @@ def _checkpoint_from_2(checkpoint: Json) -> Json:
     recipe: Json = {"data": data, "drops_unlabelled": False}
     if model["kind"] == "tagger" and (old["first_edition"] or model["scheme"] is None):
         data["scheme"] = model["scheme"] or "none"
+    if model["kind"] == "tagger" and model.get("resources", {}).get("context"):  # One mark used to make a document.
+        recipe["model"] = {"context": True}
+        old = old | {"settings": old["settings"] | recipe["model"]}
     if old["first_edition"]:
         data |= {"label_column": None} if model["kind"] == "dependency" else {}
         recipe |= {"model": _OPTIONS_IN_1, "blind_passes": 12}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from structeg.io import files
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Confusion, Scores
 from structeg.text.mistakes import CORRECT, OUTCOMES, ComparedSentence, confusion
 from structeg.text.tags import Span
 
@@ -27,6 +27,8 @@ mark small { font-weight: 600; margin-left: .4em; font-size: .72em }
 mark.correct { background: #e4e8ec } mark.wrong-type { background: #ffd9a0 } mark.wrong-boundary { background: #bfe0ff }
 mark.missed { background: #ffc4c4 } mark.spurious { background: #e3ccff }
 """
+_MEASURES = ("precision", "recall", "f1")
+_LARGEST_MATRIX = 100  # labels
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 PAGES = files.marked("an earlier page of errors", b"section { display: none; grid-template-columns: 6em 1fr;")
 
@@ -50,28 +52,24 @@ def confusion_rows(counts: Mapping[str, Mapping[str, object]]) -> list[list[obje
     return rows
 
 
-def mistakes_page(title: str, scores: Scores, sentences: Sequence[ComparedSentence]) -> bytes:
-    """One self-contained page: the scores, the confusion table, and each sentence that has a mistake."""
-    measures = ("precision", "recall", "f1")
+def mistakes_page(
+    title: str, scores: Scores, sentences: Sequence[ComparedSentence] | None, matrix: Confusion | None
+) -> bytes:
+    """One self-contained page: the scores, the confusions, and each of the sentences that has a mistake."""
+    outcomes = {kind: rest for kind, *rest in confusion_rows(confusion(sentences or ()))}
     rows = [
         [
             kind,
-            *(f"{100 * scores['types'][kind][name]:.2f}" if kind in scores["types"] else "" for name in measures),
-            *rest,
+            *(f"{100 * scores['types'][kind][name]:.2f}" if kind in scores["types"] else "" for name in _MEASURES),
+            *outcomes.get(kind, ()),
         ]
-        for kind, *rest in confusion_rows(confusion(sentences))
+        for kind in outcomes or scores["types"]
     ]
-    wrong = [sentence for sentence in sentences if any(match.outcome != CORRECT for match in sentence.matches)]
-    counts = Counter(match.outcome for sentence in sentences for match in sentence.matches)
-    switches = "".join(
-        f'<input type="checkbox" id="{_class(outcome)}" checked>'
-        f'<label for="{_class(outcome)}"><mark class="{_class(outcome)}">{outcome} {counts[outcome]:,}</mark></label>'
-        for outcome in OUTCOMES[1:]
-    )
+    header = ["type", *_MEASURES, *([*OUTCOMES, "taken for"] if outcomes else ())]
     shown = ", ".join(f"#{name}:checked ~ section.{name}" for name in map(_class, OUTCOMES[1:]))
     overall = ", ".join(
         f"{name} {100 * scores[name]:.2f}"
-        for name in (*measures, "inner_recall", "macro_f1", "accuracy")
+        for name in (*_MEASURES, "inner_recall", "macro_f1", "accuracy")
         if name in scores
     )
     page = [
@@ -79,13 +77,30 @@ def mistakes_page(title: str, scores: Scores, sentences: Sequence[ComparedSenten
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(title)}</title><style>{_STYLE}{shown} {{ display: grid }}</style></head><body>",
-        f"<h1>{escape(title)}</h1><p>{len(sentences):,} sentences, {scores['tokens']:,} tokens: {overall}</p>",
-        f'<div class="table">{table(["type", *measures, *OUTCOMES, "taken for"], rows)}</div>',
-        f"<h2>Sentences with mistakes: {len(wrong):,}</h2>{switches}",
-        *map(_section, wrong),
+        f"<h1>{escape(title)}</h1><p>{scores['sentences']:,} sentences, {scores['tokens']:,} tokens: {overall}</p>",
+        f'<div class="table">{table(header, rows)}</div>',
+        *([_matrix(matrix)] if matrix and len(matrix) <= _LARGEST_MATRIX else ()),
+        *(() if sentences is None else _mistakes(sentences)),
         "</body></html>\n",
     ]
     return "\n".join(page).encode(errors="backslashreplace")
+
+
+def _matrix(matrix: Confusion) -> str:
+    rows = [[label, *(f"{count:,}" for count in row.values()), ""] for label, row in matrix.items()]
+    cells = table(["gold ↓ predicted →", *matrix, ""], rows)
+    return f'<h2>Confusion matrix</h2><div class="table">{cells}</div>'
+
+
+def _mistakes(sentences: Sequence[ComparedSentence]) -> list[str]:
+    wrong = [sentence for sentence in sentences if any(match.outcome != CORRECT for match in sentence.matches)]
+    counts = Counter(match.outcome for sentence in sentences for match in sentence.matches)
+    switches = "".join(
+        f'<input type="checkbox" id="{_class(outcome)}" checked>'
+        f'<label for="{_class(outcome)}"><mark class="{_class(outcome)}">{outcome} {counts[outcome]:,}</mark></label>'
+        for outcome in OUTCOMES[1:]
+    )
+    return [f"<h2>Sentences with mistakes: {len(wrong):,}</h2>{switches}", *map(_section, wrong)]
 
 
 def _class(outcome: str) -> str:

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from structeg.errors import InputError
-from structeg.io.formats import FORMATS, format_by_name
+from structeg.io.formats import EXAMPLES, FORMATS, format_by_name
 from structeg.io.formats.base import Layout
-from structeg.io.formats.conllu import ConlluFormat
+from structeg.io.formats.json_items import JsonItems
+from structeg.io.formats.prose import ProseFormat
 from structeg.io.lines import Lines
 
 _LOG = logging.getLogger("structeg")
+_OF_JSON = ("gliner", "cluener", "spans", "jsonl")  # The more particular come first.
+_OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PAPERS = re.compile(
     r"(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CONTRIBUTING|CHANGELOG)([._-].*)?|.*\.md", re.IGNORECASE
 )
@@ -77,26 +80,37 @@ def _brat_texts(path: str, found: list[str]) -> list[str]:
 
 
 def labelled_format(lines: Lines, formats: Sequence[str], layout: Layout) -> str:
-    """By the file's suffix; else that of `layout`, which is the model's with the user's options."""
+    """By the file's signature, or its suffix; else that of `layout`, which is the model's with the user's options."""
     named = format_by_name(lines.name)
-    if named not in formats:
-        named = None
-    name = named or layout.format or formats[0]
-    if name in ("jsonl", "spans"):
-        return "spans" if FORMATS["spans"].resembles(lines.head(), layout, ()) else "jsonl"
-    if name == "columns" and FORMATS["conll2012"].resembles(lines.head(), layout, ()):
-        return "conll2012"
-    if name == "columns" and layout.format == "conllu" and ConlluFormat.has_word_lines(lines.head()):
-        return "conllu"
-    return formats[0] if name == "brat" else name
+    usual = named if named and named in formats else layout.format or formats[0]
+    return _by_signature(lines, formats, layout, usual in _OF_JSON) or (formats[0] if usual == "brat" else usual)
+
+
+def _by_signature(lines: Lines, formats: Sequence[str], layout: Layout, is_json: bool) -> str | None:
+    """JSON goes by its first item. Without a suffix that says so, that item must be an object with a key."""
+    named = format_by_name(lines.name)
+    if named == "npz":
+        return named
+    if (
+        is_json
+        or named == "jsonl"
+        or (named is None and _OPENS_JSON.match("".join(line[:99] for line in lines.head()[:3])))
+    ):
+        item = JsonItems(lines).first()
+        return next((name for name in _OF_JSON if name in formats and FORMATS[name].takes(item, layout)), EXAMPLES)
+    if named not in (None, "columns") or (layout.format and FORMATS[layout.format].has_attributes):
+        return None
+    return next((name for name in formats if FORMATS[name].has_signature(lines, layout)), None)
 
 
 def unlabelled_format(lines: Lines, formats: Sequence[str], layout: Layout, labels: Sequence[str]) -> str:
     """As for labelled data, unless the text to label is plainly not in the training file's format."""
     named = format_by_name(lines.name)
     usual = layout.format or formats[0]
-    if named in formats or FORMATS[usual].has_attributes:
+    if named in (*formats, "jsonl") or FORMATS[usual].has_attributes or FORMATS[usual].has_vectors:
         return labelled_format(lines, formats, layout)
+    if (signed := _by_signature(lines, formats, layout, is_json=False)) is not None:
+        return signed
     head = lines.head()
     if named is not None:
         if usual != "text" and FORMATS[usual].resembles(head, layout, labels):
@@ -105,8 +119,9 @@ def unlabelled_format(lines: Lines, formats: Sequence[str], layout: Layout, labe
             f"{lines.name}: the suffix says {named}, but this model reads {', '.join(formats)}; "
             f"name one with {lines.prefix}format"
         )
-    from_prose = usual in ("spans", "brat")
-    candidates = ("spans", "jsonl", "conll2012", *(["raw"] if from_prose else [usual, formats[0], "text"]))
+    if issubclass(FORMATS[usual], ProseFormat):
+        return "raw"
+    candidates = [usual, formats[0], "text"]
     name = next(name for name in candidates if name in formats and FORMATS[name].resembles(head, layout, labels))
     if name == "text" and "columns" in formats:  # These are easily taken for each other.
         message = "%s: reading a tokenised sentence on each line; for prose, give %sformat raw"

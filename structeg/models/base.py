@@ -21,7 +21,7 @@ from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Confusion, Scores
 from structeg.text.mistakes import ComparedSentence
 from structeg.text.tokens import Token
 
@@ -120,6 +120,23 @@ class Model(ABC, Generic[Prepared]):
     @classmethod
     def open(cls, lines: Lines, layout: Layout) -> Format:
         return open_format(lines, layout)
+
+    def reader(self, lines: Lines, layout: Layout) -> Format:
+        """For a file to label."""
+        return self.open(lines, layout)
+
+    def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
+        """Of what Python gave in place of a list of sentences."""
+        if hasattr(given, "iterrows"):
+            raise InputError("a DataFrame's rows can be read in two ways; give df.to_numpy() or df.to_dict('records')")
+        return given
+
+    def parse(self, texts: Sequence[str]) -> list[str]:
+        raise InputError(f"only a parser parses raw text, and this model's task is {self.kind}")
+
+    def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[Labels]) -> Confusion | None:
+        """For plain labels."""
+        return None
 
     def check_layout(self, layout: Layout) -> None:
         """Raise unless this trained model can take inputs in this layout."""

@@ -10,7 +10,7 @@ from structeg.io.files import PathLike
 from structeg.io.formats.base import Sentence
 from structeg.models.base import Model
 from structeg.text import mistakes
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Confusion, Scores
 
 
 class Evaluation:
@@ -29,12 +29,22 @@ class Evaluation:
         result = dict(self.scores)
         if confusion:
             result["confusion"] = mistakes.confusion(self._compared)
+            if self._matrix is not None:
+                result["confusion_matrix"] = self._matrix
         if errors:
             result["errors"] = mistakes.listed(self._compared)
         return result
 
     def write_page(self, path: PathLike, source: str) -> None:
-        files.write(Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, self._compared), pages.PAGES)
+        """A signal has no words to show."""
+        compared = None if self.model.kind == "signal" and self._matrix else self._compared
+        files.write(
+            Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, compared, self._matrix), pages.PAGES
+        )
+
+    @cached_property
+    def _matrix(self) -> Confusion | None:
+        return self.model.confusion_matrix(self.sentences, self.predictions)
 
     @cached_property
     def _compared(self) -> list[mistakes.ComparedSentence]:

@@ -7,13 +7,11 @@ from numbers import Integral
 from structeg.errors import InputError
 from structeg.io.examples import Examples, plain, read_arc
 from structeg.io.formats.annotations import Mark, Text, located, sentences_of
-from structeg.io.formats.base import UNKNOWN, Layout, Sentence, tidy_label
+from structeg.io.formats.base import UNKNOWN, Layout, Sentence, set_spans, tidy_label
 from structeg.io.formats.records import RecordParser
 from structeg.models.base import Model
 from structeg.models.tagger.tokens import TokenModel
-from structeg.text import nesting
-from structeg.text.hints import Hints
-from structeg.text.tags import IOB2, OUTSIDE, Span
+from structeg.text.tags import Span
 
 
 class KnownReader:
@@ -71,11 +69,8 @@ class KnownReader:
     def _set_spans(self, sentence: Sentence, spans: list[Span]) -> None:
         if wrong := [span for span in spans if not 0 <= span[0] < span[1] <= sentence.length]:
             raise self.origin.error(f"the span {wrong[0]} does not lie within the {sentence.length} tokens")
-        outer, *deeper = nesting.layers(set(spans))
-        tags = [None if tag == OUTSIDE else tag for tag in IOB2.of_spans(outer, sentence.length)]
-        sentence.labels = self.model.own_tags(tags)
-        sentence.untagged = [span for layer in deeper for span in layer]
-        sentence.hints = Hints(exact=True)
+        set_spans(sentence, spans, is_open=True)
+        sentence.labels = self.model.own_tags(sentence.labels)
 
 
 def _is_span(item: object) -> bool:

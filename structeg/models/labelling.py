@@ -13,8 +13,8 @@ from structeg.io.batching import file_batches, stream_batches
 from structeg.io.documents import in_documents
 from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Inputs, Labels, Sentence
+from structeg.io.formats.json_items import json_line
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, entity_record
-from structeg.io.formats.records import json_line
 from structeg.models.base import Known, Model, in_characters
 from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
@@ -119,6 +119,7 @@ def _target(labeller: Labeller, source: str, folder: Path) -> Path:
     path = folder / (read.relative_to(source) if os.path.isdir(source) else read.name)
     if labeller.as_json:
         return path if path.suffix == ".jsonl" else path.with_name(path.name + ".jsonl")
+    path = path.with_name(path.name + labeller.reader.output_suffix)
     return path.with_suffix(".ann") if isinstance(labeller.reader, BratFormat) else path
 
 
@@ -167,4 +168,4 @@ def labeller_for(model: Model, reader: Format, details: Details) -> Labeller:
         return Labeller(model, reader, details)
     if kind.detailed_labeller is None:
         raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
-    return kind.resolve("labeller", kind.detailed_labeller)(model, reader, details)
+    return kind_named(kind.detailed_labeller).resolve("labeller", "DetailedLabeller")(model, reader, details)

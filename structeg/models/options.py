@@ -10,13 +10,13 @@ class ModelOptions:
     """What to train, and how.
 
     Args:
-        task: tagger, nested (entities), parser (labelled spans), wcfg, dependency or classifier. With auto it is nested
-            if 1% of the training entities overlap another, and else tagger.
+        task: tagger, nested (entities), signal, parser (labelled spans), wcfg, dependency or classifier. With auto it
+            is signal for vectors, nested if 1% of the training entities overlap another, and else tagger.
         C: the weight of the losses; by default one that suits the task. Of a list, the best on dev data is kept.
         objective: hinge, log or softmax_margin.
         tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
         l1: the weight of an L1 term, which makes the model sparse.
-        features: default, basic, none, or a CRF++ template file.
+        features: default, basic, none, or a CRF++ template file. For a signal, basic leaves out the squares.
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.

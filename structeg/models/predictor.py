@@ -36,7 +36,7 @@ class Predictor:
 
     A sentence is a list of tokens. A token is a string; or a tuple of strings, for a model with feature columns; or a
     dict from attribute to value, for a model that was trained on such. A classifier takes one such dict, or a list of
-    numbers, in place of a sentence.
+    numbers, in place of a sentence. A model of signals takes an array [T, D] for each sequence, or one DataFrame.
     """
 
     def __init__(self, model: Model, seconds: float = float("nan")) -> None:
@@ -115,6 +115,19 @@ class Predictor:
                         entity = entity._replace(text=text[start:end], start=start, end=end)
                     found[sentence.line - 1].append(entity)
         return found
+
+    def parse(self, texts: Iterable[str]) -> list[str]:
+        """A parser's analysis of each raw text, as one string: CoNLL-U, or a bracketed tree on each line.
+
+        It finds the sentences and words as its treebank would. A blank line always ends a sentence.
+        """
+
+        def checked(text: object) -> str:
+            if not isinstance(text, str):
+                raise InputError(f"parse takes each text as a string, and predict takes tokens; got {text!r:.60}")
+            return text
+
+        return self._model.parse(self._checked(texts, checked))
 
     def uncertainty(self, texts: Iterable[object]) -> list[float]:
         """A number for each sentence or text; higher is less sure. Annotating the highest teaches the most.
@@ -226,9 +239,7 @@ class Predictor:
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
         if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
             raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
-        if hasattr(sentences, "iterrows"):
-            raise InputError("a DataFrame's rows can be read in two ways; give df.to_numpy() or df.to_dict('records')")
-        examples = Examples("the input", sentences)
+        examples = Examples("the input", self._model.sentences_in(sentences))
         return [examples.checking(check, sentence) for sentence in examples]
 
 

@@ -12,12 +12,13 @@ from structeg.io.corpora import locate
 from structeg.io.documents import in_documents
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats import FORMATS
+from structeg.io.formats import EXAMPLES, FORMATS
 from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence
 from structeg.io.lines import Lines, Notices, Origin
 from structeg.io.state import Json
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
+from structeg.models.json_examples import ExampleFormat, FileExamples
 from structeg.models.registry import ModelKind, kind_named
 from structeg.text.schemes import scheme_named, tagging_of_names
 from structeg.text.tags import OUTSIDE
@@ -48,16 +49,14 @@ class DataReader:
             parts = list(self._from_files(kind, None, os.fspath(data)))
             origin = Origin(os.fspath(data))
         else:
-            examples = Examples(name, data)
-            examples.trains = True
-            parts = [self._from_memory(kind, _UNTRAINED, examples)]
+            parts = [self._from_memory(kind, None, Examples(name, data))]
             origin = parts[0].origin
         sentences = [sentence for part in parts for sentence in part.sentences]
         last = parts[-1]
         layout = last.layout
         if last.has_spans:
             _check_spans(sentences, layout, origin.name, self.prefix)
-        if "raw" in kind.formats:
+        if "raw" in kind.formats and isinstance(sentences[0].inputs, list):
             alike = [s for part in parts if part.layout.format == layout.format for s in part.sentences]
             layout = FORMATS[str(layout.format)].with_habits(layout, alike)
         if "unknown_label" not in self._options() and isinstance(sentences[0].labels, list):
@@ -103,9 +102,9 @@ class DataReader:
         """A reader for each file to label. One that `keeps` its labels takes ? for unknown, unless the model has it."""
         if keeps and UNKNOWN not in model.labels and not model.layout.unknown_label:
             self.given = {"unknown_label": UNKNOWN} | self._given()
-        for reader in self._formats(kind_named(model.kind), model, source, labelled=False):
-            reader.lines.keeps = keeps
-            yield reader
+        for lines, layout in self._files(kind_named(model.kind), model, source, labelled=False):
+            lines.keeps = keeps
+            yield ExampleFormat(lines, layout, model) if layout.format == EXAMPLES else model.reader(lines, layout)
 
     def _given(self) -> Json:
         return {name: value for name, value in self.given.items() if value not in (None, (), [])}
@@ -119,25 +118,29 @@ class DataReader:
 
     def _held_out_parts(self, model: Model, data: Data, name: str) -> Iterator[LabelledData]:
         kind = kind_named(model.kind)
-        if not isinstance(data, str | os.PathLike):
-            has_keys = model.layout.format in ("jsonl", "spans", "libsvm")
-            layout = _layout_of(model) if has_keys else _in_format(_layout_of(model), None)
-            found = self._from_memory(kind, layout, Examples(name, data))
-            model.check_layout(found.layout)
-            yield found
-            return
-        yield from self._from_files(kind, model, os.fspath(data))
+        if isinstance(data, str | os.PathLike):
+            yield from self._from_files(kind, model, os.fspath(data))
+        else:
+            yield self._from_memory(kind, model, Examples(name, data))
 
     def _from_files(self, kind: ModelKind, model: Model | None, source: str) -> Iterator[LabelledData]:
+        model_class: type[Model] = kind.resolve("model", kind.model_class)
         empty = True
-        for reader in self._formats(kind, model, source, labelled=True):
-            if sentences := reader.read_all():
+        for lines, layout in self._files(kind, model, source, labelled=True):
+            if layout.format == EXAMPLES:
                 empty = False
-                yield LabelledData(sentences, reader.learned_layout(sentences), reader.lines, reader.makes_tags)
+                yield self._from_memory(kind, model, FileExamples(lines))
+            elif sentences := (reader := model_class.open(lines, layout)).read_all():
+                empty = False
+                yield LabelledData(sentences, reader.learned_layout(sentences), lines, reader.makes_tags)
         if empty:
             raise InputError(f"{source}: there are no annotated sentences")
 
-    def _from_memory(self, kind: ModelKind, layout: Layout, examples: Examples) -> LabelledData:
+    def _from_memory(self, kind: ModelKind, model: Model | None, examples: Examples) -> LabelledData:
+        examples.trains = model is None
+        layout = _UNTRAINED if model is None else _layout_of(model)
+        if layout.format not in ("jsonl", "spans", "libsvm", "table"):  # The others' columns are no keys.
+            layout = _in_format(layout, None)
         if "label_names" in self._options():
             examples.schema = None  # The user's names come before a data set's own.
         sentences, layout = kind.read_examples(examples, replace(layout, **self._options()))
@@ -150,12 +153,15 @@ class DataReader:
             if FORMATS[str(layout.format)].has_attributes:
                 examples.number = sentence.line
                 examples.checking(check_attributes, sentence.inputs)
-        return LabelledData(sentences, layout, examples, layout.format == "spans")
+        if model is not None:
+            model.check_layout(layout)
+        return LabelledData(sentences, layout, examples, layout.format in ("spans", "gliner"))
 
-    def _formats(self, kind: ModelKind, model: Model | None, source: str, labelled: bool) -> Iterator[Format]:
+    def _files(
+        self, kind: ModelKind, model: Model | None, source: str, labelled: bool
+    ) -> Iterator[tuple[Lines, Layout]]:
         path, options = locate(source)
         options = options | self._options()
-        model_class: type[Model] = kind.resolve("model", kind.model_class)
         files, given_name = sources.files_of(path, options.get("format"), self.prefix)
         notices = Notices()
         for file in files:
@@ -168,16 +174,18 @@ class DataReader:
                 name = sources.labelled_format(lines, kind.formats, _for_guessing(layout, options))
             else:
                 name = sources.unlabelled_format(lines, kind.formats, _for_guessing(layout, options), model.labels)
-            if name not in kind.formats:
+            if name not in (*kind.formats, EXAMPLES):
                 raise InputError(f"the task {kind.name} reads the formats {', '.join(kind.formats)}, not {name!r}")
-            if name != layout.format:
+            if name == EXAMPLES:
+                layout = replace(layout, format=name)
+            elif name != layout.format:
                 layout = _in_format(layout, name)
             elif options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
                 layout = replace(layout, width=None)
             layout = replace(layout, **options)
-            if model is not None:
+            if model is not None and name != EXAMPLES:
                 model.check_layout(layout)
-            yield model_class.open(lines, layout)
+            yield lines, layout
         notices.log()
 
 
@@ -231,16 +239,21 @@ def _with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: s
 
 def _in_format(layout: Layout, name: str | None) -> Layout:
     """What of a layout holds in another format."""
-    return Layout(
-        name,
-        **{kept: getattr(layout, kept) for kept in ("unknown_label", "label_names", "scheme", "cutting", "counting")},
-    )
+    if {name, layout.format} <= {"table", "npz"}:
+        return replace(layout, format=name)
+    kept = "unknown_label", "label_names", "scheme", "cutting", "counting", "allow_nan"
+    return Layout(name, **{option: getattr(layout, option) for option in kept})
 
 
 def _for_guessing(layout: Layout, options: Json) -> Layout:
     """The key of a text or its tokens shows which of the two a JSON object holds."""
-    key = layout.token_column if isinstance(layout.token_column, str) and layout.format != "conllu" else None
-    return replace(layout, token_column=options.get("token_column", key))
+    key = layout.token_column if isinstance(layout.token_column, str) and layout.format in ("jsonl", "spans") else None
+    named = {
+        name: options[name]
+        for name in ("label_column", "feature_columns", "numeric_columns", "separator")
+        if name in options
+    }
+    return replace(layout, token_column=options.get("token_column", key), **named)
 
 
 def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str, prefix: str) -> None:

@@ -30,37 +30,50 @@ class ModelKind:
     read_examples: ExampleReader
     default_C: float  # for `hinge`, chosen on dev data. The smooth objectives take ten times as much.
     abilities: Ability = Ability.NONE
-    detailed_labeller: str | None = None  # in `labeller.py`, for `label`'s confidences, n-best and JSON
+    detailed_labeller: str | None = None  # the kind whose `labeller.py` writes confidences, n-best and JSON
     encoder_C: float | None = None  # in place of `default_C`, with an encoder
 
     def resolve(self, module: str, name: str) -> Any:
         return resolve_name(f"structeg.models.{self.name}.{module}:{name}")
 
 
+_OF_WORDS = (
+    "columns", "webanno", "hipe", "pubtator", "conll2012", "conllu", "jsonl", "text", "raw", "spans", "brat", "gliner",
+    "cluener",
+)  # fmt: skip
 _ALL = (
     ModelKind(
         "tagger",
         "Tagger",
-        formats=("columns", "conllu", "jsonl", "text", "crfsuite", "svmhmm", "conll2012", "raw", "spans", "brat"),
+        formats=(*_OF_WORDS, "crfsuite", "svmhmm", "table", "npz"),
         read_examples=examples.read_tagged,
         default_C=0.1,
         abilities=Ability.ENCODER | Ability.BACKEND | Ability.COUNTS | Ability.SMO,
-        detailed_labeller="DetailedLabeller",
+        detailed_labeller="tagger",
     ),
     ModelKind(
         "nested",
         "NestedTagger",
-        formats=("columns", "conllu", "jsonl", "text", "conll2012", "raw", "spans", "brat"),
+        formats=_OF_WORDS,
         read_examples=examples.read_tagged,
         default_C=0.15,
         abilities=Ability.ENCODER | Ability.BACKEND,
-        detailed_labeller="DetailedLabeller",
+        detailed_labeller="nested",
         encoder_C=0.04,
+    ),
+    ModelKind(
+        "signal",
+        "SignalTagger",
+        formats=("table", "npz"),
+        read_examples=examples.read_tagged,
+        default_C=0.1,
+        abilities=Ability.BACKEND,
+        detailed_labeller="tagger",
     ),
     ModelKind(
         "parser",
         "SpanParser",
-        formats=("trees", "text"),
+        formats=("trees", "text", "raw"),
         read_examples=examples.read_bracketed,
         default_C=0.02,
         abilities=Ability.ENCODER | Ability.BACKEND | Ability.MAX_LENGTH,
@@ -68,7 +81,7 @@ _ALL = (
     ModelKind(
         "wcfg",
         "GrammarParser",
-        formats=("trees", "text"),
+        formats=("trees", "text", "raw"),
         read_examples=examples.read_bracketed,
         default_C=0.02,
         abilities=Ability.COUNTS | Ability.MAX_LENGTH,
@@ -76,7 +89,7 @@ _ALL = (
     ModelKind(
         "dependency",
         "DependencyParser",
-        formats=("conllu", "text"),
+        formats=("conllu", "text", "raw"),
         read_examples=examples.read_arcs,
         default_C=0.03,
         abilities=Ability.ENCODER | Ability.MIDDLE_LAYERS | Ability.MAX_LENGTH,

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from structeg.errors import InputError
 from structeg.io.formats.annotations import Excerpt, usual_counting
 from structeg.io.formats.base import Format, Sentence
+from structeg.io.formats.json_items import json_line
 from structeg.io.formats.prose import SpanFormat
-from structeg.io.formats.records import json_line
 from structeg.models.base import Model, in_characters, per_token
 from structeg.models.labelling import Details, labeller_for, sentence_batches
 from structeg.models.tagger.tokens import TokenModel
@@ -45,6 +46,8 @@ def _has_words(model: Model, reader: Format) -> bool:
 
 
 def _items(model: Model, reader: Format) -> Iterator[_Item]:
+    if reader.has_vectors:
+        raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
     held: list[Sentence] = []
     surprise = 0.0
     for batch in sentence_batches(model, reader):

@@ -107,7 +107,9 @@ class TrainingSet:
 def _content(sentence: Sentence) -> tuple[object, ...]:
     weight = () if sentence.weight == 1 else (sentence.weight,)
     hints = () if sentence.hints is NO_HINTS else astuple(sentence.hints)
-    return sentence.inputs, sentence.labels, *weight, *hints
+    is_array = isinstance(sentence.inputs, np.ndarray)  # Its repr would leave most of it out.
+    inputs = zlib.crc32(np.ascontiguousarray(sentence.inputs).data) if is_array else sentence.inputs
+    return inputs, sentence.labels, *weight, *hints
 
 
 @dataclass

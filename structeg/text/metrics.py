@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from structeg.text import nesting
@@ -9,6 +10,9 @@ from structeg.text.hints import NO_HINTS, Hints
 from structeg.text.tags import OUTSIDE, Span, Tagging
 
 Scores = dict[str, Any]  # rates from 0 to 1, counts, and under `types` the same for each type
+
+
+Confusion = dict[str, dict[str, int]]  # by gold label, and then by predicted label
 
 
 def rates(correct: int, found: int, gold: int) -> Scores:
@@ -96,6 +100,8 @@ def score_tags(
 
     In `strict` mode a span counts only if it is tagged as the scheme would tag it.
     """
+    if tagging.scheme is None:
+        return _score_plain(confusion_matrix(gold, predicted))
     pairs = []
     agreed = tokens = 0
     rows = zip(gold, predicted, untagged or [()] * len(gold), hints or [NO_HINTS] * len(gold), strict=True)
@@ -106,7 +112,22 @@ def score_tags(
         true_spans, guessed = counted_spans(truth, guess, tagging, strict, own)
         pairs.append(([*true_spans, *further], guessed))
     scores = score_spans(pairs, may_nest=any(untagged))
-    if tagging.scheme is None:
-        by_type = [row["f1"] for row in scores["types"].values()]
-        scores = {"macro_f1": sum(by_type) / max(len(by_type), 1), "types": scores["types"]}
     return {"accuracy": agreed / tokens if tokens else 0.0, "tokens": tokens} | scores
+
+
+def confusion_matrix(gold: Sequence[Sequence[str | None]], predicted: Sequence[Sequence[str]]) -> Confusion:
+    """Over the tokens whose label is known. Every label has a row and a column."""
+    counts = Counter(chain.from_iterable(zip(*pair, strict=True) for pair in zip(gold, predicted, strict=True)))
+    labels = sorted({label for pair in counts if pair[0] is not None for label in pair if label is not None})
+    return {truth: {guess: counts[truth, guess] for guess in labels} for truth in labels}
+
+
+def _score_plain(matrix: Confusion) -> Scores:
+    correct = {label: row[label] for label, row in matrix.items()}
+    types = {
+        label: rates(correct[label], sum(other[label] for other in matrix.values()), sum(row.values()))
+        for label, row in matrix.items()
+    }
+    tokens = sum(row["gold"] for row in types.values())
+    macro_f1 = sum(row["f1"] for row in types.values()) / max(len(types), 1)
+    return {"accuracy": sum(correct.values()) / max(tokens, 1), "tokens": tokens, "macro_f1": macro_f1, "types": types}

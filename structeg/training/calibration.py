@@ -15,6 +15,7 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.linear.matrix import with_rows_of
 from structeg.models.calibration import best_sharpness
+from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import TrainingSet
 from structeg.optim.definition import define_problem
@@ -30,6 +31,7 @@ from structeg.training.runs.dual import adapt_to_features
 _SHARE = 0.1
 _FEWEST, _MOST = 200, 1500  # examples that train the small model; but never more than half of them all
 _HELD_OUT = 400
+_SIGNAL_STEPS = 50_000
 _TOL = 0.2  # The scale hardly moves after this gap.
 _MOST_PASSES = 15
 _MANY_LABELS = 100  # from which calibration takes long enough to be announced
@@ -44,10 +46,23 @@ def calibrate(run: Run) -> bool:
         logging.getLogger("structeg").info("calibrating the confidences")
     if isinstance(model, Tagger) and (gold := model.gold_states(run.dev)):
         model.sharpness = model.best_sharpness(run.dev_inputs(), gold)
+    elif isinstance(model, SignalTagger):
+        model.sharpness = _in_sample(run, model)
     else:
         model.sharpness = _from_training_data(run)
     model.training["calibrated"] = True
     return True
+
+
+def _in_sample(run: Run, model: SignalTagger) -> float:
+    """A signal has far more steps than its model has weights, so those that it trained on serve."""
+    training_set = run.training_set
+    ids = np.random.default_rng(run.run_options.seed).permutation(len(training_set))
+    chains = training_set.scorer.corpus
+    ids = ids[: np.searchsorted(np.diff(chains.starts)[ids].cumsum(), _SIGNAL_STEPS) + 1]
+    _fill_in(training_set, ids)
+    gold = {i: chains.labels[chains.starts[i] : chains.starts[i + 1]] for i in ids.tolist()}
+    return model.best_sharpness(training_set.scorer.matrix, gold)
 
 
 def _from_training_data(run: Run) -> float:

@@ -51,19 +51,20 @@ class DataOptions:
         val: dev data, scored after each pass and by `validate`.
         test: for `test`.
         predict: for `predict`.
-        format: columns, conllu, conll2012, jsonl, spans, brat, crfsuite, svmhmm, libsvm, trees, text or raw; by
-            default the suffix's or the task's.
+        format: columns, conllu, conll2012, webanno, hipe, jsonl, spans, gliner, cluener, pubtator, brat, table, npz,
+            crfsuite, svmhmm, libsvm, trees, examples, text or raw; by default the file shows it.
         encoding: of all the files.
-        token_column: counts from 1; a field's name in CoNLL-U, or a key in JSON Lines.
+        token_column: a number from 1, a name from the header, a key of JSON, or in CoNLL-U such as lemma or misc.name.
         label_column: the same; by default the last, upos or tags. A list names a column for each depth of nesting.
-        feature_columns: further columns that the features read.
+        feature_columns: further columns that the features read; or a signal's features, by default all its numbers.
         numeric_columns: further columns that hold numbers, and not categories.
         scheme: how the tags mark chunks: IOB2, IOB1, IO, IOE2, IOE1, BIOES, BILOU or BMES; bare for types without
             prefixes, of which a run is one chunk; or none for plain labels. By default the tags decide.
-        sentence_column: in a file without blank lines, the column that numbers the sentences.
+        sentence_column: in a file without blank lines, the column that names the sentences or sequences.
         offsets: how spans count: characters, or utf16 as doccano does; with _lf after either, a CRLF counts as one.
         separator: tab, space or one character; by default that of the first row.
         unknown_label: marks a token whose label is not known; by default ? among chunk tags. With '' none does.
+        allow_nan: whether NaN and empty cells in a signal are missing values, and no error.
         label_names: the names of numbered tags in JSON Lines.
         batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
             to 512 on a GPU), and 16 by gradient.
@@ -84,8 +85,9 @@ class DataOptions:
     batch_size: int | None = None
     numeric_columns: list[int | str] | None = None
     scheme: str | None = None
-    sentence_column: int | None = None
+    sentence_column: int | str | None = None
     offsets: str | None = None
+    allow_nan: bool | None = None
 
     def reader(self, prefix: str = "--data.") -> DataReader:
         return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)
@@ -180,7 +182,7 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
         raise InputError("bioes is for the task tagger only")
     if options.max_width and task != "nested":
         raise InputError("max_width is for the task nested only; give --config nested")
-    if options.missed_cost and (task not in ("tagger", "nested") or options.objective == "log"):
+    if options.missed_cost and (task not in ("tagger", "nested", "signal") or options.objective == "log"):
         raise InputError("missed_cost is for the tasks tagger and nested, under hinge or softmax_margin")
     if options.missed_cost and (options.solver == "counts" or options.route == "active"):
         raise InputError("missed_cost cannot go with the solver counts or the active route")

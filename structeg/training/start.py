@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from structeg.errors import InputError
+from structeg.io.formats import FORMATS
 from structeg.io.formats.base import Sentence
 from structeg.io.state import opening
 from structeg.linear.templates import BUILT_IN
@@ -60,7 +61,9 @@ def start_run(
                 options = replace(options, task=saved["settings"]["task"])
         del saved  # It holds the duals.
     data = reader.training(options.kind, train)
-    if options.task == "auto":
+    if options.task in ("auto", "tagger") and FORMATS[str(data.layout.format)].has_vectors:
+        options = replace(options, task="signal")
+    elif options.task == "auto":
         options = replace(options, task=_task_for(options, data))
     training_set = _built(options, run_options, reader, data, val)
     longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
@@ -136,9 +139,10 @@ def _built(
             "without vectors, edge features or large attribute values"
         )
     training_set.name = origin.name
-    sizes = f"{len(sentences):,} sentences, {sum(sentence.length for sentence in sentences):,} tokens"
+    units = ("sequences", f"steps of {layout.width} features") if options.task == "signal" else ("sentences", "tokens")
+    sizes = f"{len(sentences):,} {units[0]}, {sum(sentence.length for sentence in sentences):,} {units[1]}"
     if training_set.evidence:
-        sizes += f", {len(training_set.evidence):,} sentences with incomplete labels"
+        sizes += f", {len(training_set.evidence):,} examples with incomplete labels"
     if training_set.labels_summary:
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
         logging.getLogger("structeg").info("%s", training_set.summary)

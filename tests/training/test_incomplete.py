@@ -107,7 +107,9 @@ def test_hidden_tags_in_any_scheme(scheme):
 def test_dense_inputs_under_whole_batch_steps():
     generator = np.random.default_rng(0)
     states = [generator.integers(3, size=400).repeat(10) for _ in range(4)]
-    pairs = [(2 * np.eye(3)[own] + generator.normal(size=(len(own), 3)), list(map("s{}".format, own))) for own in states]
+    pairs = [
+        (2 * np.eye(3)[own] + generator.normal(size=(len(own), 3)), list(map("s{}".format, own))) for own in states
+    ]
     run = started([(x, [None if tag == "?" else tag for tag in y]) for x, y in hidden(pairs, 0.7)], objective="log")
     run.train(300)
     assert run.finish().converged

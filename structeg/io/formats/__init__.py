@@ -3,12 +3,18 @@
 from structeg.errors import InputError
 from structeg.io.formats.attributes import CRFsuiteFormat, LibsvmFormat, SvmHmmFormat
 from structeg.io.formats.base import Format, Layout
+from structeg.io.formats.cluener import CluenerFormat
 from structeg.io.formats.columns import ColumnFormat
 from structeg.io.formats.conll2012 import Conll2012Format
 from structeg.io.formats.conllu import ConlluFormat
+from structeg.io.formats.gliner import GlinerFormat
+from structeg.io.formats.hipe import HipeFormat
 from structeg.io.formats.prose import BratFormat, RawFormat, SpanFormat
+from structeg.io.formats.pubtator import PubTatorFormat
 from structeg.io.formats.records import JsonFormat, TextFormat
+from structeg.io.formats.tables import NpzFormat, TableFormat
 from structeg.io.formats.treebank import TreeFormat
+from structeg.io.formats.webanno import WebAnnoFormat
 from structeg.io.lines import Lines
 
 FORMATS: dict[str, type[Format]] = {
@@ -24,11 +30,20 @@ FORMATS: dict[str, type[Format]] = {
     "raw": RawFormat,
     "spans": SpanFormat,
     "brat": BratFormat,
+    "webanno": WebAnnoFormat,
+    "hipe": HipeFormat,
+    "pubtator": PubTatorFormat,
+    "gliner": GlinerFormat,
+    "cluener": CluenerFormat,
+    "table": TableFormat,
+    "npz": NpzFormat,
 }
+EXAMPLES = "examples"  # JSON items as `fit` takes them in memory. Every kind of model reads those its own way.
 _SUFFIXES = {
     "conllu": "conllu", "jsonl": "jsonl", "json": "jsonl", "ndjson": "jsonl", "crfsuite": "crfsuite", "dat": "svmhmm",
     "svmhmm": "svmhmm", "conll": "columns", "tsv": "columns", "csv": "columns", "iob2": "columns",
     "ptb": "trees", "mrg": "trees", "tree": "trees", "trees": "trees", "psd": "trees",
+    "conllup": "conllu", "pubtator": "pubtator", "npz": "npz",
 }  # fmt: skip
 
 

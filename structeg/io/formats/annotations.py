@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -89,9 +89,13 @@ def usual_counting(layout: Layout) -> Counting:
 
 
 def learned_counting(sentences: Sequence[Sentence]) -> str | None:
-    """The first that fits all their spans, unless any would."""
-    fitting = set(COUNTINGS.values()).intersection(*(sentence.source.whole.countings for sentence in sentences))
-    names = [name for name, counting in COUNTINGS.items() if counting in fitting]
+    return shared_counting(sentence.source.whole.countings for sentence in sentences)
+
+
+def shared_counting(fitting: Iterable[Collection[Counting]]) -> str | None:
+    """The first that fits all these texts, unless any would."""
+    shared = set(COUNTINGS.values()).intersection(*fitting)
+    names = [name for name, counting in COUNTINGS.items() if counting in shared]
     return names[0] if 0 < len(names) < len(COUNTINGS) else None
 
 

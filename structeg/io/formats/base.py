@@ -15,6 +15,7 @@ from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.text import nesting
 from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
+from structeg.text.splitting import Written
 from structeg.text.tags import IOB2, OUTSIDE, Span
 from structeg.text.tokens import Cutting
 
@@ -41,12 +42,14 @@ class Layout:
     width: int | None = None  # the number of columns in the training file
     numeric_columns: Sequence[int | str] = ()  # Those that are not among the feature columns come after them.
     scheme: str | None = None  # as the user named it
-    sentence_column: int | None = None
+    sentence_column: int | str | None = None
     offsets: str | None = None  # a name from `text.offsets`
     counting: str | None = None  # the same, for how the training data's spans showed that they count
     controls: Sequence[str] = ()  # the `from_name` and `to_name` of a Label Studio project
     cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
     inner_columns: Sequence[int | str] = ()  # the rest of a list of label columns, one for each depth of nesting
+    header: Sequence[str] = ()  # the training file's, which places named columns in a file that has none
+    allow_nan: bool = False
 
     @property
     def input_columns(self) -> list[int | str]:
@@ -57,7 +60,7 @@ class Layout:
         ]
 
 
-_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns")
+_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header")
 LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.
@@ -79,6 +82,7 @@ class Sentence:
     weight: float = 1.0  # of its loss
     untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
     hints: Hints = NO_HINTS
+    written: Written | None = None  # for a parser to learn how text is split
 
     @property
     def is_incomplete(self) -> bool:
@@ -106,10 +110,12 @@ class Format(ABC):
     """Reads one file, and writes its sentences back with predictions."""
 
     has_attributes: ClassVar[bool] = False
+    has_vectors: ClassVar[bool] = False
     has_columns: ClassVar[bool] = True  # whether a token can come with feature columns
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
     has_depths: ClassVar[bool] = False  # whether it reads `inner_columns`
     makes_tags: ClassVar[bool] = False  # whether it holds spans, which it gives as IOB2
+    output_suffix = ""  # if `write` gives another format
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         self.lines = lines
@@ -134,12 +140,22 @@ class Format(ABC):
         return ""
 
     @classmethod
+    def has_signature(cls, lines: Lines, layout: Layout) -> bool:
+        """Whether the file's beginning shows that it is in this format, whatever its name."""
+        return False
+
+    @classmethod
+    def takes(cls, item: object, layout: Layout) -> bool:
+        """The same for a JSON file's first item."""
+        return False
+
+    @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         """Whether a file to label, which begins with these lines, is in this format and not plain text.
 
-        `layout` and `labels` are the model's.
+        `layout` and `labels` are the model's. A format with a signature is known by that alone.
         """
-        return True
+        return False
 
     def read_all(self) -> list[Sentence]:
         """The labelled sentences. Only a file of spans may have none, as its text may be empty or left out."""
@@ -171,6 +187,12 @@ class Format(ABC):
             message = "%s: an entity lies deeper than the %d columns go, and is left out; --json has them all"
             logging.getLogger("structeg").warning(message, self.lines.place(sentence.line), depth)
         return columns[:depth]
+
+    def _place_among(self, names: Sequence[str], column: int | str) -> int:
+        try:
+            return place_among(names, column)
+        except InputError as error:
+            raise InputError(f"{self.lines.name}: {error}") from None
 
     def _add_labels(self, sentence: Sentence, cells: list[str], comments: Sequence[str] = ()) -> None:
         """A cell may hold a list or a dict, as JSON or Python writes it. Comments may give the weight and the types."""
@@ -207,6 +229,25 @@ def as_weight(weight: object) -> float:
 def tidy_label(label: str) -> str:
     """White space around a label or its type is a slip, and makes no new label."""
     return _SPACED_TYPE.sub(r"\1", label.strip()) or label
+
+
+def place_among(names: Sequence[str], column: int | str) -> int:
+    """From 0, of a column that is given by its name or by its number."""
+    if isinstance(column, int) and 0 < abs(column) <= len(names):
+        return column - 1 if column > 0 else len(names) + column
+    for spelled in (list(names), [name.lower() for name in names]):
+        if (wanted := column if column in names else str(column).lower()) in spelled:
+            return spelled.index(str(wanted))
+    raise InputError(f"there is no column {column!r}, only {', '.join(names)[:300]}")
+
+
+def set_spans(sentence: Sentence, spans: Sequence[Span], is_open: bool) -> None:
+    """As IOB2, and the spans that tags cannot hold. If it `is_open`, all else is unknown."""
+    outer, *deeper = nesting.layers(dict.fromkeys(spans)) or [[]]
+    tags = IOB2.of_spans(outer, sentence.length)
+    sentence.labels = [None if is_open and tag == OUTSIDE else tag for tag in tags]
+    sentence.untagged = [span for layer in deeper for span in layer]
+    sentence.hints = Hints(exact=True) if is_open else NO_HINTS
 
 
 def depth_tags(spans: Sequence[Span], length: int, least: int) -> list[list[str]]:

@@ -11,9 +11,11 @@ from operator import not_
 from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Format, Layout, Sentence, inner_spans
+from structeg.io.formats import headers
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Format, Layout, Sentence, inner_spans, place_among
+from structeg.io.formats.headers import SENTENCE_HEAD, SEPARATORS
 from structeg.io.lines import Lines
-from structeg.text.tags import OUTSIDE, Span
+from structeg.text.tags import IOB2, OUTSIDE, Span
 
 _SPACES = re.compile("[ \t]+")
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
@@ -21,11 +23,11 @@ _QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
 _EMPTY_ROW = re.compile(r'(?:""|[,;])+')
 _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _CODE = re.compile(r"[A-Z][A-Z$_|-]*|\W+")  # such as a part of speech
-_TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
-_LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "chunk", "pos", "upos"}
-_SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
 _DOCUMENT = "-DOCSTART-"
-_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+_TABBED_COMMENT = re.compile(r"# +[^\s]")  # No token has a space after its #.
+_SAMPLE = 500  # sentences that show what the columns hold
+_PHRASES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "NC", "VC", "PC"}  # types of syntactic chunks
+_MOST_REPEATED = 0.2  # of the spans in columns for depths of nesting, those that another column has too
 
 
 class _Added(NamedTuple):
@@ -42,13 +44,14 @@ class ColumnFormat(Format):
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         super().__init__(lines, layout)
-        self.separator = _SEPARATORS.get(layout.separator or "", layout.separator)
+        self.separator = SEPARATORS.get(layout.separator or "", layout.separator)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError(f"{lines.prefix}separator must be tab, space or one character, got {layout.separator!r}")
         self.width = 0  # of every row, once the first is read
         self._places: list[int] = []  # of the token, each feature column and the label
         self._inner_places: list[int] = []
         self._header: str | None = None
+        self._names: Sequence[str] = ()  # of the columns, if the file has a header
         self._hint: str | None = None  # a first line that names the separator
         self._in_new_document = False  # whether no token has come since a document's mark
         self._all_quoted = False  # whether a spreadsheet has put quotation marks around every text
@@ -60,7 +63,7 @@ class ColumnFormat(Format):
     def read(self, labelled: bool) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
         header = "".join([line.lower() for line in self.lines.head() if line[0] != "#"][:2])
-        has_names = self.layout.sentence_column is not None or bool(_SENTENCE_HEAD.search(header))
+        has_names = self.layout.sentence_column is not None or bool(SENTENCE_HEAD.search(header))
         for first, block, closed in self.lines.blocks(partial(self._opens_sentence, labelled) if has_names else None):
             begin = 0
             if spreadsheet:  # A row of empty cells is a blank line.
@@ -110,7 +113,7 @@ class ColumnFormat(Format):
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         layout = self.layout
         option = self.lines.prefix
-        sample = sentences[:500]
+        sample = sentences[:_SAMPLE]
         rows = [self._split(s.source[0][n]) for s in sample for n in s.source[1]]
         numbered = [all(w.isdecimal() for w in s.inputs[0]) and s.inputs[0][0] in ("0", "1") for s in sample]
         counted = all(w.isdecimal() for s in sample for w in s.inputs[0]) and len({row[0] for row in rows}) == len(rows)
@@ -121,20 +124,63 @@ class ColumnFormat(Format):
                 sample[0].line,
             )
         tagged = [n for n, column in enumerate(zip(*rows)) if _are_chunk_tags(column) and n not in self._places[1:-1]]
-        if layout.label_column is None and tagged and self.width - 1 not in tagged:
+        if layout.label_column is None and tagged and self._places[-1] not in tagged:
+            usual = "the last" if self._places[-1] == self.width - 1 else "the label"
             raise self.lines.error(
-                f"column {tagged[-1] + 1} holds tags and the last does not; choose one with {option}label_column",
+                f"column {tagged[-1] + 1} holds tags and {usual} does not; choose one with {option}label_column",
                 sample[0].line,
             )
         if layout.label_column is None and tagged:
             self._check_asides(sentences)
+            if self.lines.trains and (depths := self._depths(sentences, tagged)):
+                layout = replace(layout, label_column=depths[0] + 1, inner_columns=[place + 1 for place in depths[1:]])
         if len(sentences) == 1 and self._sentence_place is None:
             self._check_undivided(rows, sample[0].line)
-        places = [place + 1 for place in self._places]
+        header = self._names if len(set(map(str.lower, self._names))) == len(self._names) else ()
+        places: list[int | str] = [header[place] if header else place + 1 for place in self._places]
         numeric = [place for column, place in zip(layout.input_columns, places[1:]) if column in layout.numeric_columns]
-        return replace(
-            layout, token_column=places[0], feature_columns=places[1:-1], numeric_columns=numeric, width=self.width
-        )
+        if header and layout.label_column is None and self._places[-1] != self.width - 1:
+            layout = replace(layout, label_column=places[-1])
+        layout = replace(layout, token_column=places[0], feature_columns=places[1:-1], numeric_columns=numeric)
+        return replace(layout, width=self.width, header=header)
+
+    def _depths(self, sentences: Sequence[Sentence], tagged: Sequence[int]) -> list[int]:
+        """The columns for depths of nesting, the fullest first, which then give the labels; none if there is one.
+
+        Syntactic chunks are no such column, and nor is one that marks the same spans again.
+        """
+
+        def cells(sentence: Sentence) -> list[list[str]]:
+            rows = [self._split(sentence.source[0][n]) for n in sentence.source[1]]
+            return [row for row in rows if row[self._places[0]]]
+
+        def spans(place: int) -> list[tuple[int, int, int, str]]:
+            columns = ([row[place] for row in rows] for rows in sample)
+            return [(n, *span) for n, tags in enumerate(columns) for span in IOB2.spans(tags) if span[2] not in "?_-"]
+
+        sample = list(map(cells, sentences[:_SAMPLE] if len(tagged) > 1 else ()))
+        found = {place: spans(place) for place in tagged}
+        found = {place: own for place, own in found.items() if not _PHRASES.intersection(span[3] for span in own)}
+        repeats = Counter(span[:3] for own in found.values() for span in own)
+        if len(found) < 2 or self._places[-1] not in found:
+            return []
+        if repeats.total() - len(repeats) > _MOST_REPEATED * min(map(len, found.values())):
+            return []
+        outer, *deeper = sorted(found, key=lambda place: -len(found[place]))
+        for sentence in sentences:
+            rows = cells(sentence)
+            self._add_labels(sentence, [row[outer] for row in rows], sentence.source[0][: sentence.source[1][0]])
+            self._add_inner_spans(sentence, [[row[place] for row in rows] for place in deeper])
+        columns = ", ".join(str(place + 1) for place in sorted(found))
+        message = f"columns {columns} are read as depths of nesting; {self.lines.prefix}label_column names one alone"
+        self.lines.notice(message, sentences[0].line)
+        return [outer, *deeper]
+
+    def _add_inner_spans(self, sentence: Sentence, deeper: list[list[str]]) -> None:
+        try:
+            sentence.untagged = inner_spans(sentence.labels, deeper)
+        except InputError as error:
+            raise self.lines.error(str(error), sentence.line) from None
 
     def _check_undivided(self, rows: Sequence[Sequence[str]], line: int) -> None:
         """Refuse a file without blank lines in which a column numbers the sentences."""
@@ -208,10 +254,7 @@ class ColumnFormat(Format):
             self._add_labels(sentence, columns.pop(), block[: kept[0]])
         if labelled and self._inner_places:
             deeper = [[row[place] for row in rows if row[self._places[0]]] for place in self._inner_places]
-            try:
-                sentence.untagged = inner_spans(sentence.labels, deeper)
-            except InputError as error:
-                raise self.lines.error(str(error), sentence.line) from None
+            self._add_inner_spans(sentence, deeper)
         sentence.opens_document = self._in_new_document
         self._in_new_document = False
         return sentence
@@ -220,6 +263,8 @@ class ColumnFormat(Format):
         """Whether a line is a comment, a document's mark or the header, and so not a token."""
         if line[0] != "#":
             return line.startswith(_DOCUMENT) or line is self._header or line is self._hint
+        if "\t" in line and (_TABBED_COMMENT.match(line) or NOTE.match(line)):
+            return True
         if not self.width:
             return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or NOTE.match(line))
         fits = len(self._split(line)) == self.width
@@ -268,20 +313,22 @@ class ColumnFormat(Format):
         self._all_quoted = bool(_QUOTED_ROW.fullmatch(line))
         cells = self._split(line)
         self.width = len(cells)
-        names = [cell.lower() for cell in cells]
         token = 1 if self.width == 1 else layout.token_column
         sentence = None if self.width == 1 else layout.sentence_column
+        label = layout.label_column
         self._indexed = self.width > 2 and cells[0] in ("0", "1")
-        if n == rows[0] and _TOKEN_HEADS.intersection(names) and _LABEL_HEADS.intersection(names):
+        if n == rows[0] and headers.is_header(cells, layout):
             self._header = line
-            if token is None:
-                token = next(place for place, name in enumerate(names, 1) if name in _TOKEN_HEADS)
-            sentence = sentence or next((n for n, name in enumerate(names, 1) if _SENTENCE_HEAD.fullmatch(name)), None)
+            self._names = cells
+            token = token or headers.usual_token(cells)
+            sentence = sentence or headers.usual_sentence(cells)
+            if labelled and label is None:
+                label = self.lines.checking(lambda cells: headers.usual_label(cells, option), cells)
         if labelled and self.width == 1:
             raise self.lines.error(
                 f"the row has one column, so no label; {option}separator or {option}format reads other files", first + n
             )
-        if not labelled and layout.width is not None and self.width > layout.width:
+        if not labelled and layout.width is not None and self.width > layout.width and not self._names:
             raise self.lines.error(
                 f"the row has {self.width} columns and the training file had {layout.width}; give "
                 f"{option}token_column, or {option}format text for a sentence on each line",
@@ -290,14 +337,9 @@ class ColumnFormat(Format):
         wanted: list[tuple[str, int | str]] = [] if sentence is None else [("sentence_column", sentence)]
         wanted += [("token_column", (1 + (sentence == 1)) if token is None else token)]
         wanted += [("feature_columns", column) for column in layout.input_columns]
-        wanted += [("label_column", -1 if layout.label_column is None else layout.label_column)] * labelled
+        wanted += [("label_column", label or -1)] * labelled
         wanted += [("label_column", column) for column in layout.inner_columns] * labelled
-        for name, column in wanted:
-            if not isinstance(column, int) or not 0 < abs(column) <= self.width:
-                raise self.lines.error(
-                    f"{name} needs column {column!r}, but the row has columns 1 to {self.width}", first + n
-                )
-            self._places.append(column - 1 if column > 0 else self.width + column)
+        self._places = [self._place(name, column, first + n) for name, column in wanted]
         if sentence is not None:
             self._sentence_place = self._places.pop(0)
         if labelled and (count := len(layout.inner_columns)):
@@ -307,6 +349,21 @@ class ColumnFormat(Format):
                 f"column {min(twice) + 1} would be both the label and an input; check {option}label_column",
                 first + n,
             )
+
+    def _place(self, option: str, column: int | str, line: int) -> int:
+        """In a file without a header, a name stands where it stood in the training file."""
+        if isinstance(column, str):
+            names = self._names or self.layout.header
+            if column.lower() in map(str.lower, names):
+                column = place_among(names, column) + 1
+            elif option == "token_column" and column in self.layout.header and headers.usual_token(names):
+                column = headers.usual_token(names) or 0
+            else:
+                problem = f"the header has only {', '.join(names)[:300]}" if names else "no header names it"
+                raise self.lines.error(f"{option} needs column {column!r}, but {problem}", line)
+        if not 0 < abs(column) <= self.width:
+            raise self.lines.error(f"{option} needs column {column}, but the row has columns 1 to {self.width}", line)
+        return column - 1 if column > 0 else self.width + column
 
     def _ragged(self, line: int, found: int, labelled: bool) -> InputError:
         option = self.lines.prefix

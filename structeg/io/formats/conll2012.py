@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, Format, Layout, Sentence
+from structeg.io.formats.base import NEW_DOCUMENT, Format, Layout, Sentence, set_spans
+from structeg.io.lines import Lines
 from structeg.text import nesting
 from structeg.text.tags import IOB2, Span
 
@@ -32,18 +33,14 @@ class Conll2012Format(Format):
                     raise self.lines.error(
                         f"the row has {len(row)} columns, and column {last + 1} is needed", first + n
                     )
-            labels = None
-            layers: list[list[Span]] = []
-            if labelled:
-                cells = {first + n: row[label] for n, row in rows.items()}
-                layers = nesting.layers(self._spans(cells)) if self.makes_tags else []
-                outer = layers[0] if layers else []
-                labels = IOB2.of_spans(outer, len(rows)) if self.makes_tags else list(cells.values())
             columns = [[row[place] for row in rows.values()] for place in inputs]
-            line = first + next(iter(rows), 0)
-            sentence = Sentence(columns, labels, line, len(rows), (block, rows, closed))
+            sentence = Sentence(columns, None, first + next(iter(rows), 0), len(rows), (block, rows, closed))
             sentence.opens_document = opens and bool(rows)
-            sentence.untagged = [span for layer in layers[1:] for span in layer]
+            cells = {first + n: row[label] for n, row in rows.items()}
+            if labelled and self.makes_tags:
+                set_spans(sentence, self._spans(cells), is_open=self.lines.keeps)
+            elif labelled:
+                sentence.labels = list(cells.values())
             yield sentence
             opens &= not rows
 
@@ -69,8 +66,8 @@ class Conll2012Format(Format):
         return "".join(line + "\n" for line in lines) + "\n" * closed
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
-        return bool(head) and head[0].startswith("#begin document")
+    def has_signature(cls, lines: Lines, layout: Layout) -> bool:
+        return "".join(lines.head()[:1]).startswith("#begin document")
 
     @property
     def _places(self) -> list[int]:

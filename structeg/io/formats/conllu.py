@@ -1,78 +1,141 @@
-"""CoNLL-U. Comments, multiword tokens and empty nodes are written back unchanged."""
+"""CoNLL-U, and CoNLL-U Plus with its further fields. All but the predicted values is written back unchanged."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from structeg.errors import InputError
 from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Labels, Layout, Sentence
+from structeg.io.lines import Lines
+from structeg.text.tags import OUTSIDE
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_MAY_BE_EMPTY = ("feats", "misc")  # There, "_" is a value, and elsewhere it is unknown.
-_WORD = re.compile(r"\d+(\t[^\t]*){9}")
+EMPTY = "_"
+_KEYED = ("feats", "misc")  # There, "_" is a value, and elsewhere it is unknown.
+_WORD = re.compile(r"\d+(\t[^\t]*){9,}")
 _NO_WORD = re.compile(r"#|\d+[-.]\d+\t")
+_NAMES = re.compile(r"# *global\.columns *=(.*)")
+_KEYED_TAG = re.compile(r"(?:^|\|)(\w+)=[BI]-")
+
+
+class Field(NamedTuple):
+    place: int
+    key: str | None = None  # in FEATS or MISC
+
+    def read(self, fields: Sequence[str]) -> str:
+        if self.key is None:
+            return fields[self.place]
+        items = (item.partition("=") for item in fields[self.place].split("|"))
+        return next((value for key, _, value in items if key == self.key), EMPTY)
+
+    def with_value(self, old: str, value: str) -> str:
+        if self.key is None:
+            return value
+        items = {item.partition("=")[0]: item for item in old.split("|") if item != EMPTY}
+        items[self.key] = "" if value == EMPTY else f"{self.key}={value}"
+        return "|".join(filter(None, items.values())) or EMPTY
 
 
 class ConlluFormat(Format):
     """A sentence's `source` is its lines, its words' fields by line, and whether a blank line follows."""
 
+    names: Sequence[str] = ()  # of the fields, once the first lines are read
+
     def read(self, labelled: bool) -> Iterator[Sentence]:
-        missing = ("",) if FIELDS[self._places[-1]] in _MAY_BE_EMPTY else ("_", "")
         for first, block, closed in self.lines.blocks():
-            words: dict[int, list[str]] = {}
-            for n, line in enumerate(block):
-                if _NO_WORD.match(line):
-                    continue
-                words[n] = fields = line.split("\t")
-                if len(fields) != len(FIELDS):
-                    raise self.lines.error(f"CoNLL-U has 10 fields between tabs, but here are {len(fields)}", first + n)
-                if fields[0].strip() != str(len(words)):
-                    raise self.lines.error(
-                        f"expected word {len(words)}, got {fields[0][:20]!r}; a blank line must end each sentence",
-                        first + n,
-                    )
-                if fields[1] == '""""':  # A spreadsheet's way to save a quotation mark.
-                    fields[1] = '"'
-            *columns, tags = ([fields[place] for fields in words.values()] for place in self._places)
-            line_number = first + next(iter(words), 0)
-            opens = any(map(NEW_DOCUMENT.match, block[: line_number - first]))
-            sentence = Sentence(columns, None, line_number, len(words), (block, words, closed), opens_document=opens)
+            self.names = self.names or _names_in(block)
+            words = self._words(first, block)
+            comments = block[: next(iter(words), 0)]
+            inputs = self._fields[:-1] if words else [Field(0)] * (1 + len(self.layout.input_columns))
+            columns = [list(map(field.read, words.values())) for field in inputs]
+            sentence = Sentence(columns, None, first + len(comments), len(words), (block, words, closed))
+            sentence.opens_document = any(map(NEW_DOCUMENT.match, comments))
             if labelled:
-                self._add_labels(sentence, tags, block[: line_number - first])
-                sentence.labels = [None if tag in missing else tag for tag in sentence.labels]
+                self._add_labels(sentence, [self._fields[-1].read(fields) for fields in words.values()], comments)
+                sentence.labels = [None if self._is_unknown(tag) else tag for tag in sentence.labels]
             yield sentence
 
     def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str:
-        return rewritten(sentence, {self._places[-1]: labels})
+        return rewritten(sentence, {self._fields[-1]: labels} if sentence.length else {})
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        """Where a key is O on some words, it is unknown on those that lack it."""
+        place, key = self._fields[-1]
+        labels = {label for sentence in sentences for label in sentence.labels if label}
+        if key is None and self.names[place] in _KEYED and (found := _KEYED_TAG.search("|".join(sorted(labels)))):
+            option = f"{self.lines.prefix}label_column {self.names[place]}.{found[1]}"
+            raise InputError(f"{self.lines.name}: the tags are under a key; give {option}")
+        for sentence in sentences if key and OUTSIDE in labels and EMPTY in labels else ():
+            sentence.labels = [None if label == EMPTY else label for label in sentence.labels]
+        return self.layout
+
+    @classmethod
+    def has_signature(cls, lines: Lines, layout: Layout) -> bool:
+        head = lines.head()
+        is_expected = layout.format == "conllu" or (layout.format is None and layout.token_column is None)
+        has_words = any(_WORD.fullmatch(line.rstrip()) and line.startswith("1\t") for line in head)
+        return is_expected and (has_words or bool(head and _NAMES.match(head[0])))
 
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         return not head or bool(NOTE.match(head[0])) or any(line.count("\t") > 5 for line in head)
 
-    @classmethod
-    def has_word_lines(cls, head: Sequence[str]) -> bool:
-        return any(_WORD.fullmatch(line.rstrip()) for line in head)
+    def _words(self, first: int, block: list[str]) -> dict[int, list[str]]:
+        words: dict[int, list[str]] = {}
+        for n, line in enumerate(block):
+            if _NO_WORD.match(line):
+                continue
+            words[n] = fields = line.split("\t")
+            if len(fields) != len(self.names):
+                message = f"CoNLL-U has {len(self.names)} fields between tabs, but here are {len(fields)}"
+                raise self.lines.error(message, first + n)
+            if self.names[0] == "id" and fields[0].strip() != str(len(words)):
+                message = f"expected word {len(words)}, got {fields[0][:20]!r}; a blank line must end each sentence"
+                raise self.lines.error(message, first + n)
+            if '""""' in fields[1:2]:  # A spreadsheet's way to save a quotation mark.
+                fields[1] = '"'
+        return words
+
+    def _is_unknown(self, tag: str | None) -> bool:
+        place, key = self._fields[-1]
+        is_value = self.names[place] in _KEYED and not (key and self.lines.keeps)
+        return not tag or (tag == EMPTY and not is_value)
 
     @cached_property
-    def _places(self) -> list[int]:
+    def _fields(self) -> list[Field]:
+        """The token, the feature columns and the label. That is the last of any further fields, or else UPOS."""
         layout = self.layout
-        places = []
-        for column in (layout.token_column or "form", *layout.input_columns, layout.label_column or "upos"):
-            if isinstance(column, str) and column.lower() in FIELDS:
-                places.append(FIELDS.index(column.lower()))
-            elif isinstance(column, int) and 0 < abs(column) <= len(FIELDS):
-                places.append(column - 1 if column > 0 else len(FIELDS) + column)
-            else:
-                raise InputError(f"a CoNLL-U column is a number up to 10 or one of {', '.join(FIELDS)}, got {column!r}")
-        if places[-1] in places[:-1]:
-            raise InputError(f"the column {FIELDS[places[-1]]} would be both the label and an input")
-        return places
+        label = layout.label_column or ("upos" if self.names[-1] in FIELDS else -1)
+        fields = list(map(self._field, (layout.token_column or "form", *layout.input_columns, label)))
+        if any(own.place == fields[-1].place and own.key in (None, fields[-1].key) for own in fields[:-1]):
+            raise InputError(f"the column {self.names[fields[-1].place]} would be both the label and an input")
+        return fields
+
+    def _field(self, column: int | str) -> Field:
+        name, dot, key = str(column).partition(".")
+        if dot and name.lower() in _KEYED:
+            return Field(self._place_among(self.names, name), key)
+        return Field(self._place_among(self.names, column))
 
 
-def rewritten(sentence: Sentence, changes: Mapping[int, Sequence[object]]) -> str:
+def _names_in(block: Sequence[str]) -> Sequence[str]:
+    """Further fields without a name go by their number."""
+    for line in block:
+        if named := _NAMES.match(line):
+            return named[1].lower().split()
+        if not _NO_WORD.match(line):
+            return [*FIELDS, *map(str, range(len(FIELDS) + 1, line.count("\t") + 2))]
+    return ()
+
+
+def rewritten(sentence: Sentence, changes: Mapping[Field, Sequence[object]]) -> str:
     """The sentence's lines, with new values in some fields of its words."""
     block, words, closed = sentence.source
     lines = list(block)
     for t, n in enumerate(words):
-        lines[n] = "\t".join(str(changes[f][t]) if f in changes else old for f, old in enumerate(block[n].split("\t")))
+        fields = block[n].split("\t")
+        for field, values in changes.items():
+            fields[field.place] = field.with_value(fields[field.place], str(values[t]))
+        lines[n] = "\t".join(fields)
     return "".join(line + "\n" for line in lines) + "\n" * closed

@@ -1,9 +1,9 @@
 """Formats of text as it is written: raw, or with spans in JSON or in brat's files."""
 
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,8 +12,8 @@ from structeg.errors import InputError
 from structeg.io.formats import annotations
 from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of, usual_counting
 from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.formats.records import json_line, json_objects
-from structeg.io.formats.span_records import SpanRecord, is_span_record
+from structeg.io.formats.json_items import BLANK, JsonItems, json_line
+from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.lines import Lines
 from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
@@ -21,7 +21,6 @@ from structeg.text.offsets import CHARACTERS, counting_named
 from structeg.text.sentences import Passage, passages
 from structeg.text.tokens import Cutting
 
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _TEXT_BOUND = re.compile(r"T\S*\t(?P<type>\S+) (?P<places>\d{1,12} \d{1,12}(;\d{1,12} \d{1,12})*)(\t(?P<quote>.*))?")
 _LINE = re.compile(r"[^\r\n]+")
 
@@ -90,66 +89,52 @@ def entity_record(start: int, end: int, text: str, found: Found) -> Json:
 
 
 class SpanFormat(ProseFormat):
-    """JSON Lines, or one JSON array, of objects with a text and its spans."""
+    """JSON Lines, or one JSON array, of texts with their spans."""
 
+    record = SpanRecord
     takes_notes = True
-    _is_array = False
-    _has_items = False  # whether an item of the array has been written
+
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self.items = JsonItems(lines)
+
+    @classmethod
+    def takes(cls, item: object, layout: Layout) -> bool:
+        return as_span_record(item, layout) is not None
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
-        self._is_array = _opens_array(self.lines.head())
-        for record in self._items() if self._is_array else filter(None, json_objects(self.lines)):
-            yield from SpanRecord(record, self.layout, self.lines).sentences(labelled)
+        layout = self.layout
+        if labelled and layout.offsets is None and not self.lines.is_stream:
+            layout = replace(layout, offsets=self._shared_counting())
+        for record in self._records(self.items, layout):
+            yield from record.sentences(labelled)
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         named = (sentence.source.whole.record.controls() for sentence in sentences)
         return replace(self.layout, controls=next(filter(None, named), ()))
 
     def ending(self) -> str:
-        return ("\n]\n" if self._has_items else "[]\n") if self._is_array else ""
+        return self.items.ending()
 
-    @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
-        try:
-            return _opens_array(head) or (bool(head) and is_span_record(json.loads(head[0]), layout))
-        except (ValueError, RecursionError):
-            return False
+    def _records(self, items: JsonItems, layout: Layout) -> Iterator[SpanRecord]:
+        for item in items:
+            if item is BLANK:
+                continue
+            record = item if isinstance(item, dict) else as_span_record(item, layout)
+            if record is None:
+                raise items.lines.error(f"expected an object, or a pair of a text and its spans, got {item!r:.40}")
+            yield self.record(record, layout, items.lines, is_pair=record is not item)
+
+    def _shared_counting(self) -> str | None:
+        """One tool wrote the file. So where some records show how it counts, and none differs, that holds for all."""
+        items = JsonItems(Lines(self.lines.source, self.lines.encoding, self.lines.prefix))
+        with suppress(InputError):  # The reading itself will say what is wrong.
+            return annotations.shared_counting(record.countings() for record in self._records(items, self.layout))
+        return None
 
     def _written(self, whole: Text, confidence: bool) -> str:
         assert isinstance(whole.record, SpanRecord)
-        line = json_line(whole.record.with_predictions(whole, confidence))
-        if not self._is_array:
-            return line
-        before = ",\n" if self._has_items else "[\n"
-        self._has_items = True
-        return before + line.removesuffix("\n")
-
-    def _items(self) -> Iterator[Json]:
-        """While an item is read, messages name the line on which it begins."""
-        text = "\n".join(self.lines)
-        decoder = json.JSONDecoder()
-        place = text.index("[") + 1
-        counted = 0
-        self.lines.number = 1
-        self.lines.item = 0
-        while True:
-            place = _BETWEEN_ITEMS.match(text, place).end()  # type: ignore[union-attr]
-            self.lines.number += text.count("\n", counted, place)
-            counted = place
-            if text.startswith("]", place) and not text[place + 1 :].strip():
-                return
-            self.lines.item += 1
-            try:
-                record, place = decoder.raw_decode(text, place)
-            except (ValueError, RecursionError) as error:
-                raise self.lines.error(f"this is no JSON array of objects: {error}") from None
-            if not isinstance(record, dict):
-                raise self.lines.error(f"the array must hold objects, got {record!r:.40}")
-            yield record
-
-
-def _opens_array(head: Sequence[str]) -> bool:
-    return bool(re.match(r"\s*\[\s*(\{|\]\s*$)", "".join(line[:1000] for line in head[:2]))) or head == ["["]
+        return self.items.written(whole.record.with_predictions(whole, confidence))
 
 
 class BratFormat(ProseFormat):

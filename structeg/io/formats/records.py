@@ -1,6 +1,5 @@
 """Formats with a sentence on each line: JSON Lines and plain text."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -15,7 +14,9 @@ from structeg.io.formats.base import (
     inner_spans,
     tidy_label,
 )
+from structeg.io.formats.json_items import BLANK, JsonItems
 from structeg.io.lines import Lines, Origin
+from structeg.io.signals import is_signal
 from structeg.io.state import Json
 from structeg.text.hints import Hints, as_types, split_choices
 from structeg.text.tags import Span
@@ -30,25 +31,9 @@ _BOOKKEEPING = re.compile(
 Record = Mapping[str, object]
 
 
-def json_line(record: Json) -> str:
-    line = json.dumps(record, ensure_ascii=False)
-    # Lone surrogates cannot be written as they are, and some readers end a line at U+2028.
-    return (line if line.isprintable() else json.dumps(record)) + "\n"
-
-
-def json_objects(lines: Lines) -> Iterator[Json | None]:
-    """None for a blank line."""
-    for line in lines:
-        if not line.strip():
-            yield None
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise lines.error(f"JSON Lines has one object on each line, but: {error}") from None
-        if not isinstance(record, dict):
-            raise lines.error("JSON Lines has one object on each line, but this is no object")
-        yield record
+def vectors_of(row: Record, layout: Layout) -> object:
+    """What a row holds where it would hold a signal."""
+    return row.get(str(layout.token_column or ("tokens" if "tokens" in row else "features")))
 
 
 def row_weight(row: Record, read: Collection[object], origin: Origin) -> float:
@@ -78,6 +63,10 @@ class TextFormat(Format):
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         return " ".join(map("/".join, zip(sentence.inputs[0], labels, *([notes] if notes else [])))) + "\n"
+
+    @classmethod
+    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
+        return True
 
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
         return " ".join(map("/".join, zip(sentence.inputs[0], *self._columns_of(sentence, spans, depth)))) + "\n"
@@ -161,25 +150,37 @@ def _text(value: object, key: int | str) -> str:
 class JsonFormat(Format):
     """Objects with `tokens` and `tags`. Predictions go to `tags`, and what was there to `gold_tags`."""
 
+    parser = RecordParser
     takes_notes = True
     has_depths = True
 
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self.items = JsonItems(lines)
+
     def read(self, labelled: bool) -> Iterator[Sentence]:
-        parser = RecordParser(self.lines, self.layout)
-        for record in json_objects(self.lines):
-            if record is None:
+        parser = self.parser(self.lines, self.layout)
+        for item in self.items:
+            if item is BLANK:
                 yield Sentence([[]] * len(parser.keys), [], self.lines.number, 0)
+            elif isinstance(item, dict):
+                yield parser.sentence(item, labelled)
+            elif isinstance(item, list) and len(item) == 2:
+                yield parser.sentence({str(parser.keys[0]): item[0], str(parser.label_key({})): item[1]}, labelled)
             else:
-                yield parser.sentence(record, labelled)
+                raise self.lines.error("JSON Lines has one object on each line, but this is no object")
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         if sentence.source is None:
             return "\n"
         record = self.with_tags(sentence.source, labels)
-        return json_line(record if notes is None else record | {"confidences": list(map(float, notes))})
+        return self.items.written(record if notes is None else record | {"confidences": list(map(float, notes))})
 
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
-        return "\n" if sentence.source is None else json_line(self.with_spans(sentence, spans, depth))
+        return "\n" if sentence.source is None else self.items.written(self.with_spans(sentence, spans, depth))
+
+    def ending(self) -> str:
+        return self.items.ending()
 
     def with_spans(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> Json:
         """The outermost go to `tags`, and the others to `tags_2`, `tags_3` and so on."""
@@ -192,8 +193,9 @@ class JsonFormat(Format):
         return record
 
     @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
-        return bool(head) and head[0].lstrip().startswith('{"')
+    def takes(cls, item: object, layout: Layout) -> bool:
+        """Also a file that is broken or empty, to say so."""
+        return item is None or (isinstance(item, Mapping) and not is_signal(vectors_of(item, layout)))
 
     def with_tags(self, record: Json, labels: Sequence[str]) -> Json:
         numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)

@@ -1,6 +1,7 @@
 """The JSON objects in which doccano, Prodigy, Label Studio and spaCy's users keep a text with its spans."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from structeg.errors import InputError
@@ -10,7 +11,7 @@ from structeg.io.formats.records import Record, row_weight
 from structeg.io.lines import Origin
 from structeg.io.state import Json
 from structeg.text.hints import as_types
-from structeg.text.offsets import counting_matters
+from structeg.text.offsets import Counting, counting_matters
 
 _SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
 _CONTROLS = ("from_name", "to_name")
@@ -19,16 +20,21 @@ _MISSING_IN_SPACY = "-"
 _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
 
-def is_span_record(record: object, layout: Layout) -> bool:
+def as_span_record(example: object, layout: Layout) -> Record | None:
+    """From a row with a text, or from a pair of a text and its spans."""
+    if isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str):
+        spans = example[1].get("entities") if isinstance(example[1], Mapping) else example[1]
+        if isinstance(spans, list | tuple) and not any(isinstance(span, str | int) for span in spans):
+            return {str(layout.token_column or "text"): example[0], str(layout.label_column or "label"): list(spans)}
+    return example if isinstance(example, Mapping) and _holds_text(example, layout) else None
+
+
+def _holds_text(record: Record, layout: Layout) -> bool:
     """Whether it holds a text, and not a list of tokens."""
-    if not isinstance(record, Mapping):
-        return False
-    tokens = record.get(layout.token_column or "tokens")
+    tokens = record.get(str(layout.token_column or "tokens"))
     if isinstance(tokens, Sequence) and not isinstance(tokens, str) and not any(isinstance(t, Mapping) for t in tokens):
         return False
-    return (
-        isinstance(tokens, str) or isinstance(record.get("text"), str) or isinstance(record.get("data"), str | Mapping)
-    )
+    return isinstance(tokens, str) or "text" in record or isinstance(record.get("data"), str | Mapping)
 
 
 @dataclass
@@ -36,6 +42,7 @@ class SpanRecord:
     record: Record
     layout: Layout
     origin: Origin
+    is_pair: bool = False  # whether the file has it as spaCy's users write it
 
     def sentences(self, labelled: bool) -> Iterator[Sentence]:
         whole = Text(self._text(), self)
@@ -58,7 +65,7 @@ class SpanRecord:
         whole.is_open = self.origin.keeps or self._is_question
         return sentences_of(whole, located(whole, marks, self.layout, self.origin), self.layout, self.origin)
 
-    def with_predictions(self, whole: Text, confidence: bool) -> Json:
+    def with_predictions(self, whole: Text, confidence: bool) -> object:
         """In the record's own dialect. The spans that it had move to a key that begins with `gold_`."""
         places = whole.counting.counted(whole.text, [place for found in whole.found for place in found[:2]])
         marks = [
@@ -72,8 +79,27 @@ class SpanRecord:
         key = self._key
         if key in record:
             record.setdefault(f"gold_{key}", record[key])
-        record[key] = [self._item(number, mark) for number, mark in enumerate(marks)]
-        return record | ({"confidences": scores} if confidence else {})
+        record[key] = self.items_of(marks)
+        notes = {"confidences": scores} if confidence else {}
+        if self.is_pair:
+            return [whole.text, {"entities": record[key], "gold_entities": record[f"gold_{key}"]} | notes]
+        return record | notes
+
+    def countings(self) -> Collection[Counting]:
+        """Those that fit its spans, as far as they show."""
+        whole = Text(self._text())
+        if counting_matters(whole.text):
+            with suppress(InputError):
+                located(whole, self._marks() or [], self.layout, self.origin)
+        return whole.countings
+
+    def marks_in(self, items: object) -> Iterator[Mark]:
+        if not isinstance(items, list):
+            raise self._no_span(items)
+        return (mark for item in items for mark in self._marks_of(item))
+
+    def items_of(self, marks: Sequence[Mark]) -> object:
+        return [self._item(number, mark) for number, mark in enumerate(marks)]
 
     def controls(self) -> list[str]:
         """Those that its annotations name, if it is a task of Label Studio's."""
@@ -111,8 +137,15 @@ class SpanRecord:
         holder = self.record["data"] if self._is_task else self.record
         assert isinstance(holder, Mapping)
         strings = [key for key, value in holder.items() if isinstance(value, str)]
-        usual = next((key for key in ("text", "data") if key in strings), strings[0] if len(strings) == 1 else "text")
+        usual = next(
+            (key for key in ("text", "data") if key in strings),
+            strings[0] if len(strings) == 1 and "text" not in holder else "text",
+        )
         key = self.layout.token_column or usual
+        if key in holder and not isinstance(holder[key], str):
+            raise self.origin.error(
+                f"{key} must be a string, got {'null' if holder[key] is None else repr(holder[key]):.40}"
+            )
         if not isinstance(text := holder.get(key), str):
             raise self.origin.error(
                 f"the object has no string named {key!r}; name one with {self.origin.prefix}token_column"
@@ -123,14 +156,11 @@ class SpanRecord:
         """None if nobody has annotated the text."""
         if not self._is_annotated:
             return None
-        items = self.record.get(self._key) or []
-        if not isinstance(items, list):
-            raise self._no_span(items)
-        if self._is_task:
-            if (results := self._results()) is None:
-                return None
-            items = [result.get("value") for result in results if result.get("type", "labels") == "labels"]
-        return [mark for item in items for mark in self._marks_of(item)]
+        if not self._is_task:
+            return list(self.marks_in(self.record.get(self._key) or []))
+        if (results := self._results()) is None:
+            return None
+        return list(self.marks_in([own.get("value") for own in results if own.get("type", "labels") == "labels"]))
 
     def _results(self) -> list[Json] | None:
         """Of a task's annotations, that of the ground truth or else the last."""
@@ -146,8 +176,10 @@ class SpanRecord:
         if isinstance(item, Mapping):
             answer = item.get("answer", answer)
             start, end = (item.get(name, item.get(f"{name}_offset")) for name in ("start", "end"))
-            label = next((item[key] for key in ("label", "labels", "type") if key in item), None)
             quote = item.get("text")
+            if isinstance(pair := item.get("span"), list | tuple) and len(pair) == 2:
+                (start, end), quote = pair, item.get("name", quote)
+            label = next((item[key] for key in ("label", "labels", "type") if key in item), None)
         elif isinstance(item, list | tuple) and len(item) == 3:
             start, end, label = item
         else:
@@ -196,6 +228,8 @@ class SpanRecord:
             return [mark.start, mark.end, mark.label]
         if "start_offset" in model:
             return {"id": number, "label": mark.label, "start_offset": mark.start, "end_offset": mark.end}
+        if "span" in model:
+            return {"name": mark.quote, "span": [mark.start, mark.end], "type": mark.label}
         if "labels" in model:
             return _value(mark)
         return {"start": mark.start, "end": mark.end, "label": mark.label} | self._token_numbers(mark)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from structeg.errors import InputError
 from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence, tidy_label
-from structeg.io.formats.conllu import FIELDS, ConlluFormat, rewritten
+from structeg.io.formats.conllu import FIELDS, ConlluFormat, Field, rewritten
 from structeg.io.lines import Origin
 from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
+from structeg.text.splitting import SurfaceToken, Written
 from structeg.text.trees import Tree
 
 _TOKEN = re.compile(r"\([ \t]*([^() \t]+)[ \t]+([^() \t]+)[ \t]*\)|([()]|[^() \t]+)")  # A whole leaf, or one piece.
 _OPENING = re.compile(r"\s*\(\s*([A-Z][^\s()]*\s*)?(\(\S|$)|\s*\([A-Z]+ [^\s()]+\)\s*$")
+_TEXT = re.compile(r"# *text *= *(.*)")
+_OPENS_PARAGRAPH = re.compile(r"# *new(par|doc)\b")
 _COMMENTS = ("#", "*x*", "%%", "<", ";")
 _UPOS, _XPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "xpos", "head", "deprel"))
 Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
@@ -130,6 +133,10 @@ class ArcFormat(ConlluFormat):
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         for sentence in super().read(labelled=False):
+            if sentence.length and tuple(self.names[: len(FIELDS)]) != FIELDS:
+                raise self.lines.error("a parser needs the ten fields of CoNLL-U first", sentence.line)
+            if self.lines.trains:
+                sentence.written = _as_written(sentence.source[0])
             if labelled:
                 words = sentence.source[1]
                 base = sentence.line - next(iter(words), 0)
@@ -139,7 +146,10 @@ class ArcFormat(ConlluFormat):
     def write(
         self, sentence: Sentence, labels: Sequence[tuple[int, str, str]], notes: Sequence[str] | None = None
     ) -> str:
-        return rewritten(sentence, dict(zip((_HEAD, _RELATION, self._tag_place), zip(*labels))))
+        return rewritten(sentence, dict(zip(map(Field, (_HEAD, _RELATION, self._tag_place)), zip(*labels))))
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        return self.layout
 
     def _arc(self, fields: list[str], length: int, line: int) -> Arc:
         try:
@@ -150,6 +160,21 @@ class ArcFormat(ConlluFormat):
     @cached_property
     def _tag_place(self) -> int:
         return tag_field(self.layout)
+
+
+def _as_written(block: Sequence[str]) -> Written | None:
+    """None without a `# text` line."""
+    text = next(filter(None, map(_TEXT.fullmatch, block)), None)
+    rows = [line.split("\t") for line in block if not line.startswith("#")]
+    forms = {row[0]: row[1] for row in rows}
+    tokens = []
+    last = 0  # of the words that the tokens so far stand for
+    for number, form, *_ in rows if text else ():
+        first, _, end = number.partition("-")
+        if first.isdecimal() and (end or first).isdecimal() and last < int(first) <= int(end or first) <= len(rows):
+            last = int(end or first)
+            tokens.append(SurfaceToken(form, tuple(forms.get(str(n), "") for n in range(int(first), last + 1))))
+    return text and Written(text[1], tokens, any(map(_OPENS_PARAGRAPH.match, block)))
 
 
 def arc_of(fields: Sequence[str], word: int, length: int) -> Arc:

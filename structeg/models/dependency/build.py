@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from structeg.models.dependency.evidence import arc_scores, check_acyclic, neare
 from structeg.models.dependency.model import RELATION_TEMPLATES, DependencyParser, arc_features, relation_inputs
 from structeg.models.dependency.scorer import ArcScorer
 from structeg.models.parser_base.build import tag_for_training, train_helper
+from structeg.models.parser_base.splitter import Splitter
 from structeg.models.training_set import BuildInputs, TrainingSet
 from structeg.structures.evidence import Evidence
 
@@ -24,6 +26,8 @@ def build(given: BuildInputs) -> TrainingSet:
         message = "%s: the words have no parts of speech, which costs much accuracy; label_column xpos reads those"
         logging.getLogger("structeg").warning(message, given.name)
     parser.tagger, sentences, tagged = tag_for_training(given, tags)
+    written = [sentence.written for sentence in given.sentences if sentence.written is not None]
+    parser.splitter = Splitter.learn(written, partial(train_helper, given, sentences=()))
     with_heads = [n for n, sentence in enumerate(sentences) if parser.count_unknown(sentence) < sentence.length]
     if not with_heads:
         raise InputError(f"{given.name}: no word has a head")

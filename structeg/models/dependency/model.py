@@ -19,6 +19,7 @@ from structeg.linear.templates import parse
 from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.dependency.evidence import arc_scores
 from structeg.models.parser_base.model import Parser, restore_helper
+from structeg.models.parser_base.raw import Surface, conllu_of
 from structeg.models.parser_base.stretches import Stretches, Tagged
 from structeg.models.tagger.model import Tagger
 from structeg.structures.arcs.corpus import Arcs
@@ -166,15 +167,14 @@ class DependencyParser(Parser[ArcInputs]):
     def count_unknown(self, sentence: Sentence) -> int:
         return sum(head is None for head, _, _ in sentence.labels)
 
-    def write(self, reader: Format, sentence: Sentence, prediction: Parse) -> str:
-        if isinstance(reader, ArcFormat):
-            return reader.write(sentence, prediction)
+    def written(self, sentence: Sentence, prediction: Parse) -> str:
         tags = "{}\t_" if FIELDS[tag_field(self.layout)] == "upos" else "_\t{}"
-        rows = [
-            f"{t}\t{word}\t_\t{tags.format(tag)}\t_\t{head}\t{relation}\t_\t_\n"
-            for t, (word, (head, relation, tag)) in enumerate(zip(sentence.inputs[0], prediction), 1)
-        ]
-        return "".join(rows) + "\n"
+        rows = [f"_\t{tags.format(tag)}\t_\t{head}\t{relation}\t_" for head, relation, tag in prediction]
+        if isinstance(sentence.source, Surface):
+            return conllu_of(sentence.source, rows)
+        return (
+            "".join(f"{t}\t{word}\t{row}\t_\n" for t, (word, row) in enumerate(zip(sentence.inputs[0], rows), 1)) + "\n"
+        )
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
         rows, _ = largest(self.weights[: len(self.features.tables["arcs"])], count)

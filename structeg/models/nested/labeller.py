@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Sentence
-from structeg.io.formats.records import JsonFormat, json_line
+from structeg.io.formats.json_items import json_line
+from structeg.io.formats.records import JsonFormat
 from structeg.io.state import Json
 from structeg.models.labelling import Details, Labeller
 from structeg.models.nested.model import NestedTagger

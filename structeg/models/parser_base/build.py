@@ -58,7 +58,7 @@ def train_helper(
     sentences: Sequence[Sentence],
     is_kept: bool = True,
 ) -> Tagger:
-    """A tagger that serves a parser. The `sentences` give the weights."""
+    """A tagger that serves a parser. The `sentences`, if any, give the weights."""
     features = Features({"tokens": parse(templates), "steps": []})
     tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
     training_set = tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2)

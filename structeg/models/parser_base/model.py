@@ -6,11 +6,16 @@ from typing import ClassVar, TypeVar
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.formats import EXAMPLES
+from structeg.io.formats.base import Format, Inputs, Labels, Layout, Sentence
+from structeg.io.formats.treebank import ArcFormat
+from structeg.io.lines import Lines
 from structeg.io.state import Json, ModelState, require
 from structeg.limits import LONGEST_PARSE
 from structeg.linear.features import Anchors, Features
 from structeg.models.base import Model, words_of
+from structeg.models.parser_base.raw import RawSentences, raw_sentences
+from structeg.models.parser_base.splitter import Splitter
 from structeg.models.parser_base.stretches import Tagged
 from structeg.models.tagger.model import Tagger
 from structeg.text.evalb import score_trees
@@ -27,6 +32,26 @@ class Parser(Model[Prepared]):
     anchors: ClassVar[Mapping[str, Anchors]]  # for each of its tables of templates
     tagger: Tagger
     features: Features
+    splitter: Splitter | None = None  # Without one, raw text is split by the layout's rules.
+
+    def reader(self, lines: Lines, layout: Layout) -> Format:
+        return RawSentences(lines, layout, self.splitter) if layout.format == "raw" else self.open(lines, layout)
+
+    def parse(self, texts: Sequence[str]) -> list[str]:
+        named = ((str(number), text.splitlines()) for number, text in enumerate(texts, 1))
+        sentences = list(raw_sentences(named, self.splitter, self.layout.cutting))
+        found: list[list[str]] = [[] for _ in texts]
+        for (name, sentence), prediction in zip(sentences, self.predict([own.inputs for _, own in sentences])):
+            found[int(name) - 1].append(self.written(sentence, prediction))
+        return list(map("".join, found))
+
+    @abstractmethod
+    def written(self, sentence: Sentence, prediction: Labels) -> str:
+        """In the treebank's format."""
+
+    def write(self, reader: Format, sentence: Sentence, prediction: Labels) -> str:
+        is_own = isinstance(reader, ArcFormat) or reader.layout.format == EXAMPLES
+        return reader.write(sentence, prediction) if is_own else self.written(sentence, prediction)
 
     def checked(self, sentence: object) -> Inputs:
         words = words_of(sentence)
@@ -55,11 +80,14 @@ class Parser(Model[Prepared]):
         state = ModelState(settings, {})
         state.nest("tagger", self.tagger.state())
         state.nest("features", self.features.state(kept))
+        if self.splitter is not None:
+            state.nest("splitter", self.splitter.state())
         return state
 
     def _restore_helpers(self, state: ModelState) -> None:
         self.tagger = restore_helper(state.nested("tagger"), columns=1)
         self.features = Features.restore(state.nested("features"), self.anchors, columns=2)
+        self.splitter = Splitter.restore(state.nested("splitter")) if "splitter" in state.settings else None
 
 
 class TreeParser(Parser[Prepared]):
@@ -76,7 +104,7 @@ class TreeParser(Parser[Prepared]):
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[Tree], strict: bool = False) -> Scores:
         return score_trees([sentence.labels for sentence in sentences], predictions)
 
-    def write(self, reader: Format, sentence: Sentence, prediction: Tree) -> str:
+    def written(self, sentence: Sentence, prediction: Tree) -> str:
         return f"{prediction}\n"
 
 

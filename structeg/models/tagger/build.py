@@ -39,16 +39,9 @@ Tags = Sequence[str | None]
 
 def build(given: BuildInputs) -> TrainingSet:
     sentences = given.sentences
-    source = given.name
-    # Too many labels are refused before any more work.
-    label_set([[*s.labels, *s.hints.names] if s.hints.choices else s.labels for s in sentences], source)
-    tagging = tagging_for(given)
-    tags = _explicit_tags(sentences, tagging)
-    incomplete = [i for i, sentence in enumerate(sentences) if sentence.is_incomplete]
-    labels = label_set([*tags, _possible_tags([sentences[i] for i in incomplete], tagging)], source)
-    check_types(sentences, [tagging.role(label)[1] for label in labels] if tagging.scheme else [])
+    tagging, tags, labels = tags_for(given)
     if tagging.scheme is None and given.layout.scheme is None:
-        warn_if_numbered(labels, source)
+        warn_if_numbered(labels, given.name)
     if not given.is_quiet and (overlapping := [sentence for sentence in sentences if sentence.untagged]):
         count = sum(len(sentence.untagged) for sentence in overlapping)
         message = "%s: spans that overlap a longer or an earlier one do not train the model (%s in all)"
@@ -58,23 +51,46 @@ def build(given: BuildInputs) -> TrainingSet:
         sentences = list(in_documents(sentences))
     inputs = [sentence.inputs for sentence in sentences]
     features, scores = features_for(inputs[0], given, resources)
-    scores.bioes = given.options.bioes and tagging.can_refine and not (incomplete or given.by_counts)
+    if given.options.bioes and tagging.can_refine and not given.by_counts:
+        scores.bioes = not any(sentence.is_incomplete for sentence in sentences)
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
         tags = [tagger.state_tagging.convert(cast(Sequence[str], own)) for own in tags]
     tagger.encoder = given.encoder
     scores.inputs, dense = dense_inputs(given, resources, inputs)
-    if given.options.missed_cost:
-        if tagging.scheme is None:
-            raise InputError(f"missed_cost needs chunk tags such as B-PER, and {source} has plain labels")
-        tagger.missed_cost = given.options.missed_cost
-    route_for = None if incomplete or given.options.missed_cost else given.route_for
-    training_set = tagging_set(tagger, inputs, tags, given.options.min_count or 1, dense, route_for)
-    training_set.sentences = sentences
-    training_set.labels_summary = _summary(tagging, labels)
-    training_set.evidence = {i: tagger.evidence.for_training(sentences[i]) for i in incomplete}
+    training_set = labelled_set(tagger, given, tags, dense)
     if given.by_counts:
         hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
+    return training_set
+
+
+def tags_for(given: BuildInputs) -> tuple[Tagging, list[Tags], list[str]]:
+    """The data's scheme, each sentence's tags in the scheme to train in, and the labels."""
+    sentences = given.sentences
+    # Too many labels are refused before any more work.
+    label_set([[*s.labels, *s.hints.names] if s.hints.choices else s.labels for s in sentences], given.name)
+    tagging = tagging_for(given)
+    tags = _explicit_tags(sentences, tagging)
+    labels = label_set([*tags, _possible_tags([s for s in sentences if s.is_incomplete], tagging)], given.name)
+    check_types(sentences, [tagging.role(label)[1] for label in labels] if tagging.scheme else [])
+    return tagging, tags, labels
+
+
+def labelled_set(tagger: Tagger, given: BuildInputs, tags: Sequence[Tags], dense: Array | None) -> TrainingSet:
+    """`tagging_set`, with all that the options and the sentences say."""
+    sentences = given.sentences
+    options = given.options
+    if options.missed_cost:
+        if tagger.tagging.scheme is None:
+            raise InputError(f"missed_cost needs chunk tags such as B-PER, and {given.name} has plain labels")
+        tagger.missed_cost = options.missed_cost
+    evidence = {i: tagger.evidence.for_training(own) for i, own in enumerate(sentences) if own.is_incomplete}
+    route_for = None if evidence or options.missed_cost else given.route_for
+    inputs = [sentence.inputs for sentence in sentences]
+    training_set = tagging_set(tagger, inputs, tags, options.min_count or 1, dense, route_for)
+    training_set.sentences = sentences
+    training_set.evidence = evidence
+    training_set.labels_summary = _summary(tagger.tagging, tagger.labels)
     return training_set
 
 
@@ -91,7 +107,7 @@ def tagging_set(
     It is an `ActiveSet` if the features allow that, and `route_for` its number of states is the active one.
     """
     matrix = tagger.prepare(inputs, min_count, dense)
-    gold = Numbering(Numbering.of(tagger.states) | {None: 0}).numbers(chain.from_iterable(tags))
+    gold = Numbering.of(tagger.states).numbers(chain.from_iterable(tags), grow=False).clip(min=0)
     chains = tagger.chains(matrix, gold.astype(np.int64))
     rows, count = tagger.shape
     is_active = route_for is not None and route_for(count) == "active"
@@ -182,6 +198,7 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
         raise InputError("context needs an encoder, or the features default or basic")
     context = options.context
     if context is None:
+        has_documents &= given.has_spans or sum(sentence.opens_document for sentence in given.sentences) > 1
         context = (
             has_documents and options.features == "default" and bool(tagging.scheme) and not options.finetune_epochs
         )

@@ -6,7 +6,8 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Sentence
 from structeg.io.formats.columns import ColumnFormat
-from structeg.io.formats.records import JsonFormat, json_line
+from structeg.io.formats.json_items import json_line
+from structeg.io.formats.records import JsonFormat
 from structeg.io.state import Json
 from structeg.models.labelling import Details, Labeller
 from structeg.models.tagger.model import Tagger
@@ -55,7 +56,7 @@ class DetailedLabeller(Labeller):
 
     def _record(self, sentence: Sentence, path: Array, posterior: Posterior) -> Json:
         tags = self.model.tags(path.tolist())
-        has_words = not self.reader.has_attributes
+        has_words = not (self.reader.has_attributes or self.reader.has_vectors)
         if isinstance(self.reader, JsonFormat):
             record = self.reader.with_tags(sentence.source, tags)
         else:

@@ -28,7 +28,7 @@ from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
-from structeg.text.metrics import Scores, counted_spans, score_tags
+from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, score_tags
 from structeg.text.tags import IOB2, Tagging
 
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
@@ -133,7 +133,7 @@ class Tagger(TokenModel[FeatureMatrix]):
             lengths = np.array([len(sentence) for sentence in inputs])
             if self.features is None:
                 tokens = Items.none(lengths.sum())
-                dense = np.concatenate(inputs)
+                dense = np.concatenate(inputs) if dense is None else dense
             elif min_count is None:
                 tokens = self.features.look_up(chain.from_iterable(inputs))
             else:
@@ -249,6 +249,9 @@ class Tagger(TokenModel[FeatureMatrix]):
         gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict, sentence.hints)
         matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
+
+    def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[list[str]]) -> Confusion | None:
+        return None if self.tagging.scheme else confusion_matrix([s.labels for s in sentences], predictions)
 
     def write(self, reader: Format, sentence: Sentence, prediction: list[str]) -> str:
         if reader.makes_tags:

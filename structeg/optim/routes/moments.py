@@ -25,6 +25,7 @@ _MOST_INPUTS = 1024  # of a whole Gram matrix
 _MOST_LABELS = 64  # A vector of up to so many weights is taken for a bias.
 _MOST_PROBES = 512  # backward passes in all, for Gram matrices
 _MOST_SAMPLED = 2**23  # entries of their results
+_CHUNK = 2**15  # dense inputs that are held in float64 at a time
 _FEWEST_PROBES = 4
 _SAMPLES_AN_INPUT = 3  # the fewest for a Gram matrix
 
@@ -61,10 +62,11 @@ def of_matrix(matrix: FeatureMatrix, rows: int, columns: int, with_tables: bool)
         return Moments(diagonal, [])
     gram = (first.T @ first).toarray()
     if inputs:
-        dense = dense.astype(np.float64)
-        gram[:, -inputs:] = first.T @ dense
-        gram[-inputs:] = gram[:, -inputs:].T
-        gram[-inputs:, -inputs:] = dense.T @ dense
+        for begin in range(0, len(dense), _CHUNK):
+            chunk = dense[begin : begin + _CHUNK].astype(np.float64)
+            gram[:-inputs, -inputs:] += (first[begin : begin + _CHUNK].T @ chunk)[:-inputs]
+            gram[-inputs:, -inputs:] += chunk.T @ chunk
+        gram[-inputs:, :-inputs] = gram[:-inputs, -inputs:].T
     np.fill_diagonal(gram, counts)
     return Moments(
         diagonal, [Table(torch.arange(rows * columns, device="cpu").view(rows, columns), torch.from_numpy(gram))]

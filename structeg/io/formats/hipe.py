@@ -1,0 +1,85 @@
+"""HIPE's files of historical newspapers: a header, a token on each line, and the ends of sentences marked in MISC."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from structeg.io.formats.base import Format, Layout, Sentence, check_length, inner_spans
+from structeg.io.lines import Lines
+from structeg.text.tags import Span
+
+_TOKEN = "TOKEN"
+_LABEL = "NE-COARSE-LIT"
+_NESTED = "NE-NESTED"
+_UNANNOTATED = "_"
+
+
+class HipeFormat(Format):
+    """A sentence's `source` is its lines, and its tokens' cells by line. Predictions take the labels' place."""
+
+    has_depths = True
+
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self._header = "".join(lines.head()[:1]).rstrip().split("\t")
+
+    @classmethod
+    def has_signature(cls, lines: Lines, layout: Layout) -> bool:
+        return "".join(lines.head()[:1]).startswith(f"{_TOKEN}\tNE-")
+
+    def read(self, labelled: bool) -> Iterator[Sentence]:
+        block: list[str] = []
+        rows: dict[int, list[str]] = {}
+        for line in self.lines:
+            cells = line.rstrip().split("\t")
+            is_comment = line.startswith("#") and cells[0].strip() != "#" and (len(cells) == 1 or line[1] == " ")
+            if rows and (not line.strip() or (is_comment and "document_id" in line)):
+                yield self._sentence(self.lines.number - len(block), block, rows, labelled)
+                block, rows = [], {}
+            block.append(line)
+            if is_comment or not line.strip() or cells == self._header:
+                continue
+            if len(cells) != len(self._header):
+                raise self.lines.error(f"the row has {len(cells)} columns, and the header {len(self._header)}")
+            rows[len(block) - 1] = cells
+            check_length(self.lines, len(rows))
+            if "EndOfSentence" in cells[-1]:
+                yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
+                block, rows = [], {}
+        yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
+
+    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+        return self._with_columns(sentence, {self._label_places[0]: labels})
+
+    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+        places = self._label_places
+        if len(places) == 1 and _NESTED in self._header:
+            places = [*places, self._place(_NESTED)]
+        return self._with_columns(sentence, dict(zip(places, self._columns_of(sentence, spans, len(places)))))
+
+    def _with_columns(self, sentence: Sentence, columns: dict[int, Sequence[str]]) -> str:
+        block, rows = sentence.source
+        lines = list(block)
+        for t, (n, cells) in enumerate(rows.items()):
+            lines[n] = "\t".join(columns[place][t] if place in columns else cell for place, cell in enumerate(cells))
+        return "".join(line + "\n" for line in lines)
+
+    def _sentence(self, first: int, block: list[str], rows: dict[int, list[str]], labelled: bool) -> Sentence:
+        def column(place: int) -> list[str]:
+            return [cells[place] for cells in rows.values()]
+
+        places = map(self._place, [self.layout.token_column or _TOKEN, *self.layout.input_columns])
+        sentence = Sentence(list(map(column, places)), None, first + next(iter(rows), 0), len(rows), (block, rows))
+        sentence.opens_document = any(line.startswith("#") and "document_id" in line for line in block)
+        if labelled:
+            outer, *deeper = map(column, self._label_places)
+            self._add_labels(sentence, outer)
+            sentence.labels = [None if label == _UNANNOTATED else label for label in sentence.labels]
+            sentence.untagged = self.lines.checking(lambda deeper: inner_spans(sentence.labels, deeper), deeper)
+        return sentence
+
+    @cached_property
+    def _label_places(self) -> list[int]:
+        return list(map(self._place, [self.layout.label_column or _LABEL, *self.layout.inner_columns]))
+
+    def _place(self, column: int | str) -> int:
+        return self._place_among(self._header, column)

@@ -1,0 +1,156 @@
+"""Splits raw text as a treebank does. One chain finds sentences and tokens, and another expands tokens into words."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby, islice
+from typing import NamedTuple, Self
+
+from structeg.io.formats.base import Inputs
+from structeg.io.state import ModelState, require
+from structeg.linear.features import Features
+from structeg.models.tagger.model import Tagger
+from structeg.text.splitting import WHOLE, SurfaceToken, Written, expanded, pieces, rule_of
+
+# The columns are a piece, whether a gap comes before it, and the run between gaps that it is in.
+_BOUNDARY_TEMPLATES = """
+    word@1[0] word@1[0]|word[0] word@1[0]|lower[-1] word@1[0]|lower[-1]|lower[0] word@1[0]|shape[-1]|shape[0]
+    word@1[0]|lower[-1]|shape[0] word@1[0]|lower[-1]|word[0] word@1[0]|lower[-2]|lower[-1]|word@1[-1]
+    word@1[0]|form[-2]|lower[-1]|shape[0] word@1[0]|lower[0]|lower[1]|word@1[1] word@1[0]|shape[0]|shape[1]|word@1[1]
+    word@1[0]|shape[-1]|lower[0]|shape[1]|word@1[1] word@1[0]|shape[-1]|word[0] word@1[0]|lower[-1]|lower[0]|word@1[1]
+    word@1[0]|shape@2[0]|shape[0] word@1[0]|form@2[0]|shape[-1] word@1[0]|lower@2[0]|lower[0] word@1[0]|prefix4@2[0]
+    word@1[0]|suffix4@2[0] word@1[0]|shape@2[-1]|shape@2[0] word@1[0]|lower@2[-1]
+    word@1[0]|shape[-2]|shape[-1]|shape[0]|shape[1] word@1[0]|word@3[0] word@1[0]|word@3[0]|shape[0]
+    word@1[0]|shape[0]|lower[1]
+"""
+_WORD_TEMPLATES = """
+    bias lower[0] suffix1[0] suffix2[0] suffix3[0] suffix4[0] shape[0]|suffix2[0] lower[0]|lower[1] lower[0]|suffix2[1]
+    lower[-1]|lower[0]
+"""
+_SENTENCE, _TOKEN, _INSIDE = "sentence", "token", "inside"  # what a piece begins
+_MOST_RULES = 50
+_MOST_JOINED = 20  # sentences of a paragraph in training
+
+Train = Callable[[str, list[Inputs], list[list[str]]], Tagger]  # from templates, inputs and tags
+
+
+class _Example(NamedTuple):
+    pieces: list[tuple[str, str]]
+    boundaries: list[str]
+    forms: list[str]
+    rules: list[str]
+
+
+class Splitter(NamedTuple):
+    boundaries: Tagger
+    words: Tagger
+
+    @classmethod
+    def learn(cls, sentences: Sequence[Written], train: Train) -> Self | None:
+        """None if no sentence's tokens fit its text."""
+        groups: list[list[_Example]] = []
+        for sentence in sentences:
+            if (example := _example(sentence)) is not None:
+                if sentence.opens_paragraph or not groups or len(groups[-1]) == _MOST_JOINED:
+                    groups.append([])
+                groups[-1].append(example)
+        if not groups:
+            return None
+        inputs = [_columns([piece for example in group for piece in example.pieces]) for group in groups]
+        tags = [[tag for example in group for tag in example.boundaries] for group in groups]
+        examples = [example for group in groups for example in group]
+        common = dict(Counter(rule for example in examples for rule in example.rules).most_common(_MOST_RULES))
+        rules = [[rule if rule in common else WHOLE for rule in example.rules] for example in examples]
+        forms = [[example.forms] for example in examples]
+        return cls(train(_BOUNDARY_TEMPLATES, inputs, tags), train(_WORD_TEMPLATES, forms, rules))
+
+    def split(self, texts: Sequence[str]) -> Iterator[list[list[SurfaceToken]]]:
+        """Each paragraph's sentences."""
+        cut = list(map(pieces, texts))
+        found = [list(_sentences(*pair)) for pair in zip(cut, self.boundaries.predict(list(map(_columns, cut))))]
+        rules = iter(self.words.predict([[[form for form, _ in tokens]] for own in found for tokens in own]))
+        for own in found:
+            yield [
+                [token for (form, space), rule in zip(tokens, expansions) for token in expanded(form, rule, space)]
+                for tokens, expansions in zip(own, islice(rules, len(own)))
+            ]
+
+    def state(self) -> ModelState:
+        state = ModelState({}, {})
+        for name, tagger in self._asdict().items():
+            state.nest(name, tagger.state())
+        return state
+
+    @classmethod
+    def restore(cls, state: ModelState) -> Self:
+        taggers = [Tagger.restore(state.nested(name)) for name in cls._fields]
+        for tagger, columns in zip(taggers, (len(_columns([])), 1)):
+            require(
+                isinstance(tagger.features, Features) and tagger.features.columns <= columns,
+                "its splitter does not fit",
+            )
+        try:
+            for rule in taggers[1].labels:
+                expanded("", rule, True)
+        except (ValueError, TypeError, IndexError):
+            require(False, "its splitter has a rule that is none")
+        return cls(*taggers)
+
+
+def _columns(cut: list[tuple[str, str]]) -> list[list[str]]:
+    """The last says whether the run so far is an address, in which no mark divides."""
+    gaps = ["gap" if gap or not n else "" for n, (gap, _) in enumerate(cut)]
+    runs: list[str] = []
+    kinds: list[str] = []
+    starts = [n for n, gap in enumerate(gaps) if gap]
+    for begin, end in zip(starts, [*starts[1:], len(cut)]):
+        if end - begin == 1:
+            runs.append(cut[begin][1])
+            kinds.append("")
+            continue
+        run = "".join(piece for _, piece in cut[begin:end])[:200]
+        kind = "url" if "://" in run or "www." in run else "mail" if "@" in run else ""
+        runs += [run] * (end - begin)
+        kinds += [f"{kind}{min(n - begin, 2)}{min(end - 1 - n, 2)}" for n in range(begin, end)]
+    return [[piece for _, piece in cut], gaps, runs, kinds]
+
+
+def _sentences(cut: list[tuple[str, str]], boundaries: list[str]) -> Iterator[list[tuple[str, bool]]]:
+    """Each token's form, and whether a gap follows it."""
+    tokens: list[tuple[str, bool]] = []
+    form = ""
+    for (gap, piece), boundary in zip(cut, boundaries):
+        if form and (gap or boundary != _INSIDE):
+            tokens.append((form, bool(gap)))
+            form = ""
+            if boundary == _SENTENCE:
+                yield tokens
+                tokens = []
+        form += piece
+    if form:
+        yield [*tokens, (form, True)]
+
+
+def _example(sentence: Written) -> _Example | None:
+    """Tokens that divide a piece count as one, with a rule that divides it."""
+    cut = pieces(" " + sentence.text.strip())
+    forms = ["".join(token.form.split()) for token in sentence.tokens]
+    if not cut or "".join(forms) != "".join(piece for _, piece in cut):
+        return None
+    piece_starts = _starts([piece for _, piece in cut])
+    token_starts = _starts(forms)
+    edges = set(piece_starts).intersection(token_starts)
+    boundaries = [_TOKEN if start in edges or gap else _INSIDE for start, (gap, _) in zip(piece_starts, cut)]
+    example = _Example(cut, [_SENTENCE, *boundaries[1:]], [], [])
+    group = 0
+    numbered = [(group := group + (start in edges), token) for start, token in zip(token_starts, sentence.tokens)]
+    for _, members in groupby(numbered, key=lambda pair: pair[0]):
+        tokens = [token for _, token in members]
+        form = "".join(token.form for token in tokens)
+        words = tokens[0].words if len(tokens) == 1 else [token.form for token in tokens]
+        example.forms.append(form)
+        example.rules.append(rule_of(form, words, is_multiword=len(tokens) == 1))
+    return example
+
+
+def _starts(strings: list[str]) -> list[int]:
+    return [0, *accumulate(map(len, strings))][:-1]

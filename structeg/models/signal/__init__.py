@@ -1,0 +1,1 @@
+"""Sequences of numeric vectors, such as sensor readings."""

@@ -1,0 +1,112 @@
+"""A tagger whose tokens are vectors of numbers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+import numpy as np
+
+from structeg.arrays import Array, starts_of
+from structeg.errors import InputError
+from structeg.io.formats import FORMATS
+from structeg.io.formats.base import Inputs, Layout
+from structeg.io.lines import Origin
+from structeg.io.signals import Table, as_vectors
+from structeg.io.state import Json, ModelState, require
+from structeg.limits import LONGEST_SIGNAL
+from structeg.linear.matrix import FeatureMatrix
+from structeg.models.base import Known, Weight, largest
+from structeg.models.signal import kernels
+from structeg.models.signal.scaling import Scaling, in_chunks
+from structeg.models.tagger.model import Tagger
+
+
+class SignalTagger(Tagger):
+    kind = "signal"
+    longest = LONGEST_SIGNAL
+    scaling: Scaling
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether all labels are whole numbers, which Python then gets as such."""
+        return all(label.removeprefix("-").isascii() and label.removeprefix("-").isdecimal() for label in self.labels)
+
+    def checked(self, sentence: object) -> Inputs:
+        return as_vectors(sentence, replace(self.layout, width=len(self.scaling.centre)))
+
+    def check_layout(self, layout: Layout) -> None:
+        if not FORMATS[str(layout.format)].has_vectors:
+            raise InputError(f"this model was trained on numeric signals, not on {layout.format}")
+
+    def check_values(self, inputs: Inputs) -> None:
+        if inputs.shape[1] != len(self.scaling.centre):
+            raise InputError(f"there are {inputs.shape[1]} features, and the model has {len(self.scaling.centre)}")
+
+    def sentences_in(self, given: Any) -> Iterable[object]:
+        """A DataFrame holds sequences, as in training."""
+        if getattr(given, "ndim", 0) == 2 and not hasattr(given, "iterrows"):
+            raise InputError("the model takes a list of sequences, got one matrix; for one sequence give [X]")
+        if not hasattr(given, "iterrows"):
+            return given
+        table = Table.of_frame(given, Origin("the DataFrame", "the option "))
+        layout = table.resolved(self.layout, labelled=False)
+        return [sentence.inputs for _, sentence in table.sequences(layout, labelled=False)]
+
+    def prepare(
+        self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
+    ) -> FeatureMatrix:
+        starts = starts_of([len(steps) for steps in inputs])
+        dense = np.empty((starts[-1], self.scaling.size), np.float32)
+        for steps, begin in zip(inputs, starts):
+            self.scaling.inputs(steps, dense[begin:])
+        return super().prepare(inputs, dense=dense)
+
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
+        if known is not None:
+            return super().predict(inputs, known)
+        count = len(self.states)
+        moves = self.weights[: count + 2] + self.legal[1:, :count]
+        weights = self.weights[count + 2 :].astype(np.float32)
+        return [self.tags(self._best_path(steps, moves, weights).tolist()) for steps in inputs]
+
+    def for_python(self, prediction: list[str]) -> list[Any]:
+        if not self.is_numbered:
+            return prediction
+        return list(map({label: int(label) for label in self.labels}.__getitem__, prediction))
+
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[Any, float]]]:
+        keys = self.for_python(self.labels)
+        return [[dict(zip(keys, step.values())) for step in steps] for steps in super().marginals(inputs, known)]
+
+    def strongest(self, count: int) -> dict[str, list[Weight]]:
+        size = len(self.scaling.centre)
+        columns = self.layout.feature_columns
+        names = self.scaling.names(list(map(str, columns if len(columns) == size else range(size))))
+        weights = self.weights[-len(names) :]
+        features = [Weight(names[row], self.states[k], weights[row, k]) for row, k in zip(*largest(weights, count))]
+        return super().strongest(count) | {"features": features}
+
+    def _best_path(self, steps: Array, moves: Array, weights: Array) -> Array:
+        """It holds the scores of a few steps at a time."""
+        best = np.zeros(len(self.states))
+        origins = np.empty((len(steps), len(best)), np.uint16)
+        begin = 0
+        for chunk in in_chunks(steps):
+            kernels.advance(self.scaling.inputs(chunk) @ weights, moves, not begin, best, origins[begin:])
+            begin += len(chunk)
+        return kernels.trace(origins, int((best + moves[-1]).argmax()))
+
+    def feature_settings(self) -> Json:
+        return super().feature_settings() | {"form": asdict(self.scores)}
+
+    def _own_state(self) -> tuple[ModelState, Array]:
+        state, rows = super()._own_state()
+        state.nest("scaling", self.scaling.state())
+        return state, rows
+
+    @classmethod
+    def _from_own_state(cls, state: ModelState) -> Self:
+        model = super()._from_own_state(state)
+        model.scaling = Scaling.restore(state.nested("scaling"))
+        require(model.features is None and model.scaling.size == model.scores.inputs, "its scaling does not fit")
+        return model
