@@ -1,5 +1,6 @@
 """Numeric signals: from named columns, wherever those come from, to sequences of vectors [T,D]."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,13 @@ from structeg.io.lines import Origin
 from structeg.limits import LONGEST_SIGNAL
 
 LABEL_NAMES = ("y", "label", "labels", "tag", "tags", "class", "state", "stage", "target", "activity")
-TIME = re.compile(r"|unnamed.*|t|time.*|date.*|.*stamp|index|idx|step|frame|epoch", re.IGNORECASE)
+TIME = re.compile(
+    r"|unnamed: \d+|t|(date)?time([ _]?(m?s|sec|seconds|stamp))?|date|index|idx|step|frame|epoch", re.IGNORECASE
+)
+_SEQUENCE = re.compile(
+    r"(seq(uence)?|subject|session|night|trial|recording|patient|user|run)?[ _]?(id)?", re.IGNORECASE
+)
+_LOG = logging.getLogger("structeg")
 _NUMBERS = "biuf"
 
 
@@ -34,7 +41,7 @@ class Table:
         return cls(columns, origin, lambda row: f"{origin.name}, row {row}")
 
     def resolved(self, layout: Layout, labelled: bool) -> Layout:
-        """With the name of every column that is read. Leading columns that name or count rows are no features."""
+        """With the name of every column that is read."""
         label = self._label(layout) if labelled else None
         sequence = None if layout.sentence_column is None else self._named(layout.sentence_column, layout.width is None)
         features = [name for column in layout.input_columns if (name := self._named(column, True))]
@@ -44,12 +51,8 @@ class Table:
                 for name in self.columns
                 if name not in (label, sequence) and (labelled or name.lower() not in LABEL_NAMES)
             ]
-            while len(features) > 1 and (TIME.fullmatch(features[0]) or _names_runs(self.columns[features[0]])):
-                name = features.pop(0)
-                divides = layout.sentence_column is None and not TIME.fullmatch(name)
-                sequence = name if divides else sequence
-                role = "names the sequences" if divides else "is no feature"
-                self.origin.notices.add(f"the column {name!r} {role}", self.origin.name)
+            features, named_by = self._features_among(features, may_divide=layout.sentence_column is None)
+            sequence = sequence or named_by
         if not features or label in features:
             raise InputError(f"{self.origin.name}: the features must be other columns than the label")
         found = {"label_column": label or layout.label_column, "sentence_column": sequence}
@@ -85,12 +88,31 @@ class Table:
         first = self.columns[names[0]]
         return first if len(names) == 1 and first.ndim == 2 else np.column_stack([self.columns[name] for name in names])
 
+    def _features_among(self, names: list[str], may_divide: bool) -> tuple[list[str], str | None]:
+        """And the column that names the sequences: the last with one run of each value, if it leads or is so called."""
+        features: list[str] = []
+        sequence = None
+        for name in names:
+            column = self.columns[name]
+            is_last = name == names[-1] and not features
+            may_name = not (TIME.fullmatch(name) or is_last) and (not features or _SEQUENCE.fullmatch(name))
+            if may_name and _names_runs(column):
+                sequence = name if may_divide else None
+                role = "names the sequences" if may_divide else "is no feature"
+            elif not is_last and (TIME.fullmatch(name) or _is_text(column)):
+                role = "is no feature"
+            else:
+                features.append(name)
+                continue
+            _LOG.warning("%s: the column %r %s", self.origin.name, name, role)
+        return features, sequence
+
     def _label(self, layout: Layout) -> str:
         if layout.label_column is not None:
             return str(self._named(layout.label_column, True))
         named = [name for name in self.columns if name.lower() in LABEL_NAMES]
         *_, last = self.columns
-        is_measured = self.columns[last].dtype.kind == "f" and bool((self.columns[last] % 1 > 0).any())
+        is_measured = _has_fractions(self.columns[last])
         if last not in named and (len(named) > 1 or (not named and (is_measured or self.columns[last].ndim > 1))):
             raise InputError(f"{self.origin.name}: name the labels with {self.origin.prefix}label_column")
         return last if last in named or not named else named[0]
@@ -168,6 +190,11 @@ def as_number(cell: str, decimal_comma: bool = False) -> float | None:
         return None
 
 
+def are_mostly_numbers(cells: Sequence[str]) -> bool:
+    given = [cell for cell in cells if cell.strip()]
+    return sum(as_number(cell, decimal_comma=True) is not None for cell in given) > len(given) / 2
+
+
 def signal_labels(column: Array, layout: Layout) -> list[str | None]:
     """A missing one is unknown."""
     is_missing = _is_missing(column)
@@ -203,10 +230,18 @@ def _as_array(series: Any) -> Array:
     return series.astype(object).where(series.notna(), None).to_numpy()
 
 
+def _is_text(column: Array) -> bool:
+    return column.dtype.kind not in _NUMBERS and not are_mostly_numbers(list(map(str, column[:100].tolist())))
+
+
+def _has_fractions(column: Array) -> bool:
+    return column.dtype.kind == "f" and bool((np.floor(column) < column).any())
+
+
 def _names_runs(column: Array) -> bool:
     """Whether each of its values is a name or a whole number, and stands in one run of rows."""
     known = column[~_is_missing(column)] if column.ndim == 1 else column[:0]
-    if not len(known) or (column.dtype.kind == "f" and (known % 1).any()):
+    if not len(known) or _has_fractions(known):
         return False
     names = known[np.append(True, known[1:] != known[:-1])]
     return len(names) <= len(column) / 2 and len(set(names.tolist())) == len(names)

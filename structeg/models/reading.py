@@ -134,7 +134,7 @@ class DataReader:
                 empty = False
                 yield LabelledData(sentences, reader.learned_layout(sentences), lines, reader.makes_tags)
         if empty:
-            raise InputError(f"{source}: there are no annotated sentences")
+            raise InputError(f"{source}: there are no annotated sentences" + _hint(lines))
 
     def _from_memory(self, kind: ModelKind, model: Model | None, examples: Examples) -> LabelledData:
         examples.trains = model is None
@@ -147,7 +147,7 @@ class DataReader:
         examples.notices.log()
         sentences = [sentence for sentence in sentences if sentence.length]
         if not sentences:
-            raise InputError(f"{examples.name}: there are no examples")
+            raise InputError(f"{examples.name}: there are no examples" + _hint(examples))
         for sentence in sentences:
             sentence.origin = examples
             if FORMATS[str(layout.format)].has_attributes:
@@ -207,6 +207,10 @@ def warn_if_numbered(labels: Sequence[str], name: str) -> None:
             "%s: the labels are numbers, which are scored by accuracy; if they mark entities, train with label_names"
         )
         _LOG.warning(message, name)
+
+
+def _hint(origin: Origin) -> str:
+    return f"; if spans are under another key, give {origin.prefix}label_column" if origin.number else ""
 
 
 def _layout_of(model: Model) -> Layout:

@@ -96,12 +96,12 @@ def score_tags(
 ) -> Scores:
     """Tokens of unknown label do not count. `untagged` are each sentence's further gold spans.
 
-    Plain labels have `macro_f1`, and no `f1` over all types, which would be the accuracy.
+    Plain labels have `macro_f1` over all but O, and no `f1` over all types, which would be the accuracy.
 
     In `strict` mode a span counts only if it is tagged as the scheme would tag it.
     """
     if tagging.scheme is None:
-        return _score_plain(confusion_matrix(gold, predicted))
+        return _score_plain(confusion_matrix(gold, predicted), tagging.outside)
     pairs = []
     agreed = tokens = 0
     rows = zip(gold, predicted, untagged or [()] * len(gold), hints or [NO_HINTS] * len(gold), strict=True)
@@ -122,12 +122,13 @@ def confusion_matrix(gold: Sequence[Sequence[str | None]], predicted: Sequence[S
     return {truth: {guess: counts[truth, guess] for guess in labels} for truth in labels}
 
 
-def _score_plain(matrix: Confusion) -> Scores:
+def _score_plain(matrix: Confusion, outside: str) -> Scores:
     correct = {label: row[label] for label, row in matrix.items()}
     types = {
         label: rates(correct[label], sum(other[label] for other in matrix.values()), sum(row.values()))
         for label, row in matrix.items()
     }
     tokens = sum(row["gold"] for row in types.values())
+    types.pop(outside, None)
     macro_f1 = sum(row["f1"] for row in types.values()) / max(len(types), 1)
     return {"accuracy": sum(correct.values()) / max(tokens, 1), "tokens": tokens, "macro_f1": macro_f1, "types": types}

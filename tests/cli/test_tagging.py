@@ -173,9 +173,9 @@ def test_hinge_confidences_are_calibrated_on_dev_data(sample, cli):
     )
 
 
-def test_partly_labelled_sentences_need_a_gradient_optimizer(fit, cli, tmp_path):
+def test_partly_labelled_sentences(fit, cli, tmp_path):
     (tmp_path / "train.txt").write_text(toys.columns().replace("the B-THING", "the ?", 40))
-    assert "non-convex" in fit(tmp_path, tmp_path / "train.txt", status=1).err
+    assert "a local optimum" in fit(tmp_path, tmp_path / "train.txt").err
     fit(tmp_path, tmp_path / "train.txt", "--config", "adamw", "--data.batch_size", 8)
     assert structeg.load(tmp_path / "model").predict([["Ada", "fed", "the", "cat"]]) == [
         ["B-PER", "O", "B-THING", "I-THING"]

@@ -97,7 +97,7 @@ def test_tokens_are_kept_whole(read, text, words):
         ("columns", "a O\n" * (LONGEST_SENTENCE + 1), "blank lines must separate"),
         ("jsonl", '{"tokens": ["a"], "tags": []}', ":1: there are 1 tokens but 0 tags"),
         ("crfsuite", "X\ta:b\n", ":1: .*must be a number"),
-        ("conllu", "1\ta\t_\tX\t_\t_\t5\tdep\t_\t_\n", ":1: the head must be"),
+        ("conllu", "1\ta\t_\tX\t_\t_\t5\tdep\t_\t_\n", ":1: the head of word 1 must be"),
         ("trees", "(A (X a))\n(A (X a)\n  (X b)\n(A (X a))\n", ":2: the tree that begins here is unbalanced"),
         ("trees", "(A (X a))\n(A\n (X a)))\n", r":2: the tree that begins here has a \) too many"),
         ("trees", "(A (X a) b)\n", ":1: .*'b' is not in a"),

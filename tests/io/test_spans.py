@@ -173,7 +173,9 @@ def test_predictions_for_a_new_task_name_the_projects_controls(tmp_path, cli, ca
     (tmp_path / "a.json").write_text(json.dumps([task | {"annotations": [{"result": [result]}]}]))
     (tmp_path / "new.json").write_text(json.dumps([task, {"text": "Ada sings", "annotation_id": 2}]))
     model = structeg.fit(tmp_path / "a.json", enable_progress_bar=False)
-    model.evaluate([{"text": "Ada sings", "tag": [[0, 3, "PER"]]}])
+    with pytest.raises(structeg.InputError, match="under another key"):
+        model.evaluate([{"text": "Ada sings", "tag": [[0, 3, "PER"]]}])
+    model.evaluate([{"text": "Ada sings", "label": []}])
     assert "no text has a span" in caplog.text
     model.save(tmp_path / "model")
     full, short = json.loads(cli("label", tmp_path / "model", tmp_path / "new.json").out)

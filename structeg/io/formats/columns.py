@@ -47,6 +47,10 @@ class ColumnFormat(Format):
         self.separator = SEPARATORS.get(layout.separator or "", layout.separator)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError(f"{lines.prefix}separator must be tab, space or one character, got {layout.separator!r}")
+        self._titles: list[str] = []  # the lines above the header
+        if found := headers.find_header(lines.head(), self.separator):
+            self._titles, self.separator = found
+            self._titles += [headers.FENCE] * any(title.startswith(headers.FENCE) for title in self._titles)
         self.width = 0  # of every row, once the first is read
         self._places: list[int] = []  # of the token, each feature column and the label
         self._inner_places: list[int] = []
@@ -62,7 +66,8 @@ class ColumnFormat(Format):
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
-        header = "".join([line.lower() for line in self.lines.head() if line[0] != "#"][:2])
+        head = [line for line in self.lines.head() if line[0] != "#" and line.rstrip(" \t") not in self._titles]
+        header = "".join(head[:2]).lower()
         has_names = self.layout.sentence_column is not None or bool(SENTENCE_HEAD.search(header))
         for first, block, closed in self.lines.blocks(partial(self._opens_sentence, labelled) if has_names else None):
             begin = 0
@@ -231,7 +236,7 @@ class ColumnFormat(Format):
         if not self.width:
             self._begin(first, block, labelled)
         kept: Sequence[int] = range(len(block))
-        if first == 1 or any(line[0] in "#-" or line is self._header for line in block):
+        if first == 1 or self._titles or any(line[0] in "#-" or line is self._header for line in block):
             kept = [n for n, line in enumerate(block) if not self._is_aside(line)]
             self._in_new_document |= any(map(NEW_DOCUMENT.match, block))
         if not kept:
@@ -262,7 +267,7 @@ class ColumnFormat(Format):
     def _is_aside(self, line: str) -> bool:
         """Whether a line is a comment, a document's mark or the header, and so not a token."""
         if line[0] != "#":
-            return line.startswith(_DOCUMENT) or line is self._header or line is self._hint
+            return line.startswith(_DOCUMENT) or line is self._header or line is self._hint or line in self._titles
         if "\t" in line and (_TABBED_COMMENT.match(line) or NOTE.match(line)):
             return True
         if not self.width:

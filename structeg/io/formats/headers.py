@@ -9,6 +9,8 @@ from structeg.io.formats.base import Layout
 TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+FENCE = "```"  # around a table that was pasted from Markdown
+_MOST_TITLES = 5
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags"}
 _SYNTAX_HEADS = {"chunk", "pos", "upos"}  # These are the label only where no other column is.
 
@@ -21,6 +23,15 @@ def is_header(cells: Sequence[str], layout: Layout) -> bool:
     given = [layout.token_column, layout.label_column, layout.sentence_column, *layout.input_columns]
     wanted = {column.lower() for column in given if isinstance(column, str)}
     return bool(names & wanted) and (not layout.header or set(cells) <= set(layout.header) or len(names & wanted) > 1)
+
+
+def find_header(head: Sequence[str], separator: str | None) -> tuple[list[str], str] | None:
+    """If one of a file's first lines names a token and a label: the titles above it, and its separator."""
+    for n, line in enumerate(head[:_MOST_TITLES]):
+        for candidate in [separator] if separator else "\t,;":
+            if is_header([cell.strip(' "') for cell in line.split(candidate)], Layout()):
+                return [title.rstrip(" \t") for title in head[:n] if title[0] != "#"], candidate
+    return None
 
 
 def usual_token(header: Sequence[str]) -> int | None:

@@ -20,29 +20,29 @@ class HipeFormat(Format):
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         super().__init__(lines, layout)
-        self._header = "".join(lines.head()[:1]).rstrip().split("\t")
+        self._header = _header_of(lines)
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
-        return "".join(lines.head()[:1]).startswith(f"{_TOKEN}\tNE-")
+        return {_TOKEN, _LABEL} <= set(_header_of(lines))
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         block: list[str] = []
         rows: dict[int, list[str]] = {}
         for line in self.lines:
-            cells = line.rstrip().split("\t")
+            cells = [cell.strip(" ") or cell for cell in line.rstrip().split("\t")]
             is_comment = line.startswith("#") and cells[0].strip() != "#" and (len(cells) == 1 or line[1] == " ")
             if rows and (not line.strip() or (is_comment and "document_id" in line)):
                 yield self._sentence(self.lines.number - len(block), block, rows, labelled)
                 block, rows = [], {}
             block.append(line)
-            if is_comment or not line.strip() or cells == self._header:
+            if is_comment or not line.strip() or list(map(str.upper, cells)) == self._header:
                 continue
-            if len(cells) != len(self._header):
-                raise self.lines.error(f"the row has {len(cells)} columns, and the header {len(self._header)}")
+            if len(cells) != len(self._header) or "" in cells:
+                raise self.lines.error(f"the row must have a value in each of the header's {len(self._header)} columns")
             rows[len(block) - 1] = cells
             check_length(self.lines, len(rows))
-            if "EndOfSentence" in cells[-1]:
+            if "endofsentence" in dict(zip(self._header, cells)).get("MISC", "").lower():
                 yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
                 block, rows = [], {}
         yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
@@ -83,3 +83,7 @@ class HipeFormat(Format):
 
     def _place(self, column: int | str) -> int:
         return self._place_among(self._header, column)
+
+
+def _header_of(lines: Lines) -> list[str]:
+    return [name.strip().upper() for name in "".join(lines.head()[:1]).rstrip().split("\t")]

@@ -13,10 +13,12 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.formats.headers import SEPARATORS, TOKEN_HEADS
+from structeg.io.formats.headers import FENCE, SEPARATORS, TOKEN_HEADS
 from structeg.io.lines import Lines
-from structeg.io.signals import LABEL_NAMES, TIME, Table, as_number
+from structeg.io.signals import LABEL_NAMES, TIME, Table, are_mostly_numbers, as_number
 
+_MOST_TEXTS = 3  # columns that hold no numbers, such as the label and the name of the sequence
+_MOST_TITLES = 6
 _CHUNK = 4096  # rows that are held as strings at a time
 
 
@@ -47,20 +49,21 @@ class TableFormat(SignalFormat):
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
         """A header that names no tokens, above rows of numbers with a label and maybe a sequence's name."""
         separator = _separator(lines, layout)
-        rows = [_cells(line, separator) for line in lines.head() if not _is_aside(line, separator)]
-        if len(rows) < 2 or layout.token_column is not None or TOKEN_HEADS.intersection(map(str.lower, rows[0])):
+        head = lines.head()[_count_titles(lines, separator) :]
+        rows = [_cells(line, separator) for line in head if not _is_aside(line, separator)]
+        is_for_words = layout.token_column is not None or layout.format not in (None, "table", "npz")
+        if len(rows) < 2 or is_for_words or TOKEN_HEADS.intersection(map(str.lower, rows[0])):
             return False
         header, *body = rows
-        numeric = [all(as_number(cell, separator != ",") is not None for cell in column) for column in zip(*body)]
-        texts = [(name, column) for name, column, is_numeric in zip(header, zip(*body), numeric) if not is_numeric]
-        varying = [name for name, column in texts if not TIME.fullmatch(name) and len(set(column)) > len(column) / 2]
+        columns = dict(zip(header, zip(*body)))
+        texts = {name: cells for name, cells in columns.items() if not are_mostly_numbers(cells)}
+        varying = {
+            name for name, cells in texts.items() if not TIME.fullmatch(name) and len(set(cells)) > len(cells) / 2
+        }
         is_named = any(isinstance(column, str) for column in layout.input_columns)
+        has_words = len(texts) > _MOST_TEXTS or not varying <= {header[-1], layout.label_column, *LABEL_NAMES}
         has_header = all(as_number(name) is None or not name for name in header) or header[-1].lower() in LABEL_NAMES
-        return (
-            has_header
-            and any(numeric)
-            and (is_named or (len(texts) <= 3 and set(varying) <= {header[-1], layout.label_column, *LABEL_NAMES}))
-        )
+        return has_header and len(texts) < len(columns) and (is_named or not has_words)
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         columns, cuts = self._columns(keeps_lines=self.lines.keeps or not labelled)
@@ -91,10 +94,11 @@ class TableFormat(SignalFormat):
         chunks: list[list[Array]] = []
         rows: list[list[str]] = []
         cuts = []
+        titles = self.lines.head()[: _count_titles(self.lines, self.separator)]
         for line in self.lines:
             if keeps_lines:
                 self._lines.append(line)
-            if _is_aside(line, self.separator):
+            if _is_aside(line, self.separator) or (not header and line in titles):
                 cuts += [max(len(self._numbers) - 1, 0)] * (not line.startswith("#"))
                 continue
             cells = _cells(line, self.separator)
@@ -175,13 +179,21 @@ class NpzFormat(SignalFormat):
 
 
 def _separator(lines: Lines, layout: Layout) -> str:
-    first = next((line for line in lines.head() if not line.startswith("#")), "")
-    return SEPARATORS.get(layout.separator or "", layout.separator) or max(",;\t", key=first.count)
+    text = "".join(lines.head()[1:] or lines.head())
+    usual = next((mark for mark in "\t;" if text.count(mark) >= len(lines.head()) / 2), ",")
+    return SEPARATORS.get(layout.separator or "", layout.separator) or usual
+
+
+def _count_titles(lines: Lines, separator: str) -> int:
+    """The header is the last of the first lines that hold no number."""
+    rows = [_cells(line, separator) for line in lines.head()[:_MOST_TITLES]]
+    has_number = [any(cell and as_number(cell, True) is not None for cell in row) and len(row) > 1 for row in rows]
+    return max(has_number.index(True) - 1, 0) if True in has_number else 0
 
 
 def _is_aside(line: str, separator: str) -> bool:
     """An empty row, a comment, or Excel's line that names the separator."""
-    return not line.strip(separator + ' \t"') or line.startswith(("# ", "sep="))
+    return not line.strip(separator + ' \t"') or line.startswith(("# ", "sep=", FENCE))
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -96,6 +96,8 @@ class WebAnnoFormat(Format):
 
     def _check_offsets(self, first: int, block: list[str], tokens: dict[int, list[str]]) -> None:
         """They count as UTF-16 does, from the document's beginning."""
+        if tokens and not any(line.startswith("#Text=") for line in block):
+            raise self.lines.error("a sentence must begin with its #Text= line", first)
         text = "\n".join(_unescaped(line[6:]) for line in block if line.startswith("#Text="))
         if "\n" in text or not (text and tokens):  # A line break may have been stored as two characters.
             return

@@ -1,0 +1,137 @@
+"""Sequences of numeric vectors."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import confusion_matrix, f1_score
+
+import structeg
+from structeg.errors import InputError
+
+train = partial(structeg.fit, enable_progress_bar=False)
+STAGES = np.array(["Deep", "Light", "Wake"])
+
+
+def night(seed, steps=300):
+    """Two stages differ in their pulse, and the third in how much the motion varies."""
+    random = np.random.default_rng(seed)
+    states = random.integers(3, size=steps // 20).repeat(20)
+    signal = np.column_stack([60 + 4 * (states == 1), np.zeros(steps)]) + random.normal(size=(steps, 2))
+    signal[:, 1] *= np.where(states == 2, 5, 1)
+    return signal, STAGES[states].tolist()
+
+
+NIGHTS = [night(seed) for seed in range(4)]
+NEW, GOLD = night(9)
+
+
+def frame(nights=NIGHTS):
+    parts = [
+        pd.DataFrame({"night": n, "time": range(len(y)), "pulse": x[:, 0], "motion": x[:, 1], "stage": y})
+        for n, (x, y) in enumerate(nights)
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return train(NIGHTS)
+
+
+def test_scores_are_those_of_scikit_learn(model, tmp_path):
+    (predicted,) = model.predict([NEW])
+    scores = model.evaluate([(NEW, GOLD)], confusion=True, html=tmp_path / "page.html")
+    assert scores["accuracy"] == np.mean(np.array(predicted) == GOLD) > 0.9
+    assert scores["macro_f1"] == pytest.approx(f1_score(GOLD, predicted, average="macro"))
+    matrix = confusion_matrix(GOLD, predicted).tolist()
+    assert [list(row.values()) for row in scores["confusion_matrix"].values()] == matrix
+    assert "".join(f"<td>{count}</td>" for count in matrix[0]) in (tmp_path / "page.html").read_text()
+
+
+def test_decoding_finds_the_best_sequence(model):
+    long = np.concatenate([night(seed)[0] for seed in range(10, 25)])
+    sequences = [long, NEW[:1], NEW[:0]]
+    assert model.predict(sequences) == [ranked[0][0] for ranked in model.nbest(sequences, 1)]
+    assert len(model.nbest([NEW[:3]], 100)[0]) == len(list(itertools.product(STAGES, repeat=3)))
+    assert model.predict([NEW[:2]], known=[["Wake", "?"]])[0][0] == "Wake"
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1e-200, 0), (1e200, 0), (1, 1e9)])
+def test_the_scale_of_features_changes_nothing(model, factor, offset):
+    scaled = train([(x * factor + offset, y) for x, y in NIGHTS])
+    assert scaled.report.primal == pytest.approx(model.report.primal, rel=0.01)
+    assert np.mean(np.array(scaled.predict([NEW * factor + offset])) == model.predict([NEW])) > 0.99
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "excel", "npz", "stacked", "named"])
+def test_every_form_gives_the_same_model(model, form, cli, tmp_path):
+    data = path = tmp_path / ("a.csv" if form in ("frame", "csv", "excel") else "a.npz")
+    signals, stages = map(np.array, zip(*NIGHTS))
+    options = {}
+    if form in ("frame", "csv", "excel"):
+        frame().to_csv(path, **({"sep": ";", "decimal": ",", "index": False} if form == "excel" else {}))
+        data = frame() if form == "frame" else path
+    elif form == "named":
+        np.savez(path, **{name: np.array(column.tolist()) for name, column in frame().items()})
+        options = {"sentence_column": "night", "feature_columns": ["pulse", "motion"]}
+    else:
+        flat = {"X": np.concatenate(signals), "y": stages.ravel(), "lengths": [300] * 4}
+        np.savez(path, **({"X": signals, "y": stages} if form == "stacked" else flat))
+    own = train(data, **options)
+    assert own.report.primal == pytest.approx(model.report.primal)
+    own.save(tmp_path / "model")
+    out = cli("label", tmp_path / "model", path, "--confidence").out.replace(";", ",").splitlines()
+    assert [line.split(",")[-2] for line in out] == ["predicted", *np.ravel(model.predict(signals))]
+    assert own.evaluate(path)["accuracy"] == model.evaluate(NIGHTS)["accuracy"]
+
+
+def test_a_frame_is_read_by_its_names():
+    model = train(frame().assign(note=["a", "b"] * 600).iloc[:, ::-1])
+    assert model.predict(frame()[["motion", "night", "pulse"]]) == model.predict([x[:, ::-1] for x, _ in NIGHTS])
+    assert model.predict([pd.DataFrame(NEW, columns=["pulse", "motion"])]) == model.predict([NEW[:, ::-1]])
+
+
+def test_a_long_sequence_with_numbered_labels():
+    signal, stages = night(0, 45_000)
+    states = np.searchsorted(STAGES, stages)
+    model = train([(signal, states)])
+    assert model.report.converged
+    assert np.mean(model.predict([signal])[0] == states) > 0.95
+    confidences = np.array([list(step.values()) for step in model.marginals([signal])[0]])
+    assert confidences.max(1).mean() == pytest.approx(np.mean(confidences.argmax(1) == states), abs=0.02)
+
+
+def test_missing_values(model, tmp_path):
+    gappy = frame()
+    gappy.loc[gappy.stage == "Deep", "motion"] = np.nan
+    gappy.to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.raises(
+        InputError, match=rf"a.csv:{gappy.motion.isna().argmax() + 2}: the column 'motion' is NaN.*allow_nan"
+    ):
+        train(path)
+    assert train(path, allow_nan=True).evaluate(gappy)["types"]["Deep"]["f1"] > 0.99
+    with pytest.raises(InputError, match=r"example 2 .*at \[1, 0\] is infinite"):
+        model.predict([NEW, [[0, 0], [np.inf, 0]]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.predict([np.zeros((4, 3))]), r"shape \[T, 2\], got \[4, 3\]"),
+        (lambda model: model.predict(NEW), r"give \[X\]"),
+        (lambda model: model.evaluate([(["a"], ["Deep"])]), "trained on numeric signals"),
+        (lambda model: train([(NEW, GOLD[1:])]), "300 steps but 299 tags"),
+        (lambda model: train(NIGHTS, edge_features=True), "is for words"),
+        (
+            lambda model: train(frame().assign(pulse=[1, 2, "a"] * 400)),
+            "row 2: the column 'pulse' holds 'a'",
+        ),
+        (lambda model: train(frame().drop(columns="stage")), "name the labels with"),
+    ],
+)
+def test_what_is_refused(model, call, message):
+    with pytest.raises(InputError, match=message):
+        call(model)
