@@ -1,4 +1,4 @@
-# The CRF of crf.yaml, trained by a gradient optimizer. It also takes partly labelled sentences.
+# The CRF of crf.yaml, trained by a gradient optimizer.
 model:
   task: tagger
   objective: log

@@ -6,13 +6,24 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from structeg.models.options import ModelOptions
 from structeg.models.predictor import Predictor
+from structeg.training.options import DataOptions
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 _MODULES = ("", ".nn", ".optim", ".lightning", ".estimators", ".hf", ".semirings", ".solvers")
+_OPTIONS = {"Model options": ModelOptions, "Data options": DataOptions}
+_FORMATS = """
+    columns conllu conll2012 hipe webanno records span_records gliner cluener pubtator prose tables treebank attributes
+"""
+_TOPICS = {
+    "File formats": ["io.sources", *(f"io.formats.{name}" for name in _FORMATS.split())],
+    "Features": ["linear.templates"],
+}
 _HEAD = """# Reference
 
-The public names, from their docstrings. `python -m scripts.reference` writes this page. Every structure also has the
+The public names, the options and the file formats, from their docstrings.
+`python -m scripts.reference` writes this page. Every structure also has the
 methods of `structeg.Structure`, and every solver those of `structeg.optim.EG`.
 """
 
@@ -48,6 +59,10 @@ def _section(title: str, name: str, value: Any, seen: set[object]) -> str:
     return f"## {title}\n\n```text\n" + "\n\n".join(entries) + "\n```\n"
 
 
+def _plain(title: str, docstrings: list[Any]) -> str:
+    return f"## {title}\n\n" + "\n".join(f"```text\n{inspect.cleandoc(text)}\n```\n" for text in docstrings)
+
+
 def text() -> str:
     seen: set[object] = set()
     sections = [_HEAD]
@@ -60,6 +75,10 @@ def text() -> str:
                 sections.append(_section(f"{module.__name__}.{name}", name, value, seen))
             if name == "load":
                 sections.append(_section("The model that fit and load return", "model", Predictor, seen))
+    sections += [_plain(title, [kind.__doc__]) for title, kind in _OPTIONS.items()]
+    sections += [
+        _plain(title, [import_module(f"structeg.{name}").__doc__ for name in names]) for title, names in _TOPICS.items()
+    ]
     return "\n".join(sections)
 
 

@@ -48,11 +48,17 @@ def folder(tmp_path, monkeypatch, encoder):
         if BLOCK.search(page.read_text())
     ],
 )
-def test_a_pages_examples_run(page, folder, cli, encoder):
+def test_a_pages_examples_run(page, folder, cli, encoder, capsys):
+    """A block of text right after a program is the end of what that prints."""
     names = {"__name__": __name__}
-    for language, code in BLOCK.findall(page.read_text().replace("google-bert/bert-base-cased", encoder)):
+    text = page.read_text().replace("google-bert/bert-base-cased", encoder)
+    for language, code in BLOCK.findall(text):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
+        if language == "text" and f"```\n\n```text\n{code}" in text:
+            assert capsys.readouterr().out.rstrip().endswith(code.rstrip())
+        if language == "yaml":
+            Path(code.split()[1]).write_text(code)
         if language != "sh":
             continue
         for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
@@ -66,7 +72,7 @@ def test_a_pages_examples_run(page, folder, cli, encoder):
 
 
 def test_the_lightning_example_under_the_other_import(folder, encoder):
-    (_, code), *_ = BLOCK.findall((ROOT / "docs/lightning.md").read_text())
+    (_, code), *_ = BLOCK.findall((ROOT / "docs/hybrid.md").read_text())
     assert "import pytorch_lightning" in code
     code = code.replace("google-bert/bert-base-cased", encoder)
     exec(code.replace("import pytorch_lightning", "import lightning.pytorch"), {"__name__": __name__})

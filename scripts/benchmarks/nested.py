@@ -1,9 +1,11 @@
 """Nested entities, beside the flat tagger."""
 
+import json
 import logging
 import multiprocessing
 import resource
 import time
+from pathlib import Path
 from typing import Any
 
 import structeg
@@ -19,6 +21,13 @@ def _measured(train: str, test: str, options: dict[str, Any]) -> str:
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     scores = model.evaluate(data(test))
     inner = f", {100 * scores['inner_recall']:.1f}% of {scores['inner_gold']} inner" if "inner_gold" in scores else ""
+    texts = (
+        [json.loads(line)["text"] for line in Path(data(test)).read_text().splitlines()]
+        if test.endswith("jsonl")
+        else []
+    )
+    if confidences := [entity.confidence for entities in model.entities(texts) for entity in entities]:
+        inner += f", mean confidence {sum(confidences) / len(confidences):.2f} at precision {scores['precision']:.2f}"
     return f"F1 {100 * scores['f1']:.2f} on {scores['gold']:,} entities{inner}; {seconds:.0f} s, {megabytes:.0f} MB"
 
 

@@ -1,4 +1,10 @@
-"""Which files a path stands for, and which format each is in."""
+"""Which files a path stands for, and which format each is in.
+
+A folder is read in order of name. If only some of its files have a known suffix, it needs the option `format`.
+`label` judges a file without a signature or a known suffix by its first 20 lines, and a pipe by its first. They are
+columns if they have tabs, one word each, or a column of tags. Otherwise it reads plain text.
+In scripts, give --format.
+"""
 
 import logging
 import os

@@ -19,28 +19,25 @@ from structeg.errors import InputError, as_whole, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
-from structeg.lightning.batches import Labelled, inputs_of, labelled, without_half
+from structeg.lightning.batches import Labelled, labelled
 from structeg.lightning.cache import Store, ValidationCache
 from structeg.lightning.data import TaggingDataModule
 from structeg.lightning.descent import Descent
-from structeg.lightning.evaluation import counts_of, places_in
 from structeg.lightning.examples import LoaderExamples
 from structeg.lightning.flags import check_flags
-from structeg.lightning.metrics import Ratio
-from structeg.lightning.packages import PACKAGES, LightningModule
+from structeg.lightning.packages import PACKAGES
 from structeg.lightning.plain import layers_of, recognise
 from structeg.lightning.run_optimizer import RunEG
+from structeg.lightning.scoring import ScoringModule
 from structeg.lightning.source import Source
-from structeg.lightning.tagged import Featuriser, ModuleTagger
+from structeg.lightning.tagged import Featuriser
 from structeg.models.options import ModelOptions
-from structeg.models.predictor import Predictor
 from structeg.nn.reduction import reduced
 from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import audit, put_parameters_back, solver_of
 from structeg.optim.precision import full_precision
 from structeg.report import Report
-from structeg.structures.chain.base import Chain
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.objectives import objective_named
 from structeg.training.options import RunOptions
@@ -52,13 +49,21 @@ _SHARED_BATCH = 512  # the most examples of such a step, for all processes toget
 _OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 
 
-class EGModule(LightningModule):
+class EGModule(ScoringModule):
     """Trains a scorer by EG until the duality gap is below `tol`.
 
     A batch is (inputs, gold), (inputs, gold, weight), or a dict. In a dict `labels` is the gold, `weight` the weight,
     and the rest the inputs. An epoch is a pass of EG and its certificate. It logs `primal`, `dual` and `gap`. With a
     second loader it logs `val_loss`, `val_accuracy`, and the structure's usual score: `val_f1`, or `val_uas` and
     `val_las`. The trainer may be that of `lightning.pytorch` or of `pytorch_lightning`.
+
+    `report` is the certificate of the scorer's present weights, and None in the middle of a pass. A checkpoint from any
+    step resumes exactly. Calling `fit` again with the same trainer continues, and a new trainer starts from zero.
+
+    The data set must be indexable, give the same example each time, and be sampled without replacement. An example's
+    scores must not depend on its padding, so a recurrent layer needs packed sequences. Mixed precision applies only to
+    the backbone. It refuses `16-true`, `bf16-true`, strategies that shard the model, `overfit_batches` and
+    `reload_dataloaders_every_n_epochs`. The trainer's clipping and accumulation apply to the `optimizer`.
 
     Args:
         scorer: maps a batch's inputs to a structure, such as a `LinearChain`. EG runs it in eval mode.
@@ -119,9 +124,9 @@ class EGModule(LightningModule):
             package.LightningModule.save_hyperparameters(self, ignore=ignored, logger=False)
         self.scorer = scorer
         self.backbone = backbone
-        self.scores = nn.ModuleDict()  # the metrics that it logs
+        self.scores = nn.ModuleDict()
         self.report: Report | None = None  # of the scorer's present weights; None in the middle of a pass
-        self._settings: Json = {"C": C, "objective": objective, "tol": tol, "l1": l1, "dual_storage": dual_storage}
+        self._settings = {"C": C, "objective": objective, "tol": tol, "l1": l1, "dual_storage": dual_storage}
         self._seed = as_whole("seed", seed, 0)
         self._head = [head] if isinstance(head, str) else head
         self._make_optimizer = optimizer
@@ -129,26 +134,10 @@ class EGModule(LightningModule):
         self._wanted_epochs = 0 if optimizer is None else as_whole("optimizer_epochs", optimizer_epochs)
         self._cache_bytes = as_whole("cache_bytes", cache_bytes, 0)
         self._route = route
-        self._featuriser: Featuriser | None = None
-        self._validation_cache: ValidationCache | None = None
         self._is_being_verified = False
-        self._rows_seen = 0  # of the present validation or test loader
         _, others = self._split_parameters()
         if optimizer is not None and not others:
             raise InputError("the optimizer has no parameters, since EG owns them all; name EG's in head")
-
-    def forward(self, inputs: object) -> Structure:
-        return self.scorer(inputs) if self.backbone is None else self._score(without_half(self.backbone(inputs)))
-
-    @property
-    def tagger(self) -> Predictor:
-        """After training on a `TaggingDataModule`: the module with the interface of `structeg.fit`'s model.
-
-        Its `predict`, `entities`, `marginals`, `nbest` and `evaluate` take new text. To save it, save a checkpoint.
-        """
-        if self._featuriser is None:
-            raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
-        return ModuleTagger(self._featuriser, self, is_calibrated=self._settings["objective"] == "log")
 
     # Training.
 
@@ -291,48 +280,6 @@ class EGModule(LightningModule):
         state = {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
         return state | {"_validation_cache": None}
 
-    # Evaluation.
-
-    @property
-    def validation_step(self) -> Callable[..., object]:  # type: ignore[override]
-        """Lightning warns of a validation step without a loader, so there is one only with a loader."""
-        if self._trainer is not None and not trainer_state.has_validation_loader(self.trainer):
-            return super().validation_step
-        return self._validation_step
-
-    def test_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._log_scores("test", self.trainer.test_dataloaders, labelled(batch), batch_idx, dataloader_idx)
-
-    def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | list[list[str]]:
-        """The best labels. For a batch of a `TaggingDataModule`, those are each sentence's tags."""
-        structure = self(inputs_of(batch))
-        if self._featuriser is None or not isinstance(structure, Chain):
-            return structure.argmax()
-        return self._featuriser.tags_of(structure.argmax(), structure.mask)
-
-    def _validation_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
-
-    def _log_scores(self, split: str, loaders: Any, batch: Labelled, number: int, loader_number: int) -> None:
-        loader = tree_leaves(loaders)[loader_number]
-        self._rows_seen *= number > 0
-        places = places_in(loader, self._rows_seen, len(batch.gold))
-        self._rows_seen += len(places)
-        if self._validation_cache is None or self._others_have_moved():
-            structure = self(batch.inputs)
-        else:
-            structure = self._score(self._validation_cache.outputs((loader_number, number), batch, self._encode))
-        examples = getattr(loader, "dataset", None)
-        counts = counts_of(structure, batch, places, examples, self.scorer, self._settings["objective"])
-        for name, (numerator, denominator) in counts.items():
-            key = f"{split}_{name}_{loader_number}"
-            if key not in self.scores:
-                with torch.inference_mode(False):
-                    self.scores[key] = Ratio().to(self.device)
-            metric: Any = self.scores[key]
-            metric.update(numerator, denominator)
-            self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=1, metric_attribute=f"scores.{key}")
-
     # Internals.
 
     @property
@@ -353,16 +300,6 @@ class EGModule(LightningModule):
             data = getattr(self._trainer, "datamodule", None)
             if isinstance(data, TaggingDataModule):
                 data.adopt(self._featuriser)
-
-    def _score(self, outputs: object) -> Structure:
-        """Mixed precision is for the backbone alone."""
-        with torch.autocast(self.device.type, enabled=False):
-            return self.scorer(outputs)
-
-    def _encode(self, inputs: object) -> Any:
-        assert self.backbone is not None
-        with self.trainer.precision_plugin.forward_context():
-            return without_half(self.backbone(inputs))
 
     def _read_features(self, eg: EG | None) -> DualRun | None:
         """Run the backbone. For a plain scorer, return the run that trains it, which replaces that of `eg`."""

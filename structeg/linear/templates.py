@@ -1,4 +1,13 @@
-"""Feature templates: what they read, the built-in sets for tagging, and CRF++'s template files."""
+"""Feature templates: the built-in sets for tagging, and CRF++'s template files.
+
+`basic` has 21 attributes: a bias, the word, the lower-cased words at −2 to 2, the shapes at −1 to 1, prefixes of 2 to 4
+and suffixes of 1 to 4 letters, and the word and shape bigrams that touch the word. `default` adds a finer shape, shape
+trigrams, the shape with each neighbouring word, and the neighbours' suffixes. A feature column adds its values at −2 to
+2, their bigrams and trigrams, and its value with the word.
+
+A template file has U and B lines with %x[row,column]. Column 0 is the token, and the others are the feature columns in
+order. As in CRF++, such a model has no start or end scores.
+"""
 
 import re
 import unicodedata

@@ -12,7 +12,9 @@ class ModelOptions:
     Args:
         task: tagger, nested (entities), signal, parser (labelled spans), wcfg, dependency or classifier. With auto it
             is signal for vectors, nested if 1% of the training entities overlap another, and else tagger.
-        C: the weight of the losses; by default one that suits the task. Of a list, the best on dev data is kept.
+        C: the weight of the losses. Of a list, the best on dev data is kept. Under hinge the default is 0.1 for a
+            tagger, a signal or a classifier, 0.15 for nested entities (0.04 with an encoder), 0.03 for dependencies and
+            0.02 for constituents. Under the other objectives it is ten times that.
         objective: hinge, log or softmax_margin.
         tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
         l1: the weight of an L1 term, which makes the model sparse.

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.linear.matrix import with_rows_of
-from structeg.models.calibration import best_sharpness
+from structeg.models.calibration import best_sharpness, best_sharpness_and_offset
+from structeg.models.nested.model import NestedTagger
 from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import TrainingSet
@@ -77,7 +78,14 @@ def _from_training_data(run: Run) -> float:
     if not isinstance(model, Tagger):
         route = training_set.fused_route()
         likelihood = replace(problem, objective=objective_named("log"), ranks=Subset(held_out))
-        return best_sharpness(lambda sharpness: route.losses(likelihood, weights * sharpness).sum())
+        if not isinstance(model, NestedTagger):
+            return best_sharpness(lambda sharpness: route.losses(likelihood, weights * sharpness).sum())
+        widths = torch.zeros(model.shape, dtype=torch.float64, device="cpu")
+        widths[model.width_rows] = 1.0
+        sharpness, model.offset = best_sharpness_and_offset(
+            lambda sharpness, offset: route.losses(likelihood, weights * sharpness + widths.flatten() * offset).sum()
+        )
+        return sharpness
     chains = training_set.scorer.corpus
     gold = {i: chains.labels[chains.starts[i] : chains.starts[i + 1]] for i in held_out.tolist()}
     training_set.update_model(weights.view(training_set.parameter.shape))

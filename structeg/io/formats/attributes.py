@@ -1,4 +1,9 @@
-"""Formats whose lines hold a label and then attributes: CRFsuite, SVM^hmm and LIBSVM."""
+"""Lines that hold a label and then ready-made features.
+
+crfsuite  label, then `name` or `name:value`, between tabs. A line `@weight:2` weights its sequence.
+svmhmm    label qid:N index:value ...       The suffixes are dat and svmhmm.
+libsvm    label index:value ...
+"""
 
 import math
 import re

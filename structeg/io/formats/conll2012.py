@@ -1,4 +1,4 @@
-"""CoNLL-2012, as OntoNotes comes: rows of varying width, with entities in brackets."""
+"""CoNLL-2012, as OntoNotes comes: rows of varying width, with entities in brackets in column 11."""
 
 import re
 from collections.abc import Iterator, Sequence

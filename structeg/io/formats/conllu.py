@@ -1,4 +1,9 @@
-"""CoNLL-U, and CoNLL-U Plus with its further fields. All but the predicted values is written back unchanged."""
+"""CoNLL-U and CoNLL-U Plus, with the suffixes conllu and conllup.
+
+The token is `form`. The label is `upos`, or the last field if there are more than ten. A column option takes a field's
+name, or `misc.KEY` or `feats.KEY`. `_` is unknown, except in FEATS and MISC. All but the predictions is written back
+unchanged.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""HIPE's files of historical newspapers: a header, a token on each line, and the ends of sentences marked in MISC."""
+"""HIPE's files of historical newspapers: a header, and a token on each line.
+
+The label is NE-COARSE-LIT unless `label_column` names another, and `_` is unknown. EndOfSentence in MISC ends a
+sentence, and a comment with a document_id begins a document.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property

@@ -1,4 +1,12 @@
-"""Formats of text as it is written: raw, or with spans in JSON or in brat's files."""
+"""Text as it is written: raw, or with spans in JSON or in brat's files.
+
+For raw text, a tagger writes a line of JSON for each sentence, with `file`, `start`, `end`, `sentence` and `entities`.
+Offsets count characters from the file's beginning. A CRLF counts as two and a byte-order mark as none, so open the file
+with newline="" and utf-8-sig. A model that reads documents answers up to 2,000 words late. To get one answer for each
+request, send JSON Lines such as {"text": "..."}.
+
+Of brat's annotations, the T lines are read. The parts of a discontinuous span count as spans of their own.
+"""
 
 import re
 from abc import abstractmethod

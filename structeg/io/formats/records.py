@@ -1,4 +1,8 @@
-"""Formats with a sentence on each line: JSON Lines and plain text."""
+"""Tokenised sentences: JSON objects, and plain text with a sentence on each line.
+
+An object has `tokens`, and `tags`, `ner_tags` or `labels`. Its `weight` multiplies its loss in training, and `evaluate`
+counts every row once. `fit` names the keys that it does not use. White space around a label is ignored.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence

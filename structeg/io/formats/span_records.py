@@ -1,4 +1,20 @@
-"""The JSON objects in which doccano, Prodigy, Label Studio and spaCy's users keep a text with its spans."""
+"""JSON with a text and its spans, as an array or with one record on each line.
+
+    doccano       {"text": ..., "label": [[start, end, type]]}, or `entities` with `start_offset` and `end_offset`
+    Prodigy       {"text": ..., "spans": [{"start": ..., "end": ..., "label": ...}], "answer": "accept"}
+    Label Studio  JSON or JSON-MIN. Of several annotations the ground truth counts, or else the last.
+    spaCy         [text, {"entities": [[start, end, type]]}]
+
+A span may also be {"span": [start, end], "type": ...}. Texts that were rejected, skipped or never annotated are left
+out. `label` moves the spans that a record had to a key such as `gold_label`, and gives Label Studio `predictions`.
+
+In training, a span that cuts a token splits it. `evaluate` cuts text as `label` does, so there such a span is missed.
+White space at a span's edge is trimmed. Of spans that overlap, a tagger learns the longer, or else the earlier.
+
+Tools count an emoji as one or two, and a CRLF as two or one. The spans' quoted text decides which. Next comes the
+option `offsets`, and then the one count that puts the file's spans on whole tokens. `label` counts as a record's own
+spans do, or else as the training data did.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,4 +1,9 @@
-"""Files of numeric signals: a CSV or TSV table with a header, or NumPy's NPZ."""
+"""Signals: a CSV or TSV table with a header, or an NPZ file.
+
+The label is the last column, unless another is named like one, such as `label`, `y` or `stage`. The sequences are named
+by a column with one run of each value, if it comes first or is named like `subject`. Without one, blank lines divide
+them. With semicolons, numbers may have a decimal comma. In NPZ, X may also be [sequences, steps, features].
+"""
 
 import csv
 import io

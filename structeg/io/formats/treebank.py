@@ -1,4 +1,8 @@
-"""Bracketed treebanks, and CoNLL-U read for its trees."""
+"""Bracketed trees, with the suffixes ptb, mrg, psd, tree and trees; and CoNLL-U read for its trees.
+
+A tree may take one line or many, and its root may be unlabelled or named. Traces, function tags, indices and nodes that
+are no words are removed. A bracket that is a word must be -LRB- or -RRB-.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

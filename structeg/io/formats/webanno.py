@@ -1,4 +1,9 @@
-"""WebAnno TSV 3, which INCEpTION exports. A span of several tokens has one number in brackets on each of them."""
+"""WebAnno TSV 3, which INCEpTION exports.
+
+The label is the only feature of spans, or else NamedEntity.value, unless `label_column` names a layer or a feature.
+Offsets are checked against the text. A span that cuts a token takes all of it. `label` replaces the whole layer, and
+needs --json for a file with relations or chains.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -6,7 +6,6 @@ from dataclasses import replace
 from structeg.io.formats.base import Sentence
 from structeg.models.nested.model import NestedTagger, SpanInputs
 from structeg.models.training_set import TrainingSet
-from structeg.structures.nested.corpus import FACTORS
 from structeg.text import nesting
 from structeg.text.tags import Span
 
@@ -38,7 +37,7 @@ class Finder:
         model = self.model
         weights = model.weights
         model.weights = weights.copy()
-        model.weights[FACTORS * model.token_attributes :][: model.scores.widest] += bonus  # A span has one width.
+        model.weights[model.width_rows] += bonus
         found = model.decode(self.prepared)
         model.weights = weights
         is_flat = model.scores.depth == 1

@@ -53,6 +53,7 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     kind = "nested"
     features: Features
+    offset = 0.0  # on every span's score, for its probability. It undoes the lean toward recall of a dear miss.
 
     def __init__(
         self, labels: list[str], tagging: Tagging, features: Features, scores: SpanScores, resources: Resources
@@ -66,6 +67,12 @@ class NestedTagger(TokenModel[SpanInputs]):
     @property
     def shape(self) -> tuple[int, int]:
         return FACTORS * (self.token_attributes + self.scores.inputs) + self.scores.widest, len(self.labels)
+
+    @property
+    def width_rows(self) -> slice:
+        """Of the weights. Every span has exactly one."""
+        first = FACTORS * self.token_attributes
+        return slice(first, first + self.scores.widest)
 
     def prepare(
         self,
@@ -175,6 +182,9 @@ class NestedTagger(TokenModel[SpanInputs]):
             found[title] = [Weight(name, self.labels[k], weights[row, k]) for name, row, k in named]
         return found
 
+    def calibration_settings(self) -> Json:
+        return super().calibration_settings() | {"offset": self.offset}
+
     def feature_settings(self) -> Json:
         return super().feature_settings() | {"form": asdict(self.scores)}
 
@@ -193,7 +203,10 @@ class NestedTagger(TokenModel[SpanInputs]):
         tagging, features, resources = cls._from_token_state(state)
         require(isinstance(features, Features) and not features.tables["steps"].templates, "it has other features")
         assert isinstance(features, Features)
-        return cls(saved_labels(state, least=1), tagging, features, scores, resources)
+        model = cls(saved_labels(state, least=1), tagging, features, scores, resources)
+        model.offset = state.setting("offset", float)
+        require(abs(model.offset) < 1e3, "its offset is out of range")
+        return model
 
     def _check_encoder(self) -> None:
         self._check_inputs(self.scores.inputs)
@@ -229,8 +242,11 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
         if given is not None:
-            return given.marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
+            calibrated = given.with_potentials(given.potentials._replace(spans=given.potentials.spans + self.offset))
+            return calibrated.marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
         parts = predict.potentials(*prepared, i, self.weights) * self.sharpness
+        length = np.diff(prepared.texts.starts[i : i + 2])[0]
+        parts[FACTORS * length :][: min(length, self.scores.widest)] += self.offset
         return _probabilities(prepared.texts, i, parts, np.ascontiguousarray(places))
 
     def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:

@@ -1,4 +1,8 @@
-"""A constituency parser that scores labelled spans. `structures.spans.corpus` describes its factored scores."""
+"""A constituency parser that scores labelled spans. `structures.spans.corpus` describes its factored scores.
+
+A chain of unary brackets is one label. The labels that cover 99.8% of the constituents are kept, and a rarer chain
+trains as its longest known part. A wrong constituent and a missed one each cost 1.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise

@@ -1,4 +1,8 @@
-"""A constituency parser over a grammar that is read off the treebank, with features of anchored rules."""
+"""The parser of Bartlett et al. (2004): a grammar that is read off the treebank, with features of anchored rules.
+
+A labelled span that the gold tree lacks costs 1. An anchored rule stays in the chart if the PCFG's best tree through it
+is within a beam of its best tree. In training the gold tree always stays.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
