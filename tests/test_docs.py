@@ -52,10 +52,11 @@ def test_a_pages_examples_run(page, folder, cli, encoder, capsys):
     """A block of text right after a program is the end of what that prints."""
     names = {"__name__": __name__}
     text = page.read_text().replace("google-bert/bert-base-cased", encoder)
-    for language, code in BLOCK.findall(text):
+    blocks = BLOCK.findall(text)
+    for (before, _), (language, code) in zip([("", ""), *blocks], blocks):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-        if language == "text" and f"```\n\n```text\n{code}" in text:
+        if (before, language) == ("python", "text") and f"```\n\n```text\n{code}" in text:
             assert capsys.readouterr().out.rstrip().endswith(code.rstrip())
         if language == "yaml":
             Path(code.split()[1]).write_text(code)

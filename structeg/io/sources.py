@@ -21,6 +21,7 @@ from structeg.io.lines import Lines
 
 _LOG = logging.getLogger("structeg")
 _OF_JSON = ("gliner", "cluener", "spans", "jsonl")  # The more particular come first.
+_SELF_EVIDENT = (*_OF_JSON, "brat", "webanno", "hipe", "pubtator", "npz")  # A file that does not show it is in another.
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PAPERS = re.compile(
     r"(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CONTRIBUTING|CHANGELOG)([._-].*)?|.*\.md", re.IGNORECASE
@@ -88,8 +89,11 @@ def _brat_texts(path: str, found: list[str]) -> list[str]:
 def labelled_format(lines: Lines, formats: Sequence[str], layout: Layout) -> str:
     """By the file's signature, or its suffix; else that of `layout`, which is the model's with the user's options."""
     named = format_by_name(lines.name)
-    usual = named if named and named in formats else layout.format or formats[0]
-    return _by_signature(lines, formats, layout, usual in _OF_JSON) or (formats[0] if usual == "brat" else usual)
+    if named and named in formats:
+        return _by_signature(lines, formats, layout, is_json=False) or named
+    usual = layout.format or formats[0]
+    is_json = usual in _OF_JSON and "".join(lines.head()[:1]).lstrip().startswith(("[", "{"))
+    return _by_signature(lines, formats, layout, is_json) or (formats[0] if usual in _SELF_EVIDENT else usual)
 
 
 def _by_signature(lines: Lines, formats: Sequence[str], layout: Layout, is_json: bool) -> str | None:
