@@ -49,7 +49,7 @@ class Table:
             features = [
                 name
                 for name in self.columns
-                if name not in (label, sequence) and (labelled or name.lower() not in LABEL_NAMES)
+                if name not in (label, sequence) and (labelled or name not in self._label_names())
             ]
             features, named_by = self._features_among(features, may_divide=layout.sentence_column is None)
             sequence = sequence or named_by
@@ -107,10 +107,15 @@ class Table:
             _LOG.warning("%s: the column %r %s", self.origin.name, name, role)
         return features, sequence
 
+    def _label_names(self) -> list[str]:
+        """Beside an x or a z, a y is an axis."""
+        has_axes = any(name.lower() in ("x", "z") and column.ndim == 1 for name, column in self.columns.items())
+        return [name for name in self.columns if name.lower() in LABEL_NAMES and not (has_axes and name in "yY")]
+
     def _label(self, layout: Layout) -> str:
         if layout.label_column is not None:
             return str(self._named(layout.label_column, True))
-        named = [name for name in self.columns if name.lower() in LABEL_NAMES]
+        named = self._label_names()
         *_, last = self.columns
         is_measured = _has_fractions(self.columns[last])
         if last not in named and (len(named) > 1 or (not named and (is_measured or self.columns[last].ndim > 1))):

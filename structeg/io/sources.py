@@ -121,6 +121,8 @@ def unlabelled_format(lines: Lines, formats: Sequence[str], layout: Layout, labe
         return labelled_format(lines, formats, layout)
     if (signed := _by_signature(lines, formats, layout, is_json=False)) is not None:
         return signed
+    if lines.keeps and not issubclass(FORMATS[usual], ProseFormat):
+        return labelled_format(lines, formats, layout)
     head = lines.head()
     if named is not None:
         if usual != "text" and FORMATS[usual].resembles(head, layout, labels):

@@ -189,9 +189,9 @@ class Model(ABC, Generic[Prepared]):
     def count_tokens(self, inputs: Inputs) -> int:
         return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs)
 
-    def surprises(self, inputs: Sequence[Inputs]) -> list[float]:
+    def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
         """For each input, −log of the probability of its best prediction."""
-        return [abs(math.log(max(ranked[0][1], 1e-300))) if ranked else 0.0 for ranked in self.nbest(inputs, 1)]
+        return [abs(math.log(max(ranked[0][1], 1e-300))) if ranked else 0.0 for ranked in self.nbest(inputs, 1, known)]
 
     def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
         raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from structeg.errors import InputError
 from structeg.io.examples import Examples
+from structeg.io.formats import FORMATS
 from structeg.io.formats.base import Format, Labels, Layout, Sentence
 from structeg.io.formats.json_items import BLANK, JsonItems
 from structeg.io.formats.treebank import read_trees
@@ -41,6 +42,8 @@ class ExampleFormat(Format):
         super().__init__(lines, layout)
         self.model = model
         self.items = JsonItems(lines)
+        self.has_vectors = model.kind == "signal"
+        self.has_attributes = FORMATS[model.layout.format or "text"].has_attributes
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         if labelled:

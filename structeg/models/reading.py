@@ -102,8 +102,7 @@ class DataReader:
         """A reader for each file to label. One that `keeps` its labels takes ? for unknown, unless the model has it."""
         if keeps and UNKNOWN not in model.labels and not model.layout.unknown_label:
             self.given = {"unknown_label": UNKNOWN} | self._given()
-        for lines, layout in self._files(kind_named(model.kind), model, source, labelled=False):
-            lines.keeps = keeps
+        for lines, layout in self._files(kind_named(model.kind), model, source, labelled=False, keeps=keeps):
             yield ExampleFormat(lines, layout, model) if layout.format == EXAMPLES else model.reader(lines, layout)
 
     def _given(self) -> Json:
@@ -158,7 +157,7 @@ class DataReader:
         return LabelledData(sentences, layout, examples, layout.format in ("spans", "gliner"))
 
     def _files(
-        self, kind: ModelKind, model: Model | None, source: str, labelled: bool
+        self, kind: ModelKind, model: Model | None, source: str, labelled: bool, keeps: bool = False
     ) -> Iterator[tuple[Lines, Layout]]:
         path, options = locate(source)
         options = options | self._options()
@@ -167,6 +166,7 @@ class DataReader:
         for file in files:
             lines = Lines(file, self.encoding, self.prefix, notices)
             lines.trains = model is None
+            lines.keeps = keeps
             layout = _UNTRAINED if model is None else _layout_of(model)
             if given_name is not None:
                 name = given_name

@@ -33,7 +33,7 @@ def least_sure(model: Model, readers: Iterable[Format], count: int, details: Det
         if _has_words(model, item.reader) and not isinstance(item.reader, SpanFormat):
             yield _for_doccano(model, item, details)
             continue
-        if writer is None or not isinstance(item.reader, SpanFormat):  # Records of several files share one array.
+        if writer is None or not hasattr(item.reader, "items"):  # The items of JSON files share one array.
             writer = labeller_for(model, item.reader, details)
         text = "".join(map(writer.write, item.sentences, writer.predict(item.sentences)))
         yield text.rstrip("\n") + "\n\n" if item.reader.layout.format in ("conllu", "crfsuite") else text
@@ -51,7 +51,8 @@ def _items(model: Model, reader: Format) -> Iterator[_Item]:
     held: list[Sentence] = []
     surprise = 0.0
     for batch in sentence_batches(model, reader):
-        for sentence, own in zip(batch, model.surprises([sentence.inputs for sentence in batch])):
+        known = batch if reader.lines.keeps else None
+        for sentence, own in zip(batch, model.surprises([sentence.inputs for sentence in batch], known)):
             held.append(sentence)
             surprise += own
             if isinstance(reader, SpanFormat) and not sentence.closes_document:

@@ -203,3 +203,37 @@ def test_what_is_refused(name, text, options, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         entities(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "labels"),
+    [
+        ("word\tpos\tsense\nOdo\tN\ts1\n", ["Odo"], ["s1"]),
+        ("Hi\tINTJ\ntext\tPOS\nme\tPRON\n", ["Hi", "text", "me"], ["INTJ", "POS", "PRON"]),
+        ("at\tO\n# 5\tB-NUM\n#a=b\tO\n", ["at", "# 5", "#a=b"], ["O", "B-NUM", "O"]),
+    ],
+)
+def test_rows_that_only_look_like_something_else(text, words, labels, tmp_path):
+    (tmp_path / "a.tsv").write_text(text)
+    (sentence,) = DataReader().training(KINDS["tagger"], tmp_path / "a.tsv").sentences
+    assert (sentence.inputs, sentence.labels) == ([words], labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kept", "added"),
+    [
+        ("a.txt", "7|t|Ilsa Varn left Korm.\n7\t0\t9\tIlsa Varn\tPER\tD42\n7\tCID\t1\t2\n", "D42\n7\tCID", "Korm\tLOC"),
+        ("a.tsv", WEBANNO.replace("*[1]", "Q7[1]").replace("*\tLOC", "_\t_"), "Q7[1]\tPER[1]", "\tLOC[1000"),
+        ("a.ann", "T4\tPER 0 9\tIlsa Varn\nN1\tReference T4 W:1\tx\n", "N1\tReference T4", "T5\tLOC 15 19"),
+        ("a.txt", "Ilsa ?\nVarn ?\nleft ?\nKorm B-PER\n", "Korm B-PER B-PER", "Ilsa ? B-PER"),
+        ("a.jsonl", '{"tokens": ["Odo", "waved"], "labels": ["B-LOC", "?"]}', '"tags": ["B-LOC"', '"O"]'),
+        ("a.jsonl", '{"text": "Odo waved", "spans": [], "answer": "reject"}', '"gold_answer": "reject"', '"PER"'),
+    ],
+)
+def test_keep_loses_nothing(name, text, kept, added, cli, tmp_path):
+    train([{"tokens": words, "gold": tags} for words, tags in PAIRS], label_column="gold", C=10).save(tmp_path / "m")
+    (tmp_path / "a.txt").write_text("Ilsa Varn left Korm.")
+    (tmp_path / name).write_text(text)
+    out = cli("label", tmp_path / "m", tmp_path / name, "--keep").out
+    assert kept in out
+    assert added in out

@@ -135,3 +135,15 @@ def test_missing_values(model, tmp_path):
 def test_what_is_refused(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
+
+
+def test_names_that_could_mean_something_else(cli, tmp_path):
+    rows = "".join(f"{n % 7},{n % 5},{n % 3},{'Null' if n < 5000 else 'walk'}\n" for n in range(6000))
+    (path := tmp_path / "a.csv").write_text("x,y,z,gesture\n" + rows)
+    model = train(path, max_epochs=1)
+    assert {label: row["gold"] for label, row in model.evaluate(path)["types"].items()} == {"Null": 5000, "walk": 1000}
+    model.save(tmp_path / "model")
+    path.write_text(rows.partition("\n")[2])
+    assert "needs a header" in cli("label", tmp_path / "model", path, status=1).err
+    (tmp_path / "a.jsonl").write_text('{"features": [[1, 2, 3]]}')
+    assert '"tags": ["' in cli("label", tmp_path / "model", tmp_path / "a.jsonl", "--json").out

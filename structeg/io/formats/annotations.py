@@ -53,6 +53,11 @@ class Text:
     is_open: bool = False  # whether all that its marks do not cover is unknown
     splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
     found: list[Found] = field(default_factory=list)  # so far
+    kept: Collection[tuple[int, int, str]] = ()  # its own marks, where a prediction keeps those
+
+    @property
+    def added(self) -> list[Found]:
+        return [found for found in self.found if found[:3] not in self.kept]
 
 
 class Excerpt(NamedTuple):
@@ -70,6 +75,7 @@ def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, orig
     cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
     line = origin.number
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
+    whole.kept = {mark[:3] for mark in trimmed} if origin.keeps else ()
     if origin.trains or origin.keeps:
         cut = _around(whole, cut, [mark for mark in trimmed if _is_entity(mark)], origin)
     for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):

@@ -109,8 +109,8 @@ class Sentence:
 class Format(ABC):
     """Reads one file, and writes its sentences back with predictions."""
 
-    has_attributes: ClassVar[bool] = False
-    has_vectors: ClassVar[bool] = False
+    has_attributes = False
+    has_vectors = False
     has_columns: ClassVar[bool] = True  # whether a token can come with feature columns
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
     has_depths: ClassVar[bool] = False  # whether it reads `inner_columns`

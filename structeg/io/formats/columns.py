@@ -29,7 +29,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadshee
 _QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
 _EMPTY_ROW = re.compile(r'(?:""|[,;])+')
 _DOCUMENT = "-DOCSTART-"
-_TABBED_COMMENT = re.compile(r"# +[^\s]")  # No token has a space after its #.
+_TABBED_COMMENT = re.compile(r"# +(\S.*\t\w+=|[\w.: -]+=)")  # It has a key with its value.
 
 
 class _Added(NamedTuple):
@@ -183,7 +183,7 @@ class ColumnFormat(Format):
         """Whether a line is a comment, a document's mark or the header, and so not a token."""
         if line[0] != "#":
             return line.startswith(_DOCUMENT) or line is self._header or line is self._hint or line in self._titles
-        if "\t" in line and (_TABBED_COMMENT.match(line) or NOTE.match(line)):
+        if "\t" in line and _TABBED_COMMENT.match(line):
             return True
         if not self.width:
             return "\t" not in line and not line.startswith("# #") and bool(line[1:2] in " #" or NOTE.match(line))
@@ -242,7 +242,7 @@ class ColumnFormat(Format):
             self.names = cells
             token = token or headers.usual_token(cells)
             sentence = sentence or headers.usual_sentence(cells)
-            if labelled and label is None:
+            if labelled and label is None and (layout.header or layout.width is None):
                 label = self.lines.checking(lambda cells: headers.usual_label(cells, option), cells)
         if labelled and self.width == 1:
             raise self.lines.error(

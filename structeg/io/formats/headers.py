@@ -12,7 +12,7 @@ SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 FENCE = "```"  # around a table that was pasted from Markdown
 _MOST_TITLES = 5
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags"}
-_SYNTAX_HEADS = {"chunk", "pos", "upos"}  # These are the label only where no other column is.
+_SYNTAX_HEADS = {"chunk", "pos", "upos"}
 
 
 def is_header(cells: Sequence[str], layout: Layout) -> bool:
@@ -29,8 +29,11 @@ def find_header(head: Sequence[str], separator: str | None) -> tuple[list[str], 
     """If one of a file's first lines names a token and a label: the titles above it, and its separator."""
     for n, line in enumerate(head[:_MOST_TITLES]):
         for candidate in [separator] if separator else "\t,;":
-            if is_header([cell.strip(' "') for cell in line.split(candidate)], Layout()):
-                return [title.rstrip(" \t") for title in head[:n] if title[0] != "#"], candidate
+            cells = line.split(candidate)
+            titles = [title.rstrip(" \t") for title in head[:n] if title[0] != "#"]
+            are_titles = all(title.rstrip(candidate).count(candidate) + 1 != len(cells) for title in titles)
+            if are_titles and is_header([cell.strip(' "') for cell in cells], Layout()):
+                return titles, candidate
     return None
 
 
@@ -44,11 +47,8 @@ def usual_sentence(header: Sequence[str]) -> int | None:
 
 def usual_label(header: Sequence[str], prefix: str) -> int:
     """The last column, unless the header names another and not that one."""
-    for heads in (_LABEL_HEADS, _SYNTAX_HEADS):
-        found = [number for number, name in enumerate(header, 1) if name.lower() in heads]
-        if len(found) > 1 and found[-1] != len(header):
-            names = " or ".join(header[number - 1] for number in found)
-            raise InputError(f"the label could be {names}; choose one with {prefix}label_column")
-        if found:
-            return found[-1]
-    return -1
+    found = [number for number, name in enumerate(header, 1) if name.lower() in _LABEL_HEADS]
+    if len(found) > 1 and found[-1] != len(header):
+        names = " or ".join(header[number - 1] for number in found)
+        raise InputError(f"the label could be {names}; choose one with {prefix}label_column")
+    return found[-1] if found and header[-1].lower() not in _SYNTAX_HEADS else -1

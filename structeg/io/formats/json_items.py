@@ -57,7 +57,9 @@ class JsonItems:
         except (ValueError, RecursionError):
             return False
         is_pair = len(first) == 2 and not isinstance(first[0], dict)
-        return len(head) > 1 or (is_pair and self.lines.name.lower().endswith((".jsonl", ".ndjson")))
+        return len(head) > 1 or (
+            is_pair and (self.lines.is_stream or self.lines.name.lower().endswith((".jsonl", ".ndjson")))
+        )
 
     def _of_lines(self) -> Iterator[Any]:
         for line in self.lines:

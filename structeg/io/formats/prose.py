@@ -148,6 +148,10 @@ class SpanFormat(ProseFormat):
 class BratFormat(ProseFormat):
     """A `.txt` file, with the `.ann` file beside it. Only text-bound annotations are read."""
 
+    def __init__(self, lines: Lines, layout: Layout) -> None:
+        super().__init__(lines, layout)
+        self._kept: list[str] = []  # the lines of the `.ann` file
+
     def read(self, labelled: bool) -> Iterator[Sentence]:
         whole = Text(self._text(), counting=CHARACTERS, is_open=self.lines.keeps)
         path = Path(self.lines.name).with_suffix(".ann")
@@ -160,7 +164,10 @@ class BratFormat(ProseFormat):
         standoff = Lines(path, self.lines.encoding, self.lines.prefix, self.lines.notices)
         standoff.trains = self.lines.trains
         standoff.keeps = self.lines.keeps
-        fragments = [mark for line in standoff if line.startswith("T") for mark in _fragments(standoff, line)]
+        fragments: list[Mark] = []
+        for line in standoff:
+            self._kept += [line] * bool(self.lines.keeps and line.strip())
+            fragments += _fragments(standoff, line) if line.startswith("T") else ()
         marks = _rejoined(
             whole.text, located(whole, self._after_bom(fragments, whole), self.layout, standoff), standoff
         )
@@ -193,8 +200,9 @@ class BratFormat(ProseFormat):
             yield sentence
 
     def _written(self, whole: Text, confidence: bool) -> str:
-        rows = []
-        for number, found in enumerate(whole.found, 1):
+        rows = [line + "\n" for line in self._kept]
+        taken = [int(number) for line in self._kept for number in re.findall(r"^T(\d{1,12})\t", line)]
+        for number, found in enumerate(whole.added, 1 + max(taken, default=0)):
             parts = list(_LINE.finditer(whole.text, found.start, found.end))  # A fragment holds no line break.
             places = whole.counting.counted(whole.text, list(chain.from_iterable(part.span() for part in parts)))
             places = [place + self.lines.has_bom for place in places]

@@ -14,7 +14,7 @@ _RELATION = re.compile(r"[^|\s]+\t\D[^\t]*\t.+")
 
 
 class PubTatorFormat(ProseFormat):
-    """`label` writes its own mentions in place of the file's mentions and relations."""
+    """`label` writes its own mentions in place of the file's mentions and relations, unless it keeps those."""
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
@@ -44,7 +44,8 @@ class PubTatorFormat(ProseFormat):
                 raise self.lines.error(
                     f"expected PubTator's title, abstract, mention or relation, got {line!r:.60}", number
                 )
-        whole = Text(_joined([passage["text"] for passage in passages], marks), passages, is_open=self.lines.keeps)
+        kept = [line for _, line in article] if self.lines.keeps else [passage[0] for passage in passages]
+        whole = Text(_joined([passage["text"] for passage in passages], marks), kept, is_open=self.lines.keeps)
         whole.counting = usual_counting(self.layout)
         found = located(whole, marks, self.layout, self.lines) if labelled else None
         for sentence in sentences_of(whole, found, self.layout, self.lines):
@@ -52,11 +53,10 @@ class PubTatorFormat(ProseFormat):
             yield sentence
 
     def _written(self, whole: Text, confidence: bool) -> str:
-        passages: list[re.Match[str]] = whole.record  # type: ignore[assignment]
-        rows = [passage[0] for passage in passages]
-        for start, end, label, _ in whole.found:
+        rows: list[str] = list(whole.record)  # type: ignore[call-overload]
+        for start, end, label, _ in whole.added:
             cells = *whole.counting.counted(whole.text, [start, end]), " ".join(whole.text[start:end].split()), label
-            rows.append("\t".join(map(str, [passages[0]["article"], *cells, "-"])))
+            rows.append("\t".join(map(str, [rows[0].partition("|")[0], *cells, "-"])))
         return "\n".join(rows) + "\n\n"
 
 

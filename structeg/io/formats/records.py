@@ -99,7 +99,10 @@ class RecordParser:
     def add_labels(self, sentence: Sentence, record: Record) -> None:
         origin = self.origin
         key = self.label_key(record)
+        if origin.keeps:
+            key = next((own for own in (str(key), *_LABEL_KEYS) if record.get(own) is not None), key)
         if origin.keeps and record.get(str(key)) is None:
+            origin.notice(f"rows without the key {key!r} have nothing to keep")
             sentence.labels = [None] * sentence.length
             return
         tags = self._list(record, key, "label_column", sentence.length)

@@ -95,6 +95,8 @@ class SpanRecord:
         key = self._key
         if key in record:
             record.setdefault(f"gold_{key}", record[key])
+        if record.get("answer", "accept") != "accept":  # It was not about these spans.
+            record["gold_answer"] = record.pop("answer")
         record[key] = self.items_of(marks)
         notes = {"confidences": scores} if confidence else {}
         if self.is_pair:

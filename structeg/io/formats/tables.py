@@ -124,6 +124,8 @@ class TableFormat(SignalFormat):
         names = [cell.strip() for cell in cells]
         while names and not names[-1]:
             names.pop()
+        if are_mostly_numbers(names) and sum(name != str(n) for n, name in enumerate(names)) > 1:
+            raise self.lines.error("the first row holds numbers, and a table needs a header that names its columns")
         if len(set(names)) < len(names):
             raise self.lines.error(f"two columns are named {max(names, key=names.count)!r}")
         return names
@@ -134,7 +136,7 @@ class TableFormat(SignalFormat):
             return np.array(cells, np.float64) if "_" not in cells[0] else np.array(cells, object)
         except ValueError:
             numbers = {cell: as_number(cell, self.separator == ";") for cell in set(cells)}
-        if None in numbers.values():
+        if None in numbers.values() or all(number != number for number in numbers.values()):
             return np.array([cell.strip() for cell in cells], object)
         return np.array([numbers[cell] for cell in cells])
 
@@ -206,7 +208,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _joined(parts: Sequence[Array]) -> Array:
-    if all(part.dtype != object for part in parts):
-        return np.concatenate(parts)
+    """A stretch of words such as Null is missing numbers only if the rest of its column is numbers."""
+    is_text = [own.dtype == object and any(as_number(cell) is None for cell in set(own)) for own in parts]
+    if not any(is_text) and any(own.dtype != object for own in parts):
+        return np.concatenate([np.full(len(own), np.nan) if own.dtype == object else own for own in parts])
     texts = (own if own.dtype == object else ["" if x != x else f"{x:.15g}" for x in own.tolist()] for own in parts)
     return np.concatenate([np.array(own, object) for own in texts])

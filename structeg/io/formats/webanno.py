@@ -1,8 +1,8 @@
 """WebAnno TSV 3, which INCEpTION exports.
 
 The label is the only feature of spans, or else NamedEntity.value, unless `label_column` names a layer or a feature.
-Offsets are checked against the text. A span that cuts a token takes all of it. `label` replaces the whole layer, and
-needs --json for a file with relations or chains.
+Offsets are checked against the text. A span that cuts a token takes all of it. `label` replaces the whole layer, so
+a file with relations or chains needs --keep or --json.
 """
 
 import re
@@ -71,8 +71,13 @@ class WebAnnoFormat(Format):
 
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
         block, rows, closed = sentence.source
-        if any(own.kind != "SP" or own.name.startswith("ROLE_") for own in self._features):
-            raise self.lines.error("new spans would break this file's relations or chains; add --json", sentence.line)
+        if self.lines.keeps:
+            given = self._spans(sentence.line - next(iter(rows), 0), rows)
+            spans = [span for span in spans if span not in given]
+        elif any(own.kind != "SP" or own.name.startswith("ROLE_") for own in self._features):
+            raise self.lines.error(
+                "new spans would break this file's relations or chains; add --keep or --json", sentence.line
+            )
         stacks: list[list[tuple[str, int]]] = [[] for _ in range(sentence.length)]
         for (begin, end, kind), number in zip(spans, self._numbers):
             for stack in stacks[begin:end]:
@@ -84,11 +89,12 @@ class WebAnnoFormat(Format):
         return "".join(line + "\n" for line in lines) + "\n" * closed
 
     def _row_with(self, cells: list[str], stack: list[tuple[str, int]]) -> str:
-        """The layer's other features get no value."""
+        """For a new span, the layer's other features get no value."""
         label = self._label()
         written = cells[:_FIRST_FEATURE]
         for feature, cell in zip(self._features, cells[_FIRST_FEATURE:]):
-            values = (f"{kind if feature == label else '*'}[{number}]" for kind, number in stack)
+            values = [cell] * (self.lines.keeps and cell != "_")
+            values += (f"{kind if feature == label else '*'}[{number}]" for kind, number in stack)
             written.append("|".join(values) or "_" if feature.layer == label.layer else cell)
         return "\t".join(written) + "\t"
 

@@ -187,8 +187,10 @@ class Tagger(TokenModel[FeatureMatrix]):
                 path = posterior.best_path()
             yield path, posterior
 
-    def surprises(self, inputs: Sequence[Inputs]) -> list[float]:
-        return [0.0 if posterior is None else posterior.surprise(path) for path, posterior in self.posteriors(inputs)]
+    def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
+        return [
+            0.0 if posterior is None else posterior.surprise(path) for path, posterior in self.posteriors(inputs, known)
+        ]
 
     @cached_property
     def evidence(self) -> EvidenceReader:
