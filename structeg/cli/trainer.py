@@ -31,6 +31,7 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.lightning.trainer_state import ignore_hpc_checkpoints
 from structeg.models import checkpoints
+from structeg.report import Report
 from structeg.training.folder import RunFolder
 from structeg.training.messages import explaining_memory
 from structeg.training.options import (
@@ -177,6 +178,17 @@ class _OwnModuleCLI(_CLI):
             raise InputError(f"there is no checkpoint in {folder}; name one with --ckpt_path")
         config.ckpt_path = newest and str(newest)
         _LOG.info(f"using {newest}" if newest else f"there is no checkpoint in {folder} yet, so the run starts afresh")
+        if not fitting:  # No checkpoint will be written.
+            warnings.filterwarnings("ignore", "The dirpath has changed")
+
+    def after_fit(self) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        if isinstance(report := getattr(self.model, "report", None), Report):
+            outcome = "converged" if report.converged else "not converged"
+            _LOG.info(f"{outcome} after {report.passes} passes, at a gap of {report.gap:.3g}")
+        if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
+            _LOG.info(f"the checkpoint is {path}")
 
     def _parse_ckpt_path(self) -> None:
         """The command's own options hold, such as a new `tol`. Lightning would put the checkpoint's in their place."""
@@ -196,6 +208,18 @@ class _TaggingCLI(_OwnModuleCLI):
             if isinstance(saved, dict) and (part := getattr(self.model, name, None)) is not None:
                 for unused in {*_LINKED, "encoder"} - inspect.signature(type(part)).parameters.keys():
                     saved["init_args"].pop(unused, None)
+
+    def predict(self, **arguments: Any) -> None:
+        """An `EGModule` prints what a built-in model would. The trainer's own loop runs only for a writer."""
+        from structeg.lightning import EGModule
+
+        trainer = self.trainer
+        prints = isinstance(self.model, EGModule)
+        if prints and not any(isinstance(c, self.package.callbacks.BasePredictionWriter) for c in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.limit_predict_batches = 0
+        trainer.predict(**arguments)
+        if prints and trainer.is_global_zero:
+            self.datamodule._write_predictions(self.model.to(trainer.strategy.root_device).tagger._model)
 
     def _dump_config(self) -> None:
         """Lightning writes the linked values into `init_args`, and fails if a class was given none."""

@@ -24,6 +24,7 @@ _SEQUENCE = re.compile(
 )
 _LOG = logging.getLogger("structeg")
 _NUMBERS = "biuf"
+_SHORTEST_RUN = 3  # rows on average. Below it, a name that returns is a sequence that goes on.
 
 
 class Table:
@@ -66,6 +67,7 @@ class Table:
             names = self.columns[str(layout.sentence_column)]
             names = names[np.maximum.accumulate(np.arange(len(names)) * ~_is_missing(names))]
             cuts = (np.flatnonzero(names[1:] != names[:-1]) + 1).tolist()
+            self._check_runs(str(layout.sentence_column), names[[0, *cuts]] if cuts else names[:1], len(names))
         edges = pairwise(sorted({0, *cuts, len(vectors)}))
         found = [(a, Sentence(vectors[a:b], labels and labels[a:b], 0, b - a)) for a, b in edges]
         if too_long := [first for first, sentence in found if sentence.length > LONGEST_SIGNAL]:
@@ -88,6 +90,16 @@ class Table:
         first = self.columns[names[0]]
         return first if len(names) == 1 and first.ndim == 2 else np.column_stack([self.columns[name] for name in names])
 
+    def _check_runs(self, column: str, runs: Array, rows: int) -> None:
+        """`runs` has the name of each sequence. A log that is sorted by time has several sources in turn."""
+        distinct = len(set(runs.tolist()))
+        if len(runs) == distinct:
+            return
+        found = f"{self.origin.name}: the {distinct:,} values of {column!r} stand in {len(runs):,} runs of rows"
+        if len(runs) > 2 * distinct and rows < _SHORTEST_RUN * len(runs):
+            raise InputError(f"{found}; sort the rows by that column, and then by time")
+        _LOG.warning("%s, and each run is a sequence", found)
+
     def _features_among(self, names: list[str], may_divide: bool) -> tuple[list[str], str | None]:
         """And the column that names the sequences: the last with one run of each value, if it leads or is so called."""
         features: list[str] = []
@@ -99,12 +111,15 @@ class Table:
             if may_name and _names_runs(column):
                 sequence = name if may_divide else None
                 role = "names the sequences" if may_divide else "is no feature"
-            elif not is_last and (TIME.fullmatch(name) or _is_text(column)):
+            elif not is_last and (TIME.fullmatch(name) or _is_text(column) or _counts_rows(column)):
                 role = "is no feature"
             else:
                 features.append(name)
                 continue
             _LOG.warning("%s: the column %r %s", self.origin.name, name, role)
+        if len(features) > 1:
+            more = f" and {len(features) - 10:,} more" * (len(features) > 10)
+            _LOG.warning("%s: the features are %s%s", self.origin.name, ", ".join(map(repr, features[:10])), more)
         return features, sequence
 
     def _label_names(self) -> list[str]:
@@ -165,7 +180,8 @@ def as_vectors(steps: Any, layout: Layout, prefix: str = "the option ") -> Array
         raise InputError("a sequence must be an array [T, D] of numbers") from None
     vectors = vectors.reshape(0, layout.width or 0) if vectors.shape == (0,) else vectors
     if vectors.ndim != 2 or layout.width not in (None, vectors.shape[1]):
-        raise InputError(f"a sequence must have shape [T, {layout.width or 'D'}], got {list(vectors.shape)}")
+        names = f"; the features are {list(layout.feature_columns)!r:.200}" * (len(layout.feature_columns) > 1)
+        raise InputError(f"a sequence must have shape [T, {layout.width or 'D'}], got {list(vectors.shape)}{names}")
     if len(vectors) > LONGEST_SIGNAL:
         raise InputError(f"the sequence has over {LONGEST_SIGNAL:,} steps, the limit")
     if (place := first_unusable(vectors, layout.allow_nan)) is not None:
@@ -182,7 +198,9 @@ def first_unusable(values: Array, allow_nan: bool) -> tuple[int, ...] | None:
 
 
 def unusable(value: float, prefix: str) -> str:
-    return "is infinite" if np.isinf(value) else f"is NaN or empty; {prefix}allow_nan takes such values as missing"
+    if np.isinf(value):
+        return "is infinite"
+    return f"is NaN or empty; fill it in, or train with {prefix}allow_nan, which takes such values as missing"
 
 
 def as_number(cell: str, decimal_comma: bool = False) -> float | None:
@@ -237,6 +255,10 @@ def _as_array(series: Any) -> Array:
 
 def _is_text(column: Array) -> bool:
     return column.dtype.kind not in _NUMBERS and not are_mostly_numbers(list(map(str, column[:100].tolist())))
+
+
+def _counts_rows(column: Array) -> bool:
+    return column.ndim == 1 and column.dtype.kind in "iuf" and len(column) > 10 and np.mean(np.diff(column) == 1) > 0.9
 
 
 def _has_fractions(column: Array) -> bool:

@@ -2,8 +2,8 @@
 
 A folder is read in order of name. If only some of its files have a known suffix, it needs the option `format`.
 `label` judges a file without a signature or a known suffix by its first 20 lines, and a pipe by its first. They are
-columns if they have tabs, one word each, or a column of tags. Otherwise it reads plain text.
-In scripts, give --format.
+columns if they have tabs, one word each, or a column of tags. Otherwise it reads plain text. A model that was trained
+on spans reads prose, unless there is a column of its tags. In scripts, give --format.
 """
 
 import logging
@@ -15,6 +15,7 @@ from pathlib import Path
 from structeg.errors import InputError
 from structeg.io.formats import EXAMPLES, FORMATS, format_by_name
 from structeg.io.formats.base import Layout
+from structeg.io.formats.column_checks import has_tag_column
 from structeg.io.formats.json_items import JsonItems
 from structeg.io.formats.prose import ProseFormat
 from structeg.io.lines import Lines
@@ -132,7 +133,7 @@ def unlabelled_format(lines: Lines, formats: Sequence[str], layout: Layout, labe
             f"name one with {lines.prefix}format"
         )
     if issubclass(FORMATS[usual], ProseFormat):
-        return "raw"
+        return "columns" if "columns" in formats and has_tag_column(head, labels) else "raw"
     candidates = [usual, formats[0], "text"]
     name = next(name for name in candidates if name in formats and FORMATS[name].resembles(head, layout, labels))
     if name == "text" and "columns" in formats:  # These are easily taken for each other.

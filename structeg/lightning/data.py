@@ -1,18 +1,20 @@
 """Tagged text as batches of attributes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader
 
 from structeg.errors import InputError, as_whole
-from structeg.io.documents import in_documents
 from structeg.io.formats.base import LAYOUT_OPTIONS, Sentence
 from structeg.io.state import Json
 from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
 from structeg.lightning.tagged import Featuriser, TaggedExamples
+from structeg.models.base import Model
+from structeg.models.labelling import Details, label, sentence_batches
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.models.tagger.model import Tagger
@@ -38,13 +40,14 @@ class TaggingDataModule(LightningDataModule):
         val: dev data, in the same forms.
         test: the same.
         batch_size: sentences in a batch.
-        predict: a file of new text, for `Trainer.predict`; by default the test data.
+        predict: a file of new text, in any form that `label` reads; by default the test data. `Trainer.predict` gives
+            the tags of each of its sentences.
         features: as `--model.features`.
         lexicons: as `--model.lexicons`.
         min_count: how often an attribute must occur.
         context: as `--model.context`.
         encoder: a Hugging Face encoder's name or folder. Only its tokenizer and its config are loaded.
-        options: any of `--data.*`, such as `format` and `label_column`.
+        options: any of `--data.*`, such as `format` and `label_column`. The format `raw` applies to `predict` alone.
     """
 
     def __init__(
@@ -156,7 +159,9 @@ class TaggingDataModule(LightningDataModule):
     def _begin(self, reader: DataReader, batch_size: int, val: Any, test: Any, predict: str | None) -> None:
         super().__init__()
         self.batch_size = as_whole("batch_size", batch_size)
-        self._reader = reader
+        self._text_reader = reader
+        is_raw = reader.given.get("format") == "raw"  # Such text has no labels, so the option is for new text alone.
+        self._reader = replace(reader, given=reader.given | {"format": None}) if is_raw else reader
         self._data = {"train": None, "val": val, "test": test, "predict": predict}
         self._sentences: dict[str, Sequence[Sentence]] = {}
         self._examples: dict[str, TaggedExamples] = {}
@@ -166,12 +171,24 @@ class TaggingDataModule(LightningDataModule):
             data = self._data[split]
             if data is None:
                 raise InputError(f"this TaggingDataModule has no {split} data")
-            if split != "predict":
-                self._sentences[split] = self._reader.held_out(self.featuriser, data, name=split)
+            if split == "predict":
+                self._sentences[split] = self._new_sentences(data)
             else:
-                found = [s for reader in self._reader.unlabelled(self.featuriser, data) for s in reader.read_all()]
-                self._sentences[split] = list(in_documents(found)) if self.featuriser.reads_documents else found
+                self._sentences[split] = self._reader.held_out(self.featuriser, data, name=split)
         return self._sentences[split]
+
+    def _new_sentences(self, source: str) -> list[Sentence]:
+        readers = self._text_reader.unlabelled(self.featuriser, source)
+        batches = (batch for reader in readers for batch in sentence_batches(self.featuriser, reader))
+        if not (found := [sentence for batch in batches for sentence in batch if sentence.length]):
+            raise InputError(f"{source}: there are no sentences")
+        return found
+
+    def _write_predictions(self, model: Model) -> None:
+        """To standard output, as `structeg label` does."""
+        if (source := self._data["predict"] or self._data["test"]) is None:
+            raise InputError("name the file to label as the data's predict")
+        label(model, self._text_reader, source, Details())
 
     def _loader(self, split: str) -> DataLoader:
         if split not in self._examples:

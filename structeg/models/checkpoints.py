@@ -81,6 +81,11 @@ def read(path: PathLike) -> Json:
     if not os.path.isfile(path):
         raise InputError(f"{path}: no such checkpoint")
     checkpoint = _load(path)
+    if isinstance(checkpoint, dict) and "eg_module" in checkpoint:
+        raise InputError(
+            f"{path} is not a checkpoint of structeg's built-in models, but of an EGModule, which needs its own code; "
+            "use structeg predict or test with its config, or EGModule.load_from_checkpoint"
+        )
     if not isinstance(checkpoint, dict) or "structeg" not in checkpoint:
         raise InputError(f"{path} is not a checkpoint of structeg's built-in models")
     with opening(path):

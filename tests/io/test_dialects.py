@@ -237,3 +237,12 @@ def test_keep_loses_nothing(name, text, kept, added, cli, tmp_path):
     out = cli("label", tmp_path / "m", tmp_path / name, "--keep").out
     assert kept in out
     assert added in out
+
+
+def test_a_model_of_spans_tells_columns_from_prose(cli, tmp_path):
+    train([{"text": text, "label": spans} for text, spans in TEXTS]).save(tmp_path / "model")
+    (tmp_path / "columns.txt").write_text("Odo\tB-LOC\nwaved\t?\n.\tO\n")
+    (tmp_path / "prose.txt").write_text("Odo\twaved.\n")
+    kept = cli("label", tmp_path / "model", tmp_path / "columns.txt", "--keep").out
+    assert [line.split()[-1] for line in kept.splitlines() if line] == ["B-LOC", "O", "O"]
+    assert json.loads(cli("label", tmp_path / "model", tmp_path / "prose.txt").out)["entities"][0]["text"] == "Odo"

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import sys
 from importlib import import_module
 
@@ -75,6 +76,21 @@ def test_ones_own_sparse_tagger_is_the_built_in_one(route, train):
     sentences = [words for words, _ in toys.pairs(5, seed=3)]
     assert module.tagger.predict(sentences) == built_in.predict(sentences)
     assert fitting.predict(module, data)[0][0] == module.tagger.predict([data._sentences["test"][0].inputs[0]])[0]
+
+
+def test_the_trainer_predicts_on_new_text_in_any_form(tmp_path):
+    files = {
+        "a.txt": "Ada saw the dog",
+        "b.jsonl": '{"text": "Ada saw the dog"}',
+        "c.jsonl": '{"tokens": ["Ada", "saw", "the", "dog"]}',
+    }
+    data = TaggingDataModule(str(toys.write("tagger", tmp_path)))
+    module = EGModule(Sparse(data), tol=0.05)
+    trainer().fit(module, data)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        new = TaggingDataModule(str(toys.write("tagger", tmp_path)), predict=str(tmp_path / name))
+        assert trainer().predict(module, new) == [[["B-PER", "O", "B-THING", "I-THING"]]]
 
 
 def test_attributes_with_values_and_other_schemes(train):
@@ -298,11 +314,19 @@ def test_the_config_links_the_sizes_and_its_checkpoint_opens_alone(cli, encoder,
     given = "--config", "own_hybrid", "--trainer.default_root_dir", tmp_path, "--data.encoder", encoder
     given += "--data.train", toys.write("tagger", tmp_path), "--data.test", toys.write("tagger", tmp_path, "test", 9, 1)
     cli("fit", *given, "--model.objective", "log", "--model.tol", 0.2)
-    cli("fit", *given, "--model.objective", "log", "--model.tol", 1e-3, "--ckpt_path", "last")
+    assert (
+        "converged after"
+        in cli("fit", *given, "--model.objective", "log", "--model.tol", 1e-3, "--ckpt_path", "last").err
+    )
     assert "test_f1" in cli("test", *given).out
     module = EGModule.load_from_checkpoint(max(tmp_path.rglob("*.ckpt"), key=lambda path: path.stat().st_mtime))
     assert module.report.gap <= 1e-3
     assert module.tagger.predict([["Ada", "saw", "the", "dog"]]) == [["B-PER", "O", "B-THING", "I-THING"]]
+    (tmp_path / "new.txt").write_text("Ada saw the dog")
+    printed = cli("predict", *given, "--data.predict", tmp_path / "new.txt", "--data.format", "raw").out
+    assert [entity["text"] for entity in json.loads(printed)["entities"]] == ["Ada", "the dog"]
+    with pytest.raises(InputError, match="structeg predict"):
+        structeg.load(next(tmp_path.rglob("*.ckpt")))
 
 
 @pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])

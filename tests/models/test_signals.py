@@ -147,3 +147,15 @@ def test_names_that_could_mean_something_else(cli, tmp_path):
     assert "needs a header" in cli("label", tmp_path / "model", path, status=1).err
     (tmp_path / "a.jsonl").write_text('{"features": [[1, 2, 3]]}')
     assert '"tags": ["' in cli("label", tmp_path / "model", tmp_path / "a.jsonl", "--json").out
+
+
+def test_a_log_whose_sources_alternate_is_refused():
+    with pytest.raises(InputError, match="sort the rows"):
+        train(frame().sort_values("time"), sentence_column="night")
+
+
+def test_a_count_of_rows_is_no_feature(caplog):
+    model = train(frame().rename(columns={"time": "sample_no"}))
+    assert "the features are 'pulse', 'motion'" in caplog.text
+    with pytest.raises(InputError, match=r"\[T, 2\].*'pulse', 'motion'"):
+        model.predict([NEW[:, :1]])

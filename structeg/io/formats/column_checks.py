@@ -32,6 +32,14 @@ def looks_like_columns(head: Sequence[str], layout: Layout, labels: Sequence[str
     return count >= 0.7 * len(rows) and (width == 1 or tagged or coded)
 
 
+def has_tag_column(head: Sequence[str], labels: Sequence[str]) -> bool:
+    """Whether the lines are words with tags such as these. No prose looks so."""
+    rows = [line.split() for line in head if line.strip() and not (line.startswith("# ") or NEW_DOCUMENT.match(line))]
+    tags = {*labels, UNKNOWN}
+    is_tagged = [len(row) > 1 and (row[-1] in tags or row[1] in tags) for row in rows]
+    return sum(is_tagged) >= 0.7 * len(rows) > 0 and any(row[-1] in labels for row in rows)
+
+
 def learned_layout(reader: "ColumnFormat", sentences: Sequence[Sentence]) -> Layout:
     layout = reader.layout
     option = reader.lines.prefix

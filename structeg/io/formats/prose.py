@@ -75,7 +75,8 @@ class RawFormat(Format):
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
         if labelled:
-            raise InputError(f"{self.lines.name}: raw text has no labels, so it serves only for labelling")
+            hint = f"if the file has some, name its format with {self.lines.prefix}format"
+            raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
         return raw_sentences(self.lines.with_endings(), self.layout.cutting)
 
     def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
