@@ -122,7 +122,7 @@ def without(pairs, kind):
     return [(w, IOB2.of_spans([span for span in IOB2.spans(tags) if span[2] != kind], len(w))) for w, tags in pairs]
 
 
-@pytest.mark.parametrize("task", ["tagger", "nested"])
+@pytest.mark.parametrize("task", ["tagger", pytest.param("nested", marks=pytest.mark.slow)])
 def test_a_type_that_was_added_late(task):
     early = [{"tokens": words, "tags": tags, "types": ["THING"]} for words, tags in without(WHOLE[8:], "PER")]
     model = train([*WHOLE[:8], *early], task=task)

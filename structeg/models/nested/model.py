@@ -1,5 +1,6 @@
 """Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -147,9 +148,12 @@ class NestedTagger(TokenModel[SpanInputs]):
         prepared = self.prepare(inputs)
 
         def ranked(i: int) -> list[tuple[list[Span], float]]:
+            """In the order of the scores, so that `predict`'s is first."""
             given = self._given(prepared, i, known)
-            best = most_probable(self._distribution(prepared, i) if given is None else given, count)
-            return [(self._spans(labels.numpy()), p) for labels, p in best if p or given is None]
+            found = self._distribution(prepared, i) if given is None else given
+            best = [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
+            shift = float(found.log_partition() - self._calibrated(found).log_partition())
+            return [(spans, p and math.exp(math.log(p) + shift + self.offset * len(spans))) for spans, p in best]
 
         return [ranked(i) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
 
@@ -240,10 +244,12 @@ class NestedTagger(TokenModel[SpanInputs]):
         scores = span_scores(sentence, spans, self.tagging, self.labels, self.scores.widest)
         return shifted(self._distribution(prepared, i), [scores])
 
+    def _calibrated(self, found: "Structure") -> "Structure":
+        return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))
+
     def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
         if given is not None:
-            calibrated = given.with_potentials(given.potentials._replace(spans=given.potentials.spans + self.offset))
-            return calibrated.marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
+            return self._calibrated(given).marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
         parts = predict.potentials(*prepared, i, self.weights) * self.sharpness
         length = np.diff(prepared.texts.starts[i : i + 2])[0]
         parts[FACTORS * length :][: min(length, self.scores.widest)] += self.offset
