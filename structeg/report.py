@@ -40,3 +40,8 @@ def saved_report(saved: Mapping[str, Any]) -> Report:
     """From a dict that may hold other things too."""
     figures = {name: saved[name] for name in FIGURES} | {name: saved[name] for name in _OF_ROUNDS if name in saved}
     return Report(**figures, seconds=saved.get("seconds", math.nan), method=saved.get("method", ""))
+
+
+def outcome_of(report: Report) -> str:
+    outcome = "converged" if report.converged else "not converged"
+    return f"{outcome} after {report.passes} passes, at a gap of {report.gap:.3g}"

@@ -31,7 +31,7 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.lightning.trainer_state import ignore_hpc_checkpoints
 from structeg.models import checkpoints
-from structeg.report import Report
+from structeg.report import Report, outcome_of
 from structeg.training.folder import RunFolder
 from structeg.training.messages import explaining_memory
 from structeg.training.options import (
@@ -185,8 +185,7 @@ class _OwnModuleCLI(_CLI):
         if not self.trainer.is_global_zero:
             return
         if isinstance(report := getattr(self.model, "report", None), Report):
-            outcome = "converged" if report.converged else "not converged"
-            _LOG.info(f"{outcome} after {report.passes} passes, at a gap of {report.gap:.3g}")
+            _LOG.info(outcome_of(report))
         if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
             _LOG.info(f"the checkpoint is {path}")
 

@@ -57,12 +57,12 @@ class Origin:
     def error(self, message: str, number: int | None = None) -> InputError:
         return InputError(f"{self._here(number)}: {message}")
 
-    def checking(self, check: Callable[[Any], Checked], value: object) -> Checked:
-        """The check's result. Its error names the latest line or example."""
+    def checking(self, check: Callable[[Any], Checked], value: object, number: int | None = None) -> Checked:
+        """The check's result. Its error names this line or example, by default the latest."""
         try:
             return check(value)
         except InputError as error:
-            raise self.error(str(error)) from None
+            raise self.error(str(error), number) from None
 
     def notice(self, message: str, number: int | None = None) -> None:
         self.notices.add(message, self._here(number))

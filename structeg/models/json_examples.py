@@ -79,7 +79,7 @@ class ExampleFormat(Format):
     def _input_depth(self) -> int:
         """How deep lists and dicts nest in one input."""
         layout = self.model.layout
-        return 2 if self.model.kind == "signal" or layout.format == "crfsuite" or layout.input_columns else 1
+        return 2 if self.has_vectors or layout.format == "crfsuite" or layout.input_columns else 1
 
 
 def _depth(value: object) -> int:

@@ -25,7 +25,7 @@ from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.loading import open_model, restore
 from structeg.models.reading import Data, DataReader
-from structeg.report import Report
+from structeg.report import Report, outcome_of
 
 Given = Iterable[object] | None
 _SHOWN_LABELS = 12
@@ -197,8 +197,7 @@ class Predictor:
             ("weights", f"{model.count_weights():,}"),
         ]
         if (report := model.report) is not None:
-            outcome = "converged" if report.converged else "not converged"
-            rows.append(("training", f"{outcome} after {report.passes} passes, at a gap of {report.gap:.3g}"))
+            rows.append(("training", outcome_of(report)))
         return rows
 
     def _probabilistic(self) -> Model:

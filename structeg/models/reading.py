@@ -193,10 +193,7 @@ def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
     if sentence.length > model.longest:
         message = f"the sentence has {sentence.length:,} words, and this model's limit is {model.longest:,}"
         raise origin.error(message, sentence.line)
-    try:
-        model.check_values(sentence.inputs)
-    except InputError as error:
-        raise origin.error(str(error), sentence.line) from None
+    origin.checking(model.check_values, sentence.inputs, sentence.line)
     return sentence
 
 

@@ -6,6 +6,7 @@ the training data with a bonus for each entity, which is raised until the data h
 run then trains on those.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -69,11 +70,12 @@ def _completed(finder: Any, share: float) -> Sequence[Sentence]:
     if not share:
         return finder.sentences
     wanted = finder.marked() / (1 - share)
+    count = functools.cache(finder.count)  # Each call decodes the whole training set.
     low, high = -_LARGEST_BONUS, _LARGEST_BONUS
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (middle, high) if finder.count(middle) < wanted else (low, middle)
-    return finder.completed(min(low, high, key=lambda bonus: abs(finder.count(bonus) - wanted)))
+        low, high = (middle, high) if count(middle) < wanted else (low, middle)
+    return finder.completed(min(low, high, key=lambda bonus: abs(count(bonus) - wanted)))
 
 
 def _by_density(model: Model, train: Sequence[Sentence], dev: Sequence[Sentence]) -> float:

@@ -156,10 +156,8 @@ class ArcFormat(ConlluFormat):
         return self.layout
 
     def _arc(self, fields: list[str], length: int, line: int) -> Arc:
-        try:
-            return arc_of([fields[_HEAD], fields[_RELATION], fields[self._tag_place]], int(fields[0]), length)
-        except InputError as error:
-            raise self.lines.error(str(error), line) from None
+        cells = [fields[_HEAD], fields[_RELATION], fields[self._tag_place]]
+        return self.lines.checking(lambda cells: arc_of(cells, int(fields[0]), length), cells, line)
 
     @cached_property
     def _tag_place(self) -> int:

@@ -187,8 +187,9 @@ class DualRun(Run):
         return np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
 
     def _dual_bytes(self) -> int:
-        own_sizes = self.training_set.dual_sizes(self.fused)[self.ranks.own(len(self.training_set))]
-        targets = 3 * self.training_set.dual_sizes(self.fused)[list(self.training_set.evidence)].sum()
+        sizes = self.training_set.dual_sizes(self.fused)
+        own_sizes = sizes[self.ranks.own(len(self.training_set))]
+        targets = 3 * sizes[list(self.training_set.evidence)].sum()
         return 0 if self.options.solver == "compact_eg" else 8 * int(own_sizes.sum() + targets)
 
     def _check_memory(self) -> None:
