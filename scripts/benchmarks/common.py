@@ -20,7 +20,8 @@ from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.models.registry import KINDS
 from structeg.models.tagger.build import tagging_set
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.chain import ChainScores
+from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import TrainingSet, label_set
 from structeg.report import Report
 from structeg.text.schemes import guess_tagging

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from structeg.errors import InputError
 from structeg.io.formats.base import LAYOUT_OPTIONS
-from structeg.io.pages import confusion_rows
+from structeg.io.pages import confusion_rows, counts
 from structeg.models import labelling
 from structeg.models.evaluation import Evaluation
 from structeg.models.loading import open_model
@@ -44,7 +44,7 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(result))
         return
-    _print_scores(result)
+    _print_scores(result, model.units)
     if arguments.confusion:
         _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
     for error in result.get("errors", ()):
@@ -97,9 +97,9 @@ def _shown(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _print_scores(scores: Scores) -> None:
+def _print_scores(scores: Scores, units: tuple[str, str]) -> None:
     unknown = f" with a known label, {scores['unknown_tokens']:,} without" if "unknown_tokens" in scores else ""
-    print(f"{scores['sentences']:,} sentences, {scores['tokens']:,} tokens{unknown}")
+    print(f"{counts(scores, units)}{unknown}")
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
     if rows := scores.get("types"):
         width = max(4, *(len(_shown(name)) for name in rows))

@@ -28,7 +28,8 @@ from structeg.models.loading import restore
 from structeg.models.options import ModelOptions
 from structeg.models.predictor import pickled, unpickled
 from structeg.models.tagger.build import tagging_set
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.chain import ChainScores
+from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import TrainingSet, label_set
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging

@@ -52,8 +52,16 @@ def confusion_rows(counts: Mapping[str, Mapping[str, object]]) -> list[list[obje
     return rows
 
 
+def counts(scores: Scores, units: tuple[str, str]) -> str:
+    return f"{scores['sentences']:,} {units[0]}, {scores['tokens']:,} {units[1]}"
+
+
 def mistakes_page(
-    title: str, scores: Scores, sentences: Sequence[ComparedSentence] | None, matrix: Confusion | None
+    title: str,
+    scores: Scores,
+    sentences: Sequence[ComparedSentence] | None,
+    matrix: Confusion | None,
+    units: tuple[str, str],
 ) -> bytes:
     """One self-contained page: the scores, the confusions, and each of the sentences that has a mistake."""
     outcomes = {kind: rest for kind, *rest in confusion_rows(confusion(sentences or ()))}
@@ -77,7 +85,7 @@ def mistakes_page(
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(title)}</title><style>{_STYLE}{shown} {{ display: grid }}</style></head><body>",
-        f"<h1>{escape(title)}</h1><p>{scores['sentences']:,} sentences, {scores['tokens']:,} tokens: {overall}</p>",
+        f"<h1>{escape(title)}</h1><p>{counts(scores, units)}: {overall}</p>",
         f'<div class="table">{table(header, rows)}</div>',
         *([_matrix(matrix)] if matrix and len(matrix) <= _LARGEST_MATRIX else ()),
         *(() if sentences is None else _mistakes(sentences)),

@@ -20,7 +20,7 @@ TIME = re.compile(
     r"|unnamed: \d+|t|(date)?time([ _]?(m?s|sec|seconds|stamp))?|date|index|idx|step|frame|epoch", re.IGNORECASE
 )
 _SEQUENCE = re.compile(
-    r"(seq(uence)?|subject|session|night|trial|recording|patient|user|run)?[ _]?(id)?", re.IGNORECASE
+    r"(seq(uence)?|sent(ence)?|subject|session|night|trial|recording|patient|user|run)?[ _]?(id)?", re.IGNORECASE
 )
 _LOG = logging.getLogger("structeg")
 _NUMBERS = "biuf"
@@ -107,6 +107,11 @@ class Table:
         for name in names:
             column = self.columns[name]
             is_last = name == names[-1] and not features
+            if is_last and name and _SEQUENCE.fullmatch(name):
+                raise InputError(
+                    f"{self.origin.name}: there is no column of tokens or features, as {name!r} seems to name the "
+                    f"sequences; if it is a feature, give {self.origin.prefix}feature_columns"
+                )
             may_name = not (TIME.fullmatch(name) or is_last) and (not features or _SEQUENCE.fullmatch(name))
             if may_name and _names_runs(column):
                 sequence = name if may_divide else None

@@ -16,7 +16,8 @@ from structeg.arrays import Array, ranges, starts_of
 from structeg.lightning.batches import Labelled
 from structeg.lightning.cache import Store
 from structeg.linear.matrix import Block, Items, assemble, pad_columns
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.chain import ChainScores
+from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import TrainingSet
 from structeg.nn.crf import CRF

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NoReturn, Self
@@ -20,7 +19,7 @@ from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.state import Json, ModelState, opening
 from structeg.linear.features import Numbering
 from structeg.linear.matrix import FeatureMatrix, pad_columns
-from structeg.models.base import Known, Model
+from structeg.models.base import Known
 from structeg.models.checkpoints import packed_model
 from structeg.models.encoder.subwords import Subwords
 from structeg.models.predictor import Predictor
@@ -32,6 +31,7 @@ from structeg.structures.contract.checks import IGNORED
 from structeg.text.metrics import Scores, definite_tags
 
 _BATCH = 32
+_ROUGH = "this module's confidences are rough; only the objective log calibrates them"
 
 
 class Featuriser(Tagger):
@@ -39,6 +39,7 @@ class Featuriser(Tagger):
 
     subwords: Subwords | None = None
     vector_size = 0  # of the encoder that the subwords are for
+    calibration_warning: str | None = None
     chain_of: Callable[[Json], Any]
 
     @classmethod
@@ -122,16 +123,8 @@ class ModuleTagger(Predictor):
 
         model = copy.copy(featuriser)
         model.chain_of = chain_of
+        model.calibration_warning = None if is_calibrated else _ROUGH
         super().__init__(model)
-        self._warned = is_calibrated
-
-    def _probabilistic(self) -> Model:
-        if not self._warned:
-            self._warned = True
-            logging.getLogger("structeg").warning(
-                "this module's confidences are rough; only the objective log calibrates them"
-            )
-        return self._model
 
     def save(self, path: object) -> NoReturn:
         raise InputError("this tagger is a module of your own; save it with trainer.save_checkpoint")

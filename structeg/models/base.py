@@ -23,6 +23,7 @@ from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Confusion, Scores
 from structeg.text.mistakes import ComparedSentence
+from structeg.text.tags import Span
 from structeg.text.tokens import Token
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ class Entity(NamedTuple):
     confidence: float
 
 
+def span_of(entity: Entity) -> Span:
+    return entity.start, entity.end, entity.label
+
+
 def in_characters(entity: Entity, tokens: Sequence[Token]) -> Found:
     return Found(tokens[entity.start].start, tokens[entity.end - 1].end, entity.label, entity.confidence)
 
@@ -66,6 +71,7 @@ class Model(ABC, Generic[Prepared]):
 
     kind: ClassVar[str]  # its name in the registry
     longest: ClassVar[int] = LONGEST_SENTENCE
+    units: ClassVar[tuple[str, str]] = "sentences", "tokens"  # what messages call its inputs and their positions
 
     labels: list[str]
     layout = Layout()
@@ -195,6 +201,14 @@ class Model(ABC, Generic[Prepared]):
 
     def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
         raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")
+
+    @property
+    def calibration_warning(self) -> str | None:
+        """Why its confidences are not to be trusted."""
+        message = (
+            "this model was saved before calibration, so its confidences are too low; train it again, or to the end"
+        )
+        return message if self.is_uncalibrated else None
 
     def calibration_settings(self) -> Json:
         """The saved state's settings that calibration changes."""

@@ -38,9 +38,8 @@ class Evaluation:
     def write_page(self, path: PathLike, source: str) -> None:
         """A signal has no words to show."""
         compared = None if self.model.kind == "signal" and self._matrix else self._compared
-        files.write(
-            Path(path), pages.mistakes_page(f"Errors on {source}", self.scores, compared, self._matrix), pages.PAGES
-        )
+        page = pages.mistakes_page(f"Errors on {source}", self.scores, compared, self._matrix, self.model.units)
+        files.write(Path(path), page, pages.PAGES)
 
     @cached_property
     def _matrix(self) -> Confusion | None:

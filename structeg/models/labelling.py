@@ -13,8 +13,8 @@ from structeg.io.batching import file_batches, stream_batches
 from structeg.io.documents import in_documents
 from structeg.io.formats.annotations import Found
 from structeg.io.formats.base import Format, Inputs, Labels, Sentence
-from structeg.io.formats.json_items import json_line
-from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, entity_record
+from structeg.io.formats.json_items import entity_record, json_line
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat
 from structeg.models.base import Known, Model, in_characters
 from structeg.models.reading import DataReader, checked_for
 from structeg.models.registry import kind_named
@@ -79,9 +79,7 @@ class EntityLabeller(Labeller):
         whole.found += prediction
         if tokens:
             return ""
-        entities = [
-            entity_record(found.start, found.end, whole.text[found.start : found.end], found) for found in whole.found
-        ]
+        entities = [entity_record((start, end, kind), whole.text[start:end], p) for start, end, kind, p in whole.found]
         return json_line({"file": self.reader.lines.name, "text": whole.text, "entities": entities})
 
 
@@ -136,10 +134,8 @@ def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
 
 
 def warn_if_uncalibrated(model: Model) -> None:
-    if model.is_uncalibrated:
-        logging.getLogger("structeg").warning(
-            "this model was saved before calibration, so its confidences are too low; train it again, or to the end"
-        )
+    if model.calibration_warning is not None:
+        logging.getLogger("structeg").warning(model.calibration_warning)
 
 
 def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:

@@ -87,6 +87,18 @@ def test_each_dialect_is_read_and_written_back_as_it_counts(dialect, utf16, lf, 
     assert written == record
 
 
+@pytest.mark.parametrize("offsets", ["characters", "utf16"])
+def test_the_labels_of_raw_text_are_read_back(offsets, model, cli, tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode())
+    path = tmp_path / "a.jsonl"
+    path.write_text(cli("label", model, tmp_path / "a.txt", "--offsets", offsets).out)
+    assert entities(path) == NAMES
+    assert "not used" not in caplog.text
+    assert json.loads(cli("evaluate", model, path, "--json").out)["f1"] == 1
+    again = [one for line in cli("label", model, path).out.splitlines() for one in json.loads(line)["entities"]]
+    assert [tuple(one.values()) for one in again] == spans(utf16=offsets == "utf16")
+
+
 def test_where_nothing_shows_how_spans_count_an_option_does(tmp_path):
     path = saved(tmp_path, {"text": "😀我在北京住", "label": [[4, 6, "LOC"]]})
     with pytest.raises(structeg.InputError, match=r"a.jsonl:1: .*--data.offsets"):

@@ -59,6 +59,21 @@ def test_decoding_finds_the_best_sequence(model):
     assert model.predict([NEW[:2]], known=[["Wake", "?"]])[0][0] == "Wake"
 
 
+def test_entities_are_runs_with_the_probability_of_their_edges(model):
+    steps = NEW[17:23]
+
+    def runs(labels):
+        edges = [0, *(t for t in range(1, len(labels)) if labels[t] != labels[t - 1]), len(labels)]
+        return [(begin, end, labels[begin]) for begin, end in itertools.pairwise(edges)]
+
+    (ranked,) = model.nbest([steps], 3 ** len(steps))
+    (entities,) = model.entities([steps])
+    assert [(entity.start, entity.end, entity.label) for entity in entities] == runs(ranked[0][0])
+    assert 1 < len(entities) < len(steps)
+    for entity, run in zip(entities, runs(ranked[0][0])):
+        assert entity.confidence == pytest.approx(sum(p for labels, p in ranked if run in runs(labels)))
+
+
 @pytest.mark.parametrize(("factor", "offset"), [(1e-200, 0), (1e200, 0), (1, 1e9)])
 def test_the_scale_of_features_changes_nothing(model, factor, offset):
     scaled = train([(x * factor + offset, y) for x, y in NIGHTS])
@@ -159,3 +174,12 @@ def test_a_count_of_rows_is_no_feature(caplog):
     assert "the features are 'pulse', 'motion'" in caplog.text
     with pytest.raises(InputError, match=r"\[T, 2\].*'pulse', 'motion'"):
         model.predict([NEW[:, :1]])
+
+
+@pytest.mark.parametrize("name", ["sentence", "Sentence_ID", "night"])
+def test_a_column_that_names_the_sequences_is_not_the_only_feature(name, tmp_path):
+    table = frame()[["night", "stage"]].rename(columns={"night": name})
+    table.to_csv(tmp_path / "data.csv", index=False)
+    with pytest.raises(InputError, match="no column of tokens or features"):
+        train(tmp_path / "data.csv")
+    assert train(table, feature_columns=[name]).labels == sorted(STAGES)

@@ -34,7 +34,7 @@ def test_many_labels_take_it_and_the_model_is_the_certified_one(tmp_path, monkey
     examples = many_labels()
     model = fit(examples, val=examples[:9], run=tmp_path)
     assert checkpoints.read(checkpoints.last_in(tmp_path))["structeg"]["settings"]["route"] == "active"
-    monkeypatch.setattr("structeg.models.tagger.model._SPARSE_SHARE", 1.1)
+    monkeypatch.setattr("structeg.models.tagger.chain._SPARSE_SHARE", 1.1)
     tagger, words = structeg.load(tmp_path / "model")._model, [[words] for words, _ in examples]
     weights = tagger.sparse.dense(0, tagger.shape[0])
     sparse = tagger.predict(words), tagger.marginals(words[:3]), tagger.strongest(5), tagger.state().arrays

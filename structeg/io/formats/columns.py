@@ -123,10 +123,7 @@ class ColumnFormat(Format):
         self._add_inner_spans(sentence, [[row[place] for row in rows] for place in deeper])
 
     def _add_inner_spans(self, sentence: Sentence, deeper: list[list[str]]) -> None:
-        try:
-            sentence.untagged = inner_spans(sentence.labels, deeper)
-        except InputError as error:
-            raise self.lines.error(str(error), sentence.line) from None
+        sentence.untagged = self.lines.checking(partial(inner_spans, sentence.labels), deeper, sentence.line)
 
     def _opens_sentence(self, labelled: bool, line: str) -> bool:
         """A sentence's name may stand in its first row alone, or in all."""

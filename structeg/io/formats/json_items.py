@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from structeg.io.lines import Lines
+from structeg.io.state import Json
+from structeg.text.tags import Span
 
 BLANK = object()  # stands for an empty line
 _BETWEEN = re.compile(r"[\s,]*")
@@ -16,6 +18,13 @@ def json_line(record: object) -> str:
     line = json.dumps(record, ensure_ascii=False)
     # Lone surrogates cannot be written as they are, and some readers end a line at U+2028.
     return (line if line.isprintable() else json.dumps(record)) + "\n"
+
+
+def entity_record(span: Span, text: str | None = None, confidence: float | None = None) -> Json:
+    start, end, kind = span
+    rounded = None if confidence is None else round(confidence, 6)
+    record = {"start": start, "end": end, "type": kind, "text": text, "confidence": rounded}
+    return {key: value for key, value in record.items() if value is not None}
 
 
 class JsonItems:

@@ -20,10 +20,9 @@ from structeg.errors import InputError
 from structeg.io.formats import annotations
 from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of, usual_counting
 from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.formats.json_items import BLANK, JsonItems, json_line
+from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line
 from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.lines import Lines
-from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
 from structeg.text.sentences import Passage, passages
@@ -86,15 +85,11 @@ class RawFormat(Format):
         first = passage.tokens[0].start
         places = self.counting.counted(passage.text, [place - first for found in labels for place in found[:2]])
         entities = [
-            entity_record(start + begin, start + end, passage.between(found.start, found.end), found)
+            entity_record((start + begin, start + end, found.label), passage.between(*found[:2]), found.confidence)
             for found, begin, end in zip(labels, places[::2], places[1::2])
         ]
         place = {"file": self.lines.name, "start": start, "end": self._offset}
         return json_line(place | {"sentence": passage.text, "entities": entities})
-
-
-def entity_record(start: int, end: int, text: str, found: Found) -> Json:
-    return {"start": start, "end": end, "type": found.label, "text": text, "confidence": round(found.confidence, 6)}
 
 
 class SpanFormat(ProseFormat):

@@ -4,6 +4,7 @@
     Prodigy       {"text": ..., "spans": [{"start": ..., "end": ..., "label": ...}], "answer": "accept"}
     Label Studio  JSON or JSON-MIN. Of several annotations the ground truth counts, or else the last.
     spaCy         [text, {"entities": [[start, end, type]]}]
+    structeg      what `label` writes for raw text, whose offsets count from the file's beginning
 
 A span may also be {"span": [start, end], "type": ...}. Texts that were rejected, skipped or never annotated are left
 out. `label` moves the spans that a record had to a key such as `gold_label`, and gives Label Studio `predictions`.
@@ -23,6 +24,7 @@ from dataclasses import dataclass
 from structeg.errors import InputError
 from structeg.io.formats.annotations import Mark, Text, located, sentences_of, usual_counting
 from structeg.io.formats.base import UNKNOWN, Layout, Sentence, tidy_label
+from structeg.io.formats.json_items import entity_record
 from structeg.io.formats.records import Record, row_weight
 from structeg.io.lines import Origin
 from structeg.io.state import Json
@@ -32,6 +34,7 @@ from structeg.text.offsets import Counting, counting_matters
 _SPAN_KEYS = ("label", "labels", "entities", "spans", "annotations", "completions", "ner")
 _CONTROLS = ("from_name", "to_name")
 _OF_TOOLS = ("text", "data", "tokens", "answer", "drafts", "predictions", "file_upload", "project", "types")
+_OF_PASSAGES = {"file": str, "start": int, "end": int, "sentence": str}
 _MISSING_IN_SPACY = "-"
 _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
@@ -50,7 +53,13 @@ def _holds_text(record: Record, layout: Layout) -> bool:
     tokens = record.get(str(layout.token_column or "tokens"))
     if isinstance(tokens, Sequence) and not isinstance(tokens, str) and not any(isinstance(t, Mapping) for t in tokens):
         return False
-    return isinstance(tokens, str) or "text" in record or isinstance(record.get("data"), str | Mapping)
+    has_text = "text" in record or isinstance(record.get("data"), str | Mapping)
+    return isinstance(tokens, str) or has_text or _is_passage(record)
+
+
+def _is_passage(record: Record) -> bool:
+    """Whether it is a sentence of a raw file, with its place there."""
+    return "text" not in record and all(type(record.get(key)) is kind for key, kind in _OF_PASSAGES.items())
 
 
 @dataclass
@@ -74,6 +83,7 @@ class SpanRecord:
             self._key,
             self.layout.token_column,
             *_OF_TOOLS,
+            *(_OF_PASSAGES if _is_passage(self.record) else ()),
             *(key for key, value in self.record.items() if value == []),
         ]
         whole.weight = row_weight(self.record, read, self.origin)
@@ -85,7 +95,7 @@ class SpanRecord:
         """In the record's own dialect. The spans that it had move to a key that begins with `gold_`."""
         places = whole.counting.counted(whole.text, [place for found in whole.found for place in found[:2]])
         marks = [
-            Mark(start, end, found.label, whole.text[found.start : found.end])
+            Mark(self._first + start, self._first + end, found.label, whole.text[found.start : found.end])
             for found, start, end in zip(whole.found, places[::2], places[1::2])
         ]
         scores = [round(found.confidence, 6) for found in whole.found]
@@ -133,6 +143,11 @@ class SpanRecord:
         return isinstance(self.record.get("data"), Mapping)
 
     @property
+    def _first(self) -> int:
+        """The offset of its text's first character."""
+        return self.record["start"] if _is_passage(self.record) else 0  # type: ignore[return-value]
+
+    @property
     def _is_question(self) -> bool:
         """Whether Prodigy asked yes or no about its spans, and showed no way to mark others."""
         return self.record.get("_view_id") == "ner"
@@ -156,7 +171,7 @@ class SpanRecord:
         assert isinstance(holder, Mapping)
         strings = [key for key, value in holder.items() if isinstance(value, str)]
         usual = next(
-            (key for key in ("text", "data") if key in strings),
+            (key for key in ("text", "data", "sentence") if key in strings),
             strings[0] if len(strings) == 1 and "text" not in holder else "text",
         )
         key = self.layout.token_column or usual
@@ -210,7 +225,8 @@ class SpanRecord:
             names = self.layout.label_names
             name = names[own] if isinstance(own, int) and 0 <= own < len(names) else str(own)
             name = UNKNOWN if answer == "ignore" or name == _MISSING_IN_SPACY else tidy_label(name)
-            yield Mark(start, end, name, quote if isinstance(quote, str) else None, is_rejected=answer == "reject")
+            quoted = quote if isinstance(quote, str) else None
+            yield Mark(start - self._first, end - self._first, name, quoted, is_rejected=answer == "reject")
 
     def _no_span(self, item: object) -> InputError:
         return self.origin.error(
@@ -236,6 +252,8 @@ class SpanRecord:
             )
 
     def _item(self, number: int, mark: Mark) -> object:
+        if _is_passage(self.record):
+            return entity_record((mark.start, mark.end, mark.label), mark.quote)
         key = self._key
         earlier = self.record.get(f"gold_{key}") or self.record.get(key)
         usual = {"entities": {"start_offset": 0}, "annotations": {"start_offset": 0}, "spans": {}}.get(key)

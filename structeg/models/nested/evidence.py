@@ -12,9 +12,10 @@ from structeg.text.metrics import known_spans
 from structeg.text.tags import Span, Tagging
 
 
-def marked_spans(sentence: Sentence, tagging: Tagging) -> list[Span]:
+def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
     """Those that are known in full."""
-    tagged = tagging.spans([tag or tagging.outside for tag in sentence.labels])
+    read = tagging.strict_spans if strict else tagging.spans
+    tagged = read([tag or tagging.outside for tag in sentence.labels])
     return [*known_spans(tagged, sentence.labels, tagging, sentence.hints), *sentence.untagged]
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Sentence
-from structeg.io.formats.json_items import json_line
+from structeg.io.formats.json_items import entity_record, json_line
 from structeg.io.formats.records import JsonFormat
 from structeg.io.state import Json
+from structeg.models.base import span_of
 from structeg.models.labelling import Details, Labeller
 from structeg.models.nested.model import NestedTagger
-from structeg.text.tags import Span
 
 
 class DetailedLabeller(Labeller):
@@ -27,15 +27,12 @@ class DetailedLabeller(Labeller):
         inputs, known = self.inputs(sentences)
         ranked = self.model.nbest(inputs, self.details.nbest, known) if self.details.nbest else None
         for i, entities in enumerate(self.model.entities(inputs, known)):
-            spans = [(entity.start, entity.end, entity.label) for entity in entities]
-            record: Json = {
-                "entities": [
-                    _record(span) | {"text": entity.text, "confidence": round(entity.confidence, 6)}
-                    for span, entity in zip(spans, entities)
-                ]
-            }
+            spans = list(map(span_of, entities))
+            record: Json = {"entities": [entity_record(span_of(one), one.text, one.confidence) for one in entities]}
             if ranked is not None:
-                record["nbest"] = [{"entities": list(map(_record, own)), "probability": p} for own, p in ranked[i]]
+                record["nbest"] = [
+                    {"entities": list(map(entity_record, own)), "probability": p} for own, p in ranked[i]
+                ]
             if isinstance(self.reader, JsonFormat) and sentences[i].source is not None:
                 record = self.reader.with_spans(sentences[i], spans, self.model.scores.depth) | record
             yield record
@@ -46,7 +43,3 @@ class DetailedLabeller(Labeller):
             return ""
         is_whole = isinstance(self.reader, JsonFormat) and sentence.source is not None
         return json_line(prediction if is_whole else {"tokens": sentence.inputs[0]} | prediction)
-
-
-def _record(span: Span) -> Json:
-    return dict(zip(("start", "end", "type"), span))

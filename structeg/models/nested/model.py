@@ -1,7 +1,7 @@
 """Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -23,8 +23,8 @@ from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.nested import corpus
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
-from structeg.text.metrics import Scores, judged_spans, known_spans, score_spans
-from structeg.text.tags import OUTSIDE, Span, Tagging
+from structeg.text.metrics import Scores, judged_spans, score_spans
+from structeg.text.tags import Span, Tagging
 
 if TYPE_CHECKING:
     from structeg.structures.contract.base import Structure
@@ -114,10 +114,7 @@ class NestedTagger(TokenModel[SpanInputs]):
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         prepared = self.prepare(inputs)
         found = []
-        for i, spans in enumerate(self.decode(prepared)):
-            given = self._given(prepared, i, known)
-            if given is not None:
-                spans = self._spans(given.argmax()[0].numpy())
+        for i, (spans, given) in enumerate(self._best(prepared, known)):
             places = np.array([(begin, end - begin - 1, self.labels.index(kind)) for begin, end, kind in spans])
             confidences = self._probabilities(prepared, i, places, given).tolist() if spans else []
             words = inputs[i][0]
@@ -127,8 +124,8 @@ class NestedTagger(TokenModel[SpanInputs]):
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Span]]:
         if known is None:
             return super().predict(inputs)
-        found = (entities for batch in self.batches(inputs, known) for entities in self.entities(*batch))
-        return [[(entity.start, entity.end, entity.label) for entity in entities] for entities in found]
+        batches = self.batches(inputs, known)
+        return [spans for batch, own in batches for spans, _ in self._best(self.prepare(batch), own)]
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[Span, float]]:
         prepared = self.prepare(inputs)
@@ -221,6 +218,12 @@ class NestedTagger(TokenModel[SpanInputs]):
         places = np.argwhere(labels >= 0).tolist()
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
+    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], "Structure | None"]]:
+        """Each input's prediction, with the result of `_given`."""
+        for i, spans in enumerate(self.decode(prepared)):
+            given = self._given(prepared, i, known)
+            yield spans if given is None else self._spans(given.argmax()[0].numpy()), given
+
     def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
         """This needs torch."""
         from structeg.models.nested.scorer import NestedScorer
@@ -257,9 +260,7 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
         """The gold spans and the predicted ones."""
-        read = self.tagging.strict_spans if strict else self.tagging.spans
-        tagged = read([tag or OUTSIDE for tag in sentence.labels])
-        gold = [*known_spans(tagged, sentence.labels, self.tagging, sentence.hints), *sentence.untagged]
+        gold = marked_spans(sentence, self.tagging, strict)
         return gold, judged_spans(prediction, gold, sentence.labels, self.tagging, sentence.hints)
 
 

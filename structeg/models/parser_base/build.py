@@ -11,7 +11,8 @@ from structeg.linear.features import Features
 from structeg.linear.templates import parse
 from structeg.models.parser_base.stretches import Tagged
 from structeg.models.tagger.build import tagging_set
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.chain import ChainScores
+from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import BuildInputs, label_set
 from structeg.text.hints import NO_HINTS
 from structeg.text.tags import Tagging

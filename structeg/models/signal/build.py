@@ -13,7 +13,7 @@ from structeg.limits import LONGEST_SENTENCE
 from structeg.models.signal.model import SignalTagger
 from structeg.models.signal.scaling import Scaling
 from structeg.models.tagger.build import labelled_set, tags_for
-from structeg.models.tagger.model import ChainScores
+from structeg.models.tagger.chain import ChainScores
 from structeg.models.training_set import BuildInputs, TrainingSet
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate, groupby
 from typing import Any, Self
 
 import numpy as np
@@ -19,17 +20,31 @@ from structeg.models.base import Known, Weight, largest
 from structeg.models.signal import kernels
 from structeg.models.signal.scaling import Scaling, in_chunks
 from structeg.models.tagger.model import Tagger
+from structeg.text.tags import Span
 
 
 class SignalTagger(Tagger):
     kind = "signal"
     longest = LONGEST_SIGNAL
+    units = "sequences", "steps"
     scaling: Scaling
 
     @property
     def is_numbered(self) -> bool:
         """Whether all labels are whole numbers, which Python then gets as such."""
         return all(label.removeprefix("-").isascii() and label.removeprefix("-").isdecimal() for label in self.labels)
+
+    @property
+    def has_chunks(self) -> bool:
+        return True
+
+    def spans(self, tags: Sequence[str]) -> list[Span]:
+        """Without a scheme, the runs of one label."""
+        if self.tagging.scheme is not None:
+            return super().spans(tags)
+        runs = [(tag, len(list(steps))) for tag, steps in groupby(tags)]
+        ends = accumulate(length for _, length in runs)
+        return [(end - length, end, tag) for (tag, length), end in zip(runs, ends)]
 
     def checked(self, sentence: object) -> Inputs:
         return as_vectors(sentence, replace(self.layout, width=len(self.scaling.centre)))

@@ -23,8 +23,9 @@ from structeg.linear.word_vectors import WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger import hmm
 from structeg.models.tagger.active import ActiveSet
+from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.evidence import check_types
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
 from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import BuildInputs, TrainingSet, label_set

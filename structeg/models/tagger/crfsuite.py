@@ -14,7 +14,8 @@ from structeg.linear.attributes import NamedAttributes
 from structeg.linear.names import Names
 from structeg.linear.sparse import SparseWeights
 from structeg.models.base import Model
-from structeg.models.tagger.model import ChainScores, Tagger
+from structeg.models.tagger.chain import ChainScores
+from structeg.models.tagger.model import Tagger
 from structeg.text.schemes import tagging_of_names
 from structeg.text.tags import Tagging
 

@@ -9,9 +9,8 @@ from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import count_rows, most_rows, open_table, score
 from structeg.structures.chain.corpus import Chains, constrain, decode, workspace
 
-_SMALLEST = (
-    1e-12  # of the factors that fit a pair of tokens. Probabilities that break the scheme would drive them to 0.
-)
+# The least factor that fits a pair of tokens. Probabilities that break the scheme would drive it to 0.
+_SMALLEST = 1e-12
 
 
 @kernel

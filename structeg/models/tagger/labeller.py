@@ -6,9 +6,10 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats.base import Format, Sentence
 from structeg.io.formats.columns import ColumnFormat
-from structeg.io.formats.json_items import json_line
+from structeg.io.formats.json_items import entity_record, json_line
 from structeg.io.formats.records import JsonFormat
 from structeg.io.state import Json
+from structeg.models.base import span_of
 from structeg.models.labelling import Details, Labeller
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.posterior import Posterior
@@ -62,9 +63,7 @@ class DetailedLabeller(Labeller):
         else:
             record = {"tokens": sentence.inputs[0], "tags": tags} if has_words else {"tags": tags}
         record["entities"] = [
-            {"start": entity.start, "end": entity.end, "type": entity.label}
-            | ({"text": entity.text} if has_words else {})
-            | {"confidence": round(entity.confidence, 6)}
+            entity_record(span_of(entity), entity.text if has_words else None, entity.confidence)
             for entity in self.model.entities_of(sentence.inputs, path, posterior)
         ]
         if self.details.confidence:

@@ -1,160 +1,45 @@
-"""A linear-chain tagger over sparse attributes, dense vectors or both."""
+"""A linear-chain tagger: its tags, entities and probabilities, and their scores against gold tags."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import chain, pairwise, repeat
-from typing import Self
+from itertools import pairwise, repeat
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from structeg.arrays import Array
-from structeg.errors import InputError
 from structeg.io.formats.base import Format, Inputs, Sentence
-from structeg.io.state import ModelState, require
-from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
-from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
-from structeg.linear.sparse import SparseWeights
-from structeg.models.base import Entity, Known, Weight, in_use, largest, saved_labels
+from structeg.linear.matrix import FeatureMatrix
+from structeg.models.base import Entity, Known
 from structeg.models.calibration import best_sharpness
-from structeg.models.tagger import kernels, sparse_kernels
+from structeg.models.tagger import kernels
+from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.posterior import Posterior
-from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import TokenModel
-from structeg.structures.chain.corpus import Chains
 from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, score_tags
-from structeg.text.tags import IOB2, Tagging
+from structeg.text.tags import IOB2, Span
 
-MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
-_SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
 _MOST_CALIBRATED = 1000  # sentences
 _MOST_CALIBRATED_PAIRS = 1e8  # sentences × K², which bounds the time where labels are many
 
 
-@dataclass
-class ChainScores:
-    """Which scores a tagger has."""
-
-    transitions: bool = True
-    ends: bool = True  # scores for the first and the last label
-    constrained: bool = True  # to the sequences that the scheme allows
-    stepwise: bool = False  # Each step has its own transition scores, as edge features and SMO need.
-    inputs: int = 0  # the size of the dense vectors
-    bioes: bool = False  # whether the chain's states say where a chunk begins and ends, though the labels do not
-
-
-class Tagger(TokenModel[FeatureMatrix]):
-    """The weights' rows are: token attributes, K for each step attribute, start and end, dense inputs.
-
-    Step attribute 0 is the transitions. `tagging` is the user's scheme, and `labels` are in its explicit form.
-    The chain runs over K `states`, which are the labels or their refinement into BIOES.
-    """
-
+class Tagger(ChainModel):
     kind = "tagger"
-    sparse: SparseWeights | None = None  # in place of `weights`
-    missed_cost = 1.0  # in training, of a chunk's token that is tagged as outside
-
-    def __init__(
-        self,
-        labels: list[str],
-        tagging: Tagging,
-        features: Features | NamedAttributes | None,
-        scores: ChainScores,
-        resources: Resources | None = None,
-    ) -> None:
-        self.labels = labels
-        self.tagging = tagging
-        self.features = features
-        self.scores = scores
-        self.resources = resources or Resources()
-        self.state_tagging = tagging.in_scheme("BIOES") if scores.bioes else tagging.explicit()
-        by_state = tagging.explicit().refined(labels) if scores.bioes else dict(zip(labels, labels))
-        self.states = list(by_state)
-        self._for_kernels: tuple[SparseWeights, sparse_kernels.SparseChains] | None = None
-        self.label_of = Numbering.of(labels).numbers(by_state.values())
 
     @property
     def metric(self) -> str:
         return "accuracy" if self.tagging.scheme is None else "f1"
 
     @property
-    def step_attributes(self) -> int:
-        return max(len(self.features.tables["steps"]), 1) if isinstance(self.features, Features) else 1
+    def has_chunks(self) -> bool:
+        """Whether an entity can have several tokens."""
+        return self.tagging.scheme is not None
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        count = len(self.states)
-        return self.token_attributes + self.step_attributes * count + 2 + self.scores.inputs, count
-
-    @property
-    def transitions(self) -> Array:
-        return self._moves()[: len(self.states)]
-
-    @property
-    def can_be_sparse(self) -> bool:
-        return not (self.scores.inputs or self.scores.stepwise or self.step_attributes > 1)
-
-    def nonzero(self, rows: slice) -> tuple[Array, Array, Array]:
-        """The rows, columns and values of the weights in these rows that are not 0."""
-        weights = SparseWeights.of(self.weights) if self.sparse is None else self.sparse
-        begin, end, _ = rows.indices(weights.shape[0])
-        own = slice(*np.searchsorted(weights.places, [begin * weights.shape[1], end * weights.shape[1]]))
-        numbers, columns = np.divmod(weights.places[own], weights.shape[1])
-        return numbers - begin, columns, weights.values[own]
-
-    def legal_moves(self) -> Array:
-        """[K + 2, K]: the transitions, start and end, with −inf for what is illegal. There must be no edge features."""
-        return self._moves() + self.legal[1:, : len(self.states)]
-
-    def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
-        moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self.legal[1:]
-        return sparse_kernels.SparseChains(weights.rows, moves, moves.max(1))
-
-    # From inputs to the feature matrix.
-
-    def checked(self, sentence: object) -> Inputs:
-        return self._checked_vectors(sentence) if self.features is None else super().checked(sentence)
-
-    def prepare(
-        self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
-    ) -> FeatureMatrix:
-        """With a `min_count`, the attributes that come so often are learned first."""
-        steps = None
-        if isinstance(self.features, Features):
-            lengths, tokens, steps = self._templated(self.features, inputs, min_count)
-            dense = self._vectors(inputs, dense)
-        else:
-            lengths = np.array([len(sentence) for sentence in inputs])
-            if self.features is None:
-                tokens = Items.none(lengths.sum())
-                dense = np.concatenate(inputs) if dense is None else dense
-            elif min_count is None:
-                tokens = self.features.look_up(chain.from_iterable(inputs))
-            else:
-                tokens = self.features.learn(chain.from_iterable(inputs), min_count)
-        count = len(self.states)
-        ones = np.ones(len(lengths), np.int64)
-        step_counts = np.maximum(lengths - 1, 0) if self.scores.stepwise else ones
-        if steps is None:
-            steps = Items.constant(step_counts.sum(), self.scores.transitions)
-        ends = Items.constant(len(lengths), self.scores.ends)
-        blocks = [
-            Block(lengths, tokens),
-            Block(step_counts, steps, base=self.token_attributes, height=count),
-            Block(ones, ends, base=self.token_attributes + self.step_attributes * count, height=2),
-        ]
-        return assemble(blocks, count, dense)
-
-    def chains(self, matrix: FeatureMatrix, gold: Array | None = None) -> Chains:
-        starts = matrix.items[0]
-        labels = np.zeros(starts[-1], np.int64) if gold is None else gold
-        return Chains(starts, labels, self.legal, self._costs)
+    def spans(self, tags: Sequence[str]) -> list[Span]:
+        return self.tagging.spans(tags)
 
     # Prediction.
 
@@ -228,12 +113,12 @@ class Tagger(TokenModel[FeatureMatrix]):
     def entities_of(self, inputs: Inputs, path: Array, posterior: Posterior) -> list[Entity]:
         """An entity's confidence is that its tags are these, and that neither neighbour carries it on."""
         entities = []
-        for begin, end, label in self.tagging.spans(self.tags(path.tolist())):
-            if self.tagging.scheme is None:
-                confidence = float(posterior.marginals[begin, path[begin]])
-            else:
+        for begin, end, label in self.spans(self.tags(path.tolist())):
+            if self.has_chunks:
                 before = np.ascontiguousarray(self.separate[:, path[begin]])
                 confidence = posterior.span_probability(path, begin, end, before, self.separate[path[end - 1]])
+            else:
+                confidence = float(posterior.marginals[begin, path[begin]])
             text = " ".join(inputs[0][begin:end]) if isinstance(self.features, Features) else ""
             entities.append(Entity(text, label, begin, end, confidence))
         return entities
@@ -290,69 +175,6 @@ class Tagger(TokenModel[FeatureMatrix]):
 
         return best_sharpness(surprise)
 
-    # Weights, saving and loading.
-
-    def drop_unused(self) -> None:
-        """Forget the named attributes whose weights are all 0. A smaller table is quicker to search."""
-        if isinstance(self.features, NamedAttributes):
-            kept = self._used_attributes()
-            rows = np.concatenate([kept, np.ones(self.shape[0] - len(kept), bool)])
-            if self.sparse is None:
-                self.weights = self.weights[rows]
-            else:
-                self.sparse = self.sparse[rows]
-            self.features.keep(kept)
-
-    def attribute_names(self, numbers: Array) -> list[str]:
-        if isinstance(self.features, Features):
-            return self.features.names("tokens", numbers)
-        return [] if self.features is None else self.features.names(numbers)
-
-    def strongest(self, count: int) -> dict[str, list[Weight]]:
-        rows, columns, values = self.nonzero(slice(self.token_attributes))
-        top, _ = largest(values[:, None], count)
-        features = zip(self.attribute_names(rows[top]), columns[top], values[top])
-        moves = zip(*largest(self.transitions, count))
-        return {
-            "features": [Weight(name, self.states[k], value) for name, k, value in features],
-            "transitions": [Weight(self.states[i], self.states[j], self.transitions[i, j]) for i, j in moves],
-        }
-
-    def _own_state(self) -> tuple[ModelState, Array]:
-        count = len(self.states)
-        tokens = self._used_attributes()
-        steps = in_use(self._moves(), 0, self.step_attributes, count)
-        steps[0] = True
-        state = self._token_state(tokens, steps)
-        state.settings["form"] = asdict(self.scores)
-        return state, np.concatenate([tokens, steps.repeat(count), np.ones(2 + self.scores.inputs, bool)])
-
-    @classmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
-        scores: ChainScores = state.setting("form", ChainScores)
-        require(scores.inputs >= 0, "its form is out of range")
-        tagging, features, resources = cls._from_token_state(state)
-        has_edges = isinstance(features, Features) and features.tables["steps"].templates
-        require(scores.stepwise or not has_edges, "its form does not fit its templates")
-        require(not scores.bioes or tagging.can_refine, "its form does not fit its scheme")
-        return cls(saved_labels(state, least=1), tagging, features, scores, resources)
-
-    def _check_encoder(self) -> None:
-        self._check_inputs(self.scores.inputs)
-
-    def count_weights(self) -> int:
-        return super().count_weights() if self.sparse is None else len(self.sparse.values)
-
-    def _packed_weights(self, rows: Array, dtype: DTypeLike) -> dict[str, Array]:
-        return super()._packed_weights(rows, dtype) if self.sparse is None else self.sparse[rows].packed(dtype)
-
-    def _restore_weights(self, state: ModelState) -> None:
-        rows, count = self.shape
-        if self.can_be_sparse and count >= MANY_STATES and state.arrays["weights"].size < _SPARSE_SHARE * rows * count:
-            self.sparse = SparseWeights.restore(state, rows, count)
-        else:
-            super()._restore_weights(state)
-
     # Internals.
 
     def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
@@ -363,70 +185,13 @@ class Tagger(TokenModel[FeatureMatrix]):
             posterior = self._posterior(matrix, chains, i, self.sharpness) if end > begin else None
             yield chains.labels[begin:end], posterior
 
-    def _moves(self) -> Array:
-        """The weights' rows after the token attributes."""
-        if self.sparse is None:
-            return self.weights[self.token_attributes :]
-        return self.sparse.dense(self.token_attributes, self.shape[0])
-
-    def _used_attributes(self) -> Array:
-        if self.sparse is None:
-            return in_use(self.weights, 0, self.token_attributes)
-        return np.diff(self.sparse.rows.starts[: self.token_attributes + 1]) > 0
-
-    def _sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
-        if self._for_kernels is None or self._for_kernels[0] is not weights:
-            self._for_kernels = weights, self.sparse_chains(weights)
-        return self._for_kernels[1]
-
-    def _decode_into(self, matrix: FeatureMatrix, corpus: Chains) -> None:  # type: ignore[override]
-        if self.sparse is None:
-            super()._decode_into(matrix, corpus)
-        else:
-            sparse_kernels.best(matrix, self._sparse_chains(self.sparse), corpus.labels)
-
     @cached_property
     def _converts(self) -> bool:
         return self.state_tagging.scheme != self.tagging.scheme
 
     @cached_property
-    def legal(self) -> Array:
-        """As `Chains.legal`."""
-        count = len(self.states)
-        legal = np.zeros((count + 3, count))
-        if self.scores.constrained:
-            legal[1:][~np.array(self.state_tagging.legal_moves(self.states))] = -math.inf
-        return pad_columns(legal, -math.inf)
-
-    @cached_property
-    def _costs(self) -> Array:
-        outside = np.array([state == self.tagging.outside for state in self.states])
-        return pad_columns((1 - np.eye(len(outside))) * np.where(outside, self.missed_cost, 1.0), 0.0)
-
-    @cached_property
     def separate(self) -> Array:
         """[K,K]: whether no span covers both of two neighbouring states."""
-        spans = self.tagging.spans
         return np.array(
-            [[all(end - begin == 1 for begin, end, _ in spans([a, b])) for b in self.states] for a in self.states]
+            [[all(end - begin == 1 for begin, end, _ in self.spans([a, b])) for b in self.states] for a in self.states]
         )
-
-    def _posterior(self, matrix: FeatureMatrix, chains: Chains, i: int, sharpness: float) -> Posterior:
-        if self.sparse is None:
-            parts = predict.potentials(matrix, chains, i, self.weights)
-        else:
-            parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), i)
-        parts *= sharpness
-        return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.states))
-
-    def _checked_vectors(self, sentence: object) -> Array:
-        try:
-            vectors = np.asarray(sentence, np.float32)
-        except (TypeError, ValueError):
-            raise InputError("this model takes each sequence as an array [T, D] of numbers") from None
-        vectors = vectors.reshape(0, self.scores.inputs) if vectors.shape == (0,) else vectors
-        if vectors.ndim != 2 or vectors.shape[1] != self.scores.inputs:
-            raise InputError(f"a sequence must have shape [T, {self.scores.inputs}], got {list(vectors.shape)}")
-        if not np.isfinite(vectors).all():
-            raise InputError("a sequence holds NaN or inf")
-        return vectors

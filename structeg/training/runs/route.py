@@ -7,7 +7,7 @@ import numpy as np
 from structeg.devices import free_bytes, has_triton
 from structeg.linear.matrix import part_counts
 from structeg.models.options import ModelOptions
-from structeg.models.tagger.model import MANY_STATES
+from structeg.models.tagger.chain import MANY_STATES
 from structeg.models.training_set import TrainingSet
 from structeg.optim.routes.general import GeneralRoute
 from structeg.training.options import RunOptions
