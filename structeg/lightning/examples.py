@@ -1,6 +1,6 @@
 """A user's DataLoader as numbered examples, which can be loaded in any order."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -62,6 +62,21 @@ class LoaderExamples:
                     f"{_WHY}, so it cannot use a random data set, and the same examples loaded differently twice; "
                     "turn off augmentation, or train with a gradient optimizer"
                 )
+
+
+class Visits:
+    """What the trainer iterates in place of the user's loader: the same kind of batches, in the module's order."""
+
+    def __init__(self, examples: LoaderExamples, plan_epoch: Callable[[], list[Array]], steps: int) -> None:
+        self.examples = examples
+        self._plan_epoch = plan_epoch
+        self._length = steps
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[object]:
+        yield from self.examples.load(self._plan_epoch(), "training")
 
 
 def _indices(loader: DataLoader) -> tuple[Array, int]:

@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,13 +24,14 @@ from structeg.lightning.batches import Labelled, labelled
 from structeg.lightning.cache import Store, ValidationCache
 from structeg.lightning.data import TaggingDataModule
 from structeg.lightning.descent import Descent
-from structeg.lightning.examples import LoaderExamples
+from structeg.lightning.examples import LoaderExamples, Visits
 from structeg.lightning.flags import check_flags
+from structeg.lightning.ownership import held_fixed, split_parameters
 from structeg.lightning.packages import PACKAGES
 from structeg.lightning.plain import layers_of, recognise
 from structeg.lightning.run_optimizer import RunEG
 from structeg.lightning.scoring import ScoringModule
-from structeg.lightning.source import Source
+from structeg.lightning.source import Source, transferred
 from structeg.lightning.tagged import Featuriser
 from structeg.models.options import ModelOptions
 from structeg.nn.reduction import reduced
@@ -177,7 +179,7 @@ class EGModule(ScoringModule):
     def configure_optimizers(self) -> Any:
         trainer = self.trainer
         examples = LoaderExamples(trainer_state.training_loader(trainer))
-        self._source = Source(examples, self._ranks, self._transfer)
+        self._source = Source(examples, self._ranks, partial(transferred, self))
         self._featuriser = getattr(examples.loader.dataset, "featuriser", None)
         goes_on = self._goes_on()
         if goes_on and len(examples) != len(solver_of(self._eg).problem.duals):
@@ -185,7 +187,7 @@ class EGModule(ScoringModule):
         run = self._read_features(self._eg if goes_on else None)
         self._may_be_plain = run is not None
         steps = math.ceil(len(examples) / (self._ranks.size * self._step_size()))
-        trainer_state.replace_training_loader(trainer, _Visits(examples, self._plan_epoch, steps))
+        trainer_state.replace_training_loader(trainer, Visits(examples, self._plan_epoch, steps))
         if not goes_on:
             self._optimizers = self._new_optimizers(run)
         has_scheduler = self._descent is not None and self._descent.scheduler is not None
@@ -408,35 +410,11 @@ class EGModule(ScoringModule):
         return self._eg.converged and self._turns.gradient_epochs >= self._wanted_epochs
 
     def _split_parameters(self) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
-        """The trainable parameters that EG owns, with their names, and the others."""
-        named = [(name, parameter) for name, parameter in self.scorer.named_parameters() if parameter.requires_grad]
-        owned = set(dict(named)) if self._head is None else set()
-        for part in self._head or ():
-            inside = [name for name, _ in named if name == part or name.startswith(f"{part}.")]
-            if not inside:
-                known = ", ".join(dict.fromkeys(name.partition(".")[0] for name, _ in named))
-                raise InputError(f"head names {part!r}, but the scorer's trainable parts are {known}")
-            owned.update(inside)
-        others: list[Tensor] = [parameter for name, parameter in named if name not in owned]
-        if self.backbone is not None:
-            others += [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
-        return [pair for pair in named if pair[0] in owned], others
+        return split_parameters(self.scorer, self.backbone, self._head)
 
-    @contextmanager
-    def _as_eg_needs_it(self) -> Iterator[None]:
-        """Without dropout, and without a graph for the parameters that EG does not own."""
-        training = [module for module in self.modules() if module.training]
+    def _as_eg_needs_it(self) -> AbstractContextManager[None]:
         _, others = self._split_parameters()
-        self.eval()
-        for parameter in others:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True
-            for parameter in others:
-                parameter.requires_grad_(True)
+        return held_fixed(self, others)
 
     def _plan_epoch(self) -> list[Array]:
         """The ids to load for each step. A step that needs none gets one example, which it does not use."""
@@ -477,29 +455,3 @@ class EGModule(ScoringModule):
     def _everything(self) -> Iterator[tuple[Structure, Tensor, Array, Json]]:
         for ids, (inputs, gold, weight) in self._source:
             yield self.scorer(inputs), gold, ids, {"sample_weight": weight}
-
-    def _transfer(self, batch: object) -> object:
-        hooks = self._transfer_hooks
-        batch = hooks("on_before_batch_transfer")(self.trainer.precision_plugin.convert_input(batch), 0)
-        return hooks("on_after_batch_transfer")(hooks("transfer_batch_to_device")(batch, self.device, 0), 0)
-
-    def _transfer_hooks(self, name: str) -> Callable[..., Any]:
-        """The data module's if it overrides the hook, as for Lightning's own batches."""
-        data = getattr(self.trainer, "datamodule", None)
-        overridden = data is not None and not getattr(data, name).__qualname__.startswith("DataHooks.")
-        return getattr(data if overridden else self, name)
-
-
-class _Visits:
-    """What the trainer iterates in place of the user's loader: the same kind of batches, in the module's order."""
-
-    def __init__(self, examples: LoaderExamples, plan_epoch: Callable[[], list[Array]], steps: int) -> None:
-        self.examples = examples
-        self._plan_epoch = plan_epoch
-        self._length = steps
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[object]:
-        yield from self.examples.load(self._plan_epoch(), "training")

@@ -65,3 +65,16 @@ class Source:
     def _loaded(self, batches: list[Array]) -> Iterator[tuple[Array, Labelled]]:
         for ids, batch in zip(batches, self.examples.load(batches, "certificate")):
             yield ids, labelled(self.transfer(batch))
+
+
+def transferred(module: Any, batch: object) -> object:
+    """On the module's device. The data module's hook is used if it overrides one, as for Lightning's own batches."""
+    data = getattr(module.trainer, "datamodule", None)
+
+    def hook(name: str) -> Callable[..., Any]:
+        overridden = data is not None and not getattr(data, name).__qualname__.startswith("DataHooks.")
+        return getattr(data if overridden else module, name)
+
+    batch = hook("on_before_batch_transfer")(module.trainer.precision_plugin.convert_input(batch), 0)
+    batch = hook("transfer_batch_to_device")(batch, module.device, 0)
+    return hook("on_after_batch_transfer")(batch, 0)

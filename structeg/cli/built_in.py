@@ -1,0 +1,196 @@
+"""The LightningCLI for the built-in models."""
+
+import functools
+import os
+import re
+import shutil
+import signal
+from contextlib import suppress
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+import yaml
+
+from structeg.cli.base import BaseCLI, as_list, cli_module
+from structeg.cli.learner import CheckpointFiles, Files, Learner
+from structeg.cli.packages import with_base
+from structeg.errors import InputError
+from structeg.io.files import PathLike
+from structeg.io.state import Json
+from structeg.lightning.trainer_state import ignore_hpc_checkpoints
+from structeg.models import checkpoints
+from structeg.training.folder import RunFolder
+from structeg.training.options import (
+    RunOptions,
+    check_options,
+    default_max_epochs,
+    device_type,
+    uses_bfloat16,
+)
+from structeg.training.resume import checkpoint_to_resume, find_checkpoint
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+    from pytorch_lightning.cli import LightningArgumentParser
+    from pytorch_lightning.strategies import DDPStrategy
+else:
+    DDPStrategy = object
+
+
+def run_built_in(package: ModuleType) -> None:
+    with_base(_BuiltInCLI, cli_module(package).LightningCLI)(
+        package,
+        with_base(Learner, package.LightningModule),
+        with_base(Files, package.LightningDataModule),
+        save_config_callback=None,
+        trainer_defaults={"default_root_dir": "run"},
+        auto_configure_optimizers=False,
+        load_from_checkpoint_support=False,
+    )
+
+
+class _UnwrappedDDP(DDPStrategy):
+    """A run combines its processes' changes itself."""
+
+    def configure_ddp(self) -> None:
+        pass
+
+    def save_checkpoint(self, checkpoint: Json, filepath: PathLike, storage_options: object = None) -> None:
+        """On every rank, since each writes its own duals."""
+        checkpoints.write(filepath, checkpoint, cast(Learner, self.lightning_module).run.ranks)
+
+
+class _BuiltInCLI(BaseCLI):
+    model: Learner
+    datamodule: Files
+
+    def add_arguments_to_parser(self, parser: "LightningArgumentParser") -> None:
+        parser.add_optimizer_args((torch.optim.Optimizer,))
+        parser.add_lr_scheduler_args(cli_module(self.package).LRSchedulerTypeTuple)
+
+    def instantiate_trainer(self, **settings: Any) -> "Trainer":
+        given = self.given.trainer
+        if given.default_root_dir is None:
+            raise InputError("--trainer.default_root_dir must name the run's folder")
+        self.model.run_options = self._run_options()
+        by_gradient = self.model.run_options.optimizer is not None
+        checkpoint_class = self.package.callbacks.ModelCheckpoint
+        settings |= self._hardware(by_gradient) | {
+            "plugins": [*as_list(given.plugins), with_base(CheckpointFiles, self.package.plugins.CheckpointIO)()],
+            "enable_checkpointing": any(
+                isinstance(callback, checkpoint_class) for callback in as_list(given.callbacks)
+            ),
+            "max_epochs": default_max_epochs(self.model.options, by_gradient)
+            if given.max_epochs is None
+            else given.max_epochs,
+            "reload_dataloaders_every_n_epochs": 1,
+            "use_distributed_sampler": False,
+            "enable_model_summary": False,
+            # The run does these itself.
+            "accumulate_grad_batches": 1,
+            "gradient_clip_val": None,
+            "gradient_clip_algorithm": None,
+        }
+        return super().instantiate_trainer(**settings)
+
+    def fit(self, ckpt_path: str | None, **arguments: Any) -> None:
+        learner = self.model
+        trainer = self.trainer
+        check_options(learner.options, learner.run_options, trainer.world_size, self.datamodule.options.val is not None)
+        trainer.limit_val_batches = 0  # Each pass ends with its own score on the dev data.
+        config = self._saved_config()
+        resumed_from = checkpoint_to_resume(ckpt_path, trainer.default_root_dir, config)
+        learner.resumed_from = resumed_from
+        learner.requeue_signal = self._requeue_signal()
+        if resumed_from is None:
+            ignore_hpc_checkpoints(trainer)
+        with learner.cleanup:
+            if not self.given.trainer.fast_dev_run:
+                learner.folder = RunFolder(trainer.default_root_dir, config, resumed_from)
+                if trainer.is_global_zero:
+                    learner.cleanup.enter_context(learner.folder.claimed())
+                    learner.cleanup.callback(self._remove_unused_logs, learner.folder)
+            trainer.fit(ckpt_path=resumed_from, **arguments)
+
+    def validate(self, **arguments: Any) -> None:
+        self.trainer.validate(**self._with_checkpoint(arguments))
+
+    def test(self, **arguments: Any) -> None:
+        self.trainer.test(**self._with_checkpoint(arguments))
+
+    def predict(self, **arguments: Any) -> None:
+        arguments["return_predictions"] = False
+        self.trainer.predict(**self._with_checkpoint(arguments))
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would open the checkpoint here, for options that ours do not hold, and fail on a damaged one."""
+
+    def _with_checkpoint(self, arguments: Json) -> Json:
+        folder = self.trainer.default_root_dir
+        given = arguments["ckpt_path"]
+        if given is None:
+            ignore_hpc_checkpoints(self.trainer)
+        return arguments | {
+            "ckpt_path": checkpoints.last_in(folder) if given == "last" else find_checkpoint(given, folder)
+        }
+
+    def _requeue_signal(self) -> signal.Signals | None:
+        slurm = import_module(f"{self.package.__name__}.plugins.environments").SLURMEnvironment
+        given = [plugin for plugin in as_list(self.given.trainer.plugins) if isinstance(plugin, slurm)]
+        environment = given[0] if given else slurm() if slurm.detect() else None
+        return environment.requeue_signal if environment is not None and environment.auto_requeue else None
+
+    def _remove_unused_logs(self, folder: RunFolder) -> None:
+        """Lightning makes their folder before a run can be refused."""
+        if self.given.trainer.logger in (None, True) and self.trainer.logger is not None and not folder.has_saved:
+            logs = Path(str(self.trainer.logger.log_dir))
+            if not (logs / "metrics.csv").exists():
+                shutil.rmtree(logs, ignore_errors=True)
+                with suppress(OSError):
+                    logs.parent.rmdir()
+
+    def _run_options(self) -> RunOptions:
+        given = self.given.trainer
+
+        def factory(name: str) -> Any:
+            spec = self.given.get(name)
+            return functools.partial(cli_module(self.package).instantiate_class, init=spec) if spec else None
+
+        return RunOptions(
+            seed=int(self.config[str(self.subcommand)].seed_everything),
+            batch_size=self.datamodule.options.batch_size,
+            fused_beside_gpu=given.accelerator == "auto",
+            bfloat16=uses_bfloat16(given.precision),
+            vector_cache=None if given.fast_dev_run else Path(given.default_root_dir, "vectors"),
+            optimizer=factory("optimizer"),
+            lr_scheduler=factory("lr_scheduler"),
+            gradient_clip_val=given.gradient_clip_val,
+            gradient_clip_algorithm=given.gradient_clip_algorithm,
+            accumulate_grad_batches=given.accumulate_grad_batches,
+        )
+
+    def _hardware(self, by_gradient: bool) -> Json:
+        given = self.given.trainer
+        accelerator = device_type(given.accelerator, self.model.options, by_gradient)
+        if given.strategy not in ("auto", "ddp"):
+            raise InputError("EG combines its processes' changes itself; use --trainer.strategy ddp or auto")
+        devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if given.devices == "auto" else given.devices
+        if isinstance(devices, str) and not re.fullmatch(r"-1|[\d, ]+", devices):
+            raise InputError(f"--trainer.devices must be a number or a list of numbers, got {devices!r}")
+        hardware = {"accelerator": accelerator, "devices": devices}
+        if given.strategy == "auto" and str(devices) in ("1", "[0]") and given.num_nodes == 1:
+            return hardware
+        return hardware | {"strategy": with_base(_UnwrappedDDP, self.package.strategies.DDPStrategy)()}
+
+    def _saved_config(self) -> str:
+        """Without the arguments of `fit` alone, so that the other subcommands take it too."""
+        config = self.config["fit"].clone()
+        for name in self._subcommand_method_arguments["fit"]:
+            config.pop(name, None)
+        # Some callbacks, such as Timer, have a default that is an enum.
+        yaml.SafeDumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
+        return self._parser("fit").dump(config, skip_unset=False)
