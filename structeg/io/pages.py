@@ -53,7 +53,8 @@ def confusion_rows(counts: Mapping[str, Mapping[str, object]]) -> list[list[obje
 
 
 def counts(scores: Scores, units: tuple[str, str]) -> str:
-    return f"{scores['sentences']:,} {units[0]}, {scores['tokens']:,} {units[1]}"
+    numbers = scores["sentences"], scores["tokens"]
+    return ", ".join(f"{number:,} {unit}{'s' * (number != 1)}" for number, unit in zip(numbers, units))
 
 
 def mistakes_page(

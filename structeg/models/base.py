@@ -71,7 +71,7 @@ class Model(ABC, Generic[Prepared]):
 
     kind: ClassVar[str]  # its name in the registry
     longest: ClassVar[int] = LONGEST_SENTENCE
-    units: ClassVar[tuple[str, str]] = "sentences", "tokens"  # what messages call its inputs and their positions
+    units: ClassVar[tuple[str, str]] = "sentence", "token"  # what messages call an input and a position
 
     labels: list[str]
     layout = Layout()

@@ -26,7 +26,7 @@ from structeg.text.tags import Span
 class SignalTagger(Tagger):
     kind = "signal"
     longest = LONGEST_SIGNAL
-    units = "sequences", "steps"
+    units = "sequence", "step"
     scaling: Scaling
 
     @property
