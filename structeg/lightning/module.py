@@ -87,7 +87,7 @@ class EGModule(ScoringModule):
         cache_bytes: the backbone's outputs stay in memory up to this size. The rest are mapped from a temporary file
             in the trainer's `default_root_dir`.
         route: with `general`, EG calls the scorer at every step. With `auto` it does not if the scorer is a sum of
-            `Linear` and `SparseLinear` layers under a `CRF`, and then trains as fast as the built-in tagger.
+            `Linear` and `SparseLinear` layers under a `CRF`, and then trains nearly as fast as the built-in tagger.
     """
 
     def __init__(
