@@ -7,11 +7,16 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
+from unittest import mock
 
 SECONDS = 170
+FALLBACK = ".* so a slower way serves there"  # the warning of a kernel that has failed
 TRAINING = ["filelock", "msgspec", "platformdirs", "psutil", "regex", "safetensors", "scipy", "yaml"]
 LIGHTNING = [*TRAINING, "pytorch_lightning", "jsonargparse"]
 
@@ -64,19 +69,45 @@ def overhead(device: str) -> None:
 
 
 def train(device: str) -> None:
-    """On the device route and the general one, checked against the fused route on the CPU."""
+    """Train on the device route and the general one, and check both against the fused route on the CPU."""
     import structeg
     from tests import toys
 
-    for kind, route in [("tagger", "auto"), ("tagger", "general"), ("parser", "general")]:
+    for kind, route, expected in [
+        ("tagger", "auto", "device"),
+        ("tagger", "general", "general"),
+        ("parser", "general", "general"),
+    ]:
         with tempfile.TemporaryDirectory() as folder:
-            data = toys.write(kind, Path(folder), count=100)
+            data = toys.write(kind, Path(folder), count=100 if device == "cuda" else 4)
             options = {"task": kind, "C": 0.02, "batch_size": 32, "max_epochs": 200, "enable_progress_bar": False}
             fused = structeg.fit(data, route="fused", accelerator="cpu", **options).report
-            found = structeg.fit(data, route=route, accelerator=device, **options).report
-        print(kind, route, found)
+            with taking(expected, device):
+                found = structeg.fit(data, route=route, accelerator=device, **options).report
+        print(kind, expected, found)
         assert found.converged
         assert abs(found.primal / fused.primal - 1) < 2e-2, (fused, found)
+
+
+@contextmanager
+def taking(route: str, device: str) -> Iterator[None]:
+    """Fail unless the last run that trains within this takes the route. The CPU rehearses the device route too."""
+    from structeg.training.runs import dual
+    from tests.counting import with_triton
+
+    taken = []
+
+    def train(run: dual.DualRun, *arguments: object, train=dual.DualRun.train) -> None:
+        taken.append(run.route.name)
+        train(run, *arguments)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(dual.DualRun, "train", train))
+        if route == "device" and device == "cpu":
+            stack.enter_context(with_triton())
+            stack.enter_context(mock.patch.object(dual, "choose_route", return_value="general"))
+        yield
+    assert taken[-1] == route, f"the run took the {taken[-1]} route, and not the {route} route"
 
 
 def conll(device: str) -> None:
@@ -97,13 +128,14 @@ def conll(device: str) -> None:
             began = time.perf_counter()
             run.train(200)
         assert run.done
+        assert run.route.name == ("fused" if place == "cpu" else "device"), run.route.name
         print(f"{run.route.name} route: {run.epoch} passes, {time.perf_counter() - began:.2f} s")
 
 
 def _steps(device: str, folder: str) -> dict[str, tuple[list[str], list[str]]]:
     """By name: the packages that it needs, and Python's arguments. The timings come before the long tests."""
     own = ["-m", "scripts.gpu_check", "--device", device, "--inside"]
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "error::RuntimeWarning:structeg"]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", f"filterwarnings=error:{FALLBACK}"]
     pytest += ["-n", "auto", "--maxprocesses", "8"] if find_spec("xdist") else []
     contract = [*pytest, "tests/structures/test_contract.py", "-k"]
     fit = ["-m", "structeg", "fit", "--data.train=sample:train", f"--trainer.default_root_dir={folder}"]
@@ -114,7 +146,8 @@ def _steps(device: str, folder: str) -> dict[str, tuple[list[str], list[str]]]:
         "train": (TRAINING, [*own, "train"]),
         "conll": (TRAINING, [*own, "conll"]),
         "fit": (LIGHTNING, [*fit, f"--trainer.accelerator={device}", "--trainer.enable_progress_bar=false"]),
-        "kernels": (["pytest"], [*pytest, "tests/kernels/test_triton.py"]),
+        "kernels": (["pytest"], [*pytest, "tests/kernels/test_triton.py", "tests/kernels/test_wrapped.py"]),
+        "device": (["pytest"], [*pytest, "tests/optim/test_device.py"]),
         "contract-triton": (["pytest"], [*contract, "triton"]),
         "contract-rest": (["pytest"], [*contract, "not triton"]),
     }
@@ -154,6 +187,7 @@ def main() -> None:
     if given.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch sees no CUDA GPU; --device cpu rehearses the check")
     if given.inside:
+        warnings.filterwarnings("error", FALLBACK)
         globals()[given.inside](given.device)
         return
     failed = []

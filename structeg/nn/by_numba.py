@@ -17,7 +17,7 @@ from structeg.kernels.semirings import LOG
 from structeg.nn.crf import CRF
 from structeg.nn.reduction import reduced
 from structeg.structures.chain import cpu_batch
-from structeg.structures.contract.checks import IGNORED, transforming
+from structeg.structures.contract.checks import IGNORED, transforming, without_saved_tensor_hooks
 from structeg.structures.dispatch.table import register
 
 _MOST_WORK = 150_000  # B · T · (K² + 300). Beyond that the general way's threads gain more.
@@ -86,7 +86,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scores = ctx.saved_tensors
         if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream) or transforming():
-            return None, *torch.func.vjp(ctx.general, *scores)[1](upstream)
+            with without_saved_tensor_hooks():
+                return None, *torch.func.vjp(ctx.general, *scores)[1](upstream)
         scale = ctx.scale * upstream.item()
         emissions, transitions, start, end = ctx.gradients
         if len(emissions) == 1:

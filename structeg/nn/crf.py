@@ -10,6 +10,7 @@ from structeg.errors import InputError, as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED, check_mask, check_tensor, transforming
+from structeg.structures.contract.deferred import reading_once
 from structeg.structures.dispatch.choice import run
 from structeg.text.schemes import tagging_of_names
 
@@ -92,6 +93,7 @@ class CRF(nn.Module):
                 )
         return LinearChain(emissions, transitions, mask, None, start, end, backend=self.backend)
 
+    @reading_once
     def loss(
         self,
         emissions: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from structeg.errors import as_whole
 from structeg.nn.reduction import reduced
 from structeg.structures.contract.checks import check_tensor
+from structeg.structures.contract.deferred import reading_once
 from structeg.structures.spans.structure import SpanTree
 
 
@@ -34,6 +35,7 @@ class TreeCRF(nn.Module):
         check_tensor("spans", spans, "floating-point", self.bias, ("B", "N", "N", self.num_labels))
         return SpanTree(spans + self.bias, lengths, self.empty_label, backend=self.backend)
 
+    @reading_once
     def loss(
         self,
         spans: Tensor,

@@ -1,4 +1,4 @@
-"""EG as on a GPU, in Triton's interpreter: the device route, and the general route's Triton step.
+"""EG on a GPU, or else in Triton's interpreter: the device route, and the general route's Triton step.
 
 Each takes the steps that plain PyTorch takes, which the other tests hold against SciPy's optima.
 """
@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import structeg
+from scripts import gpu_check
 from structeg import InputError
 from structeg.nn import CRF
 from structeg.optim import EG
@@ -24,7 +25,10 @@ from tests.counting import as_accelerator, counting, slow_copies, with_triton
 from tests.problems import Problem
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="scripts/gpu-check trains on a real GPU")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+interpreted = pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches Triton's interpreter, or counts by it")
+on_triton = with_triton if DEVICE.type == "cpu" else contextlib.nullcontext
+without_triton = as_accelerator if DEVICE.type == "cpu" else lambda: mock.patch("structeg.devices.TRITON_DEVICES", ())
 ROWS = [
     {"tokens": ["Ada", "saw", "Omar"], "tags": ["B-PER", "O", "B-PER"]},
     {"tokens": ["the", "dog"], "tags": ["B-THING", "I-THING"], "weight": 2.5},
@@ -38,7 +42,7 @@ ROWS = [
 def watched():
     from tests.interpreter import watching
 
-    with watching():
+    with watching() if DEVICE.type == "cpu" else contextlib.nullcontext():
         yield
 
 
@@ -60,7 +64,7 @@ def run_of(route, rows=ROWS, dense=None, **options):
         scorer.matrix = scorer.matrix._replace(dense=dense, values=np.linspace(0.5, 2, len(scorer.matrix.attributes)))
         scorer.weight = torch.nn.Parameter(torch.cat([scorer.weight, scorer.weight[: dense.shape[1]]]))
     with mock.patch.object(dual, "choose_route", return_value="general"):
-        return dual.DualRun(training_set, options, RunOptions(batch_size=3))
+        return dual.DualRun(training_set, options, RunOptions(batch_size=3).on(DEVICE))
 
 
 def states(run, passes):
@@ -83,10 +87,10 @@ def states(run, passes):
     ids=["hinge", "edges", "vectors"],
 )
 def test_the_device_route_takes_the_general_routes_steps(options):
-    with as_accelerator():
+    with without_triton():
         general = run_of("general", **options)
         wanted = states(general, 3)
-    with with_triton():
+    with on_triton():
         device = run_of("auto", **options)
         found = states(device, 3)
     assert (general.route.name, device.route.name) == ("general", "device")
@@ -94,6 +98,7 @@ def test_the_device_route_takes_the_general_routes_steps(options):
     assert_close(found, wanted, rtol=1e-6, atol=1e-8)
 
 
+@interpreted
 @pytest.mark.usefixtures("trusted")
 def test_a_pass_under_l1_has_five_launches_a_step_no_wait_and_resumes_exactly():
     with with_triton():
@@ -116,7 +121,7 @@ def test_a_pass_under_l1_has_five_launches_a_step_no_wait_and_resumes_exactly():
     assert run.history[0]["dual"] < run.solver.report.dual <= on_cpu.solver.report.primal <= run.solver.report.primal
 
 
-@pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.parametrize("is_broken", [False, pytest.param(True, marks=interpreted)])
 def test_fit_checks_the_route_and_saves_a_model_like_any_other(is_broken, train, tmp_path, monkeypatch):
     from structeg.linear import triton_product
     from structeg.optim.step.device import DeviceSteps
@@ -130,13 +135,14 @@ def test_fit_checks_the_route_and_saves_a_model_like_any_other(is_broken, train,
     if is_broken:
         monkeypatch.setattr(triton_product, "_add", lambda *_: None)
     warning = pytest.warns(RuntimeWarning, match="device route failed") if is_broken else contextlib.nullcontext()
-    with with_triton(), warning:
-        model = train(ROWS[:3], run=tmp_path, objective="log", C=1.0, tol=0.05)
+    with on_triton(), warning:
+        model = train(ROWS[:3], run=tmp_path, accelerator=DEVICE.type, objective="log", C=1.0, tol=0.05)
     assert model.report.converged
     assert structeg.load(tmp_path / "model").predict([["the", "dog"]]) == [["B-THING", "I-THING"]]
     assert len(passes) == 2 + model.report.passes * (not is_broken)  # The check takes two.
 
 
+@interpreted
 @pytest.mark.usefixtures("watched")
 @pytest.mark.parametrize(
     ("name", "objective", "C"), [("chain", "hinge", 30.0), ("tree with empty", "log", 0.7), ("classes", "log", 300.0)]
@@ -165,6 +171,7 @@ def test_the_general_routes_triton_step_is_the_plain_one(name, objective, C):
     assert_close(trace(with_triton), trace(as_accelerator), rtol=1e-6, atol=1e-8)
 
 
+@interpreted
 @pytest.mark.parametrize("objective", ["log", "hinge"])
 def test_launches_and_waits_of_a_step_with_a_users_module(objective):
     head, layer, inputs, labels = torch.nn.Linear(16, 3), CRF(3), torch.randn(4, 3, 16) / 10, torch.randint(3, (4, 3))
@@ -195,6 +202,13 @@ def test_duals_that_the_device_has_placed_survive_a_save_within_the_first_pass()
     assert len(duals["theta"]) == 67
     second.load_state_dict(state)
     assert problem.solve(second).primal == pytest.approx(problem.optimum(0.7, "log"))
+
+
+def test_the_gpu_check_fails_where_the_device_route_declines(train, monkeypatch):
+    monkeypatch.setattr("structeg.optim.device_check.works", lambda *_: False)
+    failure = pytest.raises(AssertionError, match="took the general route, and not the device route")
+    with failure, gpu_check.taking("device", DEVICE.type):
+        train(ROWS[:1], accelerator=DEVICE.type, objective="log", max_epochs=1)
 
 
 @pytest.mark.parametrize("by_command", [False, True])

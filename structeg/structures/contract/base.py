@@ -12,6 +12,7 @@ from structeg.devices import widest
 from structeg.errors import InputError, as_whole
 from structeg.semirings import LOG, MAX, Sampling, gumbel_like
 from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, refuse
+from structeg.structures.contract.deferred import reading_once
 from structeg.structures.contract.inference import Inference
 from structeg.structures.contract.kbest import k_best
 from structeg.structures.contract.objectives import objective_named
@@ -164,6 +165,7 @@ class Structure(Inference[Parts]):
         entropy, cross_entropy = self._entropies(other)
         return self._round(cross_entropy - entropy)
 
+    @reading_once
     def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
         """The loss of the gold labels, [B].
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,11 +70,27 @@ def differentiable() -> Iterator[None]:
             "torch.jit.trace cannot record decoding or marginals, whose loops follow the input's length; use "
             "torch.export.export, or torch.onnx.export with dynamo=True"
         )
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
+    with without_saved_tensor_hooks():
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        else:
             yield
-    else:
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Set aside the hooks of checkpointing or `save_on_cpu`, under which `torch.func` refuses to work."""
+    autograd: Any = torch._C._autograd
+    stack = []
+    while not torch.compiler.is_compiling() and (hooks := autograd._top_saved_tensors_default_hooks(True)):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
         yield
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def refuse(wrong: Tensor, message: Callable[[list[int]], str]) -> None:

@@ -21,6 +21,11 @@ def shifted(structure: Structure, rows: Sequence[Array]) -> Structure:
     return structure.with_potentials(refill(structure.potentials, [first + added, *others]))
 
 
+def sharpened(structure: Structure, sharpness: float) -> Structure:
+    """Return the structure with all its potentials times `sharpness`."""
+    return structure.with_potentials(map_parts(lambda part: part * sharpness, structure._scores))
+
+
 def incomplete_losses(structure: Structure, evidence: Sequence[Evidence], objective: str) -> Tensor:
     """smax(ℓ + s) − smax(s + e), [B]. With a fixed gold, the second term is ⟨gold, ℓ + s⟩."""
     temperature, has_cost = objective_named(objective)

@@ -4,12 +4,13 @@ The values are copied to the host behind the work that is queued. A later call f
 """
 
 import atexit
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 
 Check = Callable[[Array], None]  # It raises an `InputError`, and may read the device to word that.
+Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 
 class _Pending(NamedTuple):
@@ -30,18 +32,52 @@ class _Pending(NamedTuple):
 _PENDING: deque[_Pending] = deque()
 _LOCK = threading.RLock()
 _AT_ONCE = ContextVar("at_once", default=False)
+_GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered", default=None)
 
 
 def check_later(check: Check, values: Tensor) -> None:
-    """On the CPU, and on a device that has no events, it runs at once."""
+    """On the CPU it runs at once. On a device that has no events it does too, unless it is `reading_once`."""
     device = None if values.is_cpu or _AT_ONCE.get() else torch.get_device_module(values.device)
     if device is None or not hasattr(device, "Event"):
-        check(values.numpy(force=True))
+        if device is None or (gathered := _GATHERED.get()) is None:
+            check(values.numpy(force=True))
+        else:
+            gathered.append((check, values.detach()))
     elif not is_capturing(values):
         latest = _Pending(check, values.detach().to("cpu", non_blocking=True, copy=True), device.Event())
         latest.copied.record(*[torch.cuda.current_stream(values.device)] if values.is_cuda else [])
         _PENDING.append(latest)
         run_ready_checks(latest)
+
+
+def reading_once(method: Method) -> Method:
+    """Decorate a loss, so that on a device without events all its checks share one wait, at its end."""
+
+    @functools.wraps(method)
+    def gathering(*arguments: Any, **options: Any) -> Any:
+        is_on_cpu = len(arguments) > 1 and getattr(arguments[1], "is_cpu", True)
+        if is_on_cpu or torch.compiler.is_compiling() or _GATHERED.get() is not None:
+            return method(*arguments, **options)
+        gathered: list[tuple[Check, Tensor]] = []
+        token = _GATHERED.set(gathered)
+        try:
+            return method(*arguments, **options)
+        finally:
+            _GATHERED.reset(token)
+            _run_together(gathered)
+
+    return cast(Method, gathering)
+
+
+def _run_together(checks: list[tuple[Check, Tensor]]) -> None:
+    """Copy the values of all these checks to the host as one run of bytes, and check them in order."""
+    if not checks:
+        return
+    pieces = [values.contiguous().view(-1).view(torch.uint8) for _, values in checks]
+    copies = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
+    with _at_once():
+        for (check, values), copy in zip(checks, copies):
+            check(copy.clone().view(values.dtype).view(values.shape).numpy())
 
 
 def run_ready_checks(latest: _Pending | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structeg.structures.contract.checks import transforming
+from structeg.structures.contract.checks import transforming, without_saved_tensor_hooks
 from structeg.structures.dispatch.results import Losses, Marginals, Scores
 
 _MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
@@ -110,5 +110,6 @@ class KernelMarginals(torch.autograd.Function):
         is_plain = not (torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)))
         gradients = ctx.covariance(upstream) if is_plain else None
         if gradients is None:
-            gradients = torch.func.vjp(ctx.reference, *scores)[1](upstream)
+            with without_saved_tensor_hooks():
+                gradients = torch.func.vjp(ctx.reference, *scores)[1](upstream)
         return None, None, None, *gradients

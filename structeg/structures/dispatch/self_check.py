@@ -8,10 +8,10 @@ from torch import Tensor
 
 from structeg.devices import LaunchError, warn_of_failure
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import trusting
+from structeg.structures.contract.checks import trusting, without_saved_tensor_hooks
 from structeg.structures.contract.deferred import is_capturing
 from structeg.structures.contract.objectives import Objective
-from structeg.structures.contract.parts import map_parts, present
+from structeg.structures.contract.parts import map_parts, present, refill
 
 Scorer = Callable[..., Tensor]  # from sizes to random scores
 Example = Callable[[Any, Scorer], Structure]  # a small structure that takes the same kernel as the given one
@@ -36,7 +36,8 @@ class SelfCheck:
             if (self.kind, device) in FAILED:
                 return None
             objective = arguments[1] if operation == "loss" else None
-            case = self.kind, operation, objective, device, structure._dtype, self.variant(structure)
+            dtypes = tuple(part.dtype for part in present(structure._scores))  # Each has a binary of its own.
+            case = self.kind, operation, objective, device, dtypes, self.variant(structure)
             try:
                 if case not in PASSED and not is_capturing(structure._like):
                     self._compare(structure, operation, objective)
@@ -56,10 +57,20 @@ class SelfCheck:
         def scores(*sizes: int) -> Tensor:
             return torch.randn(sizes, generator=generator, dtype=structure._dtype, device="cpu").to(like.device)
 
-        with torch.inference_mode(False), torch.enable_grad(), trusting():
-            small = self.example(structure, scores)
+        with torch.inference_mode(False), torch.enable_grad(), trusting(), without_saved_tensor_hooks():
+            small = _in_dtypes_of(structure, self.example(structure, scores))
             found, wanted = (_results(small, backend, operation, objective) for backend in ("triton", "reference"))
-        torch.testing.assert_close(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE)
+        rounding = max(torch.finfo(part.dtype).eps for part in present(small._scores))
+        if rounding > _TOLERANCE / 2 and objective is not None and not objective.temperature:
+            found, wanted = found[:1], wanted[:1]  # Coarse scores may tie, and the hinge's gradient then has a choice.
+        tolerance = max(_TOLERANCE, 2 * rounding)
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
+
+
+def _in_dtypes_of(structure: Structure, small: Structure) -> Structure:
+    pairs = zip(small._scores, structure._scores)
+    parts = [part if like is None else part.to(like.dtype) for part, like in pairs if part is not None]
+    return small.with_potentials(refill(small._scores, parts))
 
 
 def _results(small: Structure, backend: str, operation: str, objective: Objective | None) -> list[Tensor]:
@@ -69,7 +80,7 @@ def _results(small: Structure, backend: str, operation: str, objective: Objectiv
     if gold is not None and objective is not None:
         tracked = small.with_potentials(map_parts(lambda part: part.clone().requires_grad_(), small._scores))
         losses = tracked.loss(gold, objective.name)
-        return [losses, *torch.autograd.grad(losses.sum(), present(tracked._scores))]
+        return [losses.detach(), *torch.autograd.grad(losses.sum(), present(tracked._scores))]
     if operation == "best":
-        return [small.max_score(), small.argmax()]
+        return [small.max_score(), small.score(small.argmax())]
     return [small.log_partition()] if operation == "value" else list(present(small.marginals()))

@@ -1,5 +1,6 @@
 """The backward pass of a Triton loss, in one launch: each example's gradients times its upstream."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.devices import launch
+from structeg.devices import LaunchError, launch, warn_of_failure
 from structeg.kernels.tiles import INFINITE, kernel
-from structeg.structures.contract.deferred import run_ready_checks
+from structeg.structures.contract.deferred import is_capturing, run_ready_checks
 from structeg.structures.dispatch.results import Scores
 
 _SIDE = tl.constexpr(32)  # of a tile
+_FAILED: set[torch.device] = set()
 
 
 @triton.jit
@@ -50,7 +52,33 @@ def weigh(
     losses: Tensor, gradients: Scores, upstream: Tensor, scores: Scores, needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """A gradient is [B, ...]. Its first dimension may also be a multiple of B, if each example's comes in blocks."""
-    run_ready_checks()
+    if not is_capturing(losses):  # Asking an event would end the capture.
+        run_ready_checks()
+    if losses.device not in _FAILED:
+        try:
+            return _in_one_launch(losses, gradients, upstream, scores, needed)
+        except LaunchError as error:
+            _FAILED.add(losses.device)
+            warn_of_failure("the Triton kernel of the backward pass", losses.device, error)
+    factors = upstream.where(losses != math.inf, 0.0).where(losses == losses, losses)
+    return [
+        _weighed(gradient, factors, part) if gradient is not None and part is not None and is_needed else None
+        for gradient, part, is_needed in zip(gradients, scores, needed)
+    ]
+
+
+def _weighed(gradient: Tensor, factors: Tensor, part: Tensor) -> Tensor:
+    """Do in plain PyTorch what the kernel does for one part."""
+    if not part.numel():
+        return torch.zeros_like(part)
+    sums = 1 if gradient.dim() > part.dim() else len(factors)
+    terms = gradient.reshape(len(factors), -1) * factors[:, None]
+    return terms.view(sums, -1, part.numel() // sums).sum(1).view(part.shape).to(part.dtype)
+
+
+def _in_one_launch(
+    losses: Tensor, gradients: Scores, upstream: Tensor, scores: Scores, needed: Sequence[bool]
+) -> list[Tensor | None]:
     results: list[Tensor | None] = []
     fields = []
     programs = 0
