@@ -16,3 +16,7 @@ __all__ = ["CRFForTokenClassification"]
 AutoConfig.register(CRFConfig.model_type, CRFConfig, exist_ok=True)
 AutoModelForTokenClassification.register(CRFConfig, CRFForTokenClassification, exist_ok=True)
 register_pipeline()
+if find_spec("peft") is not None:
+    from structeg.hf.adapters import register_with_peft
+
+    register_with_peft()

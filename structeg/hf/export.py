@@ -123,7 +123,8 @@ def _quietly() -> Iterator[None]:
     """The exporter's notes are about its own workings."""
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # The bound torch<2.17 covers it.
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -23,7 +23,7 @@ from structeg.io.state import Json
 from structeg.models.encoder import network as networks
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_OWN_OPTIONS = ("objective", "constrained", "scheme", "window")
+OWN_OPTIONS = ("objective", "constrained", "scheme", "window")
 HEAD_OPTIONS = ("id2label", "label2id", "num_labels", "classifier_dropout")
 OLD_NAMES = {r"^crf\.": "score.crf."}  # of the weights that release 0.2 saved
 _DROPOUTS = "classifier_dropout", "hidden_dropout_prob", "hidden_dropout"  # as transformers' classifiers read them
@@ -39,7 +39,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
     if is_classifier and not has_classifier:
         message = "%s has a classifier for %d labels, not %d, so a new one takes its place"
         logging.getLogger("structeg").warning(message, name, len(saved), len(labels))
-    passed = {key: value for key, value in options.items() if key not in _OWN_OPTIONS + HEAD_OPTIONS}
+    passed = {key: value for key, value in options.items() if key not in OWN_OPTIONS + HEAD_OPTIONS}
     auto = AutoModelForTokenClassification if has_classifier else AutoModel
     with networks.loading(name):
         encoder, info = auto.from_pretrained(name, **passed | {"trust_remote_code": False, "output_loading_info": True})
@@ -52,7 +52,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
     if has_classifier:
         encoder.config.update(names)
     implementation = encoder.config._attn_implementation
-    own: Json = {key: options[key] for key in _OWN_OPTIONS if key in options}
+    own: Json = {key: options[key] for key in OWN_OPTIONS if key in options}
     config = CRFConfig(encoder.config, has_classifier, **own, **names, attn_implementation=implementation)
     return config, encoder, info
 

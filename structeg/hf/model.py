@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,7 +29,8 @@ from structeg.models.encoder import network as networks
 from structeg.models.encoder.subwords import Frame, over_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor
+from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, refuse
+from structeg.structures.contract.deferred import reading_once
 from structeg.structures.contract.objectives import objective_named
 from structeg.text.schemes import tagging_of_names
 from structeg.text.tags import OUTSIDE, Tagging
@@ -54,6 +56,7 @@ class CRFForTokenClassification(PreTrainedModel):
     _keep_in_fp32_modules_strict: ClassVar = ["score.crf"]
     accepts_loss_kwargs = False  # So `Trainer` divides the loss where it accumulates gradients.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The encoder has the last word.
+    origin: Json | None = None  # the checkpoint without a CRF that it was made from, for an adapter to name
 
     def __init__(self, config: CRFConfig, encoder: PreTrainedModel | None = None) -> None:
         super().__init__(config)
@@ -109,6 +112,7 @@ class CRFForTokenClassification(PreTrainedModel):
         else:
             config, encoder, info = loading.load_encoder(name, config, options)
             model = cls(config, encoder).eval()
+            model.origin = {"name": os.fspath(name), "revision": options.get("revision")}
             for head in model.children():
                 if head is not encoder:
                     head.to(encoder.device)
@@ -262,20 +266,21 @@ class CRFForTokenClassification(PreTrainedModel):
         )
         return self.classifier(self.dropout(vectors.to(self.classifier.weight.dtype))), output
 
+    @reading_once
     def _loss(self, emissions: Tensor, labels: Tensor, words: Tensor) -> Tensor:
+        objective = self.config.objective
         unknown = words & ((labels == UNKNOWN) | (labels == IGNORED))
         labels = labels.masked_fill(unknown | ~words, IGNORED)
         chain = _with_cut_edges(self.crf(emissions, words), labels)
-        if not unknown.any():
-            return chain.loss(labels, self.config.objective).sum() / words.sum().clamp(min=1)
-        if self.config.objective != "log":
-            raise InputError(f"unknown labels need the objective log, not {self.config.objective}")
-        losses = -chain.partial_log_prob(labels)
-        if losses.isinf().any():
-            raise InputError(
-                f"no legal sequence agrees with the known labels of row {int(losses.isinf().nonzero()[0])}"
-            )
-        return losses.sum() / words.sum()
+        if objective != "log":
+            refuse(unknown, lambda _: f"unknown labels need the objective log, not {objective}")
+            losses = chain.loss(labels, objective)
+        elif labels.is_cpu and not unknown.any():
+            losses = chain.loss(labels)
+        else:  # This serves whole labels too, so a GPU need not wait to find out which they are.
+            losses = -chain.partial_log_prob(labels)
+            refuse(losses.isinf(), lambda index: f"no legal sequence agrees with the known labels of row {index[0]}")
+        return losses.sum() / words.sum().clamp(min=1)
 
     def _logits(self, chain: LinearChain, ordinary: Tensor) -> Tensor:
         words = chain.mask

@@ -167,3 +167,24 @@ def test_weights_under_the_names_of_release_2_load(encoder, tmp_path):
     other = randomised(encoder)
     other.load_state_dict(old)
     assert_close(other.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("start", ["encoder", "classifier", "saved"])
+def test_pefts_own_choice_of_layers_and_its_auto_class(start, tmp_path):
+    peft = pytest.importorskip("peft")
+    as_classifier = (AutoModelForTokenClassification,) if start == "classifier" else ()
+    name = families.save("roberta", tmp_path / "encoder", *as_classifier, id2label=LABELS)
+    model = CRFForTokenClassification.from_pretrained(name, id2label=LABELS, objective="hinge")
+    if start == "saved":
+        model.save_pretrained(tmp_path / "saved")
+        model = CRFForTokenClassification.from_pretrained(tmp_path / "saved")
+    stock = AutoModelForTokenClassification.from_pretrained(name)
+    model, stock = (peft.get_peft_model(own, peft.LoraConfig(task_type="TOKEN_CLS", r=2)) for own in (model, stock))
+    assert model.peft_config["default"].target_modules == stock.peft_config["default"].target_modules
+    batch = batch_for(name)
+    train(model, batch, tmp_path)
+    for own, folder in ((model, tmp_path / "ours"), (stock, tmp_path / "theirs")):
+        own.eval().save_pretrained(folder)
+        opened = peft.AutoPeftModelForTokenClassification.from_pretrained(folder)
+        assert type(opened.get_base_model()) is type(own.get_base_model())
+        assert_close(opened(**batch)[:2], own(**batch)[:2])

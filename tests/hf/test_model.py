@@ -11,6 +11,7 @@ import structeg
 from structeg import InputError
 from structeg.hf import CRFForTokenClassification
 from tests import families, toys
+from tests.counting import counting, slow_copies
 
 NAMES = ["O", "B-PER", "I-PER", "B-THING", "I-THING"]
 LABELS = dict(enumerate(NAMES))
@@ -150,3 +151,18 @@ def test_without_the_import_a_folder_fails_and_names_structeg(encoder, tmp_path)
 def test_wrong_options_are_named(options, message, encoder):
     with pytest.raises(InputError, match=message):
         CRFForTokenClassification.from_pretrained(encoder, **options)
+
+
+@pytest.mark.parametrize(("objective", "label"), [("log", 0), ("log", -1), ("hinge", 0)])
+def test_a_training_steps_loss_does_not_wait(objective, label, encoder):
+    model = randomised(encoder, objective=objective).train()
+    batch = encoded(model.tokenizer, [(["a", "the", "b"], ["B-PER", "O", "O"])])
+    labels = batch["labels"]
+    labels[0, 2] = label
+    emissions = torch.randn(*labels.shape, len(NAMES), requires_grad=True)
+    wanted = model._loss(emissions, labels, labels != -100)
+    with slow_copies(), counting() as counts:
+        found = model._loss(emissions, labels, labels != -100)
+        (gradient,) = torch.autograd.grad(found, emissions)
+    assert counts.waits == 0
+    torch.testing.assert_close((found, gradient), (wanted, *torch.autograd.grad(wanted, emissions)))
