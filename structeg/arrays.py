@@ -25,3 +25,11 @@ def ranges(begins: Array, counts: Array) -> Array:
 def cell_numbers(cells: Array) -> Array:
     """For bools [B,N,N], each true cell's number within its row; 0 for the others."""
     return (cells.reshape(len(cells), -1).cumsum(1) - 1).reshape(cells.shape) * cells
+
+
+def unmasked(values: Any) -> Array:
+    """Return the values as a plain array, with NaN wherever a masked array hides one."""
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    if not hasattr(first, "filled"):
+        return np.asarray(values)
+    return np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)

@@ -1,11 +1,27 @@
 """The error for input that the user can correct."""
 
 import math
+import re
 from numbers import Integral, Real
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class InputError(ValueError):
     """A file, argument or setting is wrong. The message is one line that names the cause."""
+
+    def __str__(self) -> str:
+        return without_controls(super().__str__())
+
+
+def without_controls(message: str) -> str:
+    """Escape the control characters that a user's text has brought into a message."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+
+
+def printable(text: str) -> str:
+    """Return a user's text without characters that a terminal would act on."""
+    return text if text.isprintable() else repr(text)
 
 
 def check_positive(name: str, value: object) -> None:

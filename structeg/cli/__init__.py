@@ -5,13 +5,13 @@ import os
 import sys
 
 from structeg.cli.arguments import LIGHTNING_COMMANDS, parser
-from structeg.errors import InputError, Stopped
+from structeg.errors import InputError, Stopped, without_controls
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         kind = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return f"structeg: {kind}{' '.join(record.getMessage().splitlines())}"
+        return f"structeg: {kind}{without_controls(' '.join(record.getMessage().splitlines()))}"
 
 
 def main() -> None:

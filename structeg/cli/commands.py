@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from structeg.errors import InputError
+from structeg.errors import InputError, printable
 from structeg.io.formats.base import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
 from structeg.models import labelling
@@ -48,23 +48,23 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.confusion:
         _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
     for error in result.get("errors", ()):
-        print(f"\n{_shown(error['place'])}: {error['error']}")
-        print(f"  gold       {_shown(error['gold_context'])}")
-        print(f"  predicted  {_shown(error['predicted_context'])}")
+        print(f"\n{printable(error['place'])}: {error['error']}")
+        print(f"  gold       {printable(error['gold_context'])}")
+        print(f"  predicted  {printable(error['predicted_context'])}")
 
 
 def inspect(arguments: Namespace) -> None:
     model = open_model(arguments.model)
     encoder = "" if model.encoder is None else ", and an encoder"
     print(f"{model.kind} with {model.count_weights():,} weights that are not zero{encoder}")
-    print(f"labels: {' '.join(map(_shown, model.labels))}")
+    print(f"labels: {' '.join(map(printable, model.labels))}")
     print("\ntraining and certificate")
     for name, value in (model.training or {}).items():
-        print(f"  {name:<10}  {value:.8g}" if isinstance(value, float) else f"  {name:<10}  {value}")
+        print(f"  {name:<10}  {value:.8g}" if isinstance(value, float) else f"  {name:<10}  {printable(str(value))}")
     for title, weights in model.strongest(arguments.top).items():
         print(f"\nstrongest {title}")
         for weight in weights:
-            print(f"  {weight.value:8.4f}  {_shown(weight.feature)} -> {_shown(weight.label)}")
+            print(f"  {weight.value:8.4f}  {printable(weight.feature)} -> {printable(weight.label)}")
 
 
 def export(arguments: Namespace) -> None:
@@ -92,26 +92,21 @@ def _reader(arguments: Namespace) -> DataReader:
     return DataReader({name: getattr(arguments, name) for name in LAYOUT_OPTIONS}, arguments.encoding or "utf-8", "--")
 
 
-def _shown(text: str) -> str:
-    """Users' text, without characters that a terminal would act on."""
-    return text if text.isprintable() else repr(text)
-
-
 def _print_scores(scores: Scores, units: tuple[str, str]) -> None:
     unknown = f" with a known label, {scores['unknown_tokens']:,} without" if "unknown_tokens" in scores else ""
     print(f"{counts(scores, units)}{unknown}")
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
     if rows := scores.get("types"):
-        width = max(4, *(len(_shown(name)) for name in rows))
+        width = max(4, *(len(printable(name)) for name in rows))
         print(f"\n{'type':{width}}  precision  recall      f1   found    gold")
         for name, row in rows.items():
             rates = f"{100 * row['precision']:9.2f}  {100 * row['recall']:6.2f}  {100 * row['f1']:6.2f}"
-            print(f"{_shown(name):{width}}  {rates}  {row['found']:6}  {row['gold']:6}")
+            print(f"{printable(name):{width}}  {rates}  {row['found']:6}  {row['gold']:6}")
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """The first and the last column are text, and the others numbers."""
-    lines = [header, *([_shown(str(cell)) for cell in row] for row in rows)]
+    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     print()
     for first, *numbers, last in lines:

@@ -24,7 +24,7 @@ def run() -> None:
     sys.argv[1:] = arguments  # Further processes start from these.
     for name in (package.__name__, "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # torch's notice to Lightning's authors, on which a user cannot act.
+    # A notice to Lightning's authors, on which a user cannot act. The bound torch<2.17 covers it.
     warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated", FutureWarning)
     gc.freeze()  # The libraries' objects need no more scanning while a corpus is read.
     try:

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from structeg.errors import InputError
-from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
+from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length, in_format
 from structeg.io.formats.cluener import CluenerFormat, CluenerRecord
 from structeg.io.formats.gliner import GlinerFormat, GlinerParser
-from structeg.io.formats.records import Record, RecordParser, row_weight, vectors_of
+from structeg.io.formats.records import Record, RecordParser, learned_from_records, row_weight, vectors_of
 from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.formats.treebank import Arc, arc_of, read_trees
+from structeg.io.frames import holds_rows_of_steps, read_frame
 from structeg.io.lines import Origin
-from structeg.io.signals import Table, as_vectors, is_frame_of_signals, is_signal, signal_labels
+from structeg.io.signals import is_signal, signal_labels
+from structeg.io.table import as_vectors
 from structeg.text.splitting import SurfaceToken, Written
 
 
@@ -68,21 +70,22 @@ ExampleReader = Callable[[Examples, Layout], tuple[list[Sentence], Layout]]
 def read_tagged(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
     """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes.
 
-    Or (text, spans), or rows as the formats of spans have them. Or signals: (vectors, tags), or a DataFrame of steps.
+    Or (text, spans), or rows as the formats of spans have them. Or signals: (vectors, tags). Or a DataFrame with a
+    row for each token or step.
     """
-    if is_frame_of_signals(examples.given, layout):
-        return _read_frame(examples, layout)
+    if holds_rows_of_steps(examples.given):
+        return read_frame(examples.given, examples, layout, labelled=True)
     sentences: list[Sentence] = []
     learned = None
     for example in examples:
-        found, own = _tagged(examples, example, layout if learned is None or learned.format != "table" else learned)
+        found, own = _tagged(examples, example, learned if learned and learned.format == "table" else layout, learned)
         if not any(sentence.length for sentence in found):
             continue
         learned = learned or own
         if _token_form(own) != _token_form(learned):
             raise examples.error(f"its tokens are {_token_form(own)}, and those before it {_token_form(learned)}")
         sentences += found
-    return sentences, learned or layout
+    return sentences, learned_from_records(learned or layout, sentences, examples)
 
 
 def read_bracketed(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
@@ -170,17 +173,13 @@ def plain(value: object) -> object:
     return value
 
 
-def _read_frame(examples: Examples, layout: Layout) -> tuple[list[Sentence], Layout]:
-    table = Table.of_frame(examples.given, examples)
-    layout = table.resolved(layout, labelled=True)
-    sentences = [replace(own, line=n) for n, (_, own) in enumerate(table.sequences(layout, labelled=True), 1)]
-    return sentences, replace(layout, format="table", width=sentences[0].inputs.shape[1])
-
-
-def _tagged(examples: Examples, example: Any, layout: Layout) -> tuple[list[Sentence], Layout]:
+def _tagged(examples: Examples, example: Any, layout: Layout, earlier: Layout | None) -> tuple[list[Sentence], Layout]:
+    """Read one example, and return its layout too. `earlier` is that of the examples before it."""
     is_row = isinstance(example, Mapping)
     first = example[0] if isinstance(example, tuple | list) and example else None
-    if is_signal(vectors := vectors_of(example, layout) if is_row else first):
+    vectors = vectors_of(example, layout) if is_row else first
+    is_among_words = earlier is not None and earlier.format != "table" and isinstance(vectors, list)
+    if is_signal(vectors) and not (is_among_words and np.ndim(vectors[0]) == 0):  # type: ignore[index]
         return _tagged_signal(examples, example, vectors, layout)
     if is_row:
         example = {key: plain(value) if hasattr(value, "tolist") else value for key, value in example.items()}
@@ -216,6 +215,7 @@ def _tagged_signal(examples: Examples, example: Any, given: Any, layout: Layout)
         sentence.weight = examples.weight_of(example, [key, "features", "tokens"])
     else:
         parser.add_labels(sentence, {key: tags, "weight": row.get("weight")})
+    layout = replace(layout, has_text_labels=any(isinstance(tag, str) and tag != UNKNOWN for tag in tags))
     return [sentence], replace(layout, width=vectors.shape[1]) if len(vectors) else layout
 
 
@@ -233,7 +233,7 @@ def _tagged_pair(examples: Examples, example: object, layout: Layout) -> tuple[S
     given_tokens, given_tags = examples.pair(example, "(tokens, tags), or a row with tokens and tags")
     tokens = examples.as_list(given_tokens, "tokens")
     record = {"tokens": tokens, "tags": examples.as_list(given_tags, "tags")}
-    bare = Layout("columns", unknown_label=layout.unknown_label, label_names=layout.label_names, scheme=layout.scheme)
+    bare = in_format(layout, "columns")
     if tokens and all(isinstance(token, Mapping) for token in tokens):
         check_length(examples, len(tokens))
         sentence = Sentence(tokens, None, examples.number, len(tokens))

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -136,29 +136,52 @@ class Lines(Origin):
             except UnicodeError:
                 raise self.error(wrong_encoding, number + 1) from None
 
-    def blocks(self, opens: Callable[[str], bool] | None = None) -> Iterator[tuple[int, list[str], bool]]:
+    def blocks(
+        self, opens: Callable[[str], bool] | None = None, rows: Iterable[str] | None = None
+    ) -> Iterator[tuple[int, list[str], bool]]:
         """Runs of lines that are not blank: the first one's number, the lines, and whether a blank line follows.
 
         Trailing spaces and tabs are cut. Each further blank line gives an empty run. A line that `opens` begins a run.
+        `rows` are the file's lines, if some must be joined first.
         """
         block: list[str] = []
-        for line in self:
-            if line := line.rstrip(" \t"):
-                if opens is not None and opens(line) and block:
-                    yield self.number - len(block), block, False
-                    block = []
-                block.append(line)
-                if len(block) > LONGEST_SENTENCE:
-                    raise self.error(
-                        f"the sentence has over {LONGEST_SENTENCE:,} lines, which is the limit; blank lines must "
-                        f"separate the sentences, or a column that {self.prefix}sentence_column names",
-                        self.number - LONGEST_SENTENCE,
-                    )
-            else:
-                yield self.number - len(block), block, True
+        first = number = 1
+        for line in self if rows is None else rows:
+            if not (row := line.rstrip(" \t")):
+                yield first, block, True
                 block = []
+            elif opens is not None and opens(row) and block:
+                yield first, block, False
+                block = [row]
+            else:
+                block.append(row)
+            if len(block) > LONGEST_SENTENCE:
+                raise self.error(
+                    f"the sentence has over {LONGEST_SENTENCE:,} lines, which is the limit; blank lines must "
+                    f"separate the sentences, or a column that {self.prefix}sentence_column names",
+                    first,
+                )
+            if len(block) <= 1:
+                first = number if block else number + 1
+            number += 1 + line.count("\n")
         if block:
-            yield self.number - len(block) + 1, block, False
+            yield first, block, False
+
+
+class FrameLines(Lines):
+    """A DataFrame as the lines of its CSV file."""
+
+    def __init__(self, frame: Any, origin: Origin) -> None:
+        self._text = frame.to_csv(index=False)
+        super().__init__(origin.name, prefix=origin.prefix, notices=origin.notices)
+        self.is_stream = False
+        self.trains = origin.trains
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, row {max(number - 2, 0)}"
+
+    def _read(self) -> Iterator[str]:
+        return iter(io.StringIO(self._text, newline=""))
 
 
 def _bare(line: str) -> str:

@@ -19,8 +19,8 @@ from structeg.io.state import Json, ModelState, pack_strings, pack_weights, requ
 from structeg.report import Report
 from structeg.text.tokens import Cutting
 
-MODEL_VERSION = 3
-CHECKPOINT_VERSION = 3
+MODEL_VERSION = 4
+CHECKPOINT_VERSION = 4
 OPTIMIZER_VERSION = 3
 
 # The `--model` options that release 0.1 lacked, at the values that give its behaviour.
@@ -40,14 +40,14 @@ def check_version(path: PathLike, found: object, newest: int) -> None:
 
 def current_model(state: ModelState, version: int, path: PathLike) -> ModelState:
     check_version(path, version, MODEL_VERSION)
-    return _upgraded(state, version, {1: _model_from_1, 2: _model_from_2})
+    return _upgraded(state, version, {1: _model_from_1, 2: _model_from_2, 3: _model_from_3})
 
 
 def current_checkpoint(checkpoint: Json, path: PathLike) -> Json:
     """The optimizers' states inside it are upgraded as they load."""
     version = checkpoint["structeg"]["format_version"]
     check_version(path, version, CHECKPOINT_VERSION)
-    return _upgraded(checkpoint, version, {1: _checkpoint_from_1, 2: _checkpoint_from_2})
+    return _upgraded(checkpoint, version, {1: _checkpoint_from_1, 2: _checkpoint_from_2, 3: _checkpoint_from_3})
 
 
 def current_optimizer(state: Json) -> Json:
@@ -58,10 +58,13 @@ def current_optimizer(state: Json) -> Json:
 
 
 def upgrade_eg_module(checkpoint: Json) -> None:
-    """In place. In the middle of a pass, version 2 saved a report that its weights did not have."""
+    """In place. In mid-pass, version 2 saved a report that its weights did not have. Version 3 had no sharpness."""
     saved = checkpoint.get("eg_module", {})
     if "version" not in saved and saved.get("cursor"):
         checkpoint["state_dict"]["_extra_state"] = None
+    if saved.get("version", 0) < 4:
+        is_log = checkpoint.get("hyper_parameters", {}).get("objective") == "log"
+        saved |= {"sharpness": 1.0 if is_log else None, "spares": False}
 
 
 def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], Saved]]) -> Saved:
@@ -120,6 +123,24 @@ def _model_settings_from_2(old: Json) -> Json:
     return new
 
 
+def _model_from_3(state: ModelState) -> ModelState:
+    arrays = dict(state.arrays)
+    if "scaling.centre" in arrays:
+        arrays["scaling.reach"] = np.full_like(arrays["scaling.centre"], 1e4)
+    return ModelState(_model_settings_from_3(state.settings), arrays)
+
+
+def _model_settings_from_3(old: Json) -> Json:
+    """Models lie inside a parser, and inside its splitter. A cutting's new fields have defaults that cut as before."""
+    new = {name: _model_settings_from_3(value) if isinstance(value, dict) else value for name, value in old.items()}
+    if "kind" in old and "layout" in old:
+        new["layout"] = old["layout"] | {"cut": "auto", "has_text_labels": False}
+    if "kind" in old and "resources" in old:
+        numeric = [[*column, 1e300] for column in old["resources"]["numeric"]]
+        new["resources"] = old["resources"] | {"numeric": numeric, "line_breaks": False}
+    return new
+
+
 def _checkpoint_from_1(checkpoint: Json) -> Json:
     old = checkpoint["structeg"]
     options = dict(old["settings"])
@@ -162,6 +183,18 @@ def _checkpoint_from_2(checkpoint: Json) -> Json:
         recipe |= {"model": _OPTIONS_IN_1, "blind_passes": 12}
         recipe |= {"adapts_encoder": False, "scales_dimensions": False, "vector_type": "float32"}
     return checkpoint | {"structeg": old | {"format_version": 3, "recipe": recipe, "job": None}}
+
+
+def _checkpoint_from_3(checkpoint: Json) -> Json:
+    """Its texts were cut at every sentence, and a table's features are those that were chosen then."""
+    old = checkpoint["structeg"]
+    layout = json.loads(old["model"]["settings"])["layout"]
+    data = {"cut": "sentences"}
+    if layout["format"] in ("table", "npz"):
+        data |= {name: layout[name] for name in ("feature_columns", "sentence_column")}
+    recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False}
+    recipe["data"] = data | recipe["data"]
+    return checkpoint | {"structeg": old | {"format_version": 4, "recipe": recipe}}
 
 
 def _optimizer_from_1(state: Json) -> Json:

@@ -7,7 +7,6 @@ the folder always holds one whole model.
 import json
 import os
 import zlib
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from structeg.errors import InputError
 from structeg.io import files, migrations
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, opening, require
+from structeg.report import FIGURES, OF_ROUNDS
 
 HEADER = "model.json"
 _ARRAYS = "weights-" + "[0-9a-f]" * 8 + ".safetensors"
@@ -36,8 +36,22 @@ def _is_header(path: Path) -> bool:
 HEADERS = files.Kind("a model of structeg's", _is_header)
 
 
-def write(folder: PathLike, state: ModelState, outdated: Sequence[Path] = ()) -> None:
-    """The `outdated` files describe the model that is there, and are removed just before it is."""
+def _json_with(name: str, keys: set[str], optional: set[str]) -> files.Kind:
+    def recognises(path: Path) -> bool:
+        with suppress(ValueError, TypeError):
+            return set(json.loads(path.read_bytes())) - optional == keys
+        return False
+
+    return files.Kind(name, recognises)
+
+
+REPORTS = _json_with("a run's report", {*FIGURES, "seconds"}, optional={"method", *OF_ROUNDS})
+HISTORIES = _json_with("a run's history", {"metric", "passes"}, optional=set())
+BESIDE_ANOTHER = "structeg-"  # begins the name of a run's file where another program's file has the plain one
+
+
+def write(folder: PathLike, state: ModelState) -> None:
+    """Save a model. If it takes the place of other weights in a run's folder, their report goes just before them."""
     folder = Path(folder)
     files.check_replaceable(folder / HEADER, HEADERS)
     contents = save({name: np.ascontiguousarray(array) for name, array in state.arrays.items()})
@@ -46,8 +60,8 @@ def write(folder: PathLike, state: ModelState, outdated: Sequence[Path] = ()) ->
     header["checksum"] = _checksum(header)
     with files.locked(folder, _WAIT_SECONDS, f"another process is still saving a model to {folder}"):
         files.write(folder / name, contents, files.NAMED_BY_US)
-        for path in outdated:
-            path.unlink(missing_ok=True)
+        if not (folder / HEADER).is_file() or name.encode() not in (folder / HEADER).read_bytes():
+            _remove_report(folder)
         files.write(folder / HEADER, json.dumps(header) + "\n", HEADERS)
         for old in folder.glob(_ARRAYS):
             if old.name != name:
@@ -79,6 +93,18 @@ def read(folder: PathLike) -> ModelState:
 def own_files(folder: Path) -> list[Path]:
     """The files of the model in this folder, the header last."""
     return [*folder.glob(_ARRAYS), folder / HEADER] if (folder / HEADER).is_file() else []
+
+
+def _remove_report(folder: Path) -> None:
+    """Remove the report and the history of the run whose model this folder is."""
+    folder = Path(os.path.abspath(folder))
+    if folder.name != "model":
+        return
+    for name, kind in (("report.json", REPORTS), ("history.json", HISTORIES)):
+        for path in (folder.with_name(name), folder.with_name(BESIDE_ANOTHER + name)):
+            with files.writing(path):
+                if path.is_file() and kind.recognises(path):
+                    path.unlink()
 
 
 def _checked_header(folder: Path, header: object) -> Json:

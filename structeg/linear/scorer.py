@@ -37,11 +37,6 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
     @abstractmethod
     def gold(self, ids: Array) -> Tensor: ...
 
-    def set_gold(self, ids: Array, labels: Array) -> None:
-        """From padded labels [B,T], for a corpus with one for each position."""
-        starts = self.corpus.starts  # type: ignore[attr-defined]
-        self.corpus.labels[ranges(starts[ids], starts[ids + 1] - starts[ids])] = labels[labels != IGNORED]
-
     def forward(self, ids: Array, dense: Tensor | None = None) -> Structure:
         """`dense` [items, D] replaces the matrix's dense inputs, for an encoder that is being trained."""
         return self.structure(ids, [self._block(block, ids, dense) for block in range(len(self.matrix.heights))])

@@ -8,7 +8,9 @@ from numbers import Real
 from structeg.errors import InputError
 from structeg.text.tags import Span
 
-Choice = tuple[str, ...] | Mapping[str, float]  # the tags that a token may have, or their probabilities
+Choice = (
+    tuple[str, ...] | Mapping[str, float]
+)  # the tags that a token may have, or probabilities that add up to 1 or less
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Hints:
 
 
 NO_HINTS = Hints()
+_ROUNDING = 1e-6
 
 
 def split_choices(
@@ -37,10 +40,18 @@ def split_choices(
             labels.append(label_of(tag))
             continue
         choice = _probabilities(tag, label_of) if isinstance(tag, Mapping) else _names(list(tag), label_of)
-        labels.append(next(iter(choice)) if len(choice) == 1 else None)
-        if len(choice) > 1:
+        if len(choice) == 1 and not rest_of(choice):
+            labels.append(next(iter(choice)))
+        else:
+            labels.append(None)
             choices[t] = choice
     return labels, choices
+
+
+def rest_of(choice: Choice) -> float:
+    """Return what a token's probabilities leave of 1."""
+    rest = 1 - sum(choice.values()) if isinstance(choice, Mapping) else 0.0
+    return rest if rest > _ROUNDING else 0.0
 
 
 def as_types(value: object) -> tuple[str, ...] | None:
@@ -59,7 +70,7 @@ def _names(tags: Sequence[object], label_of: Callable[[object], str | None]) -> 
 
 
 def _probabilities(given: Mapping[object, object], label_of: Callable[[object], str | None]) -> dict[str, float]:
-    """Counts of votes will do, since they are divided by their sum. A table has None for the keys that a row lacks."""
+    """Numbers that add up to over 1 are votes, and are divided by their sum. A table has None for a missing key."""
     shares: dict[str, float] = {}
     for tag, share in given.items():
         if share is not None and not (isinstance(share, Real) and 0 <= share < math.inf):  # type: ignore[operator]
@@ -69,4 +80,4 @@ def _probabilities(given: Mapping[object, object], label_of: Callable[[object], 
             shares[name] = shares.get(name, 0.0) + float(share)
     if not shares:
         raise InputError(f"a token's probabilities must give some tag more than 0, got {dict(given)!r:.60}")
-    return {name: share / sum(shares.values()) for name, share in shares.items()}
+    return shares if rest_of(shares) else {name: share / sum(shares.values()) for name, share in shares.items()}

@@ -45,11 +45,20 @@ def counted_spans(
 
 
 def known_spans(spans: list[Span], truth: Sequence[str | None], tagging: Tagging, hints: Hints) -> list[Span]:
-    """Less those that lie on or beside a token of unknown label."""
+    """Keep the spans whose tokens' labels are known, and whose gold chunks cannot go on into an unknown neighbour."""
     if None not in truth:
         return spans
-    reach = int(tagging.scheme is not None and not hints.exact)  # A chunk may go on into an unknown neighbour.
-    return [(begin, end, kind) for begin, end, kind in spans if None not in truth[max(begin - reach, 0) : end + reach]]
+
+    def is_known(begin: int, end: int) -> bool:
+        if None in truth[begin:end]:
+            return False
+        if tagging.scheme is None or hints.exact:
+            return True
+        is_open_before = begin > 0 and truth[begin - 1] is None and not tagging.opens(str(truth[begin]))
+        is_open_after = end < len(truth) and truth[end] is None and not tagging.closes(str(truth[end - 1]))
+        return not (is_open_before or is_open_after)
+
+    return [span for span in spans if is_known(*span[:2])]
 
 
 def judged_spans(

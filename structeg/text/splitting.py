@@ -11,7 +11,8 @@ import regex
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
 _GAP = r"\s\p{Cc}\u200b\ufeff"
-_PIECE = regex.compile(rf"(?V1)([{_GAP}]*+)((?:[\p{{L}}--[{_UNSPACED}]]\p{{M}}*){{1,200}}|\p{{Nd}}{{1,200}}|\X)")
+_LETTER = rf"[\p{{L}}--[{_UNSPACED}]]"
+_PIECE = regex.compile(rf"(?V1)([{_GAP}]*+)({_LETTER}[{_LETTER}\p{{M}}]*+|\p{{Nd}}++|\X)")
 _WRAPPED = range(50, 101)  # the lengths of a line that an editor has wrapped
 _MOST_LINES = 200  # that are judged together
 WHOLE = "whole"  # the rule for a token that is one word

@@ -136,6 +136,18 @@ class Tagging:
             self._roles[label] = (match["prefix"].upper(), match["type"] or "") if match and is_tag else plain
         return self._roles[label]
 
+    def opens(self, label: str) -> bool:
+        """Tell whether a chunk begins at this tag, whatever stands before it."""
+        return self.role(label)[0] in _OPENS
+
+    def closes(self, label: str) -> bool:
+        """Tell whether a chunk ends at this tag, whatever follows it."""
+        return self.role(label)[0] in _CLOSES
+
+    def joins(self, before: str, after: str) -> bool:
+        """Tell whether one chunk covers two neighbours with these tags."""
+        return any(end - begin == 2 for begin, end, _ in self.spans([before, after]))
+
     def spans(self, tags: Sequence[str]) -> list[Span]:
         """The spans as conlleval reads them: any sequence of tags has a reading."""
         spans: list[Span] = []

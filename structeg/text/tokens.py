@@ -28,7 +28,10 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Cutting:
-    """Where a corpus departs from Unicode's word boundaries. By default it only splits off a possessive."""
+    """Where a corpus departs from Unicode's word boundaries, and where its sentences may end.
+
+    By default it only splits off a possessive, and a sentence may end wherever `text.sentences` finds an end.
+    """
 
     joins: Sequence[str] = ()  # marks that join their neighbours, as "a-a" for letters and "9/9" for digits
     wholes: Sequence[str] = ()  # other tokens with a boundary inside, such as "U.S." or a Chinese word
@@ -36,6 +39,11 @@ class Cutting:
     prefixes: Sequence[str] = ()  # such as "l'"
     splits: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the places at which annotators cut a token
     plain_quotes: bool = False  # whether the model knows only straight quotation marks
+    ends_at_stops: bool = True  # such as a full stop or a question mark
+    ends_at_lines: bool = True
+    ends_at_paragraphs: bool = True
+    abbreviations: Sequence[str] = ()  # words with the stop after them, such as "Ave.", which then ends nothing
+    longest: int = 500  # the tokens after which a sentence ends in any case
 
     @classmethod
     def learn(cls, sentences: Iterable[Sequence[str]]) -> Self:

@@ -238,5 +238,9 @@ def test_a_fast_dev_run_saves_nothing(options, fit, runs, tmp_path):
 
 
 def test_ctrl_c_while_the_data_is_read(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr("structeg.models.reading.locate", lambda source: signal.raise_signal(signal.SIGINT))
+    def interrupt(_):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores the signal.
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("structeg.models.reading.locate", interrupt)
     assert fit(tmp_path, "sample:train", status=130).err.splitlines()[-1] == "structeg: error: interrupted"

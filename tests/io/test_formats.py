@@ -1,5 +1,6 @@
-import contextlib
 import json
+import random
+import re
 
 import pytest
 from hypothesis import given
@@ -139,7 +140,7 @@ def test_what_is_written_reads_back(read, sentences):
 
     words, tags = ([[token[side] for token in tokens] for tokens in sentences] for side in (0, 1))
     plain = [([own], labels) for own, labels in zip(words, tags)]
-    assert read(blocks(lambda t, word, tag: f"{word}\t{tag}")) == plain
+    assert read(blocks(lambda t, word, tag: f"{word}\t{tag}"), token_column=1) == plain
     assert read("\n".join(json.dumps({"tokens": w, "tags": y}) for w, y in zip(words, tags)), "jsonl") == plain
     assert read(blocks(lambda t, word, tag: f"{tag}\t{_escaped(word)}:{t}"), "crfsuite") == [
         ([{word: t} for t, word in enumerate(own, 1)], labels) for own, labels in zip(words, tags)
@@ -157,37 +158,71 @@ def test_what_is_written_reads_back(read, sentences):
     assert read(numbered, "libsvm") == [([token], [tag]) for row in rows for token, tag in zip(*row)]
 
 
-PIECES = st.sampled_from(
-    [b"", b"\t", b" ", b"\n", b"\n\n", b"(", b")", b":", b"#", b'"', b"\\", b"[", b"-1", b"\xff", b"\0", "²".encode()]
-)
-DAMAGE = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 12), PIECES), min_size=1, max_size=5)
+PIECES = [
+    b"",
+    b"\t",
+    b" ",
+    b"\n",
+    b"\n\n",
+    b"(",
+    b")",
+    b":",
+    b"#",
+    b'"',
+    b"\\",
+    b"[",
+    b"-1",
+    b"\xff",
+    b"\0",
+    "²".encode(),
+]
 
 
-def damaged(text, edits):
-    contents = text.encode()
-    for place, cut, piece in edits:
-        at = int(place * len(contents))
-        contents = contents[:at] + piece + contents[at + cut :]
+def damaged(text, seed):
+    """One or two edits, each of which cuts a few bytes and puts a piece in their place."""
+    generator, contents = random.Random(seed), text.encode()
+    for _ in range(generator.randint(1, 2)):
+        at = generator.randrange(len(contents) + 1)
+        contents = contents[:at] + generator.choice(PIECES) + contents[at + generator.choice([0, 1, 2, 12]) :]
     return contents
 
 
 @pytest.mark.parametrize("format", SAMPLES)
-@given(DAMAGE)
-def test_damage_gives_whole_sentences_or_our_own_error(read, format, edits):
-    with contextlib.suppress(InputError):
-        for inputs, labels in read(damaged(SAMPLES[format][1], edits), format):
+def test_damage_spares_the_sentences_before_it_or_is_refused_by_name(read, format):
+    whole = SAMPLES[format][1] + ("" if format in ("jsonl", "svmhmm", "libsvm", "trees") else "\n")
+    before = read(whole, format)[:-1]
+    errors = []
+    for seed in range(100):
+        try:
+            sentences = read(whole.encode() + damaged(whole, seed), format)
+        except InputError as error:
+            errors.append(str(error))
+            continue
+        assert sentences[: len(before)] == before
+        for inputs, labels in sentences:
             assert len(inputs if isinstance(inputs[0], dict) else inputs[0]) == len(getattr(labels, "tags", labels)) > 0
+    assert 10 <= len(errors) <= 97
+    assert all(re.search(r"file:\d+: ", error) for error in errors)
 
 
-@given(DAMAGE)
-def test_damaged_templates_and_text(tmp_path_factory, edits):
-    path = tmp_path_factory.getbasetemp() / "template"
-    path.write_bytes(damaged("# words\nU00:%x[-1,0]/%x[0,1]\nB\nB01:%x[0,0]\n", edits))
-    with contextlib.suppress(InputError):
-        assert read_crfpp(Lines(path)).columns >= 1
-    with contextlib.suppress(InputError):
+def test_damaged_templates_and_text(tmp_path):
+    path = tmp_path / "template"
+    refused = 0
+    for seed in range(100):
+        path.write_bytes(contents := damaged("# words\nU00:%x[-1,0]/%x[0,1]\nB\nB01:%x[0,0]\n", seed))
+        if b"\xff" in contents or b"\0" in contents:
+            with pytest.raises(InputError, match="not utf-8 text"):
+                list(open_format(Lines(path), Layout("text")).read(False))
+            continue
         sentences = list(open_format(Lines(path), Layout("text")).read(False))
-        assert len(sentences) == len(path.read_bytes().splitlines())
+        assert [sentence.inputs[0] for sentence in sentences] == [
+            line.split() for line in contents.decode().splitlines()
+        ]
+        try:
+            assert read_crfpp(Lines(path)).columns >= 1
+        except InputError:
+            refused += 1
+    assert 10 <= refused <= 70
 
 
 @pytest.mark.parametrize(

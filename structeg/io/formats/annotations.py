@@ -3,8 +3,8 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from structeg.errors import InputError
@@ -12,11 +12,12 @@ from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
 from structeg.io.lines import Origin
 from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
-from structeg.text.sentences import passages
+from structeg.text.sentences import LineOpener, cutting_around, passages
 from structeg.text.tags import IOB2, OUTSIDE, CutSpan, Span
 from structeg.text.tokens import Cutting, Token
 
 _SPACES = "spans with white space at an edge are trimmed"
+_MISQUOTED = "spans whose quote differs from the text in case or punctuation are read by their offsets"
 _CUTS = "spans that cut a token split it"
 
 
@@ -54,6 +55,8 @@ class Text:
     splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
     found: list[Found] = field(default_factory=list)  # so far
     kept: Collection[tuple[int, int, str]] = ()  # its own marks, where a prediction keeps those
+    marks: Sequence[Mark] = ()  # those of a training text, which may have to be cut again
+    is_crossed: bool = False  # whether an entity runs over a place where the text would be cut
 
     @property
     def added(self) -> list[Found]:
@@ -77,7 +80,10 @@ def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, orig
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
     whole.kept = {mark[:3] for mark in trimmed} if origin.keeps else ()
     if origin.trains or origin.keeps:
+        count = len(cut)
         cut = _around(whole, cut, [mark for mark in trimmed if _is_entity(mark)], origin)
+        whole.marks = trimmed
+        whole.is_crossed = len(cut) < count
     for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))
         words = [token.text for token in tokens]
@@ -105,12 +111,45 @@ def shared_counting(fitting: Iterable[Collection[Counting]]) -> str | None:
     return names[0] if 0 < len(names) < len(COUNTINGS) else None
 
 
-def learned_cutting(sentences: Sequence[Sentence]) -> Cutting:
-    """The default, with the tokens that spans cut more often than not."""
-    texts = {id(sentence.source.whole): sentence.source.whole for sentence in sentences}
-    splits = Counter(split for whole in texts.values() for split in whole.splits)
+def learned_cutting(layout: Layout, sentences: list[Sentence]) -> tuple[Layout, list[Sentence]]:
+    """Learn where the training spans cut tokens and run over sentence ends, and cut the texts again to match."""
+    firsts = [sentence for sentence in sentences if sentence.opens_document]
+    texts: list[Text] = [sentence.source.whole for sentence in firsts]
+    cutting = layout.cutting
+    if layout.cut == "auto":
+        crossed = [(whole.text, _entity_places(whole)) for whole in texts if whole.is_crossed]
+        cutting = cutting_around(cutting, crossed, sum(len(whole.marks) for whole in texts))
+    if cutting != layout.cutting:
+        layout = replace(layout, cutting=cutting)
+        sentences = _cut_again(sentences, layout)
+    splits = Counter(split for whole in texts for split in whole.splits)
     uncut = Counter(word for sentence in sentences for word in sentence.inputs[0]) if splits else Counter()
-    return Cutting(splits={word: cuts for (word, cuts), count in splits.most_common()[::-1] if count > uncut[word]})
+    usual = {word: cuts for (word, cuts), count in splits.most_common()[::-1] if count > uncut[word]}
+    return replace(layout, cutting=replace(cutting, splits=usual)), sentences
+
+
+def _entity_places(whole: Text) -> list[tuple[int, int]]:
+    return [(mark.start, mark.end) for mark in whole.marks if _is_entity(mark)]
+
+
+def _cut_again(sentences: list[Sentence], layout: Layout) -> list[Sentence]:
+    """Cut the texts of these training sentences by the layout. A new sentence keeps the place of its first word."""
+    found = []
+    for _, group in groupby(sentences, lambda sentence: id(sentence.source.whole)):
+        earlier = list(group)
+        whole: Text = earlier[0].source.whole
+        starts = [sentence.source.tokens[0].start for sentence in earlier]
+        silent = Origin(earlier[0].place)  # The first cutting has given the notices.
+        silent.trains = True
+        whole.splits.clear()
+        *cut, _ = sentences_of(whole, whole.marks, layout, silent)
+        for sentence in cut:
+            same_place = earlier[bisect_right(starts, sentence.source.tokens[0].start) - 1]
+            sentence.origin = same_place.origin
+            sentence.line = same_place.line
+        cut[-1].closes_document = earlier[-1].closes_document
+        found += cut
+    return found
 
 
 def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) -> list[Mark]:
@@ -127,9 +166,10 @@ def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) 
     is_open = counting_matters(text) and (has_quotes or layout.offsets is None)
     countings = [whole.counting, *COUNTINGS.values()] if is_open else [whole.counting]
     readings = {_read(text, marks, counting): counting for counting in reversed(countings)}
-    possible = [reading for reading in readings if all(_fits(text, mark) for mark in reading)]
-    if not possible:
+    nearly = [reading for reading in readings if all(_fits(text, mark) for mark in reading)]
+    if not nearly:
         raise _misfit(text, marks, whole.counting, origin)
+    possible = [reading for reading in nearly if not any(_is_misquoted(text, mark) for mark in reading)] or nearly
     if has_quotes:
         possible = [min(possible, key=lambda reading: countings.index(readings[reading]))]
     if len(possible) > 1:
@@ -140,6 +180,9 @@ def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) 
             f"{origin.prefix}offsets as one of {', '.join(COUNTINGS)} (doccano counts utf16)"
         )
     whole.counting = readings[possible[0]]
+    for mark in possible[0]:
+        if _is_misquoted(text, mark):
+            origin.notice(_MISQUOTED, mark.line)
     if counting_matters(text):
         whole.countings = {counting for counting in COUNTINGS.values() if _read(text, marks, counting) == possible[0]}
     return list(possible[0])
@@ -151,9 +194,20 @@ def _read(text: str, marks: Sequence[Mark], counting: Counting) -> tuple[Mark, .
 
 
 def _fits(text: str, mark: Mark) -> bool:
+    """Tell whether the mark lies in the text, with the letters and digits that it quotes."""
     if not 0 <= mark.start < mark.end <= len(text):
         return False
-    return mark.quote is None or _bare(mark.quote) == _bare(text[mark.start : mark.end])
+    if mark.quote is None or not _is_misquoted(text, mark):
+        return True
+    return _letters(mark.quote) == _letters(text[mark.start : mark.end]) != ""
+
+
+def _is_misquoted(text: str, mark: Mark) -> bool:
+    return mark.quote is not None and _bare(mark.quote) != _bare(text[mark.start : mark.end])
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, _bare(text).casefold()))
 
 
 def _bare(text: str) -> str:
@@ -266,7 +320,11 @@ def _split(whole: Text, tokens: list[Token], marks: Sequence[Mark], origin: Orig
     cuts = sorted({place for mark in marks for place in (mark.start, mark.end)} - boundaries)
     for token in tokens:
         inside = [cut - token.start for cut in cuts[bisect_left(cuts, token.start) : bisect_left(cuts, token.end)]]
-        if inside:
-            whole.splits.append((token.text, tuple(inside)))
+        if not inside:
+            yield token
+            continue
+        whole.splits.append((token.text, tuple(inside)))
         for begin, end in pairwise([0, *inside, len(token.text)]):
-            yield Token(token.text[begin:end], token.start + begin, token.start + end)
+            piece = token.text[begin:end]
+            opens_line = begin == 0 and isinstance(token.text, LineOpener)
+            yield Token(LineOpener(piece) if opens_line else piece, token.start + begin, token.start + end)

@@ -5,8 +5,10 @@ import functools
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -15,16 +17,21 @@ from structeg.io.lines import Lines, Origin
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.text import nesting
 from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
+from structeg.text.schemes import tagging_of_names
+from structeg.text.sentences import always_cutting, never_cutting, stops_inside, without_cuts
 from structeg.text.splitting import Written
 from structeg.text.tags import IOB2, OUTSIDE, Span
 from structeg.text.tokens import Cutting
 
 UNKNOWN = "?"
+CUTS = "auto", "sentences", "never"  # where texts are cut: around the training spans, at every sentence, or nowhere
 
+NUMERIC_SHARE = 0.9  # of the tokens. If more of them are numbers, they train as words only on request.
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
 _SETTING = re.compile(r"# *(weight|types) *= *(.*)")
 _CHOICE = re.compile(r"""^[\[{]["'].+[\]}]$""", re.MULTILINE)
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
@@ -45,11 +52,13 @@ class Layout:
     sentence_column: int | str | None = None
     offsets: str | None = None  # a name from `text.offsets`
     counting: str | None = None  # the same, for how the training data's spans showed that they count
-    controls: Sequence[str] = ()  # the `from_name` and `to_name` of a Label Studio project
+    controls: Sequence[str] = ()  # Label Studio's `from_name` and `to_name`, or WebAnno's layer and feature
     cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
     inner_columns: Sequence[int | str] = ()  # the rest of a list of label columns, one for each depth of nesting
     header: Sequence[str] = ()  # the training file's, which places named columns in a file that has none
     allow_nan: bool = False
+    cut: str = "auto"  # one of `CUTS`
+    has_text_labels: bool = False  # whether labels such as "1" were given as strings, and so come back as strings
 
     @property
     def input_columns(self) -> list[int | str]:
@@ -60,7 +69,7 @@ class Layout:
         ]
 
 
-_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header")
+_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header", "has_text_labels")
 LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
 
 # These two differ by the kind of model.
@@ -173,11 +182,14 @@ class Format(ABC):
         return self.layout
 
     @classmethod
-    def with_habits(cls, layout: Layout, sentences: Sequence[Sentence]) -> Layout:
-        """The layout with what all the training sentences show about raw text."""
-        if cls.has_attributes:
-            return layout
-        return replace(layout, cutting=Cutting.learn(sentence.inputs[0] for sentence in sentences))
+    def with_habits(cls, layout: Layout, sentences: list[Sentence]) -> tuple[Layout, list[Sentence]]:
+        """Learn from all the training sentences how to cut raw text. The sentences come back cut in that way."""
+        if cls.has_attributes or cls.has_vectors:
+            return layout, sentences
+        cutting = Cutting.learn(sentence.inputs[0] for sentence in sentences)
+        if layout.cut == "auto" and isinstance(sentences[0].labels, list):
+            cutting = without_cuts(cutting, *_stops_in_entities(sentences))
+        return with_cutting(layout, cutting), sentences
 
     def _columns_of(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> list[list[str]]:
         """Exactly so many."""
@@ -212,6 +224,42 @@ class Format(ABC):
         sentence.labels = [None if label == unknown else label for label in labels] if unknown in labels else labels
 
 
+def in_format(layout: Layout, name: str | None) -> Layout:
+    """Return what of a layout holds in another format."""
+    if {name, layout.format} <= {"table", "npz"}:
+        return replace(layout, format=name)
+    kept = "unknown_label", "label_names", "scheme", "cutting", "cut", "counting", "allow_nan", "has_text_labels"
+    return Layout(name, **{option: getattr(layout, option) for option in kept})
+
+
+def with_cutting(layout: Layout, cutting: Cutting) -> Layout:
+    """Return the layout with this cutting, as far as its option `cut` allows."""
+    if layout.cut not in CUTS:
+        raise InputError(f"cut must be one of {', '.join(CUTS)}, got {layout.cut!r}")
+    if layout.cut == "never":
+        cutting = never_cutting(cutting)
+    elif layout.cut == "sentences":
+        cutting = always_cutting(cutting)
+    return replace(layout, cutting=cutting)
+
+
+def _stops_in_entities(sentences: Sequence[Sentence]) -> tuple[Counter[str], int]:
+    """Count the stops that lie inside an entity, by the word that they follow, and count all entities."""
+    labels = set(chain.from_iterable(sentence.labels for sentence in sentences))
+    tagging = tagging_of_names(label for label in labels if isinstance(label, str))
+    stops: Counter[str] = Counter()
+    if tagging.scheme is None:
+        return stops, 0
+    for sentence in sentences:
+        for place, stop in stops_inside(sentence.inputs[0]):
+            before, after = sentence.labels[place - 1 : place + 1]
+            if before and after and tagging.joins(before, after):
+                stops[stop] += 1
+    if not stops:
+        return stops, 0
+    return stops, sum(len(tagging.spans([tag or OUTSIDE for tag in sentence.labels])) for sentence in sentences)
+
+
 def _literal(cell: str, always: bool = False) -> object:
     try:
         return ast.literal_eval(cell) if always or _CHOICE.match(cell) else cell
@@ -229,6 +277,11 @@ def as_weight(weight: object) -> float:
 def tidy_label(label: str) -> str:
     """White space around a label or its type is a slip, and makes no new label."""
     return _SPACED_TYPE.sub(r"\1", label.strip()) or label
+
+
+def are_numbered(labels: Iterable[str], layout: Layout) -> bool:
+    """Tell whether the labels go back to the user as whole numbers, which they do unless they came as strings."""
+    return not layout.has_text_labels and all(map(_WHOLE_NUMBER.fullmatch, labels))
 
 
 def place_among(names: Sequence[str], column: int | str) -> int:
@@ -266,6 +319,11 @@ def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | No
         spans += IOB2.spans(tags)
     given = IOB2.spans([tag or OUTSIDE for tag in outer]) if spans else []
     return [span for span in dict.fromkeys(spans) if span not in given]
+
+
+def unread_tags(column: str, prefix: str) -> str:
+    """Word the notice for a column that holds tags and does not train the model."""
+    return f"{column} holds tags too, and is not read; {prefix}label_column takes it alone, or in a list of depths"
 
 
 def check_length(origin: Origin, length: int) -> None:

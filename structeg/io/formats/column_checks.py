@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, UNKNOWN, Layout, Sentence
+from structeg.io.cells import are_mostly_numbers
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, NUMERIC_SHARE, UNKNOWN, Layout, Sentence, unread_tags
 from structeg.text.tags import IOB2, OUTSIDE
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _CHUNK_TAG = re.compile(r"O|[BIESLUM][-_].+")
 _CODE = re.compile(r"[A-Z][A-Z$_|-]*|\W+")  # such as a part of speech
 _SAMPLE = 500  # sentences that show what the columns hold
 _PHRASES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "NC", "VC", "PC"}  # types of syntactic chunks
-_MOST_REPEATED = 0.2  # of the spans in columns for depths of nesting, those that another column has too
+_MOST_REPEATED = 0.5  # of the spans in columns for depths of nesting, those that another column has too
 
 
 def looks_like_columns(head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
@@ -53,17 +54,20 @@ def learned_layout(reader: "ColumnFormat", sentences: Sequence[Sentence]) -> Lay
             f"column 1 holds an index; name the columns with {option}token_column and {option}label_column",
             sample[0].line,
         )
-    tagged = [n for n, column in enumerate(zip(*rows)) if _are_chunk_tags(column) and n not in reader.places[1:-1]]
-    if layout.label_column is None and tagged and reader.places[-1] not in tagged:
-        usual = "the last" if reader.places[-1] == reader.width - 1 else "the label"
+    if (
+        reader.lines.trains
+        and layout.token_column is None
+        and are_mostly_numbers([row[reader.places[0]] for row in rows], NUMERIC_SHARE)
+    ):
         raise reader.lines.error(
-            f"column {tagged[-1] + 1} holds tags and {usual} does not; choose one with {option}label_column",
+            f"the tokens are numbers; a signal needs a header that names its columns, and with spaces between them "
+            f"{option}format table and {option}separator space; to train on the numbers as words, give "
+            f"{option}token_column",
             sample[0].line,
         )
+    tagged = [n for n, column in enumerate(zip(*rows)) if _are_chunk_tags(column) and n not in reader.places[1:-1]]
     if layout.label_column is None and tagged:
-        _check_asides(reader, sentences)
-        if reader.lines.trains and (depths := _depths(reader, sentences, tagged)):
-            layout = replace(layout, label_column=depths[0] + 1, inner_columns=[place + 1 for place in depths[1:]])
+        layout = _with_tag_columns(reader, sentences, rows, tagged)
     if len(sentences) == 1 and reader.sentence_place is None:
         _check_undivided(reader, rows, sample[0].line)
     header = reader.names if len(set(map(str.lower, reader.names))) == len(reader.names) else ()
@@ -75,31 +79,59 @@ def learned_layout(reader: "ColumnFormat", sentences: Sequence[Sentence]) -> Lay
     return replace(layout, width=reader.width, header=header)
 
 
-def _depths(reader: "ColumnFormat", sentences: Sequence[Sentence], tagged: Sequence[int]) -> list[int]:
-    """The columns for depths of nesting, the fullest first, which then give the labels; none if there is one.
+def _with_tag_columns(
+    reader: "ColumnFormat", sentences: Sequence[Sentence], rows: Sequence[Sequence[str]], tagged: list[int]
+) -> Layout:
+    """Return the layout for a file with tags in these columns. Each of them is read, or else named in a notice."""
+    option = reader.lines.prefix
+    label = reader.places[-1]
+    line = sentences[0].line
+    spare = [n for n, column in enumerate(zip(*rows)) if set(column) == {OUTSIDE} and n not in reader.places[:-1]]
+    depths = _depths(reader, sentences, tagged, spare) if reader.lines.trains else []
+    if label not in tagged and not depths:
+        usual = "the last" if label == reader.width - 1 else "the label"
+        message = f"column {tagged[-1] + 1} holds tags and {usual} does not; choose one with {option}label_column"
+        raise reader.lines.error(message, line)
+    if depths:
+        for sentence in sentences:
+            reader.label_again(sentence, depths[0], depths[1:])
+        columns = ", ".join(str(place + 1) for place in sorted(depths))
+        reader.lines.notice(
+            f"columns {columns} are read as depths of nesting; {option}label_column names one alone", line
+        )
+    _check_asides(reader, sentences)
+    for place in tagged:
+        if reader.lines.trains and place not in (label, *reader.places, *depths):
+            reader.lines.notice(unread_tags(f"column {place + 1}", option), line)
+    if not depths:
+        return reader.layout
+    return replace(reader.layout, label_column=depths[0] + 1, inner_columns=[place + 1 for place in depths[1:]])
 
-    Syntactic chunks are no such column, and nor is one that marks the same spans again.
+
+def _depths(reader: "ColumnFormat", sentences: Sequence[Sentence], tagged: list[int], spare: list[int]) -> list[int]:
+    """List the columns for depths of nesting, the fullest first; none if the label's column is the only one.
+
+    Syntactic chunks are no such column, and nor is one that marks the same spans again. A `spare` one has only O in the
+    first sentences.
     """
 
     def spans(place: int) -> list[tuple[int, int, int, str]]:
         columns = ([row[place] for row in rows] for rows in sample)
         return [(n, *span) for n, tags in enumerate(columns) for span in IOB2.spans(tags) if span[2] not in "?_-"]
 
-    sample = list(map(reader.rows_of, sentences[:_SAMPLE] if len(tagged) > 1 else ()))
-    found = {place: spans(place) for place in tagged}
+    if len(tagged) + len(spare) < 2:
+        return []
+    sample = list(map(reader.rows_of, sentences if spare else sentences[:_SAMPLE]))
+    found = {place: spans(place) for place in (*tagged, *spare)}
     found = {place: own for place, own in found.items() if not _PHRASES.intersection(span[3] for span in own)}
-    repeats = Counter(span[:3] for own in found.values() for span in own)
-    if len(found) < 2 or reader.places[-1] not in found:
+    used = [own for own in found.values() if own]
+    if reader.places[-1] not in found or not used or (len(used) == 1 and found[reader.places[-1]]):
         return []
-    if repeats.total() - len(repeats) > _MOST_REPEATED * min(map(len, found.values())):
+    repeats = Counter(span[:3] for own in used for span in own)
+    beside_fullest = repeats.total() - max(map(len, used))
+    if repeats.total() - len(repeats) > _MOST_REPEATED * beside_fullest:
         return []
-    outer, *deeper = sorted(found, key=lambda place: -len(found[place]))
-    for sentence in sentences:
-        reader.label_again(sentence, outer, deeper)
-    columns = ", ".join(str(place + 1) for place in sorted(found))
-    message = f"columns {columns} are read as depths of nesting; {reader.lines.prefix}label_column names one alone"
-    reader.lines.notice(message, sentences[0].line)
-    return [outer, *deeper]
+    return sorted(found, key=lambda place: -len(found[place]))
 
 
 def _check_undivided(reader: "ColumnFormat", rows: Sequence[Sequence[str]], line: int) -> None:

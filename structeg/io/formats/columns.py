@@ -5,11 +5,13 @@ spaces. With tabs, a token may hold spaces. Negative column numbers count from t
 names the columns, and titles above it are skipped. Without blank lines, `sentence_column` must mark the sentences.
 
 `#launch` and `# # B-NP` are tokens. `# sent_id = 3` is a comment, also with tabs in it. A row with an empty token is
-left out with a warning. Several columns of entity tags that mark different spans are depths of nesting. A file that
-begins with an index column, or has tags in another column than the label's, is refused with the option to use.
+left out with a warning. Several columns of entity tags that mark different spans are depths of nesting. Any other
+column of tags that is not read gets a warning. A file that begins with an index column, has numbers for its tokens, or
+has tags in another column than the label's, is refused with the option to use.
 """
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -18,9 +20,10 @@ from operator import not_
 from typing import NamedTuple
 
 from structeg.errors import InputError
+from structeg.io.cells import confidence_title, earlier_predictions, guarded, unguarded
 from structeg.io.formats import column_checks, headers
 from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence, inner_spans, place_among
-from structeg.io.formats.headers import SENTENCE_HEAD, SEPARATORS
+from structeg.io.formats.headers import SENTENCE_HEAD
 from structeg.io.lines import Lines
 from structeg.text.tags import OUTSIDE, Span
 
@@ -28,6 +31,10 @@ _SPACES = re.compile("[ \t]+")
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
 _QUOTED_ROW = re.compile(r'(?:(?:"[^\t]+"|[\d.]+)\t)+"[^\t]+"')
 _EMPTY_ROW = re.compile(r'(?:""|[,;])+')
+_CELL = r'(?:"(?:[^"]|"")*+"|[^",;\n]*+)'
+_WHOLE_ROW = re.compile(rf"(?:{_CELL}[,;])*+{_CELL}")
+_OPENS_CELL = re.compile(rf'(?:{_CELL}[,;])++"(?![,;])(?:[^"]|"")*+')  # after the first cell
+_MOST_LINES = 100  # of a quoted cell
 _DOCUMENT = "-DOCSTART-"
 _TABBED_COMMENT = re.compile(r"# +(\S.*\t\w+=|[\w.: -]+=)")  # It has a key with its value.
 
@@ -46,9 +53,7 @@ class ColumnFormat(Format):
 
     def __init__(self, lines: Lines, layout: Layout) -> None:
         super().__init__(lines, layout)
-        self.separator = SEPARATORS.get(layout.separator or "", layout.separator)
-        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise InputError(f"{lines.prefix}separator must be tab, space or one character, got {layout.separator!r}")
+        self.separator = headers.named_separator(layout, lines.prefix)
         self._titles: list[str] = []  # the lines above the header
         if found := headers.find_header(lines.head(), self.separator):
             self._titles, self.separator = found
@@ -71,7 +76,8 @@ class ColumnFormat(Format):
         head = [line for line in self.lines.head() if line[0] != "#" and line.rstrip(" \t") not in self._titles]
         header = "".join(head[:2]).lower()
         has_names = self.layout.sentence_column is not None or bool(SENTENCE_HEAD.search(header))
-        for first, block, closed in self.lines.blocks(partial(self._opens_sentence, labelled) if has_names else None):
+        opens = partial(self._opens_sentence, labelled) if has_names else None
+        for first, block, closed in self.lines.blocks(opens, self._rows() if spreadsheet else None):
             begin = 0
             if spreadsheet:  # A row of empty cells is a blank line.
                 for end in [n for n, line in enumerate(block) if _EMPTY_ROW.fullmatch(line)]:
@@ -81,7 +87,8 @@ class ColumnFormat(Format):
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         added = [_Added(labels, "predicted", OUTSIDE)]
-        return self._widened(sentence, added if notes is None else [*added, _Added(notes, "confidence", "1")])
+        title = confidence_title(self.names)
+        return self._widened(sentence, added if notes is None else [*added, _Added(notes, title, "1")])
 
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
         columns = enumerate(self._columns_of(sentence, spans, depth), 1)
@@ -93,9 +100,13 @@ class ColumnFormat(Format):
         lines = list(block)
         if separator == " " and self.width == 1:
             separator = "\t"
+        if self._is_csv or self._replaced:
+            for n in [*kept, *(n for n, line in enumerate(block) if line is self._header)]:
+                cells = [cell for place, cell in enumerate(self._split(block[n])) if place not in self._replaced]
+                lines[n] = separator.join(map(self._cell, cells))
         for column in added:
             for n, cell in zip(kept, column.cells):
-                lines[n] += separator + self._cell(cell, separator)
+                lines[n] += separator + self._cell(cell)
             for n in range(len(block)) if len(kept) < len(block) else ():
                 if block[n].startswith(_DOCUMENT) and self.width:
                     lines[n] += separator + column.at_document
@@ -202,14 +213,43 @@ class ColumnFormat(Format):
                 cells = line.split(self.separator)
             while len(cells) > max(self.width, 1) and not cells[-1]:
                 cells.pop()
+            cells = list(map(unguarded, cells)) if "'" in line else cells
         else:
             cells = line.split("\t")
             if '"' in line:
                 cells = [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(cell)) else cell for cell in cells]
         return [cell.strip(" ") or cell for cell in cells] if " " in line else cells
 
-    def _cell(self, label: str, separator: str) -> str:
-        return '"' + label.replace('"', '""') + '"' if separator not in " \t" and separator in label else label
+    @property
+    def _is_csv(self) -> bool:
+        return self.separator not in (None, " ", "\t")
+
+    @property
+    def _replaced(self) -> list[int]:
+        """The places of an earlier output's predictions."""
+        return earlier_predictions(self.names)
+
+    def _cell(self, text: str) -> str:
+        if not self._is_csv:
+            return text
+        out = io.StringIO()
+        csv.writer(out, delimiter=str(self.separator), lineterminator="\n").writerow([guarded(text), ""])
+        return out.getvalue()[:-2]
+
+    def _rows(self) -> Iterator[str]:
+        """Give a CSV file's lines, with those of a quoted cell as one. A bare quotation mark opens no such cell."""
+        held: list[str] = []
+        for line in self.lines:
+            held.append(line)
+            if len(held) == 1 and not _OPENS_CELL.fullmatch(line):
+                yield held.pop()
+            elif _WHOLE_ROW.fullmatch(row := "\n".join(held)):
+                yield row
+                held = []
+            elif len(held) == _MOST_LINES or (len(held) > 1 and not _OPENS_CELL.fullmatch(row)):
+                yield from held
+                held = []
+        yield from held
 
     def _begin(self, first: int, block: list[str], labelled: bool) -> None:
         """Take the separator and the columns from the first row."""
@@ -239,7 +279,11 @@ class ColumnFormat(Format):
             self.names = cells
             token = token or headers.usual_token(cells)
             sentence = sentence or headers.usual_sentence(cells)
-            if labelled and label is None and (layout.header or layout.width is None):
+            if labelled and layout.width not in (None, self.width) and not layout.header:
+                # The training file's numbers mean nothing in a file with other columns.
+                token = headers.usual_token(cells) or token
+                label = headers.named_label(cells) or label
+            elif labelled and label is None and (layout.header or layout.width is None):
                 label = self.lines.checking(lambda cells: headers.usual_label(cells, option), cells)
         if labelled and self.width == 1:
             raise self.lines.error(

@@ -27,6 +27,7 @@ _KEYED_TAG = re.compile(r"(?:^|\|)(\w+)=[BI]-")
 class Field(NamedTuple):
     place: int
     key: str | None = None  # in FEATS or MISC
+    is_sorted: bool = False  # whether its keys must stand in order, as those of FEATS
 
     def read(self, fields: Sequence[str]) -> str:
         if self.key is None:
@@ -39,7 +40,8 @@ class Field(NamedTuple):
             return value
         items = {item.partition("=")[0]: item for item in old.split("|") if item != EMPTY}
         items[self.key] = "" if value == EMPTY else f"{self.key}={value}"
-        return "|".join(filter(None, items.values())) or EMPTY
+        keys = sorted(items, key=str.lower) if self.is_sorted else items
+        return "|".join(items[key] for key in keys if items[key]) or EMPTY
 
 
 class ConlluFormat(Format):
@@ -66,7 +68,7 @@ class ConlluFormat(Format):
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         """Where a key is O on some words, it is unknown on those that lack it."""
-        place, key = self._fields[-1]
+        place, key, _ = self._fields[-1]
         labels = {label for sentence in sentences for label in sentence.labels if label}
         if key is None and self.names[place] in _KEYED and (found := _KEYED_TAG.search("|".join(sorted(labels)))):
             option = f"{self.lines.prefix}label_column {self.names[place]}.{found[1]}"
@@ -103,7 +105,7 @@ class ConlluFormat(Format):
         return words
 
     def _is_unknown(self, tag: str | None) -> bool:
-        place, key = self._fields[-1]
+        place, key, _ = self._fields[-1]
         is_value = self.names[place] in _KEYED and not (key and self.lines.keeps)
         return not tag or (tag == EMPTY and not is_value)
 
@@ -120,7 +122,7 @@ class ConlluFormat(Format):
     def _field(self, column: int | str) -> Field:
         name, dot, key = str(column).partition(".")
         if dot and name.lower() in _KEYED:
-            return Field(self._place_among(self.names, name), key)
+            return Field(self._place_among(self.names, name), key, is_sorted=name.lower() == "feats")
         return Field(self._place_among(self.names, column))
 
 

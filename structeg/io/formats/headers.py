@@ -8,11 +8,19 @@ from structeg.io.formats.base import Layout
 
 TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
 SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
-SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 FENCE = "```"  # around a table that was pasted from Markdown
 _MOST_TITLES = 5
 _LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags"}
 _SYNTAX_HEADS = {"chunk", "pos", "upos"}
+
+
+def named_separator(layout: Layout, prefix: str) -> str | None:
+    """Return the character that the option `separator` stands for."""
+    separator = _SEPARATORS.get(layout.separator or "", layout.separator)
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise InputError(f"{prefix}separator must be tab, space or one character, got {layout.separator!r}")
+    return separator
 
 
 def is_header(cells: Sequence[str], layout: Layout) -> bool:
@@ -52,3 +60,8 @@ def usual_label(header: Sequence[str], prefix: str) -> int:
         names = " or ".join(header[number - 1] for number in found)
         raise InputError(f"the label could be {names}; choose one with {prefix}label_column")
     return found[-1] if found and header[-1].lower() not in _SYNTAX_HEADS else -1
+
+
+def named_label(header: Sequence[str]) -> int | None:
+    """Return the number of the last column that is named like labels."""
+    return max((number for number, name in enumerate(header, 1) if name.lower() in _LABEL_HEADS), default=None)

@@ -1,15 +1,16 @@
 """HIPE's files of historical newspapers: a header, and a token on each line.
 
 The label is NE-COARSE-LIT unless `label_column` names another, and `_` is unknown. EndOfSentence in MISC ends a
-sentence, and a comment with a document_id begins a document.
+sentence, unless an entity goes on there or the model has learned that one may. A comment with a document_id begins a
+document.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from structeg.io.formats.base import Format, Layout, Sentence, check_length, inner_spans
+from structeg.io.formats.base import Format, Layout, Sentence, check_length, inner_spans, unread_tags
 from structeg.io.lines import Lines
-from structeg.text.tags import Span
+from structeg.text.tags import IOB2, Span
 
 _TOKEN = "TOKEN"
 _LABEL = "NE-COARSE-LIT"
@@ -33,23 +34,33 @@ class HipeFormat(Format):
     def read(self, labelled: bool) -> Iterator[Sentence]:
         block: list[str] = []
         rows: dict[int, list[str]] = {}
+        is_at_end = False  # whether the latest row says that it ends a sentence
         for line in self.lines:
             cells = [cell.strip(" ") or cell for cell in line.rstrip().split("\t")]
             is_comment = line.startswith("#") and cells[0].strip() != "#" and (len(cells) == 1 or line[1] == " ")
-            if rows and (not line.strip() or (is_comment and "document_id" in line)):
+            is_row = bool(line.strip()) and not is_comment and list(map(str.upper, cells)) != self._header
+            if is_row:
+                cells = self._padded(cells, labelled)
+                ends = is_at_end and not self._goes_on(list(rows.values()), cells, labelled)
+            else:
+                ends = not line.strip() or "document_id" in line
+            if rows and ends:
                 yield self._sentence(self.lines.number - len(block), block, rows, labelled)
                 block, rows = [], {}
             block.append(line)
-            if is_comment or not line.strip() or list(map(str.upper, cells)) == self._header:
-                continue
-            if len(cells) != len(self._header) or "" in cells:
-                raise self.lines.error(f"the row must have a value in each of the header's {len(self._header)} columns")
-            rows[len(block) - 1] = cells
-            check_length(self.lines, len(rows))
-            if "endofsentence" in dict(zip(self._header, cells)).get("MISC", "").lower():
-                yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
-                block, rows = [], {}
+            if is_row:
+                rows[len(block) - 1] = cells
+                check_length(self.lines, len(rows))
+                is_at_end = "endofsentence" in dict(zip(self._header, cells)).get("MISC", "").lower()
         yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        if self.lines.trains and self.layout.label_column is None:
+            rows = [cells for sentence in sentences for cells in sentence.source[1].values()]
+            for place, name in enumerate(self._header):
+                if name != _LABEL and name.startswith("NE-") and any(IOB2.opens(cells[place]) for cells in rows):
+                    self.lines.notice(unread_tags(f"the column {name}", self.lines.prefix), 1)
+        return self.layout
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         return self._with_columns(sentence, {self._label_places[0]: labels})
@@ -59,6 +70,22 @@ class HipeFormat(Format):
         if len(places) == 1 and _NESTED in self._header:
             places = [*places, self._place(_NESTED)]
         return self._with_columns(sentence, dict(zip(places, self._columns_of(sentence, spans, len(places)))))
+
+    def _padded(self, cells: list[str], labelled: bool) -> list[str]:
+        """Return a cell for each column. Only the columns that are read must have a value."""
+        needed = [self._place(self.layout.token_column or _TOKEN), *(self._label_places if labelled else ())]
+        padded = cells + [""] * (len(self._header) - len(cells))
+        if not 1 < len(cells) <= len(self._header) or not all(padded[place] for place in needed):
+            raise self.lines.error(f"the row must have the header's {len(self._header)} columns, and no empty label")
+        return padded
+
+    def _goes_on(self, rows: list[list[str]], following: list[str], labelled: bool) -> bool:
+        """Tell whether the sentence goes on into the following row, though its last row says that it ends."""
+        token = self._place(self.layout.token_column or _TOKEN)
+        if "".join(cells[token] for cells in rows[-2:]) in self.layout.cutting.abbreviations:
+            return True
+        places = self._label_places if labelled else []
+        return bool(rows) and any(IOB2.joins(rows[-1][place], following[place]) for place in places)
 
     def _with_columns(self, sentence: Sentence, columns: dict[int, Sequence[str]]) -> str:
         block, rows = sentence.source

@@ -25,7 +25,7 @@ from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.lines import Lines
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
-from structeg.text.sentences import Passage, passages
+from structeg.text.sentences import Passage, count_line_breaks, passages
 from structeg.text.tokens import Cutting
 
 _TEXT_BOUND = re.compile(r"T\S*\t(?P<type>\S+) (?P<places>\d{1,12} \d{1,12}(;\d{1,12} \d{1,12})*)(\t(?P<quote>.*))?")
@@ -52,10 +52,8 @@ class ProseFormat(Format):
         return "" if tokens else self._written(whole, confidence=notes is not None)
 
     @classmethod
-    def with_habits(cls, layout: Layout, sentences: Sequence[Sentence]) -> Layout:
-        return replace(
-            layout, cutting=annotations.learned_cutting(sentences), counting=annotations.learned_counting(sentences)
-        )
+    def with_habits(cls, layout: Layout, sentences: list[Sentence]) -> tuple[Layout, list[Sentence]]:
+        return annotations.learned_cutting(replace(layout, counting=annotations.learned_counting(sentences)), sentences)
 
     @abstractmethod
     def _written(self, whole: Text, confidence: bool) -> str: ...
@@ -76,7 +74,11 @@ class RawFormat(Format):
         if labelled:
             hint = f"if the file has some, name its format with {self.lines.prefix}format"
             raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
-        return raw_sentences(self.lines.with_endings(), self.layout.cutting)
+        line = 1
+        for sentence in raw_sentences(self.lines.with_endings(), self.layout.cutting):
+            sentence.line = line + count_line_breaks(sentence.source.gap)
+            line = sentence.line + count_line_breaks(sentence.source.text)
+            yield sentence
 
     def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
         passage: Passage = sentence.source
@@ -190,7 +192,7 @@ class BratFormat(ProseFormat):
         counted = 0
         for sentence in sentences:
             place = sentence.source.tokens[0].start if sentence.length else counted
-            line += whole.text.count("\n", counted, place)
+            line += count_line_breaks(whole.text[counted:place])
             counted = place
             sentence.line = line
             yield sentence

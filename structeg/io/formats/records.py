@@ -6,12 +6,16 @@ counts every row once. `fit` names the keys that it does not use. White space ar
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from structeg.errors import InputError
 from structeg.io.formats.base import (
+    NUMERIC_SHARE,
+    UNKNOWN,
     Format,
     Layout,
     Sentence,
+    are_numbered,
     as_weight,
     check_length,
     depth_tags,
@@ -28,6 +32,7 @@ from structeg.text.tags import Span
 _WORD = re.compile("[^ \t]+")
 _LABEL_KEYS = ("tags", "ner_tags", "labels")
 _UNKNOWN_NUMBER = -100
+_SAMPLE = 500  # rows that show what the tokens and the tags are
 # These name a row or tell of its history, and say nothing about its labels.
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|at|by)|_.*|meta|[Cc]omments?|annotator|lead_time|.*(_count|_annotations|_predictions)"
@@ -148,6 +153,23 @@ class RecordParser:
         return _text(tag, "tags")
 
 
+def learned_from_records(layout: Layout, sentences: Sequence[Sentence], origin: Origin) -> Layout:
+    """Note whether the tags of these rows are strings. Refuse to train on tokens that are numbers, unless asked to."""
+    records = [sentence.source for sentence in sentences[:_SAMPLE] if isinstance(sentence.source, Mapping)]
+    if not origin.trains or not records:
+        return layout
+    tokens = [token for record in records for token in record.get("tokens") or ()]
+    if layout.token_column is None and sum(type(token) in (int, float) for token in tokens) > NUMERIC_SHARE * len(
+        tokens
+    ):
+        raise InputError(
+            f"{origin.name}: the tokens are numbers; give a signal as an array [steps, features], and words as strings"
+        )
+    parser = RecordParser(origin, layout)
+    tags = [tag for record in records for tag in record.get(str(parser.label_key(record))) or ()]
+    return replace(layout, has_text_labels=any(isinstance(tag, str) and tag != UNKNOWN for tag in tags))
+
+
 def _text(value: object, key: int | str) -> str:
     if not isinstance(value, str | int | float) or value != value:  # pandas has NaN for what is missing.
         raise InputError(f"{key} must hold strings, got {value!r:.40}")
@@ -186,6 +208,9 @@ class JsonFormat(Format):
     def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
         return "\n" if sentence.source is None else self.items.written(self.with_spans(sentence, spans, depth))
 
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        return learned_from_records(self.layout, sentences, self.lines)
+
     def ending(self) -> str:
         return self.items.ending()
 
@@ -205,6 +230,6 @@ class JsonFormat(Format):
         return item is None or (isinstance(item, Mapping) and not is_signal(vectors_of(item, layout)))
 
     def with_tags(self, record: Json, labels: Sequence[str]) -> Json:
-        numbered = all(label.isascii() and label.isdecimal() and str(int(label)) == label for label in labels)
+        numbered = are_numbered(labels, self.layout)
         gold = {"gold_tags": record["tags"]} if "tags" in record and "gold_tags" not in record else {}
         return record | gold | {"tags": list(map(int, labels)) if numbered else list(labels)}

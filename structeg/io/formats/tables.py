@@ -1,30 +1,35 @@
 """Signals: a CSV or TSV table with a header, or an NPZ file.
 
 The label is the last column, unless another is named like one, such as `label`, `y` or `stage`. The sequences are named
-by a column with one run of each value, if it comes first or is named like `subject`. Without one, blank lines divide
-them. With semicolons, numbers may have a decimal comma. In NPZ, X may also be [sequences, steps, features].
+by a column of ids. That is one named like `subject` or `clip_id`, or a first one with one run of each value. Without
+one, blank lines divide them. Titles above the header and units below it are skipped. With semicolons, numbers may have
+a decimal comma. In NPZ, X may also be [sequences, steps, features].
 """
 
 import csv
 import io
 import logging
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, islice
+from typing import NamedTuple
 
 import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.io.cells import are_mostly_numbers, as_number, confidence_title, earlier_predictions, guarded
 from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.formats.headers import FENCE, SEPARATORS, TOKEN_HEADS
+from structeg.io.formats.headers import FENCE, TOKEN_HEADS, named_separator
 from structeg.io.lines import Lines
-from structeg.io.signals import LABEL_NAMES, TIME, Table, are_mostly_numbers, as_number
+from structeg.io.signals import WRITTEN
+from structeg.io.table import LABEL_NAMES, TIME, Table
 
 _MOST_TEXTS = 3  # columns that hold no numbers, such as the label and the name of the sequence
-_MOST_TITLES = 6
-_CHUNK = 4096  # rows that are held as strings at a time
+_MOST_OPENING = 12  # rows, among which the header and the first row of numbers are looked for
+_CHUNK = 4096  # rows that are held as Python's strings at a time
 
 
 class SignalFormat(Format):
@@ -35,9 +40,30 @@ class SignalFormat(Format):
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         return replace(self.layout, width=sentences[0].inputs.shape[1])
 
-    @classmethod
-    def with_habits(cls, layout: Layout, sentences: Sequence[Sentence]) -> Layout:
-        return layout
+
+class _Row(NamedTuple):
+    line: int  # on which it begins
+    cells: list[str]
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(map(str.strip, self.cells))
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it is empty, a comment, or Excel's line that names the separator."""
+        return self.is_empty or self.cells[0].startswith(("# ", "sep=", FENCE))
+
+    @property
+    def width(self) -> int:
+        """The number of its cells, less the empty ones at its end."""
+        return max((number for number, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
+
+class _Heading(NamedTuple):
+    names: list[str]
+    line: int  # of the header
+    units: list[int]  # the lines between the header and the data
 
 
 class TableFormat(SignalFormat):
@@ -46,99 +72,106 @@ class TableFormat(SignalFormat):
     def __init__(self, lines: Lines, layout: Layout) -> None:
         super().__init__(lines, layout)
         self.separator = _separator(lines, layout)
-        self._lines: list[str] = []  # all of them, for `write`
-        self._numbers: list[int] = []  # of the header's line, and of each row's
-        self._written = 0
+        self._columns: dict[str, Array] = {}  # as they are written
+        self._numbers: list[int] = []  # of each step's line
+        self._opening: list[_Row] = []  # the rows above the header
+        self._asides: dict[int, list[_Row]] = defaultdict(list)  # by the step that follows them
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
         """A header that names no tokens, above rows of numbers with a label and maybe a sequence's name."""
-        separator = _separator(lines, layout)
-        head = lines.head()[_count_titles(lines, separator) :]
-        rows = [_cells(line, separator) for line in head if not _is_aside(line, separator)]
-        is_for_words = layout.token_column is not None or layout.format not in (None, "table", "npz")
-        if len(rows) < 2 or is_for_words or TOKEN_HEADS.intersection(map(str.lower, rows[0])):
+        try:
+            rows = [row for row in _rows(lines.head(), _separator(lines, layout), lines) if not row.is_aside]
+        except InputError:
             return False
-        header, *body = rows
-        columns = dict(zip(header, zip(*body)))
-        texts = {name: cells for name, cells in columns.items() if not are_mostly_numbers(cells)}
+        is_for_words = layout.token_column is not None or layout.format not in (None, "table", "npz")
+        if len(rows) < 2 or is_for_words:
+            return False
+        header, line, units = _heading(rows)
+        if not header or TOKEN_HEADS.intersection(map(str.lower, header)):
+            return False
+        columns = dict(zip(header, zip(*(row.cells for row in rows if row.line > max([line, *units])))))
+        texts = {name: cells for name, cells in columns.items() if any(cells) and not are_mostly_numbers(cells)}
         varying = {
             name for name, cells in texts.items() if not TIME.fullmatch(name) and len(set(cells)) > len(cells) / 2
         }
         is_named = any(isinstance(column, str) for column in layout.input_columns)
         has_words = len(texts) > _MOST_TEXTS or not varying <= {header[-1], layout.label_column, *LABEL_NAMES}
         has_header = all(as_number(name) is None or not name for name in header) or header[-1].lower() in LABEL_NAMES
-        return has_header and len(texts) < len(columns) and (is_named or not has_words)
+        has_numbers = any(map(are_mostly_numbers, columns.values()))
+        return has_header and has_numbers and (is_named or not has_words)
 
     def read(self, labelled: bool) -> Iterator[Sentence]:
-        columns, cuts = self._columns(keeps_lines=self.lines.keeps or not labelled)
-        if not columns:
+        self._read_columns()
+        if not self._numbers:
             return
-        table = Table(columns, self.lines, lambda row: self.lines.place(self._numbers[row + 1]))
+        decimal_comma = self.separator == ";"
+        table = Table(self._columns, self.lines, lambda row: self.lines.place(self._numbers[row]), decimal_comma)
         self.layout = table.resolved(self.layout, labelled)
+        cuts = [step for step, rows in self._asides.items() if any(row.is_empty for row in rows)]
         for first, sentence in table.sequences(self.layout, labelled, cuts):
-            sentence.line = self._numbers[first + 1]
+            sentence.line = self._numbers[first]
             sentence.source = first
             yield sentence
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        numbers = self._numbers[sentence.source + 1 :][: sentence.length]
-        added = dict(zip(numbers, zip(labels) if notes is None else zip(labels, notes)))
-        added[self._numbers[0]] = ("predicted",) if notes is None else ("predicted", "confidence")
-        out = io.StringIO()
-        writer = csv.writer(out, delimiter=self.separator, lineterminator="\n")
-        for number in range(self._written + 1, numbers[-1] + 1):
-            out.write(self._lines[number - 1] + (self.separator if number in added else ""))
-            writer.writerow(added.get(number, ()))
-        self._written = numbers[-1]
-        return out.getvalue()
+        header = list(self._columns)
+        replaced = earlier_predictions(header)
+        names = [name for place, name in enumerate(header) if place not in replaced]
+        first: int = sentence.source
+        rows = []
+        if first == 0:
+            titles = ["predicted"] if notes is None else ["predicted", confidence_title(header)]
+            rows = [*(row.cells for row in self._opening), [*names, *titles]]
+        given = [self._columns[name][first : first + sentence.length].tolist() for name in names]
+        for step, cells in enumerate(zip(*given, labels, *([] if notes is None else [notes])), first):
+            rows += [*(row.cells for row in self._asides.get(step, ())), list(cells)]
+        return _as_csv(rows, self.separator)
 
-    def _columns(self, keeps_lines: bool) -> tuple[dict[str, Array], list[int]]:
-        """And the rows that follow a blank line."""
-        header: list[str] = []
-        chunks: list[list[Array]] = []
-        rows: list[list[str]] = []
-        cuts = []
-        titles = self.lines.head()[: _count_titles(self.lines, self.separator)]
-        for line in self.lines:
-            if keeps_lines:
-                self._lines.append(line)
-            if _is_aside(line, self.separator) or (not header and line in titles):
-                cuts += [max(len(self._numbers) - 1, 0)] * (not line.startswith("#"))
-                continue
-            cells = _cells(line, self.separator)
-            self._numbers.append(self.lines.number)
-            if not header:
-                header = self._header(cells)
-                continue
-            if any(cells[len(header) :]) or len(cells) < len(header):
-                raise self.lines.error(f"the row has {len(cells)} columns, and the header {len(header)}")
-            rows.append(cells[: len(header)])
-            if len(rows) == _CHUNK:
-                chunks.append([self._column(cells) for cells in zip(*rows)])
-                rows = []
-        chunks += [[self._column(cells) for cells in zip(*rows)]] * bool(rows)
-        return {name: _joined(parts) for name, parts in zip(header, zip(*chunks))}, cuts
+    def _read_columns(self) -> None:
+        rows = _rows(self.lines, self.separator, self.lines)
+        opening: list[_Row] = []
+        full: list[_Row] = []
+        for row in rows:
+            opening.append(row)
+            if not row.is_aside:
+                full.append(row)
+            if len(full) == _MOST_OPENING:
+                break
+        if not full:
+            return
+        heading = self._checked(_heading(full))
+        steps = self._steps(chain(opening, rows), heading)
+        chunks = []
+        while chunk := list(islice(steps, _CHUNK)):
+            chunks.append(np.array(chunk, WRITTEN))
+        if chunks:
+            self._columns = dict(zip(heading.names, np.concatenate(chunks).T))
 
-    def _header(self, cells: list[str]) -> list[str]:
-        names = [cell.strip() for cell in cells]
-        while names and not names[-1]:
-            names.pop()
+    def _steps(self, rows: Iterable[_Row], heading: _Heading) -> Iterator[list[str]]:
+        """Give the cells of each step, and keep the other rows for `write`."""
+        width = len(heading.names)
+        for row in rows:
+            if row.line < heading.line:
+                self._opening.append(row)
+            elif row.line in heading.units or row.is_aside:
+                self._asides[len(self._numbers)].append(row)
+            elif row.line > heading.line:
+                if len(row.cells) != width and (len(row.cells) < width or row.width > width):
+                    raise self.lines.error(f"the row has {len(row.cells)} columns, and the header {width}", row.line)
+                self._numbers.append(row.line)
+                yield row.cells[:width]
+
+    def _checked(self, heading: _Heading) -> _Heading:
+        names = heading.names
         if are_mostly_numbers(names) and sum(name != str(n) for n, name in enumerate(names)) > 1:
-            raise self.lines.error("the first row holds numbers, and a table needs a header that names its columns")
+            message = "the first row holds numbers, and a table needs a header that names its columns"
+            raise self.lines.error(message, heading.line)
         if len(set(names)) < len(names):
-            raise self.lines.error(f"two columns are named {max(names, key=names.count)!r}")
-        return names
-
-    def _column(self, cells: Sequence[str]) -> Array:
-        """Numbers, if all its cells are."""
-        try:
-            return np.array(cells, np.float64) if "_" not in cells[0] else np.array(cells, object)
-        except ValueError:
-            numbers = {cell: as_number(cell, self.separator == ";") for cell in set(cells)}
-        if None in numbers.values() or all(number != number for number in numbers.values()):
-            return np.array([cell.strip() for cell in cells], object)
-        return np.array([numbers[cell] for cell in cells])
+            raise self.lines.error(f"two columns are named {max(names, key=names.count)!r}", heading.line)
+        for line in heading.units:
+            self.lines.notice("rows of units under the header are skipped", line)
+        return heading
 
 
 class NpzFormat(SignalFormat):
@@ -168,13 +201,12 @@ class NpzFormat(SignalFormat):
             yield sentence
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        out = io.StringIO()
-        writer = csv.writer(out, lineterminator="\n")
+        rows: list[Sequence[str]] = []
         if sentence.line == 1:
             logging.getLogger("structeg").warning("%s: writing CSV, with a row for each step", self.lines.name)
-            writer.writerow(["sequence", "step", "predicted", *["confidence"] * (notes is not None)])
-        writer.writerows(zip([sentence.line - 1] * len(labels), count(), labels, *([notes] if notes else [])))
-        return out.getvalue()
+            rows.append(["sequence", "step", "predicted", *([] if notes is None else ["confidence"])])
+        rows += zip([str(sentence.line - 1)] * len(labels), map(str, count()), labels, *([notes] if notes else []))
+        return _as_csv(rows, ",")
 
     def _arrays(self) -> dict[str, Array]:
         try:
@@ -188,29 +220,49 @@ class NpzFormat(SignalFormat):
 def _separator(lines: Lines, layout: Layout) -> str:
     text = "".join(lines.head()[1:] or lines.head())
     usual = next((mark for mark in "\t;" if text.count(mark) >= len(lines.head()) / 2), ",")
-    return SEPARATORS.get(layout.separator or "", layout.separator) or usual
+    return named_separator(layout, lines.prefix) or usual
 
 
-def _count_titles(lines: Lines, separator: str) -> int:
-    """The header is the last of the first lines that hold no number."""
-    rows = [_cells(line, separator) for line in lines.head()[:_MOST_TITLES]]
-    has_number = [any(cell and as_number(cell, True) is not None for cell in row) and len(row) > 1 for row in rows]
-    return max(has_number.index(True) - 1, 0) if True in has_number else 0
+def _rows(lines: Iterable[str], separator: str, origin: Lines) -> Iterator[_Row]:
+    """Parse lines as CSV, in which a quoted cell may hold line breaks."""
+    reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield _Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise origin.error(f"a quotation mark in this row may never close ({error})", line) from None
 
 
-def _is_aside(line: str, separator: str) -> bool:
-    """An empty row, a comment, or Excel's line that names the separator."""
-    return not line.strip(separator + ' \t"') or line.startswith(("# ", "sep=", FENCE))
+def _heading(rows: Sequence[_Row]) -> _Heading:
+    """Find the header among a table's first rows. Of those above the numbers, it is the first with the most names."""
+    first = next((n for n, row in enumerate(rows) if len(row.cells) > 1 and any(map(_is_number, row.cells))), 0)
+    data = rows[first].cells
+    fitting = [row for row in rows[:first] if row.width <= len(data)] or rows[:first][-1:] or rows[:1]
+    header = max(fitting, key=lambda row: len(set(row.cells) - {""}))
+    units = [
+        row.line
+        for row in rows[:first]
+        if row.line > header.line and any(cell.strip() and _is_number(own) for cell, own in zip(row.cells, data))
+    ]
+    names = [cell.strip() for cell in header.cells[: header.width]]
+    body = [row for row in rows if row.line > header.line and row.line not in units]
+    has_row_names = bool(body) and all(row.width == len(header.cells) + 1 for row in body)  # as R writes them
+    return _Heading(["", *names] if has_row_names and _are_row_names(body) else names, header.line, units)
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator)) if '"' in line else line.split(separator)
+def _are_row_names(rows: Sequence[_Row]) -> bool:
+    """Tell whether the first cells are distinct, and are names or whole numbers."""
+    cells = [row.cells[0] for row in rows]
+    return len(set(cells)) == len(cells) and all(cell.isdecimal() or not _is_number(cell) for cell in cells)
 
 
-def _joined(parts: Sequence[Array]) -> Array:
-    """A stretch of words such as Null is missing numbers only if the rest of its column is numbers."""
-    is_text = [own.dtype == object and any(as_number(cell) is None for cell in set(own)) for own in parts]
-    if not any(is_text) and any(own.dtype != object for own in parts):
-        return np.concatenate([np.full(len(own), np.nan) if own.dtype == object else own for own in parts])
-    texts = (own if own.dtype == object else ["" if x != x else f"{x:.15g}" for x in own.tolist()] for own in parts)
-    return np.concatenate([np.array(own, object) for own in texts])
+def _is_number(cell: str) -> bool:
+    return bool(cell.strip()) and as_number(cell, decimal_comma=True) is not None
+
+
+def _as_csv(rows: Iterable[Sequence[str]], separator: str) -> str:
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(map(guarded, row) for row in rows)
+    return out.getvalue()

@@ -1,0 +1,55 @@
+"""What a cell of a table means, and how one is written so that a spreadsheet shows it as text."""
+
+import math
+import re
+from collections.abc import Sequence
+
+_MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>")
+_FORMULA = re.compile(r"[-+=@].*\w", re.DOTALL)
+_OWN_TITLE = re.compile(r"predicted(_\d+|_confidence)?")
+
+
+def as_number(cell: str, decimal_comma: bool = False) -> float | None:
+    """Return the cell's number, or NaN for the usual ways to write that one is missing, or None for other text."""
+    if cell.strip().lower() in _MISSING:
+        return math.nan
+    try:
+        return None if "_" in cell else float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        return None
+
+
+def are_mostly_numbers(cells: Sequence[str], share: float = 0.5) -> bool:
+    """Tell whether more than this share of the cells that are not empty hold a number."""
+    given = [cell for cell in cells if cell.strip()]
+    return sum(as_number(cell, decimal_comma=True) is not None for cell in given) > share * len(given)
+
+
+def guarded(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return "'" + cell if _is_formula(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    """Undo `guarded`."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+
+
+def earlier_predictions(header: Sequence[str]) -> list[int]:
+    """Find the columns that `label` has added to a table, which new predictions replace."""
+    return [
+        place
+        for place, (before, name) in enumerate(zip(["", *header], header))
+        if _OWN_TITLE.fullmatch(name) or (before, name) == ("predicted", "confidence")
+    ]
+
+
+def confidence_title(header: Sequence[str]) -> str:
+    """Name the column of confidences unlike the table's own columns."""
+    replaced = earlier_predictions(header)
+    is_taken = any(name == "confidence" and place not in replaced for place, name in enumerate(header))
+    return "predicted_confidence" if is_taken else "confidence"
+
+
+def _is_formula(cell: str) -> bool:
+    return bool(_FORMULA.match(cell)) and as_number(cell, decimal_comma=True) is None
