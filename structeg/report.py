@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FIGURES = "primal", "dual", "gap", "passes", "converged"
-_OF_ROUNDS = "rounds", "moved"
+OF_ROUNDS = "rounds", "moved"
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         """Without the figures that only incomplete labels have, unless it has them."""
-        return {name: value for name, value in asdict(self).items() if self.moved is not None or name not in _OF_ROUNDS}
+        return {name: value for name, value in asdict(self).items() if self.moved is not None or name not in OF_ROUNDS}
 
 
 def saved_report(saved: Mapping[str, Any]) -> Report:
     """From a dict that may hold other things too."""
-    figures = {name: saved[name] for name in FIGURES} | {name: saved[name] for name in _OF_ROUNDS if name in saved}
+    figures = {name: saved[name] for name in FIGURES} | {name: saved[name] for name in OF_ROUNDS if name in saved}
     return Report(**figures, seconds=saved.get("seconds", math.nan), method=saved.get("method", ""))
 
 

@@ -35,7 +35,7 @@ def solve(
     run.train(as_whole("the limit on passes", max_passes))
     report = run.finish()
     assert report is not None
-    if isinstance(run.model, Tagger):
+    if isinstance(run.model, Tagger) and options.objective != "log":  # A CRF has CRFsuite's probabilities.
         calibrate(run)
     if not report.converged:
         message = f"out of passes after {report.passes}, at a gap of {report.gap:.3g}"

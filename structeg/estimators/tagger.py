@@ -18,7 +18,7 @@ from structeg.estimators.solving import RandomState, solve
 from structeg.io import migrations, storage
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats.base import Layout
+from structeg.io.formats.base import Layout, Sentence
 from structeg.io.state import Json
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes, check_attributes
@@ -269,6 +269,8 @@ class ChainTagger(BaseEstimator):
             for tokens in examples:  # Only now, since it reads every token again.
                 examples.checking(check_attributes, tokens)
             raise
+        labelled = zip(inputs, filter(None, tags))
+        training_set.annotated = [Sentence(one, list(own), n, len(own)) for n, (one, own) in enumerate(labelled, 1)]
         if is_restricted:
             scorer = training_set.scorer
             scorer.matrix = with_support(scorer.matrix, self._trainable(tagger, scorer.matrix, scorer.corpus.labels))

@@ -19,6 +19,7 @@ from structeg.io.state import Json, ModelState, pack_weights, require
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
+from structeg.models.calibration import LogLoss, best_calibration
 from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Confusion, Scores
@@ -107,6 +108,10 @@ class Model(ABC, Generic[Prepared]):
 
     @abstractmethod
     def score(self, sentences: Sequence[Sentence], predictions: Sequence[Labels], strict: bool = False) -> Scores: ...
+
+    @abstractmethod
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        """Return the log loss of its confidences on the known labels of these sentences, under any calibration."""
 
     @abstractmethod
     def strongest(self, count: int) -> dict[str, list[Weight]]:
@@ -209,6 +214,10 @@ class Model(ABC, Generic[Prepared]):
             "this model was saved before calibration, so its confidences are too low; train it again, or to the end"
         )
         return message if self.is_uncalibrated else None
+
+    def calibrate(self, losses: Sequence[LogLoss], objective: str) -> None:
+        """Take the calibration at which these losses are least."""
+        self.sharpness, _ = best_calibration(losses, objective, with_offset=False)
 
     def calibration_settings(self) -> Json:
         """The saved state's settings that calibration changes."""

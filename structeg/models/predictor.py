@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from structeg.errors import InputError, as_whole
+from structeg.errors import InputError, as_whole, printable
 from structeg.io import migrations, pages, storage
 from structeg.io.batching import file_batches
 from structeg.io.documents import in_documents, linked
@@ -193,7 +193,10 @@ class Predictor:
         more = len(model.labels) - _SHOWN_LABELS
         rows = [
             ("model", model.kind + " with an encoder" * (model.encoder is not None)),
-            ("labels", " ".join(model.labels[:_SHOWN_LABELS]) + (f" and {more} more" if more > 0 else "")),
+            (
+                "labels",
+                " ".join(map(printable, model.labels[:_SHOWN_LABELS])) + (f" and {more} more" if more > 0 else ""),
+            ),
             ("weights", f"{model.count_weights():,}"),
         ]
         if (report := model.report) is not None:

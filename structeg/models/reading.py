@@ -6,26 +6,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from structeg.errors import InputError
+from structeg.errors import InputError, printable
 from structeg.io import sources
 from structeg.io.corpora import locate
 from structeg.io.documents import in_documents
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
 from structeg.io.formats import EXAMPLES, FORMATS
-from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence
+from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence, in_format, with_cutting
+from structeg.io.formats.prose import ProseFormat
+from structeg.io.frames import holds_rows_of_steps
 from structeg.io.lines import Lines, Notices, Origin
 from structeg.io.state import Json
+from structeg.io.unknown_tags import hide_spacys_unknown, refuse_negated_tags, with_unknown_label
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.json_examples import ExampleFormat, FileExamples
 from structeg.models.registry import ModelKind, kind_named
-from structeg.text.schemes import scheme_named, tagging_of_names
+from structeg.text.schemes import scheme_named
 from structeg.text.tags import OUTSIDE
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
-_UNTRAINED = Layout(unknown_label="")  # `_with_unknown_label` decides, once all labels are read.
+_UNTRAINED = Layout(unknown_label="")  # `with_unknown_label` decides, once all labels are read.
 
 
 class LabelledData(NamedTuple):
@@ -54,13 +57,19 @@ class DataReader:
         sentences = [sentence for part in parts for sentence in part.sentences]
         last = parts[-1]
         layout = last.layout
+        if len(layers := {part.layout.controls for part in parts if part.layout.format == "webanno"}) > 1:
+            names = " and ".join(sorted(".".join(layer) for layer in layers))
+            raise InputError(
+                f"{origin.name}: its files have the layers {names}; choose one with {self.prefix}label_column"
+            )
         if last.has_spans:
             _check_spans(sentences, layout, origin.name, self.prefix)
-        if "raw" in kind.formats and isinstance(sentences[0].inputs, list):
-            alike = [s for part in parts if part.layout.format == layout.format for s in part.sentences]
-            layout = FORMATS[str(layout.format)].with_habits(layout, alike)
-        if "unknown_label" not in self._options() and isinstance(sentences[0].labels, list):
-            layout = _with_unknown_label(layout, sentences, self.prefix)
+        if "raw" in kind.formats:
+            layout, sentences = _with_habits(layout, parts)
+        if isinstance(sentences[0].labels, list):
+            refuse_negated_tags(sentences)
+            if "unknown_label" not in self._options():
+                layout = with_unknown_label(layout, sentences, self.prefix)
         for sentence in sentences:
             sentence.source = None  # Nothing is written back.
         return LabelledData(sentences, layout, origin, last.has_spans)
@@ -73,6 +82,10 @@ class DataReader:
         spanned: list[Sentence] = []
         for found, _, origin, has_spans in self._held_out_parts(model, data, name):
             spanned += found if has_spans else ()
+            if isinstance(found[0].labels, list):
+                refuse_negated_tags(found)
+                if "unknown_label" not in self._options():
+                    hide_spacys_unknown(found, model.labels)
             for sentence in in_documents(found) if model.reads_documents else found:
                 if has_spans:
                     sentence.labels = model.own_tags(sentence.labels)
@@ -94,7 +107,9 @@ class DataReader:
             warn_if_numbered(model.labels, name)
         if unseen := model.unseen_labels(sentences):
             _LOG.warning(
-                "%s has labels that training never saw, which count as misses: %s", name, ", ".join(unseen[:10])
+                "%s has labels that training never saw, which count as misses: %s",
+                name,
+                ", ".join(map(printable, unseen[:10])),
             )
         return sentences
 
@@ -138,17 +153,18 @@ class DataReader:
     def _from_memory(self, kind: ModelKind, model: Model | None, examples: Examples) -> LabelledData:
         examples.trains = model is None
         layout = _UNTRAINED if model is None else _layout_of(model)
-        if layout.format not in ("jsonl", "spans", "libsvm", "table"):  # The others' columns are no keys.
-            layout = _in_format(layout, None)
+        alike = ["columns", "table"] if holds_rows_of_steps(examples.given) else ["jsonl", "spans", "libsvm", "table"]
+        if layout.format not in alike:  # The others' columns are not these examples' keys.
+            layout = in_format(layout, None)
         if "label_names" in self._options():
             examples.schema = None  # The user's names come before a data set's own.
-        sentences, layout = kind.read_examples(examples, replace(layout, **self._options()))
+        sentences, layout = kind.read_examples(examples, _with_options(layout, self._options()))
         examples.notices.log()
         sentences = [sentence for sentence in sentences if sentence.length]
         if not sentences:
             raise InputError(f"{examples.name}: there are no examples" + _hint(examples))
         for sentence in sentences:
-            sentence.origin = examples
+            sentence.origin = sentence.origin or examples
             if FORMATS[str(layout.format)].has_attributes:
                 examples.number = sentence.line
                 examples.checking(check_attributes, sentence.inputs)
@@ -179,10 +195,8 @@ class DataReader:
             if name == EXAMPLES:
                 layout = replace(layout, format=name)
             elif name != layout.format:
-                layout = _in_format(layout, name)
-            elif options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
-                layout = replace(layout, width=None)
-            layout = replace(layout, **options)
+                layout = in_format(layout, name)
+            layout = _with_options(layout, options)
             if model is not None and name != EXAMPLES:
                 model.check_layout(layout)
             yield lines, layout
@@ -215,35 +229,26 @@ def _layout_of(model: Model) -> Layout:
     return replace(model.layout, unknown_label="") if model.layout.unknown_label in model.labels else model.layout
 
 
-def _with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: str) -> Layout:
-    """A ? is unknown among chunk tags, and a label among punctuation marks. Anywhere else it could be either.
-
-    spaCy writes - for an unknown tag of BILOU.
-    """
-    labels = {label for sentence in sentences for label in sentence.labels if isinstance(label, str)}
-    labels.update(*(sentence.hints.names for sentence in sentences if sentence.hints.choices))
-    is_spacys = {"-", OUTSIDE} <= labels and tagging_of_names(labels - {"-"}).scheme == "BILOU"
-    unknown = "-" if is_spacys and UNKNOWN not in labels else UNKNOWN
-    marked = [sentence for sentence in sentences if unknown in sentence.labels] if unknown in labels else []
-    if tagging_of_names(labels - {unknown}).scheme is not None:
-        for sentence in marked:
-            sentence.labels = [None if label == unknown else label for label in sentence.labels]
-        return replace(layout, unknown_label=unknown)
-    others = labels - {UNKNOWN, OUTSIDE, "0"}
-    if marked and (not others or any(map(str.isalnum, "".join(others)))):
-        raise marked[0].error(
-            f"the label ? could be a label like the others, or mark one that is unknown; give {prefix}unknown_label '' "
-            "for the first, or '?' for the second"
-        )
-    return layout
+def _with_options(layout: Layout, options: Json) -> Layout:
+    """Return the layout under the user's options. With other columns, the training file's width no longer holds."""
+    if layout.format == "columns" and "label_column" in options:
+        layout = replace(layout, width=None)
+    if options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
+        layout = replace(layout, width=None)
+    layout = replace(layout, **options)
+    return with_cutting(layout, layout.cutting)
 
 
-def _in_format(layout: Layout, name: str | None) -> Layout:
-    """What of a layout holds in another format."""
-    if {name, layout.format} <= {"table", "npz"}:
-        return replace(layout, format=name)
-    kept = "unknown_label", "label_names", "scheme", "cutting", "counting", "allow_nan"
-    return Layout(name, **{option: getattr(layout, option) for option in kept})
+def _with_habits(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:
+    """Learn how to cut raw text from the parts whose format learns it as the layout's does. Return all sentences."""
+    format = FORMATS[str(layout.format)]
+    alike: list[Sentence] = []
+    others: list[Sentence] = []
+    for part in parts:
+        is_alike = issubclass(FORMATS[str(part.layout.format)], ProseFormat) == issubclass(format, ProseFormat)
+        (alike if is_alike else others).extend(part.sentences)
+    layout, cut_again = format.with_habits(layout, alike)
+    return layout, [s for part in parts for s in part.sentences] if cut_again is alike else [*others, *cut_again]
 
 
 def _for_guessing(layout: Layout, options: Json) -> Layout:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 _BATCH_PARTS = 2**20
 _LARGEST_BATCH = 512
+_TRIAL_EXAMPLES = 200, 1500  # the fewest and the most that train a small model
+_HELD_OUT = 400
 
 
 @dataclass
@@ -48,6 +50,7 @@ class TrainingSet:
     summary: str = ""  # what the data was taken to be
     labels_summary: str = ""  # a part of that
     evidence_needs_general_route: bool = False  # whether the fused route has other parts than the structure
+    annotated: Sequence[Sentence] = ()  # the sentences as held-out data would have them, where `sentences` differ
 
     def __len__(self) -> int:
         return count_examples(self.scorer.matrix)
@@ -82,6 +85,18 @@ class TrainingSet:
             batch, ids = np.split(ids, [max(1, min(_LARGEST_BATCH, fitting))])
             yield batch
 
+    def trials(self, ids: Array, unseen: Array) -> Iterator["Trial"]:
+        """Divide these examples, which come in random order, into those that train a small model and others.
+
+        The examples that a fine-tuned encoder has left `unseen` are the others, if there are any.
+        """
+        ids = ids[~np.isin(ids, unseen)]
+        if self.evidence_needs_general_route:  # A small model takes the fused route, so whole labels come first.
+            ids = ids[np.argsort([i in self.evidence for i in ids.tolist()], kind="stable")]
+        trained, held_out = for_trial(ids)
+        sentences = self.annotated or self.sentences
+        yield Trial(self, np.sort(trained), [sentences[i] for i in np.sort(unseen if len(unseen) else held_out)])
+
     def update_model(self, weights: Tensor | None = None) -> None:
         """Give the model these weights, or else the scorer's, wherever those are."""
         self.model.weights = (self.parameter if weights is None else weights).numpy(force=True)
@@ -102,6 +117,26 @@ class TrainingSet:
     def matrix_checksum(self) -> int:
         """It changes when the weights' rows come to mean other features."""
         return zlib.crc32(self.scorer.matrix.attributes.data)
+
+
+class Trial(NamedTuple):
+    """A stand-in for dev data: some examples that train a small model, and sentences that it does not see."""
+
+    training_set: TrainingSet
+    trained: Array
+    held_out: Sequence[Sentence]
+    has_all_features: bool = False  # whether the small model has the whole one's features, and may so take its norm
+
+
+def for_trial(ids: Array) -> tuple[Array, Array]:
+    """Take a tenth of the examples for a small model, within bounds and never over half, and hold some others out."""
+    count = min(int(np.clip(len(ids) // 10, *_TRIAL_EXAMPLES)), len(ids) // 2)
+    return ids[:count], ids[count : count + _HELD_OUT]
+
+
+def left_unseen(count: int, seed: int) -> Array:
+    """Choose the examples that gradient steps on an encoder leave out, so that they can calibrate its model."""
+    return np.random.default_rng(seed).permutation(count)[: min(count // 10, _HELD_OUT)]
 
 
 def _content(sentence: Sentence) -> tuple[object, ...]:
@@ -125,6 +160,7 @@ class BuildInputs:
     route_for: Callable[[int], str] | None = None  # by the number of states, if the active route may serve
     vectors: Array | None = None  # the encoder's, if they are at hand
     is_quiet: bool = False  # whether an earlier build has warned of the same data
+    withstands_outliers: bool = True  # whether they have no part in a feature's scale
 
     @property
     def by_counts(self) -> bool:

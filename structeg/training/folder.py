@@ -10,7 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from structeg.errors import InputError
@@ -18,19 +18,10 @@ from structeg.io import files, storage
 from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState
 from structeg.models import checkpoints
-from structeg.report import FIGURES, Report
+from structeg.report import Report
 
 _LOG = logging.getLogger("structeg")
 _CONFIG_HEADERS = (b"# pytorch_lightning==", b"# lightning.pytorch==", b"# structeg==")
-
-
-def _json_with(name: str, keys: set[str], optional: str = "") -> files.Kind:
-    def recognises(path: Path) -> bool:
-        with suppress(ValueError, TypeError):
-            return set(json.loads(path.read_bytes())) - {optional} == keys
-        return False
-
-    return files.Kind(name, recognises)
 
 
 def _is_config(path: Path) -> bool:
@@ -39,8 +30,6 @@ def _is_config(path: Path) -> bool:
     return contents.startswith(_CONFIG_HEADERS) and names_us
 
 
-_REPORTS = _json_with("a run's report", {*FIGURES, "seconds"}, optional="method")
-_HISTORIES = _json_with("a run's history", {"metric", "passes"})
 _CONFIGS = files.Kind("a run's config", _is_config)
 
 
@@ -51,8 +40,8 @@ class RunFiles:
         self.root = root
         self.model = root / "model"
         self.checkpoint = checkpoints.last_in(root)
-        self.report = self._free_name("report.json", _REPORTS)
-        self.history = self._free_name("history.json", _HISTORIES)
+        self.report = self._free_name("report.json", storage.REPORTS)
+        self.history = self._free_name("history.json", storage.HISTORIES)
         holds_a_run = self.checkpoint.exists() or storage.own_files(self.model)
         self.config = self._free_name(
             "config.yaml", _CONFIGS if holds_a_run else files.NEW
@@ -64,7 +53,7 @@ class RunFiles:
             _check_folder(path)
         files.check_replaceable(self.model / storage.HEADER, storage.HEADERS)
         files.check_replaceable(self.checkpoint, checkpoints.CHECKPOINTS)
-        for path, kind in ((self.config, _CONFIGS), (self.report, _REPORTS), (self.history, _HISTORIES)):
+        for path, kind in ((self.config, _CONFIGS), (self.report, storage.REPORTS), (self.history, storage.HISTORIES)):
             files.check_replaceable(path, kind)
 
     def existing(self) -> list[Path]:
@@ -92,7 +81,7 @@ class RunFiles:
         checkpoints.remove(self.checkpoint)
 
     def _free_name(self, name: str, kind: files.Kind) -> Path:
-        prefixed = self.root / f"structeg-{name}"
+        prefixed = self.root / (storage.BESIDE_ANOTHER + name)
         plain = self.root / name
         return plain if not prefixed.exists() and files.is_replaceable(plain, kind) else prefixed
 
@@ -129,10 +118,10 @@ class RunFolder:
     def save_model(self, state: ModelState, history: Json, report: Report | None) -> None:
         """The report is gone while the model changes, so it never stands beside other weights."""
         with self._saving(outdated=[self.files.checkpoint]):
-            storage.write(self.files.model, state, outdated=[self.files.report, self.files.history])
-        files.write(self.files.history, json.dumps(history) + "\n", _HISTORIES)
+            storage.write(self.files.model, state)
+        files.write(self.files.history, json.dumps(history) + "\n", storage.HISTORIES)
         if report is not None:
-            files.write(self.files.report, json.dumps(report.as_dict(), indent=2) + "\n", _REPORTS)
+            files.write(self.files.report, json.dumps(report.as_dict(), indent=2) + "\n", storage.REPORTS)
 
     @contextmanager
     def _saving(self, outdated: list[Path]) -> Iterator[None]:

@@ -66,6 +66,8 @@ class DataOptions:
         unknown_label: marks a token whose label is not known; by default ? among chunk tags. With '' none does.
         allow_nan: whether NaN and empty cells in a signal are missing values, and no error.
         label_names: the names of numbered tags in JSON Lines.
+        cut: where texts are cut into sentences. With auto, never at a kind of place that a training span runs over.
+            With never, each text stays whole. With sentences, at every stop and line break that ends one.
         batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
             to 512 on a GPU), and 16 by gradient.
     """
@@ -88,6 +90,7 @@ class DataOptions:
     sentence_column: int | str | None = None
     offsets: str | None = None
     allow_nan: bool | None = None
+    cut: str | None = None
 
     def reader(self, prefix: str = "--data.") -> DataReader:
         return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding, prefix)
@@ -104,6 +107,8 @@ class Recipe:
     scales_dimensions: bool = True  # whether each dimension of the vectors has a scale of its own
     vector_type: str = "int16"  # of the stored vectors
     drops_unlabelled: bool = True  # whether the rows of which nothing is known are left out
+    withstands_outliers: bool = True  # whether they have no part in a feature's scale
+    spares_held_out: bool = True  # whether fine-tuning leaves some examples unseen, where there is no dev data
 
 
 @dataclass

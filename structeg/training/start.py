@@ -120,6 +120,7 @@ def _built(
         encoding=reader.encoding,
         has_spans=has_spans,
         route_for=partial(choose_route, options, run_options),
+        withstands_outliers=run_options.recipe.withstands_outliers,
     )
     if options.missed:
 
@@ -143,6 +144,8 @@ def _built(
     sizes = f"{len(sentences):,} {units[0]}, {sum(sentence.length for sentence in sentences):,} {units[1]}"
     if training_set.evidence:
         sizes += f", {len(training_set.evidence):,} examples with incomplete labels"
+    if options.task == "signal" and isinstance(layout.label_column, str):
+        sizes += f", labelled by {layout.label_column!r}"
     if training_set.labels_summary:
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
         logging.getLogger("structeg").info("%s", training_set.summary)

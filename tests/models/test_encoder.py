@@ -132,7 +132,21 @@ def test_vectors_in_16_bits_have_the_optimum_of_those_in_32(encoder, tmp_path, m
         narrow = structeg.fit(train, route=route, vector_cache=tmp_path / "vectors", **options).report.primal
         assert narrow == pytest.approx(wide, rel=2e-4)
     (cache,) = (tmp_path / "vectors").iterdir()
-    assert cache.stat().st_size == 2 * 16 * sum(len(words) for words, _ in toys.pairs())
+    assert cache.stat().st_size == 2 * 16 * sum(len(words) for words, _ in toys.pairs()) + 4  # and a checksum
+
+
+@pytest.mark.parametrize("place", [0, 1000, -1])
+def test_a_damaged_cache_of_vectors_is_computed_again(place, encoder, train, tmp_path):
+    options = {"encoder": encoder, "vector_cache": tmp_path, "features": "none", "objective": "log"}
+    report = train(toys.pairs(8), **options).report
+    (cache,) = tmp_path.iterdir()
+    whole, written_at = cache.read_bytes(), cache.stat().st_mtime_ns
+    assert (train(toys.pairs(8), **options).report, cache.stat().st_mtime_ns) == (report, written_at)
+    damaged = bytearray(whole)
+    damaged[place] ^= 0x55
+    cache.write_bytes(damaged)
+    assert train(toys.pairs(8), **options).report == report
+    assert cache.read_bytes() == whole
 
 
 def test_an_encoder_that_cannot_serve_gets_one_line(encoder, fit, tmp_path):

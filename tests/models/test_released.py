@@ -16,7 +16,7 @@ from tests import toys
 pytestmark = pytest.mark.quick
 RELEASED = Path(__file__).parent / "released"
 RUNS = sorted(path.parent for path in RELEASED.glob("*/*/config.yaml"))
-every_version = pytest.mark.parametrize("version", ["v1", "v2"])
+every_version = pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 
 
 @pytest.fixture(params=RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -41,10 +41,14 @@ def test_the_model_and_the_checkpoint_predict_the_same(run, cli):
 
 def test_the_checkpoint_resumes(run, cli):
     before = json.loads(Path("report.json").read_text())
-    cli("fit", "--config", "config.yaml", "--model.tol", 1e-4, "--ckpt_path", "last")
+    err = cli("fit", "--config", "config.yaml", "--model.tol", 1e-4, "--ckpt_path", "last").err
     after = json.loads(Path("report.json").read_text())
+    assert "duals alone" not in err
     assert after["passes"] > before["passes"]
-    assert before["dual"] <= after["dual"] <= after["primal"] <= before["primal"]
+    if "rounds" in before:  # Each round has a problem of its own.
+        assert after["converged"]
+    else:
+        assert before["dual"] <= after["dual"] <= after["primal"] <= before["primal"]
 
 
 def resumed(version, folder, tmp_path, monkeypatch):
@@ -54,7 +58,7 @@ def resumed(version, folder, tmp_path, monkeypatch):
     return report, json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize(("version", "name"), [("v1", "eg"), ("v2", "eg"), ("v2", "lower")])
+@pytest.mark.parametrize(("version", "name"), [("v1", "eg"), ("v2", "eg"), ("v2", "lower"), ("v3", "eg")])
 def test_an_unfinished_run_of_eg_ends_as_the_release_would_have(version, name, tmp_path, monkeypatch):
     report, expected = resumed(version, name, tmp_path, monkeypatch)
     assert report.converged
@@ -77,7 +81,8 @@ def test_an_option_that_is_newer_than_the_checkpoint_has_its_default(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("name", "passes"), [("v1/python/eg.pt", 6), ("v2/python/eg.pt", 6), ("v2/python/eg_curvature.pt", 14)]
+    ("name", "passes"),
+    [("v1/python/eg.pt", 6), ("v2/python/eg.pt", 6), ("v2/python/eg_curvature.pt", 14), ("v3/python/eg.pt", 6)],
 )
 def test_an_optimizers_state_resumes(name, passes):
     saved = torch.load(RELEASED / name)
@@ -102,16 +107,18 @@ def unpickled(version, name):
     return pickle.loads(pickle.dumps(estimator)), expected
 
 
-def test_a_pickled_model_keeps_its_calibration():
-    model, expected = unpickled("v2", "predictor")
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_pickled_model_keeps_its_calibration(version):
+    model, expected = unpickled(version, "predictor")
     assert model.predict(expected["X"]) == expected["y"]
     assert model.marginals(expected["X"])[0] == list(map(pytest.approx, expected["marginals"][0]))
 
 
-def test_a_modules_checkpoint_from_the_middle_of_a_pass_has_no_report_and_resumes():
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_modules_checkpoint_from_the_middle_of_a_pass_has_no_report_and_resumes(version):
     from structeg.lightning import EGModule
 
-    folder = RELEASED / "v2/python"
+    folder = RELEASED / version / "python"
     scorer = torch.nn.Sequential(torch.nn.Linear(3, 3), structeg.nn.CRF(3))
     module = EGModule.load_from_checkpoint(folder / "eg_module.ckpt", scorer=scorer)
     assert module.report is None
@@ -121,6 +128,19 @@ def test_a_modules_checkpoint_from_the_middle_of_a_pass_has_no_report_and_resume
     expected = json.loads((folder / "expected.json").read_text())["eg_module"]
     assert module.report.converged
     assert max(module.report.dual, expected["dual"]) <= min(module.report.primal, expected["primal"])
+
+
+def test_a_tagging_modules_checkpoint_keeps_its_probabilities(caplog):
+    from structeg.lightning import EGModule, TaggingDataModule
+    from tests.lightning.test_hybrid import Sparse
+
+    path = RELEASED / "v3/python/tagging_module.ckpt"
+    scorer = Sparse(TaggingDataModule.load_from_checkpoint(path))
+    tagger = EGModule.load_from_checkpoint(path, scorer=scorer).tagger
+    expected = json.loads(path.with_name("expected.json").read_text())["tagging_module"]
+    assert tagger.predict(expected["X"]) == expected["y"]
+    assert tagger.marginals(expected["X"])[0] == list(map(pytest.approx, expected["marginals"][0]))
+    assert "calibration" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["chain_tagger", "dense_chain_tagger"])

@@ -8,6 +8,7 @@ import pytest
 import structeg
 from structeg import InputError
 from structeg.models.tagger.model import Tagger
+from structeg.training import checkpointer
 from structeg.training.folder import RunFolder
 from tests import toys
 
@@ -80,7 +81,7 @@ def test_the_model_is_saved_before_it_is_calibrated(train, tmp_path, monkeypatch
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Tagger, "best_sharpness", fail)
+    monkeypatch.setattr(Tagger, "log_loss", fail)
     with pytest.raises(MemoryError):
         train(toys.pairs(), toys.pairs(seed=1), run=tmp_path)
     assert structeg.load(tmp_path / "model").report.converged
@@ -89,15 +90,28 @@ def test_the_model_is_saved_before_it_is_calibrated(train, tmp_path, monkeypatch
 def test_calibration_holds_one_sentence_at_a_time(train, monkeypatch):
     peaks = []
 
-    def watched(*arguments, calibrate=Tagger.best_sharpness):
+    def watched(*arguments, calibrate=checkpointer.calibrate):
         tracemalloc.start()
-        sharpness = calibrate(*arguments)
+        is_done = calibrate(*arguments)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-        return sharpness
+        return is_done
 
     train(toys.pairs(), toys.pairs())  # Imports and compiling are done.
-    monkeypatch.setattr(Tagger, "best_sharpness", watched)
+    monkeypatch.setattr(checkpointer, "calibrate", watched)
     examples = [([f"w{n}", f"w{n + 1}"], [f"L{n}", f"L{n + 1}"]) for n in range(200)]
     train(examples, examples, max_epochs=1)
     assert peaks[0] < 10 * 8 * 200**2  # ten sentences' transitions
+
+
+@pytest.mark.parametrize("tags", [["B-PER", "O"], ["B-PER", "?"]], ids=["whole", "incomplete"])
+def test_a_model_that_is_saved_over_a_runs_takes_the_other_weights_report_away(tags, train, tmp_path):
+    own = train([(["Ada", "sings"], tags), (["we", "sing"], ["O", "O"])], run=tmp_path)
+    (tmp_path / "notes.json").write_text("{}")
+    own.save(tmp_path / "model")
+    assert (tmp_path / "report.json").exists()
+    train(toys.pairs(5)).save(tmp_path / "model")
+    assert [path.name for path in tmp_path.glob("*.json")] == ["notes.json"]
+    (tmp_path / "report.json").write_text('{"mine": 1}')
+    own.save(tmp_path / "model")
+    assert (tmp_path / "report.json").read_text() == '{"mine": 1}'

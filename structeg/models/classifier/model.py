@@ -13,9 +13,12 @@ from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, count_examples, pad_columns
 from structeg.models.base import Known, Model, Weight, in_use, largest, saved_labels
+from structeg.models.calibration import LogLoss, binary_surprise, evenly_spread
 from structeg.structures.multiclass.corpus import Classes
 from structeg.text.metrics import Scores, score_tags
 from structeg.text.tags import Tagging
+
+_MOST_CALIBRATED = 5000  # examples
 
 
 def class_matrix(items: Items, count: int) -> FeatureMatrix:
@@ -61,12 +64,13 @@ class Classifier(Model[FeatureMatrix]):
         return prediction[0]
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[str, float]]:
-        matrix = self.prepare(inputs)
-        corpus = classes(np.zeros(len(inputs)), len(self.labels))
-        scores = np.array([predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))])
-        scores *= self.sharpness
-        probabilities = np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
-        return [dict(zip(self.labels, row)) for row in probabilities.tolist()]
+        return [dict(zip(self.labels, row)) for row in _softmax(self._scores(inputs) * self.sharpness).tolist()]
+
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        sentences = evenly_spread([sentence for sentence in sentences if None not in sentence.labels], _MOST_CALIBRATED)
+        scores = self._scores([sentence.inputs for sentence in sentences])
+        right = np.array([sentence.labels[0] == self.labels[k] for sentence, k in zip(sentences, scores.argmax(1))])
+        return lambda calibration: binary_surprise(_softmax(scores * calibration.sharpness).max(1), right)
 
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
         return [
@@ -88,6 +92,12 @@ class Classifier(Model[FeatureMatrix]):
         named = zip(self.features.names(rows), rows, columns)
         return {"features": [Weight(name, self.labels[k], weights[row, k]) for name, row, k in named]}
 
+    def _scores(self, inputs: Sequence[Inputs]) -> Array:
+        matrix = self.prepare(inputs)
+        corpus = classes(np.zeros(len(inputs)), len(self.labels))
+        rows = [predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))]
+        return np.array(rows)[:, : len(self.labels)]
+
     def _own_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.weights))
         kept[0] = True
@@ -96,3 +106,7 @@ class Classifier(Model[FeatureMatrix]):
     @classmethod
     def _from_own_state(cls, state: ModelState) -> Self:
         return cls(saved_labels(state, least=2), NamedAttributes.restore(state))
+
+
+def _softmax(scores: Array) -> Array:
+    return np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True))

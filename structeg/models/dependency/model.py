@@ -17,6 +17,7 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, assemble
 from structeg.linear.templates import parse
 from structeg.models.base import Known, Weight, in_use, largest
+from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.dependency.evidence import arc_scores
 from structeg.models.parser_base.model import Parser, restore_helper
 from structeg.models.parser_base.raw import Surface, conllu_of
@@ -48,6 +49,7 @@ RELATION_TEMPLATES = """
     word@1[0]|word@3[0]|word@4[0] word@1[0]|word@3[0]|lower@5[0] lower[0]|lower@2[0] lower@2[0]|lower@5[0]
     word@1[-1]|word@1[0]|word@1[1] lower[0]|word@4[0] suffix3[0]|word@3[0]
 """
+_MOST_CALIBRATED = 5000  # words
 _DISTANCES = [1, 2, 3, 4, 5, 7, 10]
 
 
@@ -160,6 +162,29 @@ class DependencyParser(Parser[ArcInputs]):
             (a[2], b[2]) for s, parse in zip(sentences, predictions) for a, b in zip(s.labels, parse) if a[2] != "_"
         ]
         return scores | ({FIELDS[tag_field(self.layout)]: sum(a == b for a, b in pairs) / len(pairs)} if pairs else {})
+
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        from structeg.models.dependency.scorer import ArcScorer
+        from structeg.structures.contract.conditioning import sharpened
+
+        sentences = evenly_spread(sentences, _MOST_CALIBRATED)
+        _, matrix, corpus = self.prepare([sentence.inputs for sentence in sentences])
+        scorer = ArcScorer(matrix, corpus, self.weights)
+        self._decode_into(matrix, corpus)
+        cases = []
+        right = []
+        for i, sentence in enumerate(sentences):
+            heads = corpus.labels[corpus.starts[i] : corpus.starts[i + 1]]  # A root is its own head, as in the arcs.
+            gold = {t: head - 1 if head else t for t, (head, _, _) in enumerate(sentence.labels) if head is not None}
+            words = np.array(list(gold), np.int64)
+            cases.append((scorer.example(i, 1.0), (0, heads[words], words)))
+            right += [heads[t] == head for t, head in gold.items()]
+
+        def loss(calibration: Calibration) -> float:
+            chances = [sharpened(tree, calibration.sharpness).marginals().arcs.numpy()[arcs] for tree, arcs in cases]
+            return binary_surprise(np.concatenate(chances), np.array(right))
+
+        return loss
 
     def check_can_keep(self) -> None:
         pass

@@ -39,6 +39,3 @@ class ArcScorer(Scorer[Arcs | CrossingArcs]):
     def gold(self, ids: Array) -> Tensor:
         heads = self.padded(self.corpus.labels, self.corpus.starts, ids)
         return torch.where(heads < 0, heads, (heads + 1) * (heads != torch.arange(heads.shape[1], device=heads.device)))
-
-    def set_gold(self, ids: Array, labels: Array) -> None:
-        super().set_gold(ids, np.where(labels == 0, np.arange(labels.shape[1]), labels - (labels > 0)))

@@ -29,6 +29,7 @@ Words = Sequence[Sequence[str]]
 _LONGEST_WINDOW = 512
 _SQUARED_NORM = 64.0  # On average; about twice that of a token's sparse features.
 _SAMPLE = 200  # sentences, for the centre and the scale
+_CHECKSUM_BYTES = 4
 _PROBE = ["The", "parcel", "came", "early"]
 
 
@@ -212,10 +213,11 @@ class Encoder(nn.Module):
         identity = json.dumps([settings, checksums, self.half_precision, sentences, places])
         path = self.cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.{dtype.name}"
         size = dtype.itemsize * shape[0] * shape[1]
-        if not path.is_file() or path.stat().st_size != size:
+        if not _is_whole(path, size):
             with files.replacing(path, files.NAMED_BY_US) as file:
                 files.reserve(file, size)
-                self.fill(np.memmap(file.name, dtype, "r+", shape=shape), rows, sentences)
+                self.fill(vectors := np.memmap(file.name, dtype, "r+", shape=shape), rows, sentences)
+                file.write(_checksum(vectors))
         return np.memmap(path, dtype, "c", shape=shape)
 
     def _windows(self, sentences: Words) -> Iterator[Window]:
@@ -250,6 +252,18 @@ class Encoder(nn.Module):
         for slots, states in encode_windows(averaged, self._windows(sentences), device):
             side = torch.tensor(slots, device=device) % len(centres)
             yield slots, (states - centres[side]) * scales[side]
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    """Tell whether a file of the cache has so many bytes of vectors, and then their checksum."""
+    if not path.is_file() or path.stat().st_size != size + _CHECKSUM_BYTES:
+        return False
+    contents = np.memmap(path, np.uint8, "r")
+    return _checksum(contents[:size]) == contents[size:].tobytes()
+
+
+def _checksum(vectors: Array) -> bytes:
+    return zlib.crc32(vectors.data).to_bytes(_CHECKSUM_BYTES)
 
 
 def _usable_window(network: "PreTrainedModel", saved: int) -> int:

@@ -68,7 +68,10 @@ def build(given: BuildInputs) -> TrainingSet:
         if sentence.is_incomplete:
             scores = span_scores(sentence, gold[i], tagging, labels, widest)
             evidence[i] = Evidence(scores, (scores < 0) - texts.missed_cost * (scores > 0))
-    return TrainingSet(model, scorer, with_spans, evidence, labels_summary=summary, evidence_needs_general_route=True)
+    training_set = TrainingSet(model, scorer, with_spans, evidence, labels_summary=summary)
+    training_set.evidence_needs_general_route = True
+    training_set.annotated = sentences
+    return training_set
 
 
 def _widest(marked: Sequence[Sequence[Span]]) -> int:

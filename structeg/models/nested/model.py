@@ -1,6 +1,5 @@
 """Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -17,6 +16,7 @@ from structeg.linear import predict
 from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.models.base import Entity, Known, Weight, in_use, largest, saved_labels
+from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
 from structeg.models.nested.evidence import marked_spans, span_scores
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 NO_SPAN = -100
 _LEAST_MARGINAL = 1e-6
+_MOST_CALIBRATED = 12_000  # tokens
+_RANKING = Calibration(4.0)  # by which calibration finds a sentence's likeliest spans
+_RIVALS = 50  # of those that count. With fewer, the unlikely spans get too much probability.
 
 
 @dataclass
@@ -71,7 +74,7 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     @property
     def width_rows(self) -> slice:
-        """Of the weights. Every span has exactly one."""
+        """The rows of the weights of which every span has exactly one."""
         first = FACTORS * self.token_attributes
         return slice(first, first + self.scores.widest)
 
@@ -115,8 +118,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         prepared = self.prepare(inputs)
         found = []
         for i, (spans, given) in enumerate(self._best(prepared, known)):
-            places = np.array([(begin, end - begin - 1, self.labels.index(kind)) for begin, end, kind in spans])
-            confidences = self._probabilities(prepared, i, places, given).tolist() if spans else []
+            confidences = self._probabilities(prepared, i, self._places_of(spans), given).tolist() if spans else []
             words = inputs[i][0]
             found.append([Entity(" ".join(words[a:b]), kind, a, b, p) for (a, b, kind), p in zip(spans, confidences)])
         return found
@@ -131,8 +133,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         prepared = self.prepare(inputs)
         found = []
         for i, length in enumerate(np.diff(prepared.texts.starts)):
-            places = np.argwhere(np.ones((length, self.scores.widest, len(self.labels)), bool))
-            places = places[places[:, 0] + places[:, 1] < length]
+            places = self._all_places(length)
             probabilities = self._probabilities(prepared, i, places, self._given(prepared, i, known))
             likely = probabilities > _LEAST_MARGINAL
             pairs = zip(places[likely].tolist(), probabilities[likely].tolist())
@@ -145,12 +146,9 @@ class NestedTagger(TokenModel[SpanInputs]):
         prepared = self.prepare(inputs)
 
         def ranked(i: int) -> list[tuple[list[Span], float]]:
-            """In the order of the scores, so that `predict`'s is first."""
             given = self._given(prepared, i, known)
-            found = self._distribution(prepared, i) if given is None else given
-            best = [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
-            shift = float(found.log_partition() - self._calibrated(found).log_partition())
-            return [(spans, p and math.exp(math.log(p) + shift + self.offset * len(spans))) for spans, p in best]
+            found = self._calibrated(self._distribution(prepared, i) if given is None else given)
+            return [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
 
         return [ranked(i) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
 
@@ -163,6 +161,27 @@ class NestedTagger(TokenModel[SpanInputs]):
         pairs = [self._counted(*pair, strict) for pair in zip(sentences, predictions, strict=True)]
         tokens = sum(sentence.length - self.count_unknown(sentence) for sentence in sentences)
         return {"tokens": tokens} | score_spans(pairs)
+
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        """The predicted entities and their likeliest rivals count, as far as the labels say which are right."""
+        sentences = evenly_spread(sentences, _MOST_CALIBRATED)
+        prepared = self.prepare([sentence.inputs for sentence in sentences])
+        cases = []
+        for i, (sentence, predicted) in enumerate(zip(sentences, self.decode(prepared))):
+            parts = predict.potentials(*prepared, i, self.weights)
+            places = self._all_places(sentence.length)
+            likeliest = np.argsort(-self._chances(prepared, i, parts, places, _RANKING))[:_RIVALS]
+            rivals = [(begin, begin + extent + 1, self.labels[k]) for begin, extent, k in places[likeliest].tolist()]
+            gold, judged = self._counted(sentence, list(dict.fromkeys([*predicted, *rivals])), strict=False)
+            if judged:
+                cases.append((i, parts, self._places_of(judged), np.array([span in gold for span in judged])))
+        return lambda calibration: sum(
+            binary_surprise(self._chances(prepared, i, parts, places, calibration), are_right)
+            for i, parts, places, are_right in cases
+        )
+
+    def calibrate(self, losses: Sequence[LogLoss], objective: str) -> None:
+        self.sharpness, self.offset = best_calibration(losses, objective, with_offset=True)
 
     def compare(self, sentence: Sentence, prediction: list[Span], strict: bool) -> mistakes.ComparedSentence:
         matches = mistakes.compare(*self._counted(sentence, prediction, strict))
@@ -253,10 +272,23 @@ class NestedTagger(TokenModel[SpanInputs]):
     def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
         if given is not None:
             return self._calibrated(given).marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
-        parts = predict.potentials(*prepared, i, self.weights) * self.sharpness
-        length = np.diff(prepared.texts.starts[i : i + 2])[0]
-        parts[FACTORS * length :][: min(length, self.scores.widest)] += self.offset
+        parts = predict.potentials(*prepared, i, self.weights)
+        return self._chances(prepared, i, parts, places, Calibration(self.sharpness, self.offset))
+
+    def _chances(self, prepared: SpanInputs, i: int, parts: Array, places: Array, calibration: Calibration) -> Array:
+        """Return the probabilities of the spans at these places, from sentence i's uncalibrated scores."""
+        parts = parts * calibration.sharpness
+        length = prepared.texts.starts[i + 1] - prepared.texts.starts[i]
+        parts[FACTORS * length :][: min(length, self.scores.widest)] += calibration.offset
         return _probabilities(prepared.texts, i, parts, np.ascontiguousarray(places))
+
+    def _places_of(self, spans: Sequence[Span]) -> Array:
+        """Return each span as its first word, its width less one, and its label's number."""
+        return np.array([(begin, end - begin - 1, self.labels.index(kind)) for begin, end, kind in spans])
+
+    def _all_places(self, length: int) -> Array:
+        places = np.argwhere(np.ones((length, self.scores.widest, len(self.labels)), bool))
+        return places[places[:, 0] + places[:, 1] < length]
 
     def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
         """The gold spans and the predicted ones."""

@@ -18,7 +18,7 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.linear.templates import parse
 from structeg.models.base import Known, Weight, in_use, largest
-from structeg.models.parser_base.model import LEAST_MARGINAL, Constituents, TreeParser, constituents
+from structeg.models.parser_base.model import TreeParser
 from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.structures.spans.corpus import SpanTrees
 from structeg.text.trees import Chain, Tree, restored
@@ -115,14 +115,6 @@ class SpanParser(TreeParser[SpanInputs]):
             for (words, tags), (begin, end) in zip(sentences, pairwise(edges.tolist()))
         ]
 
-    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
-        found = []
-        for _, tree in self._distributions(inputs):
-            spans = np.zeros((0, 0, 0)) if tree is None else tree.marginals().spans[0].numpy()
-            likely = np.argwhere(spans > LEAST_MARGINAL / MOST_CHAINS).tolist()
-            found.append(constituents((i, j, self.chains[k], float(spans[i, j, k])) for i, j, k in likely))
-        return found
-
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Tree, float]]]:
         from structeg.structures.contract.base import most_probable
 
@@ -130,11 +122,12 @@ class SpanParser(TreeParser[SpanInputs]):
             spans = {(i, j): self.chains[labels[i, j]] for i, j in np.argwhere(labels > 0).tolist()}
             return restored(tagged[0], tagged[1], spans, self.root)
 
+        prepared = self.prepare(inputs)
         return [
             [(Tree([], [], []), 1.0)]
             if tree is None
             else [(as_tree(tagged, labels.numpy()), p) for labels, p in most_probable(tree, count)]
-            for tagged, tree in self._distributions(inputs)
+            for tagged, tree in zip(prepared.sentences, self._distributions(prepared, self.sharpness))
         ]
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
@@ -148,14 +141,19 @@ class SpanParser(TreeParser[SpanInputs]):
             found[title] = [Weight(name, names[k], sides[row, side, k]) for name, row, k in named]
         return found
 
-    def _distributions(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
-        """Each sentence with its `SpanTree`, or None if it has no words. This needs torch."""
+    @property
+    def _chart_chains(self) -> list[Chain]:
+        return self.chains
+
+    def _distributions(self, prepared: SpanInputs, sharpness: float) -> Iterator["Structure | None"]:
         from structeg.models.parser.scorer import SpanScorer
 
-        sentences, matrix, corpus = self.prepare(inputs)
-        scorer = SpanScorer(matrix, corpus, self.weights)
-        for i, tagged in enumerate(sentences):
-            yield tagged, scorer.example(i, self.sharpness) if tagged[0] else None
+        scorer = SpanScorer(prepared.matrix, prepared.corpus, self.weights)
+        for i, (words, _) in enumerate(prepared.sentences):
+            yield scorer.example(i, sharpness) if words else None
+
+    def _chart_of(self, tree: "Structure") -> Array:
+        return tree.marginals().spans[0].numpy()
 
     def _own_state(self) -> tuple[ModelState, Array]:
         words, spans = map(len, self.features.tables.values())

@@ -1,8 +1,10 @@
 """What the parsers share: their own part-of-speech tagger, and a limit on length."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
@@ -13,7 +15,8 @@ from structeg.io.lines import Lines
 from structeg.io.state import Json, ModelState, require
 from structeg.limits import LONGEST_PARSE
 from structeg.linear.features import Anchors, Features
-from structeg.models.base import Model, words_of
+from structeg.models.base import Known, Model, words_of
+from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.parser_base.raw import RawSentences, raw_sentences
 from structeg.models.parser_base.splitter import Splitter
 from structeg.models.parser_base.stretches import Tagged
@@ -22,9 +25,13 @@ from structeg.text.evalb import score_trees
 from structeg.text.metrics import Scores
 from structeg.text.trees import Chain, Tree, escaped
 
+if TYPE_CHECKING:
+    from structeg.structures.contract.base import Structure
+
 Prepared = TypeVar("Prepared")
 Constituents = dict[tuple[int, int, str], float]  # by first word, one past the last, and label
-LEAST_MARGINAL = 1e-6
+_LEAST_MARGINAL = 1e-6
+_MOST_CALIBRATED = 3000  # words
 
 
 class Parser(Model[Prepared]):
@@ -107,18 +114,62 @@ class TreeParser(Parser[Prepared]):
     def written(self, sentence: Sentence, prediction: Tree) -> str:
         return f"{prediction}\n"
 
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
+        trees = self._distributions(self.prepare(inputs), self.sharpness)
+        return [{} if tree is None else self._constituents(self._chart_of(tree)) for tree in trees]
+
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        from structeg.structures.contract.conditioning import sharpened
+
+        sentences = evenly_spread(sentences, _MOST_CALIBRATED)
+        prepared = self.prepare([sentence.inputs for sentence in sentences])
+        has_label = {label: np.array([label in chain for chain in self._chart_chains]) for label in self.labels}
+        cases = []
+        for sentence, predicted, tree in zip(sentences, self.decode(prepared), self._distributions(prepared, 1.0)):
+            gold = sentence.labels.spans()
+            found = [
+                (span, label) for span, chain in predicted.spans().items() for label in chain if label in has_label
+            ]
+            if tree is not None and found:
+                places = tuple(np.transpose([span for span, _ in found]))
+                chains = np.array([has_label[label] for _, label in found])
+                cases.append((tree, places, chains, np.array([label in gold.get(span, ()) for span, label in found])))
+
+        def loss(calibration: Calibration) -> float:
+            total = 0.0
+            for tree, places, chains, are_right in cases:
+                chart = self._chart_of(sharpened(tree, calibration.sharpness))
+                total += binary_surprise((chart[places] * chains).sum(1), are_right)
+            return total
+
+        return loss
+
+    @property
+    @abstractmethod
+    def _chart_chains(self) -> Sequence[Chain]:
+        """The unary chain that each entry of a chart's last dimension stands for."""
+
+    @abstractmethod
+    def _distributions(self, prepared: Prepared, sharpness: float) -> Iterator["Structure | None"]:
+        """Give each sentence's distribution over trees, or None if it has no tree. This needs torch."""
+
+    @abstractmethod
+    def _chart_of(self, tree: "Structure") -> Array:
+        """Return a distribution's marginals as [first word, last word, chain]."""
+
+    def _constituents(self, chart: Array) -> Constituents:
+        """Add the probabilities of unary chains up to those of single labels."""
+        chains = self._chart_chains
+        found: Constituents = {}
+        for first, last, number in np.argwhere(chart > _LEAST_MARGINAL / len(chains)).tolist():
+            for label in dict.fromkeys(chains[number]):
+                key = first, last + 1, label
+                found[key] = found.get(key, 0.0) + float(chart[first, last, number])
+        return {key: probability for key, probability in found.items() if probability >= _LEAST_MARGINAL}
+
 
 def restore_helper(state: ModelState, columns: int) -> Tagger:
     """A tagger that serves a parser, which gives it so many columns."""
     tagger = Tagger.restore(state)
     require(isinstance(tagger.features, Features) and tagger.features.columns <= columns, "its tagger does not fit")
     return tagger
-
-
-def constituents(chances: Iterable[tuple[int, int, Chain, float]]) -> Constituents:
-    """From the probabilities of (first word, last word, unary chain) to those of single labels."""
-    found: Constituents = {}
-    for first, last, chain, probability in chances:
-        for label in dict.fromkeys(chain):
-            found[first, last + 1, label] = found.get((first, last + 1, label), 0.0) + probability
-    return {key: probability for key, probability in found.items() if probability >= LEAST_MARGINAL}

@@ -10,6 +10,7 @@ from structeg.io.state import ModelState, require
 from structeg.linear.features import Features
 from structeg.models.tagger.model import Tagger
 from structeg.text.splitting import WHOLE, SurfaceToken, Written, expanded, pieces, rule_of
+from structeg.text.tokens import is_unspaced
 
 # The columns are a piece, whether a gap comes before it, and the run between gaps that it is in.
 _BOUNDARY_TEMPLATES = """
@@ -55,7 +56,7 @@ class Splitter(NamedTuple):
                 groups[-1].append(example)
         if not groups:
             return None
-        inputs = [_columns([piece for example in group for piece in example.pieces]) for group in groups]
+        inputs = [_columns(_paragraph(group)) for group in groups]
         tags = [[tag for example in group for tag in example.boundaries] for group in groups]
         examples = [example for group in groups for example in group]
         common = dict(Counter(rule for example in examples for rule in example.rules).most_common(_MOST_RULES))
@@ -94,6 +95,20 @@ class Splitter(NamedTuple):
         except (ValueError, TypeError, IndexError):
             require(False, "its splitter has a rule that is none")
         return cls(*taggers)
+
+
+def _paragraph(examples: Sequence[_Example]) -> list[tuple[str, str]]:
+    """Join the sentences' pieces. In a script without spaces, text comes with and without one after a full stop.
+
+    Treebanks do not mark that reliably, so training sees the two in turn.
+    """
+    joined: list[tuple[str, str]] = []
+    may_adjoin = False
+    for number, example in enumerate(examples):
+        (gap, first), *rest = example.pieces
+        joined += [("" if may_adjoin and number % 2 else gap, first), *rest]
+        may_adjoin = is_unspaced("".join(example.forms)) and not example.forms[-1][-1].isalnum()
+    return joined
 
 
 def _columns(cut: list[tuple[str, str]]) -> list[list[str]]:

@@ -1,20 +1,28 @@
 """Builds a tagger of numeric signals."""
 
+import copy
 import math
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.limits import LONGEST_SENTENCE
-from structeg.models.signal.model import SignalTagger
+from structeg.models.signal.model import SignalTagger, pieces
 from structeg.models.signal.scaling import Scaling
 from structeg.models.tagger.build import labelled_set, tags_for
 from structeg.models.tagger.chain import ChainScores
-from structeg.models.training_set import BuildInputs, TrainingSet
+from structeg.models.training_set import BuildInputs, TrainingSet, Trial
+from structeg.text.hints import Hints
+
+_FOLDS = 5
+_BLOCKS = 20  # into which a few long sequences are cut, so that each fold has some from all over them
+_TRIAL_STEPS = 20_000  # the most that train a small model
+_TRAINED_STRETCH = 250  # steps
+_HELD_OUT_STEPS = 50_000  # after which no further fold is taken
 
 
 def build(given: BuildInputs) -> TrainingSet:
@@ -31,23 +39,51 @@ def build(given: BuildInputs) -> TrainingSet:
         raise InputError(f"{given.name}: every step must have one number of features, got {sorted(widths)}")
     tagging, tags, labels = tags_for(given)
     whole = [replace(s, labels=own) if not s.is_incomplete else s for s, own in zip(given.sentences, tags)]
-    sentences = [piece for sentence in whole for piece in _pieces(sentence, tagging.scheme and tagging.outside)]
-    scaling = Scaling.learn([sentence.inputs for sentence in sentences], with_squares=options.features == "default")
+    # A long sequence trains in pieces, since a chain's inference takes 2 kB a step.
+    sentences = [piece for sentence in whole for piece in pieces(sentence, LONGEST_SENTENCE, tagging)]
+    with_squares = options.features == "default"
+    scaling = Scaling.learn([sentence.inputs for sentence in sentences], with_squares, given.withstands_outliers)
     model = SignalTagger(labels, tagging, None, ChainScores(ends=len(sentences) == len(whole), inputs=scaling.size))
     model.scaling = scaling
+    found = _training_set(model, given, sentences)
+    return SignalSet(**{field.name: getattr(found, field.name) for field in fields(found)}, given=given)
+
+
+@dataclass(kw_only=True)
+class SignalSet(TrainingSet):
+    """A signal's training data, whose sequences may be too few and too long to hold some of them out."""
+
+    model: SignalTagger
+    given: BuildInputs
+
+    def trials(self, ids: Array, unseen: Array) -> Iterator[Trial]:
+        """Hold each fifth of the data out in turn, until enough has been. Whole sequences go where there are enough."""
+        blocks = [self.sentences[i] for i in ids if self.sentences[i].weight]
+        if len(blocks) < _FOLDS:
+            length = math.ceil(sum(block.length for block in blocks) / _BLOCKS)
+            blocks = [piece for block in blocks for piece in pieces(block, length, self.model.tagging)]
+        steps = 0
+        for fold in range(min(_FOLDS, len(blocks))):
+            if steps >= _HELD_OUT_STEPS:
+                return
+            rest = [block for number, block in enumerate(blocks) if number % _FOLDS != fold]
+            trained = self.model.stretches(rest, _TRAINED_STRETCH, _TRIAL_STEPS)
+            seen = {None}.union(*(stretch.labels for stretch in trained))
+            held_out = [block for block in blocks[fold::_FOLDS] if seen.issuperset(block.labels)]
+            if trained and held_out:
+                steps += sum(stretch.length for stretch in held_out)
+                small = _training_set(copy.copy(self.model), self.given, [_joined(trained)])
+                yield Trial(small, np.arange(1), held_out, has_all_features=True)
+
+
+def _joined(stretches: Sequence[Sentence]) -> Sentence:
+    """Join stretches into one sequence, since that trains by L-BFGS in far fewer passes than they would by EG."""
+    starts = starts_of([stretch.length for stretch in stretches]).tolist()
+    choices = {start + t: one for start, own in zip(starts, stretches) for t, one in own.hints.choices.items()}
+    inputs = np.concatenate([stretch.inputs for stretch in stretches])
+    labels = [label for stretch in stretches for label in stretch.labels]
+    return replace(stretches[0], inputs=inputs, labels=labels, length=starts[-1], hints=Hints(choices), weight=1.0)
+
+
+def _training_set(model: SignalTagger, given: BuildInputs, sentences: Sequence[Sentence]) -> TrainingSet:
     return labelled_set(model, replace(given, sentences=sentences), [sentence.labels for sentence in sentences], None)
-
-
-def _pieces(sentence: Sentence, outside: str | None) -> Iterator[Sentence]:
-    """A long sequence trains in pieces, since a chain's inference takes 2 kB a step. No piece begins inside a chunk."""
-    count = math.ceil(sentence.length / LONGEST_SENTENCE)
-    cuts = [sentence.length * n // count for n in range(1, count)]
-    if outside is not None:
-        cuts = [next((t for t in range(cut, sentence.length) if sentence.labels[t] == outside), 0) for cut in cuts]
-    for begin, end in pairwise(sorted({0, *cuts, sentence.length})):
-        choices = {t - begin: choice for t, choice in sentence.hints.choices.items() if begin <= t < end}
-        hints = replace(sentence.hints, choices=choices) if sentence.hints.choices else sentence.hints
-        steps = slice(begin, end)
-        yield replace(
-            sentence, inputs=sentence.inputs[steps], labels=sentence.labels[steps], length=end - begin, hints=hints
-        )

@@ -4,19 +4,22 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import kernel
+from structeg.linear.outliers import FARTHEST
 
 
 @kernel
 def standardise(
-    steps: Array, centre: Array, factor: Array, squared: Array, gappy: Array, farthest: float, out: Array
+    steps: Array, centre: Array, factor: Array, squared: Array, gappy: Array, reach: Array, out: Array
 ) -> None:
-    """As `Scaling.inputs`."""
+    """Write the inputs that `Scaling` describes to `out`."""
     count = steps.shape[1]
     for t in range(len(steps)):
         row = out[t]
         for d in range(count):
             value = (steps[t, d] - centre[d]) * factor[d]
-            row[d] = min(max(value, -farthest), farthest) if value == value else 0.0
+            if abs(value) > reach[d]:
+                value = np.sign(value) * (reach[d] + np.log1p(abs(value) - reach[d]))
+            row[d] = min(max(value, -FARTHEST), FARTHEST) if value == value else 0.0
         for n in range(len(squared)):
             row[count + n] = (row[np.uint64(squared[n])] ** 2 - np.float32(1)) / np.float32(2)
         for n in range(len(gappy)):

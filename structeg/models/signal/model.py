@@ -1,8 +1,9 @@
 """A tagger whose tokens are vectors of numbers."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,29 +11,29 @@ import numpy as np
 from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout
+from structeg.io.formats.base import Inputs, Layout, Sentence, are_numbered
+from structeg.io.frames import read_frame
 from structeg.io.lines import Origin
-from structeg.io.signals import Table, as_vectors
 from structeg.io.state import Json, ModelState, require
+from structeg.io.table import as_vectors
 from structeg.limits import LONGEST_SIGNAL
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Known, Weight, largest
+from structeg.models.calibration import LogLoss, evenly_spread
 from structeg.models.signal import kernels
 from structeg.models.signal.scaling import Scaling, in_chunks
 from structeg.models.tagger.model import Tagger
-from structeg.text.tags import Span
+from structeg.text.tags import Span, Tagging
+
+_STRETCH = 2000  # steps of a piece that calibrates. Evidence piles up along a sequence, so it must not be short.
 
 
 class SignalTagger(Tagger):
     kind = "signal"
     longest = LONGEST_SIGNAL
     units = "sequence", "step"
+    most_calibrated = 60_000
     scaling: Scaling
-
-    @property
-    def is_numbered(self) -> bool:
-        """Whether all labels are whole numbers, which Python then gets as such."""
-        return all(label.removeprefix("-").isascii() and label.removeprefix("-").isdecimal() for label in self.labels)
 
     @property
     def has_chunks(self) -> bool:
@@ -63,9 +64,9 @@ class SignalTagger(Tagger):
             raise InputError("the model takes a list of sequences, got one matrix; for one sequence give [X]")
         if not hasattr(given, "iterrows"):
             return given
-        table = Table.of_frame(given, Origin("the DataFrame", "the option "))
-        layout = table.resolved(self.layout, labelled=False)
-        return [sentence.inputs for _, sentence in table.sequences(layout, labelled=False)]
+        layout = replace(self.layout, format="table")
+        sentences, _ = read_frame(given, Origin("the DataFrame", "the option "), layout, labelled=False)
+        return [sentence.inputs for sentence in sentences]
 
     def prepare(
         self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
@@ -85,13 +86,20 @@ class SignalTagger(Tagger):
         return [self.tags(self._best_path(steps, moves, weights).tolist()) for steps in inputs]
 
     def for_python(self, prediction: list[str]) -> list[Any]:
-        if not self.is_numbered:
+        if not are_numbered(self.labels, self.layout):
             return prediction
         return list(map({label: int(label) for label in self.labels}.__getitem__, prediction))
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[Any, float]]]:
         keys = self.for_python(self.labels)
         return [[dict(zip(keys, step.values())) for step in steps] for steps in super().marginals(inputs, known)]
+
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        return super().log_loss(self.stretches(sentences, _STRETCH, math.inf))
+
+    def stretches(self, sentences: Sequence[Sentence], length: int, most_steps: float) -> Sequence[Sentence]:
+        """Cut labelled sequences into stretches of this length, and take about so many steps of them from all over."""
+        return evenly_spread([piece for own in sentences for piece in pieces(own, length, self.tagging)], most_steps)
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
         size = len(self.scaling.centre)
@@ -125,3 +133,23 @@ class SignalTagger(Tagger):
         model.scaling = Scaling.restore(state.nested("scaling"))
         require(model.features is None and model.scaling.size == model.scores.inputs, "its scaling does not fit")
         return model
+
+
+def pieces(sentence: Sentence, length: int, tagging: Tagging) -> Iterator[Sentence]:
+    """Cut a labelled sequence into equal pieces of up to about this length. No piece begins inside a chunk."""
+    count = math.ceil(sentence.length / length)
+    cuts = [sentence.length * n // count for n in range(1, count)]
+    if tagging.scheme is not None:
+        cuts = [
+            next((t for t in range(cut, sentence.length) if sentence.labels[t] == tagging.outside), 0) for cut in cuts
+        ]
+    for begin, end in pairwise(sorted({0, *cuts, sentence.length})):
+        hints = sentence.hints
+        if hints.choices:
+            hints = replace(
+                hints, choices={t - begin: hints.choices[t] for t in range(begin, end) if t in hints.choices}
+            )
+        steps = slice(begin, end)
+        yield replace(
+            sentence, inputs=sentence.inputs[steps], labels=sentence.labels[steps], length=end - begin, hints=hints
+        )

@@ -7,43 +7,58 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.state import ModelState, require
+from structeg.linear.outliers import FARTHEST, usual_range
 from structeg.models.signal.kernels import standardise
 
 _STEPS = 2048  # at a time, which stay in the cache
-_FARTHEST = 1e4  # standard deviations
+_SAMPLE = 100_000  # steps, which show each feature's usual range
 
 
 class Scaling(NamedTuple):
     """The inputs are each feature's standard score; some of their squares; marks of what is missing; and a 1.
 
-    With the squares, the model covers a Gaussian HMM whose labels differ in their variance.
+    With the squares, the model covers a Gaussian HMM whose labels differ in their variance. Outliers have no part in a
+    feature's centre and scale.
     """
 
     centre: Array
     scale: Array
     squared: Array  # the numbers of the features that have more than two values
     gappy: Array  # and of those that training saw missing
+    reach: Array  # the standard score beyond which a feature's grows only by its logarithm
 
     @classmethod
-    def learn(cls, sequences: Sequence[Array], with_squares: bool) -> Self:
-        def chunks() -> Iterator[Array]:
-            return (chunk.astype(np.float64) for sequence in sequences for chunk in in_chunks(sequence))
+    def learn(cls, sequences: Sequence[Array], with_squares: bool, withstands_outliers: bool) -> Self:
+        steps = sum(map(len, sequences))
+        sample = np.concatenate([sequence[:: steps // _SAMPLE + 1] for sequence in sequences])
+        least, most = np.transpose([usual_range(own) if withstands_outliers else (-np.inf, np.inf) for own in sample.T])
 
-        low = np.nan_to_num(np.fmin.reduce([np.fmin.reduce(chunk) for chunk in chunks()]))
-        high = np.nan_to_num(np.fmax.reduce([np.fmax.reduce(chunk) for chunk in chunks()]))
+        def usual_chunks() -> Iterator[tuple[Array, Array]]:
+            """Give the steps with NaN for the outliers, and which values those are."""
+            for sequence in sequences:
+                for chunk in in_chunks(sequence):
+                    is_outlier = (chunk < least) | (chunk > most)
+                    yield np.where(is_outlier, np.nan, chunk.astype(np.float64)), is_outlier
+
+        extremes = [(np.fmin.reduce(chunk), np.fmax.reduce(chunk)) for chunk, _ in usual_chunks()]
+        low = np.nan_to_num(np.fmin.reduce([own for own, _ in extremes]))
+        high = np.nan_to_num(np.fmax.reduce([own for _, own in extremes]))
         half = np.where(high > low, high / 2 - low / 2, 1.0)
         middle = low / 2 + high / 2
-        sums = np.zeros((4, len(low)))
-        for chunk in chunks():
+        sums = np.zeros((5, len(low)))
+        for chunk, is_outlier in usual_chunks():
             is_known = chunk == chunk
             within = np.where(is_known, (chunk - middle) / half, 0.0)  # Its squares cannot overflow.
-            sums += [is_known.sum(0), within.sum(0), (within**2).sum(0), ((chunk > low) & (chunk < high)).sum(0)]
-        count, first, second, inner = sums
+            is_inner = (chunk > low) & (chunk < high)
+            sums += [is_known.sum(0), within.sum(0), (within**2).sum(0), is_inner.sum(0), is_outlier.sum(0)]
+        count, first, second, inner, outliers = sums
         mean = first / count.clip(min=1)
         deviation = np.sqrt((second / count.clip(min=1) - mean**2).clip(min=1e-12))
         scale = np.where(high > low, half * deviation, np.finfo(np.float64).max)  # A constant is worth nothing.
-        gappy = np.flatnonzero(count < sum(map(len, sequences)))
-        return cls(middle + half * mean, scale, np.flatnonzero(inner * with_squares), gappy)
+        squared = np.flatnonzero((inner > 0) & with_squares)
+        gappy = np.flatnonzero(count + outliers < steps)
+        reach = np.where(outliers > 0, (1 + np.abs(mean)) / deviation, FARTHEST).clip(max=FARTHEST)
+        return cls(middle + half * mean, scale, squared, gappy, reach)
 
     @property
     def size(self) -> int:
@@ -58,7 +73,7 @@ class Scaling(NamedTuple):
         out = np.empty((len(steps), self.size), np.float32) if out is None else out
         for begin in range(0, len(steps), _STEPS):
             chunk = np.ascontiguousarray(steps[begin : begin + _STEPS], np.float64)
-            standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, _FARTHEST, out[begin:])
+            standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, self.reach, out[begin:])
         return out
 
     def state(self) -> ModelState:
@@ -68,10 +83,12 @@ class Scaling(NamedTuple):
     def restore(cls, state: ModelState) -> Self:
         centre = state.array("centre", np.float64, None)
         scale = state.array("scale", np.float64, len(centre))
-        numbers = [state.array(name, np.int64, None) for name in ("squared", "gappy")]
-        are_inside = all(((own >= 0) & (own < len(centre))).all() for own in numbers)
-        require(are_inside and np.isfinite(centre).all() and (scale > 0).all(), "its scaling is out of range")
-        return cls(centre, scale, *numbers)
+        reach = state.array("reach", np.float64, len(centre))
+        squared, gappy = (state.array(name, np.int64, None) for name in ("squared", "gappy"))
+        are_inside = all(((own >= 0) & (own < len(centre))).all() for own in (squared, gappy))
+        are_positive = (scale > 0).all() and (reach > 0).all()
+        require(are_inside and are_positive and np.isfinite(centre).all(), "its scaling is out of range")
+        return cls(centre, scale, squared, gappy, reach)
 
 
 def in_chunks(steps: Array) -> Iterator[Array]:

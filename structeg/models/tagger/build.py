@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.errors import InputError
+from structeg.errors import InputError, printable
 from structeg.io.documents import in_documents
 from structeg.io.formats.base import Inputs, Sentence
 from structeg.io.lines import Lines
@@ -141,7 +141,7 @@ def _summary(tagging: Tagging, labels: Sequence[str]) -> str:
 
 
 def shown(names: Sequence[str], noun: str) -> str:
-    listed = ", ".join(name if name.isprintable() else repr(name) for name in names[:_SHOWN_TYPES])
+    listed = ", ".join(map(printable, names[:_SHOWN_TYPES]))
     listed += " and more" * (len(names) > _SHOWN_TYPES)
     return f"{len(names):,} {noun}{'s' * (len(names) != 1)}: {listed}".removesuffix(": ")
 
@@ -207,6 +207,7 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
         context,
         mentions=context and has_templates,
         lexicons=[Lexicon.read(Lines(path, given.encoding)) for path in options.lexicons or ()],
+        line_breaks=has_templates and given.has_spans and not layout.cutting.ends_at_lines,
         numeric=_numeric_columns(given),
         vectors=None if options.word_vectors is None else WordVectors.read(Lines(options.word_vectors, given.encoding)),
     )
@@ -217,7 +218,7 @@ def _numeric_columns(given: BuildInputs) -> list[NumericColumn]:
     for place, column in enumerate(given.layout.input_columns, 1):
         if column in given.layout.numeric_columns:
             numbers = np.concatenate([_numbers(sentence, place) for sentence in given.sentences])
-            found.append(NumericColumn(place, float(numbers.mean()), float(numbers.std()) or 1.0))
+            found.append(NumericColumn.learn(place, numbers, given.withstands_outliers))
             continue
         cells = {cell for sentence in given.sentences[:200] for cell in sentence.inputs[place]}
         if all(map(_DECIMAL.fullmatch, cells)) and any("." in cell for cell in cells):

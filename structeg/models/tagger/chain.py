@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from structeg.arrays import Array
+from structeg.arrays import Array, unmasked
 from structeg.errors import InputError
 from structeg.io.formats.base import Inputs
 from structeg.io.state import ModelState, require
@@ -256,12 +256,12 @@ class ChainModel(TokenModel[FeatureMatrix]):
 
     def _checked_vectors(self, sentence: object) -> Array:
         try:
-            vectors = np.asarray(sentence, np.float32)
+            vectors = np.asarray(unmasked(sentence), np.float32)
         except (TypeError, ValueError):
             raise InputError("this model takes each sequence as an array [T, D] of numbers") from None
         vectors = vectors.reshape(0, self.scores.inputs) if vectors.shape == (0,) else vectors
         if vectors.ndim != 2 or vectors.shape[1] != self.scores.inputs:
             raise InputError(f"a sequence must have shape [T, {self.scores.inputs}], got {list(vectors.shape)}")
         if not np.isfinite(vectors).all():
-            raise InputError("a sequence holds NaN or inf")
+            raise InputError("a sequence holds NaN, inf or a masked value")
         return vectors

@@ -10,7 +10,8 @@ from structeg.arrays import Array
 from structeg.io.formats.base import Sentence
 from structeg.models.tagger import evidence_kernels as kernels
 from structeg.structures.evidence import Evidence
-from structeg.text.hints import Choice
+from structeg.text.hints import Choice, rest_of
+from structeg.text.metrics import definite_tags
 
 if TYPE_CHECKING:
     from structeg.models.tagger.model import Tagger
@@ -68,6 +69,20 @@ class EvidenceReader:
         fitted = kernels.fitted_potentials(probabilities, self.legal, _FITTING_STEPS)
         return Evidence(fitted, (1 - probabilities) * self.prices, is_fixed=True)
 
+    def judged(self, sentence: Sentence, predicted: Sequence[str]) -> tuple[Array, list[float]]:
+        """Return the tokens whose predicted label the annotation judges, and for each how likely that is right."""
+        tags = list(definite_tags(sentence.labels, self.tagging, sentence.hints))
+        explicit = self.tagging.explicit().convert([tag or self.tagging.outside for tag in tags])
+        right = {}
+        for t, tag in enumerate(tags):
+            if isinstance(choice := sentence.hints.choices.get(t), Mapping):
+                right[t] = self._shares(choice).get(predicted[t], 0.0)
+            elif tag is not None and None in tags[max(t - 1, 0) : t + 2]:  # In IOB1 it may then stand for two labels.
+                right[t] = float(predicted[t] in self.tagging.explicit_forms(tag))
+            elif tag is not None:
+                right[t] = float(predicted[t] == explicit[t])
+        return np.array(list(right), np.int64), list(right.values())
+
     def _of_chunks(self, sentence: Sentence, opens_outside: bool) -> Array:
         """Where the chunks' edges are known. No neighbour carries one on."""
         outside = self.tagging.outside
@@ -122,7 +137,16 @@ class EvidenceReader:
             return np.max([self._of_label(sentence, label) for label in choice], 0)
         if self.tagging.scheme in ("IOB1", "IOE1"):
             raise sentence.error(f"probabilities need a scheme such as IOB2, and not {self.tagging.scheme}")
-        return np.max([self._of_label(sentence, label) + math.log(share) for label, share in choice.items()], 0)
+        shares = self._shares(choice)
+        return np.max([self._of_label(sentence, label) + math.log(share) for label, share in shares.items()], 0)
+
+    def _shares(self, given: Mapping[str, float]) -> Mapping[str, float]:
+        """Return probabilities that add up to 1. What is left of 1 belongs to O, if there is such a label."""
+        rest = rest_of(given)
+        outside = self.tagging.outside
+        if rest and outside in self.tagger.labels:
+            return {**given, outside: given.get(outside, 0.0) + rest}
+        return {label: share / (1 - rest) for label, share in given.items()}
 
 
 def check_types(sentences: Sequence[Sentence], kinds: Sequence[str]) -> None:

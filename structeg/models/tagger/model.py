@@ -1,19 +1,19 @@
 """A linear-chain tagger: its tags, entities and probabilities, and their scores against gold tags."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import pairwise, repeat
+from typing import ClassVar
 
 import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.formats.base import Format, Inputs, Sentence
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Features, Numbering
+from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Entity, Known
-from structeg.models.calibration import best_sharpness
+from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.tagger import kernels
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
@@ -22,12 +22,12 @@ from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, score_tags
 from structeg.text.tags import IOB2, Span
 
-_MOST_CALIBRATED = 1000  # sentences
-_MOST_CALIBRATED_PAIRS = 1e8  # sentences × K², which bounds the time where labels are many
+_MOST_CALIBRATED_PAIRS = 2e9  # tokens × K², which bounds the time where labels are many
 
 
 class Tagger(ChainModel):
     kind = "tagger"
+    most_calibrated: ClassVar[int] = 20_000  # tokens
 
     @property
     def metric(self) -> str:
@@ -153,27 +153,29 @@ class Tagger(ChainModel):
         kinds = {label: self.tagging.role(label)[1] for label in gold.difference(self.labels)}
         return sorted(label for label, kind in kinds.items() if kind not in known or kind == label)
 
-    def gold_states(self, sentences: Sequence[Sentence]) -> dict[int, Array]:
-        """By sentence, for those whose labels are all known. A label that the tagger lacks is −1."""
-        numbers = Numbering.of(self.states)
-        return {
-            i: numbers.numbers(self.state_tagging.convert(sentence.labels), grow=False)
-            for i, sentence in enumerate(sentences)
-            if not sentence.is_incomplete
-        }
+    def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
+        """It holds one sentence's scores at a time."""
+        most = min(self.most_calibrated, _MOST_CALIBRATED_PAIRS / len(self.states) ** 2)
+        sentences = evenly_spread(sentences, most)
+        matrix = self.prepare([sentence.inputs for sentence in sentences])
+        return self.log_loss_of(sentences, partial(self._posterior, matrix, self.chains(matrix)))
 
-    def best_sharpness(self, matrix: FeatureMatrix, gold: dict[int, Array]) -> float:
-        """That at which the tokens' marginals best predict these states. It holds one sentence's scores at a time."""
-        chains = self.chains(matrix)
-        most = min(_MOST_CALIBRATED, _MOST_CALIBRATED_PAIRS / len(self.states) ** 2)
-        chosen = list(gold)[:: math.ceil(len(gold) / most)]
-        known = {i: (np.flatnonzero(gold[i] >= 0), gold[i][gold[i] >= 0]) for i in chosen}
+    def log_loss_of(self, sentences: Sequence[Sentence], posterior_at: Callable[[int, float], Posterior]) -> LogLoss:
+        """Return the log loss of the predicted tags' confidences, given sentence i's distribution at any sharpness."""
+        places = []
+        shares = []
+        for i, sentence in enumerate(sentences):
+            predicted = self.label_of[posterior_at(i, 1.0).best_path()]
+            tokens, right = self.evidence.judged(sentence, [self.labels[label] for label in predicted.tolist()])
+            places.append((tokens, predicted[tokens]))
+            shares += right
 
-        def surprise(sharpness: float) -> float:
-            chances = [self._posterior(matrix, chains, i, sharpness).marginals[own] for i, own in known.items()]
-            return -np.log(np.concatenate(chances) + 1e-6).sum()
+        def loss(calibration: Calibration) -> float:
+            posteriors = (posterior_at(i, calibration.sharpness) for i in range(len(places)))
+            confidences = [self.label_marginals(posterior)[own] for posterior, own in zip(posteriors, places)]
+            return binary_surprise(np.concatenate(confidences), np.array(shares))
 
-        return best_sharpness(surprise)
+        return loss
 
     # Internals.
 

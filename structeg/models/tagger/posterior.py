@@ -31,6 +31,10 @@ class Posterior:
         parts[: self.length, : self.labels] += evidence
         return Posterior(parts, self.length, self.labels)
 
+    def sharpened(self, sharpness: float) -> "Posterior":
+        """Return the distribution under the scores times `sharpness`."""
+        return Posterior(self.parts * sharpness, self.length, self.labels)
+
     def best_path(self) -> Array:
         return kernels.best_path(self.parts, self.length, self.labels)
 

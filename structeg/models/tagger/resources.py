@@ -18,24 +18,38 @@ from structeg.linear import templates
 from structeg.linear.features import Table
 from structeg.linear.lexicon import Lexicon
 from structeg.linear.matrix import Items
+from structeg.linear.outliers import damped, usual_range
 from structeg.linear.templates import Template
 from structeg.linear.word_vectors import WordVectors
 from structeg.text import mentions
+from structeg.text.sentences import LineOpener
 
 _LEXICON = "word@N[0] word@N[-1] word@N[1] word@N[0]|shape[0]"
+_LINES = "word@N[0] word@N[1] word@N[0]|shape[0] word@N[1]|shape[0] word@N[0]|lower[-1] word@N[0]|shape[-1]|shape[0]"
 _MENTIONS = """
     word@case[0]|shape[0] word@place[0]|shape[0] lower@previous[0] lower@next[0] shape@previous[0]|shape@next[0]
     lower@before_run[0] lower@after_run[0] lower@first[0] lower@last[0] suffix3@last[0]
 """
+UNDAMPED = 1e300  # the reach of a numeric column that had no outlier in training
 _ALONE = 3  # One training sentence in so many goes without its document, so that the other features can do without.
 
 
 class NumericColumn(NamedTuple):
-    """Its attribute has the value (x − mean) / deviation."""
+    """Its attribute has the value (x − mean) / deviation, which is damped beyond `reach`."""
 
     column: int
     mean: float
     deviation: float
+    reach: float
+
+    @classmethod
+    def learn(cls, column: int, numbers: Array, withstands_outliers: bool) -> Self:
+        least, most = usual_range(numbers) if withstands_outliers else (-math.inf, math.inf)
+        usual = numbers[(numbers >= least) & (numbers <= most)]
+        mean = float(usual.mean())
+        deviation = float(usual.std()) or 1.0
+        has_outliers = len(usual) < len(numbers)
+        return cls(column, mean, deviation, float(np.abs(usual - mean).max()) / deviation if has_outliers else UNDAMPED)
 
     @property
     def name(self) -> str:
@@ -44,25 +58,29 @@ class NumericColumn(NamedTuple):
 
 @dataclass
 class Resources:
-    """Templates read lexicons and mentions as further columns, after those that the user gives."""
+    """Templates read lexicons, line breaks and mentions as further columns, after those that the user gives."""
 
     context: bool = False  # whether sentences are to come with their documents
     mentions: bool = False
     lexicons: list[Lexicon] = field(default_factory=list)
     numeric: list[NumericColumn] = field(default_factory=list)
     vectors: WordVectors | None = None
+    line_breaks: bool = False  # whether a column marks the words that open a line
 
     @property
     def added_columns(self) -> int:
-        return len(self.lexicons) + len(mentions.NAMES) * self.mentions
+        return len(self.lexicons) + self.line_breaks + (len(mentions.NAMES) if self.mentions else 0)
 
     def templates(self, given_columns: int) -> list[Template]:
         found = [Template(numeric.name, ()) for numeric in self.numeric]
         for column in range(given_columns, given_columns + len(self.lexicons)):
             found += templates.parse(_LEXICON.replace("N", str(column)))
+        if self.line_breaks:
+            numbered_lines = templates.parse(_LINES.replace("N", str(given_columns + len(self.lexicons))))
+            found += map(Template, _LINES.replace("N", "line").split(), (own.atoms for own in numbered_lines))
         for name in _MENTIONS.split() if self.mentions else ():
             numbered = name
-            for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons)):
+            for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons) + self.line_breaks):
                 numbered = numbered.replace(f"@{source}[", f"@{column}[")
             found.append(Template(name, templates.parse(numbered)[0].atoms))
         return found
@@ -83,6 +101,7 @@ class Resources:
             [
                 *columns[:given_columns],
                 *(lexicon.column(columns[0]) for lexicon in self.lexicons),
+                *([_line_column(columns[0])] if self.line_breaks else ()),
                 *(from_document(columns[0]) if self.mentions else ()),
             ]
             for columns in inputs
@@ -96,7 +115,9 @@ class Resources:
         for numeric in self.numeric:
             numbers = as_numbers(list(chain.from_iterable(columns[numeric.column] for columns in inputs)))
             for attribute in table.attributes_of(numeric.name):
-                values[tokens.attributes == attribute] = (numbers - numeric.mean) / numeric.deviation
+                values[tokens.attributes == attribute] = damped(
+                    (numbers - numeric.mean) / numeric.deviation, numeric.reach
+                )
         return tokens._replace(values=values)
 
     def settings(self) -> Json:
@@ -106,6 +127,7 @@ class Resources:
             checksum = zlib.crc32(array.data, checksum)
         titles = [lexicon.title for lexicon in self.lexicons]
         flags = {"context": self.context, "mentions": self.mentions, "vectors": self.vectors is not None}
+        flags["line_breaks"] = self.line_breaks
         return flags | {"lexicons": titles, "numeric": self.numeric, "checksum": checksum}
 
     def state(self) -> ModelState:
@@ -122,11 +144,16 @@ class Resources:
             [Lexicon(title, state.strings(f"lexicon{number}")) for number, title in enumerate(titles)],
             numeric,
             WordVectors.restore(state) if state.setting("vectors", bool) else None,
+            state.setting("line_breaks", bool),
         )
 
     def _arrays(self) -> dict[str, Array]:
         arrays = {f"lexicon{number}": pack_strings(lexicon.keys) for number, lexicon in enumerate(self.lexicons)}
         return arrays | ({} if self.vectors is None else self.vectors.state().arrays)
+
+
+def _line_column(words: Sequence[str]) -> list[str]:
+    return ["opens" if isinstance(word, LineOpener) else "continues" for word in words]
 
 
 def as_numbers(cells: Sequence[str]) -> Array:

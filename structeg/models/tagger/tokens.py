@@ -1,13 +1,15 @@
 """What the tagger and the model of nested entities share: how they take tokens, and how gold tags mark spans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout, Sentence
+from structeg.io.formats.base import Inputs, Layout, Sentence, in_format
+from structeg.io.frames import holds_rows_of_steps, read_frame, token_column_of
+from structeg.io.lines import Origin
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
@@ -63,6 +65,14 @@ class TokenModel(Model[Prepared]):
     def check_values(self, inputs: Inputs) -> None:
         for numeric in self.resources.numeric:
             as_numbers(inputs[numeric.column])
+
+    def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
+        """A DataFrame with a row for each token holds sentences, as in training."""
+        layout = self.layout if self.layout.format == "columns" else in_format(self.layout, None)
+        if not holds_rows_of_steps(given) or token_column_of(given, layout) is None:
+            return super().sentences_in(given)
+        sentences, _ = read_frame(given, Origin("the DataFrame", "the option "), layout, labelled=False)
+        return [own.inputs[0] if len(own.inputs) == 1 else list(zip(*own.inputs)) for own in sentences]
 
     def checked(self, sentence: object) -> Inputs:
         tokens = tokens_of(sentence)

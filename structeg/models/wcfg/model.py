@@ -20,14 +20,14 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, Items, assemble
 from structeg.linear.templates import Template, parse
 from structeg.models.base import Known, Weight, in_use, largest
-from structeg.models.parser_base.model import Constituents, TreeParser, constituents
+from structeg.models.parser_base.model import TreeParser
 from structeg.models.parser_base.stretches import SPAN_TEMPLATES, Stretches, Tagged
 from structeg.models.wcfg.derivations import best_in_forest
 from structeg.models.wcfg.grammar import Grammar, Pruned
 from structeg.structures.grammar.corpus import Forests
 from structeg.structures.grammar.cpu import Rules, sorted_rules
 from structeg.structures.grammar.pruning import prune
-from structeg.text.trees import Tree, restored
+from structeg.text.trees import Chain, Tree, restored
 
 if TYPE_CHECKING:
     from structeg.structures.contract.base import Structure
@@ -125,26 +125,10 @@ class GrammarParser(TreeParser[Pruned]):
             for tagged, (begin, end) in zip(prepared.sentences, pairwise(edges.tolist()))
         ]
 
-    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
-        found = []
-        pruned = self.prepare(inputs)
-        count = self.grammar.nonterminals
-        for i, grammar in enumerate(self._distributions(pruned)):
-            chances = []
-            if grammar is not None:
-                parts = grammar.marginals()
-                terminals = parts.terminals[0].numpy()
-                spans = parts.spans[0].numpy()
-                for first, last, symbol in pruned.nodes[slice(*pruned.corpus.starts[0, i : i + 2])].tolist():
-                    probability = terminals[first, symbol - count] if symbol >= count else spans[first, last, symbol]
-                    chances.append((first, last, self.grammar.symbols[symbol].chain, float(probability)))
-            found.append(constituents(chances))
-        return found
-
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Tree, float]]]:
         found = []
         pruned = self.prepare(inputs)
-        for i, (tagged, grammar) in enumerate(zip(pruned.sentences, self._distributions(pruned))):
+        for i, (tagged, grammar) in enumerate(zip(pruned.sentences, self._distributions(pruned, self.sharpness))):
             nodes = pruned.nodes[slice(*pruned.corpus.starts[0, i : i + 2])]
             if grammar is None:
                 found.append([(self._tree(tagged, nodes[:0]), 1.0)])
@@ -218,13 +202,21 @@ class GrammarParser(TreeParser[Pruned]):
         rows = nodes.tolist() or [(0, len(words) - 1, self.grammar.root_scores.argmax())]
         return restored(words, tags, {(i, j): self.grammar.symbols[symbol].chain for i, j, symbol in rows}, self.root)
 
-    def _distributions(self, pruned: Pruned) -> Iterator["Structure | None"]:
-        """Each sentence's `WCFG`, or None if it has no derivation. This needs torch."""
+    @property
+    def _chart_chains(self) -> list[Chain]:
+        return [symbol.chain for symbol in self.grammar.symbols]
+
+    def _chart_of(self, tree: "Structure") -> Array:
+        parts = tree.marginals()
+        terminals = parts.terminals[0].numpy()
+        return np.dstack([parts.spans[0].numpy(), np.eye(len(terminals))[:, :, None] * terminals])
+
+    def _distributions(self, prepared: Pruned, sharpness: float) -> Iterator["Structure | None"]:
         from structeg.models.wcfg.scorer import GrammarScorer
 
-        scorer = GrammarScorer(pruned, self.grammar, self.weights)
-        for i, root_count in enumerate(np.diff(pruned.corpus.starts[3])):
-            yield scorer.example(i, self.sharpness) if root_count else None
+        scorer = GrammarScorer(prepared, self.grammar, self.weights)
+        for i, root_count in enumerate(np.diff(prepared.corpus.starts[3])):
+            yield scorer.example(i, sharpness) if root_count else None
 
 
 def _gold_splits(gold: Sequence[Array], firsts: Array) -> Array:

@@ -14,7 +14,7 @@ from structeg.errors import InputError
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json, require
 from structeg.models.options import ModelOptions
-from structeg.models.training_set import TrainingSet
+from structeg.models.training_set import TrainingSet, left_unseen
 from structeg.report import Report
 from structeg.training.options import RunOptions
 from structeg.training.runs.turns import Turns
@@ -42,6 +42,8 @@ class Run(ABC):
         self.cursor = 0  # the steps of this pass that are done
         self.planned = 0  # and all its steps; 0 if that is not known
         self._prepared_dev: object = None
+        spares = options.finetune_epochs and not dev and run_options.recipe.spares_held_out
+        self.unseen = left_unseen(len(training_set) if spares else 0, run_options.seed)  # by the encoder's steps
 
     @property
     def route_name(self) -> str:
@@ -172,10 +174,10 @@ class Run(ABC):
         score = None
         if self.dev:
             self.training_set.update_model()
-            score = self.model.score(self.dev, self.model.decode(self.dev_inputs()))[self.model.metric]
+            score = self.model.score(self.dev, self.model.decode(self._dev_inputs()))[self.model.metric]
         self.history.append(report.as_dict() | {"C": self.C, "dev": score})
 
-    def dev_inputs(self) -> Any:
+    def _dev_inputs(self) -> Any:
         if self._prepared_dev is None:
             self._prepared_dev = self.model.prepare([sentence.inputs for sentence in self.dev])
         return self._prepared_dev

@@ -31,7 +31,7 @@ class Descent:
         """A batch holds all that one step accumulates."""
         run = self.run
         size = (run.run_options.batch_size or _BATCH) * run.run_options.accumulate_grad_batches
-        return shuffled_batches(len(run.training_set), size, run.ranks, run.run_options.seed, run.epoch)
+        return shuffled_batches(len(run.training_set), size, run.ranks, run.run_options.seed, run.epoch, run.unseen)
 
     def losses(self, ids: Array, through_encoder: bool) -> Tensor:
         training_set = self.run.training_set

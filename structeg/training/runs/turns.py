@@ -29,11 +29,12 @@ class Turns:
         self.passes_since = 0
 
 
-def shuffled_batches(count: int, batch_size: int, ranks: Ranks, seed: int, epoch: int) -> list[Array]:
-    """This process's share of each batch of an epoch by gradient. The last may be empty."""
+def shuffled_batches(count: int, batch_size: int, ranks: Ranks, seed: int, epoch: int, unseen: Array) -> list[Array]:
+    """Return this process's share of each batch of an epoch by gradient, less the `unseen`. A share may be empty."""
     order = np.random.default_rng([seed, epoch]).permutation(count)
     together = batch_size * ranks.size
-    return [order[begin : begin + together][ranks.rank :: ranks.size] for begin in range(0, count, together)]
+    shares = (order[begin : begin + together][ranks.rank :: ranks.size] for begin in range(0, count, together))
+    return [ids[~np.isin(ids, unseen)] for ids in shares]
 
 
 @contextmanager
