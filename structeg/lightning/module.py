@@ -1,10 +1,11 @@
 """EG as a Lightning module."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Self
 
@@ -22,18 +23,20 @@ from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.batches import Labelled, labelled
 from structeg.lightning.cache import Store, ValidationCache
+from structeg.lightning.calibration import held_out_scores, sharpness_for
 from structeg.lightning.data import TaggingDataModule
 from structeg.lightning.descent import Descent
 from structeg.lightning.examples import LoaderExamples, Visits
 from structeg.lightning.flags import check_flags
 from structeg.lightning.ownership import held_fixed, split_parameters
 from structeg.lightning.packages import PACKAGES
-from structeg.lightning.plain import layers_of, recognise
+from structeg.lightning.plain import layers_of, measured_primal, recognise
 from structeg.lightning.run_optimizer import RunEG
 from structeg.lightning.scoring import ScoringModule
 from structeg.lightning.source import Source, transferred
 from structeg.lightning.tagged import Featuriser
 from structeg.models.options import ModelOptions
+from structeg.models.training_set import left_unseen
 from structeg.nn.reduction import reduced
 from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg import EG
@@ -48,6 +51,7 @@ from structeg.training.runs.turns import Turns, seeded, shuffled_batches
 
 _FEWEST_STEPS = 16  # of a pass over a feature matrix. Lightning spends a millisecond on each.
 _SHARED_BATCH = 512  # the most examples of such a step, for all processes together
+_MISMATCH = 1e-6, 1e-4  # of a shortcut's primal beside the scorer's own: `tol` is allowed, within these bounds
 _OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 
 
@@ -88,6 +92,7 @@ class EGModule(ScoringModule):
             in the trainer's `default_root_dir`.
         route: with `general`, EG calls the scorer at every step. With `auto` it does not if the scorer is a sum of
             `Linear` and `SparseLinear` layers under a `CRF`, and then trains nearly as fast as the built-in tagger.
+            The scorer must still give the reported primal at the end, or training goes on as with `general`.
     """
 
     def __init__(
@@ -170,8 +175,11 @@ class EGModule(ScoringModule):
         self._plan: list[Array] = []
         self._saved_batches = None
         self._has_started = False
+        self._confirmed: Report | None = None  # the latest report of a shortcut that the scorer has borne out
         self.report = None
         if not self._goes_on():
+            self._sharpness = None
+            self._spares_held_out = True
             self._turns = Turns()
             self._epoch = 0
             self._may_be_plain = self._route == "auto"
@@ -186,8 +194,7 @@ class EGModule(ScoringModule):
             raise InputError("this trainer has trained on other examples; use a new Trainer")
         run = self._read_features(self._eg if goes_on else None)
         self._may_be_plain = run is not None
-        steps = math.ceil(len(examples) / (self._ranks.size * self._step_size()))
-        trainer_state.replace_training_loader(trainer, Visits(examples, self._plan_epoch, steps))
+        self._replace_loader()
         if not goes_on:
             self._optimizers = self._new_optimizers(run)
         has_scheduler = self._descent is not None and self._descent.scheduler is not None
@@ -199,6 +206,11 @@ class EGModule(ScoringModule):
             self._cursor = 0
         self._check_resumed()
         self.trainer.should_stop |= self._is_done()
+
+    def on_train_epoch_start(self) -> None:
+        if self._steps != self._count_steps():  # The shortcut has been given up.
+            self._replace_loader()
+            trainer_state.reload_training_loader(self.trainer)
 
     def training_step(self, batch: object, batch_idx: int) -> None:
         if batch_idx < self._cursor:  # It was done before the resume.
@@ -220,6 +232,7 @@ class EGModule(ScoringModule):
 
     def on_train_end(self) -> None:
         self._keep_certified()
+        self._calibrate()
 
     def on_fit_end(self) -> None:
         self._validation_cache = None
@@ -227,6 +240,7 @@ class EGModule(ScoringModule):
             self.to(self.trainer.strategy.root_device)
             self._check_resumed()
             self._keep_certified()
+            self._calibrate()
             self.cpu()
         self._source.cache = None
         if not self._is_done() and self.trainer.is_global_zero:
@@ -248,21 +262,25 @@ class EGModule(ScoringModule):
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         saved: Json = {"version": migrations.CHECKPOINT_VERSION}
         if self._featuriser is not None:
-            saved["features"] = self._featuriser.saved()
+            if self._is_training() and not self.trainer.enable_validation:
+                self._calibrate()
+            saved |= {"features": self._featuriser.saved(), "sharpness": self._calibrated()}
         if hasattr(self, "_source"):
             saved |= {"epoch": self._epoch, "cursor": self._cursor, "turns": asdict(self._turns)}
-            saved |= {"batches": self._batches(), "is_plain": self._may_be_plain}
+            saved |= {"batches": self._batches(), "is_plain": self._may_be_plain, "spares": self._spares_held_out}
         checkpoint["eg_module"] = saved
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
         migrations.upgrade_eg_module(checkpoint)
         saved = checkpoint.get("eg_module", {})
         self._take_features(saved.get("features"))
+        self._sharpness = saved.get("sharpness")
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
         if "epoch" not in saved:
             raise InputError(f"{self.trainer.ckpt_path} is not a checkpoint of EGModule's training")
         self._may_be_plain = saved.get("is_plain", False)  # The optimizer's state is for one route.
+        self._spares_held_out = saved["spares"]
         self._epoch = saved["epoch"]
         self._cursor = saved["cursor"]
         self._turns = Turns(**saved["turns"])
@@ -317,7 +335,6 @@ class EGModule(ScoringModule):
             if isinstance(eg, RunEG):
                 raise InputError("the scorer's outputs are no longer those of its layers, or no longer finite")
             return None
-        self._source.cache = None
         batch_size = None if self.device.type != "cpu" else self._source.examples.batch_size
         run = DualRun(found, ModelOptions(**self._settings), RunOptions(self._seed, batch_size, self._ranks))
         if isinstance(eg, RunEG):
@@ -325,16 +342,30 @@ class EGModule(ScoringModule):
         return run
 
     def _new_optimizers(self, run: DualRun | None) -> list[Optimizer]:
-        own, others = self._split_parameters()
+        _, others = self._split_parameters()
+        eg = self._new_eg(run)
+        self._descent = self._make_optimizer and Descent(self._make_optimizer(others), self._make_scheduler)
+        return [eg] if self._descent is None else [eg, self._descent.optimizer]
+
+    def _new_eg(self, run: DualRun | None) -> EG:
         if run is None:
+            own, _ = self._split_parameters()
             count = len(self._source.examples)
             eg = EG(own, count, **self._settings, seed=self._seed, process_group=self._ranks.group)
             put_parameters_back(eg)  # Much can still be refused before the first step.
         else:
             eg = RunEG(run)
         eg.param_groups[0] |= {"lr": 0.0, "weight_decay": 1.0}  # LearningRateMonitor reads them from every optimizer.
-        self._descent = self._make_optimizer and Descent(self._make_optimizer(others), self._make_scheduler)
-        return [eg] if self._descent is None else [eg, self._descent.optimizer]
+        return eg
+
+    def _replace_loader(self) -> None:
+        self._steps = self._count_steps()
+        trainer_state.replace_training_loader(
+            self.trainer, Visits(self._source.examples, self._plan_epoch, self._steps)
+        )
+
+    def _count_steps(self) -> int:
+        return math.ceil(len(self._source.examples) / (self._ranks.size * self._step_size()))
 
     def _step_size(self) -> int:
         """On a feature matrix the examples are updated one by one, so a larger step only spares Lightning's time."""
@@ -388,7 +419,7 @@ class EGModule(ScoringModule):
                         "the data has changed since the last pass; training goes on from its duals", stacklevel=2
                     )
             self._set_layers()
-        self.report = None if self._others_have_moved() else self._eg.report
+        self._take_report(is_last=False)
 
     def _set_layers(self) -> None:
         """A plain scorer's parameters follow the feature matrix's weights."""
@@ -402,9 +433,48 @@ class EGModule(ScoringModule):
         return self._turns.by_gradient and self._cursor > 0
 
     def _keep_certified(self) -> None:
-        solver_of(self._eg).set_parameters_to_certified()
-        self._set_layers()
-        self.report = None if self._others_have_moved() else self._eg.report
+        if solver_of(self._eg).problem.duals.visited.any() or solver_of(self._eg).passes:
+            solver_of(self._eg).set_parameters_to_certified()
+            self._set_layers()
+            self._take_report(is_last=True)
+
+    def _take_report(self, is_last: bool) -> None:
+        """Take EG's report. A shortcut's claim of convergence, and its last report, must hold for the scorer itself."""
+        self.report = report = None if self._others_have_moved() else self._eg.report
+        is_shortcut = isinstance(self._eg, RunEG)
+        if not is_shortcut or report is None or report == self._confirmed or not (report.converged or is_last):
+            return
+        assert self._layers is not None
+        with self._as_eg_needs_it(), full_precision(self.device.type):
+            primal = measured_primal(self.scorer, self._layers, self._source.in_bulk(), solver_of(self._eg).problem)
+        if math.isclose(primal, report.primal, rel_tol=np.clip(self._settings["tol"], *_MISMATCH), abs_tol=1e-9):
+            self._confirmed = report
+            return
+        message = "the scorer has the objective %.6g where its layers alone have %.6g, so EG now calls it at every step"
+        logging.getLogger("structeg").warning(message, primal, report.primal)
+        self.report = replace(report, primal=primal, dual=0.0, gap=1.0, converged=False)
+        self._may_be_plain = False
+        self._cursor = 0
+        self._optimizers[0] = self._new_eg(None)
+        self.trainer.strategy.optimizers = self._optimizers
+
+    def _is_training(self) -> bool:
+        """Whether a fit is under way, so that the training examples are at hand."""
+        return hasattr(self, "_source") and self.trainer.state.fn == "fit" and not self.trainer.state.finished
+
+    def _calibrate(self) -> None:
+        """Give a tagger that no validation has calibrated its sharpness from held-out examples."""
+        if self._featuriser is None or self._calibrated() is not None:
+            return
+        own, _ = self._split_parameters()
+        with self._as_eg_needs_it(), torch.inference_mode(False), full_precision(self.device.type):
+            scored = held_out_scores(self.scorer, own, self._source, self._settings, self._seed, self._unseen())
+        self._sharpness = sharpness_for(self._featuriser, scored, self._settings["objective"])
+
+    def _unseen(self) -> Array:
+        """The examples that the optimizer leaves out, so that they can calibrate a tagger that has no dev data."""
+        is_needed = self._featuriser is not None and self._wanted_epochs > 0 and not self.trainer.enable_validation
+        return left_unseen(len(self._source.examples) if is_needed and self._spares_held_out else 0, self._seed)
 
     def _is_done(self) -> bool:
         return self._eg.converged and self._turns.gradient_epochs >= self._wanted_epochs
@@ -421,7 +491,9 @@ class EGModule(ScoringModule):
         examples = self._source.examples
         eg = self._eg
         if self._turns.by_gradient:
-            self._plan = shuffled_batches(len(examples), examples.batch_size, self._ranks, self._seed, self._epoch)
+            self._plan = shuffled_batches(
+                len(examples), examples.batch_size, self._ranks, self._seed, self._epoch, self._unseen()
+            )
         elif isinstance(eg, RunEG):
             self._plan = eg.plan(self._step_size(), math.ceil(len(examples) / self._step_size()))
         else:
@@ -438,11 +510,15 @@ class EGModule(ScoringModule):
         self._epoch += 1
         if self._turns.by_gradient:
             self._read_features(self._eg)
+            self._sharpness = None
         with self._as_eg_needs_it():
             if self._turns.by_gradient:
                 self._eg.refresh(self._everything)
-            self.report = report = self._eg.end_pass(self._everything)
+            self._eg.end_pass(self._everything)
         self._set_layers()
+        self._take_report(is_last=self._epoch == self.trainer.max_epochs)
+        report = self.report
+        assert report is not None
         bounds = {"primal": report.primal, "dual": report.dual, "gap": report.gap}
         self.log_dict(bounds, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         if self._turns.by_gradient and self._descent is not None:

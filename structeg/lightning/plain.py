@@ -2,6 +2,7 @@
 
 Its layers' inputs then make a feature matrix, on which EG takes the tagger's routes and never calls the scorer.
 Nothing is assumed of the scorer's code. At random weights, every batch's chain must be what the matrix would give.
+That cannot rule everything out, so `measured_primal` also holds each certificate against the scorer itself.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +24,10 @@ from structeg.models.training_set import TrainingSet
 from structeg.nn.crf import CRF
 from structeg.nn.sparse import SparseLinear, unpacked
 from structeg.optim.distributed.ranks import Ranks
+from structeg.optim.problem.problem import Problem
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.contract.base import detached_double
 from structeg.text.tags import Tagging
 
 
@@ -95,6 +98,20 @@ def recognise(
     if any(share is None for share in shares):
         return None
     return _training_set(layers, [piece for share in shares for piece in share or ()], store)
+
+
+@torch.no_grad()
+def measured_primal(
+    scorer: nn.Module, layers: Layers, batches: Iterable[tuple[Array, Labelled]], problem: Problem
+) -> float:
+    """Return the objective that the scorer itself has at its present weights, from this process's examples."""
+    losses = 0.0
+    for _, (inputs, gold, weight) in batches:
+        own = detached_double(scorer(inputs)).loss(gold, problem.objective.name)
+        losses += float(own.sum() if weight is None else own @ torch.as_tensor(weight).to(own))
+    (losses,) = problem.ranks.totals(losses)
+    weights = torch.cat(layers.rows()).flatten().double()
+    return float(weights @ weights / 2 + problem.weights.l1 * weights.abs().sum()) + problem.C * losses
 
 
 Calls = dict[nn.Module, list[Tensor]]  # each layer's inputs

@@ -12,12 +12,14 @@ from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.batches import Labelled, inputs_of, labelled, without_half
 from structeg.lightning.cache import ValidationCache
+from structeg.lightning.calibration import Scored, is_kept, sharpness_for
 from structeg.lightning.evaluation import counts_of, places_in
 from structeg.lightning.metrics import Ratio
 from structeg.lightning.packages import LightningModule
-from structeg.lightning.tagged import Featuriser, ModuleTagger
+from structeg.lightning.tagged import Featuriser, ModuleTagger, TaggedExamples
 from structeg.models.predictor import Predictor
 from structeg.structures.chain.base import Chain
+from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.base import Structure
 
 
@@ -28,6 +30,8 @@ class ScoringModule(LightningModule):
     _settings: Json
     _featuriser: Featuriser | None = None
     _validation_cache: ValidationCache | None = None
+    _sharpness: float | None = None  # of its tagger, as far as that is known
+    _dev_scores: tuple[Scored, ...] = ()  # of the latest validation, until they have calibrated the tagger
     _rows_seen = 0  # of the present validation or test loader
 
     def forward(self, inputs: object) -> Structure:
@@ -41,7 +45,7 @@ class ScoringModule(LightningModule):
         """
         if self._featuriser is None:
             raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
-        return ModuleTagger(self._featuriser, self, is_calibrated=self._settings["objective"] == "log")
+        return ModuleTagger(self._featuriser, self, self._calibrated())
 
     @property
     def validation_step(self) -> Callable[..., object]:  # type: ignore[override]
@@ -65,7 +69,8 @@ class ScoringModule(LightningModule):
 
     def _log_scores(self, split: str, loaders: Any, batch: Labelled, number: int, loader_number: int) -> None:
         loader = tree_leaves(loaders)[loader_number]
-        self._rows_seen *= number > 0
+        if number == 0:
+            self._rows_seen = 0
         places = places_in(loader, self._rows_seen, len(batch.gold))
         self._rows_seen += len(places)
         if self._validation_cache is None or self._others_have_moved():
@@ -73,6 +78,9 @@ class ScoringModule(LightningModule):
         else:
             structure = self._score(self._validation_cache.outputs((loader_number, number), batch, self._encode))
         examples = getattr(loader, "dataset", None)
+        is_dev = split == "val" and loader_number == 0 and self.trainer.state.fn == "fit"
+        if is_dev and not self.trainer.sanity_checking:
+            self._keep_for_calibration(structure, examples, number, places)
         counts = counts_of(structure, batch, places, examples, self.scorer, self._settings["objective"])
         for name, (numerator, denominator) in counts.items():
             key = f"{split}_{name}_{loader_number}"
@@ -82,6 +90,19 @@ class ScoringModule(LightningModule):
             metric: Any = self.scores[key]
             metric.update(numerator, denominator)
             self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=1, metric_attribute=f"scores.{key}")
+
+    def _keep_for_calibration(self, structure: Structure, examples: object, number: int, places: Tensor) -> None:
+        if isinstance(examples, TaggedExamples) and isinstance(structure, LinearChain) and is_kept(examples, number):
+            rows = (places >= 0).nonzero()[:, 0].tolist()
+            scored = Scored.of(structure[rows], [examples.sentences[place] for place in places[rows].tolist()])
+            self._dev_scores = (scored,) if number == 0 else (*self._dev_scores, scored)
+
+    def _calibrated(self) -> float | None:
+        """Return the tagger's sharpness, by the latest validation if there has been one."""
+        if self._dev_scores and self._featuriser is not None:
+            self._sharpness = sharpness_for(self._featuriser, self._dev_scores, self._settings["objective"])
+            self._dev_scores = ()
+        return self._sharpness
 
     def _score(self, outputs: object) -> Structure:
         """Mixed precision is for the backbone alone."""

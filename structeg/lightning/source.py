@@ -31,6 +31,11 @@ class Source:
         """This process's examples, once each."""
         return iter(self.cache) if self.cache is not None else self._loaded(self._batches(self.examples.batch_size))
 
+    def batches(self, plan: list[Array]) -> Iterator[tuple[Array, Labelled]]:
+        """Give these batches of this process's examples."""
+        cache = self.cache
+        return self._loaded(plan) if cache is None else ((ids, cache.batch(ids)) for ids in plan)
+
     def in_bulk(self) -> Iterator[tuple[Array, Labelled]]:
         """The same in larger batches, where their size is known to be small."""
         is_tagged = self.cache is None and isinstance(self.examples.loader.dataset, TaggedExamples)

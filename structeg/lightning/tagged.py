@@ -31,7 +31,7 @@ from structeg.structures.contract.checks import IGNORED
 from structeg.text.metrics import Scores, definite_tags
 
 _BATCH = 32
-_ROUGH = "this module's confidences are rough; only the objective log calibrates them"
+_UNCALIBRATED = "this module was saved before calibration, so its confidences are too low; resume its training once"
 
 
 class Featuriser(Tagger):
@@ -56,8 +56,9 @@ class Featuriser(Tagger):
 
     def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
         for found in self._chains(inputs):
-            for row, (path, mask) in enumerate(zip(found.argmax().numpy(force=True), found.mask.numpy(force=True))):
-                yield path[mask], _posterior(found, row, mask) if mask.any() else None
+            paths, masks = found.argmax().numpy(force=True), found.mask.numpy(force=True)
+            for path, mask, posterior in zip(paths, masks, posteriors_of(found)):
+                yield path[mask], None if posterior is None else posterior.sharpened(self.sharpness)
 
     def tags_of(self, labels: Tensor, mask: Tensor) -> list[list[str]]:
         """In the data's own scheme."""
@@ -111,7 +112,9 @@ class Featuriser(Tagger):
 class ModuleTagger(Predictor):
     """A module that maps a featuriser's batches to chains, as a model."""
 
-    def __init__(self, featuriser: Featuriser, module: Any, is_calibrated: bool) -> None:
+    def __init__(self, featuriser: Featuriser, module: Any, sharpness: float | None) -> None:
+        """A `sharpness` of None says that the module has not been calibrated."""
+
         @torch.no_grad()
         def chain_of(batch: Json) -> Any:
             training = [part for part in module.modules() if part.training]
@@ -123,7 +126,8 @@ class ModuleTagger(Predictor):
 
         model = copy.copy(featuriser)
         model.chain_of = chain_of
-        model.calibration_warning = None if is_calibrated else _ROUGH
+        model.sharpness = sharpness or 1.0
+        model.calibration_warning = _UNCALIBRATED if sharpness is None else None
         super().__init__(model)
 
     def save(self, path: object) -> NoReturn:
@@ -133,13 +137,19 @@ class ModuleTagger(Predictor):
         self.save(None)
 
 
-def _posterior(found: LinearChain, row: int, mask: Array) -> Posterior:
-    emissions, moves, start, end = (None if part is None else part[row].double().cpu() for part in found.potentials)
+def posteriors_of(chain: LinearChain) -> Iterator[Posterior | None]:
+    """Give each row's distribution over the positions that its mask keeps, or None if it keeps none."""
+    emissions, moves, start, end = (
+        None if part is None else part.double().numpy(force=True) for part in chain.potentials
+    )
     assert emissions is not None and moves is not None  # noqa: PT018
-    steps = moves[np.flatnonzero(mask)[1:] - 1].flatten(0, 1) if moves.dim() == 3 else moves
-    ends = [torch.zeros_like(emissions[0]) if part is None else part for part in (start, end)]
-    parts = torch.cat([emissions[mask], steps, torch.stack(ends)]).numpy(force=True)
-    return Posterior(pad_columns(parts, -np.inf), int(mask.sum()), parts.shape[1])
+    ends = np.stack(
+        [np.zeros((len(emissions), emissions.shape[2])) if part is None else part for part in (start, end)], 1
+    )
+    for row, mask in enumerate(chain.mask.numpy(force=True)):
+        steps = moves[row] if moves.ndim == 3 else moves[row, np.flatnonzero(mask)[1:] - 1].reshape(-1, moves.shape[3])
+        parts = np.concatenate([emissions[row, mask], steps, ends[row]])
+        yield Posterior(pad_columns(parts, -np.inf), int(mask.sum()), parts.shape[1]) if mask.any() else None
 
 
 class TaggedExamples(Dataset[Json]):

@@ -26,6 +26,12 @@ def replace_training_loader(trainer: "Trainer", batches: Iterable[object]) -> No
     trainer.fit_loop._data_source.instance = batches
 
 
+def reload_training_loader(trainer: "Trainer") -> None:
+    """Make the trainer count and load the batches anew, at the start of an epoch."""
+    trainer.fit_loop._combined_loader = None
+    trainer.fit_loop.setup_data()
+
+
 def has_validation_loader(trainer: "Trainer") -> bool:
     loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop
     return any(loop._data_source.is_defined() for loop in loops)
