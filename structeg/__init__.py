@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from structeg.structures.spans.structure import SpanTree
     from structeg.training.fit import fit
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "WCFG",
     "Alignment",
