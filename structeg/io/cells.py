@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>")
+# A number with marks between its thousands. Only the other mark before its fraction shows which is which.
+_GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
 _FORMULA = re.compile(r"[-+=@].*\w", re.DOTALL)
 _OWN_TITLE = re.compile(r"predicted(_\d+|_confidence)?")
 
@@ -16,7 +18,8 @@ def as_number(cell: str, decimal_comma: bool = False) -> float | None:
     try:
         return None if "_" in cell else float(cell.replace(",", ".") if decimal_comma else cell)
     except ValueError:
-        return None
+        grouped = _GROUPED.fullmatch(cell.strip())
+        return float(cell.replace(grouped["mark"], "").replace(",", ".")) if grouped else None
 
 
 def are_mostly_numbers(cells: Sequence[str], share: float = 0.5) -> bool:

@@ -225,3 +225,10 @@ def test_written_labels_are_no_formulas_and_replace_earlier_ones(kind, saved, tr
     again = read(tmp_path / "out.csv", label_column="predicted")
     assert set(again.sentences[0].labels) == set(labels)
     assert "confidence" not in again.layout.feature_columns
+
+
+@pytest.mark.parametrize("written", ["1,234,036.25", "1.234.036,25", "1 234 036,25", "1\u202f234\u202f036,25"])
+def test_a_column_with_marks_between_thousands_is_a_feature(written, saved):
+    rows = "".join(f"{60 + t % 3};{written};{'AB'[t // 2]}\n" for t in range(3)) + "62;7;B\n"
+    ((vectors, _),) = steps_of(saved("pulse;load;stage\n" + rows))
+    assert [load for _, load in vectors] == [1234036.25] * 3 + [7]
