@@ -16,6 +16,7 @@ import structeg
 from scripts import reference
 from structeg.io.corpora import SAMPLE
 from structeg.models.encoder import Encoder
+from structeg.structures.dispatch.table import backends
 from tests import toys
 
 ROOT = Path(__file__).parents[1]
@@ -103,3 +104,10 @@ def test_docstrings(path):
 def test_the_reference_is_that_of_the_docstrings():
     structeg.optim.EG([torch.zeros(1, requires_grad=True)], 1)  # torch then changes the class.
     assert reference.PAGE.read_text("utf-8") == reference.text(), "run python -m scripts.reference"
+
+
+@pytest.mark.parametrize("name", ["Alignment", "DependencyTree", "LinearChain", "NestedSpans", "SpanTree", "WCFG"])
+def test_a_docstring_lists_every_backend(name):
+    kind = getattr(structeg, name)
+    (line,) = re.findall(r"backend: forces .*", kind.__doc__)
+    assert set(re.findall(r'"(\w+)"', line)) == {"reference", *backends(kind)}

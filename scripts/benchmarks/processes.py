@@ -1,11 +1,8 @@
 """Several processes on loopback."""
 
-import os
 import tempfile
 
-import torch
-
-from scripts.benchmarks.common import conll, conll_set, data, dual_run, fit, passes, say
+from scripts.benchmarks.common import data, fit, say
 from structeg.models import checkpoints
 
 
@@ -23,15 +20,4 @@ def ranks() -> None:
             )
 
 
-def threads() -> None:
-    """The same on threads. More threads than cores take turns, which gives the same passes."""
-    training_set = conll_set(conll("train"))
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    for count in (1, 2, 4, 8, 16):
-        run = dual_run(training_set, C=1.0, objective="log", tol=1e-4)
-        run.solver.problem.threads = count
-        *_, report = passes(run)
-        say(f"{count} threads: {report.passes} passes, {report.seconds:.1f} s")
-
-
-BENCHMARKS = [ranks, threads]
+BENCHMARKS = [ranks]

@@ -10,7 +10,6 @@ from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader
 from structeg.training.calibration import calibrate
 from structeg.training.options import RunOptions
-from structeg.training.runs.dual import DualRun
 from structeg.training.start import start_run
 
 _WORDS = ["Ada", "saw", "Mei"]
@@ -39,9 +38,6 @@ def trained(task: str) -> Iterator[Model]:
 
 def _train(options: ModelOptions, examples: Data) -> Model:
     run = start_run(options, RunOptions(), DataReader(), examples, examples)
-    assert isinstance(run, DualRun)
-    run.train(2)
-    run.solver.problem.threads = 2
     run.train(4)
     run.finish()
     calibrate(run)

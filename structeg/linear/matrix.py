@@ -36,9 +36,6 @@ class FeatureMatrix(NamedTuple):
     least_usage: float  # A row of parts that is used less than this leaves the weights alone.
     stiffness: Array = _NO_VALUES  # [rows], by which `push` divides a row's change and threshold; empty if all are 1
     precision: Array | None = None  # empty, with the dtype of the products with `dense`; None if that has no columns
-    # Rows from this one on are a thread's own copies, and `push` changes them so many times as much.
-    first_copy: int = 2**31
-    copies: float = 1.0
 
 
 class Items(NamedTuple):

@@ -119,11 +119,6 @@ def _prefetch_ahead(matrix: FeatureMatrix, place: int, weights: Array, r: int, k
 
 
 @inline
-def _boost(matrix: FeatureMatrix, row: int) -> float:
-    return matrix.copies if row >= matrix.first_copy else 1.0
-
-
-@inline
 def _over_stiffness(matrix: FeatureMatrix, row: int | np.uint32, value: float) -> float:
     return value / matrix.stiffness[row] if len(matrix.stiffness) else value
 
@@ -154,10 +149,9 @@ def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: i
         at = np.uint32(matrix.attributes[place]) + r, k
         value = _value(matrix, place)
         old = load_some(weights, at, lanes)
-        boosted = value * _boost(matrix, matrix.attributes[place])
-        store_some(weights, at, old + change * boosted, lanes)
+        store_some(weights, at, old + change * value, lanes)
         before += old * value
-        squares += value * boosted
+        squares += value * value
     return where(lanes, change * (before * 2.0 + change * squares), 0.0)
 
 

@@ -12,7 +12,6 @@ from structeg.errors import check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.optim.certificate.bounds import PassBounds
-from structeg.optim.distributed.threads import ThreadedUpdates, can_use_threads
 from structeg.optim.problem.problem import Problem
 from structeg.optim.problem.weights import assign
 from structeg.optim.proximal.curvature_schedule import CurvatureSchedule, is_slow
@@ -44,7 +43,6 @@ class EGSolver(Solver):
         self.whole_batch: WholeBatch | None = None  # in place of all steps, if those cannot be small
         self.joint = tensors.JointSteps(problem.weights.point.device)
         self.rounds = Rounds(problem) if len(problem.targets.offsets) else None  # for incomplete labels
-        self._threaded: ThreadedUpdates | None = None
         self._on_device: DeviceSteps | None = None
         self._tries_triton = True
         self._adopted_weights: Tensor | None = None  # Whole-batch steps start from weights, and not from duals.
@@ -78,10 +76,6 @@ class EGSolver(Solver):
             completion_kernel.complete_and_update(fused, ids, self.aim)
         elif self.curvature_schedule is not None:
             groups.update_in_groups(problem, self.curvature_schedule.curvature, fused, ids, self.aim)
-        elif problem.threads > 1 and can_use_threads(fused):
-            if self._threaded is None or self._threaded.point is not problem.weights.point:
-                self._threaded = ThreadedUpdates(fused, problem.weights, problem.threads)
-            self._threaded.update(fused, ids, self.aim)
         else:
             kernel.update(fused, ids, self.aim)
 

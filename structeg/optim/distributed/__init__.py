@@ -1,1 +1,1 @@
-"""Steps on several processes or threads."""
+"""Steps on several processes."""

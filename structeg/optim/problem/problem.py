@@ -29,7 +29,6 @@ class Problem:
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     single_precision: bool = False  # whether the fused route multiplies dense inputs in float32
     well_scaled: bool = False  # whether the features are known to be indicators, or an encoder's scaled vectors
-    threads: int = 1  # that share the fused route's updates
     probed: bool = False  # whether the scorer has passed `probe.check_scorer`
 
     @property

@@ -35,7 +35,7 @@ class Alignment(Structure[AlignmentParts]):
             2 from (i − 1, j). The first cell is entered by step 1. [B,N,M] scores all three alike, as time warping
             does.
         lengths, other_lengths: [B], in place of N and of M. A grid with no cells has only the empty path.
-        backend: forces "reference", "numba" or "host".
+        backend: forces "reference", "numba", "host" or "triton".
 
     Labels are [B,N,M], with the entering step in the path's cells and −100 elsewhere. The cost is 1 for each step that
     the gold path lacks. `with_gaps` makes the grid of an edit distance.

@@ -14,7 +14,7 @@ class DependencyTree(ArcStructure):
         arcs: [B,N,N] by head and then dependent, or [B,N,N,L] with relations. Roots are on the diagonal.
         lengths: [B].
         multiroot: whether several words may hang from the root.
-        backend: forces "reference", "numba" or "host".
+        backend: forces "reference", "numba", "host" or "triton".
 
     Labels are heads [B,N], where words count from 1 and the root is 0; with L relations, [B,N,2] of head and relation.
     The cost is 1 for each word with a wrong arc. A tree with crossing arcs has the log-probability −inf.

@@ -48,7 +48,7 @@ class WCFG(Structure[GrammarParts]):
         spans: [B,N,N,NT], by first and last word; zeros if None. Only spans of several words are read.
         splits: [B,N−1,NT]; a row N is allowed and not read.
         rule_index: [R,3], the distinct rules (A, B, C) of a sparse grammar.
-        backend: forces "reference", "numba" or "matmul" (dense rules only).
+        backend: forces "reference", "numba", "triton" or "matmul". The last is for dense rules only.
 
     Labels are symbols [B,N,N], with −100 where there is no span. The cost is 1 for each labelled span, preterminals
     included, that the gold tree lacks.

@@ -31,7 +31,7 @@ class NestedSpans(Structure[NestedParts]):
         missed_cost: what `hinge` and `softmax_margin` charge for a gold span that a set lacks. Nearly all spans are no
             entity, so this should be the higher price.
         wrong_cost: what they charge for a span that the gold set lacks. A wrong label costs both prices.
-        backend: forces "reference", "numba" or "triton".
+        backend: forces "reference", "numba", "host" or "triton".
 
     Labels are [B,T,W], with −100 where there is no span.
 

@@ -59,7 +59,7 @@ class SemiMarkov(Structure[SegmentParts]):
             spans: [B,T,W,K], by first position, width − 1 and label. Those that pass the end are not read.
             transitions: [K,K] or [B,K,K], indexed [from, to].
             lengths: [B].
-            backend: forces "reference", "numba" or "host".
+            backend: forces "reference", "numba", "host" or "triton".
 
         Labels are [B,T], with a segment's label at its first position and −100 elsewhere. The cost is 1 for each
         position in a segment that the gold labels lack.

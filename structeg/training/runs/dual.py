@@ -36,9 +36,6 @@ _GPU_PARTS = 2**22  # of a padded batch
 _FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
 _LEAST_SINGLE_TOL = 1e-5  # Many dense inputs are multiplied in float32, unless `tol` is near its rounding.
-_THREADED_EXAMPLES = 2000  # Fewer, or smaller duals, are updated on one thread.
-_THREADED_BYTES = 8e6
-_MOST_THREADS = 8  # for the updates; one thread deals the examples out to them
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
 
 
@@ -213,8 +210,6 @@ class DualRun(Run):
             problem.targets = Targets.of(self.training_set.evidence, self.training_set.dual_sizes(self.fused))
         if options.solver == "eg":
             adapt_to_features(problem, self.training_set, self.fused, options.tolerance)
-            if len(self.training_set) >= _THREADED_EXAMPLES and self._dual_bytes() >= _THREADED_BYTES:
-                problem.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.ranks.size == 1 else 1
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
         solver = SOLVERS[options.solver](problem, options.tolerance, self.run_options.seed, *printed)
         if (sample_weights := self.training_set.sample_weights) is not None:
