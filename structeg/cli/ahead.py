@@ -109,7 +109,7 @@ def _sentence_for(model: Model) -> object:
     if isinstance(model.features, Features):
         return _WORDS if model.columns == 1 else [(word, *["0"] * (model.columns - 1)) for word in _WORDS]
     if isinstance(model, SignalTagger):
-        return np.zeros((3, len(model.scaling.centre)))
+        return np.zeros((3, model.scaling.width))
     if isinstance(model, Tagger) and model.features is None:
         return np.zeros((3, model.scores.inputs))
     return [{"word": word} for word in _WORDS]

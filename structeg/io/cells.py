@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import count, takewhile
+
+from structeg.errors import InputError
 
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>")
 # A number with marks between its thousands. Only the other mark before its fraction shows which is which.
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
 _FORMULA = re.compile(r"[-+=@].*\w", re.DOTALL)
-_OWN_TITLE = re.compile(r"predicted(_\d+|_confidence)?")
 
 
 def as_number(cell: str, decimal_comma: bool = False) -> float | None:
@@ -40,11 +42,22 @@ def unguarded(cell: str) -> str:
 
 def earlier_predictions(header: Sequence[str]) -> list[int]:
     """Find the columns that `label` has added to a table, which new predictions replace."""
+    depths = takewhile(header.__contains__, (f"predicted_{depth}" for depth in count(1)))
+    titles = {"predicted", "predicted_confidence"} if "predicted" in header else set(depths)
     return [
         place
         for place, (before, name) in enumerate(zip(["", *header], header))
-        if _OWN_TITLE.fullmatch(name) or (before, name) == ("predicted", "confidence")
+        if name in titles or (before, name) == ("predicted", "confidence")
     ]
+
+
+def check_replaceable(header: Sequence[str], features: Sequence[int | str], source: str) -> None:
+    """Refuse to write predictions in place of a column that the model reads."""
+    for place in earlier_predictions(header):
+        if header[place] in features:
+            raise InputError(
+                f"{source}: the predictions would replace the feature {header[place]!r}; rename it, and train again"
+            )
 
 
 def confidence_title(header: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from structeg.io.formats.base import Layout, Sentence
 from structeg.io.formats.columns import ColumnFormat
 from structeg.io.formats.headers import TOKEN_HEADS
 from structeg.io.lines import FrameLines, Origin
+from structeg.io.signals import NUMBERS
 from structeg.io.table import Table
 
 
@@ -22,11 +23,16 @@ def holds_rows_of_steps(given: Any) -> bool:
 
 def token_column_of(frame: Any, layout: Layout) -> int | str | None:
     """Return the column that holds tokens, or None for a signal."""
-    names = list(map(str, frame.columns))
-    usual = next((name for name in names if name.lower() in TOKEN_HEADS), None)
     if layout.format == "table":
         return None
-    return layout.token_column if layout.token_column in names else usual or layout.token_column
+    kinds = {str(name): getattr(column.dtype, "kind", "O") for name, column in frame.items()}
+    if layout.token_column in kinds:
+        return layout.token_column
+    has_readings = any(kinds.get(str(name)) == "f" for name in layout.feature_columns)
+    if has_readings and layout.token_column is None and not layout.numeric_columns:
+        return None
+    usual = (name for name, kind in kinds.items() if name.lower() in TOKEN_HEADS and kind not in NUMBERS)
+    return next(usual, layout.token_column)
 
 
 def read_frame(frame: Any, origin: Origin, layout: Layout, labelled: bool) -> tuple[list[Sentence], Layout]:

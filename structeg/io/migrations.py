@@ -127,6 +127,7 @@ def _model_from_3(state: ModelState) -> ModelState:
     arrays = dict(state.arrays)
     if "scaling.centre" in arrays:
         arrays["scaling.reach"] = np.full_like(arrays["scaling.centre"], 1e4)
+        arrays["scaling.repeated"] = np.empty(0, np.int64)
     return ModelState(_model_settings_from_3(state.settings), arrays)
 
 
@@ -136,7 +137,7 @@ def _model_settings_from_3(old: Json) -> Json:
     if "kind" in old and "layout" in old:
         new["layout"] = old["layout"] | {"cut": "auto", "has_text_labels": False}
     if "kind" in old and "resources" in old:
-        numeric = [[*column, 1e300] for column in old["resources"]["numeric"]]
+        numeric = [[*column, 1e300, False] for column in old["resources"]["numeric"]]
         new["resources"] = old["resources"] | {"numeric": numeric, "line_breaks": False}
     return new
 

@@ -36,6 +36,7 @@ _LABEL_WORDS = {*LABEL_NAMES[1:], "annotation", "annotator", "category", "gold",
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # of a name such as ClipID or rater_2
 _LOG = logging.getLogger("structeg")
 _SHORTEST_RUN = 3  # rows on average. Below it, a name that returns is a sequence that goes on.
+_MOST_CHANGES = 4  # of a column of other labels, for each change of the label. With more it is a measurement.
 _MOST_CLASSES = 30  # of a column that is named like labels. With more values it is a measurement.
 
 
@@ -44,6 +45,11 @@ class _Role(Enum):
     ID = "holds ids, and is no feature"
     LABELS = "seems to hold other labels, and is no feature"
     OTHER = "is no feature"
+
+
+class _Agreement(Enum):
+    EXACT = "The label decides the column's value."
+    NEAR = "The column has as many values as there are labels, and mostly agrees with them."
 
 
 class Table:
@@ -74,6 +80,8 @@ class Table:
             roles = self._roles([name for name in self.columns if name not in taken], label)
             if layout.sentence_column is None:
                 sequence = self._finest([name for name, role in roles.items() if role is _Role.ID])
+            if sequence is not None:
+                roles |= {name: _Role.FEATURE for name in roles if name != sequence and self._is_count(name)}
             features = self._features(roles, label, sequence)
         if label in features:
             raise InputError(f"{self.origin.name}: the features must be other columns than the label")
@@ -139,7 +147,7 @@ class Table:
         if len(runs) == distinct:
             return
         found = f"{self.origin.name}: the {distinct:,} values of {column!r} stand in {len(runs):,} runs of rows"
-        if len(runs) > 2 * distinct and rows < _SHORTEST_RUN * len(runs):
+        if _take_turns(runs, rows):
             remedy = f"if it names no sequences, give {self.origin.prefix}feature_columns"
             raise InputError(f"{found}; sort the rows by that column, and then by time; {remedy}")
         _LOG.warning("%s, and each run is a sequence", found)
@@ -165,16 +173,12 @@ class Table:
         if TIME.fullmatch(name) and not is_only:
             return _Role.OTHER
         numbers = self._as_numbers(name)
-        words = [word.lower() for word in _WORD.findall(name)]
         is_discrete = numbers is None or not _has_fractions(numbers)
-        is_named_id = words[-1:] == ["id"]
-        is_named_label = bool(_LABEL_WORDS.intersection(words)) or name in self._label_names()
-        if name and _SEQUENCE.fullmatch(name) and (is_discrete or is_named_id):
-            return _Role.ID
-        if is_named_label and len(set(runs_of(self.columns[name])[1])) <= min(_MOST_CLASSES, self._rows / 2):
+        if self._is_named_as_labels(name, label, is_discrete):
             return _Role.LABELS
-        if is_named_id:
-            return _Role.ID
+        if _is_named_as_ids(name) and (is_discrete or self._has_one_run_of_each(name)):
+            names_the_labels = self._recurs(name) and self._agreement(name, label) is _Agreement.EXACT
+            return _Role.LABELS if names_the_labels else _Role.ID
         if is_discrete and not is_only and self._has_one_run_of_each(name):
             return _Role.ID if is_leading else _Role.OTHER
         if numbers is None:  # One cell of text among numbers is a slip, which the error will name.
@@ -182,9 +186,34 @@ class Table:
             return _Role.FEATURE if is_slip or is_only else _Role.OTHER
         if not is_only and (np.isnan(numbers).all() or _counts_rows(numbers)):
             return _Role.OTHER
-        if is_discrete and label is not None and self._repeats_labels(numbers, label):
-            return _Role.LABELS
-        return _Role.FEATURE
+        agreement = self._agreement(name, label) if is_discrete and not is_only else None
+        if agreement is _Agreement.NEAR:
+            raise InputError(
+                f"{self.origin.name}: the column {name!r} nearly repeats the labels, so it could be a sensor or other "
+                f"labels; name the features with {self.origin.prefix}feature_columns"
+            )
+        return _Role.LABELS if agreement is _Agreement.EXACT else _Role.FEATURE
+
+    def _is_named_as_labels(self, name: str, label: str | None, is_discrete: bool) -> bool:
+        """Tell whether the column has such a name, and also the few and lasting values that labels have."""
+        if name not in self._label_names() and not (is_discrete and _LABEL_WORDS.intersection(_words_of(name))):
+            return False
+        _, values = runs_of(self.columns[name])
+        if len(set(values)) > min(_MOST_CLASSES, self._rows / 2):
+            return False
+        if label is None or self._as_numbers(name) is None:
+            return True
+        firsts, labels = runs_of(self.columns[label])
+        return len(set(values)) <= len(set(labels)) + 1 or len(values) <= _MOST_CHANGES * len(firsts)
+
+    def _is_count(self, name: str) -> bool:
+        """Tell whether a column with a name such as `user` or `sent` holds numbers that change at nearly every row."""
+        is_bare = bool(name and _SEQUENCE.fullmatch(name)) and not name.lower().endswith("id")
+        return is_bare and self._as_numbers(name) is not None and _take_turns(self._named_runs(name)[1], self._rows)
+
+    def _recurs(self, name: str) -> bool:
+        _, values = self._named_runs(name)
+        return len(values) > len(set(values))
 
     @property
     def _rows(self) -> int:
@@ -194,25 +223,28 @@ class Table:
         _, values = self._named_runs(name)
         return 0 < len(values) == len(set(values)) <= self._rows / 2
 
-    def _repeats_labels(self, numbers: Array, label: str) -> bool:
-        """Tell whether a column of whole numbers is the labels in another code, or a second annotator's."""
+    def _agreement(self, name: str, label: str | None) -> _Agreement | None:
+        """Find out whether a column of whole numbers is the labels in another code, or could be a second opinion."""
+        if label is None or (numbers := self._as_numbers(name)) is None:
+            return None
         values, numbered = np.unique(numbers, return_inverse=True)
         if not 1 < len(values) <= _MOST_CLASSES or self._rows < _SHORTEST_RUN * len(runs_of(numbered)[0]):
-            return False
+            return None
         labels = signal_labels(self.columns[label], Layout())
         pairs = Counter(pair for pair in zip(numbered.tolist(), labels) if pair[1] is not None)
-        classes = Counter(own for own in labels if own is not None)
-        if len(pairs) == len(classes):  # The label decides the column's value.
-            return True
+        classes = Counter(known for known in labels if known is not None)
+        if len(pairs) == len(classes):
+            return _Agreement.EXACT
         best_guesses = {value: count for (value, _), count in reversed(pairs.most_common())}
         mistakes = pairs.total() - sum(best_guesses.values())
-        return len(values) == len(classes) and mistakes < (classes.total() - max(classes.values())) / 2
+        is_near = len(values) == len(classes) and mistakes < (classes.total() - max(classes.values())) / 2
+        return _Agreement.NEAR if is_near else None
 
     def _finest(self, ids: list[str]) -> str | None:
-        """Choose the column of ids that names the sequences: that with the most runs, unless it numbers the rows."""
+        """Choose the column of ids that gives the most sequences. One whose values take turns is the last choice."""
         runs = {name: self._named_runs(name)[1] for name in reversed(ids)}
         dividing = [name for name, values in runs.items() if 0 < len(set(values)) <= self._rows / 2]
-        return max(dividing, key=lambda name: len(runs[name]), default=None)
+        return max(dividing, key=lambda name: (not _take_turns(runs[name], self._rows), len(runs[name])), default=None)
 
     def _features(self, roles: Mapping[str, _Role], label: str | None, sequence: str | None) -> list[str]:
         """Return the columns that are features, and say what became of every column."""
@@ -227,7 +259,8 @@ class Table:
                 outcome = "names the sequences" if name == sequence else role.value
                 _LOG.warning("%s: the column %r %s", source, name, outcome)
         named_label = "" if label is None else f"the label is {label!r}, and "
-        _LOG.warning("%s: %sthe features are %s", source, named_label, ", ".join(map(repr, features)))
+        remedy = f"; {self.origin.prefix}feature_columns chooses others" if len(features) < len(roles) else ""
+        _LOG.warning("%s: %sthe features are %s%s", source, named_label, ", ".join(map(repr, features)), remedy)
         return features
 
     def _label_names(self) -> list[str]:
@@ -290,6 +323,19 @@ def _numbers_in(column: Array, decimal_comma: bool) -> Array | None:
             return None
         numbers.append(number)
     return np.reshape(numbers, column.shape)
+
+
+def _words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _is_named_as_ids(name: str) -> bool:
+    return bool(name and _SEQUENCE.fullmatch(name)) or _words_of(name)[-1:] == ["id"]
+
+
+def _take_turns(runs: Sequence[object], rows: int) -> bool:
+    """Tell whether a column's values, one for each run of rows, return again and again after a few rows."""
+    return len(runs) > 2 * len(set(runs)) and rows < _SHORTEST_RUN * len(runs)
 
 
 def _counts_rows(numbers: Array) -> bool:

@@ -25,7 +25,7 @@ def with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: st
         if UNKNOWN in labels and (not others or any(map(str.isalnum, "".join(others)))):
             _ask(sentences, UNKNOWN, "a label like the others", prefix)
         return layout
-    if _SPACYS in labels and OUTSIDE not in labels and scheme == "BILOU":
+    if _SPACYS in labels and OUTSIDE not in labels and any(label.startswith(("U-", "L-")) for label in labels):
         _ask(sentences, _SPACYS, "the tag outside of entities", prefix)
     _hide(sentences, UNKNOWN)
     if OUTSIDE in labels:

@@ -5,6 +5,7 @@ import numpy as np
 from structeg.arrays import Array
 
 FARTHEST = 1e4  # standard deviations, the reach of a feature that had no outlier in training
+FEW_OUTLIERS = 5  # More may be a rare state's true readings, so the feature then comes again at its whole scale.
 _SPREADS = 10  # An outlier lies further from the median than so many spreads, each 2.6 deviations of a Gaussian.
 _SAMPLE = 100_000
 

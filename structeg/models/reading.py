@@ -25,6 +25,7 @@ from structeg.models.json_examples import ExampleFormat, FileExamples
 from structeg.models.registry import ModelKind, kind_named
 from structeg.text.schemes import scheme_named
 from structeg.text.tags import OUTSIDE
+from structeg.text.tokens import Cutting
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
@@ -65,7 +66,7 @@ class DataReader:
         if last.has_spans:
             _check_spans(sentences, layout, origin.name, self.prefix)
         if "raw" in kind.formats:
-            layout, sentences = _with_habits(layout, parts)
+            layout, sentences = _with_habits(layout, parts, self.prefix)
         if isinstance(sentences[0].labels, list):
             refuse_negated_tags(sentences)
             if "unknown_label" not in self._options():
@@ -239,7 +240,7 @@ def _with_options(layout: Layout, options: Json) -> Layout:
     return with_cutting(layout, layout.cutting)
 
 
-def _with_habits(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:
+def _with_habits(layout: Layout, parts: Sequence[LabelledData], prefix: str) -> tuple[Layout, list[Sentence]]:
     """Learn how to cut raw text from the parts whose format learns it as the layout's does. Return all sentences."""
     format = FORMATS[str(layout.format)]
     alike: list[Sentence] = []
@@ -248,7 +249,19 @@ def _with_habits(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout,
         is_alike = issubclass(FORMATS[str(part.layout.format)], ProseFormat) == issubclass(format, ProseFormat)
         (alike if is_alike else others).extend(part.sentences)
     layout, cut_again = format.with_habits(layout, alike)
+    if layout.cut == "auto" and (kept := _kept_whole(layout.cutting)):
+        _LOG.warning("training spans run over %s, so the model cuts no text there; see %scut", kept, prefix)
     return layout, [s for part in parts for s in part.sentences] if cut_again is alike else [*others, *cut_again]
+
+
+def _kept_whole(cutting: Cutting) -> str:
+    """Name the kinds of boundary at which this cutting ends no sentence."""
+    ends = {
+        "full stops": cutting.ends_at_stops,
+        "line breaks": cutting.ends_at_lines,
+        "blank lines": cutting.ends_at_paragraphs,
+    }
+    return " and ".join(name for name, cuts in ends.items() if not cuts)
 
 
 def _for_guessing(layout: Layout, options: Json) -> Layout:

@@ -75,7 +75,8 @@ def test_a_wild_number_in_a_taggers_numeric_column(train):
         ("sequence", 123456789012345670 + np.arange(120) // 40, 3),
         ("trial_id", np.repeat(["1.1", "1.10"], 60), 2),
         ("code", np.arange(120) // 10 % 2 * 5, 1),
-        ("second", np.roll(np.arange(120) // 10 % 2, 1), 1),
+        ("state_2", np.roll(np.arange(120) // 10 % 2, 1), 1),
+        ("gesture_id", np.arange(120) // 10 % 2, 1),
         ("rater2", np.arange(120) % 3, 1),
     ],
 )
@@ -232,3 +233,47 @@ def test_a_column_with_marks_between_thousands_is_a_feature(written, saved):
     rows = "".join(f"{60 + t % 3};{written};{'AB'[t // 2]}\n" for t in range(3)) + "62;7;B\n"
     ((vectors, _),) = steps_of(saved("pulse;load;stage\n" + rows))
     assert [load for _, load in vectors] == [1234036.25] * 3 + [7]
+
+
+@pytest.mark.parametrize("kind", ["signal", "tagger"])
+def test_rare_states_far_from_the_rest_are_told_apart(kind, train):
+    states = np.tile(np.repeat([0, 1, 0, 2], [120, 5, 120, 5]), 6)
+    watts = np.random.default_rng(0).normal(np.array([2, 800, 1200])[states], np.array([1, 40, 40])[states])
+    if kind == "signal":
+        model = train([(watts, states)])
+        assert model.predict([np.full(5, 800.0), np.full(5, 1200.0)]) == [[1] * 5, [2] * 5]
+    else:
+        examples = [([("x", str(reading))], [str(state)]) for reading, state in zip(watts, states)]
+        model = train(examples, numeric_columns=[2], C=1)
+        assert model.predict([[("x", "800")], [("x", "1200")]]) == [["1"], ["2"]]
+
+
+@pytest.mark.parametrize("name", ["activity", "sent", "user", "id", "target_speed", "word"])
+def test_a_sensor_with_the_name_of_another_role_is_a_feature(name):
+    random = np.random.default_rng(0)
+    counts = random.integers(18, size=120)
+    readings = {"id": random.normal(size=120), "target_speed": np.arange(120) // 4 % 6 / 2}.get(name, counts)
+    frame = pd.DataFrame({"session": np.arange(120) // 40, "cell_id": counts[::-1], name: readings}).join(table())
+    data = read(frame)
+    assert (data.layout.feature_columns, len(data.sentences)) == ([name, "pulse", "motion"], 3)
+
+
+def test_a_column_that_nearly_repeats_the_labels_is_asked_about():
+    frame = table()
+    frame.insert(2, "pir", np.roll(np.arange(120) // 10 % 2, 1))
+    with pytest.raises(InputError, match=r"'pir' nearly repeats the labels.*feature_columns"):
+        read(frame)
+    assert read(frame[["pir", "state"]]).layout.feature_columns == ["pir"]
+
+
+def test_named_readings_make_a_signal_beside_a_column_named_like_tokens():
+    assert steps_of(table().assign(form="a"), feature_columns=["pulse", "motion"]) == steps_of(table())
+
+
+def test_label_never_replaces_a_column_of_the_users(saved, train, cli, tmp_path):
+    path = saved(table().assign(predicted_2="mine"))
+    train(path).save(tmp_path / "model")
+    assert cli("label", tmp_path / "model", path).out.startswith("pulse,motion,state,predicted_2,predicted\n")
+    path = saved(table().rename(columns={"motion": "predicted"}))
+    train(path, feature_columns=["pulse", "predicted"]).save(tmp_path / "model")
+    assert "would replace the feature 'predicted'" in cli("label", tmp_path / "model", path, status=1).err

@@ -60,6 +60,8 @@ def test_spacys_unknown_tag_without_any_o(saved, train):
     path = saved("Ilsa\tB-PER\nVarn\tL-PER\nleft\t-\nKorm\t-\n\nIlsa\t-\nleft\t-\nKorm\tU-LOC\n")
     with pytest.raises(InputError, match=r"a.tsv:1: the label - could be .* unknown_label"):
         train(path)
+    with pytest.raises(InputError, match="the label - could be"):
+        train([(["Ilsa", "left", "Korm"], ["U-PER", "-", "U-LOC"])])
     whole = train([(["Ilsa", "Varn", "left", "Korm"], ["B-PER", "L-PER", "O", "U-LOC"])])
     for model in (train(path, unknown_label="-"), whole):
         scores = model.evaluate(path)

@@ -49,6 +49,7 @@ def test_onnxruntime_agrees_at_other_sizes(kind, tmp_path):
 
 
 @pytest.mark.quick
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 def test_tracing_is_refused_with_what_to_use():
     with pytest.raises(InputError, match=r"torch.jit.trace cannot .* torch.export"):
         torch.jit.trace(Decoder(), (torch.randn(2, 6, 5), torch.ones(2, 6, dtype=torch.bool)))

@@ -42,9 +42,10 @@ def test_fit_evaluate_and_entities_agree(between, task, train, cli, tmp_path):
     ("between", "cut", "sentences"),
     [(" ", None, 4), (" Ave. ", None, 4), ("\n", None, 2), (". ", None, 3), (" ", "never", 1), ("\n", "sentences", 4)],
 )
-def test_only_the_cuts_that_spans_cross_are_given_up(between, cut, sentences):
+def test_only_the_cuts_that_spans_cross_are_given_up(between, cut, sentences, caplog):
     found = DataReader({"cut": cut}).training(KINDS["tagger"], records(20, 0, between)).sentences
     assert len(found) == 20 * sentences
+    assert ("spans run over line breaks" in caplog.text) == (between == "\n" and cut is None)
     assert [sentence.line for sentence in found[::sentences]] == list(range(1, 21))
 
 

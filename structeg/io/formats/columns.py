@@ -20,7 +20,7 @@ from operator import not_
 from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.cells import confidence_title, earlier_predictions, guarded, unguarded
+from structeg.io.cells import check_replaceable, confidence_title, earlier_predictions, guarded, unguarded
 from structeg.io.formats import column_checks, headers
 from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence, inner_spans, place_among
 from structeg.io.formats.headers import SENTENCE_HEAD
@@ -101,6 +101,7 @@ class ColumnFormat(Format):
         if separator == " " and self.width == 1:
             separator = "\t"
         if self._is_csv or self._replaced:
+            check_replaceable(self.names, self.layout.input_columns, self.lines.name)
             for n in [*kept, *(n for n, line in enumerate(block) if line is self._header)]:
                 cells = [cell for place, cell in enumerate(self._split(block[n])) if place not in self._replaced]
                 lines[n] = separator.join(map(self._cell, cells))

@@ -20,7 +20,14 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.cells import are_mostly_numbers, as_number, confidence_title, earlier_predictions, guarded
+from structeg.io.cells import (
+    are_mostly_numbers,
+    as_number,
+    check_replaceable,
+    confidence_title,
+    earlier_predictions,
+    guarded,
+)
 from structeg.io.formats.base import Format, Layout, Sentence
 from structeg.io.formats.headers import FENCE, TOKEN_HEADS, named_separator
 from structeg.io.lines import Lines
@@ -116,6 +123,7 @@ class TableFormat(SignalFormat):
 
     def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
         header = list(self._columns)
+        check_replaceable(header, self.layout.input_columns, self.lines.name)
         replaced = earlier_predictions(header)
         names = [name for place, name in enumerate(header) if place not in replaced]
         first: int = sentence.source

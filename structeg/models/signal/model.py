@@ -48,15 +48,15 @@ class SignalTagger(Tagger):
         return [(end - length, end, tag) for (tag, length), end in zip(runs, ends)]
 
     def checked(self, sentence: object) -> Inputs:
-        return as_vectors(sentence, replace(self.layout, width=len(self.scaling.centre)))
+        return as_vectors(sentence, replace(self.layout, width=self.scaling.width))
 
     def check_layout(self, layout: Layout) -> None:
         if not FORMATS[str(layout.format)].has_vectors:
             raise InputError(f"this model was trained on numeric signals, not on {layout.format}")
 
     def check_values(self, inputs: Inputs) -> None:
-        if inputs.shape[1] != len(self.scaling.centre):
-            raise InputError(f"there are {inputs.shape[1]} features, and the model has {len(self.scaling.centre)}")
+        if inputs.shape[1] != self.scaling.width:
+            raise InputError(f"there are {inputs.shape[1]} features, and the model has {self.scaling.width}")
 
     def sentences_in(self, given: Any) -> Iterable[object]:
         """A DataFrame holds sequences, as in training."""
@@ -102,7 +102,7 @@ class SignalTagger(Tagger):
         return evenly_spread([piece for own in sentences for piece in pieces(own, length, self.tagging)], most_steps)
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
-        size = len(self.scaling.centre)
+        size = self.scaling.width
         columns = self.layout.feature_columns
         names = self.scaling.names(list(map(str, columns if len(columns) == size else range(size))))
         weights = self.weights[-len(names) :]

@@ -7,7 +7,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.state import ModelState, require
-from structeg.linear.outliers import FARTHEST, usual_range
+from structeg.linear.outliers import FARTHEST, FEW_OUTLIERS, usual_range
 from structeg.models.signal.kernels import standardise
 
 _STEPS = 2048  # at a time, which stay in the cache
@@ -18,7 +18,7 @@ class Scaling(NamedTuple):
     """The inputs are each feature's standard score; some of their squares; marks of what is missing; and a 1.
 
     With the squares, the model covers a Gaussian HMM whose labels differ in their variance. Outliers have no part in a
-    feature's centre and scale.
+    feature's centre and scale. A feature with many of them is repeated at its whole scale, which tells them apart.
     """
 
     centre: Array
@@ -26,17 +26,22 @@ class Scaling(NamedTuple):
     squared: Array  # the numbers of the features that have more than two values
     gappy: Array  # and of those that training saw missing
     reach: Array  # the standard score beyond which a feature's grows only by its logarithm
+    repeated: Array  # the features that come again after the others; the arrays above cover them too
 
     @classmethod
     def learn(cls, sequences: Sequence[Array], with_squares: bool, withstands_outliers: bool) -> Self:
         steps = sum(map(len, sequences))
         sample = np.concatenate([sequence[:: steps // _SAMPLE + 1] for sequence in sequences])
         least, most = np.transpose([usual_range(own) if withstands_outliers else (-np.inf, np.inf) for own in sample.T])
+        repeated = np.flatnonzero(((sample < least) | (sample > most)).sum(0) > FEW_OUTLIERS)
+        least = np.append(least, np.full(len(repeated), -np.inf))
+        most = np.append(most, np.full(len(repeated), np.inf))
 
         def usual_chunks() -> Iterator[tuple[Array, Array]]:
             """Give the steps with NaN for the outliers, and which values those are."""
             for sequence in sequences:
-                for chunk in in_chunks(sequence):
+                for given in in_chunks(sequence):
+                    chunk = _with_repeats(given, repeated)
                     is_outlier = (chunk < least) | (chunk > most)
                     yield np.where(is_outlier, np.nan, chunk.astype(np.float64)), is_outlier
 
@@ -58,13 +63,19 @@ class Scaling(NamedTuple):
         squared = np.flatnonzero((inner > 0) & with_squares)
         gappy = np.flatnonzero(count + outliers < steps)
         reach = np.where(outliers > 0, (1 + np.abs(mean)) / deviation, FARTHEST).clip(max=FARTHEST)
-        return cls(middle + half * mean, scale, squared, gappy, reach)
+        return cls(middle + half * mean, scale, squared, gappy, reach, repeated)
+
+    @property
+    def width(self) -> int:
+        """The number of features that a step must have."""
+        return len(self.centre) - len(self.repeated)
 
     @property
     def size(self) -> int:
         return len(self.centre) + len(self.squared) + len(self.gappy) + 1
 
     def names(self, features: Sequence[str]) -> list[str]:
+        features = [*features, *(f"{features[n]} at its whole scale" for n in self.repeated)]
         squares = [f"{features[n]} squared" for n in self.squared]
         return [*features, *squares, *(f"{features[n]} missing" for n in self.gappy), "bias"]
 
@@ -72,7 +83,7 @@ class Scaling(NamedTuple):
         """[T, size] in float32. A missing value counts as the mean."""
         out = np.empty((len(steps), self.size), np.float32) if out is None else out
         for begin in range(0, len(steps), _STEPS):
-            chunk = np.ascontiguousarray(steps[begin : begin + _STEPS], np.float64)
+            chunk = np.ascontiguousarray(_with_repeats(steps[begin : begin + _STEPS], self.repeated), np.float64)
             standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, self.reach, out[begin:])
         return out
 
@@ -84,12 +95,17 @@ class Scaling(NamedTuple):
         centre = state.array("centre", np.float64, None)
         scale = state.array("scale", np.float64, len(centre))
         reach = state.array("reach", np.float64, len(centre))
-        squared, gappy = (state.array(name, np.int64, None) for name in ("squared", "gappy"))
+        squared, gappy, repeated = (state.array(name, np.int64, None) for name in ("squared", "gappy", "repeated"))
         are_inside = all(((own >= 0) & (own < len(centre))).all() for own in (squared, gappy))
+        are_inside &= bool(((repeated >= 0) & (repeated < len(centre) - len(repeated))).all())
         are_positive = (scale > 0).all() and (reach > 0).all()
         require(are_inside and are_positive and np.isfinite(centre).all(), "its scaling is out of range")
-        return cls(centre, scale, squared, gappy, reach)
+        return cls(centre, scale, squared, gappy, reach, repeated)
 
 
 def in_chunks(steps: Array) -> Iterator[Array]:
     return (steps[begin : begin + _STEPS] for begin in range(0, len(steps), _STEPS))
+
+
+def _with_repeats(steps: Array, repeated: Array) -> Array:
+    return np.hstack([steps, steps[:, repeated]]) if len(repeated) else steps

@@ -218,7 +218,7 @@ def _numeric_columns(given: BuildInputs) -> list[NumericColumn]:
     for place, column in enumerate(given.layout.input_columns, 1):
         if column in given.layout.numeric_columns:
             numbers = np.concatenate([_numbers(sentence, place) for sentence in given.sentences])
-            found.append(NumericColumn.learn(place, numbers, given.withstands_outliers))
+            found += NumericColumn.learn(place, numbers, given.withstands_outliers)
             continue
         cells = {cell for sentence in given.sentences[:200] for cell in sentence.inputs[place]}
         if all(map(_DECIMAL.fullmatch, cells)) and any("." in cell for cell in cells):

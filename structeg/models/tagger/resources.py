@@ -18,7 +18,7 @@ from structeg.linear import templates
 from structeg.linear.features import Table
 from structeg.linear.lexicon import Lexicon
 from structeg.linear.matrix import Items
-from structeg.linear.outliers import damped, usual_range
+from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
 from structeg.linear.templates import Template
 from structeg.linear.word_vectors import WordVectors
 from structeg.text import mentions
@@ -41,19 +41,25 @@ class NumericColumn(NamedTuple):
     mean: float
     deviation: float
     reach: float
+    is_repeat: bool  # of a column that has many outliers, at its whole scale
 
     @classmethod
-    def learn(cls, column: int, numbers: Array, withstands_outliers: bool) -> Self:
+    def learn(cls, column: int, numbers: Array, withstands_outliers: bool) -> list[Self]:
+        """Return the one or two attributes of a column with these numbers."""
         least, most = usual_range(numbers) if withstands_outliers else (-math.inf, math.inf)
         usual = numbers[(numbers >= least) & (numbers <= most)]
         mean = float(usual.mean())
         deviation = float(usual.std()) or 1.0
-        has_outliers = len(usual) < len(numbers)
-        return cls(column, mean, deviation, float(np.abs(usual - mean).max()) / deviation if has_outliers else UNDAMPED)
+        outliers = len(numbers) - len(usual)
+        reach = float(np.abs(usual - mean).max()) / deviation if outliers else UNDAMPED
+        found = [cls(column, mean, deviation, reach, is_repeat=False)]
+        if outliers > FEW_OUTLIERS:
+            found.append(cls(column, float(numbers.mean()), float(numbers.std()), UNDAMPED, is_repeat=True))
+        return found
 
     @property
     def name(self) -> str:
-        return f"number@{self.column}"
+        return f"{'unclipped' if self.is_repeat else 'number'}@{self.column}"
 
 
 @dataclass
