@@ -19,14 +19,15 @@ def with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: st
     A ? is unknown among chunk tags, and a label among punctuation marks. spaCy's - is unknown beside O and chunks.
     """
     labels = _labels_in(sentences)
-    scheme = tagging_of_names(labels - {UNKNOWN, _SPACYS}).scheme
-    if scheme is None:
+    tags = labels - {UNKNOWN, _SPACYS}
+    prefixes = {tag[:2] for tag in tags}
+    if _SPACYS in labels and prefixes <= {"B-", "I-", "L-", "U-"} and prefixes & {"L-", "U-"}:
+        _ask(sentences, _SPACYS, "the tag outside of entities", prefix)
+    if tagging_of_names(tags).scheme is None:
         others = labels - {UNKNOWN, OUTSIDE, "0"}
         if UNKNOWN in labels and (not others or any(map(str.isalnum, "".join(others)))):
             _ask(sentences, UNKNOWN, "a label like the others", prefix)
         return layout
-    if _SPACYS in labels and OUTSIDE not in labels and any(label.startswith(("U-", "L-")) for label in labels):
-        _ask(sentences, _SPACYS, "the tag outside of entities", prefix)
     _hide(sentences, UNKNOWN)
     if OUTSIDE in labels:
         _hide(sentences, _SPACYS)
