@@ -1,7 +1,7 @@
 """Calibrates a module's tagger as a built-in one is: on the dev data, or else by a small model on held-out examples."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from structeg.arrays import Array
 from structeg.io.formats.base import Sentence
 from structeg.io.state import Json
+from structeg.lightning.plain import Layers
 from structeg.lightning.source import Source
 from structeg.lightning.tagged import Featuriser, TaggedExamples, posteriors_of
 from structeg.models.calibration import best_calibration
-from structeg.models.training_set import for_trial
+from structeg.models.training_set import Trial, for_trial
 from structeg.optim.eg import EG
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.parts import map_parts
-from structeg.training.calibration import TRIAL_TOL
+from structeg.training.calibration import TRIAL_TOL, trial_weights
+from structeg.training.runs.base import Run
 
 _DEV_TOKENS = 8000  # Every checkpoint is calibrated, so this must take little of an epoch.
 _TRIAL_BATCH = 64
@@ -53,9 +55,9 @@ def sharpness_for(featuriser: Featuriser, batches: Sequence[Scored], objective: 
 
 
 def held_out_scores(
-    scorer: nn.Module, head: list[tuple[str, Tensor]], source: Source, settings: Json, seed: int, unseen: Array
+    scorer: nn.Module, head: list[Tensor], source: Source, seed: int, unseen: Array, train: Callable[[Array], None]
 ) -> list[Scored]:
-    """Train the head roughly on a few of this process's examples, score some others, and put the head back.
+    """Let `train` fit the head to a few of this process's examples, score some others, and put the head back.
 
     The examples that the module's optimizer has left `unseen` are the others, if there are any.
     """
@@ -66,9 +68,8 @@ def held_out_scores(
     if not len(trained):
         return []
     sentences = source.examples.loader.dataset.sentences  # type: ignore[attr-defined]
-    with _restoring([parameter for _, parameter in head]):
-        eg = EG(head, len(trained), settings["C"], settings["objective"], TRIAL_TOL, l1=settings["l1"], seed=seed)
-        _train(eg, scorer, source, trained)
+    with _restoring(head):
+        train(trained)
         with torch.no_grad():
             return [
                 Scored.of(chain, [sentences[i] for i in source.examples.indices[ids]])
@@ -77,8 +78,16 @@ def held_out_scores(
             ]
 
 
-def _train(eg: EG, scorer: nn.Module, source: Source, trained: Array) -> None:
-    """EG's example n is the source's example `trained[n]`."""
+def train_on_matrix(run: Run, layers: Layers, trained: Array) -> None:
+    """Train a plain scorer's layers roughly on these examples, in the fused kernels."""
+    layers.assign(trial_weights(run, Trial(run.training_set, trained, held_out=()), run.C))
+
+
+def train_scorer(
+    scorer: nn.Module, head: list[tuple[str, Tensor]], source: Source, settings: Json, seed: int, trained: Array
+) -> None:
+    """Train any scorer's head roughly on these examples. EG's example n is the source's example `trained[n]`."""
+    eg = EG(head, len(trained), settings["C"], settings["objective"], TRIAL_TOL, l1=settings["l1"], seed=seed)
 
     def everything() -> Iterator[tuple[LinearChain, Tensor, Array, Json]]:
         numbers = _in_batches(np.arange(len(trained)))

@@ -23,7 +23,7 @@ from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.batches import Labelled, labelled
 from structeg.lightning.cache import Store, ValidationCache
-from structeg.lightning.calibration import held_out_scores, sharpness_for
+from structeg.lightning.calibration import held_out_scores, sharpness_for, train_on_matrix, train_scorer
 from structeg.lightning.data import TaggingDataModule
 from structeg.lightning.descent import Descent
 from structeg.lightning.examples import LoaderExamples, Visits
@@ -466,9 +466,14 @@ class EGModule(ScoringModule):
         """Give a tagger that no validation has calibrated its sharpness from held-out examples."""
         if self._featuriser is None or self._calibrated() is not None:
             return
-        own, _ = self._split_parameters()
+        head, _ = self._split_parameters()
+        if isinstance(self._eg, RunEG) and self._layers is not None:
+            train = partial(train_on_matrix, self._eg.run, self._layers)
+        else:
+            train = partial(train_scorer, self.scorer, head, self._source, self._settings, self._seed)
+        parameters = [parameter for _, parameter in head]
         with self._as_eg_needs_it(), torch.inference_mode(False), full_precision(self.device.type):
-            scored = held_out_scores(self.scorer, own, self._source, self._settings, self._seed, self._unseen())
+            scored = held_out_scores(self.scorer, parameters, self._source, self._seed, self._unseen(), train)
         self._sharpness = sharpness_for(self._featuriser, scored, self._settings["objective"])
 
     def _unseen(self) -> Array:

@@ -10,6 +10,7 @@ import logging
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from structeg.linear.matrix import with_rows_of
 from structeg.models.base import Model
@@ -46,8 +47,18 @@ def calibrate(run: Run) -> bool:
 
 
 def _small_model(run: Run, trial: Trial) -> Model:
-    """Solve the run's problem roughly on the trial's examples, and return a copy of the model with those weights."""
+    """Return a copy of the model with the trial's weights."""
     assert run.model.training is not None
+    weights = trial_weights(run, trial, run.model.training.get("C", run.C))
+    try:
+        trial.training_set.update_model(weights)
+        return copy.copy(trial.training_set.model)
+    finally:
+        trial.training_set.update_model()
+
+
+def trial_weights(run: Run, trial: Trial, C: float) -> Tensor:
+    """Solve the run's problem roughly on the trial's examples."""
     training_set = trial.training_set
     ids = trial.trained
     rows, columns = training_set.parameter.shape
@@ -55,7 +66,6 @@ def _small_model(run: Run, trial: Trial) -> Model:
     matrix, used = with_rows_of(whole.matrix, ids, rows)  # Otherwise the idle weights would take most of the time.
     route = FusedRoute(matrix, whole.corpus, whole.general)
     weights = torch.zeros(used.sum(), columns, dtype=torch.float64, device="cpu")
-    C = run.model.training.get("C", run.C)
     problem = define_problem([("the weights", weights)], len(training_set), C, run.options.objective, run.options.l1)
     evidence = {i: training_set.evidence[i] for i in ids.tolist() if i in training_set.evidence}
     if evidence and not training_set.evidence_needs_general_route:
@@ -76,8 +86,4 @@ def _small_model(run: Run, trial: Trial) -> Model:
     all_weights[used] = weights
     if trial.has_all_features and all_weights.any():  # That allows for its fewer examples and its early stop.
         all_weights *= float(run.training_set.parameter.detach().norm() / all_weights.norm())
-    try:
-        training_set.update_model(all_weights)
-        return copy.copy(training_set.model)
-    finally:
-        training_set.update_model()
+    return all_weights

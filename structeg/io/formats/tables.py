@@ -59,7 +59,8 @@ class _Row(NamedTuple):
     @property
     def is_aside(self) -> bool:
         """Whether it is empty, a comment, or Excel's line that names the separator."""
-        return self.is_empty or self.cells[0].startswith(("# ", "sep=", FENCE))
+        first = self.cells[0] if self.cells else ""
+        return first.startswith(("# ", "sep=", FENCE)) if first.strip() else self.is_empty
 
     @property
     def width(self) -> int:
@@ -127,13 +128,16 @@ class TableFormat(SignalFormat):
         replaced = earlier_predictions(header)
         names = [name for place, name in enumerate(header) if place not in replaced]
         first: int = sentence.source
-        rows = []
+        rows: list[Sequence[str]] = []
         if first == 0:
             titles = ["predicted"] if notes is None else ["predicted", confidence_title(header)]
-            rows = [*(row.cells for row in self._opening), [*names, *titles]]
-        given = [self._columns[name][first : first + sentence.length].tolist() for name in names]
-        for step, cells in enumerate(zip(*given, labels, *([] if notes is None else [notes])), first):
-            rows += [*(row.cells for row in self._asides.get(step, ())), list(cells)]
+            rows = [*(_guarded(row.cells) for row in self._opening), _guarded([*names, *titles])]
+        given = {name: self._columns[name][first : first + sentence.length].tolist() for name in names}
+        columns = [cells if name in self.layout.input_columns else _guarded(cells) for name, cells in given.items()]
+        for step, cells in enumerate(zip(*columns, _guarded(labels), *([] if notes is None else [notes])), first):
+            if step in self._asides:
+                rows += [_guarded(row.cells) for row in self._asides[step]]
+            rows.append(cells)
         return _as_csv(rows, self.separator)
 
     def _read_columns(self) -> None:
@@ -213,7 +217,9 @@ class NpzFormat(SignalFormat):
         if sentence.line == 1:
             logging.getLogger("structeg").warning("%s: writing CSV, with a row for each step", self.lines.name)
             rows.append(["sequence", "step", "predicted", *([] if notes is None else ["confidence"])])
-        rows += zip([str(sentence.line - 1)] * len(labels), map(str, count()), labels, *([notes] if notes else []))
+        rows += zip(
+            [str(sentence.line - 1)] * len(labels), map(str, count()), _guarded(labels), *([notes] if notes else [])
+        )
         return _as_csv(rows, ",")
 
     def _arrays(self) -> dict[str, Array]:
@@ -270,7 +276,13 @@ def _is_number(cell: str) -> bool:
     return bool(cell.strip()) and as_number(cell, decimal_comma=True) is not None
 
 
+def _guarded(cells: Sequence[str]) -> list[str]:
+    """Guard cells against a spreadsheet. A feature's need none, since they have been read as numbers."""
+    written = {cell: guarded(cell) for cell in set(cells)}
+    return [written[cell] for cell in cells]
+
+
 def _as_csv(rows: Iterable[Sequence[str]], separator: str) -> str:
     out = io.StringIO()
-    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(map(guarded, row) for row in rows)
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(rows)
     return out.getvalue()
