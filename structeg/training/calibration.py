@@ -23,7 +23,7 @@ from structeg.optim.routes.fused import FusedRoute
 from structeg.training.runs.base import Run
 from structeg.training.runs.dual import adapt_to_features
 
-TRIAL_TOL = 0.2  # The scale hardly moves after this gap.
+TRIAL_TOL = 0.05  # At a wider gap, the scores on noisy labels are still too large to stand for the optimum's.
 _TRIAL_PASSES = 15  # A small model may take more only if the whole one did.
 _MANY_LABELS = 100  # from which calibration takes long enough to be announced
 
