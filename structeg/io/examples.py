@@ -13,7 +13,14 @@ from structeg.errors import InputError
 from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length, in_format
 from structeg.io.formats.cluener import CluenerFormat, CluenerRecord
 from structeg.io.formats.gliner import GlinerFormat, GlinerParser
-from structeg.io.formats.records import Record, RecordParser, learned_from_records, row_weight, vectors_of
+from structeg.io.formats.records import (
+    Record,
+    RecordParser,
+    learned_from_records,
+    row_weight,
+    vectors_of,
+    with_label_form,
+)
 from structeg.io.formats.span_records import SpanRecord, as_span_record
 from structeg.io.formats.treebank import Arc, arc_of, read_trees
 from structeg.io.frames import holds_rows_of_steps, read_frame
@@ -215,7 +222,7 @@ def _tagged_signal(examples: Examples, example: Any, given: Any, layout: Layout)
         sentence.weight = examples.weight_of(example, [key, "features", "tokens"])
     else:
         parser.add_labels(sentence, {key: tags, "weight": row.get("weight")})
-    layout = replace(layout, has_text_labels=any(isinstance(tag, str) and tag != UNKNOWN for tag in tags))
+    layout = with_label_form(layout, tags)
     return [sentence], replace(layout, width=vectors.shape[1]) if len(vectors) else layout
 
 

@@ -100,10 +100,11 @@ class ColumnFormat(Format):
         lines = list(block)
         if separator == " " and self.width == 1:
             separator = "\t"
-        if self._is_csv or self._replaced:
+        replaced = earlier_predictions(self.names)
+        if self._is_csv or replaced:
             check_replaceable(self.names, self.layout.input_columns, self.lines.name)
             for n in [*kept, *(n for n, line in enumerate(block) if line is self._header)]:
-                cells = [cell for place, cell in enumerate(self._split(block[n])) if place not in self._replaced]
+                cells = [cell for place, cell in enumerate(self._split(block[n])) if place not in replaced]
                 lines[n] = separator.join(map(self._cell, cells))
         for column in added:
             for n, cell in zip(kept, column.cells):
@@ -224,11 +225,6 @@ class ColumnFormat(Format):
     @property
     def _is_csv(self) -> bool:
         return self.separator not in (None, " ", "\t")
-
-    @property
-    def _replaced(self) -> list[int]:
-        """The places of an earlier output's predictions."""
-        return earlier_predictions(self.names)
 
     def _cell(self, text: str) -> str:
         if not self._is_csv:

@@ -5,7 +5,7 @@ counts every row once. `fit` names the keys that it does not use. White space ar
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from structeg.errors import InputError
@@ -167,6 +167,11 @@ def learned_from_records(layout: Layout, sentences: Sequence[Sentence], origin: 
         )
     parser = RecordParser(origin, layout)
     tags = [tag for record in records for tag in record.get(str(parser.label_key(record))) or ()]
+    return with_label_form(layout, tags)
+
+
+def with_label_form(layout: Layout, tags: Iterable[object]) -> Layout:
+    """Return the layout that knows whether these tags were given as strings."""
     return replace(layout, has_text_labels=any(isinstance(tag, str) and tag != UNKNOWN for tag in tags))
 
 

@@ -41,7 +41,7 @@ class Run(ABC):
         self.steps = 0
         self.cursor = 0  # the steps of this pass that are done
         self.planned = 0  # and all its steps; 0 if that is not known
-        self._prepared_dev: object = None
+        self._prepared_dev: Any = None
         spares = options.finetune_epochs and not dev and run_options.recipe.spares_held_out
         self.unseen = left_unseen(len(training_set) if spares else 0, run_options.seed)  # by the encoder's steps
 
@@ -174,13 +174,10 @@ class Run(ABC):
         score = None
         if self.dev:
             self.training_set.update_model()
-            score = self.model.score(self.dev, self.model.decode(self._dev_inputs()))[self.model.metric]
+            if self._prepared_dev is None:
+                self._prepared_dev = self.model.prepare([sentence.inputs for sentence in self.dev])
+            score = self.model.score(self.dev, self.model.decode(self._prepared_dev))[self.model.metric]
         self.history.append(report.as_dict() | {"C": self.C, "dev": score})
-
-    def _dev_inputs(self) -> Any:
-        if self._prepared_dev is None:
-            self._prepared_dev = self.model.prepare([sentence.inputs for sentence in self.dev])
-        return self._prepared_dev
 
     def _encode_again(self) -> None:
         """After the encoder has changed."""
