@@ -9,10 +9,13 @@ A recursion names its terms by a function `TERMS(given, row, column, TASK)`, whi
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
+
+Pointer: TypeAlias = tl.tensor  # An array's address. The host passes a torch tensor for it.
+Tile: TypeAlias = tl.tensor  # A block of numbers that a program holds in registers.
 
 NEVER = tl.constexpr(-math.inf)
 INFINITE = tl.constexpr(math.inf)

@@ -17,9 +17,8 @@ from structeg.io.lines import Lines
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
-from structeg.linear.lexicon import Lexicon
 from structeg.linear.matrix import attribute_stiffness
-from structeg.linear.word_vectors import WordVectors
+from structeg.linear.resources import Lexicon, WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger import hmm
 from structeg.models.tagger.active import ActiveSet

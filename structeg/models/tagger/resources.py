@@ -16,11 +16,10 @@ from structeg.io.formats.base import Inputs
 from structeg.io.state import Json, ModelState, pack_strings, require
 from structeg.linear import templates
 from structeg.linear.features import Table
-from structeg.linear.lexicon import Lexicon
 from structeg.linear.matrix import Items
 from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
+from structeg.linear.resources import Lexicon, WordVectors
 from structeg.linear.templates import Template
-from structeg.linear.word_vectors import WordVectors
 from structeg.text import mentions
 from structeg.text.sentences import LineOpener
 
