@@ -75,7 +75,7 @@ def eg() -> None:
     from tests.optim.test_device import run_of
 
     for objective in ("log", "hinge"):
-        with with_triton(), mock.patch("structeg.optim.device_check.works", return_value=True):
+        with with_triton(), mock.patch("structeg.optim.device.route.works", return_value=True):
             run = run_of("auto", objective=objective)
             run.train(3)
             (ids,) = run.plan()

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from structeg.errors import InputError
-from structeg.optim.distributed.ranks import Ranks
+from structeg.optim.ranks import Ranks
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer

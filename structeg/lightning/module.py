@@ -38,10 +38,10 @@ from structeg.lightning.tagged import Featuriser
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import left_unseen
 from structeg.nn.reduction import reduced
-from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import audit, put_parameters_back, solver_of
-from structeg.optim.precision import full_precision
+from structeg.optim.ranks import Ranks
+from structeg.optim.solver import full_precision
 from structeg.report import Report
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.objectives import objective_named

@@ -23,8 +23,8 @@ from structeg.models.tagger.scorer import ChainScorer
 from structeg.models.training_set import TrainingSet
 from structeg.nn.crf import CRF
 from structeg.nn.sparse import SparseLinear, unpacked
-from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.problem.problem import Problem
+from structeg.optim.ranks import Ranks
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.base import detached_double

@@ -13,7 +13,7 @@ from structeg.lightning.batches import Labelled, labelled
 from structeg.lightning.cache import Store, TrainingCache
 from structeg.lightning.examples import LoaderExamples
 from structeg.lightning.tagged import TaggedExamples
-from structeg.optim.distributed.ranks import Ranks
+from structeg.optim.ranks import Ranks
 
 _CHECKED = 8  # examples, which the backbone sees a second time in other company
 _TAGGED_BATCH = 256  # sentences whose attributes are scored at once, where no backbone bounds a batch

@@ -21,7 +21,7 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, opening
 
 if TYPE_CHECKING:
-    from structeg.optim.distributed.ranks import Ranks
+    from structeg.optim.ranks import Ranks
 
 
 def last_in(run: PathLike) -> Path:

@@ -19,10 +19,10 @@ from structeg.linear.matrix import count_examples, part_counts
 from structeg.linear.scorer import Scorer
 from structeg.models.base import Model
 from structeg.models.options import ModelOptions
-from structeg.optim.routes.base import Route
-from structeg.optim.routes.batch import Closure
-from structeg.optim.routes.fused import FusedRoute
-from structeg.optim.routes.general import GeneralRoute
+from structeg.optim.batch import Closure
+from structeg.optim.fused.route import FusedRoute
+from structeg.optim.general.route import GeneralRoute
+from structeg.optim.route import Route
 from structeg.structures.contract.base import Structure
 from structeg.structures.evidence import Evidence
 from structeg.text.hints import NO_HINTS

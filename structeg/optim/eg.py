@@ -8,9 +8,9 @@ from torch import Tensor
 from structeg.errors import InputError, check_positive
 from structeg.io.files import PathLike
 from structeg.io.state import Json
-from structeg.optim.definition import define_problem
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.optimizer import DualOptimizer, Everything, Params
+from structeg.optim.problem.problem import define_problem
 
 
 class EG(DualOptimizer[EGSolver]):

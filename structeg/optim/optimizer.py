@@ -1,5 +1,6 @@
 """A solver as a torch optimizer, on the general route."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,11 +14,11 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError, as_whole
 from structeg.io.state import Damaged, Json
-from structeg.optim.problem.weights import Weights
-from structeg.optim.routes.batch import Closure, as_ids
-from structeg.optim.routes.general import GeneralRoute
+from structeg.optim.batch import Closure, as_ids
+from structeg.optim.general.route import GeneralRoute
+from structeg.optim.problem.curvature import MOST_WEIGHTS
 from structeg.optim.solver import Solver
-from structeg.optim.stalling import StallWatch
+from structeg.optim.strategies.curvature import can_follow_curvature
 from structeg.report import Report
 from structeg.structures.contract.base import Structure
 
@@ -170,15 +171,14 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
         problem = self._solver.problem
         cost = problem.cost
         before = self._before
-        if before is None and (
-            examples.closure is None or not problem.probed
-        ):  # Other steps move them only once accepted.
-            before = [parameter.detach().clone() for parameter in problem.weights.parameters]
+        is_step = examples.closure is not None
+        if before is None and not (is_step and problem.probed):  # A later step moves them only once it is accepted.
+            before = problem.weights.copy_parameters()
         try:
             yield GeneralRoute(examples)
         except Exception:
             if before is not None:
-                _put_back(problem.weights, before)
+                problem.weights.put_back(before)
             if problem.cost is not cost:
                 problem.cost = cost
                 self._solver.forget()
@@ -200,15 +200,8 @@ def audit(optimizer: DualOptimizer, everything: Everything) -> None:
 def put_parameters_back(optimizer: DualOptimizer) -> None:
     """To what they were before it was built, until its first step."""
     if optimizer._before is not None:
-        _put_back(optimizer._solver.problem.weights, optimizer._before)
+        optimizer._solver.problem.weights.put_back(optimizer._before)
         optimizer._before = None
-
-
-@torch.no_grad()
-def _put_back(weights: Weights, values: list[Tensor]) -> None:
-    for parameter, value in zip(weights.parameters, values):
-        parameter.copy_(value)
-    weights.parameters_are_iterate = False
 
 
 @dataclass
@@ -263,3 +256,56 @@ def _trainable(groups: list[Json]) -> list[tuple[str, Tensor]]:
     if not named:
         raise InputError("params must hold a parameter that requires a gradient")
     return named
+
+
+_PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly
+_PROGRESS = 0.9  # A gap below this share of the last mark is progress.
+
+
+class StallWatch:
+    def __init__(self) -> None:
+        self.mark = math.inf
+        self.passes_since = 0
+        self.warned = False
+
+    def check(self, solver: Solver) -> str | None:
+        """After a pass: a warning, or None."""
+        report = solver.report
+        if report is None or report.converged:
+            self.mark = math.inf
+            return None
+        certificate = solver.bounds.certificate
+        distance = certificate.primal - certificate.dual  # It falls also while the gap stays near 1.
+        if distance < _PROGRESS * self.mark:
+            self.mark = distance
+            self.passes_since = 0
+            return None
+        self.passes_since += 1
+        if self.warned or self.passes_since < max(_PATIENCE, report.passes // 3):
+            return None
+        self.warned = True
+        return (
+            f"the gap has stalled at {report.gap:.3g} for {self.passes_since} passes, above tol {solver.tol:g}; "
+            f"{_likely_cause(solver, report.gap)}"
+        )
+
+
+def _likely_cause(solver: Solver, gap: float) -> str:
+    problem = solver.problem
+    ids = problem.own_ids()
+    unvisited = ids[~problem.duals.visited[ids]]
+    if len(problem.duals.theta) > 1 and len(unvisited):
+        return f"{len(unvisited)} examples, such as {unvisited[0]}, have had no step, so check the ids given to step"
+    single = any(parameter.dtype == torch.float32 for parameter in problem.weights.parameters)
+    rounding = 10 * solver.bounds.noise / solver.bounds.certificate.primal if solver.bounds.noise else 0.0
+    if gap < max(rounding, 1e-5 if single else 1e-11):
+        return "that is about the rounding of the scores, so raise tol" + (" or use float64" if single else "")
+    if problem.objective.temperature == 0 and gap < 1e-3:
+        return "the hinge closes so small a gap slowly, so raise tol or use the objective log"
+    if not can_follow_curvature(problem):
+        return (
+            "the likely cause is a large C, or features far from 0 or of unlike scale, which EG adapts to only without "
+            f"l1 and up to {MOST_WEIGHTS:,} weights; lower C, or scale them"
+        )
+    advice = "the likely cause is a C that is large for the size of the features, so lower C"
+    return f"{advice}; if they lie very far from 0, use float64" if single else advice

@@ -4,9 +4,9 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +18,12 @@ from structeg.errors import InputError, as_whole, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.kernels.jit import clock
-from structeg.optim.certificate.bounds import Bounds, PassBounds
-from structeg.optim.distributed.shares import own_share
-from structeg.optim.precision import full_precision
+from structeg.optim.certificate import Bounds, PassBounds
+from structeg.optim.problem.duals import own_share
 from structeg.optim.problem.problem import Problem
-from structeg.optim.routes.base import Measurement, Route
-from structeg.optim.routes.batch import Batch, Closure
-from structeg.optim.routes.visit import FusedProblem
+from structeg.optim.route import Measurement, Route
 from structeg.report import Report
 from structeg.structures.contract.objectives import objective_named
-
-if TYPE_CHECKING:
-    from structeg.optim.routes.device import DeviceRoute
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
 PROCESSES = "a process count of"
@@ -106,8 +100,8 @@ class Solver(ABC):
             point = problem.weights.point
             before = problem.weights.buffer("before").copy_(point) if problem.ranks.size > 1 else point
             if len(ids):
-                route.update(problem, self, ids)
-                self._steps_jointly = route.name in ("general", "device")
+                self.step(route, ids)
+                self._steps_jointly = route.steps_jointly
             if problem.ranks.size > 1:
                 problem.ranks.combine(point, before)
                 problem.weights.parameters_are_iterate = False
@@ -131,19 +125,12 @@ class Solver(ABC):
     # What a subclass supplies or changes.
 
     @abstractmethod
-    def update_batch(self, batch: Batch, closure: Closure) -> None: ...
-
-    @abstractmethod
-    def update_fused(self, fused: FusedProblem, ids: Array) -> None: ...
-
-    def update_on_device(self, route: "DeviceRoute", ids: Array) -> None:
-        """Without kernels of its own, a rule takes the general route's steps."""
-        for first in range(0, len(ids), route.batch_size):
-            route.general.update(self.problem, self, ids[first : first + route.batch_size])
+    def step(self, route: Route, ids: Array) -> None:
+        """Apply the solver's rule to these examples' duals, and move the weights with them."""
 
     def order(self, random: np.random.Generator) -> Array:
         """The visits of a pass: at first a permutation, then a draw that favours large gaps."""
-        ids = self.problem.ranks.own(len(self.problem.duals))
+        ids = self.problem.own_ids()
         priorities = self.problem.duals.priorities[ids]
         if self.share_by_gap and priorities.sum() > 0:
             expected = self.share_by_gap * len(ids) * priorities / priorities.sum() + (1 - self.share_by_gap)
@@ -180,10 +167,10 @@ class Solver(ABC):
     def forget_progress(self) -> None:  # noqa: B027
         """The objective is not what it was, so its earlier values must not steer the passes to come."""
 
-    def own_state(self) -> Json:
+    def method_state(self) -> Json:
         return {}
 
-    def load_own_state(self, state: Json) -> None:  # noqa: B027
+    def load_method_state(self, state: Json) -> None:  # noqa: B027
         pass
 
     # Shared by the subclasses and their callers.
@@ -254,7 +241,7 @@ class Solver(ABC):
             "averages": self.bounds.averages.state_dict(),
             "bundle": self.bounds.bundle.state_dict(),
             "noise": self.bounds.noise,
-            "method": self.own_state(),
+            "method": self.method_state(),
             "ranks": {share["rank"]: share for share in shares or [self._share()]},
         }
         return state | {"checksum": _bounds_checksum(state)}
@@ -280,7 +267,7 @@ class Solver(ABC):
         self.revisits = share["drawn"].numpy(force=True).copy()
         self._between_passes = state["counts"]["between"]
         self._steps_jointly = state["joint"]
-        self.load_own_state(state["method"])
+        self.load_method_state(state["method"])
         self._load_bounds(state)
         self._restore_parameters()
 
@@ -311,7 +298,7 @@ class Solver(ABC):
         bounds.bundle.load_state_dict(state["bundle"])
         bounds.noise = abs(state["noise"])
         saved = state["report"]
-        self.report = saved and self._report(saved["seconds"])
+        self.report = None if saved is None else self._report(saved["seconds"])
         if state["checksum"] != _bounds_checksum(state):
             bounds.forget_duals()
             if state["checksum"] is not None:
@@ -333,7 +320,7 @@ class Solver(ABC):
             "num_examples": len(problem.duals),
             "objective": problem.objective.name,
             "l1": problem.weights.l1,
-            "weight_decay": None if decay is None else [float(own.max()) for own in problem.weights.split(decay)],
+            "weight_decay": None if decay is None else [float(part.max()) for part in problem.weights.split(decay)],
             "parameter shapes": [list(parameter.shape) for parameter in problem.weights.parameters],
         }
 
@@ -356,3 +343,29 @@ def _bounds_checksum(state: Json) -> int:
     for implied in (*averages["implied"], *state["bundle"]["implied"]):
         checksum = zlib.crc32(implied.contiguous().numpy(force=True).data, checksum)
     return checksum
+
+
+@contextmanager
+def full_precision(device: str) -> Iterator[None]:
+    """torch has older settings, and newer ones for each backend, which must agree. All end as they were."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    each = [switch.fp32_precision for switch in switches]
+    overall = "highest"
+    with suppress(RuntimeError):  # These cannot be read where the newer ones contradict it.
+        overall = torch.get_float32_matmul_precision()
+    cudnn_tf32 = True
+    with suppress(RuntimeError):
+        cudnn_tf32 = backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device if torch.amp.is_autocast_available(device) else "cpu", enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        backends.cudnn.allow_tf32 = cudnn_tf32
+        for switch, precision in zip(switches, each):
+            switch.fp32_precision = precision

@@ -4,13 +4,12 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from structeg.optim.definition import define_problem
 from structeg.optim.eg import EG
 from structeg.optim.optimizer import DualOptimizer, Params
+from structeg.optim.problem.problem import define_problem
 from structeg.optim.solver import Solver
-from structeg.solvers.frank_wolfe import FrankWolfeSolver
+from structeg.solvers.marginals import FrankWolfeSolver, SMOSolver, SMOThenEGSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver, PrintedSolver
-from structeg.solvers.smo import SMOSolver, SMOThenEGSolver
 
 
 class _Printed(DualOptimizer[PrintedSolver]):

@@ -1,6 +1,7 @@
 """EG as Bartlett, Collins, Taskar and McAllester (2004) print it: one fixed step size, and a chosen start."""
 
 import math
+from abc import abstractmethod
 from numbers import Real
 
 import numpy as np
@@ -10,20 +11,55 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
 from structeg.io.state import Json
+from structeg.kernels.jit import helper, kernel
+from structeg.kernels.simd import LANES, load, minimum, store
+from structeg.kernels.vectors import combine
+from structeg.linear.product import close_table, count_rows, push
+from structeg.optim import rules
+from structeg.optim.batch import Batch, Closure, add_implied, dots
+from structeg.optim.fused.route import FusedRoute
+from structeg.optim.fused.visit import (
+    Buffers,
+    FusedProblem,
+    buffers_in,
+    distribution,
+    following,
+    load_marginals,
+    open_visits,
+    prefetch_example,
+    score_example,
+    store_trial,
+    unpack,
+)
+from structeg.optim.general.route import GeneralRoute, Projection
+from structeg.optim.general.step import Move
 from structeg.optim.problem.problem import Problem
 from structeg.optim.problem.weights import snapshot
-from structeg.optim.routes.base import Route
-from structeg.optim.routes.batch import Batch, Closure, dots
-from structeg.optim.routes.general import Projection
-from structeg.optim.routes.gradients import add_implied
-from structeg.optim.routes.visit import FusedProblem
+from structeg.optim.route import Route
 from structeg.optim.solver import Solver
-from structeg.optim.step import rules
-from structeg.optim.step.move import Move
-from structeg.solvers import printed_kernel
 
 
-class PrintedSolver(Solver):
+class Rival(Solver):
+    """A solver whose rule has one form for the fused route and one for the general route."""
+
+    def step(self, route: Route, ids: Array) -> None:
+        if isinstance(route, FusedRoute):
+            self.update_fused(route.for_steps(self.problem), ids)
+            return
+        assert isinstance(route, GeneralRoute)
+        with route.stepping(self.problem, ids) as (batch, closure):
+            self.update_batch(batch, closure)
+
+    @abstractmethod
+    def update_batch(self, batch: Batch, closure: Closure) -> None:
+        """Take one joint step for all of a batch's examples."""
+
+    @abstractmethod
+    def update_fused(self, fused: FusedProblem, ids: Array) -> None:
+        """Take a step for each example in turn."""
+
+
+class PrintedSolver(Rival):
     share_by_gap = 0.0
     step_size: float
     start: float
@@ -60,7 +96,7 @@ class OnlineSolver(PrintedSolver):
         Move(self.problem.weights, batch.transposed(change), self.problem.weight_step).commit()
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
-        printed_kernel.update(fused, ids, self.step_size, self.start)
+        _update(fused, ids, self.step_size, self.start)
 
     def order(self, random: np.random.Generator) -> Array:
         count = len(self.problem.duals)
@@ -77,7 +113,7 @@ class BatchSolver(PrintedSolver):
 
     def update_fused(self, fused: FusedProblem, ids: Array) -> None:
         still = fused._replace(constants=fused.constants._replace(weight_step=0.0))
-        printed_kernel.update(still, ids, self.step_size, self.start)
+        _update(still, ids, self.step_size, self.start)
 
     def settle(self, route: Route) -> None:
         self.problem.weights.reset(route.rebuild(self.problem), 0.0)
@@ -126,8 +162,38 @@ class CompactSolver(PrintedSolver):
     def audit_duals(self, route: Route) -> None:
         """Each certificate starts from z alone."""
 
-    def own_state(self) -> Json:
+    def method_state(self) -> Json:
         return {"sum": snapshot(self.weight_sum)}
 
-    def load_own_state(self, state: Json) -> None:
+    def load_method_state(self, state: Json) -> None:
         self.weight_sum.copy_(state["sum"])
+
+
+@kernel
+def _update(fused: FusedProblem, ids: Array, step_size: float, start: float) -> None:
+    """A step of fixed size for each example, taken whether or not the dual rises. A first visit only sets θ."""
+    matrix, corpus, _, duals, constants = fused
+    table, memory, work = open_visits(fused, ids)
+    for n, i in enumerate(ids):
+        buffers = buffers_in(memory, count_rows(matrix, i))
+        score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
+        prefetch_example(matrix, following(ids, n), duals)
+        load_marginals(matrix, corpus, i, duals, buffers, work)
+        if duals.visited[i]:
+            unpack(matrix, i, duals.theta, duals.offsets[i], buffers.theta)
+            combine(buffers.theta, 1 - step_size * constants.temperature, buffers.augmented, step_size, buffers.trial)
+        else:
+            _start(buffers, start)
+        entropy = distribution(corpus, i, buffers.trial, buffers, work, buffers.new_marginals)
+        store_trial(matrix, i, buffers, entropy, duals)
+        if constants.weight_step:
+            combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, buffers.spare)
+            push(matrix, i, buffers.spare, -constants.weight_step * duals.sample_weights[i], table, 0.0)
+    close_table(matrix, table)
+
+
+@helper
+def _start(buffers: Buffers, start: float) -> None:
+    for row in range(len(buffers.trial)):
+        for k in range(0, buffers.trial.shape[1], LANES):
+            store(buffers.trial, (row, k), minimum(load(buffers.gold, (row, k)), 1.0) * start)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from structeg.errors import InputError, check_positive
-from structeg.optim.step import rules
+from structeg.optim import rules
 
 _LOWEST = -40.0  # With an automatic step, log α stays above this, so that an entry can always come back.
 _KRYLOV = 40

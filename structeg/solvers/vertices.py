@@ -6,21 +6,21 @@ from structeg.kernels.semirings import MAX
 from structeg.kernels.simd import LANES, above, largest, load, maximum, splat, store, where
 from structeg.kernels.vectors import NEVER, combine, dot
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push
-from structeg.optim.routes.visit import (
+from structeg.linear.product import Table, close_table, count_rows, open_table, push
+from structeg.optim.fused.visit import (
     Buffers,
     Constants,
     DualArrays,
     FusedProblem,
-    buffer_memory,
     buffers_in,
     following,
     load_marginals,
+    open_visits,
     pack,
     prefetch_example,
     score_example,
 )
-from structeg.structures.corpus import Corpus, Workspace, infer, workspace
+from structeg.structures.corpus import Corpus, Workspace, infer
 
 PAIRS_A_VISIT = 4  # SMO's steps on one example before it moves on.
 SUPPORTED = 1e-12  # A marginal below this counts as 0.
@@ -38,12 +38,9 @@ def frank_wolfe(fused: FusedProblem, ids: Array, lag: Array, steps: int) -> None
 
     `lag` gathers Σ_k k(k − 1)/2 · Δw_k for the weighted average, where `steps` came before this call.
     """
-    matrix, corpus, weights, duals, constants = fused
+    matrix, corpus, _, duals, constants = fused
     lags = open_table(matrix, lag)
-    rows = most_rows(matrix, ids)
-    table = open_table(matrix, weights)
-    memory = buffer_memory(matrix, rows)
-    work = workspace(corpus, rows)
+    table, memory, work = open_visits(fused, ids)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
         prefetch_example(matrix, following(ids, n), duals)
@@ -60,11 +57,8 @@ def frank_wolfe(fused: FusedProblem, ids: Array, lag: Array, steps: int) -> None
 @kernel
 def smo(fused: FusedProblem, ids: Array) -> None:
     """Move mass to each example's best structure from its worst supported one, a few times over."""
-    matrix, corpus, weights, duals, constants = fused
-    rows = most_rows(matrix, ids)
-    table = open_table(matrix, weights)
-    memory = buffer_memory(matrix, rows)
-    work = workspace(corpus, rows)
+    matrix, corpus, _, duals, constants = fused
+    table, memory, work = open_visits(fused, ids)
     for n, i in enumerate(ids):
         buffers = buffers_in(memory, count_rows(matrix, i))
         prefetch_example(matrix, following(ids, n), duals)

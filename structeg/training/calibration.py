@@ -15,11 +15,10 @@ from torch import Tensor
 from structeg.linear.matrix import with_rows_of
 from structeg.models.base import Model
 from structeg.models.training_set import Trial
-from structeg.optim.definition import define_problem
-from structeg.optim.distributed.ranks import Subset
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.problem.targets import Targets
-from structeg.optim.routes.fused import FusedRoute
+from structeg.optim.fused.route import FusedRoute
+from structeg.optim.problem.problem import Targets, define_problem
+from structeg.optim.ranks import Subset
 from structeg.training.runs.base import Run
 from structeg.training.runs.dual import adapt_to_features
 

@@ -18,12 +18,11 @@ from structeg.limits import LONGEST_PARSE, WIDEST_ENTITY
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.models.registry import Ability, kind_named, kinds_with
-from structeg.optim.distributed.ranks import Ranks
 from structeg.optim.eg_solver import EGSolver
+from structeg.optim.ranks import Ranks
 from structeg.optim.solver import Solver
-from structeg.solvers.frank_wolfe import FrankWolfeSolver
+from structeg.solvers.marginals import FrankWolfeSolver, SMOSolver, SMOThenEGSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver
-from structeg.solvers.smo import SMOSolver, SMOThenEGSolver
 from structeg.structures.contract.objectives import objective_named
 
 SOLVERS: dict[str, type[Solver]] = {

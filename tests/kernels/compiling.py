@@ -48,14 +48,14 @@ def compile_in_place_of_launches(architecture):
 
 def training(labels):
     """The kernels' results are rubbish, so only what launches them runs."""
-    from structeg.optim.routes.batch import Batch
-    from structeg.optim.step import triton_batch
+    from structeg.optim.batch import Batch
+    from structeg.optim.general import triton_step
     from tests.counting import with_triton
     from tests.optim.test_device import run_of
 
     rows = [{"tokens": ["a"] * labels, "tags": list(map(str, range(labels)))}] * 2
     dense = np.zeros((2 * labels, 32), np.int16) if labels > 16 else None
-    with with_triton(), mock.patch("structeg.optim.device_check.works", return_value=True), structeg.unchecked():
+    with with_triton(), mock.patch("structeg.optim.device.route.works", return_value=True), structeg.unchecked():
         run = run_of("auto", rows, dense, l1=0.1 * (labels > 32))
         problem, ids = run.solver.problem, np.arange(2)
         problem.duals.visited[0] = True
@@ -64,7 +64,7 @@ def training(labels):
         if labels <= 16:
             run.training_set.scorer.backend = "triton"
             closure, gold = run.training_set.batch(ids)
-            triton_batch.update(run.solver.joint, Batch(problem, closure(), gold, ids), closure, 1.0)
+            triton_step.update(run.solver.joint, Batch(problem, closure(), gold, ids), closure)
 
 
 def main(architecture, count, dtype, operation, *names):

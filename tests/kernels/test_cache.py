@@ -80,7 +80,7 @@ def test_a_folder_that_cannot_be_written(run, tmp_path):
 
 def test_one_structures_kernels_use_no_source_of_another():
     from structeg.kernels.cache import source_digests
-    from structeg.optim.step import kernel as eg_kernel
+    from structeg.optim.fused import step as eg_kernel
     from structeg.structures.chain import corpus as chains
     from structeg.structures.spans import corpus as trees
     from structeg.structures.spans import cpu

@@ -170,7 +170,7 @@ def test_a_resume_under_a_curvature_is_exact(objective):
     whole, second = (EG(model.parameters(), 178, 1.0, objective, 1e-9, seed=n) for n, model in enumerate(models))
     for _ in range(14):
         models[0].one_pass(whole)
-    assert solver_of(whole).curvature_schedule is not None
+    assert solver_of(whole).problem.weights.curvature is not None
     assert_resumes_exactly(models, whole, second, passes=5)
 
 
@@ -283,4 +283,4 @@ def test_a_tagger_of_indicators_keeps_its_cheap_passes(tmp_path):
     run = start_run(ModelOptions(tol=1e-6), RunOptions(), DataReader(), toys.write("tagger", tmp_path), None)
     run.train(150)
     assert run.solver.passes == 150
-    assert run.solver.curvature_schedule is None
+    assert run.solver.problem.weights.curvature is None

@@ -15,9 +15,10 @@ from torch.testing import assert_close
 import structeg
 from scripts import gpu_check
 from structeg import InputError
+from structeg.models.options import ModelOptions
 from structeg.nn import CRF
 from structeg.optim import EG
-from structeg.training.options import ModelOptions, RunOptions
+from structeg.training.options import RunOptions
 from structeg.training.runs import dual
 from structeg.training.runs.base import Run
 from tests import toys
@@ -49,7 +50,7 @@ def watched():
 @pytest.fixture
 def trusted():
     """The self-check has a test of its own."""
-    with mock.patch("structeg.optim.device_check.works", return_value=True):
+    with mock.patch("structeg.optim.device.route.works", return_value=True):
         yield
 
 
@@ -124,10 +125,10 @@ def test_a_pass_under_l1_has_five_launches_a_step_no_wait_and_resumes_exactly():
 @pytest.mark.parametrize("is_broken", [False, pytest.param(True, marks=interpreted)])
 def test_fit_checks_the_route_and_saves_a_model_like_any_other(is_broken, train, tmp_path, monkeypatch):
     from structeg.linear import triton_product
-    from structeg.optim.step.device import DeviceSteps
+    from structeg.optim.device.route import DeviceSteps
     from structeg.structures.dispatch import self_check
 
-    monkeypatch.setattr("structeg.optim.device_check.PASSED", set())
+    monkeypatch.setattr("structeg.optim.device.route.PASSED", set())
     monkeypatch.setattr(self_check, "PASSED", mock.MagicMock(__contains__=lambda *_: True))
     monkeypatch.setattr(dual, "choose_route", lambda *_: "general")
     passes, update = [], DeviceSteps.update
@@ -205,7 +206,7 @@ def test_duals_that_the_device_has_placed_survive_a_save_within_the_first_pass()
 
 
 def test_the_gpu_check_fails_where_the_device_route_declines(train, monkeypatch):
-    monkeypatch.setattr("structeg.optim.device_check.works", lambda *_: False)
+    monkeypatch.setattr("structeg.optim.device.route.works", lambda *_: False)
     failure = pytest.raises(AssertionError, match="took the general route, and not the device route")
     with failure, gpu_check.taking("device", DEVICE.type):
         train(ROWS[:1], accelerator=DEVICE.type, objective="log", max_epochs=1)

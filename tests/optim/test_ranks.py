@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from structeg.optim import EG
-from structeg.optim.distributed.ranks import Ranks
+from structeg.optim.ranks import Ranks
 from tests.problems import Problem, certifies
 
 
@@ -44,7 +44,7 @@ def _exchange(rank, folder):
             ranks.combine(points[rank], before)
         assert torch.equal(points[rank], wanted)
         assert (max(call.args[0].numel() for call in all_reduce.call_args_list) > 2) == (changed > 50)
-    with mock.patch("structeg.optim.distributed.ranks._PIECE_BYTES", 100):
+    with mock.patch("structeg.optim.ranks._PIECE_BYTES", 100):
         items = [[n] * 500 * n for n in range(2)]
         assert ranks.gather(items[rank]) == items
         parameters = [torch.zeros(4, 5), torch.zeros(9), torch.zeros(2, dtype=torch.float64), torch.zeros(3)]

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from structeg import InputError, LinearChain
 from structeg.optim import solve_simplex_qp
 from structeg.solvers import SMO, BatchEG, CompactEG, FrankWolfe, OnlineEG, SMOThenEG
-from structeg.solvers.smo import potentials_of
+from structeg.solvers.marginals import potentials_of
 from tests.problems import Problem, certifies
 
 SOLVERS = {

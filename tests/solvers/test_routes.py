@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
-from structeg.optim.step import rules
+from structeg.optim import rules
 from structeg.training.options import RunOptions
 from structeg.training.runs.dual import DualRun
 from structeg.training.start import build_training_set
@@ -67,8 +67,8 @@ def trace(training_set, route, passes=4, **options):
     [("tagger", {"edge_features": True}), *((kind, {}) for kind in toys.CORPORA if kind != "parser")],
 )
 def test_the_routes_agree_step_for_step(kind, features, options, tmp_path, monkeypatch):
-    monkeypatch.setattr("structeg.optim.step.tensors.CAUTION", 1.0)  # The fused kernel's values.
-    monkeypatch.setattr("structeg.optim.step.tensors.FACTORS", (0.5, 2.0))
+    monkeypatch.setattr("structeg.optim.general.step.CAUTION", 1.0)  # The fused kernel's values.
+    monkeypatch.setattr("structeg.optim.general.step.FACTORS", (0.5, 2.0))
     training_set = build(kind, tmp_path, **features)
     assert_close(
         trace(training_set, "fused", **options), trace(training_set, "general", **options), atol=1e-6, rtol=1e-6

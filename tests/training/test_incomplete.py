@@ -113,7 +113,7 @@ def test_dense_inputs_under_whole_batch_steps():
     run = started([(x, [None if tag == "?" else tag for tag in y]) for x, y in hidden(pairs, 0.7)], objective="log")
     run.train(300)
     assert run.finish().converged
-    assert run.solver.whole_batch is not None
+    assert run.solver.method == "L-BFGS"
     predicted = run.model.predict([x for x, _ in pairs])
     assert np.mean(np.array(predicted) == [y for _, y in pairs]) > 0.95
 

@@ -23,10 +23,10 @@ from structeg.models.tagger.active_kernels import Ancestry
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.sparse_kernels import Nominees
 from structeg.models.training_set import TrainingSet
+from structeg.optim.fused.route import FusedRoute
+from structeg.optim.general.route import GeneralRoute
 from structeg.optim.problem.problem import Problem
-from structeg.optim.routes.base import Measurement
-from structeg.optim.routes.fused import FusedRoute
-from structeg.optim.routes.general import GeneralRoute
+from structeg.optim.route import Measurement
 from structeg.structures.lattice.corpus import Lattices
 
 _FIRST_RIVALS = 2  # at random for each token, so that every label learns at once where it does not belong

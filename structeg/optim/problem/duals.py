@@ -2,23 +2,84 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from structeg.arrays import Array
+from structeg.arrays import Array, ranges, starts_of
 from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.files import PathLike
 from structeg.io.state import Json, require
-from structeg.optim.problem.mirror import Mirror, PerExample, shared_arrays
 from structeg.optim.problem.weights import snapshot
+from structeg.optim.ranks import Ranks
 from structeg.structures.contract.base import Structure
+from structeg.structures.contract.deferred import check_later, finish_checks
 from structeg.structures.tensors import long_zeros
+
+
+class PerExample(NamedTuple):
+    """The arrays of `Duals` with these names."""
+
+    step_sizes: Tensor
+    visited: Tensor
+    offsets: Tensor
+    sizes: Tensor
+
+
+class Mirror:
+    """While it is open, it is ahead of the arrays of `Duals`. Its tensors never move, so a CUDA graph may hold them."""
+
+    def __init__(self, duals: "Duals", device: torch.device) -> None:
+        self.duals = duals
+        self.tensors = PerExample(*[torch.empty_like(array, device=device) for array in shared_arrays(duals)])
+        self.is_open = False
+
+    def open(self) -> PerExample:
+        if not self.is_open:
+            for tensor, array in zip(self.tensors, shared_arrays(self.duals)):
+                tensor.copy_(array.clone(), non_blocking=True)
+            self.is_open = True
+            self.confirmed = self.duals.visited.copy()  # The device may drop any other example's step.
+            self.placed = self.duals.sizes >= 0
+            self.most_used = self.duals.used  # of θ, as far as the host knows
+            self._used: Tensor | int = self.duals.used
+        return self.tensors
+
+    def place(self, ids: Array, sizes: Tensor, most: int) -> None:
+        """Give new examples their places in θ. Each counts as `most` parts, until their true number arrives."""
+        index = torch.from_numpy(ids).to(sizes.device, non_blocking=True)
+        counted = sizes.cumsum(0)
+        ends = counted + self._used
+        self.tensors.offsets[index] = ends - sizes
+        self.tensors.sizes[index] = sizes
+        self._used = ends[-1]
+        self.placed[ids] = True
+        self.most_used += len(ids) * most
+
+        def correct(parts: Array) -> None:
+            self.most_used -= len(ids) * most - int(parts)
+
+        check_later(correct, counted[-1])
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            rows = torch.stack([tensor.double() for tensor in self.tensors]).numpy(force=True)
+            for name, row in zip(PerExample._fields, rows):
+                getattr(self.duals, name)[:] = row
+            self.duals.used = int(np.max(self.duals.offsets + self.duals.sizes, initial=self.duals.used))
+            finish_checks()
+
+
+def shared_arrays(duals: "Duals") -> PerExample:
+    return PerExample(*[torch.from_numpy(getattr(duals, name)) for name in PerExample._fields])
+
 
 _ARRAYS = ("offsets", "sizes", "visited", "step_sizes", "priorities", "sample_weights")
 
@@ -176,9 +237,12 @@ class Duals:
         """The fused kernels index θ by these arrays."""
         saved = {name: state[name].numpy(force=True) for name in _ARRAYS}
         for name, array in saved.items():
-            own = getattr(self, name)
-            require((array.shape, array.dtype) == (own.shape, own.dtype), f"the duals' {name} have the wrong shape")
-            require(np.isfinite(array).all() and array.min() >= -(name == "sizes"), f"the duals' {name} are invalid")
+            wanted = getattr(self, name)
+            least = -1 if name == "sizes" else 0
+            require(
+                (array.shape, array.dtype) == (wanted.shape, wanted.dtype), f"the duals' {name} have the wrong shape"
+            )
+            require(np.isfinite(array).all() and array.min() >= least, f"the duals' {name} are invalid")
         used = len(state["theta"])
         inside = (saved["offsets"] <= used) & (saved["sizes"] <= used - saved["offsets"])
         require(inside.all() and (saved["sizes"][saved["visited"]] >= 0).all(), "the duals' offsets are invalid")
@@ -210,3 +274,30 @@ class Duals:
                 larger = torch.from_numpy(np.memmap(file, np.float64, "r+", shape=size))
         larger[: len(self.theta)] = self.theta
         self.theta = larger
+
+
+def own_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
+    """`saved_by` is the number of ranks that there were."""
+    needed = [ranks.rank] if saved_by == ranks.size else range(saved_by)
+    if not needed or any(rank not in shares for rank in needed):
+        raise InputError("the state lacks a rank's duals; call consolidate_state_dict on every rank to save")
+    if saved_by == ranks.size:
+        return shares[ranks.rank]
+    dealt = Duals(examples, torch.device("cpu"), None)
+    drawn = np.zeros(examples, np.int64)
+    pieces = [dealt.theta]
+    own = ranks.own(examples)
+    for rank in needed:
+        saved = Duals(examples, torch.device("cpu"), None)
+        share = shares[rank]
+        saved.load_state_dict(share["duals"])
+        ids = own[own % saved_by == rank]
+        for name in ("sizes", "visited", "step_sizes", "priorities", "sample_weights"):
+            getattr(dealt, name)[ids] = getattr(saved, name)[ids]
+        drawn[ids] = share["drawn"].numpy(force=True)[ids]
+        sizes = saved.sizes[ids].clip(min=0)
+        dealt.offsets[ids] = dealt.used + starts_of(sizes)[:-1]
+        dealt.used += int(sizes.sum())
+        pieces.append(saved.theta[torch.from_numpy(ranges(saved.offsets[ids], sizes))])
+    dealt.theta = torch.cat(pieces)
+    return {"duals": dealt.state_dict(), "drawn": torch.from_numpy(drawn)}

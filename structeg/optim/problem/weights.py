@@ -113,6 +113,12 @@ class Weights:
             torch.lerp(self.centre, implied, 1 / (1 + kappa), out=self.point)
         self.parameters_are_iterate = False
 
+    def recentre(self, centre: Tensor | None, implied: Tensor, kappa: float) -> None:
+        """Take a new w(α) and κ around this centre, or around the present one if it is None."""
+        if centre is not None:
+            self.centre = assign(self.centre, centre)
+        self.reset(implied, kappa)
+
     def place(self, weights: Tensor, implied: Tensor) -> None:
         """Take any w and w(α), without an L1 term. The centre becomes the one under which they belong together."""
         self.strengths = self.curvature = None
@@ -151,6 +157,15 @@ class Weights:
     def parameters_hold(self, vector: Tensor) -> bool:
         pairs = zip(self.parameters, self.split(vector))
         return all(torch.equal(parameter, piece.to(parameter)) for parameter, piece in pairs)
+
+    def copy_parameters(self) -> list[Tensor]:
+        return [parameter.detach().clone() for parameter in self.parameters]
+
+    @torch.no_grad()
+    def put_back(self, copies: Sequence[Tensor]) -> None:
+        """Give the parameters the values that `copy_parameters` took."""
+        torch._foreach_copy_(self.parameters, list(copies))
+        self.parameters_are_iterate = False
 
     def set_parameters_to_iterate(self) -> None:
         if not self.parameters_are_iterate:

@@ -35,7 +35,7 @@ class ActiveRun(DualRun):
     def _new_solver(self) -> Solver:
         solver = super()._new_solver()
         assert isinstance(solver, EGSolver)
-        solver.may_turn = False
+        solver = EGSolver(solver.problem, solver.tol, solver.seed, may_turn=False)
         solver.sweeps = _SWEEPS
         return solver
 

@@ -16,10 +16,8 @@ from structeg.limits import check_memory
 from structeg.linear.matrix import MANY_INPUTS, attribute_stiffness, dense_square
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import TrainingSet
-from structeg.optim.definition import define_problem
 from structeg.optim.eg_solver import EGSolver
-from structeg.optim.problem.problem import Problem
-from structeg.optim.problem.targets import Targets
+from structeg.optim.problem.problem import Problem, Targets, define_problem
 from structeg.optim.solver import Solver
 from structeg.report import Report, saved_report
 from structeg.training.options import PRINTED, SOLVERS, RunOptions
@@ -120,7 +118,7 @@ class DualRun(Run):
     def _try_device_route(self) -> None:
         batch_size = self.run_options.batch_size or self._default_batch_size()
         if (route := device_route(self.training_set, self.options, self.ranks.size, batch_size)) is not None:
-            from structeg.optim.device_check import works
+            from structeg.optim.device.route import works
 
             if works(route, cast(Callable[[], EGSolver], self._new_solver)):
                 self.route = route

@@ -9,11 +9,10 @@ from structeg.linear.matrix import part_counts
 from structeg.models.options import ModelOptions
 from structeg.models.tagger.chain import MANY_STATES
 from structeg.models.training_set import TrainingSet
-from structeg.optim.routes.general import GeneralRoute
 from structeg.training.options import RunOptions
 
 if TYPE_CHECKING:
-    from structeg.optim.routes.device import DeviceRoute
+    from structeg.optim.device.route import DeviceRoute
 
 _BYTES_A_WEIGHT = 128  # w, its averages, the proximal term and the like
 _MOST_MEMORY = 0.7  # of what is free. The rest is for a step's own buffers, and for the encoder.
@@ -44,7 +43,7 @@ def device_route(
         return None
     if (inference := scorer.device_inference()) is None:
         return None
-    from structeg.optim.routes.device import BYTES_A_PART, DeviceRoute, unit_for
+    from structeg.optim.device.route import BYTES_A_PART, DeviceRoute, unit_for
 
     features = sum(array.nbytes for array in matrix if isinstance(array, np.ndarray))
     needed = features + BYTES_A_PART * part_counts(matrix).sum() + _BYTES_A_WEIGHT * scorer.weight.numel()
@@ -52,4 +51,4 @@ def device_route(
     unit = unit_for(matrix, 1.0 if sample_weights is None else sample_weights.max())
     if needed > _MOST_MEMORY * free_bytes(scorer.weight.device) or unit > _LARGEST_UNIT:
         return None
-    return DeviceRoute(matrix, scorer.corpus, scorer.resident, inference, GeneralRoute(training_set), batch_size, unit)
+    return DeviceRoute(training_set, scorer, inference, batch_size, unit)

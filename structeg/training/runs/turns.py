@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from structeg.arrays import Array
-from structeg.optim.distributed.ranks import Ranks
+from structeg.optim.ranks import Ranks
 
 _PASSES_A_TURN = 10  # The most passes of EG before an epoch by gradient.
 

@@ -1,1 +1,0 @@
-"""Bounds on the optimum. Nothing here changes the weights, the duals or the schedule."""

@@ -1,0 +1,1 @@
+"""The device route trains on a feature matrix inside Triton kernels."""

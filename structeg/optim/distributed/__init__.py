@@ -1,1 +1,0 @@
-"""Steps on several processes."""

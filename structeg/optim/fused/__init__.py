@@ -1,0 +1,1 @@
+"""The fused route trains on a feature matrix inside CPU kernels."""

@@ -1,0 +1,1 @@
+"""The general route reaches any structure and any linear scorer through autograd."""

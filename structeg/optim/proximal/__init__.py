@@ -1,1 +1,0 @@
-"""The proximal term's strength and the temperature, which change between passes."""

@@ -1,1 +1,0 @@
-"""One step of EG. `rules` says when it is accepted; `tensors` and `kernel` apply that on the two routes."""

@@ -1,1 +1,0 @@
-"""Quasi-Newton steps on the smoothed primal, for problems on which EG's steps cannot be small."""
