@@ -92,7 +92,7 @@ def train(device: str) -> None:
 @contextmanager
 def taking(route: str, device: str) -> Iterator[None]:
     """Fail unless the last run that trains within this takes the route. The CPU rehearses the device route too."""
-    from structeg.training.runs import dual
+    from structeg.training import dual
     from tests.counting import with_triton
 
     taken = []
@@ -117,8 +117,9 @@ def conll(device: str) -> None:
     from scripts.benchmarks.common import data
     from structeg.models.options import ModelOptions
     from structeg.models.reading import DataReader
+    from structeg.training.dual import dual_run
     from structeg.training.options import RunOptions
-    from structeg.training.start import build_training_set, dual_run
+    from structeg.training.start import build_training_set
 
     options = ModelOptions()
     training_set = build_training_set(options, RunOptions(), DataReader(), data("conll2003/train.txt"))

@@ -8,13 +8,13 @@ from typing import Any
 
 from structeg.models.options import ModelOptions
 from structeg.models.predictor import Predictor
-from structeg.training.options import DataOptions
+from structeg.models.reading import DataOptions
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 _MODULES = ("", ".nn", ".optim", ".lightning", ".estimators", ".hf", ".semirings", ".solvers")
 _OPTIONS = {"Model options": ModelOptions, "Data options": DataOptions}
 _FORMATS = """
-    columns conllu conll2012 hipe webanno records span_records gliner cluener pubtator prose tables treebank attributes
+    columns conllu conll2012 hipe webanno records span_records prose tables treebank attributes
 """
 _TOPICS = {
     "File formats": ["io.sources", *(f"io.formats.{name}" for name in _FORMATS.split())],

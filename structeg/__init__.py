@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from structeg.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from structeg import estimators, nn, optim, semirings
     from structeg import hf as hf
     from structeg import lightning as lightning
     from structeg import solvers as solvers
     from structeg.errors import InputError
-    from structeg.models.base import Entity
+    from structeg.io.sentences import Entity
     from structeg.models.predictor import load
     from structeg.structures.adapter import from_torch_struct
     from structeg.structures.alignment.structure import Alignment
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
     from structeg.structures.spans.structure import SpanTree
     from structeg.training.fit import fit
 
-__version__ = "0.4.0"
 __all__ = [
     "WCFG",
     "Alignment",
@@ -57,7 +58,7 @@ _ON_REQUEST = ("hf", "lightning", "solvers")  # `import *` leaves these out.
 _HOMES = {
     "Alignment": "structures.alignment.structure",
     "DependencyTree": "structures.arcs.structure",
-    "Entity": "models.base",
+    "Entity": "io.sentences",
     "InputError": "errors",
     "LinearChain": "structures.chain.structure",
     "MarkovField": "structures.field.structure",

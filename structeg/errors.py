@@ -2,8 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 
+_SPELLING = ContextVar("spelling", default="the option {name}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -22,6 +26,21 @@ def without_controls(message: str) -> str:
 def printable(text: str) -> str:
     """Return a user's text without characters that a terminal would act on."""
     return text if text.isprintable() else repr(text)
+
+
+def option(path: str) -> str:
+    """Name an option such as `data.format` for a message, as the running command or function takes it."""
+    return _SPELLING.get().format(path=path, name=path.rpartition(".")[2])
+
+
+@contextmanager
+def spelling_options(template: str) -> Iterator[None]:
+    """Make `option` fill in this template, in which `{path}` has the option's section and `{name}` lacks it."""
+    token = _SPELLING.set(template)
+    try:
+        yield
+    finally:
+        _SPELLING.reset(token)
 
 
 def check_positive(name: str, value: object) -> None:

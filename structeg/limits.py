@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 
 LONGEST_LINE = 20_000_000  # characters
 LONGEST_SENTENCE = 20_000  # tokens, for taggers
@@ -33,7 +33,9 @@ def memory() -> int:
 def check_memory(duals: int, weights: int) -> None:
     if duals + weights > (limit := MEMORY_SHARE * memory()):
         remedy = (
-            "map them from a file with --model.dual_storage FOLDER" if duals > weights else "raise --model.min_count"
+            f"map them from a file in a folder that {option('model.dual_storage')} names"
+            if duals > weights
+            else f"raise {option('model.min_count')}"
         )
         raise InputError(
             f"the duals need {duals / 1e9:.2f} GB and the weights {weights / 1e9:.2f} GB, and the limit is "

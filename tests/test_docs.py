@@ -14,7 +14,7 @@ import torch
 
 import structeg
 from scripts import reference
-from structeg.io.corpora import SAMPLE
+from structeg.io.sources import SAMPLE
 from structeg.models.encoder import Encoder
 from structeg.structures.dispatch.table import backends
 from tests import toys

@@ -218,7 +218,7 @@ def test_a_classifiers_confidence_is_its_accuracy(objective, train):
 
 @pytest.mark.parametrize("options", [{}, {"route": "active"}, {"optimizer": "AdamW"}, None], ids=str)
 def test_a_taggers_confidence_is_its_accuracy_without_dev_data(options, train):
-    from structeg.io.corpora import SAMPLE
+    from structeg.io.sources import SAMPLE
 
     X, y, test, gold = (
         column

@@ -14,7 +14,7 @@ import structeg
 from structeg import InputError
 from structeg.io import crfsuite
 from structeg.models import checkpoints
-from structeg.training.runs.base import Run
+from structeg.training.run import Run
 from tests import toys
 
 pytestmark = pytest.mark.quick

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scripts.benchmarks.attributes import attribute_lists
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 from structeg.linear.features import Features
 from structeg.linear.templates import built_in
 from structeg.models.options import ModelOptions
@@ -22,12 +22,12 @@ from structeg.models.registry import KINDS
 from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
-from structeg.models.training_set import TrainingSet, label_set
+from structeg.models.training_set import MatrixSet, label_set
 from structeg.report import Report
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
+from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
-from structeg.training.runs.dual import DualRun
 
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 say = functools.partial(print, flush=True)
@@ -61,14 +61,14 @@ def dicts(split: str) -> list[list[dict[str, str]]]:
 
 def plain_set(
     inputs: Sequence[Any], tags: Sequence[Sequence[str]], features: Any = None, min_count: int = 1
-) -> TrainingSet:
+) -> MatrixSet:
     """CRFsuite's problem: no start or end scores and no constraints. Without `features` the inputs are vectors."""
     scores = ChainScores(ends=False, constrained=False, inputs=0 if features else inputs[0].shape[1])
     tagger = Tagger(label_set(tags, "the data"), guess_tagging(tags), features, scores)
     return tagging_set(tagger, inputs, tags, min_count=min_count)
 
 
-def conll_set(sentences: Sequence[Sentence]) -> TrainingSet:
+def conll_set(sentences: Sequence[Sentence]) -> MatrixSet:
     features = Features({"tokens": built_in("basic"), "steps": []})
     return plain_set([s.inputs for s in sentences], [s.labels for s in sentences], features)
 
@@ -87,11 +87,11 @@ def passes(run: DualRun, most: int = 1000) -> Iterator[Report]:
         yield run.solver.report
 
 
-def dual_run(training_set: TrainingSet, **options: Any) -> DualRun:
-    return DualRun(training_set, ModelOptions(**options), RunOptions())
+def dual_run(training_set: MatrixSet, **options: Any) -> DualRun:
+    return dual_run(training_set, ModelOptions(**options), RunOptions())
 
 
-def eg(training_set: TrainingSet, C: float, objective: str, tol: float, **options: Any) -> list[Report]:
+def eg(training_set: MatrixSet, C: float, objective: str, tol: float, **options: Any) -> list[Report]:
     return list(passes(dual_run(training_set, C=C, objective=objective, tol=tol, **options)))
 
 
@@ -99,7 +99,7 @@ def first(reports: Sequence[Report], reached: Callable[[Report], bool]) -> Repor
     return next(filter(reached, reports), None)
 
 
-def f1(training_set: TrainingSet, sentences: Sequence[Sentence]) -> float:
+def f1(training_set: MatrixSet, sentences: Sequence[Sentence]) -> float:
     training_set.update_model()
     model = training_set.model
     return 100 * model.score(sentences, model.predict([sentence.inputs for sentence in sentences]))["f1"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import structeg
 from scripts.benchmarks.common import conll, data, say
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 from structeg.text.tags import Tagging
 
 _CLOSES = re.compile(r"[.,;:!?%)\]]|\.\.\.|n't|'(s|re|ve|ll|d|m)?", re.IGNORECASE)

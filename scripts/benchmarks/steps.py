@@ -11,20 +11,20 @@ from scripts.benchmarks.common import conll, conll_set, first, passes, plain_set
 from structeg.linear.features import Features
 from structeg.linear.templates import built_in
 from structeg.models.options import ModelOptions
-from structeg.models.training_set import TrainingSet
+from structeg.models.training_set import MatrixSet
 from structeg.report import Report
+from structeg.training.dual import dual_run
 from structeg.training.options import RunOptions
-from structeg.training.runs.dual import DualRun
 
 MOST_PASSES = 300
 
 
-def signal_set(length: int, scaled: bool, seed: int = 0) -> TrainingSet:
+def signal_set(length: int, scaled: bool, seed: int = 0) -> MatrixSet:
     X, y, _ = problems.signal(scaled, seed)
     return plain_set(list(X.reshape(-1, length, X.shape[1])), y.astype(str).reshape(-1, length).tolist())
 
 
-def document_set(length: int, tokens: int = 40_000) -> TrainingSet:
+def document_set(length: int, tokens: int = 40_000) -> MatrixSet:
     """The start of CoNLL-2003, cut into documents of this length, with the default features."""
     words = list(chain.from_iterable(sentence.inputs[0] for sentence in conll("train")))
     tags = list(chain.from_iterable(sentence.labels for sentence in conll("train")))
@@ -33,8 +33,8 @@ def document_set(length: int, tokens: int = 40_000) -> TrainingSet:
     return plain_set([[words[piece]] for piece in pieces], [tags[piece] for piece in pieces], features)
 
 
-def reports_of(training_set: TrainingSet, batch_size: int | None = None, **options: Any) -> list[Report]:
-    run = DualRun(training_set, ModelOptions(**options), RunOptions(batch_size=batch_size))
+def reports_of(training_set: MatrixSet, batch_size: int | None = None, **options: Any) -> list[Report]:
+    run = dual_run(training_set, ModelOptions(**options), RunOptions(batch_size=batch_size))
     return list(passes(run, MOST_PASSES))
 
 

@@ -28,7 +28,7 @@ from scripts.benchmarks.common import (
 from scripts.benchmarks.crfsuite import ALL_PAIRS, Reached, Trainer
 from structeg.estimators import ChainTagger
 from structeg.io import storage
-from structeg.models.training_set import TrainingSet
+from structeg.models.training_set import MatrixSet
 from structeg.report import Report
 
 
@@ -67,14 +67,14 @@ def _race(C: float, c1: float) -> None:
         say(f"{name}: {own:.2f} s against {theirs:.1f}; ratio {theirs / own:.0f}")
 
 
-def _middle_run(training_set: TrainingSet, C: float, c1: float, optimum: float) -> tuple[Report, Report]:
+def _middle_run(training_set: MatrixSet, C: float, c1: float, optimum: float) -> tuple[Report, Report]:
     """Of five, since a run is short. Its reports on coming within 1e-4 of the optimum, and on proving that."""
     runs = [eg(training_set, C, "log", 1e-4, l1=c1 * C) for _ in range(5)]
     reports = sorted(runs, key=lambda reports: reports[-1].seconds)[2]
     return first(reports, lambda report: report.primal <= optimum * (1 + 1e-4)), reports[-1]
 
 
-def _on_all_cores(training_set: TrainingSet, optimum: float) -> float:
+def _on_all_cores(training_set: MatrixSet, optimum: float) -> float:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     near, _ = _middle_run(training_set, 1.0, 0.0, optimum)
     torch.set_num_threads(1)

@@ -5,7 +5,7 @@ import os
 import sys
 
 from structeg.cli.arguments import LIGHTNING_COMMANDS, parser
-from structeg.errors import InputError, Stopped, without_controls
+from structeg.errors import InputError, Stopped, spelling_options, without_controls
 
 
 class _Formatter(logging.Formatter):
@@ -45,9 +45,11 @@ def _run() -> None:
     if sys.argv[1:2] and sys.argv[1] in LIGHTNING_COMMANDS:
         from structeg.cli.trainer import run
 
-        run()
+        with spelling_options("--{path}"):
+            run()
         return
     arguments = parser().parse_args()
     from structeg.cli import commands
 
-    getattr(commands, arguments.command)(arguments)
+    with spelling_options("--{name}"):
+        getattr(commands, arguments.command)(arguments)

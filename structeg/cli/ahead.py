@@ -15,18 +15,20 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from structeg.errors import InputError
 from structeg.io import storage
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 from structeg.kernels import cache
 from structeg.kernels.jit import KERNELS
 from structeg.kernels.processors import FAMILIES
 from structeg.linear.features import Features
 from structeg.models.base import Model
-from structeg.models.loading import open_model
+from structeg.models.options import Task
+from structeg.models.registry import open_model
 from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.tokens import TokenModel
@@ -79,7 +81,7 @@ def _use(work: str) -> None:
         exercises.use_layers()
         return
     with tempfile.TemporaryDirectory() as folder:
-        for model in exercises.trained(work):
+        for model in exercises.trained(cast(Task, work)):
             _serve(model)
             storage.write(folder, model.state())
             _serve(open_model(folder))
@@ -94,7 +96,7 @@ def _serve(model: Model) -> None:
         ((path, posterior),) = model.posteriors([inputs])
         assert posterior is not None
         posterior.surprise(posterior.best_path())
-        model.evidence.scores(Sentence(inputs, [None] * len(path), 0, len(path)))
+        model.evidence.scores(Sentence(inputs, 0, len(path), labels=[None] * len(path)))
         anything = np.ones(len(model.states), np.bool_)
         posterior.span_probability(path, 0, 1, anything, anything)
     elif model.kind == "nested" or find_spec("torch"):

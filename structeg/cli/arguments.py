@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Callable
 from typing import NoReturn
 
-from structeg import __version__
 from structeg.errors import InputError
-from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.kernels.processors import FAMILIES
 from structeg.limits import MOST_BEST
+from structeg.version import __version__
 
 LIGHTNING_COMMANDS = {
     "fit": "train a model; `structeg fit --help` lists the options",

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 from contextlib import suppress
+from dataclasses import fields
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
@@ -23,15 +24,10 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.lightning.trainer_state import ignore_hpc_checkpoints
 from structeg.models import checkpoints
+from structeg.training.checkpointer import find_checkpoint
 from structeg.training.folder import RunFolder
-from structeg.training.options import (
-    RunOptions,
-    check_options,
-    default_max_epochs,
-    device_type,
-    uses_bfloat16,
-)
-from structeg.training.resume import checkpoint_to_resume, find_checkpoint
+from structeg.training.options import TrainerOptions
+from structeg.training.start import Setup
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -76,17 +72,14 @@ class _BuiltInCLI(BaseCLI):
         given = self.given.trainer
         if given.default_root_dir is None:
             raise InputError("--trainer.default_root_dir must name the run's folder")
-        self.model.run_options = self._run_options()
-        by_gradient = self.model.run_options.optimizer is not None
+        setup = self.model.fit_setup = self._setup()
         checkpoint_class = self.package.callbacks.ModelCheckpoint
-        settings |= self._hardware(by_gradient) | {
+        settings |= self._hardware(setup.device_type) | {
             "plugins": [*as_list(given.plugins), with_base(CheckpointFiles, self.package.plugins.CheckpointIO)()],
             "enable_checkpointing": any(
                 isinstance(callback, checkpoint_class) for callback in as_list(given.callbacks)
             ),
-            "max_epochs": default_max_epochs(self.model.options, by_gradient)
-            if given.max_epochs is None
-            else given.max_epochs,
+            "max_epochs": setup.max_epochs,
             "reload_dataloaders_every_n_epochs": 1,
             "use_distributed_sampler": False,
             "enable_model_summary": False,
@@ -100,21 +93,17 @@ class _BuiltInCLI(BaseCLI):
     def fit(self, ckpt_path: str | None, **arguments: Any) -> None:
         learner = self.model
         trainer = self.trainer
-        check_options(learner.options, learner.run_options, trainer.world_size, self.datamodule.options.val is not None)
+        setup = learner.fit_setup
+        setup.prepare(self._saved_config(), ckpt_path, trainer.world_size, has_dev=setup.data.val is not None)
         trainer.limit_val_batches = 0  # Each pass ends with its own score on the dev data.
-        config = self._saved_config()
-        resumed_from = checkpoint_to_resume(ckpt_path, trainer.default_root_dir, config)
-        learner.resumed_from = resumed_from
         learner.requeue_signal = self._requeue_signal()
-        if resumed_from is None:
+        if setup.resumed_from is None:
             ignore_hpc_checkpoints(trainer)
         with learner.cleanup:
-            if not self.given.trainer.fast_dev_run:
-                learner.folder = RunFolder(trainer.default_root_dir, config, resumed_from)
-                if trainer.is_global_zero:
-                    learner.cleanup.enter_context(learner.folder.claimed())
-                    learner.cleanup.callback(self._remove_unused_logs, learner.folder)
-            trainer.fit(ckpt_path=resumed_from, **arguments)
+            if setup.folder is not None and trainer.is_global_zero:
+                learner.cleanup.enter_context(setup.folder.claimed())
+                learner.cleanup.callback(self._remove_unused_logs, setup.folder)
+            trainer.fit(ckpt_path=setup.resumed_from, **arguments)
 
     def validate(self, **arguments: Any) -> None:
         self.trainer.validate(**self._with_checkpoint(arguments))
@@ -153,29 +142,26 @@ class _BuiltInCLI(BaseCLI):
                 with suppress(OSError):
                     logs.parent.rmdir()
 
-    def _run_options(self) -> RunOptions:
+    def _setup(self) -> Setup:
         given = self.given.trainer
 
-        def factory(name: str) -> Any:
+        def factory(name: str) -> functools.partial | None:
             spec = self.given.get(name)
             return functools.partial(cli_module(self.package).instantiate_class, init=spec) if spec else None
 
-        return RunOptions(
-            seed=int(self.config[str(self.subcommand)].seed_everything),
-            batch_size=self.datamodule.options.batch_size,
-            fused_beside_gpu=given.accelerator == "auto",
-            bfloat16=uses_bfloat16(given.precision),
-            vector_cache=None if given.fast_dev_run else Path(given.default_root_dir, "vectors"),
-            optimizer=factory("optimizer"),
-            lr_scheduler=factory("lr_scheduler"),
-            gradient_clip_val=given.gradient_clip_val,
-            gradient_clip_algorithm=given.gradient_clip_algorithm,
-            accumulate_grad_batches=given.accumulate_grad_batches,
+        return Setup(
+            self.model.options,
+            self.datamodule.options,
+            TrainerOptions(**{field.name: given[field.name] for field in fields(TrainerOptions)}),
+            int(self.config[str(self.subcommand)].seed_everything),
+            factory("optimizer"),
+            factory("lr_scheduler"),
+            given.default_root_dir,
+            saves=not given.fast_dev_run,
         )
 
-    def _hardware(self, by_gradient: bool) -> Json:
+    def _hardware(self, accelerator: str) -> Json:
         given = self.given.trainer
-        accelerator = device_type(given.accelerator, self.model.options, by_gradient)
         if given.strategy not in ("auto", "ddp"):
             raise InputError("EG combines its processes' changes itself; use --trainer.strategy ddp or auto")
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if given.devices == "auto" else given.devices

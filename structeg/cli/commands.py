@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from structeg.errors import InputError, printable
-from structeg.io.formats.base import LAYOUT_OPTIONS
+from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
 from structeg.models import labelling
 from structeg.models.evaluation import Evaluation
-from structeg.models.loading import open_model
+from structeg.models.labelling import least_sure
 from structeg.models.reading import DataReader
-from structeg.models.selection import least_sure
+from structeg.models.registry import open_model
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 
@@ -89,7 +89,7 @@ def plot(arguments: Namespace) -> None:
 
 
 def _reader(arguments: Namespace) -> DataReader:
-    return DataReader({name: getattr(arguments, name) for name in LAYOUT_OPTIONS}, arguments.encoding or "utf-8", "--")
+    return DataReader({name: getattr(arguments, name) for name in LAYOUT_OPTIONS}, arguments.encoding or "utf-8")
 
 
 def _print_scores(scores: Scores, units: tuple[str, str]) -> None:

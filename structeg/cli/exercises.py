@@ -6,7 +6,7 @@ import torch
 
 import structeg
 from structeg.models.base import Model
-from structeg.models.options import ModelOptions
+from structeg.models.options import ModelOptions, Task
 from structeg.models.reading import Data, DataReader
 from structeg.training.calibration import calibrate
 from structeg.training.options import RunOptions
@@ -25,7 +25,7 @@ _EXAMPLES: dict[str, Data] = {
 }
 
 
-def trained(task: str) -> Iterator[Model]:
+def trained(task: Task) -> Iterator[Model]:
     """Each way in which a model of this task is trained by default."""
     yield _train(ModelOptions(task), _EXAMPLES[task])
     if task == "dependency":

@@ -3,7 +3,7 @@
 import functools
 import logging
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -14,19 +14,17 @@ from structeg.arrays import Array
 from structeg.errors import InputError, Stopped
 from structeg.io.files import PathLike, check_local
 from structeg.io.state import Json
-from structeg.lightning.trainer_state import set_progress
+from structeg.lightning.trainer_state import SolverSlot, count_step, set_progress
 from structeg.models import checkpoints
 from structeg.models.base import Model
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import Details, label
-from structeg.models.loading import open_model, restore
 from structeg.models.options import ModelOptions
-from structeg.training.checkpointer import Checkpointer
-from structeg.training.folder import RunFolder
+from structeg.models.reading import DataOptions
+from structeg.models.registry import open_model, restore
+from structeg.training.checkpointer import Checkpointer, resume
 from structeg.training.messages import summarise
-from structeg.training.options import DataOptions, RunOptions
-from structeg.training.resume import resume, start_from_earlier
-from structeg.training.start import start_run
+from structeg.training.start import Setup
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule, LightningModule
@@ -69,9 +67,7 @@ class Learner(LightningModule):
         self.options = ModelOptions(**kwargs)
         self.automatic_optimization = False
         # The command sets these before `fit`.
-        self.run_options = RunOptions()
-        self.folder: RunFolder | None = None  # None if nothing is to be saved
-        self.resumed_from: Path | None = None
+        self.fit_setup: Setup
         self.requeue_signal: signal.Signals | None = None
         self.cleanup = ExitStack()
         self._model: Model | None = None
@@ -87,10 +83,9 @@ class Learner(LightningModule):
             return
         trainer = self.trainer
         group = torch.distributed.group.WORLD if trainer.world_size > 1 else None
-        data = self.files.options
-        run_options = self.run_options.on(trainer.strategy.root_device, group)
-        train = self.files.source("train")
-        self.run = start_run(self.options, run_options, data.reader(), train, data.val, self.resumed_from)
+        train, val = self.files.source("train"), self.files.options.val
+        self.run = self.fit_setup.start(train, val, trainer.strategy.root_device, group)
+        self.folder = self.fit_setup.folder
         self.checkpointer = Checkpointer(
             self.run, self.folder, functools.partial(trainer.save_checkpoint, weights_only=False)
         )
@@ -100,11 +95,9 @@ class Learner(LightningModule):
             check_local(getattr(callback, "dirpath", None) or "")
         if self.requeue_signal is not None:  # Lightning's own handler would save in the middle of a step.
             self.cleanup.enter_context(self.checkpointer.catching(self.requeue_signal))
-        if self.options.init_from is not None and self.resumed_from is None:
-            start_from_earlier(self.run, self.options.init_from)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return [_StepCounter(), *self.run.optimizers]
+        return [SolverSlot(), *self.run.optimizers]
 
     def on_fit_start(self) -> None:
         if self.run.done:
@@ -116,9 +109,8 @@ class Learner(LightningModule):
             self.checkpointer.signal = signal.SIGTERM
 
     def training_step(self, ids: Array, batch_idx: int) -> None:
-        optimizers = self.optimizers()
-        counter = optimizers[0] if isinstance(optimizers, list) else optimizers
-        counter.step(lambda: self.run.step(ids))
+        self.run.step(ids)
+        count_step(self.trainer)
         if batch_idx + 1 == self.trainer.num_training_batches:
             self.run.end_pass()
             self.log_dict(self.run.metrics(), prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
@@ -145,10 +137,10 @@ class Learner(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         del checkpoint["loops"]  # The run's own state says all.
-        own = self.checkpointer.checkpoint()
+        ours = self.checkpointer.checkpoint()
         if "optimizer_states" not in checkpoint:  # It was asked to hold only the weights.
-            del own["optimizer_states"]
-        checkpoint.update(own)
+            del ours["optimizer_states"]
+        checkpoint.update(ours)
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
         path = str(self.trainer.ckpt_path)
@@ -224,14 +216,3 @@ class _Plan:
 
     def __iter__(self) -> Iterator[Array]:
         return iter(self.batches)
-
-
-class _StepCounter(torch.optim.Optimizer):
-    """Lightning counts an optimizer's steps, for `max_steps`, loggers and checkpoints. A run takes its steps inside."""
-
-    def __init__(self) -> None:
-        super().__init__([{"params": []}], {})
-        self.param_groups.clear()
-
-    def step(self, closure: Callable[[], object]) -> None:  # type: ignore[override]
-        closure()

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import yaml
 
-from structeg.training.config import config_path
+from structeg.training.fit import config_path
 
 Mixin = TypeVar("Mixin")
 _STOCK = re.compile(r"(?<![\w./])(?:pytorch_lightning|lightning\.pytorch)\.(?=[A-Za-z_][\w.]*(?![\w./]))")

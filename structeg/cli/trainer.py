@@ -34,6 +34,7 @@ def run() -> None:
             run_built_in(package)
     except (ArgumentError, package.utilities.exceptions.MisconfigurationException) as error:
         message = re.sub(_UNION_MISMATCH, r"expected one of \1, got \2", " ".join(str(error).split()))
+        message = re.sub(r"Expected a typing\.Literal\[(.*?)\]\. Got value:", r"expected one of \1, got", message)
         raise InputError(message[:400]) from None
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # The trainer makes it a silent status 1.

@@ -1,6 +1,6 @@
 """Linear SVMs and logistic regression."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +17,10 @@ from structeg.estimators.solving import RandomState, solve
 from structeg.limits import MOST_LABELS
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.matrix import Items
+from structeg.models.classifier.build import ClassScorer
 from structeg.models.classifier.model import Classifier, class_matrix, classes
-from structeg.models.classifier.scorer import ClassScorer
-from structeg.models.options import ModelOptions
-from structeg.models.training_set import TrainingSet
+from structeg.models.options import ModelOptions, ObjectiveName
+from structeg.models.training_set import MatrixSet
 
 Matrix = Any  # whatever scikit-learn takes as X, dense or sparse
 
@@ -71,7 +71,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             X = sparse.hstack([X, np.ones((X.shape[0], 1))], format="csr")
         rows, weights = _distinct(X, labels, weights)
         training_set = _training_set(X[rows], labels[rows], list(map(str, self.classes_)))
-        options = ModelOptions(Classifier.kind, self.C, self.objective, self.tol, self.l1)
+        options = ModelOptions("classifier", self.C, cast(ObjectiveName, self.objective), self.tol, self.l1)
         self.report_ = solve(training_set, options, self.random_state, self.max_iter, weights)
         self.n_iter_ = self.report_.passes
         learned = training_set.model.weights
@@ -105,11 +105,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return np.stack([np.zeros_like(scores), scores], 1) if scores.ndim == 1 else scores
 
 
-def _training_set(X: sparse.csr_array, labels: Array, names: list[str]) -> TrainingSet:
+def _training_set(X: sparse.csr_array, labels: Array, names: list[str]) -> MatrixSet:
     model = Classifier(names, NamedAttributes())
     model.weights = np.zeros((X.shape[1], model.shape[1]))
     items = Items(np.diff(X.indptr), X.indices.astype(np.int32), None if (X.data == 1).all() else X.data)
-    return TrainingSet(model, ClassScorer(class_matrix(items, len(names)), classes(labels, len(names)), model.weights))
+    return MatrixSet(model, ClassScorer(class_matrix(items, len(names)), classes(labels, len(names)), model.weights))
 
 
 def _distinct(X: sparse.csr_array, labels: Array, weights: Array) -> tuple[Array, Array]:

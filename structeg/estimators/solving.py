@@ -11,17 +11,17 @@ from structeg.arrays import Array
 from structeg.errors import InputError, as_whole, check_positive
 from structeg.models.options import ModelOptions
 from structeg.models.tagger.model import Tagger
-from structeg.models.training_set import TrainingSet
+from structeg.models.training_set import MatrixSet
 from structeg.report import Report
 from structeg.training.calibration import calibrate
+from structeg.training.dual import dual_run
 from structeg.training.options import RunOptions
-from structeg.training.start import dual_run
 
 RandomState = int | np.random.RandomState | None
 
 
 def solve(
-    training_set: TrainingSet,
+    training_set: MatrixSet,
     options: ModelOptions,
     random_state: RandomState,
     max_passes: int,

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Hashable, Iterable, Sequence, Sized
-from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -18,23 +17,22 @@ from structeg.estimators.solving import RandomState, solve
 from structeg.io import migrations, storage
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats.base import Layout, Sentence
+from structeg.io.layout import Layout
+from structeg.io.sentences import Sentence
 from structeg.io.state import Json
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes, check_attributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix, with_support
-from structeg.models.loading import restore
-from structeg.models.options import ModelOptions
+from structeg.models.options import ModelOptions, ObjectiveName
 from structeg.models.predictor import pickled, unpickled
+from structeg.models.registry import restore
 from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
-from structeg.models.training_set import TrainingSet, label_set
+from structeg.models.training_set import MatrixSet, label_set
 from structeg.text.schemes import guess_tagging
 from structeg.text.tags import Tagging
-from structeg.training.options import RunOptions
-from structeg.training.runs.route import choose_route
 
 _CRFSUITE_ONLY = """
     algorithm averaging c calibration_candidates calibration_eta calibration_max_trials calibration_rate
@@ -130,7 +128,7 @@ class ChainTagger(BaseEstimator):
             raise InputError("give both X_dev and y_dev, or neither")
         C = self._weight_of_losses()
         training_set = self._training_set(list(X), list(map(_labels_of_sequence, y)))
-        options = ModelOptions(Tagger.kind, C, self.objective, self.tol, l1=float(self.c1 or 0) * C)
+        options = ModelOptions("tagger", C, cast(ObjectiveName, self.objective), self.tol, l1=float(self.c1 or 0) * C)
         max_passes = 1000 if self.max_iterations is None else self.max_iterations
         self.report_ = solve(training_set, options, self.random_state, max_passes)
         self._tagger = cast(Tagger, training_set.model)
@@ -237,7 +235,7 @@ class ChainTagger(BaseEstimator):
             raise InputError("give C or c2, not both")
         return 1 / (2 * float(self.c2))
 
-    def _training_set(self, X: list[Tokens], y: list[list[Label]]) -> TrainingSet:
+    def _training_set(self, X: list[Tokens], y: list[list[Label]]) -> MatrixSet:
         if len(X) != len(y):
             raise InputError(f"X has {len(X)} sequences and y has {len(y)}")
         tagging, tags = self._tags(y)
@@ -260,18 +258,16 @@ class ChainTagger(BaseEstimator):
             if own:
                 inputs.append(checked)
         is_restricted = self.min_freq or False in (self.all_possible_states, self.all_possible_transitions)
-        route_for = (
-            None if is_restricted else partial(choose_route, ModelOptions(objective=self.objective), RunOptions())
-        )
         try:
-            training_set = tagging_set(tagger, inputs, [own for own in tags if own], route_for=route_for)
+            training_set = tagging_set(tagger, inputs, [own for own in tags if own])
         except InputError:
             for tokens in examples:  # Only now, since it reads every token again.
                 examples.checking(check_attributes, tokens)
             raise
         labelled = zip(inputs, filter(None, tags))
-        training_set.annotated = [Sentence(one, list(own), n, len(own)) for n, (one, own) in enumerate(labelled, 1)]
+        training_set.sentences = [Sentence(x, n, len(row), labels=list(row)) for n, (x, row) in enumerate(labelled, 1)]
         if is_restricted:
+            training_set.sparse_states = 0
             scorer = training_set.scorer
             scorer.matrix = with_support(scorer.matrix, self._trainable(tagger, scorer.matrix, scorer.corpus.labels))
         return training_set

@@ -5,8 +5,8 @@ import textwrap
 
 import yaml
 
-from structeg import __version__
 from structeg.models.tagger.model import Tagger
+from structeg.version import __version__
 
 _USAGE = {
     "transformers": """

@@ -26,7 +26,7 @@ from structeg.hf.words import WordStarts
 from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.models.encoder import network as networks
-from structeg.models.encoder.subwords import Frame, over_windows, special_tokens
+from structeg.models.encoder.network import Frame, over_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, refuse

@@ -17,7 +17,7 @@ from transformers.pipelines import SUPPORTED_TASKS, AggregationStrategy
 from structeg.arrays import starts_of
 from structeg.hf.model import CRFForTokenClassification
 from structeg.io.state import Json
-from structeg.models.encoder.subwords import Piece, Subwords
+from structeg.models.encoder.network import Piece, Subwords
 from structeg.text.sentences import passages
 from structeg.text.tags import OUTSIDE
 from structeg.text.tokens import Cutting, Token

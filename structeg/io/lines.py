@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.io.files import PathLike
 from structeg.limits import LONGEST_LINE, LONGEST_SENTENCE
 
@@ -37,19 +37,13 @@ class Notices:
 
 
 class Origin:
-    """Where input comes from, for messages. `number` is that of the latest line or example.
+    """Where input comes from, for messages. `number` is that of the latest line or example."""
 
-    `prefix` is how the options of the running command begin.
-    """
-
-    def __init__(self, name: str, prefix: str = "--data.", notices: Notices | None = None) -> None:
+    def __init__(self, name: str, notices: Notices | None = None) -> None:
         self.name = name
-        self.prefix = prefix
         self.notices = notices or Notices()
         self.number = 0
         self.item = 0  # of a JSON array, whose items may share a line
-        self.trains = False  # whether a model is to be trained on it
-        self.keeps = False  # whether its labels are to be kept, and the rest predicted
 
     def place(self, number: int) -> str:
         return f"{self.name}:{number}"
@@ -74,10 +68,8 @@ class Origin:
 class Lines(Origin):
     """A file's lines without their endings, to be read once."""
 
-    def __init__(
-        self, source: PathLike, encoding: str = "utf-8", prefix: str = "--data.", notices: Notices | None = None
-    ) -> None:
-        super().__init__("standard input" if source == STANDARD_INPUT else os.fspath(source), prefix, notices)
+    def __init__(self, source: PathLike, encoding: str = "utf-8", notices: Notices | None = None) -> None:
+        super().__init__("standard input" if source == STANDARD_INPUT else os.fspath(source), notices)
         self.has_bom = False
         self.source = source
         self.encoding = encoding
@@ -87,7 +79,7 @@ class Lines(Origin):
         try:
             "".encode(encoding)
         except LookupError:
-            raise InputError(f"{prefix}encoding: {encoding!r} is not the name of a text encoding") from None
+            raise InputError(f"{option('data.encoding')}: {encoding!r} is not the name of a text encoding") from None
 
     def head(self) -> list[str]:
         """The first lines that are not blank, which are still read later. Of a stream, only one is waited for."""
@@ -115,7 +107,7 @@ class Lines(Origin):
     def _read(self) -> Iterator[str]:
         number = 0
         piped = self.source == STANDARD_INPUT
-        wrong_encoding = f"this is not {self.encoding} text; name the file's encoding with {self.prefix}encoding"
+        wrong_encoding = f"this is not {self.encoding} text; name the file's encoding with {option('data.encoding')}"
         try:
             binary = io.BufferedReader(io.FileIO(sys.stdin.fileno() if piped else self.source, closefd=not piped))
         except OSError as error:
@@ -158,7 +150,7 @@ class Lines(Origin):
             if len(block) > LONGEST_SENTENCE:
                 raise self.error(
                     f"the sentence has over {LONGEST_SENTENCE:,} lines, which is the limit; blank lines must "
-                    f"separate the sentences, or a column that {self.prefix}sentence_column names",
+                    f"separate the sentences, or a column that {option('data.sentence_column')} names",
                     first,
                 )
             if len(block) <= 1:
@@ -173,9 +165,8 @@ class FrameLines(Lines):
 
     def __init__(self, frame: Any, origin: Origin) -> None:
         self._text = frame.to_csv(index=False)
-        super().__init__(origin.name, prefix=origin.prefix, notices=origin.notices)
+        super().__init__(origin.name, notices=origin.notices)
         self.is_stream = False
-        self.trains = origin.trains
 
     def place(self, number: int) -> str:
         return f"{self.name}, row {max(number - 2, 0)}"

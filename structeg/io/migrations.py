@@ -57,14 +57,19 @@ def current_optimizer(state: Json) -> Json:
     return _upgraded(state, state["version"], {1: _optimizer_from_1, 2: _optimizer_from_2})
 
 
-def upgrade_eg_module(checkpoint: Json) -> None:
-    """In place. In mid-pass, version 2 saved a report that its weights did not have. Version 3 had no sharpness."""
+def upgrade_eg_module(checkpoint: Json, accumulated: int) -> None:
+    """Upgrade an `EGModule`'s checkpoint in place. The trainer has `accumulated` batches in a gradient step."""
     saved = checkpoint.get("eg_module", {})
-    if "version" not in saved and saved.get("cursor"):
+    if "version" not in saved and saved.get("cursor"):  # Version 2 saved a report that its weights did not have.
         checkpoint["state_dict"]["_extra_state"] = None
-    if saved.get("version", 0) < 4:
-        is_log = checkpoint.get("hyper_parameters", {}).get("objective") == "log"
-        saved |= {"sharpness": 1.0 if is_log else None, "spares": False}
+    if saved.get("version", 0) >= 4:
+        return
+    is_log = checkpoint.get("hyper_parameters", {}).get("objective") == "log"
+    saved |= {"sharpness": 1.0 if is_log else None, "spares": False, "is_plain": saved.get("is_plain", False)}
+    if "epoch" in saved:
+        cursor = saved["cursor"] // accumulated if saved["turns"]["by_gradient"] else saved["cursor"]
+        saved["progress"] = {"epoch": saved["epoch"], "turns": saved["turns"], "cursor": cursor, "planned": 0}
+        saved["progress"] |= {"steps": checkpoint["global_step"], "history": [], "C": None}
 
 
 def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], Saved]]) -> Saved:

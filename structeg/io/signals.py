@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from structeg.arrays import Array, unmasked
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.io.cells import unguarded
-from structeg.io.formats.base import Layout, tidy_label
+from structeg.io.layout import Layout, tidy_label
 from structeg.limits import LONGEST_SIGNAL
 
 NUMBERS = "biuf"  # NumPy's kinds
@@ -38,7 +38,7 @@ def is_signal(tokens: Any) -> bool:
     return are_numbers and any(isinstance(x, float | np.floating) for x in readings)
 
 
-def array_of(steps: Any, layout: Layout, prefix: str = "the option ") -> Array:
+def array_of(steps: Any, layout: Layout) -> Array:
     """Return one sequence as [T,D]. A masked value is missing, and a flat list is one feature."""
     try:
         vectors = unmasked(steps.detach().cpu() if hasattr(steps, "detach") else steps)
@@ -55,7 +55,7 @@ def array_of(steps: Any, layout: Layout, prefix: str = "the option ") -> Array:
     if len(vectors) > LONGEST_SIGNAL:
         raise InputError(f"the sequence has over {LONGEST_SIGNAL:,} steps, the limit")
     if (place := first_unusable(vectors, layout.allow_nan)) is not None:
-        raise InputError(f"the value at {list(place)} {unusable(vectors[place], prefix)}")
+        raise InputError(f"the value at {list(place)} {unusable(vectors[place])}")
     return vectors
 
 
@@ -68,11 +68,14 @@ def first_unusable(values: Array, allow_nan: bool) -> tuple[int, ...] | None:
     return tuple(map(int, np.unravel_index(is_unusable.argmax(), values.shape))) if is_unusable.any() else None
 
 
-def unusable(value: float, prefix: str) -> str:
+def unusable(value: float) -> str:
     """Say what is wrong with a value that `first_unusable` has found."""
     if np.isinf(value):
         return "is infinite"
-    return f"is NaN, masked or empty; fill it in, or train with {prefix}allow_nan, which takes such values as missing"
+    return (
+        f"is NaN, masked or empty; fill it in, or train with {option('data.allow_nan')}, "
+        f"which takes such values as missing"
+    )
 
 
 def runs_of(column: Array) -> tuple[Array, list[object]]:

@@ -16,10 +16,11 @@ from typing import Any, Self
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.io.cells import are_mostly_numbers, as_number, earlier_predictions
-from structeg.io.formats.base import Layout, Sentence, place_among
+from structeg.io.layout import Layout, place_among
 from structeg.io.lines import Origin
+from structeg.io.sentences import Sentence
 from structeg.io.signals import NUMBERS, WRITTEN, array_of, first_unusable, runs_of, signal_labels, unusable
 from structeg.limits import LONGEST_SIGNAL
 
@@ -100,7 +101,7 @@ class Table:
             cuts, names = self._named_runs(str(layout.sentence_column))
             self._check_runs(str(layout.sentence_column), names, len(vectors))
         edges = pairwise(sorted({0, *cuts, len(vectors)}))
-        found = [(a, Sentence(vectors[a:b], labels and labels[a:b], 0, b - a)) for a, b in edges]
+        found = [(a, Sentence(vectors[a:b], 0, b - a, labels=labels[a:b] if labels else [])) for a, b in edges]
         if too_long := [first for first, sentence in found if sentence.length > LONGEST_SIGNAL]:
             raise InputError(f"{self.place(too_long[0])}: the sequence has over {LONGEST_SIGNAL:,} steps, the limit")
         return found
@@ -118,11 +119,11 @@ class Table:
             row = next(row for row, cell in enumerate(cells) if as_number(str(cell), self.decimal_comma) is None)
             raise InputError(
                 f"{self.place(row)}: the column {name!r} holds {str(cells[row])!r:.40}, which is no number; name "
-                f"the features with {self.origin.prefix}feature_columns"
+                f"the features with {option('data.feature_columns')}"
             )
         if (place := first_unusable(numbers, allow_nan)) is not None:
             where = f"the column {name!r}" + "".join(f" at index {index}" for index in place[1:])
-            raise InputError(f"{self.place(place[0])}: {where} {unusable(numbers[place], self.origin.prefix)}")
+            raise InputError(f"{self.place(place[0])}: {where} {unusable(numbers[place])}")
         return numbers
 
     def _as_numbers(self, name: str) -> Array | None:
@@ -148,7 +149,7 @@ class Table:
             return
         found = f"{self.origin.name}: the {distinct:,} values of {column!r} stand in {len(runs):,} runs of rows"
         if _take_turns(runs, rows):
-            remedy = f"if it names no sequences, give {self.origin.prefix}feature_columns"
+            remedy = f"if it names no sequences, give {option('data.feature_columns')}"
             raise InputError(f"{found}; sort the rows by that column, and then by time; {remedy}")
         _LOG.warning("%s, and each run is a sequence", found)
 
@@ -190,7 +191,7 @@ class Table:
         if agreement is _Agreement.NEAR:
             raise InputError(
                 f"{self.origin.name}: the column {name!r} nearly repeats the labels, so it could be a sensor or other "
-                f"labels; name the features with {self.origin.prefix}feature_columns"
+                f"labels; name the features with {option('data.feature_columns')}"
             )
         return _Role.LABELS if agreement is _Agreement.EXACT else _Role.FEATURE
 
@@ -252,14 +253,14 @@ class Table:
         features = [name for name, role in roles.items() if role is _Role.FEATURE]
         if not features:
             causes = "".join(f"; the column {name!r} {role.value}" for name, role in roles.items())
-            remedy = f"name the features with {self.origin.prefix}feature_columns"
+            remedy = f"name the features with {option('data.feature_columns')}"
             raise InputError(f"{source}: there is no column of tokens or features{causes}; {remedy}")
         for name, role in roles.items():
             if role is not _Role.FEATURE:
                 outcome = "names the sequences" if name == sequence else role.value
                 _LOG.warning("%s: the column %r %s", source, name, outcome)
         named_label = "" if label is None else f"the label is {label!r}, and "
-        remedy = f"; {self.origin.prefix}feature_columns chooses others" if len(features) < len(roles) else ""
+        remedy = f"; {option('data.feature_columns')} chooses others" if len(features) < len(roles) else ""
         _LOG.warning("%s: %sthe features are %s%s", source, named_label, ", ".join(map(repr, features)), remedy)
         return features
 
@@ -279,7 +280,7 @@ class Table:
             return named[0]
         numbers = self._as_numbers(last)
         if named or self.columns[last].ndim > 1 or (numbers is not None and _has_fractions(numbers)):
-            raise InputError(f"{self.origin.name}: name the labels with {self.origin.prefix}label_column")
+            raise InputError(f"{self.origin.name}: name the labels with {option('data.label_column')}")
         return last
 
     def _named(self, column: int | str, is_needed: bool) -> str | None:
@@ -292,11 +293,11 @@ class Table:
             return None
 
 
-def as_vectors(steps: Any, layout: Layout, prefix: str = "the option ") -> Array:
+def as_vectors(steps: Any, layout: Layout) -> Array:
     """Return one sequence in memory as [T,D]. A DataFrame gives the layout's columns, if it names any."""
     if not hasattr(steps, "iterrows"):
-        return array_of(steps, layout, prefix)
-    table = Table.of_frame(steps, Origin("the DataFrame", prefix))
+        return array_of(steps, layout)
+    table = Table.of_frame(steps, Origin("the DataFrame"))
     named = replace(layout, feature_columns=layout.input_columns or list(table.columns), sentence_column=None)
     return table.vectors(table.resolved(named, labelled=False))
 

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from structeg.io.formats.base import UNKNOWN, Layout, Sentence
+from structeg.errors import option
+from structeg.io.layout import UNKNOWN, Layout
+from structeg.io.sentences import Sentence
 from structeg.text.schemes import tagging_of_names
 from structeg.text.tags import OUTSIDE
 
@@ -13,7 +15,7 @@ _SPACYS = "-"
 _NEGATED = re.compile(r"![BILUES]-.+|[BILUES]-!\w.*")  # spaCy's way to say what a token is not
 
 
-def with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: str) -> Layout:
+def with_unknown_label(layout: Layout, sentences: Sequence[Sentence]) -> Layout:
     """Hide the training labels that mean unknown, and return the layout that knows them. Ask where that is not clear.
 
     A ? is unknown among chunk tags, and a label among punctuation marks. spaCy's - is unknown beside O and chunks.
@@ -22,11 +24,11 @@ def with_unknown_label(layout: Layout, sentences: Sequence[Sentence], prefix: st
     tags = labels - {UNKNOWN, _SPACYS}
     prefixes = {tag[:2] for tag in tags}
     if _SPACYS in labels and prefixes <= {"B-", "I-", "L-", "U-"} and prefixes & {"L-", "U-"}:
-        _ask(sentences, _SPACYS, "the tag outside of entities", prefix)
+        _ask(sentences, _SPACYS, "the tag outside of entities")
     if tagging_of_names(tags).scheme is None:
         others = labels - {UNKNOWN, OUTSIDE, "0"}
         if UNKNOWN in labels and (not others or any(map(str.isalnum, "".join(others)))):
-            _ask(sentences, UNKNOWN, "a label like the others", prefix)
+            _ask(sentences, UNKNOWN, "a label like the others")
         return layout
     _hide(sentences, UNKNOWN)
     if OUTSIDE in labels:
@@ -62,8 +64,8 @@ def _hide(sentences: Sequence[Sentence], mark: str) -> None:
             sentence.labels = [None if label == mark else label for label in sentence.labels]
 
 
-def _ask(sentences: Sequence[Sentence], mark: str, meaning: str, prefix: str) -> None:
+def _ask(sentences: Sequence[Sentence], mark: str, meaning: str) -> None:
     raise next(sentence for sentence in sentences if mark in sentence.labels).error(
-        f"the label {mark} could be {meaning}, or mark one that is unknown; give {prefix}unknown_label '' "
+        f"the label {mark} could be {meaning}, or mark one that is unknown; give {option('data.unknown_label')} '' "
         f"for the first, or {mark!r} for the second"
     )

@@ -4,12 +4,11 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from structeg.lightning.data import TaggingDataModule
-    from structeg.lightning.encoder import WordEncoder
+    from structeg.lightning.data import TaggingDataModule, WordEncoder
     from structeg.lightning.module import EGModule
 
 __all__ = ["EGModule", "TaggingDataModule", "WordEncoder"]
-_HOMES = {"EGModule": "module", "TaggingDataModule": "data", "WordEncoder": "encoder"}
+_HOMES = {"EGModule": "module", "TaggingDataModule": "data", "WordEncoder": "data"}
 
 
 def __getattr__(name: str) -> object:

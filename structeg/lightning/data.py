@@ -5,21 +5,27 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from structeg.errors import InputError, as_whole
-from structeg.io.formats.base import LAYOUT_OPTIONS, Sentence
+from structeg.io.files import PathLike
+from structeg.io.layout import LAYOUT_OPTIONS
+from structeg.io.sentences import Sentence
 from structeg.io.state import Json
-from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
-from structeg.lightning.tagged import Featuriser, TaggedExamples
+from structeg.linear.features import Features
 from structeg.models.base import Model
+from structeg.models.custom.model import Featuriser, TaggedExamples
+from structeg.models.encoder import Encoder
+from structeg.models.encoder import network as networks
+from structeg.models.encoder.network import Subwords, over_windows
 from structeg.models.labelling import Details, label, sentence_batches
 from structeg.models.options import ModelOptions
-from structeg.models.reading import DataReader
+from structeg.models.reading import DataOptions, DataReader
 from structeg.models.tagger.model import Tagger
 from structeg.structures.chain.corpus import Chains
-from structeg.training.options import DataOptions, RunOptions
+from structeg.training.options import RunOptions
 from structeg.training.start import build_training_set
 
 _SAMPLE = 200  # sentences, by which a `WordEncoder` scales its vectors
@@ -67,9 +73,9 @@ class TaggingDataModule(LightningDataModule):
     ) -> None:
         if unknown := options.keys() - {*LAYOUT_OPTIONS, "encoding"}:
             raise InputError(f"TaggingDataModule has no option {', '.join(sorted(unknown))}")
-        self._begin(DataOptions(**options).reader("the option "), batch_size, val, test, predict)
+        self._begin(DataOptions(**options).reader(), batch_size, val, test, predict)
         least = as_whole("min_count", min_count)
-        model = ModelOptions(features=features, lexicons=lexicons, min_count=least, context=context, route="fused")
+        model = ModelOptions(features=features, lexicons=lexicons, min_count=least, context=context)
         found = build_training_set(model, RunOptions(), self._reader, train)
         assert isinstance(found.model, Tagger) and isinstance(found.scorer.corpus, Chains)  # noqa: PT018
         if found.model.step_attributes > 1:
@@ -77,7 +83,7 @@ class TaggingDataModule(LightningDataModule):
         self.encoder = encoder
         self.featuriser = Featuriser.of(found.model)
         if encoder is not None:
-            if not isinstance(found.sentences[0].inputs[0][0], str):
+            if not isinstance(found.model.features, Features):
                 raise InputError("an encoder needs words, and this data has attributes in their place")
             self.featuriser.subwords, self.featuriser.vector_size = subwords_for(encoder)
         self._sentences["train"] = found.sentences
@@ -105,7 +111,12 @@ class TaggingDataModule(LightningDataModule):
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: Any, val: Any = None, test: Any = None, batch_size: int = 32, predict: str | None = None
+        cls,
+        checkpoint_path: PathLike,
+        val: Any = None,
+        test: Any = None,
+        batch_size: int = 32,
+        predict: str | None = None,
     ) -> Self:
         """The features of a checkpoint, for new data. It has no training data."""
         checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)
@@ -113,7 +124,7 @@ class TaggingDataModule(LightningDataModule):
         if saved is None:
             raise InputError(f"{checkpoint_path} was not trained on a {cls.__name__}")
         data = cls.__new__(cls)
-        data._begin(DataReader(prefix="the option "), batch_size, val, test, predict)
+        data._begin(DataReader(), batch_size, val, test, predict)
         data.featuriser = Featuriser.from_saved(saved)
         return data
 
@@ -122,7 +133,7 @@ class TaggingDataModule(LightningDataModule):
             for encoder in self.trainer.lightning_module.modules():
                 if isinstance(encoder, WordEncoder):
                     sentences = self._sentences_of("train")
-                    sample = [sentence.inputs[0] for sentence in sentences[:: max(len(sentences) // _SAMPLE, 1)]]
+                    sample = [sentence.words for sentence in sentences[:: max(len(sentences) // _SAMPLE, 1)]]
                     encoder.prepare(self.featuriser.subwords, sample)
 
     def train_dataloader(self) -> DataLoader:
@@ -150,9 +161,11 @@ class TaggingDataModule(LightningDataModule):
 
     def adopt(self, featuriser: Featuriser) -> None:
         """A trained module's weights are for its own features. If the data has changed since, these are others."""
-        own, other = self.featuriser.saved(), featuriser.saved()
-        arrays = own["arrays"].items()
-        if own["settings"] != other["settings"] or not all(torch.equal(a, other["arrays"][name]) for name, a in arrays):
+        present, other = self.featuriser.saved(), featuriser.saved()
+        arrays = present["arrays"].items()
+        if present["settings"] != other["settings"] or not all(
+            torch.equal(a, other["arrays"][name]) for name, a in arrays
+        ):
             self.featuriser = featuriser
             self._examples.clear()
 
@@ -199,5 +212,57 @@ class TaggingDataModule(LightningDataModule):
         return DataLoader(examples, batch_size=self.batch_size, shuffle=split == "train", collate_fn=_as_it_is)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _as_it_is(batch: object) -> object:
     return batch
+
+
+class WordEncoder(nn.Module):
+    """Adds `vectors` [B,T,size] to a batch of a `TaggingDataModule` that has the same `encoder`.
+
+    The vectors are the built-in models': a mean of the last layers, centred and scaled on the training data when
+    `fit` begins. A sentence past the encoder's window is encoded in windows that overlap.
+
+    Args:
+        encoder: its name on the Hugging Face Hub, or its folder.
+        layers: as `--model.encoder_layers`.
+    """
+
+    is_scaled: Tensor
+
+    def __init__(self, encoder: str, layers: list[int] | None = None) -> None:
+        super().__init__()
+        self.encoder = Encoder.load(encoder).adapt(layers).train()
+        self.size = self.encoder.size
+        self.register_buffer("is_scaled", torch.tensor(False))
+
+    def forward(self, batch: Json) -> Json:
+        if "input_ids" not in batch:
+            raise InputError("the batch has no input_ids; give TaggingDataModule this encoder's name as its encoder")
+        encoder = self.encoder
+
+        def averaged(ids: Tensor, attention_mask: Tensor) -> Tensor:
+            states = networks.hidden_states(encoder.network, ids, attention_mask)
+            return networks.mean_of_layers(states, encoder.layers, ids.shape[1])
+
+        states = over_windows(averaged, encoder.frame, batch["input_ids"], batch["attention_mask"])
+        return {**batch, "vectors": (states - encoder.centre) * encoder.scale}
+
+    def prepare(self, subwords: Subwords | None, sample: Sequence[Sequence[str]]) -> None:
+        """For data that these subwords cut."""
+        if subwords is None or subwords.tokenizer.get_vocab() != self.encoder.subwords.tokenizer.get_vocab():
+            raise InputError("TaggingDataModule and WordEncoder must have the same encoder")
+        if not self.is_scaled:
+            was_training = self.training
+            self.encoder.standardise(list(map(list, sample)))
+            self.is_scaled.fill_(True)
+            self.train(was_training)
+
+
+def subwords_for(name: str) -> tuple[Subwords, int]:
+    """With the size of the encoder's vectors."""
+    transformers = networks.quiet_transformers()
+    with networks.loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        subwords = Subwords.of(name, networks.load_tokenizer(name, add_prefix_space=True))
+    subwords.restore_spaces()
+    return subwords, networks.hidden_size(config)

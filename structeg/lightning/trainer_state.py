@@ -1,11 +1,15 @@
 """All that structeg needs of a trainer and that Lightning has no public hook for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import torch
+
+from structeg.errors import InputError
+
 if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
+    from pytorch_lightning import LightningModule, Trainer
 
 
 def set_progress(trainer: "Trainer", epoch: int, steps: int) -> None:
@@ -52,3 +56,46 @@ def count_step(trainer: "Trainer") -> None:
 def is_built_by_cli(package: ModuleType) -> bool:
     """Then the hyperparameters are the config's, with class paths in place of objects."""
     return package.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
+
+
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy"}
+
+
+def check_flags(trainer: "Trainer", has_optimizer: bool) -> None:
+    if trainer.precision not in _PRECISIONS:
+        raise InputError(f"precision {trainer.precision} cannot work with EG; use {', '.join(_PRECISIONS)}")
+    if _SHARDING & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+        raise InputError(f"the strategy {type(trainer.strategy).__name__} cannot work with EG; use ddp")
+    if vars(trainer)["reload_dataloaders_every_n_epochs"]:
+        raise InputError("reload_dataloaders_every_n_epochs cannot work, since EG keeps duals for the same examples")
+    if vars(trainer)["overfit_batches"]:
+        raise InputError("overfit_batches cannot work, since the certificate covers every example; give less data")
+    by_gradient = {
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches > 1,
+    }
+    for name, is_given in by_gradient.items():
+        if is_given and not has_optimizer:
+            raise InputError(f"{name} needs EGModule's optimizer; EG itself takes no gradient steps")
+
+
+class SolverSlot(torch.optim.Optimizer):
+    """Holds the solver's place among the trainer's optimizers. A run takes the steps, and `count_step` counts them."""
+
+    def __init__(self) -> None:
+        super().__init__([{"params": []}], {})
+        self.param_groups.clear()
+
+
+def transferred(module: "LightningModule", batch: object) -> object:
+    """On the module's device. The data module's hook is used if it overrides one, as for Lightning's own batches."""
+    data = getattr(module.trainer, "datamodule", None)
+
+    def hook(name: str) -> Callable[..., object]:
+        overridden = data is not None and not getattr(data, name).__qualname__.startswith("DataHooks.")
+        return getattr(data if overridden else module, name)
+
+    batch = hook("on_before_batch_transfer")(module.trainer.precision_plugin.convert_input(batch), 0)
+    batch = hook("transfer_batch_to_device")(batch, module.device, 0)
+    return hook("on_after_batch_transfer")(batch, 0)

@@ -12,51 +12,37 @@ from numpy.typing import DTypeLike
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats import open_format
-from structeg.io.formats.annotations import Found
-from structeg.io.formats.base import Format, Inputs, Labels, Layout, Sentence
+from structeg.io.formats.base import Format
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
+from structeg.io.sentences import Entity, Inputs, Prediction, Purpose, Sentence, Tags, words_in
 from structeg.io.state import Json, ModelState, pack_weights, require
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.models.calibration import LogLoss, best_calibration
+from structeg.models.weights import Weight
 from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
-from structeg.text.metrics import Confusion, Scores
+from structeg.text.metrics import Confusion, Scores, definite_tags
 from structeg.text.mistakes import ComparedSentence
-from structeg.text.tags import Span
-from structeg.text.tokens import Token
+from structeg.text.tags import Tagging
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
 
 Prepared = TypeVar("Prepared")
+Predicted = TypeVar("Predicted")
 Known = Sequence[Sentence | None] | None  # for each input, a sentence with the labels to hold fixed
 _BATCH_EFFORT = 20_000
 
 
-class Weight(NamedTuple):
-    feature: str
-    label: str
-    value: float
+class Extras(NamedTuple):
+    """What `label` wants of a model beyond the best prediction."""
 
-
-class Entity(NamedTuple):
-    """`end` is one past its last character or token, and `confidence` the probability of exactly this span."""
-
-    text: str
-    label: str
-    start: int
-    end: int
-    confidence: float
-
-
-def span_of(entity: Entity) -> Span:
-    return entity.start, entity.end, entity.label
-
-
-def in_characters(entity: Entity, tokens: Sequence[Token]) -> Found:
-    return Found(tokens[entity.start].start, tokens[entity.end - 1].end, entity.label, entity.confidence)
+    entities: bool = False  # with their confidences
+    confidences: bool = False  # of the tags
+    nbest: int | None = None
 
 
 def per_token(surprise: float, tokens: float) -> float:
@@ -64,17 +50,20 @@ def per_token(surprise: float, tokens: float) -> float:
     return surprise / max(tokens, 1)
 
 
-class Model(ABC, Generic[Prepared]):
+class Model(ABC, Generic[Prepared, Predicted]):
     """A linear model. `prepare` turns inputs into what `decode` needs, and does not depend on the weights.
 
-    A *prediction* is in the form that readers give labels in, and `for_python` turns it into what users get.
+    `decode` gives tags, spans, a tree or arcs. `for_python` turns those into what users get, and `as_prediction` into
+    what a format writes.
     """
 
     kind: ClassVar[str]  # its name in the registry
     longest: ClassVar[int] = LONGEST_SENTENCE
     units: ClassVar[tuple[str, str]] = "sentence", "token"  # what messages call an input and a position
+    has_extras: ClassVar[bool] = False  # whether `annotate` gives any
 
     labels: list[str]
+    tagging = Tagging(None)  # the user's scheme
     layout = Layout()
     weights: Array
     encoder: "Encoder | None" = None
@@ -96,18 +85,23 @@ class Model(ABC, Generic[Prepared]):
     def prepare(self, inputs: Sequence[Inputs]) -> Prepared: ...
 
     @abstractmethod
-    def decode(self, prepared: Prepared) -> list[Labels]: ...
+    def decode(self, prepared: Prepared) -> list[Predicted]: ...
+
+    @abstractmethod
+    def as_prediction(self, predicted: Predicted) -> Prediction: ...
 
     @abstractmethod
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> Sequence[object]:
         """For each input, as `Predictor.marginals` describes them."""
 
     @abstractmethod
-    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Labels, float]]]:
+    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Predicted, float]]]:
         """For each input, up to so many predictions with their probabilities, the best first."""
 
     @abstractmethod
-    def score(self, sentences: Sequence[Sentence], predictions: Sequence[Labels], strict: bool = False) -> Scores: ...
+    def score(
+        self, sentences: Sequence[Sentence], predictions: Sequence[Predicted], strict: bool = False
+    ) -> Scores: ...
 
     @abstractmethod
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
@@ -118,23 +112,23 @@ class Model(ABC, Generic[Prepared]):
         """Titled lists of the largest weights."""
 
     @abstractmethod
-    def _own_state(self) -> tuple[ModelState, Array]:
+    def _kind_state(self) -> tuple[ModelState, Array]:
         """What is particular to this kind, and which rows of the weights it keeps."""
 
     @classmethod
     @abstractmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
+    def _from_kind_state(cls, state: ModelState) -> Self:
         """It must check every setting and array that it takes."""
 
     # What a kind may change.
 
     @classmethod
-    def open(cls, lines: Lines, layout: Layout) -> Format:
-        return open_format(lines, layout)
+    def open(cls, lines: Lines, layout: Layout, purpose: Purpose) -> Format:
+        return open_format(lines, layout, purpose)
 
-    def reader(self, lines: Lines, layout: Layout) -> Format:
+    def reader(self, lines: Lines, layout: Layout, purpose: Purpose) -> Format:
         """For a file to label."""
-        return self.open(lines, layout)
+        return self.open(lines, layout, purpose)
 
     def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
         """Of what Python gave in place of a list of sentences."""
@@ -145,7 +139,7 @@ class Model(ABC, Generic[Prepared]):
     def parse(self, texts: Sequence[str]) -> list[str]:
         raise InputError(f"only a parser parses raw text, and this model's task is {self.kind}")
 
-    def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[Labels]) -> Confusion | None:
+    def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[Predicted]) -> Confusion | None:
         """For plain labels."""
         return None
 
@@ -169,14 +163,15 @@ class Model(ABC, Generic[Prepared]):
         """The memory that one sentence takes, in units of about a tagger's token."""
         return self.count_tokens(inputs) + 1
 
-    def for_python(self, prediction: Labels) -> object:
+    def for_python(self, prediction: Predicted) -> object:
         return prediction
 
-    def write(self, reader: Format, sentence: Sentence, prediction: Labels) -> str:
-        return reader.write(sentence, prediction)
+    def annotate(self, inputs: Sequence[Inputs], known: Known, extras: Extras) -> Iterable[Prediction]:
+        """Predict for `label`."""
+        return map(self.as_prediction, self.predict(inputs, known))
 
-    def own_tags(self, iob2: Sequence[str | None]) -> Labels:
-        """Gold spans, which a reader gave as IOB2, in the form of a tagger's predictions."""
+    def in_scheme(self, iob2: Tags) -> Tags:
+        """Turn gold spans, which a reader gave as IOB2, into the tags that the model predicts."""
         return iob2
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
@@ -194,17 +189,18 @@ class Model(ABC, Generic[Prepared]):
         )
 
     def count_unknown(self, sentence: Sentence) -> int:
-        """Of its tokens, those whose gold label is not known."""
-        return sentence.labels.count(None) if isinstance(sentence.labels, list) else 0
+        """Count the sentence's tokens whose gold tag or head is not known."""
+        unknown_tags = definite_tags(sentence.labels, self.tagging, sentence.hints).count(None)
+        return unknown_tags + sum(head is None for head, _, _ in sentence.arcs)
 
     def count_tokens(self, inputs: Inputs) -> int:
-        return len(inputs[0] if len(inputs) and isinstance(inputs[0], list) else inputs)
+        return len(words_in(inputs) if len(inputs) and isinstance(inputs[0], list) else inputs)
 
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
         """For each input, −log of the probability of its best prediction."""
         return [abs(math.log(max(ranked[0][1], 1e-300))) if ranked else 0.0 for ranked in self.nbest(inputs, 1, known)]
 
-    def compare(self, sentence: Sentence, prediction: Labels, strict: bool) -> ComparedSentence:
+    def compare(self, sentence: Sentence, prediction: Predicted, strict: bool) -> ComparedSentence:
         raise InputError(f"errors, confusion and html are for taggers, and this model's task is {self.kind}")
 
     @property
@@ -240,9 +236,11 @@ class Model(ABC, Generic[Prepared]):
     def is_uncalibrated(self) -> bool:
         return (self.training or {}).get("calibrated") is False
 
-    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[Labels]:
+    def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[Predicted]:
         if known is not None:
-            return [ranked[0][0] for batch, own in self.batches(inputs, known) for ranked in self.nbest(batch, 1, own)]
+            return [
+                ranked[0][0] for batch, held in self.batches(inputs, known) for ranked in self.nbest(batch, 1, held)
+            ]
         return [prediction for batch, _ in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
@@ -251,14 +249,14 @@ class Model(ABC, Generic[Prepared]):
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)
             if effort > _BATCH_EFFORT or end == len(inputs):
-                yield inputs[begin:end], known and known[begin:end]
+                yield inputs[begin:end], None if known is None else known[begin:end]
                 begin = end
                 effort = 0
 
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
-        own, rows = self._own_state()
+        particular, rows = self._kind_state()
         common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout)} | self.calibration_settings()
-        state = ModelState(common | own.settings, own.arrays | self._packed_weights(rows, dtype))
+        state = ModelState(common | particular.settings, particular.arrays | self._packed_weights(rows, dtype))
         if self.encoder is not None:
             state.nest("encoder", self.encoder.state())
         return state
@@ -266,7 +264,7 @@ class Model(ABC, Generic[Prepared]):
     @classmethod
     def restore(cls, state: ModelState) -> Self:
         require(state.setting("kind", str) == cls.kind, f"a part of it is no {cls.kind}")
-        model = cls._from_own_state(state)
+        model = cls._from_kind_state(state)
         require(state.setting("labels", list[str]) == model.labels, "its labels do not fit its other settings")
         model.layout = state.setting("layout", Layout)
         model.sharpness = state.setting("sharpness", float)
@@ -315,31 +313,3 @@ def saved_labels(state: ModelState, least: int) -> list[str]:
         least <= len(set(labels)) == len(labels) <= MOST_LABELS, f"it needs {least} to {MOST_LABELS} distinct labels"
     )
     return labels
-
-
-def in_use(weights: Array, begin: int, count: int, height: int = 1) -> Array:
-    """Which of `count` attributes, with `height` rows each from row `begin` on, have a weight that is not 0."""
-    return np.asarray(weights[begin : begin + count * height].reshape(count, height * weights.shape[1]).any(1))
-
-
-def largest(weights: Array, count: int) -> tuple[Array, Array]:
-    """The rows and columns of the largest positive entries, in order."""
-    flat = weights.ravel()
-    top = np.argpartition(-flat, count)[:count] if count < len(flat) else np.arange(len(flat))
-    top = top[np.argsort(-flat[top], kind="stable")]
-    return np.divmod(top[flat[top] > 0], weights.shape[1])
-
-
-def tokens_of(sentence: object) -> list[object]:
-    if type(sentence) is list:  # It spares the slow test for an abstract class.
-        return sentence.copy()
-    if isinstance(sentence, str | dict) or not isinstance(sentence, Iterable):
-        raise InputError(f"a sentence must be a list of tokens, got {sentence!r:.60}")
-    return list(sentence)
-
-
-def words_of(sentence: object) -> list[str]:
-    words = tokens_of(sentence)
-    if wrong := [word for word in words if not isinstance(word, str)]:
-        raise InputError(f"this model takes each token as a string, got {wrong[0]!r:.60}")
-    return words  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 
 _USUAL = {"log": 0.0, "softmax_margin": math.log(4.0), "hinge": math.log(4.0)}  # It decides where examples are few.
 _LEAST_PROBABILITY = 1e-6

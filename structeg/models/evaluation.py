@@ -7,7 +7,7 @@ from pathlib import Path
 from structeg.errors import InputError
 from structeg.io import files, pages
 from structeg.io.files import PathLike
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 from structeg.models.base import Model
 from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores

@@ -1,23 +1,28 @@
 """`structeg label`: read a batch of sentences, predict, and write, in constant memory."""
 
+import heapq
 import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.io import files
-from structeg.io.batching import file_batches, stream_batches
-from structeg.io.documents import in_documents
-from structeg.io.formats.annotations import Found
-from structeg.io.formats.base import Format, Inputs, Labels, Sentence
-from structeg.io.formats.json_items import entity_record, json_line
-from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat
-from structeg.models.base import Known, Model, in_characters
+from structeg.io.formats.annotations import Excerpt, in_characters, usual_counting
+from structeg.io.formats.base import Format
+from structeg.io.formats.column_checks import ColumnFormat
+from structeg.io.formats.json_items import json_line
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat
+from structeg.io.formats.records import JsonFormat
+from structeg.io.sentences import Purpose, Sentence, file_batches, in_documents, stream_batches
+from structeg.models.base import Extras, Model, per_token
 from structeg.models.reading import DataReader, checked_for
-from structeg.models.registry import kind_named
+from structeg.text.sentences import Passage
+from structeg.text.tokens import Token
 
 
 @dataclass(frozen=True)
@@ -35,52 +40,48 @@ class Details:
 
 
 class Labeller:
-    """Predicts for one file's sentences, and writes each back in the file's format."""
-
-    as_json = False  # whether it writes JSON Lines instead
+    """Predicts for one file's sentences, and writes each back in the file's format or as JSON Lines."""
 
     def __init__(self, model: Model, reader: Format, details: Details) -> None:
+        """Refuse the details for which the model has no answer, or the format no place."""
         self.model = model
         self.reader = reader
         self.details = details
+        name = reader.layout.format
+        is_prose = isinstance(reader, RawFormat | ProseFormat)
+        has_records = isinstance(reader, JsonFormat) and not details.is_plain
+        self.as_json = details.json or has_records or isinstance(reader, RawFormat)
+        self.extras = Extras(self.as_json or is_prose, details.confidence and not is_prose, details.nbest)
+        if any(self.extras) and not model.has_extras:
+            raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
+        if is_prose and details.nbest:
+            raise InputError(f"--nbest needs tokens, which the format {name} does not have")
+        if self.as_json or details.is_plain:
+            return
+        if model.kind == "nested" and not is_prose:
+            raise InputError(f"for nested entities, the format {name} has no place for that; add --json")
+        if not (isinstance(reader, ColumnFormat) if details.nbest else reader.takes_notes):
+            raise InputError(f"the format {name} has no place for that; add --json")
 
-    def inputs(self, sentences: Sequence[Sentence]) -> tuple[list[Inputs], Known]:
-        return [sentence.inputs for sentence in sentences], sentences if self.details.keep else None
+    def output(self) -> Iterator[Iterable[str]]:
+        """Give the whole file's output, batch by batch."""
+        for sentences in sentence_batches(self.model, self.reader):
+            yield self.labelled(sentences)
+        yield [self.ending()]
 
-    def predict(self, sentences: Sequence[Sentence]) -> Iterable[Labels]:
-        return self.model.predict(*self.inputs(sentences))
-
-    def write(self, sentence: Sentence, prediction: Labels) -> str:
-        return self.model.write(self.reader, sentence, prediction)
+    def labelled(self, sentences: Sequence[Sentence]) -> Iterator[str]:
+        """Give each sentence's output."""
+        inputs = [sentence.inputs for sentence in sentences]
+        predictions = self.model.annotate(inputs, sentences if self.details.keep else None, self.extras)
+        for sentence, prediction in zip(sentences, predictions):
+            prediction.shows_confidence = self.details.confidence
+            if not self.as_json:
+                yield self.reader.write(sentence, prediction)
+            elif (record := self.reader.as_json(sentence, prediction)) is not None:
+                yield json_line(record)
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
-
-
-class EntityLabeller(Labeller):
-    """For the formats of prose, which hold entities by character."""
-
-    def __init__(self, model: Model, reader: Format, details: Details) -> None:
-        super().__init__(model, reader, details)
-        self.as_json = details.json or isinstance(reader, RawFormat)
-        if details.nbest:
-            raise InputError(f"--nbest needs tokens, which the format {reader.layout.format} does not have")
-        if details.confidence and not (self.as_json or reader.takes_notes):
-            raise InputError(f"the format {reader.layout.format} has no place for that; add --json")
-
-    def predict(self, sentences: Sequence[Sentence]) -> Iterator[list[Found]]:
-        for sentence, entities in zip(sentences, self.model.entities(*self.inputs(sentences))):
-            yield [in_characters(entity, sentence.source.tokens) for entity in entities]
-
-    def write(self, sentence: Sentence, prediction: list[Found]) -> str:
-        if not self.as_json or isinstance(self.reader, RawFormat):
-            return self.reader.write(sentence, prediction, [] if self.details.confidence else None)
-        whole, tokens = sentence.source
-        whole.found += prediction
-        if tokens:
-            return ""
-        entities = [entity_record((start, end, kind), whole.text[start:end], p) for start, end, kind, p in whole.found]
-        return json_line({"file": self.reader.lines.name, "text": whole.text, "entities": entities})
 
 
 def label(model: Model, data_reader: DataReader, source: str, details: Details, output: str | None = None) -> None:
@@ -88,25 +89,18 @@ def label(model: Model, data_reader: DataReader, source: str, details: Details, 
     if output is not None:  # It refuses before it has written anything.
         files.check_local(output)
         for reader in data_reader.unlabelled(model, source):
-            files.check_replaceable(_target(labeller_for(model, reader, details), source, Path(output)), files.NEW)
+            files.check_replaceable(_target(Labeller(model, reader, details), source, Path(output)), files.NEW)
     for number, reader in enumerate(data_reader.unlabelled(model, source, details.keep)):
         if not number and (not details.is_plain or isinstance(reader, RawFormat)):
             warn_if_uncalibrated(model)
         if output is not None:
-            _write_file(labeller_for(model, reader, details), source, Path(output))
+            _write_file(Labeller(model, reader, details), source, Path(output))
         elif isinstance(reader, BratFormat) and os.path.isdir(source) and not details.json:
-            raise InputError(f"brat has a file for each text; give --output FOLDER, or {reader.lines.prefix}format raw")
+            raise InputError(f"brat has a file for each text; give --output FOLDER, or {option('data.format')} raw")
         else:
-            for text in _labelled(labeller_for(model, reader, details)):
+            for text in Labeller(model, reader, details).output():
                 sys.stdout.writelines(text)
                 sys.stdout.flush()
-
-
-def _labelled(labeller: Labeller) -> Iterator[Iterable[str]]:
-    """The output, batch by batch."""
-    for sentences in sentence_batches(labeller.model, labeller.reader):
-        yield map(labeller.write, sentences, labeller.predict(sentences))
-    yield [labeller.ending()]
 
 
 def _target(labeller: Labeller, source: str, folder: Path) -> Path:
@@ -125,7 +119,7 @@ def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
     """No file is replaced, since it might hold someone's annotations."""
     target = _target(labeller, source, folder)
     with files.replacing(target, files.NEW) as file:
-        for text in _labelled(labeller):
+        for text in labeller.output():
             file.write("".join(text).encode())
     if isinstance(labeller.reader, BratFormat) and not labeller.as_json:
         read = Path(labeller.reader.lines.name)
@@ -140,28 +134,85 @@ def warn_if_uncalibrated(model: Model) -> None:
 
 def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
     """With their labels, if the reader keeps those."""
-    keeps = reader.lines.keeps
+    keeps = reader.purpose is Purpose.KEEP
     if keeps:
         model.check_can_keep()
 
     def checked(sentence: Sentence) -> Sentence:
         sentence.origin = reader.lines
         if keeps and reader.makes_tags:
-            sentence.labels = model.own_tags(sentence.labels)
+            sentence.labels = model.in_scheme(sentence.labels)
         return checked_for(model, reader.lines, sentence)
 
-    sentences: Iterator[Sentence] = map(checked, reader.read(labelled=keeps))
+    sentences: Iterator[Sentence] = map(checked, reader.read())
     if model.reads_documents:
         sentences = in_documents(sentences)
     return stream_batches(sentences) if reader.lines.is_stream else file_batches(sentences)
 
 
-def labeller_for(model: Model, reader: Format, details: Details) -> Labeller:
-    kind = kind_named(model.kind)
-    if isinstance(reader, RawFormat | ProseFormat):
-        return EntityLabeller(model, reader, details)
-    if details.is_plain:
-        return Labeller(model, reader, details)
-    if kind.detailed_labeller is None:
-        raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
-    return kind_named(kind.detailed_labeller).resolve("labeller", "DetailedLabeller")(model, reader, details)
+class _Item(NamedTuple):
+    """A sentence, or all the sentences of a tool's record."""
+
+    uncertainty: float
+    reader: Format
+    sentences: list[Sentence]
+
+
+def least_sure(model: Model, readers: Iterable[Format], count: int, details: Details) -> Iterator[str]:
+    """The output, the least sure first. It holds only `count` items at a time."""
+    items = chain.from_iterable(_items(model, reader) for reader in readers)
+    writer = None
+    for item in heapq.nlargest(count, items, key=lambda item: item.uncertainty):
+        if model.has_extras and item.reader.has_words and not isinstance(item.reader, SpanFormat):
+            yield _for_doccano(model, item, details)
+            continue
+        if writer is None or not hasattr(item.reader, "items"):  # The items of JSON files share one array.
+            writer = Labeller(model, item.reader, details)
+        text = "".join(writer.labelled(item.sentences))
+        yield text.rstrip("\n") + "\n\n" if item.reader.layout.format in ("conllu", "crfsuite") else text
+    if writer is not None:
+        yield writer.ending()
+
+
+def _items(model: Model, reader: Format) -> Iterator[_Item]:
+    if reader.has_vectors:
+        raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
+    held: list[Sentence] = []
+    surprise = 0.0
+    for batch in sentence_batches(model, reader):
+        known = batch if reader.purpose is Purpose.KEEP else None
+        for sentence, more in zip(batch, model.surprises([sentence.inputs for sentence in batch], known)):
+            held.append(sentence)
+            surprise += more
+            if isinstance(reader, SpanFormat) and not sentence.closes_document:
+                continue
+            if length := sum(sentence.length for sentence in held):
+                yield _Item(per_token(surprise, length), reader, held)
+            held = []
+            surprise = 0.0
+
+
+def _for_doccano(model: Model, item: _Item, details: Details) -> str:
+    (sentence,) = item.sentences
+    text, tokens = _as_text(sentence)
+    (entities,) = model.entities([sentence.inputs], item.sentences if details.keep else None)
+    found = [in_characters(entity, tokens) for entity in entities]
+    counting = usual_counting(item.reader.layout)
+    spans = [[*counting.counted(text, [start, end]), label] for start, end, label, _ in found]
+    meta = {"file": item.reader.lines.name, "line": sentence.line, "uncertainty": round(item.uncertainty, 6)}
+    return json_line({"text": text, "label": spans, "meta": meta})
+
+
+def _as_text(sentence: Sentence) -> tuple[str, list[Token]]:
+    """As it was written, or else with a space between its tokens."""
+    source = sentence.source
+    if isinstance(source, Passage | Excerpt):
+        first, last = source.tokens[0].start, source.tokens[-1].end
+        text = source.text if isinstance(source, Passage) else source.whole.text[first:last]
+        return text, [Token(word, start - first, end - first) for word, start, end in source.tokens]
+    tokens = []
+    start = 0
+    for word in sentence.words:
+        tokens.append(Token(word, start, start + len(word)))
+        start += len(word) + 1
+    return " ".join(sentence.words), tokens

@@ -1,8 +1,46 @@
 """The `--model.*` options. A checkpoint that lacks one resumes with its default."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal, get_args, get_origin
 
-from structeg.models.registry import ModelKind, kind_named
+from structeg.errors import InputError, check_positive, option
+from structeg.limits import LONGEST_PARSE, WIDEST_ENTITY
+from structeg.models.registry import KINDS, ModelKind, kind_named
+
+Task = Literal["auto", "tagger", "nested", "signal", "parser", "wcfg", "dependency", "classifier"]
+ObjectiveName = Literal["hinge", "log", "softmax_margin"]
+SolverName = Literal["eg", "online_eg", "batch_eg", "compact_eg", "smo", "smo_eg", "frank_wolfe", "counts"]
+RouteName = Literal["auto", "fused", "active", "general"]
+PRINTED = "online_eg", "batch_eg", "compact_eg"  # EG as the paper prints it, with a fixed step size
+
+
+def _between(least: float, most: float = math.inf) -> Callable[[str, float], None]:
+    def check(name: str, value: float) -> None:
+        if not least <= value <= most:
+            allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise InputError(f"{name} must be {allowed}, got {value}")
+
+    return check
+
+
+def _positive_or_zero(name: str, value: float) -> None:
+    if value:
+        check_positive(name, value)
+
+
+def _all_positive(name: str, value: float | list[float]) -> None:
+    if value == []:
+        raise InputError(f"the list of {name} is empty")
+    for number in value if isinstance(value, list) else [value]:
+        check_positive(name, number)
+
+
+def _shares_or_auto(name: str, value: object) -> None:
+    shares = value if isinstance(value, list) else [value]
+    if value != "auto" and not (shares and all(isinstance(x, int | float) and 0 <= x < 1 for x in shares)):
+        raise InputError(f"{name} must be a share from 0 to under 1, a list of them, or auto, got {value!r}")
 
 
 @dataclass
@@ -51,27 +89,27 @@ class ModelOptions:
         checkpoint_seconds: the time between checkpoints.
     """
 
-    task: str = "auto"
-    C: float | list[float] | None = None
-    objective: str = "hinge"
-    tol: float | None = None
-    l1: float = 0.0
+    task: Task = "auto"
+    C: Annotated[float | list[float] | None, _all_positive] = None
+    objective: ObjectiveName = "hinge"
+    tol: Annotated[float | None, check_positive] = None
+    l1: Annotated[float, _positive_or_zero] = 0.0
     features: str = "default"
     edge_features: bool = False
-    min_count: int | None = None
-    max_length: int = 40
+    min_count: Annotated[int | None, _between(1)] = None
+    max_length: Annotated[int, _between(1, LONGEST_PARSE)] = 40
     encoder: str | None = None
-    finetune_epochs: int = 0
-    encoder_lr: float = 5e-5
+    finetune_epochs: Annotated[int, _between(0)] = 0
+    encoder_lr: Annotated[float, check_positive] = 5e-5
     vector_cache: str | None = None
-    solver: str = "eg"
+    solver: SolverName = "eg"
     step_size: float | None = None
     start: float = 0.0
-    route: str = "auto"
+    route: RouteName = "auto"
     init_from: str | None = None
     dual_storage: str | None = None
     checkpoint_seconds: float = 120.0
-    backend: str | None = None
+    backend: Literal["reference", "numba", "shallow", "triton"] | None = None
     encoder_layers: list[int] | None = None
     last_subword: bool = False
     bioes: bool = False
@@ -79,9 +117,9 @@ class ModelOptions:
     lexicons: list[str] | None = None
     word_vectors: str | None = None
     projective: bool = True
-    max_width: int | None = None
-    missed_cost: float | None = None
-    missed: float | list[float] | str | None = None
+    max_width: Annotated[int | None, _between(1, WIDEST_ENTITY)] = None
+    missed_cost: Annotated[float | None, check_positive] = None
+    missed: Annotated[float | list[float] | str | None, _shares_or_auto] = None
 
     @property
     def kind(self) -> ModelKind:
@@ -102,3 +140,57 @@ class ModelOptions:
 
 def default_tol(objective: str) -> float:
     return 1e-2 if objective == "hinge" else 1e-3
+
+
+def check_choice(name: str, value: object) -> None:
+    """Refuse a value that the option's `Literal` does not list."""
+    declared = ModelOptions.__annotations__[name]
+    literals = [part for part in (declared, *get_args(declared)) if get_origin(part) is Literal]
+    if literals and value is not None and value not in (choices := get_args(literals[0])):
+        raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_model_options(options: ModelOptions) -> None:
+    """Hold the options against their own declarations, against those of their kind of model, and against each other."""
+    kind = options.kind
+    for field in fields(options):
+        value = getattr(options, field.name)
+        check_choice(field.name, value)
+        if value is None:
+            continue
+        for check in getattr(field.type, "__metadata__", ()):
+            check(field.name, value)
+        takers = [name for name, other in KINDS.items() if field.name in other.options]
+        if takers and kind.name not in takers and bool(value) != bool(field.default):
+            raise InputError(f"{field.name} is for {_tasks(takers)} only, and the task here is {kind.name}")
+    takers = [name for name, other in KINDS.items() if options.solver in other.solvers]
+    if takers and kind.name not in takers:
+        raise InputError(f"the solver {options.solver} is for {_tasks(takers)} only; use eg or frank_wolfe")
+    if kind.features is not None and options.features not in kind.features:
+        raise InputError(f"the features of the task {kind.name} are {' or '.join(kind.features)}")
+    _check_together(options)
+
+
+def _tasks(names: Sequence[str]) -> str:
+    return f"the task {names[0]}" if len(names) == 1 else f"the tasks {', '.join(names[:-1])} and {names[-1]}"
+
+
+def _check_together(options: ModelOptions) -> None:
+    solver = options.solver
+    for name in ("encoder_layers", "last_subword", "finetune_epochs"):
+        if getattr(options, name) and not options.encoder:
+            raise InputError(f"{name} needs an encoder; give {option('model.encoder')}")
+    if options.word_vectors and options.encoder:
+        raise InputError(f"an encoder brings its own vectors; leave out {option('model.word_vectors')}")
+    if options.missed_cost and (options.objective == "log" or options.route == "active"):
+        raise InputError("missed_cost needs hinge or softmax_margin, and cannot take the active route")
+    if solver == "counts" and (options.encoder or options.missed_cost or options.missed is not None):
+        raise InputError("the solver counts takes no encoder, missed or missed_cost")
+    if options.backend is not None and options.route == "fused":
+        raise InputError(f"the fused route has its own kernels; leave out {option('model.backend')}")
+    if len(options.C_values) > 1 and options.finetune_epochs:
+        raise InputError("a list of C needs a frozen encoder; give one C, or finetune_epochs 0")
+    if solver in PRINTED and options.step_size is None:
+        raise InputError(f"the solver {solver} needs {option('model.step_size')}")
+    if solver not in PRINTED and (options.step_size is not None or options.start):
+        raise InputError(f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither")

@@ -2,30 +2,36 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from structeg.errors import InputError, as_whole, printable
 from structeg.io import migrations, pages, storage
-from structeg.io.batching import file_batches
-from structeg.io.documents import in_documents, linked
-from structeg.io.examples import Examples
+from structeg.io.examples import Examples, plain, read_arc
 from structeg.io.files import PathLike
-from structeg.io.formats.base import LAYOUT_OPTIONS, Inputs, Sentence
+from structeg.io.formats.annotations import Excerpt, Mark, Text, in_characters, located, sentences_of
+from structeg.io.formats.base import set_spans
 from structeg.io.formats.prose import raw_sentences
+from structeg.io.formats.records import RecordParser
+from structeg.io.layout import LAYOUT_OPTIONS, UNKNOWN, Layout, tidy_label
+from structeg.io.lines import Checked
+from structeg.io.sentences import Entity, Inputs, Purpose, Sentence, file_batches, in_documents, linked
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
-from structeg.models.base import Entity, Known, Model, in_characters, per_token
+from structeg.models.base import Known, Model, per_token
 from structeg.models.evaluation import Evaluation
-from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
-from structeg.models.loading import open_model, restore
 from structeg.models.reading import Data, DataReader
+from structeg.models.registry import open_model, restore
+from structeg.models.tagger.tokens import TokenModel
 from structeg.report import Report, outcome_of
+from structeg.text.sentences import Passage
+from structeg.text.tags import Span
 
 Given = Iterable[object] | None
 _SHOWN_LABELS = 12
@@ -53,7 +59,7 @@ class Predictor:
     def report(self) -> Report | None:
         """The certificate of its training. None for a model from counts, or one that was stopped in its first pass."""
         report = self._model.report
-        return report and replace(report, seconds=self._seconds)
+        return None if report is None else replace(report, seconds=self._seconds)
 
     def predict(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
         """A prediction for each sentence.
@@ -90,8 +96,8 @@ class Predictor:
         model = self._probabilistic()
         return [
             [(model.for_python(prediction), probability) for prediction, probability in ranked]
-            for batch, own in model.batches(*self._inputs(sentences, document, known))
-            for ranked in model.nbest(batch, n, own)
+            for batch, held in model.batches(*self._inputs(sentences, document, known))
+            for ranked in model.nbest(batch, n, held)
         ]
 
     def entities(self, texts: Iterable[object], *, known: Given = None) -> list[list[Entity]]:
@@ -105,15 +111,12 @@ class Predictor:
         model = self._probabilistic()
         prepared = self._texts(texts)
         found: list[list[Entity]] = [[] for _ in prepared]
-        for batch in self._batches(prepared, known):
-            held = None if known is None else [None if sentence.labels is None else sentence for sentence in batch]
-            for sentence, entities in zip(batch, model.entities([sentence.inputs for sentence in batch], held)):
-                text = prepared[sentence.line - 1]
-                for entity in entities:
-                    if isinstance(text, str):
-                        start, end, *_ = in_characters(entity, sentence.source.tokens)
-                        entity = entity._replace(text=text[start:end], start=start, end=end)
-                    found[sentence.line - 1].append(entity)
+        for numbers, batch in self._batches(prepared, known):
+            held = None if known is None else [sentence if sentence.labels else None for sentence in batch]
+            predicted = model.entities([sentence.inputs for sentence in batch], held)
+            for number, sentence, entities in zip(numbers, batch, predicted):
+                text = prepared[number]
+                found[number] += _in_text(entities, sentence, text) if isinstance(text, str) else entities
         return found
 
     def parse(self, texts: Iterable[str]) -> list[str]:
@@ -137,9 +140,10 @@ class Predictor:
         model = self._probabilistic()
         prepared = self._texts(texts)
         totals = np.zeros((len(prepared), 2))
-        for batch in self._batches(prepared, None):
-            for sentence, surprise in zip(batch, model.surprises([sentence.inputs for sentence in batch])):
-                totals[sentence.line - 1] += surprise, sentence.length
+        for numbers, batch in self._batches(prepared, None):
+            surprises = model.surprises([sentence.inputs for sentence in batch])
+            for number, sentence, surprise in zip(numbers, batch, surprises):
+                totals[number] += surprise, sentence.length
         return [per_token(surprise, tokens) for surprise, tokens in totals.tolist()]
 
     def evaluate(
@@ -160,7 +164,7 @@ class Predictor:
         if not isinstance(html, str | os.PathLike | None):
             raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
         longest = None if max_length is None else as_whole("max_length", max_length)
-        sentences = DataReader(layout, encoding, "the option ").held_out(self._model, data, longest, "data")
+        sentences = DataReader(layout, encoding).held_out(self._model, data, longest, "data")
         evaluation = Evaluation(self._model, sentences, strict)
         if html is not None:
             evaluation.write_page(
@@ -192,7 +196,7 @@ class Predictor:
         model = self._model
         more = len(model.labels) - _SHOWN_LABELS
         rows = [
-            ("model", model.kind + " with an encoder" * (model.encoder is not None)),
+            ("model", model.kind if model.encoder is None else f"{model.kind} with an encoder"),
             (
                 "labels",
                 " ".join(map(printable, model.labels[:_SHOWN_LABELS])) + (f" and {more} more" if more > 0 else ""),
@@ -212,21 +216,30 @@ class Predictor:
     def _texts(self, texts: Iterable[object]) -> list[str | Inputs]:
         return self._checked(texts, lambda text: text if isinstance(text, str) else self._model.checked(text))
 
-    def _batches(self, texts: list[str | Inputs], known: Given) -> Iterator[list[Sentence]]:
-        """A sentence has its text's number as its line."""
+    def _batches(self, texts: list[str | Inputs], known: Given) -> Iterator[tuple[list[int], list[Sentence]]]:
+        """Cut the texts into batches of sentences. Each batch comes with the number of each sentence's text."""
         reader = None if known is None else KnownReader(self._model, known, len(texts))
-        sentences = chain.from_iterable(self._sentences(text, n, reader) for n, text in enumerate(texts, 1))
-        return file_batches(in_documents(sentences) if self._model.reads_documents else sentences)
+        numbers: deque[int] = deque()
 
-    def _sentences(self, text: str | Inputs, number: int, reader: KnownReader | None) -> Iterator[Sentence]:
+        def sentences() -> Iterator[Sentence]:
+            for number, text in enumerate(texts):
+                for sentence in self._sentences(text, reader):
+                    numbers.append(number)
+                    yield sentence
+
+        for batch in file_batches(in_documents(sentences()) if self._model.reads_documents else sentences()):
+            yield [numbers.popleft() for _ in batch], batch
+
+    def _sentences(self, text: str | Inputs, reader: "KnownReader | None") -> Iterator[Sentence]:
         if not isinstance(text, str):
             length = self._model.count_tokens(text)
-            sentence = (reader and reader.of_tokens(text, length)) or Sentence(text, None, number, length)
+            labelled = None if reader is None else reader.of_tokens(text, length)
+            sentence = labelled or Sentence(text, 0, length)
             sentence.stands_alone = True
             yield sentence
             return
-        for sentence in reader.of_text(text) if reader else raw_sentences([text], self._model.layout.cutting, number):
-            sentence.inputs = self._model.checked(sentence.inputs[0])
+        for sentence in reader.of_text(text) if reader else raw_sentences([text], self._model.layout.cutting):
+            sentence.inputs = self._model.checked(sentence.words)
             yield sentence
 
     def _inputs(self, sentences: Iterable[object], document: bool, known: Given) -> tuple[list[Inputs], Known]:
@@ -238,11 +251,19 @@ class Predictor:
         reader = KnownReader(model, known, len(inputs))
         return inputs, [reader.of_tokens(one, model.count_tokens(one)) for one in inputs]
 
-    def _checked(self, sentences: Iterable[object], check: Callable[[object], Inputs]) -> list[Inputs]:
+    def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:
         if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
             raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
         examples = Examples("the input", self._model.sentences_in(sentences))
         return [examples.checking(check, sentence) for sentence in examples]
+
+
+def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Iterator[Entity]:
+    """Give a sentence's entities with their places in the characters of its text."""
+    assert isinstance(sentence.source, Passage | Excerpt)
+    for entity in entities:
+        start, end, label, confidence = in_characters(entity, sentence.source.tokens)
+        yield Entity(text[start:end], label, start, end, confidence)
 
 
 def load(folder: PathLike) -> Predictor:
@@ -259,3 +280,64 @@ def pickled(model: Model) -> Json:
 def unpickled(saved: Json) -> Model:
     state = ModelState(json.loads(saved["settings"]), saved["arrays"])
     return restore(migrations.current_model(state, saved["version"], "the pickle"), "the pickle")
+
+
+class KnownReader:
+    """One entry is read for each input, in order."""
+
+    def __init__(self, model: Model, known: Iterable[object], count: int) -> None:
+        if isinstance(known, str | Mapping) or not isinstance(known, Iterable) or len(known := list(known)) != count:
+            raise InputError(f"known must be a list with an entry for each of the {count} inputs, got {known!r:.60}")
+        self.model = model
+        self.origin = Examples("known", known)
+        self._entries = iter(self.origin)
+
+    def of_tokens(self, inputs: Inputs, length: int) -> Sentence | None:
+        """From a tag or an arc for each token, or from spans."""
+        if not (entry := self._next()):
+            return None
+        sentence = Sentence(inputs, self.origin.number, length, origin=self.origin)
+        if not isinstance(self.model, TokenModel):
+            self.model.check_can_keep()
+            if len(entry) != length:
+                raise self.origin.error(f"there are {length} words but {len(entry)} arcs")
+            arcs = [arc if isinstance(arc, list) else [arc] for arc in entry]
+            sentence.arcs = [read_arc(self.origin, [*arc, None, None][:3], n, length) for n, arc in enumerate(arcs, 1)]
+        elif any(map(_is_span, entry)):
+            self._set_spans(sentence, self._spans(entry))
+        else:
+            layout = Layout(unknown_label="" if UNKNOWN in self.model.labels else UNKNOWN)
+            RecordParser(self.origin, layout, Purpose.KEEP).add_labels(sentence, {"tags": entry})
+        return sentence
+
+    def of_text(self, text: str) -> Iterator[Sentence]:
+        """The text's sentences, cut so that the spans lie on whole tokens. Those count characters."""
+        layout = replace(self.model.layout, offsets="characters")
+        whole = Text(text, is_open=True)
+        marks = located(whole, [Mark(*span) for span in self._spans(self._next())], layout, self.origin)
+        for sentence in sentences_of(whole, marks, layout, self.origin, Purpose.KEEP):
+            sentence.origin = self.origin
+            sentence.labels = self.model.in_scheme(sentence.labels)
+            yield sentence
+
+    def _next(self) -> list[object]:
+        entry = next(self._entries)
+        if isinstance(entry, Iterable) and not isinstance(entry, str | Mapping):
+            entry = [(item.start, item.end, item.label) if hasattr(item, "confidence") else item for item in entry]
+        return [] if entry is None else self.origin.as_list(plain(entry), "known labels")
+
+    def _spans(self, entry: list[object]) -> list[Span]:
+        if wrong := [item for item in entry if not _is_span(item)]:
+            raise self.origin.error(f'a span must be (start, end, type), such as (0, 3, "PER"), got {wrong[0]!r:.60}')
+        return [(start, end, tidy_label(kind)) for start, end, kind in entry]  # type: ignore[misc, has-type]
+
+    def _set_spans(self, sentence: Sentence, spans: list[Span]) -> None:
+        if wrong := [span for span in spans if not 0 <= span[0] < span[1] <= sentence.length]:
+            raise self.origin.error(f"the span {wrong[0]} does not lie within the {sentence.length} tokens")
+        set_spans(sentence, spans, is_open=True)
+        sentence.labels = self.model.in_scheme(sentence.labels)
+
+
+def _is_span(item: object) -> bool:
+    is_triple = isinstance(item, list) and len(item) == 3
+    return is_triple and isinstance(item[0], Integral) and isinstance(item[1], Integral) and isinstance(item[2], str)  # type: ignore[index]

@@ -2,26 +2,27 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from structeg.errors import InputError, printable
+from structeg.errors import InputError, option, printable
 from structeg.io import sources
-from structeg.io.corpora import locate
-from structeg.io.documents import in_documents
-from structeg.io.examples import Examples
+from structeg.io.examples import Examples, holds_rows_of_steps
 from structeg.io.files import PathLike
 from structeg.io.formats import EXAMPLES, FORMATS
-from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence, in_format, with_cutting
+from structeg.io.formats.base import Format
+from structeg.io.formats.json_items import BLANK, JsonItems
 from structeg.io.formats.prose import ProseFormat
-from structeg.io.frames import holds_rows_of_steps
+from structeg.io.formats.treebank import read_trees
+from structeg.io.layout import LAYOUT_OPTIONS, UNKNOWN, Layout, in_format, with_cutting
 from structeg.io.lines import Lines, Notices, Origin
+from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence, in_documents
+from structeg.io.sources import locate
 from structeg.io.state import Json
 from structeg.io.unknown_tags import hide_spacys_unknown, refuse_negated_tags, with_unknown_label
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
-from structeg.models.json_examples import ExampleFormat, FileExamples
 from structeg.models.registry import ModelKind, kind_named
 from structeg.text.schemes import scheme_named
 from structeg.text.tags import OUTSIDE
@@ -40,12 +41,65 @@ class LabelledData(NamedTuple):
 
 
 @dataclass
+class DataOptions:
+    """The data: files, folders, or corpora such as wnut17:train.
+
+    Args:
+        train: the labelled data to train on.
+        val: dev data, scored after each pass and by `validate`.
+        test: for `test`.
+        predict: for `predict`.
+        format: columns, conllu, conll2012, webanno, hipe, jsonl, spans, gliner, cluener, pubtator, brat, table, npz,
+            crfsuite, svmhmm, libsvm, trees, examples, text or raw; by default the file shows it.
+        encoding: of all the files.
+        token_column: a number from 1, a name from the header, a key of JSON, or in CoNLL-U such as lemma or misc.name.
+        label_column: the same; by default the last, upos or tags. A list names a column for each depth of nesting.
+        feature_columns: further columns that the features read; or a signal's features, by default all its numbers.
+        numeric_columns: further columns that hold numbers, and not categories.
+        scheme: how the tags mark chunks: IOB2, IOB1, IO, IOE2, IOE1, BIOES, BILOU or BMES; bare for types without
+            prefixes, of which a run is one chunk; or none for plain labels. By default the tags decide.
+        sentence_column: in a file without blank lines, the column that names the sentences or sequences.
+        offsets: how spans count: characters, or utf16 as doccano does; with _lf after either, a CRLF counts as one.
+        separator: tab, space or one character; by default that of the first row.
+        unknown_label: marks a token whose label is not known; by default ? among chunk tags. With '' none does.
+        allow_nan: whether NaN and empty cells in a signal are missing values, and no error.
+        label_names: the names of numbered tags in JSON Lines.
+        cut: where texts are cut into sentences. With auto, never at a kind of place that a training span runs over.
+            With never, each text stays whole. With sentences, at every stop and line break that ends one.
+        batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
+            to 512 on a GPU), and 16 by gradient.
+    """
+
+    train: str | None = None
+    val: str | None = None
+    test: str | None = None
+    predict: str | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+    token_column: int | str | None = None
+    label_column: int | str | list[int | str] | None = None
+    feature_columns: list[int | str] | None = None
+    separator: str | None = None
+    unknown_label: str | None = None
+    label_names: list[str] | None = None
+    batch_size: int | None = None
+    numeric_columns: list[int | str] | None = None
+    scheme: str | None = None
+    sentence_column: int | str | None = None
+    offsets: str | None = None
+    allow_nan: bool | None = None
+    cut: str | None = None
+
+    def reader(self) -> "DataReader":
+        return DataReader({name: getattr(self, name) for name in LAYOUT_OPTIONS}, self.encoding)
+
+
+@dataclass
 class DataReader:
     """`given` are the user's `LAYOUT_OPTIONS`. A trained model's own layout supplies the rest."""
 
     given: Json = field(default_factory=dict)
     encoding: str = "utf-8"
-    prefix: str = "--data."  # of the options, for messages
 
     def training(self, kind: ModelKind, data: Data, name: str = "train") -> LabelledData:
         """`name` stands for examples in memory, in messages."""
@@ -61,16 +115,15 @@ class DataReader:
         if len(layers := {part.layout.controls for part in parts if part.layout.format == "webanno"}) > 1:
             names = " and ".join(sorted(".".join(layer) for layer in layers))
             raise InputError(
-                f"{origin.name}: its files have the layers {names}; choose one with {self.prefix}label_column"
+                f"{origin.name}: its files have the layers {names}; choose one with {option('data.label_column')}"
             )
         if last.has_spans:
-            _check_spans(sentences, layout, origin.name, self.prefix)
+            _check_spans(sentences, layout, origin.name)
         if "raw" in kind.formats:
-            layout, sentences = _with_habits(layout, parts, self.prefix)
-        if isinstance(sentences[0].labels, list):
-            refuse_negated_tags(sentences)
-            if "unknown_label" not in self._options():
-                layout = with_unknown_label(layout, sentences, self.prefix)
+            layout, sentences = _with_habits(layout, parts)
+        refuse_negated_tags(sentences)
+        if "unknown_label" not in self._options():
+            layout = with_unknown_label(layout, sentences)
         for sentence in sentences:
             sentence.source = None  # Nothing is written back.
         return LabelledData(sentences, layout, origin, last.has_spans)
@@ -82,44 +135,27 @@ class DataReader:
         sentences = []
         spanned: list[Sentence] = []
         for found, _, origin, has_spans in self._held_out_parts(model, data, name):
-            spanned += found if has_spans else ()
-            if isinstance(found[0].labels, list):
-                refuse_negated_tags(found)
-                if "unknown_label" not in self._options():
-                    hide_spacys_unknown(found, model.labels)
+            if has_spans:
+                spanned += found
+            refuse_negated_tags(found)
+            if "unknown_label" not in self._options():
+                hide_spacys_unknown(found, model.labels)
             for sentence in in_documents(found) if model.reads_documents else found:
                 if has_spans:
-                    sentence.labels = model.own_tags(sentence.labels)
+                    sentence.labels = model.in_scheme(sentence.labels)
                 if longest is None or sentence.length <= longest:
                     sentences.append(checked_for(model, origin, sentence))
-        if sentences and all(isinstance(s.labels, list) and not (any(s.labels) or s.hints.rejected) for s in sentences):
-            raise InputError(f"{name}: no token has a known label")
-        if (
-            spanned
-            and all(tag == model.own_tags([OUTSIDE])[0] for sentence in spanned for tag in set(sentence.labels))
-            and not any(s.untagged for s in spanned)
-        ):
-            _LOG.warning(
-                "%s: no text has a span; if they are under another key, give %slabel_column", name, self.prefix
-            )
-        if unknown := sum(map(model.count_unknown, sentences)):
-            _LOG.warning(f"{name}: {unknown:,} tokens have no known label, and do not count")
-        if model.metric == "accuracy" and model.kind == "tagger" and model.layout.scheme is None:
-            warn_if_numbered(model.labels, name)
-        if unseen := model.unseen_labels(sentences):
-            _LOG.warning(
-                "%s has labels that training never saw, which count as misses: %s",
-                name,
-                ", ".join(map(printable, unseen[:10])),
-            )
+        _check_held_out(model, sentences, spanned, name)
         return sentences
 
     def unlabelled(self, model: Model, source: str, keeps: bool = False) -> Iterator[Format]:
         """A reader for each file to label. One that `keeps` its labels takes ? for unknown, unless the model has it."""
         if keeps and UNKNOWN not in model.labels and not model.layout.unknown_label:
             self.given = {"unknown_label": UNKNOWN} | self._given()
-        for lines, layout in self._files(kind_named(model.kind), model, source, labelled=False, keeps=keeps):
-            yield ExampleFormat(lines, layout, model) if layout.format == EXAMPLES else model.reader(lines, layout)
+        purpose = Purpose.KEEP if keeps else Purpose.LABEL
+        for lines, layout in self._files(kind_named(model.kind), model, source, purpose):
+            is_examples = layout.format == EXAMPLES
+            yield ExampleFormat(lines, layout, purpose, model) if is_examples else model.reader(lines, layout, purpose)
 
     def _given(self) -> Json:
         return {name: value for name, value in self.given.items() if value not in (None, (), [])}
@@ -139,27 +175,27 @@ class DataReader:
             yield self._from_memory(kind, model, Examples(name, data))
 
     def _from_files(self, kind: ModelKind, model: Model | None, source: str) -> Iterator[LabelledData]:
-        model_class: type[Model] = kind.resolve("model", kind.model_class)
+        purpose = Purpose.TRAIN if model is None else Purpose.SCORE
         empty = True
-        for lines, layout in self._files(kind, model, source, labelled=True):
+        for lines, layout in self._files(kind, model, source, purpose):
             if layout.format == EXAMPLES:
                 empty = False
                 yield self._from_memory(kind, model, FileExamples(lines))
-            elif sentences := (reader := model_class.open(lines, layout)).read_all():
+            elif sentences := (reader := kind.model_class.open(lines, layout, purpose)).read_all():
                 empty = False
                 yield LabelledData(sentences, reader.learned_layout(sentences), lines, reader.makes_tags)
         if empty:
             raise InputError(f"{source}: there are no annotated sentences" + _hint(lines))
 
     def _from_memory(self, kind: ModelKind, model: Model | None, examples: Examples) -> LabelledData:
-        examples.trains = model is None
+        purpose = Purpose.TRAIN if model is None else Purpose.SCORE
         layout = _UNTRAINED if model is None else _layout_of(model)
         alike = ["columns", "table"] if holds_rows_of_steps(examples.given) else ["jsonl", "spans", "libsvm", "table"]
         if layout.format not in alike:  # The others' columns are not these examples' keys.
             layout = in_format(layout, None)
         if "label_names" in self._options():
             examples.schema = None  # The user's names come before a data set's own.
-        sentences, layout = kind.read_examples(examples, _with_options(layout, self._options()))
+        sentences, layout = kind.read_examples(examples, _with_options(layout, self._options()), purpose)
         examples.notices.log()
         sentences = [sentence for sentence in sentences if sentence.length]
         if not sentences:
@@ -174,23 +210,23 @@ class DataReader:
         return LabelledData(sentences, layout, examples, layout.format in ("spans", "gliner"))
 
     def _files(
-        self, kind: ModelKind, model: Model | None, source: str, labelled: bool, keeps: bool = False
+        self, kind: ModelKind, model: Model | None, source: str, purpose: Purpose
     ) -> Iterator[tuple[Lines, Layout]]:
         path, options = locate(source)
         options = options | self._options()
-        files, given_name = sources.files_of(path, options.get("format"), self.prefix)
+        files, given_name = sources.files_of(path, options.get("format"))
         notices = Notices()
         for file in files:
-            lines = Lines(file, self.encoding, self.prefix, notices)
-            lines.trains = model is None
-            lines.keeps = keeps
+            lines = Lines(file, self.encoding, notices)
             layout = _UNTRAINED if model is None else _layout_of(model)
             if given_name is not None:
                 name = given_name
-            elif model is None or labelled:
+            elif model is None or purpose is Purpose.SCORE:
                 name = sources.labelled_format(lines, kind.formats, _for_guessing(layout, options))
             else:
-                name = sources.unlabelled_format(lines, kind.formats, _for_guessing(layout, options), model.labels)
+                name = sources.unlabelled_format(
+                    lines, kind.formats, _for_guessing(layout, options), model.labels, purpose
+                )
             if name not in (*kind.formats, EXAMPLES):
                 raise InputError(f"the task {kind.name} reads the formats {', '.join(kind.formats)}, not {name!r}")
             if name == EXAMPLES:
@@ -202,6 +238,24 @@ class DataReader:
                 model.check_layout(layout)
             yield lines, layout
         notices.log()
+
+
+def _check_held_out(model: Model, sentences: Sequence[Sentence], spanned: Sequence[Sentence], name: str) -> None:
+    """Refuse data without a known label, and warn of what will not count. The `spanned` came from a format of spans."""
+    if sentences and all(s.labels and not (any(s.labels) or s.hints.rejected) for s in sentences):
+        raise InputError(f"{name}: no token has a known label")
+    outside = set(model.in_scheme([OUTSIDE]))
+    if spanned and all(outside.issuperset(s.labels) and not s.untagged for s in spanned):
+        _LOG.warning(
+            "%s: no text has a span; if they are under another key, give %s", name, option("data.label_column")
+        )
+    if unknown := sum(map(model.count_unknown, sentences)):
+        _LOG.warning(f"{name}: {unknown:,} tokens have no known label, and do not count")
+    if model.metric == "accuracy" and model.kind == "tagger" and model.layout.scheme is None:
+        warn_if_numbered(model.labels, name)
+    if unseen := model.unseen_labels(sentences):
+        listed = ", ".join(map(printable, unseen[:10]))
+        _LOG.warning("%s has labels that training never saw, which count as misses: %s", name, listed)
 
 
 def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
@@ -222,7 +276,7 @@ def warn_if_numbered(labels: Sequence[str], name: str) -> None:
 
 
 def _hint(origin: Origin) -> str:
-    return f"; if spans are under another key, give {origin.prefix}label_column" if origin.number else ""
+    return f"; if spans are under another key, give {option('data.label_column')}" if origin.number else ""
 
 
 def _layout_of(model: Model) -> Layout:
@@ -240,7 +294,7 @@ def _with_options(layout: Layout, options: Json) -> Layout:
     return with_cutting(layout, layout.cutting)
 
 
-def _with_habits(layout: Layout, parts: Sequence[LabelledData], prefix: str) -> tuple[Layout, list[Sentence]]:
+def _with_habits(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:
     """Learn how to cut raw text from the parts whose format learns it as the layout's does. Return all sentences."""
     format = FORMATS[str(layout.format)]
     alike: list[Sentence] = []
@@ -250,7 +304,7 @@ def _with_habits(layout: Layout, parts: Sequence[LabelledData], prefix: str) -> 
         (alike if is_alike else others).extend(part.sentences)
     layout, cut_again = format.with_habits(layout, alike)
     if layout.cut == "auto" and (kept := _kept_whole(layout.cutting)):
-        _LOG.warning("training spans run over %s, so the model cuts no text there; see %scut", kept, prefix)
+        _LOG.warning("training spans run over %s, so the model cuts no text there; see %s", kept, option("data.cut"))
     return layout, [s for part in parts for s in part.sentences] if cut_again is alike else [*others, *cut_again]
 
 
@@ -275,8 +329,77 @@ def _for_guessing(layout: Layout, options: Json) -> Layout:
     return replace(layout, token_column=options.get("token_column", key), **named)
 
 
-def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str, prefix: str) -> None:
+def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str) -> None:
     if layout.scheme is not None and scheme_named(layout.scheme) != "IOB2":
-        raise InputError(f"{name} holds spans, which train as IOB2; leave out {prefix}scheme")
+        raise InputError(f"{name} holds spans, which train as IOB2; leave out {option('data.scheme')}")
     if all(tag in (OUTSIDE, None) for sentence in sentences for tag in sentence.labels):
-        raise InputError(f"{name}: no text has a span; {prefix}label_column says where they are")
+        raise InputError(f"{name}: no text has a span; {option('data.label_column')} says where they are")
+
+
+_INPUT_KEYS = ("tokens", "features", "tree")
+
+
+class FileExamples(Examples):
+    """Messages name the file's lines."""
+
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(lines.name, ())
+        self.lines = lines
+
+    def __iter__(self) -> Iterator[object]:
+        for item in JsonItems(self.lines):
+            self.number, self.item = self.lines.number, self.lines.item
+            if item is not BLANK:
+                yield item
+        self.item = 0
+
+    def place(self, number: int) -> str:
+        return self.lines.place(number)
+
+
+class ExampleFormat(Format):
+    """For `label`. An item is an input, a row that holds one, or a pair that begins with one."""
+
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose, model: Model) -> None:
+        super().__init__(lines, layout, purpose)
+        self.model = model
+        self.items = JsonItems(lines)
+        self.has_vectors = model.kind == "signal"
+        self.has_attributes = FORMATS[model.layout.format or "text"].has_attributes
+
+    def read(self) -> Iterator[Sentence]:
+        if self.labelled:
+            raise InputError(f"{self.lines.name}: --keep needs rows with tokens and tags, or texts with spans")
+        for item in self.items:
+            if item is not BLANK:
+                inputs = self.lines.checking(self._inputs, item)
+                yield Sentence(inputs, self.lines.number, self.model.count_tokens(inputs), item)
+
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        item = sentence.source
+        row = item if isinstance(item, dict) and any(key in item for key in _INPUT_KEYS) else {"example": item}
+        return self.items.written(row | {"predicted": self.model.for_python(prediction.labels)})
+
+    def ending(self) -> str:
+        return self.items.ending()
+
+    def _inputs(self, item: object) -> Inputs:
+        if isinstance(item, Mapping):
+            item = next((item[key] for key in (self.layout.token_column, *_INPUT_KEYS) if key in item), item)
+        elif isinstance(item, list) and len(item) == 2 and _depth(item[0]) >= self._input_depth:
+            item = item[0]
+        if isinstance(item, str) and item.lstrip().startswith("("):
+            item = [word for _, tree in read_trees(item.splitlines(), self.lines) for word in tree.cleaned().words]
+        return self.model.checked(item)
+
+    @property
+    def _input_depth(self) -> int:
+        """How deep lists and dicts nest in one input."""
+        layout = self.model.layout
+        return 2 if self.has_vectors or layout.format == "crfsuite" or layout.input_columns else 1
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, list):
+        return 1 + (_depth(value[0]) if value else 0)
+    return int(isinstance(value, Mapping))

@@ -1,105 +1,117 @@
 """Every kind of model. A kind's code loads when it is first used, since some of it needs torch."""
 
+import os
 from dataclasses import dataclass
-from enum import Flag, auto
 from pkgutil import resolve_name
-from typing import Any
 
 from structeg.errors import InputError
-from structeg.io import examples
+from structeg.io import crfsuite, examples, storage
 from structeg.io.examples import ExampleReader
-
-
-class Ability(Flag):
-    NONE = 0
-    ENCODER = auto()  # It can take an encoder's vectors.
-    MIDDLE_LAYERS = auto()  # It takes those from the encoder's middle layers, unless told otherwise.
-    COUNTS = auto()  # The solver `counts` can set its weights.
-    SMO = auto()
-    BACKEND = auto()  # Its structure has a choice of kernels.
-    MAX_LENGTH = auto()  # It trains on, and is tuned on, the sentences of up to `max_length` words.
+from structeg.io.files import PathLike
+from structeg.io.state import Damaged, ModelState, opening, require
+from structeg.models.base import Model
 
 
 @dataclass(frozen=True)
 class ModelKind:
-    """Its code is in the folder of its `name`."""
+    """What a kind of model declares about itself. Its code is named by its place within `structeg.models`."""
 
-    name: str  # as `--model.task`
-    model_class: str  # in `model.py`; `build.py` has the function `build`
+    name: str  # as the option `task`
+    model: str  # its class
+    build: str  # the function that makes its training set
     formats: tuple[str, ...]  # The first is the default.
     read_examples: ExampleReader
     default_C: float  # for `hinge`, chosen on dev data. The smooth objectives take ten times as much.
-    abilities: Ability = Ability.NONE
-    detailed_labeller: str | None = None  # the kind whose `labeller.py` writes confidences, n-best and JSON
+    options: tuple[str, ...] = ()  # those that it takes, of the ones that not every kind takes
+    features: tuple[str, ...] | None = None  # the values of that option; None if it takes template files too
+    solvers: tuple[str, ...] = ()  # those that it takes, of the ones that not every kind takes
     encoder_C: float | None = None  # in place of `default_C`, with an encoder
+    middle_layers: bool = False  # whether it takes an encoder's middle layers, unless told otherwise
+    limits_length: bool = False  # whether it trains on, and is tuned on, the sentences of up to `max_length` words
 
-    def resolve(self, module: str, name: str) -> Any:
-        return resolve_name(f"structeg.models.{self.name}.{module}:{name}")
+    @property
+    def model_class(self) -> type[Model]:
+        return resolve_name(f"structeg.models.{self.model}")
 
 
 _OF_WORDS = (
     "columns", "webanno", "hipe", "pubtator", "conll2012", "conllu", "jsonl", "text", "raw", "spans", "brat", "gliner",
     "cluener",
 )  # fmt: skip
+_FOR_ENTITIES = "encoder", "backend", "context", "lexicons", "word_vectors", "missed", "missed_cost"
 _ALL = (
     ModelKind(
         "tagger",
-        "Tagger",
+        "tagger.model:Tagger",
+        "tagger.build:build",
         formats=(*_OF_WORDS, "crfsuite", "svmhmm", "table", "npz"),
         read_examples=examples.read_tagged,
         default_C=0.1,
-        abilities=Ability.ENCODER | Ability.BACKEND | Ability.COUNTS | Ability.SMO,
-        detailed_labeller="tagger",
+        options=(*_FOR_ENTITIES, "bioes", "edge_features"),
+        solvers=("counts", "smo", "smo_eg"),
     ),
     ModelKind(
         "nested",
-        "NestedTagger",
+        "nested.model:NestedTagger",
+        "nested.build:build",
         formats=_OF_WORDS,
         read_examples=examples.read_tagged,
         default_C=0.15,
-        abilities=Ability.ENCODER | Ability.BACKEND,
-        detailed_labeller="nested",
+        options=(*_FOR_ENTITIES, "max_width"),
         encoder_C=0.04,
     ),
     ModelKind(
         "signal",
-        "SignalTagger",
+        "signal.model:SignalTagger",
+        "signal.build:build",
         formats=("table", "npz"),
         read_examples=examples.read_tagged,
         default_C=0.1,
-        abilities=Ability.BACKEND,
-        detailed_labeller="tagger",
+        options=("backend", "missed_cost"),
+        features=("default", "basic"),
     ),
     ModelKind(
         "parser",
-        "SpanParser",
+        "parsers.spans:SpanParser",
+        "parsers.build:build_spans",
         formats=("trees", "text", "raw"),
         read_examples=examples.read_bracketed,
         default_C=0.02,
-        abilities=Ability.ENCODER | Ability.BACKEND | Ability.MAX_LENGTH,
+        options=("encoder", "backend"),
+        features=("default", "none"),
+        limits_length=True,
     ),
     ModelKind(
         "wcfg",
-        "GrammarParser",
+        "parsers.wcfg:GrammarParser",
+        "parsers.build:build_wcfg",
         formats=("trees", "text", "raw"),
         read_examples=examples.read_bracketed,
         default_C=0.02,
-        abilities=Ability.COUNTS | Ability.MAX_LENGTH,
+        features=("default", "none"),
+        solvers=("counts",),
+        limits_length=True,
     ),
     ModelKind(
         "dependency",
-        "DependencyParser",
+        "parsers.dependency:DependencyParser",
+        "parsers.build:build_dependency",
         formats=("conllu", "text", "raw"),
         read_examples=examples.read_arcs,
         default_C=0.03,
-        abilities=Ability.ENCODER | Ability.MIDDLE_LAYERS | Ability.MAX_LENGTH,
+        options=("encoder", "projective"),
+        features=("default", "none"),
+        middle_layers=True,
+        limits_length=True,
     ),
     ModelKind(
         "classifier",
-        "Classifier",
+        "classifier.model:Classifier",
+        "classifier.build:build",
         formats=("libsvm",),
         read_examples=examples.read_classified,
         default_C=0.1,
+        features=("default",),
     ),
 )
 KINDS = {kind.name: kind for kind in _ALL}
@@ -111,7 +123,28 @@ def kind_named(name: str) -> ModelKind:
     return KINDS[name]
 
 
-def kinds_with(ability: Ability) -> str:
-    """For messages."""
-    names = [name for name, kind in KINDS.items() if ability in kind.abilities]
-    return f"the task{'s' * (len(names) > 1)} {' and '.join(names)}"
+def open_model(path: PathLike) -> Model:
+    """From a model's folder, a checkpoint, or a model file of CRFsuite's."""
+    if not os.path.isfile(path):
+        return restore(storage.read(path), path)
+    if os.path.basename(path) == storage.HEADER:
+        raise InputError(f"{path} is only a part of a model; give its folder")
+    if crfsuite.is_model(path):
+        from structeg.models.tagger.crfsuite import state_of
+
+        return restore(state_of(crfsuite.read(path)), path)
+    from structeg.models import checkpoints
+
+    return restore(checkpoints.model_state(checkpoints.read(path), path), path)
+
+
+def restore(state: ModelState, path: PathLike) -> Model:
+    """The model, checked whole. `path` is for messages."""
+    with opening(path):
+        try:
+            kind = kind_named(state.setting("kind", str))
+        except InputError as error:
+            raise Damaged(str(error)) from None
+        model = kind.model_class.restore(state)
+        require(model.layout.format in (None, *kind.formats), f"its layout has no format of a {kind.name}")
+        return model

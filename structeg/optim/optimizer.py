@@ -186,24 +186,6 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
         self._before = None
 
 
-def solver_of(optimizer: DualOptimizer[SolverType]) -> SolverType:
-    """A function, since an optimizer's methods are public and its solver is not."""
-    return optimizer._solver
-
-
-def audit(optimizer: DualOptimizer, everything: Everything) -> None:
-    """Hold the state against the data now, and not at the next `end_pass`."""
-    with optimizer._route_over(everything) as route:
-        optimizer._solver.audit(route)
-
-
-def put_parameters_back(optimizer: DualOptimizer) -> None:
-    """To what they were before it was built, until its first step."""
-    if optimizer._before is not None:
-        optimizer._solver.problem.weights.put_back(optimizer._before)
-        optimizer._before = None
-
-
 @dataclass
 class _CallersExamples:
     """The arguments of `step` or of `end_pass`, as `general.ScoredExamples`."""

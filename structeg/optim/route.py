@@ -55,6 +55,7 @@ class Route(ABC):
 
     name: str
     steps_jointly = True  # whether a step takes its examples all at once, and not one after the other
+    takes_whole_pass = False  # whether `step` wants all of a pass's ids at once
     patience: int  # how many times as many plain passes it prefers to following a curvature of many weights
 
     @abstractmethod

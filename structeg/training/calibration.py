@@ -7,6 +7,7 @@ however many examples there are.
 
 import copy
 import logging
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,13 +15,15 @@ from torch import Tensor
 
 from structeg.linear.matrix import with_rows_of
 from structeg.models.base import Model
-from structeg.models.training_set import Trial
+from structeg.models.training_set import MatrixSet, Trial
 from structeg.optim.eg_solver import EGSolver
 from structeg.optim.fused.route import FusedRoute
 from structeg.optim.problem.problem import Targets, define_problem
 from structeg.optim.ranks import Subset
-from structeg.training.runs.base import Run
-from structeg.training.runs.dual import adapt_to_features
+from structeg.optim.route import Route
+from structeg.optim.solver import Solver
+from structeg.training.route import adapt_to_features
+from structeg.training.run import Run
 
 TRIAL_TOL = 0.05  # At a wider gap, the scores on noisy labels are still too large to stand for the optimum's.
 _TRIAL_PASSES = 15  # A small model may take more only if the whole one did.
@@ -34,6 +37,7 @@ def calibrate(run: Run) -> bool:
         return False
     if len(model.labels) > _MANY_LABELS:
         logging.getLogger("structeg").info("calibrating the confidences")
+    assert isinstance(run.training_set, MatrixSet)
     if run.dev:
         losses = [model.log_loss(run.dev)]
     else:
@@ -49,6 +53,8 @@ def _small_model(run: Run, trial: Trial) -> Model:
     """Return a copy of the model with the trial's weights."""
     assert run.model.training is not None
     weights = trial_weights(run, trial, run.model.training.get("C", run.C))
+    if trial.has_all_features and weights.any():  # That allows for its fewer examples and its early stop.
+        weights *= float(cast(MatrixSet, run.training_set).parameter.detach().norm() / weights.norm())
     try:
         trial.training_set.update_model(weights)
         return copy.copy(trial.training_set.model)
@@ -68,8 +74,8 @@ def trial_weights(run: Run, trial: Trial, C: float) -> Tensor:
     problem = define_problem([("the weights", weights)], len(training_set), C, run.options.objective, run.options.l1)
     evidence = {i: training_set.evidence[i] for i in ids.tolist() if i in training_set.evidence}
     if evidence and not training_set.evidence_needs_general_route:
-        problem.targets = Targets.of(evidence, training_set.dual_sizes(fused=True))
-    adapt_to_features(problem, training_set, fused=True, tol=run.options.tolerance)
+        problem.targets = Targets.of(evidence, whole.sizes)
+    adapt_to_features(problem, training_set, is_fused=True, tol=run.options.tolerance)
     if problem.weights.scales is not None:
         problem.weights.set_scales(problem.weights.scales.view(rows, columns)[used].flatten())
     problem.ranks = Subset(ids)
@@ -77,12 +83,15 @@ def trial_weights(run: Run, trial: Trial, C: float) -> Tensor:
     if training_set.sample_weights is not None:
         solver.set_sample_weights(np.arange(len(training_set)), training_set.sample_weights)
     most_passes = _TRIAL_PASSES if trial.has_all_features else max(_TRIAL_PASSES, run.epoch)
-    while len(ids) and not solver.converged and solver.passes < most_passes:
-        for batch in solver.plan(len(training_set)):
-            solver.update(route, batch)
-        solver.end_pass(route)
+    if len(ids):
+        solve_roughly(solver, route, len(training_set), most_passes)
     all_weights = torch.zeros(rows, columns, dtype=torch.float64, device="cpu")
     all_weights[used] = weights
-    if trial.has_all_features and all_weights.any():  # That allows for its fewer examples and its early stop.
-        all_weights *= float(run.training_set.parameter.detach().norm() / all_weights.norm())
     return all_weights
+
+
+def solve_roughly(solver: Solver, route: Route, batch_size: int, most_passes: int) -> None:
+    while not solver.converged and solver.passes < most_passes:
+        for ids in solver.plan(batch_size):
+            solver.update(route, ids)
+        solver.end_pass(route)

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.report import Report
-from structeg.training.runs.base import Run
-from structeg.training.runs.gradient import GradientRun
+from structeg.training.gradient import GradientRun
+from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
 _PRECISE = ("primal", "dual")
@@ -43,7 +43,7 @@ def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None
     if report.moved is not None:
         bounds += f"; a local optimum, which the last of {report.rounds} rounds moved by {report.moved:.2g}"
     if run.done:
-        method = f" of {report.method}" * (report.method not in ("", "EG"))
+        method = "" if report.method in ("", "EG") else f" of {report.method}"
         _LOG.info("converged after %d passes%s and %.1f s: %s", report.passes, method, report.seconds, bounds)
     else:
         ending = ending.format(passes=run.history[-1]["passes"])
@@ -57,6 +57,7 @@ def explaining_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise InputError(
-            "the GPU is out of memory; give a lower --data.batch_size, or keep the duals in host memory with "
-            "--model.dual_storage cpu. The last checkpoint is unharmed, and --ckpt_path last resumes from it"
+            f"the GPU is out of memory; lower {option('data.batch_size')}, or keep the duals in host memory with "
+            f"{option('model.dual_storage')} cpu. The last checkpoint is unharmed, and {option('ckpt_path')} last "
+            "resumes from it"
         ) from error

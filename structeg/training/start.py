@@ -1,43 +1,107 @@
 """From options and data to a run that is ready for its first step."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from structeg.errors import InputError
+from structeg.errors import InputError, as_whole, option
+from structeg.io.files import PathLike
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence
 from structeg.io.state import opening
 from structeg.linear.templates import BUILT_IN
 from structeg.models import checkpoints
 from structeg.models.base import Model
-from structeg.models.nested.evidence import marked_spans
-from structeg.models.options import ModelOptions
-from structeg.models.reading import Data, DataReader, LabelledData
-from structeg.models.registry import Ability
-from structeg.models.tagger.active import ActiveSet
-from structeg.models.training_set import BuildInputs, TrainingSet
+from structeg.models.nested.model import marked_spans
+from structeg.models.options import ModelOptions, Task, check_model_options
+from structeg.models.reading import Data, DataOptions, DataReader, LabelledData
+from structeg.models.training_set import BuildInputs, MatrixSet
 from structeg.text.nesting import count_overlapping
 from structeg.text.schemes import guess_tagging
+from structeg.training.checkpointer import checkpoint_to_resume, start_from_earlier
+from structeg.training.dual import dual_run
+from structeg.training.folder import RunFolder
+from structeg.training.gradient import GradientRun
 from structeg.training.missed import build_with_missed
-from structeg.training.options import Recipe, RunOptions
-from structeg.training.runs.active import ActiveRun
-from structeg.training.runs.base import CountsRun, Run
-from structeg.training.runs.dual import DualRun
-from structeg.training.runs.gradient import GradientRun
-from structeg.training.runs.route import choose_route
+from structeg.training.options import (
+    MOST_PASSES,
+    Recipe,
+    RunOptions,
+    TrainerOptions,
+    check_options,
+    device_type,
+    uses_bfloat16,
+)
+from structeg.training.run import CountsRun, Run
 
 if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
 
-_HELPER = ModelOptions(C=0.1, tol=0.1)  # A loose gap is enough for a model that serves another.
+_HELPER = ModelOptions(C=0.1, tol=0.1, route="fused")  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 12
 _NESTED_SHARE = 0.01
+_GRADIENT_EPOCHS = 10
+
+
+@dataclass
+class Setup:
+    """The steps from options to a run, which `structeg.fit` and the command line share: `prepare`, and then `start`."""
+
+    model: ModelOptions
+    data: DataOptions
+    trainer: TrainerOptions
+    seed: int
+    optimizer: Callable[[list[Tensor]], Optimizer] | None
+    lr_scheduler: Callable[[Optimizer], LRScheduler] | None
+    root: PathLike | None  # the run's folder
+    saves: bool = True  # whether anything is written there
+
+    def __post_init__(self) -> None:
+        trainer = self.trainer
+        self.device_type = device_type(trainer.accelerator, self.model, by_gradient=self.optimizer is not None)
+        self.run_options = RunOptions(
+            seed=as_whole("seed", self.seed, 0),
+            batch_size=self.data.batch_size,
+            is_device_chosen=trainer.accelerator != "auto",
+            bfloat16=uses_bfloat16(trainer.precision),
+            vector_cache=Path(self.root, "vectors") if self.root is not None and self.saves else None,
+            optimizer=self.optimizer,
+            lr_scheduler=self.lr_scheduler,
+            gradient_clip_val=trainer.gradient_clip_val,
+            gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+            accumulate_grad_batches=trainer.accumulate_grad_batches,
+        )
+
+    @property
+    def max_epochs(self) -> int:
+        if self.trainer.max_epochs is not None:
+            return self.trainer.max_epochs
+        return MOST_PASSES if self.optimizer is None else self.model.finetune_epochs or _GRADIENT_EPOCHS
+
+    def prepare(self, config: str, ckpt_path: str | None, processes: int, has_dev: bool) -> None:
+        """Check the options, and find the checkpoint to resume from and the folder to save to. No data is read yet."""
+        check_options(self.model, self.run_options, processes, has_dev)
+        self.resumed_from = checkpoint_to_resume(ckpt_path, self.root, config)
+        self.folder = RunFolder(self.root, config, self.resumed_from) if self.root is not None and self.saves else None
+
+    def start(self, train: Data, val: Data | None, device: torch.device, group: "dist.ProcessGroup | None") -> Run:
+        """Read the data, and return the run. One that resumes has yet to load its checkpoint."""
+        run_options = self.run_options.on(device, group)
+        run = start_run(self.model, run_options, self.data.reader(), train, val, self.resumed_from)
+        if self.resumed_from is None and self.model.init_from is not None:
+            start_from_earlier(run, self.model.init_from)
+        return run
 
 
 def start_run(
@@ -53,8 +117,9 @@ def start_run(
         saved = checkpoints.read(checkpoint)["structeg"]
         with opening(checkpoint):
             recipe = msgspec.convert(saved["recipe"], Recipe)
-            stays_fused = saved["settings"]["route"] == "fused" and options.route == "auto"
-            run_options = replace(run_options, recipe=recipe, active=not stays_fused)
+            run_options = replace(run_options, recipe=recipe)
+            if saved["settings"]["route"] == "fused" and options.route == "auto":
+                options = replace(options, route="fused")
             reader = replace(reader, given=reader.given | recipe.data)
             options = replace(options, **recipe.model)
             if options.task == "auto" and saved["settings"]["task"] in ("tagger", "nested"):
@@ -65,8 +130,9 @@ def start_run(
         options = replace(options, task="signal")
     elif options.task == "auto":
         options = replace(options, task=_task_for(options, data))
+    check_model_options(options)  # The data may have shown another task.
     training_set = _built(options, run_options, reader, data, val)
-    longest = options.max_length if Ability.MAX_LENGTH in options.kind.abilities else None
+    longest = options.max_length if options.kind.limits_length else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":
         return CountsRun(training_set, options, run_options, dev)
@@ -77,11 +143,11 @@ def start_run(
     return run
 
 
-def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> TrainingSet:
+def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> MatrixSet:
     return _built(options, run_options, reader, reader.training(options.kind, train), None)
 
 
-def _task_for(options: ModelOptions, data: LabelledData) -> str:
+def _task_for(options: ModelOptions, data: LabelledData) -> Task:
     """Nested, if enough entities overlap and no option is the tagger's alone."""
     is_plain = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
     if options.bioes or options.edge_features or not is_plain or not any(s.untagged for s in data.sentences):
@@ -101,7 +167,7 @@ def _task_for(options: ModelOptions, data: LabelledData) -> str:
 
 def _built(
     options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData, val: Data | None
-) -> TrainingSet:
+) -> MatrixSet:
     sentences, layout, origin, has_spans = data
     if run_options.recipe.drops_unlabelled:
         sentences = _with_labels(sentences, origin.name)
@@ -109,7 +175,7 @@ def _built(
         raise InputError(f"{origin.name}: every example has the weight 0")
     if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):
         raise weighted[0].error("the solver counts takes no weights")
-    build: Callable[[BuildInputs], TrainingSet] = options.kind.resolve("build", "build")
+    build: Callable[[BuildInputs], MatrixSet] = resolve_name(f"structeg.models.{options.kind.build}")
     given = BuildInputs(
         sentences,
         origin.name,
@@ -119,7 +185,6 @@ def _built(
         layout=layout,
         encoding=reader.encoding,
         has_spans=has_spans,
-        route_for=partial(choose_route, options, run_options),
         withstands_outliers=run_options.recipe.withstands_outliers,
     )
     if options.missed:
@@ -133,12 +198,7 @@ def _built(
         training_set = build(given)
     if training_set.evidence and options.solver != "eg":
         place = training_set.sentences[min(training_set.evidence)].place
-        raise InputError(f"{place}: these labels are incomplete, which needs the solver eg or an --optimizer")
-    if options.route == "active" and not isinstance(training_set, ActiveSet):
-        raise InputError(
-            "the active route is for a tagger of two labels or more under EG and the hinge, in one process on the CPU, "
-            "without vectors, edge features or large attribute values"
-        )
+        raise InputError(f"{place}: these labels are incomplete, which needs the solver eg or {option('optimizer')}")
     training_set.name = origin.name
     units = ("sequences", f"steps of {layout.width} features") if options.task == "signal" else ("sentences", "tokens")
     sizes = f"{len(sentences):,} {units[0]}, {sum(sentence.length for sentence in sentences):,} {units[1]}"
@@ -173,17 +233,9 @@ def _with_labels(sentences: list[Sentence], name: str) -> list[Sentence]:
     return kept
 
 
-def dual_run(
-    training_set: TrainingSet, options: ModelOptions, run_options: RunOptions, dev: Sequence[Sentence] = ()
-) -> DualRun:
-    if isinstance(training_set, ActiveSet):
-        return ActiveRun(training_set, options, run_options, dev)
-    return DualRun(training_set, options, run_options, dev)
-
-
-def _train_helper(run_options: RunOptions, training_set: TrainingSet, is_kept: bool) -> None:
+def _train_helper(run_options: RunOptions, training_set: MatrixSet, is_kept: bool) -> None:
     passes = _HELPER_PASSES if is_kept else run_options.recipe.blind_passes
-    DualRun(training_set, _HELPER, RunOptions()).train(passes)
+    dual_run(training_set, _HELPER, RunOptions()).train(passes)
 
 
 def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None":
@@ -195,7 +247,7 @@ def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None"
     encoder.scales_dimensions = run_options.recipe.scales_dimensions
     encoder.stored_as = run_options.recipe.vector_type
     if run_options.recipe.adapts_encoder:
-        encoder.adapt(options.encoder_layers, middle=Ability.MIDDLE_LAYERS in options.kind.abilities)
+        encoder.adapt(options.encoder_layers, middle=options.kind.middle_layers)
     encoder.to(run_options.encoder_device)
     encoder.half_precision = run_options.bfloat16
     encoder.cache = Path(options.vector_cache) if options.vector_cache else run_options.vector_cache

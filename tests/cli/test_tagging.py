@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import structeg
-from structeg.io.corpora import SAMPLE
-from structeg.models.loading import open_model
+from structeg.io.sources import SAMPLE
+from structeg.models.registry import open_model
 from structeg.text.tags import Tagging
 from tests import toys
 

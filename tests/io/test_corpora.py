@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from structeg import InputError
-from structeg.io import corpora
+from structeg.io import sources
 
 
 def test_the_checksums_are_those_of_the_published_files(data):
-    for name, corpus in corpora.CORPORA.items():
+    for name, corpus in sources.CORPORA.items():
         for split, (_, digest) in corpus.files.items():
-            assert hashlib.sha256(Path(corpora.locate(f"{name}:{split}")[0]).read_bytes()).hexdigest() == digest
+            assert hashlib.sha256(Path(sources.locate(f"{name}:{split}")[0]).read_bytes()).hexdigest() == digest
 
 
 def test_a_download_is_checked_cached_and_credited(tmp_path, monkeypatch, caplog):
@@ -27,18 +27,18 @@ def test_a_download_is_checked_cached_and_credited(tmp_path, monkeypatch, caplog
 
     files = {"train": ("good", hashlib.sha256(b"a O\n").hexdigest()), "dev": ("bad", "0" * 64)}
     monkeypatch.setitem(
-        corpora.CORPORA, "toy", corpora.NamedCorpus("A toy corpus", "CC0", "repository/commit", "txt", files, {})
+        sources.CORPORA, "toy", sources.NamedCorpus("A toy corpus", "CC0", "repository/commit", "txt", files, {})
     )
     monkeypatch.delenv("STRUCTEG_DATA", raising=False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server, caplog.at_level("INFO", "structeg"):
-        monkeypatch.setattr(corpora, "ADDRESS", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(sources, "ADDRESS", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            assert [Path(corpora.locate("toy:train")[0]).read_text() for _ in range(2)] == ["a O\n"] * 2
+            assert [Path(sources.locate("toy:train")[0]).read_text() for _ in range(2)] == ["a O\n"] * 2
             with pytest.raises(InputError, match="checksum is wrong"):
-                corpora.locate("toy:dev")
+                sources.locate("toy:dev")
         finally:
             server.shutdown()
     assert asked == ["/repository/commit/good", "/repository/commit/bad"]

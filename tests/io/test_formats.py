@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from structeg import InputError
 from structeg.io.formats import open_format
-from structeg.io.formats.base import Layout
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
+from structeg.io.sentences import Purpose
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.templates import read_crfpp
 from structeg.models.reading import DataReader
@@ -212,9 +213,9 @@ def test_damaged_templates_and_text(tmp_path):
         path.write_bytes(contents := damaged("# words\nU00:%x[-1,0]/%x[0,1]\nB\nB01:%x[0,0]\n", seed))
         if b"\xff" in contents or b"\0" in contents:
             with pytest.raises(InputError, match="not utf-8 text"):
-                list(open_format(Lines(path), Layout("text")).read(False))
+                list(open_format(Lines(path), Layout("text"), Purpose.LABEL).read())
             continue
-        sentences = list(open_format(Lines(path), Layout("text")).read(False))
+        sentences = list(open_format(Lines(path), Layout("text"), Purpose.LABEL).read())
         assert [sentence.inputs[0] for sentence in sentences] == [
             line.split() for line in contents.decode().splitlines()
         ]

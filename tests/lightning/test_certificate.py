@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader
 
 from structeg import InputError
 from structeg.lightning import EGModule
-from structeg.lightning.run_optimizer import RunEG
 from structeg.nn import CRF
 from tests.toys import trainer
 
@@ -74,6 +73,6 @@ def test_a_clamp_is_refused_if_it_binds_and_keeps_the_shortcut_if_not():
     assert module.report is None
     module, fitting = EGModule(Bent(lambda scores: scores.clamp(-600, 600)), C=100, objective="log"), trainer()
     report = fitted(module, features, fitting)
-    assert isinstance(fitting.optimizers[0], RunEG)
+    assert module._run.shortcut is not None
     assert report.converged
     assert report.primal == pytest.approx(primal_of(module, features), rel=1e-5)

@@ -16,9 +16,8 @@ import structeg
 from structeg import InputError
 from structeg.examples.hybrid import Hybrid
 from structeg.examples.own_module import LinearTagger
-from structeg.io.corpora import SAMPLE
+from structeg.io.sources import SAMPLE
 from structeg.lightning import EGModule, TaggingDataModule, WordEncoder
-from structeg.lightning.run_optimizer import RunEG
 from structeg.nn import CRF, SparseLinear
 from tests import toys
 from tests.lightning.test_module import DATA, loader
@@ -67,7 +66,7 @@ def test_ones_own_sparse_tagger_is_the_built_in_one(route, train):
     module = EGModule(Sparse(data), 0.3, "log", 1e-4, route=route)
     fitting = trainer()
     fitting.fit(module, data)
-    assert isinstance(fitting.optimizers[0], RunEG) == (route == "auto")
+    assert (module._run.shortcut is not None) == (route == "auto")
     built_in = train(rows, C=0.3, objective="log", tol=1e-4)
     assert module.report.primal == pytest.approx(built_in.report.primal, rel=2e-4)
     scores = module.tagger.evaluate(DEV)
@@ -219,7 +218,7 @@ def test_a_backbone_trains_with_a_scheduler_accumulation_and_mixed_precision(rou
     assert whole.report.primal == pytest.approx(primal(whole), rel=1e-2)
     assert fitting.optimizers[1].param_groups[0]["lr"] == pytest.approx(0.1 / 2**4)  # Three batches are two steps.
     steps = sorted(int(path.stem[5:]) for path in tmp_path.glob("*.ckpt"))
-    saved = {step: torch.load(tmp_path / f"step={step}.ckpt")["eg_module"] for step in steps}
+    saved = {step: torch.load(tmp_path / f"step={step}.ckpt")["eg_module"]["progress"] for step in steps}
     within = next(step for step in steps if saved[step]["turns"]["by_gradient"] and saved[step]["cursor"])
     for step in (within, within + 2):
         trainer(**flags).fit(resumed := make(), ragged(), ckpt_path=tmp_path / f"step={step}.ckpt")
@@ -233,7 +232,7 @@ def test_accumulation_and_clipping_are_lightnings(has_scaler):
     def moved(size, **flags):
         module = tuned(optimizer_epochs=1)
         module.backbone.body[2].p = 0.0
-        module._settings["tol"] = 1e-6
+        module._options.tol = 1e-6
         if has_scaler:
             flags["plugins"] = [plugin := MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 128.0))]
             plugin.forward_context = lambda: torch.autocast("cpu", enabled=False)
@@ -278,7 +277,7 @@ def test_a_scorer_that_only_looks_plain_takes_the_general_route(twist):
 
     fitting = trainer()
     fitting.fit(module := EGModule(Twisted(3, 3), 0.1, "log"), loader())
-    assert not isinstance(fitting.optimizers[0], RunEG)
+    assert module._run.shortcut is None
     losses = module(DATA.tensors[0]).loss(DATA.tensors[1]).sum()
     assert module.report.primal == pytest.approx(
         (sum(p.square().sum() for p in module.parameters()) / 2 + 0.1 * losses).item()

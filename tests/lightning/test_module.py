@@ -110,7 +110,7 @@ def test_it_resumes_exactly_from_any_step(package, make, tmp_path):
 class Sharded(EGModule):
     def on_train_end(self):
         super().on_train_end()
-        share = self.trainer.optimizers[0].state_dict()["ranks"][self.global_rank]
+        share = self._run.solver.state_dict()["ranks"][self.global_rank]
         assert share["duals"]["visited"].sum() == len(DATA) // 2
 
 

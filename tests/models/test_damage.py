@@ -14,7 +14,7 @@ import structeg
 from structeg import InputError
 from structeg.io import files, storage
 from structeg.io.state import ModelState
-from structeg.models.loading import restore
+from structeg.models.registry import restore
 
 RUNS = sorted((Path(__file__).parent / "released/v1").glob("*/model"))
 VALUES = [None, True, -1, 0, 1, 7, 10**6, 2**70, 0.5, float("nan"), "", "x", [], [7], ["x"], [[]], {}, {"x": 1}]

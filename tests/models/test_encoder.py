@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 import structeg
 from structeg import InputError
-from structeg.io.documents import linked
+from structeg.io.sentences import linked
 from structeg.models.encoder import Encoder
-from structeg.models.loading import open_model
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
+from structeg.models.registry import open_model
 from structeg.training.options import RunOptions
 from structeg.training.start import start_run
 from tests import families, toys

@@ -76,7 +76,7 @@ def test_an_option_that_is_newer_than_the_checkpoint_has_its_default(tmp_path, m
     def with_new_option(options):
         return dataclasses.asdict(options) | ({"new": 0} if hasattr(options, "task") else {})
 
-    monkeypatch.setattr("structeg.training.resume.asdict", with_new_option)
+    monkeypatch.setattr("structeg.training.checkpointer.asdict", with_new_option)
     assert resumed("v1", "eg", tmp_path, monkeypatch)[0].converged
 
 

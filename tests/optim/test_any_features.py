@@ -16,7 +16,6 @@ from structeg.estimators import ChainTagger, LinearClassifier
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.optim import EG
-from structeg.optim.optimizer import solver_of
 from structeg.solvers import SMOThenEG
 from structeg.training.options import RunOptions
 from structeg.training.start import start_run
@@ -156,7 +155,7 @@ def test_chains_on_vectors_far_from_the_origin():
 def test_products_in_float32_certify_the_same_optimum(size, monkeypatch):
     X, y = chains(100, size, scale=0.3)
     least, exact = lbfgs_chain_optimum(X, y, 0.5), fit_chains(X, y, 0.5, 1e-5)
-    monkeypatch.setattr("structeg.training.runs.dual.MANY_INPUTS", 1)
+    monkeypatch.setattr("structeg.training.route.MANY_INPUTS", 1)
     single = fit_chains(X, y, 0.5, 1e-5)
     assert certifies(exact, least, 1e-5)
     assert certifies(single, least, 1e-5)
@@ -170,7 +169,7 @@ def test_a_resume_under_a_curvature_is_exact(objective):
     whole, second = (EG(model.parameters(), 178, 1.0, objective, 1e-9, seed=n) for n, model in enumerate(models))
     for _ in range(14):
         models[0].one_pass(whole)
-    assert solver_of(whole).problem.weights.curvature is not None
+    assert whole._solver.problem.weights.curvature is not None
     assert_resumes_exactly(models, whole, second, passes=5)
 
 

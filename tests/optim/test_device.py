@@ -18,9 +18,9 @@ from structeg import InputError
 from structeg.models.options import ModelOptions
 from structeg.nn import CRF
 from structeg.optim import EG
+from structeg.training import dual
 from structeg.training.options import RunOptions
-from structeg.training.runs import dual
-from structeg.training.runs.base import Run
+from structeg.training.run import Run
 from tests import toys
 from tests.counting import as_accelerator, counting, slow_copies, with_triton
 from tests.problems import Problem
@@ -65,7 +65,7 @@ def run_of(route, rows=ROWS, dense=None, **options):
         scorer.matrix = scorer.matrix._replace(dense=dense, values=np.linspace(0.5, 2, len(scorer.matrix.attributes)))
         scorer.weight = torch.nn.Parameter(torch.cat([scorer.weight, scorer.weight[: dense.shape[1]]]))
     with mock.patch.object(dual, "choose_route", return_value="general"):
-        return dual.DualRun(training_set, options, RunOptions(batch_size=3).on(DEVICE))
+        return dual.dual_run(training_set, options, RunOptions(batch_size=3).on(DEVICE))
 
 
 def states(run, passes):

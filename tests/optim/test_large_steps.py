@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from structeg import InputError, LinearChain, Multiclass
 from structeg.estimators import ChainTagger
 from structeg.optim import EG
-from structeg.optim.optimizer import solver_of
 from tests import toys
 from tests.problems import assert_resumes_exactly, certifies
 
@@ -98,7 +97,7 @@ class Words(Model):
 
 
 def has_turned(optimizer):
-    return optimizer.report.method == "L-BFGS" or solver_of(optimizer).problem.weights.strengths is not None
+    return optimizer.report.method == "L-BFGS" or optimizer._solver.problem.weights.strengths is not None
 
 
 @pytest.mark.quick
@@ -236,7 +235,7 @@ def test_a_step_that_would_lower_the_dual_is_dropped_and_its_step_sizes_shrink()
     optimizer = model.optimizer()
     for _ in range(3):
         model.one_pass(optimizer)
-    problem = solver_of(optimizer).problem
+    problem = optimizer._solver.problem
     ids = np.flatnonzero(problem.duals.visited)[:1024]
     problem.weights.reset(problem.weights.implied().clone(), 0.0)
     problem.duals.step_sizes[:] = 1.0

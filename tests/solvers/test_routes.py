@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.optim import rules
+from structeg.training.dual import DualRun, dual_run
 from structeg.training.options import RunOptions
-from structeg.training.runs.dual import DualRun
 from structeg.training.start import build_training_set
 from tests import toys
 from tests.enumeration import bracketings, is_tree
@@ -26,7 +26,7 @@ def build(kind, folder, text=None, **options):
 
 
 def solve(training_set, passes, batch_size=None, **options):
-    run = DualRun(training_set, ModelOptions(**options), RunOptions(batch_size=batch_size))
+    run = dual_run(training_set, ModelOptions(**options), RunOptions(batch_size=batch_size))
     run.train(passes)
     return run.finish()
 
@@ -47,7 +47,7 @@ def retrying(run, ids):
 
 def trace(training_set, route, passes=4, **options):
     """The weights after each step at batch size 1, and the bounds after each pass."""
-    run = DualRun(training_set, ModelOptions(C=0.5, tol=1e-12, route=route, **options), RunOptions())
+    run = dual_run(training_set, ModelOptions(C=0.5, tol=1e-12, route=route, **options), RunOptions())
     found = []
     for _ in range(passes):
         for i in range(len(training_set)):

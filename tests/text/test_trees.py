@@ -2,15 +2,16 @@ import re
 
 import pytest
 
-from structeg.io.formats.base import Layout
 from structeg.io.formats.treebank import TreeFormat
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
+from structeg.io.sentences import Purpose
 from structeg.text.evalb import COLLINS, Parameters, score_trees
 from structeg.text.trees import binarised, restored
 
 
 def sentences(path):
-    return list(TreeFormat(Lines(path), Layout()).read(labelled=True))
+    return list(TreeFormat(Lines(path), Layout(), Purpose.SCORE).read())
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from structeg.lightning import EGModule, TaggingDataModule
-from structeg.training.runs.descent import Descent
+from structeg.training.gradient import Descent
 from tests import toys
 from tests.lightning.test_hybrid import Sparse
 

@@ -14,8 +14,8 @@ from structeg.errors import InputError
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.text.tags import IOB2, Tagging
+from structeg.training.checkpointer import checkpoint_of, resume
 from structeg.training.options import RunOptions
-from structeg.training.resume import checkpoint_of, resume
 from structeg.training.start import start_run
 from tests import toys
 

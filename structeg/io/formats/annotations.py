@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from structeg.errors import InputError
-from structeg.io.formats.base import UNKNOWN, Layout, Sentence, check_length
+from structeg.errors import InputError, option
+from structeg.io.formats.base import check_length
+from structeg.io.layout import UNKNOWN, Layout
 from structeg.io.lines import Origin
+from structeg.io.sentences import Entity, Purpose, Sentence
 from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
 from structeg.text.sentences import LineOpener, cutting_around, passages
@@ -41,6 +43,11 @@ class Found(NamedTuple):
     confidence: float
 
 
+def in_characters(entity: Entity, tokens: Sequence[Token]) -> Found:
+    """Return an entity whose places count these tokens, with places that count their text's characters."""
+    return Found(tokens[entity.start].start, tokens[entity.end - 1].end, entity.label, entity.confidence)
+
+
 @dataclass
 class Text:
     """What the sentences of one text share."""
@@ -70,7 +77,9 @@ class Excerpt(NamedTuple):
     tokens: list[Token]
 
 
-def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin) -> Iterator[Sentence]:
+def sentences_of(
+    whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin, purpose: Purpose
+) -> Iterator[Sentence]:
     """`marks` have Python's indices. With None, the text is to be labelled.
 
     Tokens and sentences give way to marks that train or are kept. For scoring they do not, since new text has no marks.
@@ -78,21 +87,21 @@ def sentences_of(whole: Text, marks: Sequence[Mark] | None, layout: Layout, orig
     cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
     line = origin.number
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
-    whole.kept = {mark[:3] for mark in trimmed} if origin.keeps else ()
-    if origin.trains or origin.keeps:
+    whole.kept = {mark[:3] for mark in trimmed} if purpose is Purpose.KEEP else ()
+    if purpose in (Purpose.TRAIN, Purpose.KEEP):
         count = len(cut)
         cut = _around(whole, cut, [mark for mark in trimmed if _is_entity(mark)], origin)
         whole.marks = trimmed
         whole.is_crossed = len(cut) < count
-    for number, (tokens, own) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
+    for number, (tokens, inside) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))
         words = [token.text for token in tokens]
-        sentence = Sentence([words], None, line, len(words), Excerpt(whole, tokens), opens_document=not number)
+        sentence = Sentence([words], line, len(words), Excerpt(whole, tokens), opens_document=not number)
         sentence.weight = whole.weight
         if marks is not None:
-            _add_labels(sentence, whole, tokens, own)
+            _add_labels(sentence, whole, tokens, inside)
         yield sentence
-    yield Sentence([[]], [], line, 0, Excerpt(whole, []), closes_document=True)
+    yield Sentence([[]], line, 0, Excerpt(whole, []), closes_document=True)
 
 
 def usual_counting(layout: Layout) -> Counting:
@@ -101,7 +110,7 @@ def usual_counting(layout: Layout) -> Counting:
 
 
 def learned_counting(sentences: Sequence[Sentence]) -> str | None:
-    return shared_counting(sentence.source.whole.countings for sentence in sentences)
+    return shared_counting(sentence.source_as(Excerpt).whole.countings for sentence in sentences)
 
 
 def shared_counting(fitting: Iterable[Collection[Counting]]) -> str | None:
@@ -114,7 +123,7 @@ def shared_counting(fitting: Iterable[Collection[Counting]]) -> str | None:
 def learned_cutting(layout: Layout, sentences: list[Sentence]) -> tuple[Layout, list[Sentence]]:
     """Learn where the training spans cut tokens and run over sentence ends, and cut the texts again to match."""
     firsts = [sentence for sentence in sentences if sentence.opens_document]
-    texts: list[Text] = [sentence.source.whole for sentence in firsts]
+    texts: list[Text] = [sentence.source_as(Excerpt).whole for sentence in firsts]
     cutting = layout.cutting
     if layout.cut == "auto":
         crossed = [(whole.text, _entity_places(whole)) for whole in texts if whole.is_crossed]
@@ -123,7 +132,7 @@ def learned_cutting(layout: Layout, sentences: list[Sentence]) -> tuple[Layout, 
         layout = replace(layout, cutting=cutting)
         sentences = _cut_again(sentences, layout)
     splits = Counter(split for whole in texts for split in whole.splits)
-    uncut = Counter(word for sentence in sentences for word in sentence.inputs[0]) if splits else Counter()
+    uncut = Counter(word for sentence in sentences for word in sentence.words) if splits else Counter()
     usual = {word: cuts for (word, cuts), count in splits.most_common()[::-1] if count > uncut[word]}
     return replace(layout, cutting=replace(cutting, splits=usual)), sentences
 
@@ -135,16 +144,15 @@ def _entity_places(whole: Text) -> list[tuple[int, int]]:
 def _cut_again(sentences: list[Sentence], layout: Layout) -> list[Sentence]:
     """Cut the texts of these training sentences by the layout. A new sentence keeps the place of its first word."""
     found = []
-    for _, group in groupby(sentences, lambda sentence: id(sentence.source.whole)):
+    for _, group in groupby(sentences, lambda sentence: id(sentence.source_as(Excerpt).whole)):
         earlier = list(group)
-        whole: Text = earlier[0].source.whole
-        starts = [sentence.source.tokens[0].start for sentence in earlier]
+        whole: Text = earlier[0].source_as(Excerpt).whole
+        starts = [sentence.source_as(Excerpt).tokens[0].start for sentence in earlier]
         silent = Origin(earlier[0].place)  # The first cutting has given the notices.
-        silent.trains = True
         whole.splits.clear()
-        *cut, _ = sentences_of(whole, whole.marks, layout, silent)
+        *cut, _ = sentences_of(whole, whole.marks, layout, silent, Purpose.TRAIN)
         for sentence in cut:
-            same_place = earlier[bisect_right(starts, sentence.source.tokens[0].start) - 1]
+            same_place = earlier[bisect_right(starts, sentence.source_as(Excerpt).tokens[0].start) - 1]
             sentence.origin = same_place.origin
             sentence.line = same_place.line
         cut[-1].closes_document = earlier[-1].closes_document
@@ -177,7 +185,7 @@ def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) 
     if len(possible) != 1:
         raise origin.error(
             "the text has an emoji or a CRLF, which tools count differently, and its spans do not show how; give "
-            f"{origin.prefix}offsets as one of {', '.join(COUNTINGS)} (doccano counts utf16)"
+            f"{option('data.offsets')} as one of {', '.join(COUNTINGS)} (doccano counts utf16)"
         )
     whole.counting = readings[possible[0]]
     for mark in possible[0]:
@@ -223,7 +231,7 @@ def _misfit(text: str, marks: Sequence[Mark], counting: Counting, origin: Origin
     elif mark.start >= mark.end:
         problem = "does not end after its start"
     elif min(read.start, read.end) < 0:
-        problem = f"cuts a character in two; check {origin.prefix}offsets"
+        problem = f"cuts a character in two; check {option('data.offsets')}"
     else:
         problem = f"is quoted as {mark.quote!r:.40}, but the text there is {text[read.start : read.end]!r:.40}"
     return origin.error(f"the span from {mark.start} to {mark.end} {problem}", mark.line)
@@ -275,7 +283,7 @@ def _add_labels(sentence: Sentence, whole: Text, tokens: list[Token], marks: Seq
         return (begin, end, mark.label) if is_whole else CutSpan((begin, end, mark.label))
 
     spans = {mark: span(mark) for mark in marks if _is_entity(mark)}
-    kept = _disjoint([mark for mark, own in spans.items() if not isinstance(own, CutSpan)])
+    kept = _disjoint([mark for mark, found in spans.items() if not isinstance(found, CutSpan)])
     tags = IOB2.of_spans([spans.pop(mark) for mark in kept], len(tokens))
     unknown = {t for mark in marks if mark.label == UNKNOWN for t in range(*span(mark)[:2])}
     sentence.labels = [
@@ -283,7 +291,7 @@ def _add_labels(sentence: Sentence, whole: Text, tokens: list[Token], marks: Seq
     ]
     sentence.untagged = list(spans.values())
     if whole.is_open or unknown or whole.types is not None:
-        rejected = [own for mark in marks if mark.is_rejected and not isinstance(own := span(mark), CutSpan)]
+        rejected = [found for mark in marks if mark.is_rejected and not isinstance(found := span(mark), CutSpan)]
         sentence.hints = Hints({}, whole.types, tuple(rejected), exact=True)
 
 

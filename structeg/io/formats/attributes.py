@@ -7,10 +7,12 @@ libsvm    label index:value ...
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from structeg.io.formats.base import Format, Sentence, check_length
+from structeg.errors import option
+from structeg.io.formats.base import Block, Format, check_length
+from structeg.io.sentences import Prediction, Sentence
 
 _ATTRIBUTE = re.compile(r"((?:[^\\:]|\\.?)*)(?::(.*))?", re.DOTALL)
 _ESCAPE = re.compile(r"\\([\\:])")
@@ -44,7 +46,7 @@ class CRFsuiteFormat(_AttributeFormat):
     A line such as `@weight:2` gives the weight of its sequence.
     """
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         for first, block, closed in self.lines.blocks():
             labels = []
             tokens = []
@@ -54,7 +56,7 @@ class CRFsuiteFormat(_AttributeFormat):
                     weight = self._weight(line, first + n)
                     continue
                 label, *fields = line.split("\t")
-                if labelled and (not label.strip() or (not fields and " " in label)):
+                if self.labelled and (not label.strip() or (not fields and " " in label)):
                     raise self.lines.error("a line must hold a label and then attributes, between tabs", first + n)
                 token: dict[str, float] = {}
                 for field in filter(None, fields):
@@ -66,16 +68,16 @@ class CRFsuiteFormat(_AttributeFormat):
                     self._add(token, name, value or "1", first + n)
                 labels.append(label.strip(" "))
                 tokens.append(token)
-            sentence = Sentence(tokens, None, first, len(tokens), (block, closed), weight=weight)
-            if labelled:
+            sentence = Sentence(tokens, first, len(tokens), Block(block, {}, closed), weight=weight)
+            if self.labelled:
                 self._add_labels(sentence, labels)
             yield sentence
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        block, closed = sentence.source
-        rest = iter(labels)
-        lines = (line if line.startswith(_WEIGHT) else next(rest) + "".join(line.partition("\t")[1:]) for line in block)
-        return "".join(line + "\n" for line in lines) + "\n" * closed
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        block = sentence.source_as(Block)
+        rows = {n: line for n, line in enumerate(block.lines) if not line.startswith(_WEIGHT)}
+        pairs = zip(rows.items(), self._flat_tags(prediction))
+        return block.with_lines({n: tag + "".join(line.partition("\t")[1:]) for (n, line), tag in pairs})
 
     def _weight(self, line: str, number: int) -> float:
         declared: dict[str, float] = {}
@@ -88,26 +90,24 @@ class CRFsuiteFormat(_AttributeFormat):
 class LibsvmFormat(_AttributeFormat):
     """`label index:value ... # comment`. Each line is a sentence of one token."""
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         for line in self.lines:
-            yield self._sentence([line], [] if (row := self._row(line, labelled)) is None else [row], labelled)
+            yield self._sentence([line], [] if (row := self._row(line)) is None else [row])
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        rest = iter(labels)
-        lines = []
-        for line in sentence.source:
-            has_row = line.partition("#")[0].strip()
-            lines.append(f"{next(rest)} {_LABEL.sub('', line, count=1).strip()}".strip() if has_row else line)
-        return "".join(line + "\n" for line in lines)
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        block = sentence.source_as(Block)
+        rows = {n: line for n, line in enumerate(block.lines) if line.partition("#")[0].strip()}
+        pairs = zip(rows.items(), self._flat_tags(prediction))
+        return block.with_lines({n: f"{tag} {_LABEL.sub('', line, 1).strip()}".strip() for (n, line), tag in pairs})
 
-    def _row(self, line: str, labelled: bool) -> _Row | None:
+    def _row(self, line: str) -> _Row | None:
         """None if the line holds only a comment."""
         fields = line.partition("#")[0].split()
         if not fields:
             return None
         label = "" if ":" in fields[0] else fields.pop(0)
         query = ""
-        if labelled and not label:
+        if self.labelled and not label:
             raise self.lines.error("the line must begin with its label")
         if re.fullmatch(r"[-+]?\d{1,15}(\.0*)?", label, re.ASCII):  # +1, 1 and 1.0 are one label.
             label = str(int(float(label)))
@@ -119,13 +119,13 @@ class LibsvmFormat(_AttributeFormat):
             elif colon and index.isascii() and index.isdecimal():
                 self._add(token, index.lstrip("0") or "0", value, self.lines.number)
             else:
-                raise self.lines.error(f"expected index:value, got {field[:40]!r}; check {self.lines.prefix}format")
+                raise self.lines.error(f"expected index:value, got {field[:40]!r}; check {option('data.format')}")
         return _Row(self.lines.number, label, query, {name: value for name, value in token.items() if value})
 
-    def _sentence(self, block: list[str], rows: list[_Row], known: bool) -> Sentence:
+    def _sentence(self, block: list[str], rows: list[_Row]) -> Sentence:
         line = rows[0].line if rows else self.lines.number
-        sentence = Sentence([row.attributes for row in rows], None, line, len(rows), block)
-        if known:
+        sentence = Sentence([row.attributes for row in rows], line, len(rows), Block(block, {}, False))
+        if self.labelled:
             self._add_labels(sentence, [row.label for row in rows])
         return sentence
 
@@ -133,18 +133,18 @@ class LibsvmFormat(_AttributeFormat):
 class SvmHmmFormat(LibsvmFormat):
     """As LIBSVM, but the lines with one `qid:` in a row are a sentence."""
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         block: list[str] = []
         rows: list[_Row] = []
         for line in self.lines:
-            if (row := self._row(line, labelled)) is not None:
+            if (row := self._row(line)) is not None:
                 if not row.query:
-                    raise self.lines.error(f"SVM^hmm needs a qid: on each line; check {self.lines.prefix}format")
+                    raise self.lines.error(f"SVM^hmm needs a qid: on each line; check {option('data.format')}")
                 if rows and row.query != rows[-1].query:
-                    yield self._sentence(block, rows, labelled)
+                    yield self._sentence(block, rows)
                     block = []
                     rows = []
                 rows.append(row)
                 check_length(self.lines, len(rows))
             block.append(line)
-        yield self._sentence(block, rows, labelled)
+        yield self._sentence(block, rows)

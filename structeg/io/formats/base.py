@@ -1,118 +1,48 @@
 """What the formats share."""
 
 import ast
-import functools
 import logging
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
+from structeg.io.formats.json_items import entity_record
+from structeg.io.layout import UNKNOWN, Layout, place_among, tidy_label, with_cutting
 from structeg.io.lines import Lines, Origin
-from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
+from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.io.state import Json
+from structeg.limits import LONGEST_SENTENCE
 from structeg.text import nesting
 from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
 from structeg.text.schemes import tagging_of_names
-from structeg.text.sentences import always_cutting, never_cutting, stops_inside, without_cuts
-from structeg.text.splitting import Written
+from structeg.text.sentences import stops_inside, without_cuts
 from structeg.text.tags import IOB2, OUTSIDE, Span
 from structeg.text.tokens import Cutting
-
-UNKNOWN = "?"
-CUTS = "auto", "sentences", "never"  # where texts are cut: around the training spans, at every sentence, or nowhere
 
 NUMERIC_SHARE = 0.9  # of the tokens. If more of them are numbers, they train as words only on request.
 NOTE = re.compile(r"# *[\w.: -]+=|# +(sent_id|newdoc|newpar)\b")  # as in "# sent_id = 3"
 NEW_DOCUMENT = re.compile(r"-DOCSTART-|# *newdoc\b|#begin document")
 _SETTING = re.compile(r"# *(weight|types) *= *(.*)")
 _CHOICE = re.compile(r"""^[\[{]["'].+[\]}]$""", re.MULTILINE)
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
-_SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where a file keeps what. Columns count from 1, or from the end if negative; in JSON Lines they are keys."""
+class Block(NamedTuple):
+    """The `source` of a sentence that is a run of lines."""
 
-    format: str | None = None
-    token_column: int | str | None = None
-    label_column: int | str | None = None
-    feature_columns: Sequence[int | str] = ()
-    separator: str | None = None
-    unknown_label: str = UNKNOWN
-    label_names: Sequence[str] = ()
-    width: int | None = None  # the number of columns in the training file
-    numeric_columns: Sequence[int | str] = ()  # Those that are not among the feature columns come after them.
-    scheme: str | None = None  # as the user named it
-    sentence_column: int | str | None = None
-    offsets: str | None = None  # a name from `text.offsets`
-    counting: str | None = None  # the same, for how the training data's spans showed that they count
-    controls: Sequence[str] = ()  # Label Studio's `from_name` and `to_name`, or WebAnno's layer and feature
-    cutting: Cutting = field(default_factory=Cutting)  # how to cut raw text as the training data was cut
-    inner_columns: Sequence[int | str] = ()  # the rest of a list of label columns, one for each depth of nesting
-    header: Sequence[str] = ()  # the training file's, which places named columns in a file that has none
-    allow_nan: bool = False
-    cut: str = "auto"  # one of `CUTS`
-    has_text_labels: bool = False  # whether labels such as "1" were given as strings, and so come back as strings
+    lines: list[str]
+    rows: dict[int, list[str]]  # the tokens' cells, by their place among the lines
+    is_closed: bool  # whether a blank line follows
 
-    @property
-    def input_columns(self) -> list[int | str]:
-        """Beside the tokens."""
-        return [
-            *self.feature_columns,
-            *(column for column in self.numeric_columns if column not in self.feature_columns),
-        ]
-
-
-_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header", "has_text_labels")
-LAYOUT_OPTIONS = tuple(option.name for option in fields(Layout) if option.name not in _LEARNED)  # those that users give
-
-# These two differ by the kind of model.
-Inputs = Any  # columns of strings, tokens first; or a dict of attributes for each token; or an array [T,D]
-Labels = Any  # a tag for each token, which is None where unknown; or a tree; or an arc for each word
-
-
-@dataclass(slots=True)
-class Sentence:
-    inputs: Inputs
-    labels: Labels  # None if they were not asked for
-    line: int  # or the example's number
-    length: int
-    source: Any = None  # what the format needs to write the sentence back
-    origin: Origin | None = None  # of a labelled sentence, for messages
-    opens_document: bool = False
-    closes_document: bool = False  # where that is known before the next one opens
-    stands_alone: bool = False  # whether it is in no document, whatever came before it
-    weight: float = 1.0  # of its loss
-    untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
-    hints: Hints = NO_HINTS
-    written: Written | None = None  # for a parser to learn how text is split
-
-    @property
-    def is_incomplete(self) -> bool:
-        """Of a sentence with tags."""
-        return None in self.labels or self.hints.types is not None
-
-    @property
-    def is_unlabelled(self) -> bool:
-        """Whether its labels say nothing."""
-        if not isinstance(self.labels, list) or self.hints.choices or self.hints.rejected or self.untagged:
-            return False
-        nothing = (None, OUTSIDE) if self.hints.types == () else (None,)
-        return all(label in nothing or label == (None, None, "_") for label in self.labels)
-
-    @property
-    def place(self) -> str:
-        assert self.origin is not None
-        return self.origin.place(self.line)
-
-    def error(self, message: str) -> InputError:
-        return InputError(f"{self.place}: {message}")
+    def with_lines(self, changed: Mapping[int, str]) -> str:
+        """Return its text, with other lines at these places."""
+        text = "".join(changed.get(n, line) + "\n" for n, line in enumerate(self.lines))
+        return text + "\n" if self.is_closed else text
 
 
 class Format(ABC):
@@ -124,25 +54,44 @@ class Format(ABC):
     takes_notes: ClassVar[bool] = False  # whether `write` has a place for a note on each token
     has_depths: ClassVar[bool] = False  # whether it reads `inner_columns`
     makes_tags: ClassVar[bool] = False  # whether it holds spans, which it gives as IOB2
+    answers_each_line: ClassVar[bool] = False  # whether an empty line gets a record in JSON too
     output_suffix = ""  # if `write` gives another format
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
         self.lines = lines
         self.layout = layout
+        self.purpose = purpose
+        self.labelled = purpose is not Purpose.LABEL
         self._has_left_out = False
         if layout.inner_columns and not self.has_depths:
             raise InputError(f"the format {layout.format} has one label_column, and no list of them")
 
     @abstractmethod
-    def read(self, labelled: bool) -> Iterator[Sentence]:
-        """Every line belongs to a sentence, so some may have no tokens."""
+    def read(self) -> Iterator[Sentence]:
+        """Give the file's sentences. Every line belongs to one, so some may have no tokens."""
 
     @abstractmethod
-    def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str: ...
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        """Return the sentence as it was read, with its prediction."""
 
-    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
-        """`depth` is the number of columns, for a format that needs the same in every sentence."""
-        raise InputError(f"the format {self.layout.format} has no place for nested entities; add --json")
+    def as_json(self, sentence: Sentence, prediction: Prediction) -> Json | None:
+        """Return the record that `label --json` writes for the sentence, or None if it writes none."""
+        if not (sentence.length or self.answers_each_line):
+            return None
+        record = self._labelled_record(sentence, prediction)
+        record["entities"] = [
+            entity_record((start, end, label), text if self.has_words else None, confidence)
+            for text, label, start, end, confidence in prediction.entities
+        ]
+        if prediction.confidences is not None:
+            record["confidences"] = prediction.confidences.round(6).tolist()
+        if prediction.nbest is not None:
+            record["nbest"] = [_runner_up(*pair) for pair in prediction.nbest]
+        return record
+
+    @property
+    def has_words(self) -> bool:
+        return not (self.has_attributes or self.has_vectors)
 
     def ending(self) -> str:
         """What is written after the last sentence."""
@@ -159,6 +108,11 @@ class Format(ABC):
         return False
 
     @classmethod
+    def read_row(cls, row: object, origin: Origin, layout: Layout, purpose: Purpose) -> Iterable[Sentence]:
+        """Read one item of a format of JSON. Files and examples in memory both come this way."""
+        raise NotImplementedError(f"{cls.__name__} is no format of JSON")
+
+    @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
         """Whether a file to label, which begins with these lines, is in this format and not plain text.
 
@@ -168,7 +122,7 @@ class Format(ABC):
 
     def read_all(self) -> list[Sentence]:
         """The labelled sentences. Only a file of spans may have none, as its text may be empty or left out."""
-        sentences = [sentence for sentence in self.read(labelled=True) if sentence.length]
+        sentences = [sentence for sentence in self.read() if sentence.length]
         if not sentences and not self.makes_tags:
             self.lines.notices.log()  # They say why, if its rows were left out.
             raise InputError(f"{self.lines.name}: the file has no sentences")
@@ -186,14 +140,26 @@ class Format(ABC):
         """Learn from all the training sentences how to cut raw text. The sentences come back cut in that way."""
         if cls.has_attributes or cls.has_vectors:
             return layout, sentences
-        cutting = Cutting.learn(sentence.inputs[0] for sentence in sentences)
-        if layout.cut == "auto" and isinstance(sentences[0].labels, list):
+        cutting = Cutting.learn(sentence.words for sentence in sentences)
+        if layout.cut == "auto":
             cutting = without_cuts(cutting, *_stops_in_entities(sentences))
         return with_cutting(layout, cutting), sentences
 
-    def _columns_of(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> list[list[str]]:
-        """Exactly so many."""
-        columns = depth_tags(spans, sentence.length, depth)
+    def _labelled_record(self, sentence: Sentence, prediction: Prediction) -> Json:
+        record = {"tokens": sentence.words} if self.has_words else {}
+        return record if prediction.tags is None else record | {"tags": list(prediction.tags)}
+
+    def _flat_tags(self, prediction: Prediction) -> Sequence[str]:
+        """Return the tags, for a format that has one for each token."""
+        if prediction.tags is None:
+            raise InputError(f"the format {self.layout.format} has no place for nested entities; add --json")
+        return prediction.tags
+
+    def _tag_columns(self, sentence: Sentence, prediction: Prediction, depth: int) -> Sequence[Sequence[str]]:
+        """Return one column of flat tags, or exactly `depth` columns of IOB2 for nested entities."""
+        if prediction.tags is not None:
+            return [prediction.tags]
+        columns = depth_tags(prediction.spans, sentence.length, depth)
         if len(columns) > depth and not self._has_left_out:
             self._has_left_out = True
             message = "%s: an entity lies deeper than the %d columns go, and is left out; --json has them all"
@@ -224,23 +190,10 @@ class Format(ABC):
         sentence.labels = [None if label == unknown else label for label in labels] if unknown in labels else labels
 
 
-def in_format(layout: Layout, name: str | None) -> Layout:
-    """Return what of a layout holds in another format."""
-    if {name, layout.format} <= {"table", "npz"}:
-        return replace(layout, format=name)
-    kept = "unknown_label", "label_names", "scheme", "cutting", "cut", "counting", "allow_nan", "has_text_labels"
-    return Layout(name, **{option: getattr(layout, option) for option in kept})
-
-
-def with_cutting(layout: Layout, cutting: Cutting) -> Layout:
-    """Return the layout with this cutting, as far as its option `cut` allows."""
-    if layout.cut not in CUTS:
-        raise InputError(f"cut must be one of {', '.join(CUTS)}, got {layout.cut!r}")
-    if layout.cut == "never":
-        cutting = never_cutting(cutting)
-    elif layout.cut == "sentences":
-        cutting = always_cutting(cutting)
-    return replace(layout, cutting=cutting)
+def _runner_up(prediction: Prediction, probability: float) -> Json:
+    if prediction.tags is not None:
+        return {"tags": prediction.tags, "probability": probability}
+    return {"entities": list(map(entity_record, prediction.spans)), "probability": probability}
 
 
 def _stops_in_entities(sentences: Sequence[Sentence]) -> tuple[Counter[str], int]:
@@ -251,7 +204,7 @@ def _stops_in_entities(sentences: Sequence[Sentence]) -> tuple[Counter[str], int
     if tagging.scheme is None:
         return stops, 0
     for sentence in sentences:
-        for place, stop in stops_inside(sentence.inputs[0]):
+        for place, stop in stops_inside(sentence.words):
             before, after = sentence.labels[place - 1 : place + 1]
             if before and after and tagging.joins(before, after):
                 stops[stop] += 1
@@ -271,27 +224,6 @@ def as_weight(weight: object) -> float:
     if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < 1e100:  # type: ignore[operator]
         raise InputError(f"weight must be a finite number of at least 0, got {weight!r:.40}")
     return float(weight)
-
-
-@functools.lru_cache(4 * MOST_LABELS)
-def tidy_label(label: str) -> str:
-    """White space around a label or its type is a slip, and makes no new label."""
-    return _SPACED_TYPE.sub(r"\1", label.strip()) or label
-
-
-def are_numbered(labels: Iterable[str], layout: Layout) -> bool:
-    """Tell whether the labels go back to the user as whole numbers, which they do unless they came as strings."""
-    return not layout.has_text_labels and all(map(_WHOLE_NUMBER.fullmatch, labels))
-
-
-def place_among(names: Sequence[str], column: int | str) -> int:
-    """From 0, of a column that is given by its name or by its number."""
-    if isinstance(column, int) and 0 < abs(column) <= len(names):
-        return column - 1 if column > 0 else len(names) + column
-    for spelled in (list(names), [name.lower() for name in names]):
-        if (wanted := column if column in names else str(column).lower()) in spelled:
-            return spelled.index(str(wanted))
-    raise InputError(f"there is no column {column!r}, only {', '.join(names)[:300]}")
 
 
 def set_spans(sentence: Sentence, spans: Sequence[Span], is_open: bool) -> None:
@@ -321,9 +253,10 @@ def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | No
     return [span for span in dict.fromkeys(spans) if span not in given]
 
 
-def unread_tags(column: str, prefix: str) -> str:
+def unread_tags(column: str) -> str:
     """Word the notice for a column that holds tags and does not train the model."""
-    return f"{column} holds tags too, and is not read; {prefix}label_column takes it alone, or in a list of depths"
+    remedy = f"{option('data.label_column')} takes it alone, or in a list of depths"
+    return f"{column} holds tags too, and is not read; {remedy}"
 
 
 def check_length(origin: Origin, length: int) -> None:

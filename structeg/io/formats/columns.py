@@ -19,13 +19,25 @@ from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
-from structeg.errors import InputError
+from structeg.errors import InputError, option
 from structeg.io.cells import check_replaceable, confidence_title, earlier_predictions, guarded, unguarded
-from structeg.io.formats import column_checks, headers
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Layout, Sentence, inner_spans, place_among
-from structeg.io.formats.headers import SENTENCE_HEAD
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, inner_spans
+from structeg.io.layout import (
+    FENCE,
+    SENTENCE_HEAD,
+    Layout,
+    find_header,
+    is_header,
+    named_label,
+    named_separator,
+    place_among,
+    usual_label,
+    usual_sentence,
+    usual_token,
+)
 from structeg.io.lines import Lines
-from structeg.text.tags import OUTSIDE, Span
+from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.text.tags import OUTSIDE
 
 _SPACES = re.compile("[ \t]+")
 _QUOTED = re.compile(r'"((?:[^"]|"")*(?:""|[,;])(?:[^"]|"")*)"')  # A spreadsheet quotes only cells with these.
@@ -47,17 +59,26 @@ class _Added(NamedTuple):
     at_document: str
 
 
-class ColumnFormat(Format):
+class _Source(NamedTuple):
+    lines: list[str]
+    kept: Sequence[int]  # the places of the tokens' lines
+    ending: str | None  # the line that ends the sentence
+
+
+class ColumnFile(Format):
+    """Reads and writes the rows. `column_checks.ColumnFormat` adds the checks of what the columns hold."""
+
     takes_notes = True
     has_depths = True
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
-        self.separator = headers.named_separator(layout, lines.prefix)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
+        self.separator = named_separator(layout)
         self._titles: list[str] = []  # the lines above the header
-        if found := headers.find_header(lines.head(), self.separator):
+        if found := find_header(lines.head(), self.separator):
             self._titles, self.separator = found
-            self._titles += [headers.FENCE] * any(title.startswith(headers.FENCE) for title in self._titles)
+            if any(title.startswith(FENCE) for title in self._titles):
+                self._titles.append(FENCE)
         self.width = 0  # of every row, once the first is read
         self.places: list[int] = []  # of the token, each feature column and the label
         self._inner_places: list[int] = []
@@ -71,31 +92,35 @@ class ColumnFormat(Format):
         self._sentence_name = ""  # its latest value
         self._latest_row = 0  # the number of the latest line that was not empty
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         spreadsheet = self.separator in (",", ";") or self.lines.name.lower().endswith(".csv")
         head = [line for line in self.lines.head() if line[0] != "#" and line.rstrip(" \t") not in self._titles]
         header = "".join(head[:2]).lower()
         has_names = self.layout.sentence_column is not None or bool(SENTENCE_HEAD.search(header))
-        opens = partial(self._opens_sentence, labelled) if has_names else None
+        opens = self._opens_sentence if has_names else None
         for first, block, closed in self.lines.blocks(opens, self._rows() if spreadsheet else None):
             begin = 0
             if spreadsheet:  # A row of empty cells is a blank line.
                 for end in [n for n, line in enumerate(block) if _EMPTY_ROW.fullmatch(line)]:
-                    yield self._sentence(first + begin, block[begin:end], block[end], labelled)
+                    yield self._sentence(first + begin, block[begin:end], block[end])
                     begin = end + 1
-            yield self._sentence(first + begin, block[begin:], "" if closed else None, labelled)
+            yield self._sentence(first + begin, block[begin:], "" if closed else None)
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        added = [_Added(labels, "predicted", OUTSIDE)]
-        title = confidence_title(self.names)
-        return self._widened(sentence, added if notes is None else [*added, _Added(notes, title, "1")])
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        if prediction.nbest is not None:
+            return "".join(self._ranked(sentence, rank, *pair) for rank, pair in enumerate(prediction.nbest, 1))
+        columns = self._tag_columns(sentence, prediction, prediction.depth)
+        titles = ["predicted"] if prediction.nested is None else [f"predicted_{n + 1}" for n in range(len(columns))]
+        added = [_Added(tags, title, OUTSIDE) for tags, title in zip(columns, titles)]
+        added += [_Added(notes, confidence_title(self.names), "1") for notes in prediction.notes]
+        return self._widened(sentence, added)
 
-    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
-        columns = enumerate(self._columns_of(sentence, spans, depth), 1)
-        return self._widened(sentence, [_Added(tags, f"predicted_{number}", OUTSIDE) for number, tags in columns])
+    def _ranked(self, sentence: Sentence, rank: int, prediction: Prediction, probability: float) -> str:
+        rows = self.write(sentence, prediction).rstrip("\n")
+        return f"# rank = {rank}\n# probability = {probability:.6g}\n{rows}\n\n"
 
     def _widened(self, sentence: Sentence, added: Sequence[_Added]) -> str:
-        block, kept, ending = sentence.source
+        block, kept, ending = sentence.source_as(_Source)
         separator = self.separator or " "
         lines = list(block)
         if separator == " " and self.width == 1:
@@ -109,28 +134,23 @@ class ColumnFormat(Format):
         for column in added:
             for n, cell in zip(kept, column.cells):
                 lines[n] += separator + self._cell(cell)
-            for n in range(len(block)) if len(kept) < len(block) else ():
+            if len(kept) == len(block):
+                continue
+            for n in range(len(block)):
                 if block[n].startswith(_DOCUMENT) and self.width:
                     lines[n] += separator + column.at_document
                 elif block[n] is self._header:
                     lines[n] += separator + column.title
         return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
 
-    @classmethod
-    def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
-        return column_checks.looks_like_columns(head, layout, labels)
-
-    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        return column_checks.learned_layout(self, sentences)
-
     def rows_of(self, sentence: Sentence) -> list[list[str]]:
         """The cells of its tokens."""
-        block, kept, _ = sentence.source
+        block, kept, _ = sentence.source_as(_Source)
         return [row for row in (self._split(block[n]) for n in kept) if row[self.places[0]]]
 
     def label_again(self, sentence: Sentence, outer: int, deeper: Sequence[int]) -> None:
         """From the columns at these places."""
-        block, kept, _ = sentence.source
+        block, kept, _ = sentence.source_as(_Source)
         rows = self.rows_of(sentence)
         self._add_labels(sentence, [row[outer] for row in rows], block[: kept[0]])
         self._add_inner_spans(sentence, [[row[place] for row in rows] for place in deeper])
@@ -138,10 +158,10 @@ class ColumnFormat(Format):
     def _add_inner_spans(self, sentence: Sentence, deeper: list[list[str]]) -> None:
         sentence.untagged = self.lines.checking(partial(inner_spans, sentence.labels), deeper, sentence.line)
 
-    def _opens_sentence(self, labelled: bool, line: str) -> bool:
+    def _opens_sentence(self, line: str) -> bool:
         """A sentence's name may stand in its first row alone, or in all."""
         if not self.width:
-            self._begin(self.lines.number, [line], labelled)
+            self._begin(self.lines.number, [line])
         if self.sentence_place is None or _EMPTY_ROW.fullmatch(line):
             return False
         follows_gap = self._latest_row < self.lines.number - 1
@@ -157,32 +177,32 @@ class ColumnFormat(Format):
             )
         return bool(before) and self._sentence_name != before
 
-    def _sentence(self, first: int, block: list[str], ending: str | None, labelled: bool) -> Sentence:
+    def _sentence(self, first: int, block: list[str], ending: str | None) -> Sentence:
         if not self.width:
-            self._begin(first, block, labelled)
+            self._begin(first, block)
         kept: Sequence[int] = range(len(block))
         if first == 1 or self._titles or any(line[0] in "#-" or line is self._header for line in block):
             kept = [n for n, line in enumerate(block) if not self._is_aside(line)]
             self._in_new_document |= any(map(NEW_DOCUMENT.match, block))
         if not kept:
-            return Sentence([[]] * (1 + len(self.layout.input_columns)), [], first, 0, (block, kept, ending))
+            return Sentence([[]] * (1 + len(self.layout.input_columns)), first, 0, _Source(block, kept, ending))
         rows = [self._split(block[n]) for n in kept]
         for n, row in zip(kept, rows):
             if len(row) != self.width:
-                raise self._ragged(first + n, len(row), labelled)
+                raise self._ragged(first + n, len(row))
         columns = [[row[place] for row in rows] for place in self.places]
-        if labelled and "" in columns[-1]:
+        if self.labelled and "" in columns[-1]:
             raise self.lines.error(
-                f"the label is empty; check {self.lines.prefix}label_column", first + kept[columns[-1].index("")]
+                f"the label is empty; check {option('data.label_column')}", first + kept[columns[-1].index("")]
             )
-        if labelled and "" in columns[0]:
+        if self.labelled and "" in columns[0]:
             for n in compress(kept, map(not_, columns[0])):
                 self.lines.notice("rows with an empty token are left out", first + n)
             columns = [list(compress(column, columns[0])) for column in columns]
-        sentence = Sentence(columns, None, first + kept[0], len(columns[0]), (block, kept, ending))
-        if labelled:
+        sentence = Sentence(columns, first + kept[0], len(columns[0]), _Source(block, kept, ending))
+        if self.labelled:
             self._add_labels(sentence, columns.pop(), block[: kept[0]])
-        if labelled and self._inner_places:
+        if self.labelled and self._inner_places:
             deeper = [[row[place] for row in rows if row[self.places[0]]] for place in self._inner_places]
             self._add_inner_spans(sentence, deeper)
         sentence.opens_document = self._in_new_document
@@ -248,7 +268,7 @@ class ColumnFormat(Format):
                 held = []
         yield from held
 
-    def _begin(self, first: int, block: list[str], labelled: bool) -> None:
+    def _begin(self, first: int, block: list[str]) -> None:
         """Take the separator and the columns from the first row."""
         if first == 1 and block and (named := re.fullmatch("sep=([,;])", block[0])):  # Excel's way to name it
             self.separator = self.separator or named[1]
@@ -259,7 +279,6 @@ class ColumnFormat(Format):
         n = next((n for n in rows if block[n][0] != "#"), rows[0])
         line = block[n]
         layout = self.layout
-        option = self.lines.prefix
         if self.separator is None:
             table = self.lines.name.lower().endswith(".csv")
             unquoted = _QUOTED.sub("", line)
@@ -271,63 +290,64 @@ class ColumnFormat(Format):
         sentence = None if self.width == 1 else layout.sentence_column
         label = layout.label_column
         self._indexed = self.width > 2 and cells[0] in ("0", "1")
-        if n == rows[0] and headers.is_header(cells, layout):
+        if n == rows[0] and is_header(cells, layout):
             self._header = line
             self.names = cells
-            token = token or headers.usual_token(cells)
-            sentence = sentence or headers.usual_sentence(cells)
-            if labelled and layout.width not in (None, self.width) and not layout.header:
+            token = token or usual_token(cells)
+            sentence = sentence or usual_sentence(cells)
+            if self.labelled and layout.width not in (None, self.width) and not layout.header:
                 # The training file's numbers mean nothing in a file with other columns.
-                token = headers.usual_token(cells) or token
-                label = headers.named_label(cells) or label
-            elif labelled and label is None and (layout.header or layout.width is None):
-                label = self.lines.checking(lambda cells: headers.usual_label(cells, option), cells)
-        if labelled and self.width == 1:
+                token = usual_token(cells) or token
+                label = named_label(cells) or label
+            elif self.labelled and label is None and (layout.header or layout.width is None):
+                label = self.lines.checking(usual_label, cells)
+        if self.labelled and self.width == 1:
             raise self.lines.error(
-                f"the row has one column, so no label; {option}separator or {option}format reads other files", first + n
+                f"the row has one column, so no label; {option('data.separator')} or {option('data.format')} "
+                f"reads other files",
+                first + n,
             )
-        if not labelled and layout.width is not None and self.width > layout.width and not self.names:
+        if not self.labelled and layout.width is not None and self.width > layout.width and not self.names:
             raise self.lines.error(
                 f"the row has {self.width} columns and the training file had {layout.width}; give "
-                f"{option}token_column, or {option}format text for a sentence on each line",
+                f"{option('data.token_column')}, or {option('data.format')} text for a sentence on each line",
                 first + n,
             )
         wanted: list[tuple[str, int | str]] = [] if sentence is None else [("sentence_column", sentence)]
-        wanted += [("token_column", (1 + (sentence == 1)) if token is None else token)]
+        wanted += [("token_column", token if token is not None else 2 if sentence == 1 else 1)]
         wanted += [("feature_columns", column) for column in layout.input_columns]
-        wanted += [("label_column", label or -1)] * labelled
-        wanted += [("label_column", column) for column in layout.inner_columns] * labelled
+        if self.labelled:
+            wanted += [("label_column", column) for column in (label or -1, *layout.inner_columns)]
         self.places = [self._place(name, column, first + n) for name, column in wanted]
         if sentence is not None:
             self.sentence_place = self.places.pop(0)
-        if labelled and (count := len(layout.inner_columns)):
+        if self.labelled and (count := len(layout.inner_columns)):
             self.places, self._inner_places = self.places[:-count], self.places[-count:]
-        if labelled and (twice := {self.places[-1], *self._inner_places}.intersection(self.places[:-1])):
+        if self.labelled and (twice := {self.places[-1], *self._inner_places}.intersection(self.places[:-1])):
             raise self.lines.error(
-                f"column {min(twice) + 1} would be both the label and an input; check {option}label_column",
+                f"column {min(twice) + 1} would be both the label and an input; check {option('data.label_column')}",
                 first + n,
             )
 
-    def _place(self, option: str, column: int | str, line: int) -> int:
+    def _place(self, name: str, column: int | str, line: int) -> int:
         """In a file without a header, a name stands where it stood in the training file."""
         if isinstance(column, str):
             names = self.names or self.layout.header
             if column.lower() in map(str.lower, names):
                 column = place_among(names, column) + 1
-            elif option == "token_column" and column in self.layout.header and headers.usual_token(names):
-                column = headers.usual_token(names) or 0
+            elif name == "token_column" and column in self.layout.header and usual_token(names):
+                column = usual_token(names) or 0
             else:
                 problem = f"the header has only {', '.join(names)[:300]}" if names else "no header names it"
-                raise self.lines.error(f"{option} needs column {column!r}, but {problem}", line)
+                raise self.lines.error(f"{name} needs column {column!r}, but {problem}", line)
         if not 0 < abs(column) <= self.width:
-            raise self.lines.error(f"{option} needs column {column}, but the row has columns 1 to {self.width}", line)
+            raise self.lines.error(f"{name} needs column {column}, but the row has columns 1 to {self.width}", line)
         return column - 1 if column > 0 else self.width + column
 
-    def _ragged(self, line: int, found: int, labelled: bool) -> InputError:
-        option = self.lines.prefix
-        hint = f"if tokens hold spaces, use tabs and {option}separator tab"
+    def _ragged(self, line: int, found: int) -> InputError:
+        hint = f"if tokens hold spaces, use tabs and {option('data.separator')} tab"
         if found < self.width:
-            hint = f"add what is missing, or name another {option}separator"
-        if not labelled:
-            hint = f"for a sentence on each line use {option}format text; {hint}"
+            hint = f"add what is missing, or name another {option('data.separator')}"
+        if not self.labelled:
+            hint = f"for a sentence on each line use {option('data.format')} text; {hint}"
         return self.lines.error(f"the row has {found} column{'s' * (found != 1)}, not {self.width}; {hint}", line)

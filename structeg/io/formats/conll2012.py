@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, Format, Layout, Sentence, set_spans
+from structeg.io.formats.base import NEW_DOCUMENT, Block, Format, set_spans
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
+from structeg.io.sentences import Prediction, Purpose, Sentence
 from structeg.text import nesting
-from structeg.text.tags import IOB2, Span
+from structeg.text.tags import Span
 
 _WORD = 4
 _ENTITIES = 11
@@ -22,7 +24,7 @@ class Conll2012Format(Format):
     def makes_tags(self) -> bool:  # type: ignore[override]
         return self._places[-1] >= _ENTITIES - 1
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         *inputs, label = self._places
         opens = False
         for first, block, closed in self.lines.blocks():
@@ -34,36 +36,26 @@ class Conll2012Format(Format):
                         f"the row has {len(row)} columns, and column {last + 1} is needed", first + n
                     )
             columns = [[row[place] for row in rows.values()] for place in inputs]
-            sentence = Sentence(columns, None, first + next(iter(rows), 0), len(rows), (block, rows, closed))
+            sentence = Sentence(columns, first + next(iter(rows), 0), len(rows), Block(block, rows, closed))
             sentence.opens_document = opens and bool(rows)
             cells = {first + n: row[label] for n, row in rows.items()}
-            if labelled and self.makes_tags:
-                set_spans(sentence, self._spans(cells), is_open=self.lines.keeps)
-            elif labelled:
+            if self.labelled and self.makes_tags:
+                set_spans(sentence, self._spans(cells), is_open=self.purpose is Purpose.KEEP)
+            elif self.labelled:
                 sentence.labels = list(cells.values())
             yield sentence
             opens &= not rows
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        if self.makes_tags:
-            return self.write_nested(sentence, IOB2.spans(labels), 1)
-        return self._with_cells(sentence, labels)
-
-    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
-        opens = [""] * sentence.length
-        closes = [""] * sentence.length
-        for begin, end, kind in nesting.outer_first(spans):
-            opens[begin] += "(" + (re.sub(r"[\s()*]", "_", kind) or "_")
-            closes[end - 1] += ")"
-        return self._with_cells(sentence, [a + "*" * (not (a and b)) + b for a, b in zip(opens, closes)])
-
-    def _with_cells(self, sentence: Sentence, cells: Sequence[str]) -> str:
-        block, rows, closed = sentence.source
-        lines = list(block)
-        for n, cell in zip(rows, cells):
-            old = list(_CELL.finditer(block[n]))[self._places[-1]]
-            lines[n] = block[n][: old.start()] + cell + block[n][old.end() :]
-        return "".join(line + "\n" for line in lines) + "\n" * closed
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        holds_tags = not self.makes_tags and prediction.tags is not None
+        cells = self._flat_tags(prediction) if holds_tags else _brackets(prediction.spans, sentence.length)
+        block = sentence.source_as(Block)
+        lines = {}
+        for n, cell in zip(block.rows, cells):
+            line = block.lines[n]
+            old = list(_CELL.finditer(line))[self._places[-1]]
+            lines[n] = line[: old.start()] + cell + line[old.end() :]
+        return block.with_lines(lines)
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
@@ -92,3 +84,13 @@ class Conll2012Format(Format):
         if opened:
             raise self.lines.error(f"the bracket ({opened[0][1]} never closes", opened[0][2])
         return list(dict.fromkeys(spans))
+
+
+def _brackets(spans: Sequence[Span], length: int) -> list[str]:
+    """Return each token's cell. A span of one token needs no star."""
+    opens = [""] * length
+    closes = [""] * length
+    for begin, end, kind in nesting.outer_first(spans):
+        opens[begin] += "(" + (re.sub(r"[\s()*]", "_", kind) or "_")
+        closes[end - 1] += ")"
+    return [f"{a}{b}" if a and b else f"{a}*{b}" for a, b in zip(opens, closes)]

@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from structeg.errors import InputError
-from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Format, Labels, Layout, Sentence
+from structeg.errors import InputError, option
+from structeg.io.formats.base import NEW_DOCUMENT, NOTE, Block, Format
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
+from structeg.io.sentences import Prediction, Purpose, Sentence
 from structeg.text.tags import OUTSIDE
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -49,32 +51,41 @@ class ConlluFormat(Format):
 
     names: Sequence[str] = ()  # of the fields, once the first lines are read
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
+        for sentence in self._sentences():
+            if self.labelled:
+                lines, words, _ = sentence.source_as(Block)
+                comments = lines[: next(iter(words), 0)]
+                self._add_labels(sentence, [self._fields[-1].read(fields) for fields in words.values()], comments)
+                sentence.labels = [None if self._is_unknown(tag) else tag for tag in sentence.labels]
+            yield sentence
+
+    def _sentences(self) -> Iterator[Sentence]:
+        """Give the sentences without their labels."""
         for first, block, closed in self.lines.blocks():
             self.names = self.names or _names_in(block)
             words = self._words(first, block)
             comments = block[: next(iter(words), 0)]
             inputs = self._fields[:-1] if words else [Field(0)] * (1 + len(self.layout.input_columns))
             columns = [list(map(field.read, words.values())) for field in inputs]
-            sentence = Sentence(columns, None, first + len(comments), len(words), (block, words, closed))
+            sentence = Sentence(columns, first + len(comments), len(words), Block(block, words, closed))
             sentence.opens_document = any(map(NEW_DOCUMENT.match, comments))
-            if labelled:
-                self._add_labels(sentence, [self._fields[-1].read(fields) for fields in words.values()], comments)
-                sentence.labels = [None if self._is_unknown(tag) else tag for tag in sentence.labels]
             yield sentence
 
-    def write(self, sentence: Sentence, labels: Labels, notes: Sequence[str] | None = None) -> str:
-        return rewritten(sentence, {self._fields[-1]: labels} if sentence.length else {})
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        tags = self._flat_tags(prediction)
+        return rewritten(sentence, {self._fields[-1]: tags} if sentence.length else {})
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         """Where a key is O on some words, it is unknown on those that lack it."""
         place, key, _ = self._fields[-1]
         labels = {label for sentence in sentences for label in sentence.labels if label}
         if key is None and self.names[place] in _KEYED and (found := _KEYED_TAG.search("|".join(sorted(labels)))):
-            option = f"{self.lines.prefix}label_column {self.names[place]}.{found[1]}"
-            raise InputError(f"{self.lines.name}: the tags are under a key; give {option}")
-        for sentence in sentences if key and OUTSIDE in labels and EMPTY in labels else ():
-            sentence.labels = [None if label == EMPTY else label for label in sentence.labels]
+            remedy = f"{option('data.label_column')} {self.names[place]}.{found[1]}"
+            raise InputError(f"{self.lines.name}: the tags are under a key; give {remedy}")
+        if key and OUTSIDE in labels and EMPTY in labels:
+            for sentence in sentences:
+                sentence.labels = [None if label == EMPTY else label for label in sentence.labels]
         return self.layout
 
     @classmethod
@@ -106,7 +117,7 @@ class ConlluFormat(Format):
 
     def _is_unknown(self, tag: str | None) -> bool:
         place, key, _ = self._fields[-1]
-        is_value = self.names[place] in _KEYED and not (key and self.lines.keeps)
+        is_value = self.names[place] in _KEYED and not (key and self.purpose is Purpose.KEEP)
         return not tag or (tag == EMPTY and not is_value)
 
     @cached_property
@@ -115,7 +126,7 @@ class ConlluFormat(Format):
         layout = self.layout
         label = layout.label_column or ("upos" if self.names[-1] in FIELDS else -1)
         fields = list(map(self._field, (layout.token_column or "form", *layout.input_columns, label)))
-        if any(own.place == fields[-1].place and own.key in (None, fields[-1].key) for own in fields[:-1]):
+        if any(field.place == fields[-1].place and field.key in (None, fields[-1].key) for field in fields[:-1]):
             raise InputError(f"the column {self.names[fields[-1].place]} would be both the label and an input")
         return fields
 
@@ -138,11 +149,11 @@ def _names_in(block: Sequence[str]) -> Sequence[str]:
 
 def rewritten(sentence: Sentence, changes: Mapping[Field, Sequence[object]]) -> str:
     """The sentence's lines, with new values in some fields of its words."""
-    block, words, closed = sentence.source
-    lines = list(block)
-    for t, n in enumerate(words):
-        fields = block[n].split("\t")
+    block = sentence.source_as(Block)
+    lines = {}
+    for t, n in enumerate(block.rows):
+        fields = block.lines[n].split("\t")
         for field, values in changes.items():
             fields[field.place] = field.with_value(fields[field.place], str(values[t]))
         lines[n] = "\t".join(fields)
-    return "".join(line + "\n" for line in lines) + "\n" * closed
+    return block.with_lines(lines)

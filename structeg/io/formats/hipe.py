@@ -8,9 +8,11 @@ document.
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from structeg.io.formats.base import Format, Layout, Sentence, check_length, inner_spans, unread_tags
+from structeg.io.formats.base import Block, Format, check_length, inner_spans, unread_tags
+from structeg.io.layout import Layout
 from structeg.io.lines import Lines
-from structeg.text.tags import IOB2, Span
+from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.text.tags import IOB2
 
 _TOKEN = "TOKEN"
 _LABEL = "NE-COARSE-LIT"
@@ -23,15 +25,15 @@ class HipeFormat(Format):
 
     has_depths = True
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
         self._header = _header_of(lines)
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
         return {_TOKEN, _LABEL} <= set(_header_of(lines))
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         block: list[str] = []
         rows: dict[int, list[str]] = {}
         is_at_end = False  # whether the latest row says that it ends a sentence
@@ -40,68 +42,66 @@ class HipeFormat(Format):
             is_comment = line.startswith("#") and cells[0].strip() != "#" and (len(cells) == 1 or line[1] == " ")
             is_row = bool(line.strip()) and not is_comment and list(map(str.upper, cells)) != self._header
             if is_row:
-                cells = self._padded(cells, labelled)
-                ends = is_at_end and not self._goes_on(list(rows.values()), cells, labelled)
+                cells = self._padded(cells)
+                ends = is_at_end and not self._goes_on(list(rows.values()), cells)
             else:
                 ends = not line.strip() or "document_id" in line
             if rows and ends:
-                yield self._sentence(self.lines.number - len(block), block, rows, labelled)
+                yield self._sentence(self.lines.number - len(block), block, rows)
                 block, rows = [], {}
             block.append(line)
             if is_row:
                 rows[len(block) - 1] = cells
                 check_length(self.lines, len(rows))
                 is_at_end = "endofsentence" in dict(zip(self._header, cells)).get("MISC", "").lower()
-        yield self._sentence(self.lines.number + 1 - len(block), block, rows, labelled)
+        yield self._sentence(self.lines.number + 1 - len(block), block, rows)
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        if self.lines.trains and self.layout.label_column is None:
-            rows = [cells for sentence in sentences for cells in sentence.source[1].values()]
+        if self.purpose is Purpose.TRAIN and self.layout.label_column is None:
+            rows = [cells for sentence in sentences for cells in sentence.source_as(Block).rows.values()]
             for place, name in enumerate(self._header):
                 if name != _LABEL and name.startswith("NE-") and any(IOB2.opens(cells[place]) for cells in rows):
-                    self.lines.notice(unread_tags(f"the column {name}", self.lines.prefix), 1)
+                    self.lines.notice(unread_tags(f"the column {name}"), 1)
         return self.layout
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        return self._with_columns(sentence, {self._label_places[0]: labels})
-
-    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
         places = self._label_places
         if len(places) == 1 and _NESTED in self._header:
             places = [*places, self._place(_NESTED)]
-        return self._with_columns(sentence, dict(zip(places, self._columns_of(sentence, spans, len(places)))))
+        columns = dict(zip(places, self._tag_columns(sentence, prediction, len(places))))
+        block = sentence.source_as(Block)
+        lines = {
+            n: "\t".join(columns[place][t] if place in columns else cell for place, cell in enumerate(cells))
+            for t, (n, cells) in enumerate(block.rows.items())
+        }
+        return block.with_lines(lines)
 
-    def _padded(self, cells: list[str], labelled: bool) -> list[str]:
+    def _padded(self, cells: list[str]) -> list[str]:
         """Return a cell for each column. Only the columns that are read must have a value."""
-        needed = [self._place(self.layout.token_column or _TOKEN), *(self._label_places if labelled else ())]
+        needed = [self._place(self.layout.token_column or _TOKEN), *(self._label_places if self.labelled else ())]
         padded = cells + [""] * (len(self._header) - len(cells))
         if not 1 < len(cells) <= len(self._header) or not all(padded[place] for place in needed):
             raise self.lines.error(f"the row must have the header's {len(self._header)} columns, and no empty label")
         return padded
 
-    def _goes_on(self, rows: list[list[str]], following: list[str], labelled: bool) -> bool:
+    def _goes_on(self, rows: list[list[str]], following: list[str]) -> bool:
         """Tell whether the sentence goes on into the following row, though its last row says that it ends."""
         token = self._place(self.layout.token_column or _TOKEN)
         if "".join(cells[token] for cells in rows[-2:]) in self.layout.cutting.abbreviations:
             return True
-        places = self._label_places if labelled else []
+        places = self._label_places if self.labelled else []
         return bool(rows) and any(IOB2.joins(rows[-1][place], following[place]) for place in places)
 
-    def _with_columns(self, sentence: Sentence, columns: dict[int, Sequence[str]]) -> str:
-        block, rows = sentence.source
-        lines = list(block)
-        for t, (n, cells) in enumerate(rows.items()):
-            lines[n] = "\t".join(columns[place][t] if place in columns else cell for place, cell in enumerate(cells))
-        return "".join(line + "\n" for line in lines)
-
-    def _sentence(self, first: int, block: list[str], rows: dict[int, list[str]], labelled: bool) -> Sentence:
+    def _sentence(self, first: int, block: list[str], rows: dict[int, list[str]]) -> Sentence:
         def column(place: int) -> list[str]:
             return [cells[place] for cells in rows.values()]
 
         places = map(self._place, [self.layout.token_column or _TOKEN, *self.layout.input_columns])
-        sentence = Sentence(list(map(column, places)), None, first + next(iter(rows), 0), len(rows), (block, rows))
+        sentence = Sentence(
+            list(map(column, places)), first + next(iter(rows), 0), len(rows), Block(block, rows, False)
+        )
         sentence.opens_document = any(line.startswith("#") and "document_id" in line for line in block)
-        if labelled:
+        if self.labelled:
             outer, *deeper = map(column, self._label_places)
             self._add_labels(sentence, outer)
             sentence.labels = [None if label == _UNANNOTATED else label for label in sentence.labels]

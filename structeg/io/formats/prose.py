@@ -6,23 +6,39 @@ with newline="" and utf-8-sig. A model that reads documents answers up to 2,000 
 request, send JSON Lines such as {"text": "..."}.
 
 Of brat's annotations, the T lines are read. The parts of a discontinuous span count as spans of their own.
+
+PubTator has an article's title and abstract, and then a line for each mention. Offsets run through both.
 """
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
-from structeg.errors import InputError
-from structeg.io.formats import annotations
-from structeg.io.formats.annotations import Found, Mark, Text, located, sentences_of, usual_counting
-from structeg.io.formats.base import Format, Layout, Sentence
+from structeg.errors import InputError, option
+from structeg.io.formats.annotations import (
+    Excerpt,
+    Mark,
+    Text,
+    in_characters,
+    learned_counting,
+    learned_cutting,
+    located,
+    sentences_of,
+    shared_counting,
+    usual_counting,
+)
+from structeg.io.formats.base import Format
 from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line
-from structeg.io.formats.span_records import SpanRecord, as_span_record
-from structeg.io.lines import Lines
+from structeg.io.formats.span_records import CluenerRecord, SpanRecord, as_span_record, span_record
+from structeg.io.layout import Layout, tidy_label
+from structeg.io.lines import Lines, Origin
+from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
 from structeg.text.sentences import Passage, count_line_breaks, passages
@@ -32,11 +48,11 @@ _TEXT_BOUND = re.compile(r"T\S*\t(?P<type>\S+) (?P<places>\d{1,12} \d{1,12}(;\d{
 _LINE = re.compile(r"[^\r\n]+")
 
 
-def raw_sentences(parts: Iterable[str], cutting: Cutting, line: int = 1) -> Iterator[Sentence]:
+def raw_sentences(parts: Iterable[str], cutting: Cutting) -> Iterator[Sentence]:
     """A text as one document. Each sentence's `source` is its `Passage`."""
     for number, passage in enumerate(passages(parts, cutting)):
         words = [token.text for token in passage.tokens]
-        yield Sentence([words], None, line, len(words), passage, opens_document=not number)
+        yield Sentence([words], 0, len(words), passage, opens_document=number == 0)
 
 
 class ProseFormat(Format):
@@ -45,15 +61,25 @@ class ProseFormat(Format):
     has_columns = False
     makes_tags = True
 
-    def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
-        """A text is written at its end. With `notes` of any kind, entities have their confidence."""
-        whole, tokens = sentence.source
-        whole.found += labels
-        return "" if tokens else self._written(whole, confidence=notes is not None)
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        whole = self._finished_text(sentence, prediction)
+        return "" if whole is None else self._written(whole, prediction.shows_confidence)
+
+    def as_json(self, sentence: Sentence, prediction: Prediction) -> Json | None:
+        if (whole := self._finished_text(sentence, prediction)) is None:
+            return None
+        entities = [entity_record((start, end, kind), whole.text[start:end], p) for start, end, kind, p in whole.found]
+        return {"file": self.lines.name, "text": whole.text, "entities": entities}
+
+    def _finished_text(self, sentence: Sentence, prediction: Prediction) -> Text | None:
+        """Add the sentence's entities to its text, and return the text if it ends here."""
+        whole, tokens = sentence.source_as(Excerpt)
+        whole.found += [in_characters(entity, tokens) for entity in prediction.entities]
+        return None if tokens else whole
 
     @classmethod
     def with_habits(cls, layout: Layout, sentences: list[Sentence]) -> tuple[Layout, list[Sentence]]:
-        return annotations.learned_cutting(replace(layout, counting=annotations.learned_counting(sentences)), sentences)
+        return learned_cutting(replace(layout, counting=learned_counting(sentences)), sentences)
 
     @abstractmethod
     def _written(self, whole: Text, confidence: bool) -> str: ...
@@ -65,23 +91,28 @@ class RawFormat(Format):
     has_columns = False
     makes_tags = True
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
         self.counting = counting_named(layout.offsets or "characters")
         self._offset = 0  # of the end of the last sentence that was written
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
-        if labelled:
-            hint = f"if the file has some, name its format with {self.lines.prefix}format"
+    def read(self) -> Iterator[Sentence]:
+        if self.labelled:
+            hint = f"if the file has some, name its format with {option('data.format')}"
             raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
         line = 1
         for sentence in raw_sentences(self.lines.with_endings(), self.layout.cutting):
-            sentence.line = line + count_line_breaks(sentence.source.gap)
-            line = sentence.line + count_line_breaks(sentence.source.text)
+            passage = sentence.source_as(Passage)
+            sentence.line = line + count_line_breaks(passage.gap)
+            line = sentence.line + count_line_breaks(passage.text)
             yield sentence
 
-    def write(self, sentence: Sentence, labels: Sequence[Found], notes: Sequence[str] | None = None) -> str:
-        passage: Passage = sentence.source
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        return json_line(self.as_json(sentence, prediction))
+
+    def as_json(self, sentence: Sentence, prediction: Prediction) -> Json:
+        passage = sentence.source_as(Passage)
+        labels = [in_characters(entity, passage.tokens) for entity in prediction.entities]
         start = self._offset + self.counting.size(passage.gap)
         self._offset = start + self.counting.size(passage.text)
         first = passage.tokens[0].start
@@ -91,85 +122,36 @@ class RawFormat(Format):
             for found, begin, end in zip(labels, places[::2], places[1::2])
         ]
         place = {"file": self.lines.name, "start": start, "end": self._offset}
-        return json_line(place | {"sentence": passage.text, "entities": entities})
-
-
-class SpanFormat(ProseFormat):
-    """JSON Lines, or one JSON array, of texts with their spans."""
-
-    record = SpanRecord
-    takes_notes = True
-
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
-        self.items = JsonItems(lines)
-
-    @classmethod
-    def takes(cls, item: object, layout: Layout) -> bool:
-        return as_span_record(item, layout) is not None
-
-    def read(self, labelled: bool) -> Iterator[Sentence]:
-        layout = self.layout
-        if labelled and layout.offsets is None and not self.lines.is_stream:
-            layout = replace(layout, offsets=self._shared_counting())
-        for record in self._records(self.items, layout):
-            yield from record.sentences(labelled)
-
-    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        named = (sentence.source.whole.record.controls() for sentence in sentences)
-        return replace(self.layout, controls=next(filter(None, named), ()))
-
-    def ending(self) -> str:
-        return self.items.ending()
-
-    def _records(self, items: JsonItems, layout: Layout) -> Iterator[SpanRecord]:
-        for item in items:
-            if item is BLANK:
-                continue
-            record = item if isinstance(item, dict) else as_span_record(item, layout)
-            if record is None:
-                raise items.lines.error(f"expected an object, or a pair of a text and its spans, got {item!r:.40}")
-            yield self.record(record, layout, items.lines, is_pair=record is not item)
-
-    def _shared_counting(self) -> str | None:
-        """One tool wrote the file. So where some records show how it counts, and none differs, that holds for all."""
-        items = JsonItems(Lines(self.lines.source, self.lines.encoding, self.lines.prefix))
-        with suppress(InputError):  # The reading itself will say what is wrong.
-            return annotations.shared_counting(record.countings() for record in self._records(items, self.layout))
-        return None
-
-    def _written(self, whole: Text, confidence: bool) -> str:
-        assert isinstance(whole.record, SpanRecord)
-        return self.items.written(whole.record.with_predictions(whole, confidence))
+        return place | {"sentence": passage.text, "entities": entities}
 
 
 class BratFormat(ProseFormat):
     """A `.txt` file, with the `.ann` file beside it. Only text-bound annotations are read."""
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
         self._kept: list[str] = []  # the lines of the `.ann` file
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
-        whole = Text(self._text(), counting=CHARACTERS, is_open=self.lines.keeps)
+    def read(self) -> Iterator[Sentence]:
+        whole = Text(self._text(), counting=CHARACTERS, is_open=self.purpose is Purpose.KEEP)
         path = Path(self.lines.name).with_suffix(".ann")
-        if not labelled or (self.lines.keeps and not path.exists()):
+        if not self.labelled or (self.purpose is Purpose.KEEP and not path.exists()):
             whole.counting = usual_counting(self.layout)
-            return sentences_of(whole, [] if labelled else None, self.layout, self.lines)
+            return sentences_of(whole, [] if self.labelled else None, self.layout, self.lines, self.purpose)
         if not path.exists():
             self.lines.notice("texts without an .ann file are left out", 1)
             return iter(())
-        standoff = Lines(path, self.lines.encoding, self.lines.prefix, self.lines.notices)
-        standoff.trains = self.lines.trains
-        standoff.keeps = self.lines.keeps
+        standoff = Lines(path, self.lines.encoding, self.lines.notices)
         fragments: list[Mark] = []
         for line in standoff:
-            self._kept += [line] * bool(self.lines.keeps and line.strip())
-            fragments += _fragments(standoff, line) if line.startswith("T") else ()
+            if self.purpose is Purpose.KEEP and line.strip():
+                self._kept.append(line)
+            if line.startswith("T"):
+                fragments += _fragments(standoff, line)
         marks = _rejoined(
             whole.text, located(whole, self._after_bom(fragments, whole), self.layout, standoff), standoff
         )
-        return self._with_lines(whole, list(sentences_of(whole, marks, self.layout, standoff)))
+        return self._with_lines(whole, list(sentences_of(whole, marks, self.layout, standoff, self.purpose)))
 
     def _text(self) -> str:
         parts = []
@@ -191,7 +173,7 @@ class BratFormat(ProseFormat):
         line = 1
         counted = 0
         for sentence in sentences:
-            place = sentence.source.tokens[0].start if sentence.length else counted
+            place = sentence.source_as(Excerpt).tokens[0].start if sentence.length else counted
             line += count_line_breaks(whole.text[counted:place])
             counted = place
             sentence.line = line
@@ -230,3 +212,125 @@ def _rejoined(text: str, fragments: list[Mark], standoff: Lines) -> list[Mark]:
             standoff.notice("the parts of a discontinuous span count as spans of their own", mark.line)
         marks.append(mark)
     return marks
+
+
+_PASSAGE = re.compile(r"(?P<article>[^|\s]+)\|[ta]\|(?P<text>.*)", re.DOTALL)
+_MENTION = re.compile(r"[^|\s]+\t(?P<start>\d{1,12})\t(?P<end>\d{1,12})\t(?P<quote>[^\t]*)\t(?P<type>[^\t]+)(\t.*)?")
+_RELATION = re.compile(r"[^|\s]+\t\D[^\t]*\t.+")
+
+
+class PubTatorFormat(ProseFormat):
+    """`label` writes its own mentions in place of the file's mentions and relations, unless it keeps those."""
+
+    @classmethod
+    def has_signature(cls, lines: Lines, layout: Layout) -> bool:
+        return bool(re.match(r"[^|\s]+\|t\|", "".join(lines.head()[:1])))
+
+    def read(self) -> Iterator[Sentence]:
+        article: list[tuple[int, str]] = []
+        for line in self.lines:
+            if article and re.match(r"[^|\s]+\|t\|", line):
+                yield from self._sentences(article)
+                article = []
+            if line.strip():
+                article.append((self.lines.number, line))
+        if article:
+            yield from self._sentences(article)
+
+    def _sentences(self, article: list[tuple[int, str]]) -> Iterator[Sentence]:
+        passages = []
+        marks = []
+        for number, line in article:
+            if passage := _PASSAGE.fullmatch(line):
+                passages.append(passage)
+            elif passages and (mention := _MENTION.fullmatch(line.rstrip())):
+                start, end = int(mention["start"]), int(mention["end"])
+                marks.append(Mark(start, end, tidy_label(mention["type"]), mention["quote"], number))
+            elif not (passages and _RELATION.fullmatch(line)):
+                raise self.lines.error(
+                    f"expected PubTator's title, abstract, mention or relation, got {line!r:.60}", number
+                )
+        kept = [line for _, line in article] if self.purpose is Purpose.KEEP else [passage[0] for passage in passages]
+        whole = Text(
+            _joined([passage["text"] for passage in passages], marks), kept, is_open=self.purpose is Purpose.KEEP
+        )
+        whole.counting = usual_counting(self.layout)
+        found = located(whole, marks, self.layout, self.lines) if self.labelled else None
+        for sentence in sentences_of(whole, found, self.layout, self.lines, self.purpose):
+            sentence.line = article[0][0]
+            yield sentence
+
+    def _written(self, whole: Text, confidence: bool) -> str:
+        rows: list[str] = list(whole.record)  # type: ignore[call-overload]
+        for start, end, label, _ in whole.added:
+            cells = *whole.counting.counted(whole.text, [start, end]), " ".join(whole.text[start:end].split()), label
+            rows.append("\t".join(map(str, [rows[0].partition("|")[0], *cells, "-"])))
+        return "\n".join(rows) + "\n\n"
+
+
+def _joined(texts: list[str], marks: list[Mark]) -> str:
+    """One character divides them. Spaces at a title's end count, unless the mentions show that an editor added them."""
+    readings = ["\n".join(texts), "\n".join(text.rstrip() for text in texts)]
+    return max(readings, key=lambda text: sum(text[mark.start : mark.end] == mark.quote for mark in marks))
+
+
+class SpanFormat(ProseFormat):
+    """JSON Lines, or one JSON array, of texts with their spans."""
+
+    takes_notes = True
+
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
+        self.items = JsonItems(lines)
+
+    @classmethod
+    def takes(cls, item: object, layout: Layout) -> bool:
+        return as_span_record(item, layout) is not None
+
+    @classmethod
+    def read_row(cls, row: object, origin: Origin, layout: Layout, purpose: Purpose) -> Iterable[Sentence]:
+        return cls._record(row, origin, layout).sentences(purpose)
+
+    def read(self) -> Iterator[Sentence]:
+        layout = self.layout
+        if self.labelled and layout.offsets is None and not self.lines.is_stream:
+            layout = replace(layout, offsets=self._shared_counting())
+        for item in self.items:
+            if item is not BLANK:
+                yield from self.read_row(item, self.lines, layout, self.purpose)
+
+    def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
+        records = (cast(SpanRecord, sentence.source_as(Excerpt).whole.record) for sentence in sentences)
+        return replace(self.layout, controls=next(filter(None, (record.controls() for record in records)), ()))
+
+    def ending(self) -> str:
+        return self.items.ending()
+
+    @classmethod
+    def _record(cls, row: object, origin: Origin, layout: Layout) -> SpanRecord:
+        return span_record(row, layout, origin)
+
+    def _shared_counting(self) -> str | None:
+        """Find how the file counts characters. One tool wrote it, so what some records show holds for all."""
+        lines = Lines(self.lines.source, self.lines.encoding)
+        records = (self._record(item, lines, self.layout) for item in JsonItems(lines) if item is not BLANK)
+        with suppress(InputError):  # The reading itself will say what is wrong.
+            return shared_counting(record.countings() for record in records)
+        return None
+
+    def _written(self, whole: Text, confidence: bool) -> str:
+        return self.items.written(cast(SpanRecord, whole.record).with_predictions(whole, confidence))
+
+
+class CluenerFormat(SpanFormat):
+    @classmethod
+    def takes(cls, item: object, layout: Layout) -> bool:
+        """A text without a label is in the training data's dialect."""
+        if not (isinstance(item, Mapping) and isinstance(item.get("text"), str)):
+            return False
+        is_bare = item.keys() <= {"id", "text"} and layout.format == "cluener"
+        return is_bare or isinstance(item.get(layout.label_column or "label"), Mapping)
+
+    @classmethod
+    def _record(cls, row: object, origin: Origin, layout: Layout) -> SpanRecord:
+        return CluenerRecord(row, layout, origin) if isinstance(row, Mapping) else span_record(row, layout, origin)

@@ -28,9 +28,10 @@ from structeg.io.cells import (
     earlier_predictions,
     guarded,
 )
-from structeg.io.formats.base import Format, Layout, Sentence
-from structeg.io.formats.headers import FENCE, TOKEN_HEADS, named_separator
+from structeg.io.formats.base import Format
+from structeg.io.layout import FENCE, TOKEN_HEADS, Layout, named_separator
 from structeg.io.lines import Lines
+from structeg.io.sentences import Prediction, Purpose, Sentence, steps_in
 from structeg.io.signals import WRITTEN
 from structeg.io.table import LABEL_NAMES, TIME, Table
 
@@ -45,7 +46,7 @@ class SignalFormat(Format):
     takes_notes = True
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        return replace(self.layout, width=sentences[0].inputs.shape[1])
+        return replace(self.layout, width=steps_in(sentences[0].inputs).shape[1])
 
 
 class _Row(NamedTuple):
@@ -77,8 +78,8 @@ class _Heading(NamedTuple):
 class TableFormat(SignalFormat):
     """A row for each step. A blank line begins a sequence, unless a column names them."""
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
         self.separator = _separator(lines, layout)
         self._columns: dict[str, Array] = {}  # as they are written
         self._numbers: list[int] = []  # of each step's line
@@ -109,32 +110,33 @@ class TableFormat(SignalFormat):
         has_numbers = any(map(are_mostly_numbers, columns.values()))
         return has_header and has_numbers and (is_named or not has_words)
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         self._read_columns()
         if not self._numbers:
             return
         decimal_comma = self.separator == ";"
         table = Table(self._columns, self.lines, lambda row: self.lines.place(self._numbers[row]), decimal_comma)
-        self.layout = table.resolved(self.layout, labelled)
+        self.layout = table.resolved(self.layout, self.labelled)
         cuts = [step for step, rows in self._asides.items() if any(row.is_empty for row in rows)]
-        for first, sentence in table.sequences(self.layout, labelled, cuts):
+        for first, sentence in table.sequences(self.layout, self.labelled, cuts):
             sentence.line = self._numbers[first]
             sentence.source = first
             yield sentence
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
         header = list(self._columns)
         check_replaceable(header, self.layout.input_columns, self.lines.name)
         replaced = earlier_predictions(header)
         names = [name for place, name in enumerate(header) if place not in replaced]
-        first: int = sentence.source
+        first = sentence.source_as(int)
+        notes = prediction.notes
         rows: list[Sequence[str]] = []
         if first == 0:
-            titles = ["predicted"] if notes is None else ["predicted", confidence_title(header)]
+            titles = ["predicted", confidence_title(header)] if notes else ["predicted"]
             rows = [*(_guarded(row.cells) for row in self._opening), _guarded([*names, *titles])]
         given = {name: self._columns[name][first : first + sentence.length].tolist() for name in names}
         columns = [cells if name in self.layout.input_columns else _guarded(cells) for name, cells in given.items()]
-        for step, cells in enumerate(zip(*columns, _guarded(labels), *([] if notes is None else [notes])), first):
+        for step, cells in enumerate(zip(*columns, _guarded(self._flat_tags(prediction)), *notes), first):
             if step in self._asides:
                 rows += [_guarded(row.cells) for row in self._asides[step]]
             rows.append(cells)
@@ -191,7 +193,7 @@ class NpzFormat(SignalFormat):
 
     output_suffix = ".csv"
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         arrays = self._arrays()
         lengths = arrays.pop("lengths", None)
         if stacked := [array.shape[:2] for array in arrays.values() if array.ndim == 3]:
@@ -206,20 +208,19 @@ class NpzFormat(SignalFormat):
         matrices = [name for name, array in columns.items() if array.ndim == 2]
         layout = self.layout if self.layout.input_columns else replace(self.layout, feature_columns=matrices)
         table = Table(columns, self.lines, lambda row: f"{self.lines.name}, row {row}")
-        self.layout = table.resolved(layout, labelled)
+        self.layout = table.resolved(layout, self.labelled)
         cuts = [] if lengths is None else np.cumsum(lengths).tolist()
-        for number, (_, sentence) in enumerate(table.sequences(self.layout, labelled, cuts), 1):
+        for number, (_, sentence) in enumerate(table.sequences(self.layout, self.labelled, cuts), 1):
             sentence.line = number
             yield sentence
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
         rows: list[Sequence[str]] = []
         if sentence.line == 1:
             logging.getLogger("structeg").warning("%s: writing CSV, with a row for each step", self.lines.name)
-            rows.append(["sequence", "step", "predicted", *([] if notes is None else ["confidence"])])
-        rows += zip(
-            [str(sentence.line - 1)] * len(labels), map(str, count()), _guarded(labels), *([notes] if notes else [])
-        )
+            rows.append(["sequence", "step", "predicted", *([] if prediction.confidences is None else ["confidence"])])
+        tags = _guarded(self._flat_tags(prediction))
+        rows += zip([str(sentence.line - 1)] * len(tags), map(str, count()), tags, *prediction.notes)
         return _as_csv(rows, ",")
 
     def _arrays(self) -> dict[str, Array]:
@@ -234,7 +235,7 @@ class NpzFormat(SignalFormat):
 def _separator(lines: Lines, layout: Layout) -> str:
     text = "".join(lines.head()[1:] or lines.head())
     usual = next((mark for mark in "\t;" if text.count(mark) >= len(lines.head()) / 2), ",")
-    return named_separator(layout, lines.prefix) or usual
+    return named_separator(layout) or usual
 
 
 def _rows(lines: Iterable[str], separator: str, origin: Lines) -> Iterator[_Row]:

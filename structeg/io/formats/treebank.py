@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.formats.base import UNKNOWN, Format, Layout, Sentence, tidy_label
+from structeg.io.formats.base import Block, Format
 from structeg.io.formats.conllu import FIELDS, ConlluFormat, Field, rewritten
+from structeg.io.layout import UNKNOWN, Layout, tidy_label
 from structeg.io.lines import Origin
+from structeg.io.sentences import Arc, Prediction, Purpose, Sentence
 from structeg.limits import DEEPEST_TREE, LONGEST_SENTENCE
 from structeg.text.splitting import SurfaceToken, Written
 from structeg.text.trees import Tree
@@ -23,7 +25,6 @@ _TEXT = re.compile(r"# *text *= *(.*)")
 _OPENS_PARAGRAPH = re.compile(r"# *new(par|doc)\b")
 _COMMENTS = ("#", "*x*", "%%", "<", ";")
 _UPOS, _XPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "xpos", "head", "deprel"))
-Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
 
 
 def read_trees(lines: Iterable[str], origin: Origin) -> Iterator[tuple[int, Tree]]:
@@ -118,13 +119,13 @@ class _BracketParser:
 class TreeFormat(Format):
     """A sentence's `labels` are its cleaned tree, and its `source` the tree as written."""
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         for line, written in read_trees(self.lines, self.lines):
             tree = written.cleaned(historical=self.lines.name.lower().endswith(".psd"))
-            yield Sentence([tree.words], tree if labelled else None, line, len(tree.words), written)
+            yield Sentence([tree.words], line, len(tree.words), written, tree=tree if self.labelled else None)
 
-    def write(self, sentence: Sentence, labels: Tree, notes: Sequence[str] | None = None) -> str:
-        return f"{labels}\n"
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        return f"{prediction.tree}\n"
 
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
@@ -135,22 +136,22 @@ class TreeFormat(Format):
 class ArcFormat(ConlluFormat):
     """A word's label is (head, relation, part of speech)."""
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
-        for sentence in super().read(labelled=False):
+    def read(self) -> Iterator[Sentence]:
+        for sentence in self._sentences():
             if sentence.length and tuple(self.names[: len(FIELDS)]) != FIELDS:
                 raise self.lines.error("a parser needs the ten fields of CoNLL-U first", sentence.line)
-            if self.lines.trains:
-                sentence.written = _as_written(sentence.source[0])
-            if labelled:
-                words = sentence.source[1]
+            if self.purpose is Purpose.TRAIN:
+                sentence.written = _as_written(sentence.source_as(Block).lines)
+            if self.labelled:
+                words = sentence.source_as(Block).rows
                 base = sentence.line - next(iter(words), 0)
-                sentence.labels = [self._arc(fields, len(words), base + n) for n, fields in words.items()]
+                sentence.arcs = [self._arc(fields, len(words), base + n) for n, fields in words.items()]
             yield sentence
 
-    def write(
-        self, sentence: Sentence, labels: Sequence[tuple[int, str, str]], notes: Sequence[str] | None = None
-    ) -> str:
-        return rewritten(sentence, dict(zip(map(Field, (_HEAD, _RELATION, self._tag_place)), zip(*labels))))
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        return rewritten(
+            sentence, dict(zip(map(Field, (_HEAD, _RELATION, self._tag_place)), zip(*prediction.arcs or ())))
+        )
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         return self.layout
@@ -167,16 +168,18 @@ class ArcFormat(ConlluFormat):
 def _as_written(block: Sequence[str]) -> Written | None:
     """None without a `# text` line."""
     text = next(filter(None, map(_TEXT.fullmatch, block)), None)
+    if text is None:
+        return None
     rows = [line.split("\t") for line in block if not line.startswith("#")]
     forms = {row[0]: row[1] for row in rows}
     tokens = []
     last = 0  # of the words that the tokens so far stand for
-    for number, form, *_ in rows if text else ():
+    for number, form, *_ in rows:
         first, _, end = number.partition("-")
         if first.isdecimal() and (end or first).isdecimal() and last < int(first) <= int(end or first) <= len(rows):
             last = int(end or first)
             tokens.append(SurfaceToken(form, tuple(forms.get(str(n), "") for n in range(int(first), last + 1))))
-    return text and Written(text[1], tokens, any(map(_OPENS_PARAGRAPH.match, block)))
+    return Written(text[1], tokens, any(map(_OPENS_PARAGRAPH.match, block)))
 
 
 def arc_of(fields: Sequence[str], word: int, length: int) -> Arc:

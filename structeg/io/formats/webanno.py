@@ -13,10 +13,12 @@ from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
-from structeg.errors import InputError
-from structeg.io.formats.base import Format, Layout, Sentence, set_spans, tidy_label
+from structeg.errors import InputError, option
+from structeg.io.formats.base import Block, Format, set_spans
+from structeg.io.layout import Layout, tidy_label
 from structeg.io.lines import Lines
-from structeg.text.tags import IOB2, Span
+from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.text.tags import Span
 
 _SIGNATURE = "#FORMAT=WebAnno TSV 3"
 _LAYER = re.compile(r"#T_(SP|CH|RL)=(.*)")
@@ -59,8 +61,8 @@ class WebAnnoFormat(Format):
     has_columns = False
     makes_tags = True
 
-    def __init__(self, lines: Lines, layout: Layout) -> None:
-        super().__init__(lines, layout)
+    def __init__(self, lines: Lines, layout: Layout, purpose: Purpose) -> None:
+        super().__init__(lines, layout, purpose)
         self._features: list[_Feature] = []
         self._numbers = count(_FIRST_NUMBER)
         self._lacks_layer = False  # whether the file has no layer for the labels, so that it gets an empty one
@@ -69,30 +71,28 @@ class WebAnnoFormat(Format):
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
         return "".join(lines.head()[:1]).startswith(_SIGNATURE)
 
-    def read(self, labelled: bool) -> Iterator[Sentence]:
+    def read(self) -> Iterator[Sentence]:
         has_opened = False
-        for block in self._joined_blocks() if labelled else self._blocks():
-            if labelled and self._lacks_layer and not self.lines.keeps:
+        for block in self._joined_blocks() if self.labelled else self._blocks():
+            if self.labelled and self._lacks_layer and self.purpose is not Purpose.KEEP:
                 self.lines.notice("files without a layer for the labels were never annotated, and are left out", 1)
                 return
             words = [_token(cells) for cells in block.rows.values() if "." not in cells[0]]
-            sentence = Sentence([words], None, block.first + next(iter(block.rows), 0), len(words), block)
+            sentence = Sentence([words], block.first + next(iter(block.rows), 0), len(words), block)
             sentence.opens_document = bool(words) and not has_opened
             has_opened |= bool(words)
-            if labelled:
-                set_spans(sentence, self._spans(block), is_open=self.lines.keeps)
+            if self.labelled:
+                set_spans(sentence, self._spans(block), is_open=self.purpose is Purpose.KEEP)
             yield sentence
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         label = self._label()
         return replace(self.layout, controls=(label.layer, label.name))
 
-    def write(self, sentence: Sentence, labels: Sequence[str], notes: Sequence[str] | None = None) -> str:
-        return self.write_nested(sentence, IOB2.spans(labels), 1)
-
-    def write_nested(self, sentence: Sentence, spans: Sequence[Span], depth: int) -> str:
-        block: _Block = sentence.source
-        if self.lines.keeps:
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        block = sentence.source_as(_Block)
+        spans = prediction.spans
+        if self.purpose is Purpose.KEEP:
             given = self._spans(block)
             spans = [span for span in spans if span not in given]
         elif not self._lacks_layer and any(own.kind != "SP" or own.name.startswith("ROLE_") for own in self._features):
@@ -103,11 +103,9 @@ class WebAnnoFormat(Format):
         for (begin, end, kind), number in zip(spans, self._numbers):
             for stack in stacks[begin:end]:
                 stack.append((_RESERVED.sub(r"\\\g<0>", kind), number))
-        lines = list(block.lines)
         by_token = iter(stacks)
-        for n, cells in block.rows.items():
-            lines[n] = self._row_with(cells, [] if "." in cells[0] else next(by_token))
-        return "".join(line + "\n" for line in lines) + "\n" * block.is_closed
+        lines = {n: self._row_with(cells, [] if "." in cells[0] else next(by_token)) for n, cells in block.rows.items()}
+        return Block(block.lines, block.rows, block.is_closed).with_lines(lines)
 
     def _blocks(self) -> Iterator[_Block]:
         for first, lines, is_closed in self.lines.blocks():
@@ -159,7 +157,7 @@ class WebAnnoFormat(Format):
         label = self._label()
         written = cells[:_FIRST_FEATURE]
         for feature, cell in zip(self._features, cells[_FIRST_FEATURE:]):
-            values = [cell] * (self.lines.keeps and cell != "_")
+            values = [cell] if self.purpose is Purpose.KEEP and cell != "_" else []
             values += (f"{kind if feature == label else '*'}[{number}]" for kind, number in stack)
             written.append("|".join(values) or "_" if feature.layer == label.layer else cell)
         return "\t".join(written) + "\t"
@@ -229,7 +227,7 @@ class WebAnnoFormat(Format):
         if len(found) != 1:
             names = ", ".join(map(str, of_spans)) or "it has none"
             raise InputError(
-                f"{self.lines.name}: {self.lines.prefix}label_column must name one feature of spans: {names}"
+                f"{self.lines.name}: {option('data.label_column')} must name one feature of spans: {names}"
             )
         return found[0]
 

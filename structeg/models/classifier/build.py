@@ -1,19 +1,21 @@
 """Builds a classifier from labelled examples."""
 
 import numpy as np
+from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Numbering
+from structeg.linear.scorer import Scorer
 from structeg.models.classifier.model import Classifier, class_matrix, classes
-from structeg.models.classifier.scorer import ClassScorer
-from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.models.training_set import BuildInputs, MatrixSet, label_set
+from structeg.structures.multiclass.corpus import Classes
+from structeg.structures.multiclass.structure import Multiclass
 
 
-def build(given: BuildInputs) -> TrainingSet:
+def build(given: BuildInputs) -> MatrixSet:
     sentences = given.sentences
-    if given.options.edge_features or given.options.features != "default":
-        raise InputError("a classifier's file brings its own features: no templates, edges or encoder apply")
     if unknown := [sentence for sentence in sentences if None in sentence.labels]:
         raise unknown[0].error("the example has no label")
     labels = label_set([sentence.labels for sentence in sentences], given.name)
@@ -24,4 +26,12 @@ def build(given: BuildInputs) -> TrainingSet:
     gold = Numbering.of(labels).numbers(sentence.labels[0] for sentence in sentences)
     model.weights = np.zeros(model.shape)
     scorer = ClassScorer(class_matrix(items, len(labels)), classes(gold, len(labels)), model.weights)
-    return TrainingSet(model, scorer, sentences)
+    return MatrixSet(model, scorer, sentences)
+
+
+class ClassScorer(Scorer[Classes]):
+    def structure(self, ids: Array, blocks: list[Tensor]) -> Multiclass:
+        return Multiclass(blocks[0].flatten(1))
+
+    def gold(self, ids: Array) -> Tensor:
+        return self.tensor(self.corpus.labels[ids])

@@ -7,13 +7,14 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.examples import attributes_of
-from structeg.io.formats.base import Inputs, Sentence
+from structeg.io.sentences import Inputs, Prediction, Sentence
 from structeg.io.state import ModelState
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, count_examples, pad_columns
-from structeg.models.base import Known, Model, Weight, in_use, largest, saved_labels
+from structeg.models.base import Known, Model, saved_labels
 from structeg.models.calibration import LogLoss, binary_surprise, evenly_spread
+from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.multiclass.corpus import Classes
 from structeg.text.metrics import Scores, score_tags
 from structeg.text.tags import Tagging
@@ -34,7 +35,7 @@ def classes(labels: Array, count: int) -> Classes:
     return Classes(labels.astype(np.int64), pad_columns(1 - np.eye(count), 0.0))
 
 
-class Classifier(Model[FeatureMatrix]):
+class Classifier(Model[FeatureMatrix, list[str]]):
     kind = "classifier"
 
     def __init__(self, labels: list[str], features: NamedAttributes) -> None:
@@ -63,6 +64,9 @@ class Classifier(Model[FeatureMatrix]):
     def for_python(self, prediction: list[str]) -> str:
         return prediction[0]
 
+    def as_prediction(self, predicted: list[str]) -> Prediction:
+        return Prediction(predicted)
+
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[str, float]]:
         return [dict(zip(self.labels, row)) for row in _softmax(self._scores(inputs) * self.sharpness).tolist()]
 
@@ -82,7 +86,7 @@ class Classifier(Model[FeatureMatrix]):
         return score_tags([sentence.labels for sentence in sentences], predictions, Tagging(None))
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
-        return sorted({sentence.labels[0] for sentence in sentences} - {None, *self.labels})
+        return sorted({label for sentence in sentences for label in sentence.labels if label} - set(self.labels))
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
         weights = self.weights[: len(self.features)]
@@ -98,13 +102,13 @@ class Classifier(Model[FeatureMatrix]):
         rows = [predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))]
         return np.array(rows)[:, : len(self.labels)]
 
-    def _own_state(self) -> tuple[ModelState, Array]:
+    def _kind_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.weights))
         kept[0] = True
         return ModelState({}, {"attributes": self.features.packed(kept)}), kept
 
     @classmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
+    def _from_kind_state(cls, state: ModelState) -> Self:
         return cls(saved_labels(state, least=2), NamedAttributes.restore(state))
 
 

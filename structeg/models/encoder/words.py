@@ -16,11 +16,11 @@ from tqdm.auto import tqdm
 from structeg.arrays import Array, ranges, starts_of
 from structeg.errors import InputError
 from structeg.io import files
-from structeg.io.documents import InDocument
+from structeg.io.sentences import InDocument
 from structeg.io.state import Damaged, ModelState, require
 from structeg.linear.matrix import MANY_INPUTS, as_floats, as_stored
 from structeg.models.encoder import network as networks
-from structeg.models.encoder.subwords import Frame, Subwords, Window, encode_windows
+from structeg.models.encoder.network import Frame, Subwords, Window, encode_windows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

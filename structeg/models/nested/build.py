@@ -1,22 +1,19 @@
 """Builds a model of nested entities from labelled sentences."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from structeg.errors import InputError
-from structeg.io.documents import in_documents
-from structeg.io.formats.base import Sentence
 from structeg.io.lines import Notices
+from structeg.io.sentences import Sentence, in_documents
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
-from structeg.models.nested.evidence import marked_spans, span_scores
-from structeg.models.nested.model import NestedTagger, SpanScores
+from structeg.models.nested.model import NestedTagger, SpanScores, marked_spans, span_scores
 from structeg.models.nested.scorer import NestedScorer, count_spans
 from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
 from structeg.models.tagger.evidence import check_types
-from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.evidence import Evidence
 from structeg.text import nesting
 from structeg.text.tags import Span
@@ -30,7 +27,7 @@ _COVERED = 0.995  # of the entities, by the greatest width. Wider spans cost tim
 _WIDTHS = 8, 32  # the least and the most that the data can choose
 
 
-def build(given: BuildInputs) -> TrainingSet:
+def build(given: BuildInputs) -> MatrixSet:
     sentences = given.sentences
     options = given.options
     tagging = tagging_for(given)
@@ -60,7 +57,6 @@ def build(given: BuildInputs) -> TrainingSet:
     at_par = _SPANS_AT_PAR if given.encoder is None else _ENCODER_SPANS_AT_PAR
     texts = texts._replace(missed_cost=options.missed_cost or _missed_cost(sentences, marked, widest, at_par))
     scorer = NestedScorer(matrix, texts, model.weights)
-    with_spans = [replace(sentence, labels=spans) for sentence, spans in zip(sentences, gold)]
     summary = f"nested entities of up to {widest} tokens, missed_cost {texts.missed_cost:g}; {shown(labels, 'type')}"
     check_types(sentences, labels)
     evidence = {}
@@ -68,10 +64,9 @@ def build(given: BuildInputs) -> TrainingSet:
         if sentence.is_incomplete:
             scores = span_scores(sentence, gold[i], tagging, labels, widest)
             evidence[i] = Evidence(scores, (scores < 0) - texts.missed_cost * (scores > 0))
-    training_set = TrainingSet(model, scorer, with_spans, evidence, labels_summary=summary)
-    training_set.evidence_needs_general_route = True
-    training_set.annotated = sentences
-    return training_set
+    return MatrixSet(
+        model, scorer, sentences, evidence, labels_summary=summary, evidence_needs_general_route=True, spans=gold
+    )
 
 
 def _widest(marked: Sequence[Sequence[Span]]) -> int:

@@ -1,6 +1,7 @@
 """Nested entities, scored by the tagger's features at a span's first word, at its last, and at each of its words."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -8,26 +9,28 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from structeg.arrays import Array, ranges, starts_of
-from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.sentences import Entity, Inputs, Prediction, Sentence, words_in
 from structeg.io.state import Json, ModelState, require
 from structeg.kernels.jit import kernel
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear import predict
 from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
-from structeg.models.base import Entity, Known, Weight, in_use, largest, saved_labels
+from structeg.models.base import Extras, Known, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
-from structeg.models.nested.evidence import marked_spans, span_scores
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
+from structeg.models.weights import Weight, in_use, largest
+from structeg.structures.evidence import REQUIRED
 from structeg.structures.nested import corpus
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
-from structeg.text.metrics import Scores, judged_spans, score_spans
+from structeg.text.metrics import Scores, judged_spans, known_spans, score_spans
 from structeg.text.tags import Span, Tagging
 
 if TYPE_CHECKING:
     from structeg.structures.contract.base import Structure
+
 
 NO_SPAN = -100
 _LEAST_MARGINAL = 1e-6
@@ -49,7 +52,7 @@ class SpanInputs(NamedTuple):
     texts: NestedTexts
 
 
-class NestedTagger(TokenModel[SpanInputs]):
+class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     """The weights' rows are: three for each token attribute, one for each width, three for each dense input.
 
     Its labels are the entities' types, and a prediction is a list of spans, each before those that lie in it.
@@ -119,7 +122,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         found = []
         for i, (spans, given) in enumerate(self._best(prepared, known)):
             confidences = self._probabilities(prepared, i, self._places_of(spans), given).tolist() if spans else []
-            words = inputs[i][0]
+            words = words_in(inputs[i])
             found.append([Entity(" ".join(words[a:b]), kind, a, b, p) for (a, b, kind), p in zip(spans, confidences)])
         return found
 
@@ -127,7 +130,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         if known is None:
             return super().predict(inputs)
         batches = self.batches(inputs, known)
-        return [spans for batch, own in batches for spans, _ in self._best(self.prepare(batch), own)]
+        return [spans for batch, held in batches for spans, _ in self._best(self.prepare(batch), held)]
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[Span, float]]:
         prepared = self.prepare(inputs)
@@ -150,10 +153,22 @@ class NestedTagger(TokenModel[SpanInputs]):
             found = self._calibrated(self._distribution(prepared, i) if given is None else given)
             return [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
 
-        return [ranked(i) if columns[0] else [([], 1.0)] for i, columns in enumerate(inputs)]
+        return [ranked(i) if words_in(columns) else [([], 1.0)] for i, columns in enumerate(inputs)]
 
-    def write(self, reader: Format, sentence: Sentence, prediction: list[Span]) -> str:
-        return reader.write_nested(sentence, prediction, self.scores.depth)
+    def as_prediction(self, predicted: list[Span]) -> Prediction:
+        return Prediction(nested=predicted, depth=self.scores.depth)
+
+    def annotate(self, inputs: Sequence[Inputs], known: Known, extras: Extras) -> Iterable[Prediction]:
+        if not extras.entities:
+            return super().annotate(inputs, known, extras)
+        predictions = []
+        for entities in self.entities(inputs, known):
+            predictions.append(self.as_prediction([(entity.start, entity.end, entity.label) for entity in entities]))
+            predictions[-1].entities = entities
+        if extras.nbest:
+            for prediction, ranked in zip(predictions, self.nbest(inputs, extras.nbest, known)):
+                prediction.nbest = [(self.as_prediction(spans), probability) for spans, probability in ranked]
+        return predictions
 
     # Scores.
 
@@ -185,7 +200,7 @@ class NestedTagger(TokenModel[SpanInputs]):
 
     def compare(self, sentence: Sentence, prediction: list[Span], strict: bool) -> mistakes.ComparedSentence:
         matches = mistakes.compare(*self._counted(sentence, prediction, strict))
-        return mistakes.ComparedSentence(sentence.line, sentence.place, sentence.inputs[0], matches)
+        return mistakes.ComparedSentence(sentence.line, sentence.place, sentence.words, matches)
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         kinds = {kind for sentence in sentences for _, _, kind in self._counted(sentence, [], False)[0]}
@@ -208,7 +223,7 @@ class NestedTagger(TokenModel[SpanInputs]):
     def feature_settings(self) -> Json:
         return super().feature_settings() | {"form": asdict(self.scores)}
 
-    def _own_state(self) -> tuple[ModelState, Array]:
+    def _kind_state(self) -> tuple[ModelState, Array]:
         tokens = in_use(self.weights, 0, self.token_attributes, FACTORS)
         state = self._token_state(tokens, np.zeros(0, bool))
         state.settings["form"] = asdict(self.scores)
@@ -216,7 +231,7 @@ class NestedTagger(TokenModel[SpanInputs]):
         return state, np.concatenate([tokens.repeat(FACTORS), rest])
 
     @classmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
+    def _from_kind_state(cls, state: ModelState) -> Self:
         scores: SpanScores = state.setting("form", SpanScores)
         is_sound = 0 < scores.widest <= WIDEST_ENTITY and 0 < scores.depth <= WIDEST_ENTITY and 0 <= scores.inside <= 1
         require(is_sound and scores.inputs >= 0, "its form is out of range")
@@ -301,3 +316,40 @@ def _probabilities(texts: NestedTexts, i: int, parts: Array, places: Array) -> A
     out = np.empty(len(places))
     corpus.probabilities(texts, i, parts, corpus.workspace(texts, len(parts)), places, out)
     return out
+
+
+def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
+    """Those that are known in full."""
+    read = tagging.strict_spans if strict else tagging.spans
+    tagged = read([tag or tagging.outside for tag in sentence.labels])
+    return [*known_spans(tagged, sentence.labels, tagging, sentence.hints), *sentence.untagged]
+
+
+def span_scores(
+    sentence: Sentence, spans: Sequence[Span], tagging: Tagging, labels: Sequence[str], widest: int
+) -> Array:
+    """[spans, K], by first word and then width. The `spans` are required.
+
+    Another span is open if its type was not marked, or if it touches an unknown token and covers none that is outside.
+    """
+    if sentence.hints.choices:
+        raise sentence.error("lists and probabilities of tags are for the config tagger, and not for nested entities")
+    length = sentence.length
+    begins, extents = np.indices((length, widest))
+    ends = np.minimum(begins + extents + 1, length)
+    unknown = starts_of(np.array([label is None for label in sentence.labels]))
+    outside = starts_of(np.array([label == tagging.outside for label in sentence.labels]))
+    is_near = unknown[np.minimum(ends + 1, length)] > unknown[np.maximum(begins - 1, 0)]
+    if sentence.hints.exact:  # Within a given span, nothing is known about further ones.
+        is_near = np.full_like(is_near, tagging.outside not in sentence.labels) | is_near
+    is_open = (is_near & (outside[ends] == outside[begins]))[..., None]
+    types = sentence.hints.types
+    is_open = is_open | np.array([types is not None and label not in types for label in labels])
+    scores = np.where(is_open, 0.0, -math.inf)
+    for begin, end, kind in sentence.hints.rejected:
+        if kind in labels and end - begin <= widest:
+            scores[begin, end - begin - 1, labels.index(kind)] = -math.inf
+    for begin, end, kind in spans:
+        scores[begin, end - begin - 1] = -math.inf
+        scores[begin, end - begin - 1, labels.index(kind)] = REQUIRED
+    return scores[begins + extents < length]

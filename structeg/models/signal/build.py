@@ -9,13 +9,13 @@ import numpy as np
 
 from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
-from structeg.io.formats.base import Sentence
+from structeg.io.sentences import Sentence, steps_in
 from structeg.limits import LONGEST_SENTENCE
 from structeg.models.signal.model import SignalTagger, pieces
 from structeg.models.signal.scaling import Scaling
 from structeg.models.tagger.build import labelled_set, tags_for
 from structeg.models.tagger.chain import ChainScores
-from structeg.models.training_set import BuildInputs, TrainingSet, Trial
+from structeg.models.training_set import BuildInputs, MatrixSet, Trial
 from structeg.text.hints import Hints
 
 _FOLDS = 5
@@ -25,24 +25,21 @@ _TRAINED_STRETCH = 250  # steps
 _HELD_OUT_STEPS = 50_000  # after which no further fold is taken
 
 
-def build(given: BuildInputs) -> TrainingSet:
+def build(given: BuildInputs) -> MatrixSet:
     options = given.options
     if not isinstance(given.sentences[0].inputs, np.ndarray):
         raise InputError(f"{given.name}: the task signal needs vectors of numbers")
-    for name in ("encoder", "edge_features", "bioes", "context", "lexicons", "word_vectors", "missed"):
-        if getattr(options, name):
-            raise InputError(f"{name} is for words, and {given.name} holds numeric signals")
-    if options.features not in ("default", "basic") or options.solver == "counts" or options.solver.startswith("smo"):
-        raise InputError("a signal's features are default or basic, and neither SMO nor counts can train it")
-    widths = {sentence.inputs.shape[1] for sentence in given.sentences}
+    widths = {steps_in(sentence.inputs).shape[1] for sentence in given.sentences}
     if len(widths) > 1 or 0 in widths:
         raise InputError(f"{given.name}: every step must have one number of features, got {sorted(widths)}")
     tagging, tags, labels = tags_for(given)
-    whole = [replace(s, labels=own) if not s.is_incomplete else s for s, own in zip(given.sentences, tags)]
+    whole = [s if s.is_incomplete else replace(s, labels=list(explicit)) for s, explicit in zip(given.sentences, tags)]
     # A long sequence trains in pieces, since a chain's inference takes 2 kB a step.
     sentences = [piece for sentence in whole for piece in pieces(sentence, LONGEST_SENTENCE, tagging)]
     with_squares = options.features == "default"
-    scaling = Scaling.learn([sentence.inputs for sentence in sentences], with_squares, given.withstands_outliers)
+    scaling = Scaling.learn(
+        [steps_in(sentence.inputs) for sentence in sentences], with_squares, given.withstands_outliers
+    )
     model = SignalTagger(labels, tagging, None, ChainScores(ends=len(sentences) == len(whole), inputs=scaling.size))
     model.scaling = scaling
     found = _training_set(model, given, sentences)
@@ -50,7 +47,7 @@ def build(given: BuildInputs) -> TrainingSet:
 
 
 @dataclass(kw_only=True)
-class SignalSet(TrainingSet):
+class SignalSet(MatrixSet):
     """A signal's training data, whose sequences may be too few and too long to hold some of them out."""
 
     model: SignalTagger
@@ -73,17 +70,18 @@ class SignalSet(TrainingSet):
             if trained and held_out:
                 steps += sum(stretch.length for stretch in held_out)
                 small = _training_set(copy.copy(self.model), self.given, [_joined(trained)])
+                small.allocate_weights()
                 yield Trial(small, np.arange(1), held_out, has_all_features=True)
 
 
 def _joined(stretches: Sequence[Sentence]) -> Sentence:
     """Join stretches into one sequence, since that trains by L-BFGS in far fewer passes than they would by EG."""
     starts = starts_of([stretch.length for stretch in stretches]).tolist()
-    choices = {start + t: one for start, own in zip(starts, stretches) for t, one in own.hints.choices.items()}
+    choices = {start + t: one for start, s in zip(starts, stretches) for t, one in s.hints.choices.items()}
     inputs = np.concatenate([stretch.inputs for stretch in stretches])
     labels = [label for stretch in stretches for label in stretch.labels]
     return replace(stretches[0], inputs=inputs, labels=labels, length=starts[-1], hints=Hints(choices), weight=1.0)
 
 
-def _training_set(model: SignalTagger, given: BuildInputs, sentences: Sequence[Sentence]) -> TrainingSet:
+def _training_set(model: SignalTagger, given: BuildInputs, sentences: Sequence[Sentence]) -> MatrixSet:
     return labelled_set(model, replace(given, sentences=sentences), [sentence.labels for sentence in sentences], None)

@@ -10,19 +10,21 @@ import numpy as np
 
 from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
+from structeg.io.examples import read_frame
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout, Sentence, are_numbered
-from structeg.io.frames import read_frame
+from structeg.io.layout import Layout, are_numbered
 from structeg.io.lines import Origin
+from structeg.io.sentences import Inputs, Purpose, Sentence, steps_in
 from structeg.io.state import Json, ModelState, require
 from structeg.io.table import as_vectors
+from structeg.kernels.jit import kernel
 from structeg.limits import LONGEST_SIGNAL
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.base import Known, Weight, largest
+from structeg.models.base import Known
 from structeg.models.calibration import LogLoss, evenly_spread
-from structeg.models.signal import kernels
 from structeg.models.signal.scaling import Scaling, in_chunks
 from structeg.models.tagger.model import Tagger
+from structeg.models.weights import Weight, largest
 from structeg.text.tags import Span, Tagging
 
 _STRETCH = 2000  # steps of a piece that calibrates. Evidence piles up along a sequence, so it must not be short.
@@ -55,8 +57,8 @@ class SignalTagger(Tagger):
             raise InputError(f"this model was trained on numeric signals, not on {layout.format}")
 
     def check_values(self, inputs: Inputs) -> None:
-        if inputs.shape[1] != self.scaling.width:
-            raise InputError(f"there are {inputs.shape[1]} features, and the model has {self.scaling.width}")
+        if (width := steps_in(inputs).shape[1]) != self.scaling.width:
+            raise InputError(f"there are {width} features, and the model has {self.scaling.width}")
 
     def sentences_in(self, given: Any) -> Iterable[object]:
         """A DataFrame holds sequences, as in training."""
@@ -65,7 +67,7 @@ class SignalTagger(Tagger):
         if not hasattr(given, "iterrows"):
             return given
         layout = replace(self.layout, format="table")
-        sentences, _ = read_frame(given, Origin("the DataFrame", "the option "), layout, labelled=False)
+        sentences, _ = read_frame(given, Origin("the DataFrame"), layout, Purpose.LABEL)
         return [sentence.inputs for sentence in sentences]
 
     def prepare(
@@ -74,7 +76,7 @@ class SignalTagger(Tagger):
         starts = starts_of([len(steps) for steps in inputs])
         dense = np.empty((starts[-1], self.scaling.size), np.float32)
         for steps, begin in zip(inputs, starts):
-            self.scaling.inputs(steps, dense[begin:])
+            self.scaling.inputs(steps_in(steps), dense[begin:])
         return super().prepare(inputs, dense=dense)
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
@@ -83,15 +85,15 @@ class SignalTagger(Tagger):
         count = len(self.states)
         moves = self.weights[: count + 2] + self.legal[1:, :count]
         weights = self.weights[count + 2 :].astype(np.float32)
-        return [self.tags(self._best_path(steps, moves, weights).tolist()) for steps in inputs]
+        return [self.tags(self._best_path(steps_in(steps), moves, weights).tolist()) for steps in inputs]
 
-    def for_python(self, prediction: list[str]) -> list[Any]:
+    def for_python(self, prediction: list[str]) -> list[str] | list[int]:
         if not are_numbered(self.labels, self.layout):
             return prediction
         return list(map({label: int(label) for label in self.labels}.__getitem__, prediction))
 
-    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[Any, float]]]:
-        keys = self.for_python(self.labels)
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[str | int, float]]]:  # type: ignore[override]
+        keys: Sequence[str | int] = self.for_python(self.labels)
         return [[dict(zip(keys, step.values())) for step in steps] for steps in super().marginals(inputs, known)]
 
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
@@ -99,7 +101,9 @@ class SignalTagger(Tagger):
 
     def stretches(self, sentences: Sequence[Sentence], length: int, most_steps: float) -> Sequence[Sentence]:
         """Cut labelled sequences into stretches of this length, and take about so many steps of them from all over."""
-        return evenly_spread([piece for own in sentences for piece in pieces(own, length, self.tagging)], most_steps)
+        return evenly_spread(
+            [piece for sentence in sentences for piece in pieces(sentence, length, self.tagging)], most_steps
+        )
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
         size = self.scaling.width
@@ -115,21 +119,21 @@ class SignalTagger(Tagger):
         origins = np.empty((len(steps), len(best)), np.uint16)
         begin = 0
         for chunk in in_chunks(steps):
-            kernels.advance(self.scaling.inputs(chunk) @ weights, moves, not begin, best, origins[begin:])
+            _advance(self.scaling.inputs(chunk) @ weights, moves, not begin, best, origins[begin:])
             begin += len(chunk)
-        return kernels.trace(origins, int((best + moves[-1]).argmax()))
+        return _trace(origins, int((best + moves[-1]).argmax()))
 
     def feature_settings(self) -> Json:
         return super().feature_settings() | {"form": asdict(self.scores)}
 
-    def _own_state(self) -> tuple[ModelState, Array]:
-        state, rows = super()._own_state()
+    def _kind_state(self) -> tuple[ModelState, Array]:
+        state, rows = super()._kind_state()
         state.nest("scaling", self.scaling.state())
         return state, rows
 
     @classmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
-        model = super()._from_own_state(state)
+    def _from_kind_state(cls, state: ModelState) -> Self:
+        model = super()._from_kind_state(state)
         model.scaling = Scaling.restore(state.nested("scaling"))
         require(model.features is None and model.scaling.size == model.scores.inputs, "its scaling does not fit")
         return model
@@ -153,3 +157,34 @@ def pieces(sentence: Sentence, length: int, tagging: Tagging) -> Iterator[Senten
         yield replace(
             sentence, inputs=sentence.inputs[steps], labels=sentence.labels[steps], length=end - begin, hints=hints
         )
+
+
+@kernel
+def _advance(emissions: Array, moves: Array, is_first: bool, best: Array, origins: Array) -> None:
+    """Viterbi over these steps. `best` [K] is carried on, and `origins` gets each label's best predecessor.
+
+    `moves` is [K + 2, K]: the transitions, start and end.
+    """
+    count = len(best)
+    following = np.empty(count)
+    for t in range(len(emissions)):
+        for k in range(count):
+            top = best[0] + moves[0, k]
+            origin = 0
+            for j in range(1, count):
+                value = best[j] + moves[j, k]
+                origin = j if value > top else origin
+                top = max(top, value)
+            following[k] = (moves[count, k] if is_first and not t else top) + emissions[t, k]
+            origins[t, k] = origin
+        for k in range(count):
+            best[k] = following[k]
+
+
+@kernel
+def _trace(origins: Array, last: int) -> Array:
+    path = np.empty(len(origins), np.int64)
+    for t in range(len(origins) - 1, -1, -1):
+        path[t] = last
+        last = origins[t, last]
+    return path

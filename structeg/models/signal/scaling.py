@@ -7,8 +7,8 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.state import ModelState, require
+from structeg.kernels.jit import kernel
 from structeg.linear.outliers import FARTHEST, FEW_OUTLIERS, usual_range
-from structeg.models.signal.kernels import standardise
 
 _STEPS = 2048  # at a time, which stay in the cache
 _SAMPLE = 100_000  # steps, which show each feature's usual range
@@ -109,3 +109,23 @@ def in_chunks(steps: Array) -> Iterator[Array]:
 
 def _with_repeats(steps: Array, repeated: Array) -> Array:
     return np.hstack([steps, steps[:, repeated]]) if len(repeated) else steps
+
+
+@kernel
+def standardise(
+    steps: Array, centre: Array, factor: Array, squared: Array, gappy: Array, reach: Array, out: Array
+) -> None:
+    """Write the inputs that `Scaling` describes to `out`."""
+    count = steps.shape[1]
+    for t in range(len(steps)):
+        row = out[t]
+        for d in range(count):
+            value = (steps[t, d] - centre[d]) * factor[d]
+            if abs(value) > reach[d]:
+                value = np.sign(value) * (reach[d] + np.log1p(abs(value) - reach[d]))
+            row[d] = min(max(value, -FARTHEST), FARTHEST) if value == value else 0.0
+        for n in range(len(squared)):
+            row[count + n] = (row[np.uint64(squared[n])] ** 2 - np.float32(1)) / np.float32(2)
+        for n in range(len(gappy)):
+            row[count + len(squared) + n] = np.isnan(steps[t, gappy[n]])
+        row[-1] = 1.0

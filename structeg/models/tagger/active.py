@@ -5,8 +5,6 @@ for every pair of attribute and label that no node has. The loss is taken over a
 the whole problem, and where it finds a violation, that label becomes active.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -22,7 +20,7 @@ from structeg.models.tagger import active_kernels, sparse_kernels
 from structeg.models.tagger.active_kernels import Ancestry
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.sparse_kernels import Nominees
-from structeg.models.training_set import TrainingSet
+from structeg.models.training_set import MatrixSet
 from structeg.optim.fused.route import FusedRoute
 from structeg.optim.general.route import GeneralRoute
 from structeg.optim.problem.problem import Problem
@@ -37,16 +35,16 @@ _MASS_A_GAIN = 0.003
 _FIRST_MASSES = 1e-7, 0.05
 
 
-@dataclass
-class ActiveSet(TrainingSet):
-    """Its scorer has the whole feature matrix and the gold labels, but no weights."""
+class ActiveSet(MatrixSet):
+    """A tagger's training set with a few labels for each token. Its scorer has the whole matrix, but no weights."""
 
     model: Tagger
-    lattices: Lattices = field(init=False)
-    matrix: FeatureMatrix = field(init=False)  # of the lattices' nodes and edges
-    pairs: Array = field(init=False)  # [weights, 2]: each one's row and column in the tagger's table
+    lattices: Lattices
+    matrix: FeatureMatrix  # of the lattices' nodes and edges
+    pairs: Array  # [weights, 2]: each one's row and column in the tagger's table
 
-    def __post_init__(self) -> None:
+    def __init__(self, whole: MatrixSet) -> None:
+        vars(self).update(vars(whole))
         self._tokens = self._with_start_and_end()
         self._weights = nn.Parameter(torch.zeros(0, 1, dtype=torch.float64))
         gold = self.scorer.corpus.labels
@@ -60,12 +58,6 @@ class ActiveSet(TrainingSet):
     @property
     def parameter(self) -> nn.Parameter:
         return self._weights
-
-    def route(self, fused: bool) -> "ActiveRoute":
-        return ActiveRoute(self)
-
-    def dual_sizes(self, fused: bool) -> Array:
-        return part_counts(self.matrix)
 
     def fused_route(self) -> FusedRoute:
         """Within the lattices alone."""
@@ -109,7 +101,10 @@ class ActiveSet(TrainingSet):
         chains = self.scorer.corpus
         is_constrained = np.isinf(chains.legal[:, : len(self.model.states)]).any()
         lattices = Lattices(
-            chains.starts, starts_of(counts), labels.astype(np.int16), chains.legal[: None if is_constrained else 0]
+            chains.starts,
+            starts_of(counts),
+            labels.astype(np.int16),
+            chains.legal if is_constrained else chains.legal[:0],
         )
         self.pairs = pairs
         self.matrix = self._tokens
@@ -135,14 +130,14 @@ class ActiveSet(TrainingSet):
         counts, labels, _ = self._checked(state)
         starts = self.lattices.starts
         lengths = np.diff(starts)[origins >= 0]
-        own = ranges(starts[:-1][origins >= 0], lengths)
+        tokens = ranges(starts[:-1][origins >= 0], lengths)
         earlier = ranges(state["starts"].numpy()[origins[origins >= 0]], lengths)
         firsts = starts_of(counts)[earlier]
-        fits = labels[firsts] == self.scorer.corpus.labels[own]
+        fits = labels[firsts] == self.scorer.corpus.labels[tokens]
         new_counts = np.diff(self.lattices.nodes)
-        new_counts[own[fits]] = counts[earlier[fits]]
+        new_counts[tokens[fits]] = counts[earlier[fits]]
         sources = self.lattices.nodes[:-1] + len(labels)
-        sources[own[fits]] = firsts[fits]
+        sources[tokens[fits]] = firsts[fits]
         new_labels = np.concatenate([labels, self.lattices.labels])[ranges(sources, new_counts)]
         self.start_from(new_counts, new_labels, self.pairs[:0])
 
@@ -175,7 +170,8 @@ class ActiveSet(TrainingSet):
         edges = counts * np.roll(counts, 1)
         edges[lattices.starts[:-1]] = 0
         node_pointers = starts_of(attributes.repeat(counts))
-        edge_pointers = node_pointers[-1] + np.arange(1, edges.sum() + 1) * self.model.scores.transitions
+        attributes_an_edge = 1 if self.model.scores.transitions else 0
+        edge_pointers = node_pointers[-1] + np.arange(1, edges.sum() + 1) * attributes_an_edge
         pointers = np.concatenate([node_pointers, edge_pointers])
         matrix = self._tokens._replace(
             heights=np.ones(2, np.int64),
@@ -243,13 +239,13 @@ class ActiveRoute(FusedRoute):
         return marginals
 
     def _over_all_labels(self, problem: Problem, weights: Tensor) -> tuple[Array, Nominees]:
-        own = self.training_set
-        chains = own.model.sparse_chains(own.as_sparse(weights))
-        losses = np.zeros(len(own))
-        shape = len(own.lattices.nodes) - 1, _NOMINEES
+        active = self.training_set
+        chains = active.model.sparse_chains(active.as_sparse(weights))
+        losses = np.zeros(len(active))
+        shape = len(active.lattices.nodes) - 1, _NOMINEES
         nominees = Nominees(np.empty(shape, np.int16), np.empty(shape), np.empty(shape[0], np.int16))
-        noise = np.random.default_rng(len(own.pairs)).gumbel(0.0, problem.temperature, 2**14)
+        noise = np.random.default_rng(len(active.pairs)).gumbel(0.0, problem.temperature, 2**14)
         seconds = shape[0] * chains.moves.size * 1e-10
-        arguments = own.scorer.matrix, chains, own.lattices, noise, losses, nominees
+        arguments = active.scorer.matrix, chains, active.lattices, noise, losses, nominees
         spread(sparse_kernels.hinge_losses, len(losses), seconds, torch.get_num_threads(), *arguments)
         return losses, nominees

@@ -88,10 +88,10 @@ def carry_theta(old: Lattices, theta: Array, offsets: Array, new: Lattices, ance
     origins = ancestry.origins
     part = 0
     for i in range(len(offsets)):
-        own = theta[offsets[i] :]
+        example = theta[offsets[i] :]
         first = old.starts[i]
         for node in range(new.nodes[first], new.nodes[old.starts[i + 1]]):
-            out[part] = own[origins[node] - old.nodes[first]] - ancestry.drops[node]
+            out[part] = example[origins[node] - old.nodes[first]] - ancestry.drops[node]
             part += 1
         old_edge = count_nodes(old, i)
         for token in range(first + 1, old.starts[i + 1]):
@@ -99,7 +99,7 @@ def carry_theta(old: Lattices, theta: Array, offsets: Array, new: Lattices, ance
             for node in range(new.nodes[token], new.nodes[token + 1]):
                 entering = old_edge + (origins[node] - old.nodes[token]) * sources
                 for source in range(new.nodes[token - 1], new.nodes[token]):
-                    out[part] = own[entering + origins[source] - old.nodes[token - 1]]
+                    out[part] = example[entering + origins[source] - old.nodes[token - 1]]
                     part += 1
             old_edge += sources * (old.nodes[token + 1] - old.nodes[token])
 

@@ -2,42 +2,43 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from structeg.arrays import Array
-from structeg.errors import InputError, printable
-from structeg.io.documents import in_documents
-from structeg.io.formats.base import Inputs, Sentence
+from structeg.errors import InputError, option, printable
 from structeg.io.lines import Lines
+from structeg.io.sentences import Inputs, Sentence, columns_in, in_documents, words_in
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
-from structeg.linear.matrix import attribute_stiffness
+from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.resources import Lexicon, WordVectors
+from structeg.linear.scorer import Scorer
 from structeg.models.reading import warn_if_numbered
-from structeg.models.tagger import hmm
-from structeg.models.tagger.active import ActiveSet
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.evidence import check_types
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
-from structeg.models.tagger.scorer import ChainScorer
-from structeg.models.training_set import BuildInputs, TrainingSet, label_set
+from structeg.models.training_set import BuildInputs, MatrixSet, label_set
+from structeg.structures.chain.corpus import Chains
+from structeg.structures.chain.structure import LinearChain
+from structeg.structures.corpus import DeviceInference
 from structeg.text.schemes import PLAIN, guess_tagging
 from structeg.text.tags import IOB2, Tagging
 
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 _SHOWN_TYPES = 12
-Tags = Sequence[str | None]
 
 
-def build(given: BuildInputs) -> TrainingSet:
+def build(given: BuildInputs) -> MatrixSet:
     sentences = given.sentences
     tagging, tags, labels = tags_for(given)
     if tagging.scheme is None and given.layout.scheme is None:
@@ -55,16 +56,17 @@ def build(given: BuildInputs) -> TrainingSet:
         scores.bioes = not any(sentence.is_incomplete for sentence in sentences)
     tagger = Tagger(labels, tagging, features, scores, resources)
     if scores.bioes:
-        tags = [tagger.state_tagging.convert(cast(Sequence[str], own)) for own in tags]
+        tags = [tagger.state_tagging.convert(cast(Sequence[str], given_tags)) for given_tags in tags]
     tagger.encoder = given.encoder
     scores.inputs, dense = dense_inputs(given, resources, inputs)
     training_set = labelled_set(tagger, given, tags, dense)
     if given.by_counts:
-        hmm.set_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
+        training_set.allocate_weights()
+        _set_hmm_weights(tagger, training_set.scorer.matrix, training_set.scorer.corpus.labels)
     return training_set
 
 
-def tags_for(given: BuildInputs) -> tuple[Tagging, list[Tags], list[str]]:
+def tags_for(given: BuildInputs) -> tuple[Tagging, list[Sequence[str | None]], list[str]]:
     """The data's scheme, each sentence's tags in the scheme to train in, and the labels."""
     sentences = given.sentences
     # Too many labels are refused before any more work.
@@ -76,7 +78,9 @@ def tags_for(given: BuildInputs) -> tuple[Tagging, list[Tags], list[str]]:
     return tagging, tags, labels
 
 
-def labelled_set(tagger: Tagger, given: BuildInputs, tags: Sequence[Tags], dense: Array | None) -> TrainingSet:
+def labelled_set(
+    tagger: Tagger, given: BuildInputs, tags: Sequence[Sequence[str | None]], dense: Array | None
+) -> MatrixSet:
     """`tagging_set`, with all that the options and the sentences say."""
     sentences = given.sentences
     options = given.options
@@ -84,10 +88,11 @@ def labelled_set(tagger: Tagger, given: BuildInputs, tags: Sequence[Tags], dense
         if tagger.tagging.scheme is None:
             raise InputError(f"missed_cost needs chunk tags such as B-PER, and {given.name} has plain labels")
         tagger.missed_cost = options.missed_cost
-    evidence = {i: tagger.evidence.for_training(own) for i, own in enumerate(sentences) if own.is_incomplete}
-    route_for = None if evidence or options.missed_cost else given.route_for
+    evidence = {i: tagger.evidence.for_training(s) for i, s in enumerate(sentences) if s.is_incomplete}
     inputs = [sentence.inputs for sentence in sentences]
-    training_set = tagging_set(tagger, inputs, tags, options.min_count or 1, dense, route_for)
+    training_set = tagging_set(tagger, inputs, tags, options.min_count or 1, dense)
+    if options.missed_cost:
+        training_set.costs = torch.from_numpy(tagger.costs[:, : len(tagger.states)].copy())
     training_set.sentences = sentences
     training_set.evidence = evidence
     training_set.labels_summary = _summary(tagger.tagging, tagger.labels)
@@ -97,30 +102,22 @@ def labelled_set(tagger: Tagger, given: BuildInputs, tags: Sequence[Tags], dense
 def tagging_set(
     tagger: Tagger,
     inputs: Sequence[Inputs],
-    tags: Sequence[Tags],
+    tags: Sequence[Sequence[str | None]],
     min_count: int = 1,
     dense: Array | None = None,
-    route_for: Callable[[int], str] | None = None,
-) -> TrainingSet:
-    """Learn the tagger's attributes, and give it weights of 0. The tags are its states, or None if unknown.
-
-    It is an `ActiveSet` if the features allow that, and `route_for` its number of states is the active one.
-    """
+) -> MatrixSet:
+    """Learn the tagger's attributes, and make its training set. The tags are its states, or None if unknown."""
     matrix = tagger.prepare(inputs, min_count, dense)
     gold = Numbering.of(tagger.states).numbers(chain.from_iterable(tags), grow=False).clip(min=0)
-    chains = tagger.chains(matrix, gold.astype(np.int64))
-    rows, count = tagger.shape
-    is_active = route_for is not None and route_for(count) == "active"
-    if is_active and tagger.can_be_sparse and attribute_stiffness(matrix, rows) is None:
-        return ActiveSet(tagger, ChainScorer(matrix, chains, np.zeros((0, count))))
-    tagger.weights = np.zeros(tagger.shape)
-    return TrainingSet(tagger, ChainScorer(matrix, chains, tagger.weights))
+    count = len(tagger.states)
+    scorer = ChainScorer(matrix, tagger.chains(matrix, gold.astype(np.int64)), np.zeros((0, count)))
+    return MatrixSet(tagger, scorer, sparse_states=count if tagger.can_be_sparse else 0)
 
 
 def dense_inputs(given: BuildInputs, resources: Resources, inputs: Sequence[Inputs]) -> tuple[int, Array | None]:
     """Their size, and an encoder's vectors of the training data. A model looks word vectors up itself."""
     if given.encoder is not None:
-        words = [columns[0] for columns in inputs]
+        words = list(map(words_in, inputs))
         return given.encoder.size, given.encoder.training_vectors(words) if given.vectors is None else given.vectors
     return 0 if resources.vectors is None else resources.vectors.size, None
 
@@ -141,14 +138,15 @@ def _summary(tagging: Tagging, labels: Sequence[str]) -> str:
 
 def shown(names: Sequence[str], noun: str) -> str:
     listed = ", ".join(map(printable, names[:_SHOWN_TYPES]))
-    listed += " and more" * (len(names) > _SHOWN_TYPES)
-    return f"{len(names):,} {noun}{'s' * (len(names) != 1)}: {listed}".removesuffix(": ")
+    if len(names) > _SHOWN_TYPES:
+        listed += " and more"
+    return f"{len(names):,} {noun if len(names) == 1 else noun + 's'}: {listed}".removesuffix(": ")
 
 
-def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags]:
+def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Sequence[str | None]]:
     """The tags in the scheme to train in. An illegal sequence is read as conlleval reads it."""
     explicit = tagging.explicit()
-    converted: dict[tuple[str, ...], Tags] = {}  # Many sentences have the same tags.
+    converted: dict[tuple[str | None, ...], Sequence[str | None]] = {}  # Many sentences have the same tags.
     illegal = set()
     for sentence in sentences:
         tags = sentence.labels
@@ -157,9 +155,10 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Tags
         if tagging.scheme is None or None in tags:
             converted[tuple(tags)] = tags
             continue
-        spans = tagging.spans(tags)
-        converted[tuple(tags)] = explicit.tags(spans, tags)
-        if tagging.tags(spans, tags) != tags:
+        whole = sentence.whole_tags
+        spans = tagging.spans(whole)
+        converted[tuple(tags)] = explicit.tags(spans, whole)
+        if tagging.tags(spans, whole) != tags:
             illegal.add(tuple(tags))
     if illegal:
         broken = [sentence for sentence in sentences if tuple(sentence.labels) in illegal]
@@ -228,7 +227,7 @@ def _numeric_columns(given: BuildInputs) -> list[NumericColumn]:
 
 def _numbers(sentence: Sentence, place: int) -> Array:
     try:
-        return as_numbers(sentence.inputs[place])
+        return as_numbers(columns_in(sentence.inputs)[place])
     except InputError as error:
         raise sentence.error(str(error)) from None
 
@@ -243,7 +242,7 @@ def features_for(
             raise InputError("attribute files bring their own features: no templates, edges, encoder or counts apply")
         return NamedAttributes(), scores
     if given.by_counts:
-        return Features({"tokens": templates.parse(hmm.TEMPLATES), "steps": []}), scores
+        return Features({"tokens": templates.parse(_HMM_TEMPLATES), "steps": []}), scores
     steps = templates.parse(templates.EDGES) if options.edge_features else []
     from_file = options.features not in templates.BUILT_IN
     if from_file:
@@ -270,6 +269,68 @@ def _template_file(path: str, columns: int) -> templates.TemplateFile:
     if file.columns > columns:
         raise InputError(
             f"{path} reads {file.columns} columns, but only {columns} are inputs; name the others, in the templates' "
-            "order, with --data.feature_columns"
+            f"order, with {option('data.feature_columns')}"
         )
     return file
+
+
+class ChainScorer(Scorer[Chains]):
+    def structure(self, ids: Array, blocks: list[Tensor]) -> LinearChain:
+        tokens, steps, ends = blocks
+        legal = self.tensor(self.corpus.legal[:, : self.matrix.columns])
+        lengths = self.sizes(0, ids)
+        transitions = steps + legal[1:-2]
+        if (self.sizes(1, ids) != lengths - 1).any():  # One matrix serves all steps.
+            transitions = transitions[:, 0]
+        start, end = (ends[:, 0] + legal[-2:]).unbind(1)
+        mask = self.tensor(np.arange(lengths.max()) < lengths[:, None])
+        return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end, backend=self.backend)
+
+    def device_inference(self) -> DeviceInference | None:
+        from structeg.structures.chain.by_triton.corpus import inference
+
+        tokens, steps, _ = np.diff(self.matrix.items)
+        return inference(self.matrix.columns, is_stepwise=bool((steps == tokens - 1).all()))
+
+    def gold(self, ids: Array) -> Tensor:
+        return self.padded(self.corpus.labels, self.corpus.starts, ids)
+
+
+_HMM_TEMPLATES = "word[0] shape[0]|suffix3[0]"  # a word, and its class
+
+
+def _set_hmm_weights(tagger: Tagger, matrix: FeatureMatrix, gold: Array) -> None:
+    """Make the tagger a hidden Markov model, by relative frequencies."""
+    attributes = tagger.token_attributes
+    count = len(tagger.labels)
+    words, classes = matrix.attributes[: 2 * len(gold)].reshape(-1, 2).T
+    tagger.weights[:attributes] = _emissions(words, classes, gold, attributes, count)
+    tagger.weights[attributes:] = _moves(gold, matrix.items[0], count)
+
+
+def _emissions(words: Array, classes: Array, gold: Array, attributes: int, count: int) -> Array:
+    """A tag emits a word's class, and then the word.
+
+    A word's weight is the log of the second step, less that of an unseen word, so that an unseen word is left with its
+    class.
+    """
+    joint = np.zeros((attributes, count))
+    np.add.at(joint, (np.concatenate([words, classes]), np.tile(gold, 2)), 1.0)
+    tags = np.bincount(gold, minlength=count) + 0.1
+    class_of = np.arange(attributes)
+    class_of[words] = classes
+    is_word = class_of != np.arange(attributes)
+    novel = np.zeros_like(joint)  # Witten-Bell: as much mass for unseen words as there are distinct ones.
+    np.add.at(novel, class_of[is_word], joint[is_word] > 0)
+    smoothed = joint + 0.3 * tags / tags.sum()
+    unseen = (novel + 0.1) / (smoothed + novel + 0.1)
+    seen = (joint + 0.01 * unseen[class_of]) / (smoothed + novel + 0.1)[class_of]
+    return np.log(np.where(is_word[:, None], seen / unseen[class_of], smoothed / tags * unseen))
+
+
+def _moves(gold: Array, starts: Array, count: int) -> Array:
+    """The transitions, then start and end. While they are counted, label K stands for the sentence's edge."""
+    moves = np.full((count + 1, count + 1), 0.1)
+    np.add.at(moves, (np.insert(gold, starts[:-1], count), np.insert(gold, starts[1:], count)), 1.0)
+    moves = np.log(moves / moves.sum(1, keepdims=True))
+    return np.vstack([moves[:, :count], moves[:count, count]])

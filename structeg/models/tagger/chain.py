@@ -12,20 +12,21 @@ from numpy.typing import DTypeLike
 
 from structeg.arrays import Array, unmasked
 from structeg.errors import InputError
-from structeg.io.formats.base import Inputs
+from structeg.io.sentences import Inputs, steps_in
 from structeg.io.state import ModelState, require
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features, Numbering
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
 from structeg.linear.sparse import SparseWeights
-from structeg.models.base import Weight, in_use, largest, saved_labels
+from structeg.models.base import saved_labels
 from structeg.models.tagger import sparse_kernels
 from structeg.models.tagger.posterior import Posterior
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
+from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.chain.corpus import Chains
-from structeg.text.tags import Tagging
+from structeg.text.tags import Span, Tagging
 
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
 _SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
@@ -43,7 +44,7 @@ class ChainScores:
     bioes: bool = False  # whether the chain's states say where a chunk begins and ends, though the labels do not
 
 
-class ChainModel(TokenModel[FeatureMatrix]):
+class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     """The weights' rows are: token attributes, K for each step attribute, start and end, dense inputs.
 
     Step attribute 0 is the transitions. `tagging` is the user's scheme, and `labels` are in its explicit form.
@@ -93,9 +94,9 @@ class ChainModel(TokenModel[FeatureMatrix]):
         """The rows, columns and values of the weights in these rows that are not 0."""
         weights = SparseWeights.of(self.weights) if self.sparse is None else self.sparse
         begin, end, _ = rows.indices(weights.shape[0])
-        own = slice(*np.searchsorted(weights.places, [begin * weights.shape[1], end * weights.shape[1]]))
-        numbers, columns = np.divmod(weights.places[own], weights.shape[1])
-        return numbers - begin, columns, weights.values[own]
+        inside = slice(*np.searchsorted(weights.places, [begin * weights.shape[1], end * weights.shape[1]]))
+        numbers, columns = np.divmod(weights.places[inside], weights.shape[1])
+        return numbers - begin, columns, weights.values[inside]
 
     def legal_moves(self) -> Array:
         """[K + 2, K]: the transitions, start and end, with −inf for what is illegal. There must be no edge features."""
@@ -114,8 +115,18 @@ class ChainModel(TokenModel[FeatureMatrix]):
             legal[1:][~np.array(self.state_tagging.legal_moves(self.states))] = -math.inf
         return pad_columns(legal, -math.inf)
 
+    def spans(self, tags: Sequence[str]) -> list[Span]:
+        return self.tagging.spans(tags)
+
     @cached_property
-    def _costs(self) -> Array:
+    def separate(self) -> Array:
+        """[K,K]: whether no span covers both of two neighbouring states."""
+        return np.array(
+            [[all(end - begin == 1 for begin, end, _ in self.spans([a, b])) for b in self.states] for a in self.states]
+        )
+
+    @cached_property
+    def costs(self) -> Array:
         outside = np.array([state == self.tagging.outside for state in self.states])
         return pad_columns((1 - np.eye(len(outside))) * np.where(outside, self.missed_cost, 1.0), 0.0)
 
@@ -136,7 +147,7 @@ class ChainModel(TokenModel[FeatureMatrix]):
             lengths = np.array([len(sentence) for sentence in inputs])
             if self.features is None:
                 tokens = Items.none(lengths.sum())
-                dense = np.concatenate(inputs) if dense is None else dense
+                dense = np.concatenate(list(map(steps_in, inputs))) if dense is None else dense
             elif min_count is None:
                 tokens = self.features.look_up(chain.from_iterable(inputs))
             else:
@@ -157,7 +168,7 @@ class ChainModel(TokenModel[FeatureMatrix]):
     def chains(self, matrix: FeatureMatrix, gold: Array | None = None) -> Chains:
         starts = matrix.items[0]
         labels = np.zeros(starts[-1], np.int64) if gold is None else gold
-        return Chains(starts, labels, self.legal, self._costs)
+        return Chains(starts, labels, self.legal, self.costs)
 
     # Weights, saving and loading.
 
@@ -187,7 +198,7 @@ class ChainModel(TokenModel[FeatureMatrix]):
             "transitions": [Weight(self.states[i], self.states[j], self.transitions[i, j]) for i, j in moves],
         }
 
-    def _own_state(self) -> tuple[ModelState, Array]:
+    def _kind_state(self) -> tuple[ModelState, Array]:
         count = len(self.states)
         tokens = self._used_attributes()
         steps = in_use(self._moves(), 0, self.step_attributes, count)
@@ -197,7 +208,7 @@ class ChainModel(TokenModel[FeatureMatrix]):
         return state, np.concatenate([tokens, steps.repeat(count), np.ones(2 + self.scores.inputs, bool)])
 
     @classmethod
-    def _from_own_state(cls, state: ModelState) -> Self:
+    def _from_kind_state(cls, state: ModelState) -> Self:
         scores: ChainScores = state.setting("form", ChainScores)
         require(scores.inputs >= 0, "its form is out of range")
         tagging, features, resources = cls._from_token_state(state)

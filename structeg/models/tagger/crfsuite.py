@@ -8,7 +8,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.crfsuite import FEATURE, STATE, TRANSITION, CRFsuiteModel
-from structeg.io.formats.base import Layout
+from structeg.io.layout import Layout
 from structeg.io.state import ModelState
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.names import Names

@@ -2,25 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.io.formats.base import Sentence
-from structeg.models.tagger import evidence_kernels as kernels
+from structeg.io.sentences import Sentence
+from structeg.kernels.jit import kernel
+from structeg.kernels.vectors import aligned, combine, padded
+from structeg.linear.matrix import FeatureMatrix
+from structeg.linear.product import count_rows, most_rows, open_table, score
+from structeg.models.tagger.chain import ChainModel
+from structeg.structures.chain.corpus import Chains, constrain, decode, workspace
 from structeg.structures.evidence import Evidence
 from structeg.text.hints import Choice, rest_of
 from structeg.text.metrics import definite_tags
-
-if TYPE_CHECKING:
-    from structeg.models.tagger.model import Tagger
 
 _FITTING_STEPS = 100
 
 
 class EvidenceReader:
-    def __init__(self, tagger: "Tagger") -> None:
+    def __init__(self, tagger: ChainModel) -> None:
         self.tagger = tagger
         self.tagging = tagger.tagging
         self.count = len(tagger.states)
@@ -43,7 +44,7 @@ class EvidenceReader:
             if sentence.labels[begin] is None:
                 first = self.tagger.state_tagging.of_spans([(0, end - begin, kind)], end - begin)[0]
                 scores[begin, [k for k, state in enumerate(self.tagger.states) if state == first]] = -math.inf
-        if (stuck := kernels.first_impossible(scores, self.legal)) >= 0:
+        if (stuck := first_impossible(scores, self.legal)) >= 0:
             scheme = self.tagging.scheme
             raise sentence.error(f"no legal {scheme} sequence of the model's tags fits these, at token {stuck + 1}")
         return scores
@@ -53,7 +54,7 @@ class EvidenceReader:
         tags = sentence.labels
         if sentence.untagged:
             raise sentence.error("two known spans overlap, which only a model of nested entities allows")
-        if None not in tags and (legal := self.tagging.convert(tags)) != tags:
+        if None not in tags and (legal := self.tagging.convert(sentence.whole_tags)) != tags:
             token = next(t for t, pair in enumerate(zip(tags, legal), 1) if len(set(pair)) > 1)
             raise sentence.error(f"no legal {self.tagging.scheme} sequence has these tags, at token {token}")
         return self.scores(sentence)
@@ -66,7 +67,7 @@ class EvidenceReader:
         if not soft or (is_allowed.sum(1) > 1).sum() > len(soft):
             return Evidence(scores, ~is_allowed * self.prices)
         probabilities = np.exp(scores)
-        fitted = kernels.fitted_potentials(probabilities, self.legal, _FITTING_STEPS)
+        fitted = fitted_potentials(probabilities, self.legal, _FITTING_STEPS)
         return Evidence(fitted, (1 - probabilities) * self.prices, is_fixed=True)
 
     def judged(self, sentence: Sentence, predicted: Sequence[str]) -> tuple[Array, list[float]]:
@@ -126,7 +127,7 @@ class EvidenceReader:
         key = (label, True) if continues else label
         if key not in self._rows:
             names = [label] if continues else self.tagging.explicit_forms(str(label))
-            fits = np.isin(self.tagger.label_of, [n for n, own in enumerate(self.tagger.labels) if own in names])
+            fits = np.isin(self.tagger.label_of, [n for n, name in enumerate(self.tagger.labels) if name in names])
             if not fits.any():
                 raise sentence.error(f"the model has no tag {label!r:.40}")
             self._rows[key] = np.where(fits, 0.0, -math.inf)
@@ -153,3 +154,73 @@ def check_types(sentences: Sequence[Sentence], kinds: Sequence[str]) -> None:
     for sentence in sentences:
         if unseen := set(sentence.hints.types or ()).difference(kinds):
             raise sentence.error(f"types names {min(unseen)!r:.40}, which is not the type of any chunk in the data")
+
+
+# The least factor that fits a pair of tokens. Probabilities that break the scheme would drive it to 0.
+_SMALLEST = 1e-12
+
+
+@kernel
+def first_impossible(evidence: Array, legal: Array) -> int:
+    """The first token that no legal sequence gets past, or −1."""
+    length, count = evidence.shape
+    reached = np.zeros((length, count), np.bool_)
+    for t in range(length):
+        is_possible = False
+        for k in range(count):
+            if evidence[t, k] > -np.inf and (t < length - 1 or legal[count + 1, k]):
+                reached[t, k] = t == 0 and legal[count, k]
+                if t > 0:
+                    for j in range(count):
+                        reached[t, k] |= reached[t - 1, j] and legal[j, k]
+                is_possible |= reached[t, k]
+        if not is_possible:
+            return t
+    return -1
+
+
+@kernel
+def fitted_potentials(probabilities: Array, legal: Array, steps: int) -> Array:
+    """Those under which the legal sequences give each token these probabilities, or come near to it.
+
+    Sinkhorn's iteration finds each pair's joint distribution as a(j) · legal(j, k) · b(k), and the chain is their
+    product over the probabilities of its inner tokens.
+    """
+    length, count = probabilities.shape
+    potentials = np.log(probabilities)
+    factors = np.empty((2, count))
+    for t in range(length - 1):
+        factors[1] = probabilities[t + 1]
+        for step in range(2 * steps):
+            side = step % 2
+            for j in range(count):
+                mass = 0.0
+                if probabilities[t + side, j]:
+                    for k in range(count):
+                        mass += factors[1 - side, k] * (legal[k, j] if side else legal[j, k])
+                factors[side, j] = probabilities[t + side, j] / min(max(mass, _SMALLEST), 1 / _SMALLEST)
+        for side in range(2):
+            for j in range(count):
+                if probabilities[t + side, j]:
+                    potentials[t + side, j] += np.log(factors[side, j] / probabilities[t + side, j])
+    return potentials
+
+
+@kernel
+def best_given(matrix: FeatureMatrix, chains: Chains, weights: Array, evidence: Array) -> None:
+    """`linear.predict.best` for all chains, with the evidence of all their tokens."""
+    examples = len(chains.starts) - 1
+    most = most_rows(matrix, np.arange(examples))
+    table = open_table(matrix, weights)
+    work = workspace(chains, most)
+    parts = aligned(most, padded(matrix.columns))
+    constraints = aligned(most, padded(matrix.columns))
+    for i in range(examples):
+        rows = count_rows(matrix, i)
+        score(matrix, i, min(i + 1, examples - 1), table, 0.0, parts[:rows])
+        constrain(chains, i, constraints[:rows])
+        combine(parts, 1.0, constraints, 1.0, parts[:rows])
+        for token in range(chains.starts[i], chains.starts[i + 1]):
+            for k in range(matrix.columns):
+                parts[token - chains.starts[i], k] += evidence[token, k]
+        decode(chains, i, parts[:rows], work)

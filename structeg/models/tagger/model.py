@@ -3,24 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise, repeat
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.io.formats.base import Format, Inputs, Sentence
+from structeg.io.sentences import Entity, Inputs, Prediction, Sentence, words_in
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.base import Entity, Known
+from structeg.models.base import Extras, Known
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
-from structeg.models.tagger import kernels
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
-from structeg.models.tagger.posterior import Posterior
+from structeg.models.tagger.posterior import Posterior, best_chain
 from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, score_tags
-from structeg.text.tags import IOB2, Span
 
 _MOST_CALIBRATED_PAIRS = 2e9  # tokens × K², which bounds the time where labels are many
 
@@ -38,9 +36,6 @@ class Tagger(ChainModel):
         """Whether an entity can have several tokens."""
         return self.tagging.scheme is not None
 
-    def spans(self, tags: Sequence[str]) -> list[Span]:
-        return self.tagging.spans(tags)
-
     # Prediction.
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
@@ -50,7 +45,7 @@ class Tagger(ChainModel):
         is_plain = self.sparse is None and not self.scores.stepwise
         if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or not is_plain:
             return super().predict(inputs)
-        path = kernels.best_chain(*self.features.look_up_few(inputs[0]), self.weights, self.legal)
+        path = best_chain(*self.features.look_up_few(cast(list, inputs[0])), self.weights, self.legal)
         return [self.tags(path.tolist())]
 
     def decode(self, prepared: FeatureMatrix) -> list[list[str]]:
@@ -119,7 +114,7 @@ class Tagger(ChainModel):
                 confidence = posterior.span_probability(path, begin, end, before, self.separate[path[end - 1]])
             else:
                 confidence = float(posterior.marginals[begin, path[begin]])
-            text = " ".join(inputs[0][begin:end]) if isinstance(self.features, Features) else ""
+            text = " ".join(words_in(inputs)[begin:end]) if isinstance(self.features, Features) else ""
             entities.append(Entity(text, label, begin, end, confidence))
         return entities
 
@@ -132,7 +127,7 @@ class Tagger(ChainModel):
 
     def compare(self, sentence: Sentence, prediction: list[str], strict: bool) -> mistakes.ComparedSentence:
         has_words = isinstance(self.features, Features)
-        words = sentence.inputs[0] if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
+        words = sentence.words if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
         gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict, sentence.hints)
         matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
@@ -140,10 +135,28 @@ class Tagger(ChainModel):
     def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[list[str]]) -> Confusion | None:
         return None if self.tagging.scheme else confusion_matrix([s.labels for s in sentences], predictions)
 
-    def write(self, reader: Format, sentence: Sentence, prediction: list[str]) -> str:
-        if reader.makes_tags:
-            prediction = IOB2.of_spans(self.tagging.spans(prediction), len(prediction))
-        return reader.write(sentence, prediction)
+    def as_prediction(self, predicted: list[str]) -> Prediction:
+        return Prediction(predicted, self.tagging)
+
+    def annotate(self, inputs: Sequence[Inputs], known: Known, extras: Extras) -> Iterator[Prediction]:
+        if not any(extras):
+            yield from super().annotate(inputs, known, extras)
+            return
+        for one, (path, posterior) in zip(inputs, self.posteriors(inputs, known)):
+            if posterior is None:
+                yield self.as_prediction([])
+                continue
+            prediction = self._path_as_prediction(path.tolist(), posterior, extras)
+            if extras.entities:
+                prediction.entities = self.entities_of(one, path, posterior)
+            if extras.nbest:
+                ranked = posterior.best(extras.nbest)
+                prediction.nbest = [(self._path_as_prediction(other, posterior, extras), p) for other, p in ranked]
+            yield prediction
+
+    def _path_as_prediction(self, path: list[int], posterior: Posterior, extras: Extras) -> Prediction:
+        confidences = self.confidences(path, posterior) if extras.confidences else None
+        return Prediction(self.tags(path), self.tagging, confidences=confidences)
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         gold = {label for sentence in sentences for label in sentence.labels if label is not None}
@@ -172,7 +185,7 @@ class Tagger(ChainModel):
 
         def loss(calibration: Calibration) -> float:
             posteriors = (posterior_at(i, calibration.sharpness) for i in range(len(places)))
-            confidences = [self.label_marginals(posterior)[own] for posterior, own in zip(posteriors, places)]
+            confidences = [self.label_marginals(posterior)[place] for posterior, place in zip(posteriors, places)]
             return binary_surprise(np.concatenate(confidences), np.array(shares))
 
         return loss
@@ -190,10 +203,3 @@ class Tagger(ChainModel):
     @cached_property
     def _converts(self) -> bool:
         return self.state_tagging.scheme != self.tagging.scheme
-
-    @cached_property
-    def separate(self) -> Array:
-        """[K,K]: whether no span covers both of two neighbouring states."""
-        return np.array(
-            [[all(end - begin == 1 for begin, end, _ in self.spans([a, b])) for b in self.states] for a in self.states]
-        )

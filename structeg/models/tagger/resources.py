@@ -11,8 +11,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io.documents import Document, InDocument
-from structeg.io.formats.base import Inputs
+from structeg.io.sentences import Columns, Document, InDocument
 from structeg.io.state import Json, ModelState, pack_strings, require
 from structeg.linear import templates
 from structeg.linear.features import Table
@@ -90,7 +89,9 @@ class Resources:
             found.append(Template(name, templates.parse(numbered)[0].atoms))
         return found
 
-    def widened(self, inputs: Sequence[Inputs], given_columns: int, training: bool) -> Sequence[Inputs]:
+    def widened(
+        self, inputs: Sequence[Columns], given_columns: int, training: bool
+    ) -> Sequence[Sequence[Sequence[str | None]]]:
         if not self.added_columns:
             return inputs
         by_document: dict[Document, list[mentions.Column]] = {}
@@ -112,7 +113,7 @@ class Resources:
             for columns in inputs
         ]
 
-    def with_numbers(self, tokens: Items, table: Table, inputs: Sequence[Inputs]) -> Items:
+    def with_numbers(self, tokens: Items, table: Table, inputs: Sequence[Columns]) -> Items:
         """Every token has each numeric column's attribute, unless the model has dropped it. This gives their values."""
         if not self.numeric:
             return tokens

@@ -133,8 +133,8 @@ def potentials(matrix: FeatureMatrix, chains: SparseChains, i: int) -> Array:
     length = _emissions(matrix, chains.weights, i, parts)
     for row in range(len(parts)):
         for k in range(0, moves.shape[1], LANES):
-            own = load(parts, (row, k)) if row < length else load(moves, (row - length, k))
-            store(parts, (row, k), where(first(matrix.columns - k), own, NEVER))
+            scores = load(parts, (row, k)) if row < length else load(moves, (row - length, k))
+            store(parts, (row, k), where(first(matrix.columns - k), scores, NEVER))
     return parts
 
 

@@ -1,23 +1,24 @@
 """What the tagger and the model of nested entities share: how they take tokens, and how gold tags mark spans."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.io.examples import holds_rows_of_steps, read_frame, token_column_of, tokens_of, words_of
 from structeg.io.formats import FORMATS
-from structeg.io.formats.base import Inputs, Layout, Sentence, in_format
-from structeg.io.frames import holds_rows_of_steps, read_frame, token_column_of
+from structeg.io.layout import Layout, in_format
 from structeg.io.lines import Origin
+from structeg.io.sentences import Columns, Inputs, Purpose, Tags, columns_in, words_in
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Items
-from structeg.models.base import Model, Prepared, tokens_of, words_of
+from structeg.models.base import Model, Predicted, Prepared
 from structeg.models.tagger.resources import Resources, as_numbers
-from structeg.text.metrics import definite_tags
 from structeg.text.schemes import PLAIN, scheme_named
 from structeg.text.tags import IOB2, OUTSIDE, Tagging
 
@@ -26,10 +27,10 @@ _MOST_COLUMNS = 1000
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
 
 
-class TokenModel(Model[Prepared]):
+class TokenModel(Model[Prepared, Predicted]):
     """`tagging` is the user's scheme."""
 
-    tagging: Tagging
+    has_extras = True
     features: Features | NamedAttributes | None
     resources: Resources
 
@@ -64,22 +65,22 @@ class TokenModel(Model[Prepared]):
 
     def check_values(self, inputs: Inputs) -> None:
         for numeric in self.resources.numeric:
-            as_numbers(inputs[numeric.column])
+            as_numbers(columns_in(inputs)[numeric.column])
 
     def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
         """A DataFrame with a row for each token holds sentences, as in training."""
         layout = self.layout if self.layout.format == "columns" else in_format(self.layout, None)
         if not holds_rows_of_steps(given) or token_column_of(given, layout) is None:
             return super().sentences_in(given)
-        sentences, _ = read_frame(given, Origin("the DataFrame", "the option "), layout, labelled=False)
-        return [own.inputs[0] if len(own.inputs) == 1 else list(zip(*own.inputs)) for own in sentences]
+        sentences, _ = read_frame(given, Origin("the DataFrame"), layout, Purpose.LABEL)
+        return [s.words if len(s.inputs) == 1 else list(zip(*s.inputs)) for s in sentences]
 
     def checked(self, sentence: object) -> Inputs:
         tokens = tokens_of(sentence)
         if len(tokens) > LONGEST_SENTENCE:
             raise InputError(f"a sentence has {len(tokens):,} tokens, and the limit is {LONGEST_SENTENCE:,}")
         if isinstance(self.features, NamedAttributes):
-            return tokens
+            return cast(Inputs, tokens)
         if (count := self.columns) == 1:
             return [words_of(tokens)]
         rows = [list(token) if isinstance(token, tuple | list | np.ndarray) else [] for token in tokens]
@@ -90,15 +91,12 @@ class TokenModel(Model[Prepared]):
         self.check_values(columns)
         return columns
 
-    def own_tags(self, iob2: Sequence[str | None]) -> list[str | None]:
+    def in_scheme(self, iob2: Tags) -> Tags:
         tags = self.tagging.of_spans(IOB2.spans([tag or OUTSIDE for tag in iob2]), len(iob2))
-        return [tag and own for tag, own in zip(iob2, tags)]
+        return [None if given is None else converted for given, converted in zip(iob2, tags)]
 
     def check_can_keep(self) -> None:
         pass
-
-    def count_unknown(self, sentence: Sentence) -> int:
-        return definite_tags(sentence.labels, self.tagging, sentence.hints).count(None)
 
     def feature_settings(self) -> Json:
         templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
@@ -109,22 +107,23 @@ class TokenModel(Model[Prepared]):
     ) -> tuple[Array, Items, Items | None]:
         """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
         training = min_count is not None
-        text = features.read(self.resources.widened(inputs, self.columns, training), grow=training)
+        sentences = cast(Sequence[Columns], inputs)
+        text = features.read(self.resources.widened(sentences, self.columns, training), grow=training)
 
         def found(name: str, anchors: Array) -> Items:
             table = features.tables[name]
             return table.look_up(text, anchors) if min_count is None else table.learn(text, anchors, min_count)
 
-        tokens = self.resources.with_numbers(found("tokens", text.places()), features.tables["tokens"], inputs)
+        tokens = self.resources.with_numbers(found("tokens", text.places()), features.tables["tokens"], sentences)
         steps = found("steps", text.places(1)) if features.tables["steps"].templates else None
         return text.lengths, tokens, steps
 
     def _vectors(self, inputs: Sequence[Inputs], given: Array | None) -> Array | None:
         """The dense inputs of words. Training has `given` an encoder's."""
         if self.resources.vectors is not None:
-            return self.resources.vectors.vectors(word for columns in inputs for word in columns[0])
+            return self.resources.vectors.vectors(word for columns in inputs for word in words_in(columns))
         if self.encoder is not None and given is None:
-            return self.encoder.vectors([columns[0] for columns in inputs])
+            return self.encoder.vectors(list(map(words_in, inputs)))
         return given
 
     def _token_state(self, tokens: Array, steps: Array) -> ModelState:

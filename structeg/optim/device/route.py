@@ -37,6 +37,7 @@ class DeviceRoute(GeneralRoute):
     """The problem's one parameter is the matrix's weights. `update` takes a whole pass, in steps of `batch_size`."""
 
     name = "device"
+    takes_whole_pass = True
     patience = 10
 
     def __init__(
@@ -292,10 +293,9 @@ def recorded(function: Callable[[], None], like: Tensor) -> Callable[[], None]:
 _EXAMPLES = 4
 
 
-def works(route: DeviceRoute, new_solver: Callable[[], Solver]) -> bool:
+def works(route: DeviceRoute, solver: Solver) -> bool:
     """If it does not, a warning says why."""
     matrix = route.host_matrix
-    solver = new_solver()
     problem = solver.problem
     kind = matrix.columns, route.inference.task, len(matrix.values) > 0, matrix.dense.dtype, matrix.dense.shape[1]
     case = DeviceRoute, route.device, kind, problem.objective, bool(problem.weights.l1)

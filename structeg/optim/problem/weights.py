@@ -167,6 +167,16 @@ class Weights:
         torch._foreach_copy_(self.parameters, list(copies))
         self.parameters_are_iterate = False
 
+    @contextmanager
+    def kept_on_error(self) -> Iterator[None]:
+        """Put the parameters back if the work inside fails."""
+        copies = self.copy_parameters()
+        try:
+            yield
+        except Exception:
+            self.put_back(copies)
+            raise
+
     def set_parameters_to_iterate(self) -> None:
         if not self.parameters_are_iterate:
             self.set_parameters(self.iterate())

@@ -1,0 +1,255 @@
+"""Every reader gives a `Sentence`, and every writer takes a `Prediction`.
+
+A stream of sentences is grouped into documents for the models that read those, and into batches in constant memory.
+"""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, TypeVar, cast
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io.lines import Origin
+from structeg.limits import LONGEST_CONTEXT
+from structeg.text.hints import NO_HINTS, Hints
+from structeg.text.splitting import Written
+from structeg.text.tags import IOB2, OUTSIDE, Span, Tagging
+from structeg.text.trees import Tree
+
+Columns = list[list[str]]  # the tokens, and then each feature column
+Inputs = Sequence[list[str]] | Sequence[Mapping] | Array  # `Columns`, each token's attributes, or a signal [T,D]
+Tags = list[str | None]  # None is unknown.
+Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
+Source = TypeVar("Source")
+
+
+class Purpose(Enum):
+    """Why some input is read."""
+
+    TRAIN = auto()
+    SCORE = auto()
+    KEEP = auto()  # Its labels are held fixed, and the rest is predicted.
+    LABEL = auto()  # Any labels that it has are ignored.
+
+
+@dataclass(slots=True)
+class Sentence:
+    """One example of any kind. Its gold is in `labels`, `tree` or `arcs`, and is empty if it was not read."""
+
+    inputs: Inputs
+    line: int  # or the example's number
+    length: int
+    source: object = None  # what its format needs to write it back
+    labels: Tags = field(default_factory=list)
+    tree: Tree | None = None
+    arcs: Sequence[Arc] = ()
+    origin: Origin | None = None  # of a labelled sentence, for messages
+    opens_document: bool = False
+    closes_document: bool = False  # where that is known before the next one opens
+    stands_alone: bool = False  # whether it is in no document, whatever came before it
+    weight: float = 1.0  # of its loss
+    untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
+    hints: Hints = NO_HINTS
+    written: Written | None = None  # for a parser to learn how text is split
+
+    @property
+    def words(self) -> list[str]:
+        return words_in(self.inputs)
+
+    @property
+    def whole_tags(self) -> list[str]:
+        """Its tags, for a caller that has seen that none is unknown."""
+        return cast("list[str]", self.labels)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether some of its tags are unknown, or some types were not marked in it."""
+        return None in self.labels or self.hints.types is not None
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """Whether its gold says nothing."""
+        if self.tree is not None or self.hints.choices or self.hints.rejected or self.untagged:
+            return False
+        nothing = (None, OUTSIDE) if self.hints.types == () else (None,)
+        return all(label in nothing for label in self.labels) and all(arc == (None, None, "_") for arc in self.arcs)
+
+    @property
+    def place(self) -> str:
+        assert self.origin is not None
+        return self.origin.place(self.line)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
+
+    def source_as(self, kind: type[Source]) -> Source:
+        """Return its `source`, which its format knows to be of this type."""
+        assert isinstance(self.source, kind)
+        return self.source
+
+
+def columns_in(inputs: Inputs) -> Columns:
+    """Return the inputs of a model that is known to read words."""
+    return cast("Columns", inputs)
+
+
+def words_in(inputs: Inputs) -> list[str]:
+    return cast("Columns", inputs)[0]
+
+
+def steps_in(inputs: Inputs) -> Array:
+    """Return the inputs of a model that is known to read vectors."""
+    return cast("Array", inputs)
+
+
+class Entity(NamedTuple):
+    """`end` is one past its last character or token, and `confidence` the probability of exactly this span."""
+
+    text: str
+    label: str
+    start: int
+    end: int
+    confidence: float
+
+
+@dataclass(slots=True)
+class Prediction:
+    """What a model says of one sentence. It has one of `tags`, `nested`, `tree` and `arcs`, and the rest on request."""
+
+    tags: Sequence[str] | None = None
+    tagging: Tagging = IOB2  # how the tags mark spans
+    nested: Sequence[Span] | None = None
+    depth: int = 1  # the columns that nested spans take, in a format that needs the same in every sentence
+    tree: Tree | None = None
+    arcs: Sequence[tuple[int, str, str]] | None = None
+    entities: Sequence[Entity] = ()  # Their places count tokens.
+    shows_confidence: bool = False  # whether a format of spans is to write the entities' confidences
+    confidences: Array | None = None  # of the tags
+    nbest: Sequence[tuple["Prediction", float]] | None = None
+
+    @property
+    def labels(self) -> object:
+        """Whichever of the four forms it has."""
+        return next(form for form in (self.tags, self.nested, self.tree, self.arcs) if form is not None)
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        return self.tagging.spans(self.tags or ()) if self.nested is None else self.nested
+
+    @property
+    def notes(self) -> list[list[str]]:
+        """The confidences as a column of text, in a list that is empty without them."""
+        return [] if self.confidences is None else [[f"{confidence:.4f}" for confidence in self.confidences]]
+
+
+@dataclass(eq=False)
+class Document:
+    words: list[str]
+    starts: list[int]  # of its sentences, and then its length
+
+
+class InDocument(list[str]):
+    """A sentence's words, which are those of its `document` from `begin` on."""
+
+    document: Document
+    begin: int
+
+
+def linked(inputs: Sequence[Inputs]) -> list[Inputs]:
+    """These sentences as one document. A long one is cut into several."""
+    sentences = [Sentence(one, 0, len(words_in(one)), opens_document=n == 0) for n, one in enumerate(inputs)]
+    return [sentence.inputs for sentence in in_documents(sentences)]
+
+
+def in_documents(sentences: Iterable[Sentence]) -> Iterator[Sentence]:
+    """The sentences with their words as `InDocument`. Those before the first mark of a document stand alone."""
+    held: list[Sentence] | None = None
+    words = 0
+    try:
+        for sentence in sentences:
+            if sentence.stands_alone:
+                yield from _link(held or [])
+                held = None
+            elif sentence.opens_document or (held and words + sentence.length > LONGEST_CONTEXT):
+                yield from _link(held or [])
+                held = []
+                words = 0
+            if held is None:
+                yield sentence
+                continue
+            held.append(sentence)
+            words += max(sentence.length, 1) if len(held) > LONGEST_CONTEXT else sentence.length  # Empty ones end too.
+            if sentence.closes_document:
+                yield from _link(held)
+                held = None
+    except ValueError:  # The sentences before a bad one are given first.
+        yield from _link(held or [])
+        raise
+    yield from _link(held or [])
+
+
+def _link(sentences: list[Sentence]) -> list[Sentence]:
+    document = Document([], [0])
+    for sentence in sentences:
+        words = InDocument(sentence.words)
+        words.document = document
+        words.begin = len(document.words)
+        document.words += words
+        document.starts.append(len(document.words))
+        sentence.inputs = [words, *columns_in(sentence.inputs)[1:]]
+    return sentences
+
+
+_BATCH_TOKENS = 40_000
+_READ_AHEAD = 1024  # sentences of a stream
+
+
+def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
+    """The sentences before a bad one are given before its error is raised."""
+    batch: list[Sentence] = []
+    tokens = 0
+    try:
+        for sentence in sentences:
+            batch.append(sentence)
+            tokens += sentence.length + 1
+            if tokens >= _BATCH_TOKENS:
+                yield batch
+                batch = []
+                tokens = 0
+    except InputError:
+        if batch:
+            yield batch
+        raise
+    if batch:
+        yield batch
+
+
+def stream_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
+    """A batch holds only what has arrived, so a pipe can ask for one sentence at a time. A thread does the waiting."""
+    arrived: queue.Queue[Sentence | Exception] = queue.Queue(_READ_AHEAD)
+
+    def read() -> None:
+        try:
+            for sentence in sentences:
+                arrived.put(sentence)
+            arrived.put(EOFError())
+        except Exception as error:
+            arrived.put(error)
+
+    def at_hand() -> Iterator[Sentence]:
+        while not isinstance(item := arrived.get(), Exception):
+            yield item
+            if arrived.empty():
+                return
+        endings.append(item)
+
+    endings: list[Exception] = []
+    threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True).start()
+    while not endings:
+        yield from file_batches(at_hand())
+    if not isinstance(endings[0], EOFError):
+        raise endings[0]

@@ -1,0 +1,266 @@
+"""What a batch may be: (inputs, gold), (inputs, gold, weight), or a dict with `labels` and perhaps `weight`."""
+
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import MappingKey, PyTree, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.io import files
+from structeg.structures.contract.checks import IGNORED
+
+
+class Labelled(NamedTuple):
+    inputs: object
+    gold: Tensor
+    weight: Tensor | None
+
+
+def labelled(batch: object) -> Labelled:
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return Labelled(inputs_of(batch), batch["labels"], batch.get("weight"))
+    if isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        return Labelled(batch[0], batch[1], batch[2] if len(batch) == 3 else None)
+    found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+    found = f"the keys {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else found
+    raise InputError(f"a batch must be a pair (inputs, gold), that with a weight, or a dict with labels; got {found}")
+
+
+def inputs_of(batch: object) -> object:
+    """Of a batch that need have no labels."""
+    if isinstance(batch, Mapping):
+        return {name: value for name, value in batch.items() if name not in ("labels", "weight")}
+    return batch[0] if isinstance(batch, tuple | list) else batch
+
+
+def without_half(outputs: object) -> object:
+    """A backbone's outputs, in float32 where autocast has made them coarser."""
+    halves = torch.float16, torch.bfloat16
+    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in halves else tensor, outputs)
+
+
+_WHY = "EG keeps duals for each example, and visits the examples in its own order"
+_SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
+
+
+class LoaderExamples:
+    """Example i is the data set's item `indices[i]`. The loader's order and `drop_last` play no part."""
+
+    def __init__(self, loader: object) -> None:
+        if not isinstance(loader, DataLoader):
+            raise InputError(f"EGModule trains from one DataLoader of (inputs, gold), got {type(loader).__name__}")
+        if isinstance(loader.dataset, IterableDataset):
+            raise InputError(f"{_WHY}, so it cannot use an iterable data set; give one with __len__ and __getitem__")
+        if loader.batch_sampler is None:
+            raise InputError(f"{_WHY}, so the loader must make the batches; give it a batch_size")
+        self.loader = loader
+        self.indices, self.batch_size = _indices(loader)
+        self._loaders: dict[str, tuple[DataLoader, list[list[int]]]] = {}
+        self._check_fixed()
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def load(self, batches: Iterable[Array], use: str) -> Iterator[object]:
+        """These batches of ids, with the loader's own collation and workers. Each `use` keeps its workers."""
+        if use not in self._loaders:
+            planned: list[list[int]] = []
+            self._loaders[use] = self._like_the_users(planned), planned
+        loader, planned = self._loaders[use]
+        planned[:] = [self.indices[ids].tolist() for ids in batches]
+        return iter(loader)
+
+    def fetch(self, batches: Iterable[Array]) -> Iterator[object]:
+        """Load a few batches of ids in this process, without workers."""
+        loader = self.loader
+        sampler = [self.indices[ids].tolist() for ids in batches]
+        return iter(
+            DataLoader(loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn, generator=torch.Generator())
+        )
+
+    def _like_the_users(self, batch_sampler: list[list[int]]) -> DataLoader:
+        kept = "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"
+        options = {name: getattr(self.loader, name) for name in (*kept, "prefetch_factor", "persistent_workers")}
+        return DataLoader(self.loader.dataset, batch_sampler=batch_sampler, generator=torch.Generator(), **options)
+
+    def _check_fixed(self) -> None:
+        batches = in_batches(np.arange(len(self))[:: math.ceil(len(self) / _SAMPLED)], self.batch_size)
+        for first, second in zip(self.fetch(batches), self.fetch(batches)):
+            labelled(first)
+            if not _same(first, second):
+                raise InputError(
+                    f"{_WHY}, so it cannot use a random data set, and the same examples loaded differently twice; "
+                    "turn off augmentation, or train with a gradient optimizer"
+                )
+
+
+def in_batches(ids: Array, size: int) -> list[Array]:
+    return [ids[first : first + size] for first in range(0, len(ids), size)]
+
+
+def _indices(loader: DataLoader) -> tuple[Array, int]:
+    """The data set's items that the loader's sampler gives, and its batch size."""
+    by_size = loader.batch_size is not None
+    sampler = loader.sampler if by_size else getattr(loader.batch_sampler, "sampler", None)
+    batch_size = loader.batch_size or max(map(len, loader.batch_sampler or ()), default=1)
+    if isinstance(sampler, DistributedSampler):  # EG shares the examples out itself.
+        first = second = list(range(len(loader.dataset)))  # type: ignore[arg-type]
+    else:
+        with torch.random.fork_rng([]):
+            first, second = (
+                sorted(map(int, chain.from_iterable(loader.batch_sampler or ()) if sampler is None else sampler))
+                for _ in range(2)
+            )
+    if first != second or len(set(first)) < len(first):
+        raise InputError(f"{_WHY}, so it cannot use a sampler that draws a random set of them; use shuffle=True")
+    if not first:
+        raise InputError("the loader has no examples")
+    return np.array(first), batch_size
+
+
+def _same(a: object, b: object) -> bool:
+    """Objects of a kind that cannot be compared count as the same."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        a, b = (tensor if tensor.layout == torch.strided else tensor.to_dense() for tensor in (a, b))
+        return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    if isinstance(a, str | bytes | int | float):
+        return a == b or a != a
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, Sequence) and isinstance(b, Sequence):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return True
+
+
+_FILE_BYTES = 2**28
+
+
+class Store:
+    """Arrays in memory up to so many bytes, and after that in mapped files that have no name."""
+
+    def __init__(self, most_bytes: int, folder: str) -> None:
+        self.room = most_bytes
+        self.folder = folder
+        self._mapped: Array = np.empty(0, np.uint8)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Array:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size <= self.room:
+            self.room -= size
+            return np.empty(shape, dtype)
+        if size > len(self._mapped):
+            with files.writing(self.folder):
+                os.makedirs(self.folder, exist_ok=True)
+                with tempfile.TemporaryFile(dir=self.folder) as file:
+                    files.reserve(file, max(size, _FILE_BYTES))
+                    self._mapped = np.asarray(np.memmap(file, np.uint8, "r+"))
+        taken, self._mapped = self._mapped[:size], self._mapped[-(-size // 64) * 64 :]
+        return taken.view(dtype).reshape(shape)
+
+    def copy(self, array: Array) -> Array:
+        kept = self.empty(array.shape, array.dtype)
+        kept[...] = array
+        return kept
+
+
+class _Kept:
+    """One batch of tensors, in any nest of tuples and dicts."""
+
+    def __init__(self, outputs: object, count: int, store: Store) -> None:
+        with_paths, self.nest = tree_flatten_with_path(outputs)
+        leaves = [leaf for _, leaf in with_paths]
+        self.paddings = [-1 if path[-1:] == (MappingKey("attributes"),) else 0 for path, _ in with_paths]
+        for leaf in leaves:
+            if leaf is not None and not (isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)):
+                found = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+                raise InputError(f"a backbone must return tensors with a row for each of {count} examples, got {found}")
+        self.arrays = [None if leaf is None else store.copy(leaf.to_dense().numpy(force=True)) for leaf in leaves]
+
+    def rebuilt(self, arrays: Sequence[Array | None], device: torch.device) -> PyTree:
+        """They are copied, since a scorer may change its inputs in place."""
+        tensors = [None if array is None else torch.from_numpy(array).to(device, copy=True) for array in arrays]
+        return tree_unflatten(tensors, self.nest)
+
+
+class TrainingCache:
+    """Gives any examples as a batch. Zeros pad the outputs, −1 any `attributes`, and −100 the gold labels."""
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self.store = store
+        self.device = device
+        self._batches: list[tuple[Array, _Kept]] = []
+        self._places: dict[int, tuple[_Kept, int]] = {}
+
+    def add(self, ids: Array, batch: Labelled) -> None:
+        kept = _Kept((batch.gold, batch.weight, batch.inputs), len(ids), self.store)
+        self._batches.append((ids, kept))
+        self._places |= {i: (kept, row) for row, i in enumerate(ids.tolist())}
+
+    def __iter__(self) -> Iterator[tuple[Array, Labelled]]:
+        """The batches as they came."""
+        for ids, kept in self._batches:
+            gold, weight, inputs = kept.rebuilt(kept.arrays, self.device)
+            yield ids, Labelled(inputs, gold, weight)
+
+    def batch(self, ids: Array) -> Labelled:
+        places = [self._places[i] for i in ids.tolist()]
+        first = places[0][0]
+        arrays: list[Array | None] = [None] * len(first.arrays)
+        for leaf, padding in enumerate([IGNORED, *first.paddings[1:]]):
+            if first.arrays[leaf] is not None:
+                arrays[leaf] = _stacked([cast(Array, kept.arrays[leaf])[row] for kept, row in places], padding)
+        gold, weight, inputs = first.rebuilt(arrays, self.device)
+        return Labelled(inputs, gold, weight)
+
+
+def _stacked(rows: list[Array], padding: int) -> Array:
+    shape = np.max([row.shape for row in rows], 0).astype(int)
+    dtype = np.int64 if padding == IGNORED else rows[0].dtype
+    batch = np.full((len(rows), *shape), padding, dtype)
+    for number, row in enumerate(rows):
+        batch[number : number + 1][(slice(None), *[slice(size) for size in row.shape])] = row
+    return batch
+
+
+class ValidationCache:
+    """By a batch's place in its loader. It serves only while the same inputs come there."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._batches: dict[tuple[int, int], tuple[bytes, _Kept]] = {}
+
+    def outputs(self, place: tuple[int, int], batch: Labelled, encode: Callable[[object], object]) -> object:
+        digest = _digest(batch.inputs)
+        if place in self._batches:
+            known, kept = self._batches[place]
+            return kept.rebuilt(kept.arrays, batch.gold.device) if known == digest else encode(batch.inputs)
+        outputs = encode(batch.inputs)
+        if digest is not None:
+            self._batches[place] = digest, _Kept(outputs, len(batch.gold), self.store)
+        return outputs
+
+
+def _digest(inputs: object) -> bytes | None:
+    """None for inputs of a kind that cannot be compared."""
+    digest = hashlib.blake2b()
+    for leaf in tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs):
+        if isinstance(leaf, Tensor):
+            digest.update(str(leaf.shape).encode())
+            digest.update(leaf.to_dense().flatten().contiguous().view(torch.uint8).numpy(force=True).data)
+        elif isinstance(leaf, str | int | float | None):
+            digest.update(repr(leaf).encode())
+        else:
+            return None
+    return digest.digest()

@@ -1,0 +1,176 @@
+"""A user's network and DataLoader as a training set."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from structeg.arrays import Array
+from structeg.errors import InputError
+from structeg.models.base import Model
+from structeg.models.custom.batches import (
+    Labelled,
+    LoaderExamples,
+    Store,
+    TrainingCache,
+    ValidationCache,
+    in_batches,
+    labelled,
+)
+from structeg.models.custom.model import TaggedExamples, evaluating
+from structeg.models.training_set import TrainingSet
+from structeg.optim.batch import Closure
+from structeg.optim.ranks import Ranks
+from structeg.structures.contract.base import Structure
+
+_CHECKED = 8  # examples, which the backbone sees a second time in other company
+_TAGGED_BATCH = 256  # sentences whose attributes are scored at once, where no backbone bounds a batch
+
+
+@dataclass
+class Network:
+    """A user's modules. EG trains the `head` among the scorer's parameters, and an optimizer may train the others."""
+
+    scorer: nn.Module
+    backbone: nn.Module | None
+    head_names: list[str] | None  # of the scorer's submodules or parameters; None for all
+    forward: Callable[[object], Structure]  # through both
+    encode: Callable[[object], object]  # through the backbone alone
+
+    def __post_init__(self) -> None:
+        named = [(name, parameter) for name, parameter in self.scorer.named_parameters() if parameter.requires_grad]
+        in_head = set(dict(named)) if self.head_names is None else set()
+        for part in self.head_names or ():
+            inside = [name for name, _ in named if name == part or name.startswith(f"{part}.")]
+            if not inside:
+                known = ", ".join(dict.fromkeys(name.partition(".")[0] for name, _ in named))
+                raise InputError(f"head names {part!r}, but the scorer's trainable parts are {known}")
+            in_head.update(inside)
+        self.head: list[tuple[str, Tensor]] = [pair for pair in named if pair[0] in in_head]
+        self.others: list[Tensor] = [parameter for name, parameter in named if name not in in_head]
+        if self.backbone is not None:
+            self.others += [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
+
+    @contextmanager
+    def held_fixed(self) -> Iterator[None]:
+        """Switch dropout off for a while, and keep no graph for the parameters outside the head."""
+        for parameter in self.others:
+            parameter.requires_grad_(False)
+        try:
+            with evaluating(self.scorer), evaluating(self.backbone or self.scorer):
+                yield
+        finally:
+            for parameter in self.others:
+                parameter.requires_grad_(True)
+
+    @contextmanager
+    def restoring_head(self) -> Iterator[None]:
+        """Put the head's values back afterwards."""
+        values = [parameter.detach().clone() for _, parameter in self.head]
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                for (_, parameter), value in zip(self.head, values):
+                    parameter.copy_(value)
+
+
+class ScorerSet(TrainingSet):
+    """The examples as the scorer takes them: on its device, and through the backbone, whose outputs are cached."""
+
+    def __init__(
+        self,
+        network: Network,
+        examples: LoaderExamples,
+        ranks: Ranks,
+        transfer: Callable[[object], object],
+        new_store: Callable[[], Store],
+    ) -> None:
+        """`transfer` does to a batch what the trainer does before a step."""
+        self.network = network
+        self.examples = examples
+        self.ranks = ranks
+        self.transfer = transfer
+        self.new_store = new_store
+        dataset = examples.loader.dataset
+        self.tagged = dataset if isinstance(dataset, TaggedExamples) else None
+        self.cache: TrainingCache | None = None
+        self.dev_cache: ValidationCache | None = None
+        self.offered: list[Labelled] = []  # what the trainer has loaded for the coming step
+        self.take_weights: Callable[[Array, Tensor], None] | None = None  # It is told the examples' sample weights.
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @property
+    def model(self) -> Model:  # type: ignore[override]
+        if self.tagged is None:
+            raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
+        return self.tagged.featuriser
+
+    def batch(self, ids: Array) -> tuple[Closure, Tensor]:
+        inputs, gold, weight = self.offered.pop() if self.offered else self.labelled(ids)
+        self._note_weights(ids, weight)
+        return partial(self.network.scorer, inputs), gold
+
+    def scored_batches(self, ids: Array) -> Iterator[tuple[Structure, Tensor, Array]]:
+        for batch_ids, (inputs, gold, weight) in self.all_batches():
+            self._note_weights(batch_ids, weight)
+            yield self.network.scorer(inputs), gold, batch_ids
+
+    def labelled(self, ids: Array) -> Labelled:
+        """Return some of this process's examples as one batch."""
+        return self._fetched(ids) if self.cache is None else self.cache.batch(ids)
+
+    def all_batches(self) -> Iterator[tuple[Array, Labelled]]:
+        """Give each of this process's examples once. Sentences of like length go together, where that is known."""
+        return self._loaded(self.examples.batch_size) if self.cache is None else iter(self.cache)
+
+    def in_bulk(self) -> Iterator[tuple[Array, Labelled]]:
+        """Give each of this process's examples once, in larger batches where those are known to be small."""
+        is_small = self.cache is None and self.tagged is not None and self.tagged.ids is None
+        return self._loaded(_TAGGED_BATCH) if is_small else self.all_batches()
+
+    @torch.no_grad()
+    def encode_again(self, ids: Array) -> None:
+        """Run the backbone on this process's examples, and check that its outputs can be regrouped."""
+        self.store = self.new_store()
+        if self.network.backbone is None:
+            return
+        encode = self.network.encode
+        self.cache = None
+        cache = TrainingCache(self.store, self.ranks.device)
+        for batch_ids, batch in self.all_batches():
+            cache.add(batch_ids, batch._replace(inputs=encode(batch.inputs)))
+        self.cache = cache
+        self.dev_cache = ValidationCache(self.store)
+        if not len(ids):
+            return
+        sample = ids[:: math.ceil(len(ids) / _CHECKED)]
+        both = encode(self._fetched(sample).inputs), cache.batch(sample).inputs
+        fresh, cached = (self.network.scorer(inputs).log_partition() for inputs in both)
+        if not torch.allclose(fresh, cached, rtol=2e-2, atol=2e-2 * float(fresh.abs().max()), equal_nan=True):
+            raise InputError(
+                "an example's scores depend on its batch or its padding, so the backbone's outputs cannot be "
+                "cached; they must be batch first, with a mask that is 0 for padding, and the same at each call"
+            )
+
+    def _fetched(self, ids: Array) -> Labelled:
+        return labelled(self.transfer(next(self.examples.fetch([ids]))))
+
+    def _loaded(self, size: int) -> Iterator[tuple[Array, Labelled]]:
+        ids = self.ranks.own(len(self))
+        if self.tagged is not None:
+            ids = ids[np.argsort(-self.tagged.lengths[self.examples.indices[ids]], kind="stable")]
+        batches = in_batches(ids, size)
+        for batch_ids, batch in zip(batches, self.examples.load(batches, "certificate")):
+            yield batch_ids, labelled(self.transfer(batch))
+
+    def _note_weights(self, ids: Array, weight: Tensor | None) -> None:
+        if weight is not None and self.take_weights is not None:
+            self.take_weights(ids, weight)

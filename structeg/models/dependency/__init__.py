@@ -1,1 +1,0 @@
-"""A dependency parser."""

@@ -1,1 +1,0 @@
-"""A constituency parser over the treebank's grammar."""
