@@ -24,8 +24,7 @@ from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import MatrixSet, label_set
 from structeg.report import Report
-from structeg.text.schemes import guess_tagging
-from structeg.text.tags import Tagging
+from structeg.text.tags import Tagging, guess_tagging
 from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
 

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 import yaml
 
-from structeg.cli.base import BaseCLI, as_list, cli_module
+from structeg.cli.base import BaseCLI, as_list, cli_module, with_base
 from structeg.cli.learner import CheckpointFiles, Files, Learner
-from structeg.cli.packages import with_base
 from structeg.errors import InputError
 from structeg.io.files import PathLike
 from structeg.io.state import Json

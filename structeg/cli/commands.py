@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from structeg.errors import InputError, printable
+from structeg.io import files
 from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
+from structeg.io.state import opening
 from structeg.models import labelling
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import least_sure
@@ -81,10 +83,8 @@ def compile(arguments: Namespace) -> None:
 
 
 def plot(arguments: Namespace) -> None:
-    from structeg.cli.plot import draw
-
     output = Path(arguments.output or Path(arguments.run, "plot.png"))
-    draw(Path(arguments.run), output)
+    _draw(Path(arguments.run), output)
     print(output)
 
 
@@ -112,3 +112,40 @@ def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     for first, *numbers, last in lines:
         cells = [first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]
         print("  ".join(cells).rstrip())
+
+
+_MARK = "A run of structeg"
+_PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
+
+
+def _draw(run: Path, output: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("plot needs the plot extra: pip install 'structeg[plot]'") from None
+    prefixed = run / "structeg-history.json"  # where another program has the usual name
+    path = prefixed if prefixed.is_file() else run / "history.json"
+    if not path.is_file():
+        raise InputError(f"{run} is not a finished run: it has no history.json")
+    with opening(path):
+        history = json.loads(path.read_bytes())
+        series = {
+            key: [row[key] for row in history["passes"]]
+            for key in ("passes", "seconds", "primal", "dual", "gap", "dev")
+        }
+    if not series["passes"]:
+        raise InputError(f"{run} has no passes to draw")
+    figure = Figure(figsize=(12, 6.5), layout="constrained")
+    for (bounds, gap, dev), axis in zip(figure.subplots(2, 3), ("passes", "seconds")):
+        for name in ("primal", "dual"):
+            bounds.plot(series[axis], series[name], ".-", label=name)
+        bounds.legend()
+        gap.semilogy(series[axis], [max(value, 1e-16) for value in series["gap"]], ".-")
+        dev.plot(series[axis], series["dev"], ".-")
+        for panel, title in ((bounds, "objective"), (gap, "relative gap"), (dev, f"dev {history['metric']}")):
+            panel.set(xlabel=axis, ylabel=title)
+    kind = output.suffix[1:].lower() or "png"
+    if kind not in ("png", "svg", "pdf"):
+        raise InputError(f"--output must end in .png, .svg or .pdf, got {output}")
+    with files.replacing(output, _PLOTS) as file:
+        figure.savefig(file, format=kind, metadata={"Title": _MARK})

@@ -8,8 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from structeg.cli.base import BaseCLI, cli_module
-from structeg.cli.packages import with_base
+from structeg.cli.base import BaseCLI, cli_module, with_base
 from structeg.errors import InputError
 from structeg.io import files
 from structeg.report import Report, outcome_of

@@ -9,9 +9,9 @@ from argparse import ArgumentError
 
 import torch
 
+from structeg.cli.base import prepare
 from structeg.cli.built_in import run_built_in
 from structeg.cli.own_module import run_own_module
-from structeg.cli.packages import prepare
 from structeg.errors import InputError
 from structeg.training.messages import explaining_memory
 

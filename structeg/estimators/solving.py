@@ -1,7 +1,13 @@
-"""What the estimators share."""
+"""Holds what the estimators share: how they train, and how eli5 comes to know them."""
 
+import sys
 import warnings
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from numbers import Integral
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -49,3 +55,38 @@ def _seed(random_state: RandomState) -> int:
     if not isinstance(random_state, np.random.RandomState | None) and random_state is not np.random:
         raise InputError(f"random_state must be None, a whole number or a RandomState, got {random_state!r:.60}")
     return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def _explain(tagger: Any, *arguments: Any, **options: Any) -> Any:
+    from eli5.sklearn_crfsuite.explain_weights import explain_weights_sklearn_crfsuite
+
+    return explain_weights_sklearn_crfsuite(tagger, *arguments, **options)
+
+
+class _AfterEli5(MetaPathFinder):
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "eli5.explain" or (spec := PathFinder.find_spec(name, path, target)) is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            module.explain_weights.register(self.kind, _explain)
+
+        loader.exec_module = execute_and_register
+        return spec
+
+
+def register_with_eli5(kind: type) -> None:
+    """Let eli5 explain this class as it does sklearn-crfsuite's `CRF`.
+
+    eli5 takes seconds to import, so the class is entered only once someone imports it.
+    """
+    if "eli5.explain" in sys.modules:
+        sys.modules["eli5.explain"].explain_weights.register(kind, _explain)
+    else:
+        sys.meta_path.insert(0, _AfterEli5(kind))

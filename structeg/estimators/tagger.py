@@ -12,8 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from structeg.arrays import Array
 from structeg.errors import InputError, check_positive
-from structeg.estimators.explaining import register_with_eli5
-from structeg.estimators.solving import RandomState, solve
+from structeg.estimators.solving import RandomState, register_with_eli5, solve
 from structeg.io import migrations, storage
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
@@ -31,8 +30,7 @@ from structeg.models.tagger.build import tagging_set
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import MatrixSet, label_set
-from structeg.text.schemes import guess_tagging
-from structeg.text.tags import Tagging
+from structeg.text.tags import Tagging, guess_tagging
 
 _CRFSUITE_ONLY = """
     algorithm averaging c calibration_candidates calibration_eta calibration_max_trials calibration_rate

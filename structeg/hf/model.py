@@ -1,10 +1,14 @@
 """An encoder under a linear-chain CRF, as a transformers model."""
 
+import functools
+import inspect
 import logging
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import FrameType, MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -21,7 +25,6 @@ from transformers.modeling_outputs import TokenClassifierOutput
 from structeg.errors import InputError
 from structeg.hf import loading
 from structeg.hf.config import CRFConfig
-from structeg.hf.passing import refuse_label_smoothing, with_encoders_arguments
 from structeg.hf.words import WordStarts
 from structeg.io.files import PathLike
 from structeg.io.state import Json
@@ -32,8 +35,49 @@ from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, refuse
 from structeg.structures.contract.deferred import reading_once
 from structeg.structures.contract.objectives import objective_named
-from structeg.text.schemes import tagging_of_names
-from structeg.text.tags import OUTSIDE, Tagging
+from structeg.text.tags import OUTSIDE, Tagging, tagging_of_names
+
+_FRAMES = 40  # between `Trainer.compute_loss` and `forward`, at most
+
+
+class with_encoders_arguments:
+    """Decorates `forward`, so that its signature also names the encoder's inputs. `Trainer` drops all other columns."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
+
+    def __get__(self, model: Any, owner: type) -> Callable[..., Any]:
+        return self.forward if model is None else MethodType(_named(self.forward, model.encoder.__class__), model)
+
+
+@functools.cache
+def _named(forward: Callable[..., Any], encoder: Any) -> Callable[..., Any]:
+    *own, rest = inspect.signature(forward).parameters.values()
+    names = {parameter.name for parameter in own}
+    more = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name, parameter in inspect.signature(encoder.forward).parameters.items()
+        if name not in names and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+
+    @functools.wraps(forward)
+    def named(*arguments: Any, **options: Any) -> Any:
+        return forward(*arguments, **options)
+
+    named.__signature__ = inspect.Signature([*own, *more, rest])  # type: ignore[attr-defined]
+    return named
+
+
+def refuse_label_smoothing() -> None:
+    """With it, `Trainer` keeps the labels back and takes a cross-entropy of the logits. Only the stack shows that."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_FRAMES):
+        if (frame := frame and frame.f_back) is None:
+            return
+        trainer = frame.f_locals.get("self") if frame.f_code.co_name == "compute_loss" else None
+        if getattr(trainer, "label_smoother", None) is not None and not getattr(trainer, "compute_loss_func", None):
+            raise InputError("label_smoothing_factor would replace the CRF's loss by a cross-entropy; set it to 0")
+
 
 UNKNOWN = -1  # the label of a word that takes one which is not known
 _LONGEST_WINDOW = 8192

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from structeg.errors import InputError
+from structeg.io.cells import NUMBERS, is_signal, signal_labels
 from structeg.io.formats import FORMATS, json_format_of
 from structeg.io.formats.column_checks import ColumnFormat
 from structeg.io.formats.records import (
@@ -26,7 +27,6 @@ from structeg.io.formats.treebank import arc_of, read_trees
 from structeg.io.layout import TOKEN_HEADS, UNKNOWN, Layout, in_format
 from structeg.io.lines import FrameLines, Origin
 from structeg.io.sentences import Arc, Purpose, Sentence, steps_in
-from structeg.io.signals import NUMBERS, is_signal, signal_labels
 from structeg.io.table import Table, as_vectors
 from structeg.text.splitting import SurfaceToken, Written
 

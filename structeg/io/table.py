@@ -17,11 +17,21 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError, option
-from structeg.io.cells import are_mostly_numbers, as_number, earlier_predictions
+from structeg.io.cells import (
+    NUMBERS,
+    WRITTEN,
+    are_mostly_numbers,
+    array_of,
+    as_number,
+    earlier_predictions,
+    first_unusable,
+    runs_of,
+    signal_labels,
+    unusable,
+)
 from structeg.io.layout import Layout, place_among
 from structeg.io.lines import Origin
 from structeg.io.sentences import Sentence
-from structeg.io.signals import NUMBERS, WRITTEN, array_of, first_unusable, runs_of, signal_labels, unusable
 from structeg.limits import LONGEST_SIGNAL
 
 LABEL_NAMES = ("y", "label", "labels", "tag", "tags", "class", "state", "stage", "target", "activity")

@@ -8,8 +8,7 @@ from itertools import chain
 from structeg.errors import option
 from structeg.io.layout import UNKNOWN, Layout
 from structeg.io.sentences import Sentence
-from structeg.text.schemes import tagging_of_names
-from structeg.text.tags import OUTSIDE
+from structeg.text.tags import OUTSIDE, tagging_of_names
 
 _SPACYS = "-"
 _NEGATED = re.compile(r"![BILUES]-.+|[BILUES]-!\w.*")  # spaCy's way to say what a token is not

@@ -12,7 +12,7 @@ _HOMES = {"EGModule": "module", "TaggingDataModule": "data", "WordEncoder": "dat
 
 
 def __getattr__(name: str) -> object:
-    """They load on first use, since they import both of Lightning's packages, and the command line needs only one."""
+    """Load a name on first use. They import both of Lightning's packages, and the command line needs one."""
     if name not in _HOMES:
         raise AttributeError(f"module 'structeg.lightning' has no attribute {name!r}")
     return resolve_name(f"structeg.lightning.{_HOMES[name]}:{name}")

@@ -1,4 +1,4 @@
-"""Tagged text as batches of attributes."""
+"""Turns tagged text into batches of attributes, and adds an encoder's vectors to them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -106,7 +106,7 @@ class TaggingDataModule(LightningDataModule):
 
     @property
     def vector_size(self) -> int:
-        """Of the encoder's vectors; 0 without one."""
+        """The size of the encoder's vectors, or 0 without one."""
         return self.featuriser.vector_size
 
     @classmethod
@@ -118,7 +118,7 @@ class TaggingDataModule(LightningDataModule):
         batch_size: int = 32,
         predict: str | None = None,
     ) -> Self:
-        """The features of a checkpoint, for new data. It has no training data."""
+        """Return a data module for new data, with a checkpoint's features. It has no training data."""
         checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)
         saved = checkpoint.get("eg_module", {}).get("features") or checkpoint.get(cls.__qualname__, {}).get("features")
         if saved is None:
@@ -141,7 +141,7 @@ class TaggingDataModule(LightningDataModule):
 
     @property
     def val_dataloader(self) -> Callable[[], DataLoader] | None:  # type: ignore[override]
-        """None without dev data, since Lightning warns of an empty loader."""
+        """The hook for the dev data, or None without any, since Lightning warns of an empty loader."""
         return None if self._data["val"] is None else lambda: self._loader("val")
 
     def test_dataloader(self) -> DataLoader:
@@ -151,7 +151,7 @@ class TaggingDataModule(LightningDataModule):
         return self._loader("test" if self._data["predict"] is None else "predict")
 
     def state_dict(self) -> Json:
-        """`EGModule` saves the features itself."""
+        """Return the features for a checkpoint, unless an `EGModule` saves them itself."""
         is_saved = self.trainer is not None and getattr(self.trainer.lightning_module, "_featuriser", None) is not None
         return {} if is_saved else {"features": self.featuriser.saved()}
 
@@ -160,7 +160,7 @@ class TaggingDataModule(LightningDataModule):
             self.adopt(Featuriser.from_saved(state_dict["features"]))
 
     def adopt(self, featuriser: Featuriser) -> None:
-        """A trained module's weights are for its own features. If the data has changed since, these are others."""
+        """Take over a trained module's features, which differ from these if the data has changed since."""
         present, other = self.featuriser.saved(), featuriser.saved()
         arrays = present["arrays"].items()
         if present["settings"] != other["settings"] or not all(
@@ -198,7 +198,7 @@ class TaggingDataModule(LightningDataModule):
         return found
 
     def _write_predictions(self, model: Model) -> None:
-        """To standard output, as `structeg label` does."""
+        """Label the file to predict, and write it to standard output as `structeg label` does."""
         if (source := self._data["predict"] or self._data["test"]) is None:
             raise InputError("name the file to label as the data's predict")
         label(model, self._text_reader, source, Details())
@@ -248,7 +248,7 @@ class WordEncoder(nn.Module):
         return {**batch, "vectors": (states - encoder.centre) * encoder.scale}
 
     def prepare(self, subwords: Subwords | None, sample: Sequence[Sequence[str]]) -> None:
-        """For data that these subwords cut."""
+        """Check that the data has this encoder's tokenizer, and scale the vectors by a sample, once."""
         if subwords is None or subwords.tokenizer.get_vocab() != self.encoder.subwords.tokenizer.get_vocab():
             raise InputError("TaggingDataModule and WordEncoder must have the same encoder")
         if not self.is_scaled:
@@ -259,7 +259,7 @@ class WordEncoder(nn.Module):
 
 
 def subwords_for(name: str) -> tuple[Subwords, int]:
-    """With the size of the encoder's vectors."""
+    """Load an encoder's tokenizer, and return it with the size of the encoder's vectors."""
     transformers = networks.quiet_transformers()
     with networks.loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""EG as a Lightning module."""
+"""`EGModule` drives a `ScorerRun` from Lightning's hooks."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -138,7 +138,7 @@ class EGModule(ScoringModule):
 
     @property
     def automatic_optimization(self) -> bool:
-        """It is manual. But Lightning refuses clipping and accumulation for that, which this module does itself."""
+        """Whether to pass for automatic. Lightning refuses clipping and accumulation under manual optimization."""
         return self._is_being_verified
 
     @automatic_optimization.setter
@@ -146,7 +146,7 @@ class EGModule(ScoringModule):
         pass
 
     def configure_callbacks(self) -> list[Callback]:
-        """The last hook before the trainer verifies its flags."""
+        """Add no callbacks, but note that the trainer is about to verify its flags."""
         self._is_being_verified = True
         return []
 
@@ -191,6 +191,7 @@ class EGModule(ScoringModule):
             trainer_state.reload_training_loader(self.trainer)
 
     def training_step(self, batch: object, batch_idx: int) -> None:
+        """Hand the batch to the run, take the step that it completes, and end the epoch after the last."""
         run = self._run
         ids, step, ends_step = self._loader.loads[batch_idx]
         if step is None:
@@ -213,6 +214,7 @@ class EGModule(ScoringModule):
         self._finish()
 
     def on_fit_end(self) -> None:
+        """Free the caches, and warn if training has not converged."""
         run = self._run
         if not self._has_started and run.solver.passes:  # The trainer's limits left nothing to do.
             self.to(self.trainer.strategy.root_device)
@@ -241,6 +243,7 @@ class EGModule(ScoringModule):
         return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
 
     def on_save_checkpoint(self, checkpoint: Json) -> None:
+        """Add the run's state, the solver's, and the tagger's features and calibration."""
         saved: Json = {"version": migrations.CHECKPOINT_VERSION}
         if self._featuriser is not None:
             if self._is_training() and not self.trainer.enable_validation:
@@ -254,6 +257,7 @@ class EGModule(ScoringModule):
         checkpoint["eg_module"] = saved
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
+        """Take the tagger's features. When training resumes, keep the run's state until the run is made."""
         is_resuming = self._trainer is not None and self.trainer.state.fn == "fit"
         migrations.upgrade_eg_module(checkpoint, self.trainer.accumulate_grad_batches if is_resuming else 1)
         saved = checkpoint.get("eg_module", {})
@@ -295,6 +299,7 @@ class EGModule(ScoringModule):
         return {"progress": run.state(), "is_plain": run.shortcut is not None, "spares": spares}
 
     def _new_run(self, examples: LoaderExamples, saved: Json | None) -> ScorerRun:
+        """Make the run for this trainer, on the route and with the recipe of a `saved` one."""
         trainer = self.trainer
         ranks = Ranks(torch.distributed.group.WORLD if trainer.world_size > 1 else None, trainer.strategy.root_device)
         new_store = partial(Store, self._cache_bytes, str(trainer.default_root_dir))
@@ -316,6 +321,7 @@ class EGModule(ScoringModule):
         return ScorerRun(training_set, options, run_options, tuner)
 
     def _new_tuner(self, network: Network) -> Tuner | None:
+        """Make the optimizer of the parameters outside the head, if there is to be one."""
         if self._make_optimizer is None:
             return None
         optimizer = self._make_optimizer(network.others)
@@ -340,6 +346,7 @@ class EGModule(ScoringModule):
         trainer_state.replace_training_loader(self.trainer, self._loader)
 
     def _end_epoch(self) -> None:
+        """End the run's pass, log its certificate, and stop the trainer if the run is done."""
         run = self._run
         if run.turns.by_gradient:
             self._sharpness = None
@@ -382,7 +389,7 @@ class _Loader:
         return self._length
 
     def __iter__(self) -> Iterator[object]:
-        """Where the run needs no examples, the trainer gets the first one, which goes unused."""
+        """Plan the epoch and load its batches. Where the run needs no examples, the first one stands in."""
         self.loads = self.run.loads()
         batches = [load.ids if len(load.ids) else np.zeros(1, np.int64) for load in self.loads]
         yield from self.run.training_set.examples.load(batches, "training")

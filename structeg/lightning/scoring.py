@@ -1,4 +1,7 @@
-"""The half of `EGModule` that uses a scorer: prediction, validation and testing."""
+"""The half of `EGModule` that uses a scorer: prediction, validation and testing.
+
+Each structure's usual scores are ratios of counts, which add up over batches and processes.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -28,7 +31,7 @@ from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.span_segments.structure import SpanSegments
 from structeg.structures.spans.structure import SpanTree
 from structeg.text.metrics import Scores, score_tags
-from structeg.text.schemes import tagging_of_names
+from structeg.text.tags import tagging_of_names
 
 Counts = dict[str, tuple[Tensor | float, Tensor | float]]  # by name: a numerator and a denominator
 
@@ -48,7 +51,7 @@ class ScoringModule(LightningModule):
 
     @property
     def tagger(self) -> Predictor:
-        """After training on a `TaggingDataModule`: the module with the interface of `structeg.fit`'s model.
+        """The module with the interface of `structeg.fit`'s model, after training on a `TaggingDataModule`.
 
         Its `predict`, `entities`, `marginals`, `nbest` and `evaluate` take new text. To save it, save a checkpoint.
         """
@@ -58,7 +61,7 @@ class ScoringModule(LightningModule):
 
     @property
     def validation_step(self) -> Callable[..., object]:  # type: ignore[override]
-        """Lightning warns of a validation step without a loader, so there is one only with a loader."""
+        """The hook for dev data. It exists only with a loader, since Lightning warns of a step without one."""
         if self._trainer is not None and not trainer_state.has_validation_loader(self.trainer):
             return super().validation_step
         return self._validation_step
@@ -67,7 +70,7 @@ class ScoringModule(LightningModule):
         self._log_scores("test", self.trainer.test_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
     def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | list[list[str]]:
-        """The best labels. For a batch of a `TaggingDataModule`, those are each sentence's tags."""
+        """Return the best labels. For a batch of a `TaggingDataModule`, those are each sentence's tags."""
         structure = self(inputs_of(batch))
         if self._featuriser is None or not isinstance(structure, Chain):
             return structure.argmax()
@@ -77,6 +80,7 @@ class ScoringModule(LightningModule):
         self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
     def _log_scores(self, split: str, loaders: object, batch: Labelled, number: int, loader_number: int) -> None:
+        """Score a batch of a dev or test loader, and add its counts to the logged metrics."""
         loader = tree_leaves(loaders)[loader_number]
         if number == 0:
             self._rows_seen = 0
@@ -114,7 +118,7 @@ class ScoringModule(LightningModule):
         return self._sharpness
 
     def _score(self, outputs: object) -> Structure:
-        """Mixed precision is for the backbone alone."""
+        """Run the scorer on the backbone's outputs, without mixed precision."""
         with torch.autocast(self.device.type, enabled=False):
             return self.scorer(outputs)
 
@@ -129,7 +133,7 @@ class ScoringModule(LightningModule):
 
 
 def places_in(loader: object, before: int, count: int) -> Tensor:
-    """Of a batch's rows in the whole data set, after so many rows; −1 for those that DDP repeats to fill a batch."""
+    """Return the places of a batch's rows in the data set, with −1 for those that DDP repeats to fill it."""
     places = torch.arange(before, before + count)
     sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler):
@@ -141,7 +145,7 @@ def places_in(loader: object, before: int, count: int) -> Tensor:
 def counts_of(
     structure: Structure, batch: Labelled, places: Tensor, examples: object, scorer: nn.Module, objective: str
 ) -> Counts:
-    """`examples` is the loader's data set."""
+    """Count a batch's loss and its right predictions. `examples` is the loader's data set."""
     counted = (places >= 0).to(batch.gold.device)
     if not isinstance(structure, Chain):
         return _loss(structure, batch, counted, objective) | of_structure(structure, batch.gold, counted)
@@ -162,7 +166,7 @@ def counts_of(
 
 
 def _loss(structure: Structure, batch: Labelled, rows: Tensor, objective: str) -> Counts:
-    """A chain with an unknown label has none."""
+    """Sum the weighted losses of these rows, and count the rows."""
     losses = (structure if rows.all() else structure[rows]).loss(batch.gold[rows], objective)
     return {"loss": ((losses if batch.weight is None else losses * batch.weight[rows]).sum(), len(losses))}
 
@@ -184,7 +188,7 @@ class Ratio(Metric):
 
 
 def of_tags(scores: Scores) -> Counts:
-    """From `text.metrics.score_tags`."""
+    """Turn the result of `score_tags` into counts."""
     counts: Counts = {"accuracy": (round(scores["accuracy"] * scores["tokens"]), scores["tokens"])}
     return counts | ({"f1": (2 * scores["correct"], scores["found"] + scores["gold"])} if "f1" in scores else {})
 
@@ -195,7 +199,7 @@ def tags_of(labels: Tensor, mask: Tensor, names: Sequence[str]) -> list[list[str
 
 
 def of_structure(structure: Structure, gold: Tensor, counted: Tensor) -> Counts:
-    """For the rows that are `counted`."""
+    """Count the right predictions of any structure but a chain, in the rows that are `counted`."""
     predicted = structure.argmax()
     if isinstance(structure, ArcStructure):  # Its gold may have unknown heads.
         gold = gold.masked_fill(predicted == IGNORED, IGNORED)
@@ -217,6 +221,6 @@ def of_structure(structure: Structure, gold: Tensor, counted: Tensor) -> Counts:
 
 
 def _spans(structure: Structure, parts: tuple[Tensor | None, ...]) -> Tensor:
-    """The indicator of the labelled spans, less the empty ones."""
+    """Return the indicator of the labelled spans, less the empty ones."""
     spans = cast(Tensor, getattr(parts, "spans", parts[0]))
     return spans * ~structure._is_empty() if isinstance(structure, SpanTree) else spans

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def set_progress(trainer: "Trainer", epoch: int, steps: int) -> None:
-    """For a resume. Lightning's own saved loops restart the epoch's data, and change with its version."""
+    """Set the trainer's counts for a resume. Its own saved loops restart the epoch, and change by version."""
     epochs = trainer.fit_loop.epoch_progress.current
     epochs.completed = epochs.processed = epoch  # type: ignore[attr-defined]
     loop = trainer.fit_loop.epoch_loop
@@ -22,7 +22,7 @@ def set_progress(trainer: "Trainer", epoch: int, steps: int) -> None:
 
 
 def training_loader(trainer: "Trainer") -> object:
-    """The loader that was given to `fit`, or that a module or a data module supplies."""
+    """Return the loader that was given to `fit`, or that a module or a data module supplies."""
     return trainer.fit_loop._data_source.dataloader()
 
 
@@ -42,19 +42,19 @@ def has_validation_loader(trainer: "Trainer") -> bool:
 
 
 def ignore_hpc_checkpoints(trainer: "Trainer") -> None:
-    """Under SLURM, Lightning would take any `hpc_ckpt_N.ckpt` in the folder where it is given no checkpoint."""
+    """Keep the trainer from taking any `hpc_ckpt_N.ckpt` in its folder under SLURM, as it would unasked."""
     trainer._checkpoint_connector._user_managed = True
 
 
 def count_step(trainer: "Trainer") -> None:
-    """For a step that has not gone through Lightning's wrapper of the optimizer."""
+    """Count a step that has not gone through Lightning's wrapper of an optimizer."""
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     progress.increment_ready()
     progress.increment_completed()
 
 
 def is_built_by_cli(package: ModuleType) -> bool:
-    """Then the hyperparameters are the config's, with class paths in place of objects."""
+    """Tell whether a `LightningCLI` is making the module. Its hyperparameters then have class paths."""
     return package.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
 
 
@@ -63,6 +63,7 @@ _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAS
 
 
 def check_flags(trainer: "Trainer", has_optimizer: bool) -> None:
+    """Refuse the trainer's flags that cannot work with EG."""
     if trainer.precision not in _PRECISIONS:
         raise InputError(f"precision {trainer.precision} cannot work with EG; use {', '.join(_PRECISIONS)}")
     if _SHARDING & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
@@ -89,7 +90,7 @@ class SolverSlot(torch.optim.Optimizer):
 
 
 def transferred(module: "LightningModule", batch: object) -> object:
-    """On the module's device. The data module's hook is used if it overrides one, as for Lightning's own batches."""
+    """Move a batch to the module's device through the hooks that Lightning's own batches pass."""
     data = getattr(module.trainer, "datamodule", None)
 
     def hook(name: str) -> Callable[..., object]:

@@ -1,1 +1,1 @@
-"""From raw input to predictions, with a folder for each kind of model. Internal; `structeg.load` is the way in."""
+"""Takes raw input to predictions, for each kind of model. It is internal, and `structeg.load` is the way in."""

@@ -46,7 +46,7 @@ class Extras(NamedTuple):
 
 
 def per_token(surprise: float, tokens: float) -> float:
-    """A text's uncertainty."""
+    """Return a text's uncertainty, which is its surprise divided by its number of tokens."""
     return surprise / max(tokens, 1)
 
 
@@ -75,28 +75,30 @@ class Model(ABC, Generic[Prepared, Predicted]):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]:
-        """Of the weights."""
+        """The shape of the table of weights."""
 
     @abstractmethod
     def checked(self, sentence: object) -> Inputs:
-        """One input from Python, in the form that readers give."""
+        """Check one input from Python, and return it in the form that readers give."""
 
     @abstractmethod
-    def prepare(self, inputs: Sequence[Inputs]) -> Prepared: ...
+    def prepare(self, inputs: Sequence[Inputs]) -> Prepared:
+        """Turn inputs into their features."""
 
     @abstractmethod
-    def decode(self, prepared: Prepared) -> list[Predicted]: ...
+    def decode(self, prepared: Prepared) -> list[Predicted]:
+        """Return the best prediction for each prepared input."""
 
     @abstractmethod
     def as_prediction(self, predicted: Predicted) -> Prediction: ...
 
     @abstractmethod
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> Sequence[object]:
-        """For each input, as `Predictor.marginals` describes them."""
+        """Return the probabilities of each input's parts, as `Predictor.marginals` describes them."""
 
     @abstractmethod
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Predicted, float]]]:
-        """For each input, up to so many predictions with their probabilities, the best first."""
+        """Return up to `count` predictions for each input with their probabilities, the best first."""
 
     @abstractmethod
     def score(
@@ -109,16 +111,16 @@ class Model(ABC, Generic[Prepared, Predicted]):
 
     @abstractmethod
     def strongest(self, count: int) -> dict[str, list[Weight]]:
-        """Titled lists of the largest weights."""
+        """Return titled lists of the largest weights."""
 
     @abstractmethod
     def _kind_state(self) -> tuple[ModelState, Array]:
-        """What is particular to this kind, and which rows of the weights it keeps."""
+        """Return the saved state that is particular to this kind, and which rows of the weights it keeps."""
 
     @classmethod
     @abstractmethod
     def _from_kind_state(cls, state: ModelState) -> Self:
-        """It must check every setting and array that it takes."""
+        """Make a model without weights from a saved state, checking every setting and array that it takes."""
 
     # What a kind may change.
 
@@ -127,11 +129,11 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return open_format(lines, layout, purpose)
 
     def reader(self, lines: Lines, layout: Layout, purpose: Purpose) -> Format:
-        """For a file to label."""
+        """Open a file to label."""
         return self.open(lines, layout, purpose)
 
     def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
-        """Of what Python gave in place of a list of sentences."""
+        """Return the sentences in what Python gave, which may be a DataFrame in place of a list."""
         if hasattr(given, "iterrows"):
             raise InputError("a DataFrame's rows can be read in two ways; give df.to_numpy() or df.to_dict('records')")
         return given
@@ -140,7 +142,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         raise InputError(f"only a parser parses raw text, and this model's task is {self.kind}")
 
     def confusion_matrix(self, sentences: Sequence[Sentence], predictions: Sequence[Predicted]) -> Confusion | None:
-        """For plain labels."""
+        """Count the pairs of gold and predicted labels, if those are plain ones."""
         return None
 
     def check_layout(self, layout: Layout) -> None:
@@ -160,7 +162,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return False
 
     def effort(self, inputs: Inputs) -> int:
-        """The memory that one sentence takes, in units of about a tagger's token."""
+        """Estimate the memory that one sentence takes, in units of about a tagger's token."""
         return self.count_tokens(inputs) + 1
 
     def for_python(self, prediction: Predicted) -> object:
@@ -175,11 +177,11 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return iob2
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
-        """The gold labels that the model cannot predict."""
+        """List the gold labels that the model cannot predict."""
         return []
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
-        """For each input, with places in tokens."""
+        """Return each input's entities, with places that count tokens."""
         raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
 
     def check_can_keep(self) -> None:
@@ -197,7 +199,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return len(words_in(inputs) if len(inputs) and isinstance(inputs[0], list) else inputs)
 
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
-        """For each input, −log of the probability of its best prediction."""
+        """Return −log of the probability of each input's best prediction."""
         return [abs(math.log(max(ranked[0][1], 1e-300))) if ranked else 0.0 for ranked in self.nbest(inputs, 1, known)]
 
     def compare(self, sentence: Sentence, prediction: Predicted, strict: bool) -> ComparedSentence:
@@ -216,11 +218,11 @@ class Model(ABC, Generic[Prepared, Predicted]):
         self.sharpness, _ = best_calibration(losses, objective, with_offset=False)
 
     def calibration_settings(self) -> Json:
-        """The saved state's settings that calibration changes."""
+        """Return the settings of the saved state that calibration changes."""
         return {"training": self.training, "sharpness": self.sharpness}
 
     def feature_settings(self) -> Json:
-        """What decides the features, beside the data, the options and the encoder; in the form of the saved state."""
+        """Return the saved settings that decide the features, beside the data, the options and the encoder."""
         return {"labels": self.labels}
 
     # The same for all kinds.
@@ -244,7 +246,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return [prediction for batch, _ in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
-        """Runs of inputs whose memory is bounded, each with its share of `known`."""
+        """Give runs of inputs whose memory is bounded, each with its share of `known`."""
         begin = effort = 0
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)
@@ -263,6 +265,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
 
     @classmethod
     def restore(cls, state: ModelState) -> Self:
+        """Make the model from a saved state, and check all of that."""
         require(state.setting("kind", str) == cls.kind, f"a part of it is no {cls.kind}")
         model = cls._from_kind_state(state)
         require(state.setting("labels", list[str]) == model.labels, "its labels do not fit its other settings")
@@ -281,7 +284,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return model
 
     def count_weights(self) -> int:
-        """Those that are not 0."""
+        """Count the weights that are not 0."""
         return int(np.count_nonzero(self.weights))
 
     def _packed_weights(self, rows: Array, dtype: DTypeLike) -> dict[str, Array]:

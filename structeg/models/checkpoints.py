@@ -33,7 +33,7 @@ def share_files(path: PathLike) -> list[Path]:
 
 
 def write(path: PathLike, checkpoint: Json, ranks: "Ranks | None" = None) -> None:
-    """All the ranks must call it. The shares get new names, so the last checkpoint stays whole until this one is."""
+    """Write a checkpoint, on all ranks. The shares get new names, so the last one stays whole meanwhile."""
     solver, *others = checkpoint.get("optimizer_states") or [{}]
     names: dict[int, str] = {}
     if ranks is not None and ranks.size > 1 and "ranks" in solver:
@@ -78,6 +78,7 @@ def _save(path: PathLike, checkpoint: Json, kind: files.Kind) -> None:
 
 
 def read(path: PathLike) -> Json:
+    """Read a built-in model's checkpoint in today's form. Other ranks' duals stay on disk until they are needed."""
     if not os.path.isfile(path):
         raise InputError(f"{path}: no such checkpoint")
     checkpoint = _load(path)
@@ -130,7 +131,7 @@ def _load(path: PathLike) -> Any:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """A damaged archive may be our own."""
+    """Tell whether a file is one of our checkpoints. A damaged archive counts, since it may be."""
     try:
         with zipfile.ZipFile(path) as archive:
             index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -146,7 +147,7 @@ CHECKPOINTS = files.Kind("a checkpoint of structeg's", _is_checkpoint)
 
 
 def packed_model(state: ModelState) -> Json:
-    """In the types that `weights_only` loading accepts."""
+    """Return a model's state in the types that `weights_only` loading accepts."""
     arrays = {
         name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in state.arrays.items()
     }

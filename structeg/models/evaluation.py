@@ -36,7 +36,7 @@ class Evaluation:
         return result
 
     def write_page(self, path: PathLike, source: str) -> None:
-        """A signal has no words to show."""
+        """Write the scores and the mistakes as a page of HTML. A signal's plain labels get only their matrix."""
         compared = None if self.model.kind == "signal" and self._matrix else self._compared
         page = pages.mistakes_page(f"Errors on {source}", self.scores, compared, self._matrix, self.model.units)
         files.write(Path(path), page, pages.PAGES)

@@ -1,4 +1,4 @@
-"""`structeg label`: read a batch of sentences, predict, and write, in constant memory."""
+"""`structeg label` reads a batch of sentences, predicts and writes, in constant memory. Or it picks the least sure."""
 
 import heapq
 import logging
@@ -104,7 +104,7 @@ def label(model: Model, data_reader: DataReader, source: str, details: Details, 
 
 
 def _target(labeller: Labeller, source: str, folder: Path) -> Path:
-    """It has the input's name and place."""
+    """Return the output's path in the folder, which has the input's name and place."""
     read = Path(labeller.reader.lines.name)
     if labeller.reader.lines.is_stream:
         raise InputError("--output takes its names from the input's files, so it cannot serve a pipe")
@@ -116,7 +116,7 @@ def _target(labeller: Labeller, source: str, folder: Path) -> Path:
 
 
 def _write_file(labeller: Labeller, source: str, folder: Path) -> None:
-    """No file is replaced, since it might hold someone's annotations."""
+    """Write one input's output into the folder. No file is replaced, since it might hold annotations."""
     target = _target(labeller, source, folder)
     with files.replacing(target, files.NEW) as file:
         for text in labeller.output():
@@ -133,7 +133,7 @@ def warn_if_uncalibrated(model: Model) -> None:
 
 
 def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
-    """With their labels, if the reader keeps those."""
+    """Give a reader's sentences in batches, checked for the model, and with their labels if it keeps those."""
     keeps = reader.purpose is Purpose.KEEP
     if keeps:
         model.check_can_keep()
@@ -159,7 +159,7 @@ class _Item(NamedTuple):
 
 
 def least_sure(model: Model, readers: Iterable[Format], count: int, details: Details) -> Iterator[str]:
-    """The output, the least sure first. It holds only `count` items at a time."""
+    """Give the output for the `count` least sure items, the least sure first. It holds no more at a time."""
     items = chain.from_iterable(_items(model, reader) for reader in readers)
     writer = None
     for item in heapq.nlargest(count, items, key=lambda item: item.uncertainty):
@@ -175,6 +175,7 @@ def least_sure(model: Model, readers: Iterable[Format], count: int, details: Det
 
 
 def _items(model: Model, reader: Format) -> Iterator[_Item]:
+    """Give a reader's sentences, or a tool's whole records, each with its uncertainty."""
     if reader.has_vectors:
         raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
     held: list[Sentence] = []
@@ -204,7 +205,7 @@ def _for_doccano(model: Model, item: _Item, details: Details) -> str:
 
 
 def _as_text(sentence: Sentence) -> tuple[str, list[Token]]:
-    """As it was written, or else with a space between its tokens."""
+    """Return a sentence's text and tokens, as it was written or else with a space between its tokens."""
     source = sentence.source
     if isinstance(source, Passage | Excerpt):
         first, last = source.tokens[0].start, source.tokens[-1].end

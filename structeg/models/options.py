@@ -1,4 +1,4 @@
-"""The `--model.*` options. A checkpoint that lacks one resumes with its default."""
+"""Declares and checks the `--model.*` options. A checkpoint that lacks one resumes with its default."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -127,7 +127,7 @@ class ModelOptions:
 
     @property
     def C_values(self) -> list[float]:
-        """Rising."""
+        """The values of C to train with, in rising order."""
         if self.C is None:
             usual = (self.kind.encoder_C if self.encoder else None) or self.kind.default_C
             return [usual * (1 if self.objective == "hinge" else 10)]
@@ -176,6 +176,7 @@ def _tasks(names: Sequence[str]) -> str:
 
 
 def _check_together(options: ModelOptions) -> None:
+    """Refuse options that need another, or that cannot go together."""
     solver = options.solver
     for name in ("encoder_layers", "last_subword", "finetune_epochs"):
         if getattr(options, name) and not options.encoder:

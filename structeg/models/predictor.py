@@ -52,7 +52,7 @@ class Predictor:
 
     @property
     def labels(self) -> list[str]:
-        """All that the model can predict."""
+        """The labels that the model can predict."""
         return list(self._model.labels)
 
     @property
@@ -62,7 +62,7 @@ class Predictor:
         return None if report is None else replace(report, seconds=self._seconds)
 
     def predict(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
-        """A prediction for each sentence.
+        """Return a prediction for each sentence.
 
         A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
         parser a list of (head, relation), where words count from 1 and the root is 0. A model of nested entities gives
@@ -77,7 +77,7 @@ class Predictor:
         return list(map(self._model.for_python, self._model.predict(*self._inputs(sentences, document, known))))
 
     def marginals(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
-        """The probabilities of each sentence's parts.
+        """Return the probabilities of each sentence's parts.
 
         A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
         head for each word. A constituency parser or a model of nested entities gives one by (first word, one past the
@@ -90,7 +90,7 @@ class Predictor:
     def nbest(
         self, sentences: Iterable[object], n: int, *, document: bool = False, known: Given = None
     ) -> list[list[tuple[Any, float]]]:
-        """For each sentence, up to n pairs of a prediction and its probability, the best first."""
+        """Return up to n pairs of a prediction and its probability for each sentence, the best first."""
         if as_whole("n", n) > MOST_BEST:
             raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
         model = self._probabilistic()
@@ -101,7 +101,7 @@ class Predictor:
         ]
 
     def entities(self, texts: Iterable[object], *, known: Given = None) -> list[list[Entity]]:
-        """A tagger's entities in each text.
+        """Find a tagger's entities in each text.
 
         A string may be a sentence or a book. It is cut into sentences and tokens as the training data was, and its
         entities' `start` and `end` count characters. A list of tokens is one sentence, and there they count tokens.
@@ -120,7 +120,7 @@ class Predictor:
         return found
 
     def parse(self, texts: Iterable[str]) -> list[str]:
-        """A parser's analysis of each raw text, as one string: CoNLL-U, or a bracketed tree on each line.
+        """Parse each raw text into one string: CoNLL-U, or a bracketed tree on each line.
 
         It finds the sentences and words as its treebank would. A blank line always ends a sentence.
         """
@@ -133,7 +133,7 @@ class Predictor:
         return self._model.parse(self._checked(texts, checked))
 
     def uncertainty(self, texts: Iterable[object]) -> list[float]:
-        """A number for each sentence or text; higher is less sure. Annotating the highest teaches the most.
+        """Rate each sentence or text; higher is less sure. Annotating the highest teaches the most.
 
         It is −log of the probability of the best prediction, divided by the number of tokens.
         """
@@ -158,7 +158,7 @@ class Predictor:
         encoding: str = "utf-8",
         **layout: object,
     ) -> Json:
-        """The scores on labelled data, which is as for `structeg.fit`. They and the options are `evaluate --json`'s."""
+        """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does."""
         if unknown := layout.keys() - set(LAYOUT_OPTIONS):
             raise InputError(f"evaluate has no option {', '.join(sorted(unknown))}")
         if not isinstance(html, str | os.PathLike | None):
@@ -272,7 +272,7 @@ def load(folder: PathLike) -> Predictor:
 
 
 def pickled(model: Model) -> Json:
-    """A model as plain data, so that a pickle names no internal class."""
+    """Return a model as plain data, so that a pickle names no internal class."""
     state = model.state(np.float64)
     return {"version": migrations.MODEL_VERSION, "settings": json.dumps(state.settings), "arrays": state.arrays}
 
@@ -283,7 +283,7 @@ def unpickled(saved: Json) -> Model:
 
 
 class KnownReader:
-    """One entry is read for each input, in order."""
+    """Reads the argument `known` into labelled sentences, one entry for each input in order."""
 
     def __init__(self, model: Model, known: Iterable[object], count: int) -> None:
         if isinstance(known, str | Mapping) or not isinstance(known, Iterable) or len(known := list(known)) != count:
@@ -293,7 +293,7 @@ class KnownReader:
         self._entries = iter(self.origin)
 
     def of_tokens(self, inputs: Inputs, length: int) -> Sentence | None:
-        """From a tag or an arc for each token, or from spans."""
+        """Read the next entry for a sentence of tokens: a tag or an arc for each, or spans."""
         if not (entry := self._next()):
             return None
         sentence = Sentence(inputs, self.origin.number, length, origin=self.origin)
@@ -311,7 +311,7 @@ class KnownReader:
         return sentence
 
     def of_text(self, text: str) -> Iterator[Sentence]:
-        """The text's sentences, cut so that the spans lie on whole tokens. Those count characters."""
+        """Read the next entry's spans of characters, and give the text's sentences, cut around those."""
         layout = replace(self.model.layout, offsets="characters")
         whole = Text(text, is_open=True)
         marks = located(whole, [Mark(*span) for span in self._spans(self._next())], layout, self.origin)

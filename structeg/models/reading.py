@@ -24,8 +24,7 @@ from structeg.io.unknown_tags import hide_spacys_unknown, refuse_negated_tags, w
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.registry import ModelKind, kind_named
-from structeg.text.schemes import scheme_named
-from structeg.text.tags import OUTSIDE
+from structeg.text.tags import OUTSIDE, scheme_named
 from structeg.text.tokens import Cutting
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
@@ -96,13 +95,13 @@ class DataOptions:
 
 @dataclass
 class DataReader:
-    """`given` are the user's `LAYOUT_OPTIONS`. A trained model's own layout supplies the rest."""
+    """Reads data under the user's `LAYOUT_OPTIONS`, which are `given`. A model's own layout supplies the rest."""
 
     given: Json = field(default_factory=dict)
     encoding: str = "utf-8"
 
     def training(self, kind: ModelKind, data: Data, name: str = "train") -> LabelledData:
-        """`name` stands for examples in memory, in messages."""
+        """Read training data, and learn its layout. `name` stands for examples in memory, in messages."""
         if isinstance(data, str | os.PathLike):
             parts = list(self._from_files(kind, None, os.fspath(data)))
             origin = Origin(os.fspath(data))
@@ -129,7 +128,7 @@ class DataReader:
         return LabelledData(sentences, layout, origin, last.has_spans)
 
     def held_out(self, model: Model, data: Data, longest: int | None = None, name: str = "val") -> list[Sentence]:
-        """Labelled sentences to score the model on. Those over `longest` are left out."""
+        """Read labelled sentences to score the model on. Those over `longest` are left out."""
         if isinstance(data, str | os.PathLike):
             name = os.fspath(data)
         sentences = []
@@ -149,7 +148,7 @@ class DataReader:
         return sentences
 
     def unlabelled(self, model: Model, source: str, keeps: bool = False) -> Iterator[Format]:
-        """A reader for each file to label. One that `keeps` its labels takes ? for unknown, unless the model has it."""
+        """Give a reader for each file to label. One that `keeps` its labels takes ? for unknown, if it can."""
         if keeps and UNKNOWN not in model.labels and not model.layout.unknown_label:
             self.given = {"unknown_label": UNKNOWN} | self._given()
         purpose = Purpose.KEEP if keeps else Purpose.LABEL
@@ -175,6 +174,7 @@ class DataReader:
             yield self._from_memory(kind, model, Examples(name, data))
 
     def _from_files(self, kind: ModelKind, model: Model | None, source: str) -> Iterator[LabelledData]:
+        """Read the labelled sentences of each file. Without a `model`, they are for training."""
         purpose = Purpose.TRAIN if model is None else Purpose.SCORE
         empty = True
         for lines, layout in self._files(kind, model, source, purpose):
@@ -188,6 +188,7 @@ class DataReader:
             raise InputError(f"{source}: there are no annotated sentences" + _hint(lines))
 
     def _from_memory(self, kind: ModelKind, model: Model | None, examples: Examples) -> LabelledData:
+        """Read labelled examples in memory. Without a `model`, they are for training."""
         purpose = Purpose.TRAIN if model is None else Purpose.SCORE
         layout = _UNTRAINED if model is None else _layout_of(model)
         alike = ["columns", "table"] if holds_rows_of_steps(examples.given) else ["jsonl", "spans", "libsvm", "table"]
@@ -212,6 +213,7 @@ class DataReader:
     def _files(
         self, kind: ModelKind, model: Model | None, source: str, purpose: Purpose
     ) -> Iterator[tuple[Lines, Layout]]:
+        """Give the lines of each file that the source stands for, with the layout to read it in."""
         path, options = locate(source)
         options = options | self._options()
         files, given_name = sources.files_of(path, options.get("format"))
@@ -267,7 +269,7 @@ def checked_for(model: Model, origin: Origin, sentence: Sentence) -> Sentence:
 
 
 def warn_if_numbered(labels: Sequence[str], name: str) -> None:
-    """For plain labels. Numbers often stand for chunk tags."""
+    """Warn if plain labels are all numbers, since those often stand for chunk tags."""
     if len(labels) > 1 and all(label.isdecimal() for label in labels):
         message = (
             "%s: the labels are numbers, which are scored by accuracy; if they mark entities, train with label_names"
@@ -280,7 +282,7 @@ def _hint(origin: Origin) -> str:
 
 
 def _layout_of(model: Model) -> Layout:
-    """One of a model's own labels is never unknown."""
+    """Return the model's layout, in which none of its own labels means unknown."""
     return replace(model.layout, unknown_label="") if model.layout.unknown_label in model.labels else model.layout
 
 
@@ -319,7 +321,7 @@ def _kept_whole(cutting: Cutting) -> str:
 
 
 def _for_guessing(layout: Layout, options: Json) -> Layout:
-    """The key of a text or its tokens shows which of the two a JSON object holds."""
+    """Return the layout by which to guess a file's format. A key shows if JSON holds a text or tokens."""
     key = layout.token_column if isinstance(layout.token_column, str) and layout.format in ("jsonl", "spans") else None
     named = {
         name: options[name]
@@ -340,7 +342,7 @@ _INPUT_KEYS = ("tokens", "features", "tree")
 
 
 class FileExamples(Examples):
-    """Messages name the file's lines."""
+    """A JSON file whose items are examples as `fit` takes them in memory. Messages name its lines."""
 
     def __init__(self, lines: Lines) -> None:
         super().__init__(lines.name, ())
@@ -358,7 +360,7 @@ class FileExamples(Examples):
 
 
 class ExampleFormat(Format):
-    """For `label`. An item is an input, a row that holds one, or a pair that begins with one."""
+    """Such a file for `label`. An item is an input, a row that holds one, or a pair that begins with one."""
 
     def __init__(self, lines: Lines, layout: Layout, purpose: Purpose, model: Model) -> None:
         super().__init__(lines, layout, purpose)

@@ -1,4 +1,4 @@
-"""Every kind of model. A kind's code loads when it is first used, since some of it needs torch."""
+"""Declares every kind of model, and opens a saved one. A kind's code loads on first use, since some needs torch."""
 
 import os
 from dataclasses import dataclass
@@ -124,7 +124,7 @@ def kind_named(name: str) -> ModelKind:
 
 
 def open_model(path: PathLike) -> Model:
-    """From a model's folder, a checkpoint, or a model file of CRFsuite's."""
+    """Open a model's folder, a checkpoint, or a model file of CRFsuite's."""
     if not os.path.isfile(path):
         return restore(storage.read(path), path)
     if os.path.basename(path) == storage.HEADER:
@@ -139,7 +139,7 @@ def open_model(path: PathLike) -> Model:
 
 
 def restore(state: ModelState, path: PathLike) -> Model:
-    """The model, checked whole. `path` is for messages."""
+    """Make a model of any kind from its saved state, and check it whole. `path` is for messages."""
     with opening(path):
         try:
             kind = kind_named(state.setting("kind", str))

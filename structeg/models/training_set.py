@@ -121,6 +121,7 @@ class MatrixSet(TrainingSet):
         return losses if self.sample_weights is None else losses * scorer.tensor(self.sample_weights[ids])
 
     def _losses_of(self, structure: Structure, ids: Array, objective: str) -> Tensor:
+        """Return a scored batch's losses, under its evidence where an example's labels are incomplete."""
         gold = self.scorer.gold(ids)
         if not self.evidence:
             return structure.loss(gold, objective, self.costs)
@@ -142,7 +143,7 @@ class MatrixSet(TrainingSet):
             yield self.scorer(batch), self.scorer.gold(batch), batch
 
     def by_size(self, ids: Array) -> Iterator[Array]:
-        """Batches of examples of like size, which bounds their padding and their memory."""
+        """Give batches of examples of like size, which bounds their padding and their memory."""
         sizes = self.scorer.dual_sizes()
         ids = ids[np.argsort(-sizes[ids], kind="stable")]
         while len(ids):
@@ -163,7 +164,7 @@ class MatrixSet(TrainingSet):
 
     @cached_property
     def sample_weights(self) -> Array | None:
-        """None if all are 1."""
+        """The examples' weights, or None if all are 1."""
         weights = np.array([sentence.weight for sentence in self.sentences])
         return None if (weights == 1).all() else weights
 
@@ -176,7 +177,7 @@ class MatrixSet(TrainingSet):
 
     @cached_property
     def matrix_checksum(self) -> int:
-        """It changes when the weights' rows come to mean other features."""
+        """A checksum that changes when the weights' rows come to mean other features."""
         return zlib.crc32(self.scorer.matrix.attributes.data)
 
 
@@ -214,6 +215,8 @@ def _content(sentence: Sentence, gold: object) -> tuple[object, ...]:
 
 @dataclass
 class BuildInputs:
+    """What a kind's `build` gets to make its training set."""
+
     sentences: Sequence[Sentence]
     name: str  # of the data, for messages
     options: ModelOptions

@@ -14,12 +14,12 @@ class Weight(NamedTuple):
 
 
 def in_use(weights: Array, begin: int, count: int, height: int = 1) -> Array:
-    """Which of `count` attributes, with `height` rows each from row `begin` on, have a weight that is not 0."""
+    """Tell which of `count` attributes, of `height` rows each from row `begin` on, have a weight that is not 0."""
     return np.asarray(weights[begin : begin + count * height].reshape(count, height * weights.shape[1]).any(1))
 
 
 def largest(weights: Array, count: int) -> tuple[Array, Array]:
-    """The rows and columns of the largest positive entries, in order."""
+    """Return the rows and columns of the largest positive entries, in order."""
     flat = weights.ravel()
     top = np.argpartition(-flat, count)[:count] if count < len(flat) else np.arange(len(flat))
     top = top[np.argsort(-flat[top], kind="stable")]

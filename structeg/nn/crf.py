@@ -12,7 +12,7 @@ from structeg.structures.chain.structure import LinearChain
 from structeg.structures.contract.checks import IGNORED, check_mask, check_tensor, transforming
 from structeg.structures.contract.deferred import reading_once
 from structeg.structures.dispatch.choice import run
-from structeg.text.schemes import tagging_of_names
+from structeg.text.tags import tagging_of_names
 
 WordIds = Sequence[Sequence[int | None]]
 

@@ -13,7 +13,7 @@ __all__ = ["EG", "Report", "solve_simplex_qp"]
 
 
 def __getattr__(name: str) -> object:
-    """It lives among the other solvers, which build on this package."""
+    """Load `solve_simplex_qp` on first use. It lives among the other solvers, which build on this package."""
     if name != "solve_simplex_qp":
         raise AttributeError(f"module 'structeg.optim' has no attribute {name!r}")
     return resolve_name("structeg.solvers.simplex:solve_simplex_qp")

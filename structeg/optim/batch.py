@@ -1,4 +1,4 @@
-"""One batch of any structure as flat float64 matrices [B,P], which is all that the general route sees."""
+"""The general route sees a batch of any structure only as flat float64 matrices [B,P]."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def as_ids(ids: ArrayLike | Tensor, count: int) -> Array:
 
 
 def flatten(parts: Sequence[Tensor | None]) -> Tensor:
-    """Always a copy."""
+    """Copy a structure's parts into one float64 matrix [B,P]."""
     return torch.cat([part.detach().unsqueeze(-1).flatten(1) for part in present(parts)], 1).double()
 
 
@@ -55,7 +55,7 @@ class StoredDuals(NamedTuple):
 
 
 class Batch:
-    """The rows of a batch that count are `rows`: each id's first, among the ids that this process owns."""
+    """A scored batch. Only its `rows` count: each id's first, among the ids that this process owns."""
 
     def __init__(self, problem: Problem, structure: Structure, gold: Tensor, ids: Array) -> None:
         self.problem = problem
@@ -95,21 +95,21 @@ class Batch:
 
     @cached_property
     def scores(self) -> Tensor:
-        """s, with 0 for forbidden parts and padding."""
+        """The scores s, with 0 for forbidden parts and padding."""
         return self.given_scores.masked_fill(self.unused, 0.0)
 
     @cached_property
     def augmented(self) -> Tensor:
-        """The same for ℓ + s."""
+        """The costs plus the scores, ℓ + s, with 0 for forbidden parts and padding."""
         return self.scores if self.costs is None else (self.costs + self.scores).masked_fill_(self.unused, 0.0)
 
     @property
     def scores_dtype(self) -> torch.dtype:
-        """The scorer's."""
+        """The type in which the scorer computes."""
         return functools.reduce(torch.promote_types, [part.dtype for part in present(self.scored.potentials)])
 
     def column(self, values: Array) -> Tensor:
-        """One number for each row, as [B,1] on the batch's device."""
+        """Turn one number for each row into a tensor [B,1] on the batch's device."""
         return torch.from_numpy(values).to(self.mask.device, non_blocking=True)[:, None]
 
     def again(self, closure: Closure) -> "Batch":
@@ -125,20 +125,21 @@ class Batch:
         return [piece.reshape(*flat.shape[:-2], *shape) for piece, shape in zip(pieces, self.shapes)]
 
     def under(self, potentials: Tensor) -> Structure:
-        """The structure with these finite potentials, and the scorer's −inf put back."""
+        """Return the structure with these finite potentials, and with the scorer's −inf put back."""
         return self._with(potentials.masked_fill(self.forbidden, -math.inf))
 
     def inferred(self, potentials: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-partitions [B] and the marginals [B,P], under potentials that have their −inf."""
+        """Return the log-partitions [B] and the marginals [B,P] under potentials that have their −inf."""
         log_partition, parts = value_and_marginals(self._with(potentials))
         return log_partition.contiguous(), flatten(parts)
 
     def distribution(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The marginals μ [B,P] and entropies H [B] of the Gibbs distributions with potentials θ."""
+        """Return the marginals μ [B,P] and entropies H [B] of the Gibbs distributions with potentials θ."""
         log_partition, marginals = self.inferred(theta.masked_fill(self.forbidden, -math.inf))
         return marginals, log_partition - dots(marginals, theta)
 
     def stored(self) -> StoredDuals:
+        """Read the examples' duals. One that was never visited has all its mass on its gold."""
         duals = self.problem.duals
         if not duals.visited[self.ids].any():
             return StoredDuals(torch.zeros_like(self.gold), self.gold, self.gold.new_zeros(len(self.gold)))
@@ -155,7 +156,7 @@ class Batch:
         return StoredDuals(theta, torch.where(fresh[:, None], self.gold, marginals), entropy.masked_fill(fresh, 0.0))
 
     def best(self, potentials: Tensor) -> Tensor:
-        """The indicators [B,P] of the best structures under these potentials."""
+        """Return the indicators [B,P] of the best structures under these potentials."""
         return flatten(best_indicator(self.under(potentials)))
 
     def reserve(self) -> PerExample:
@@ -176,7 +177,7 @@ class Batch:
         return written
 
     def store(self, theta: Tensor) -> None:
-        """On an accelerator, only new examples are worth the wait."""
+        """Make θ the examples' duals at once. It waits for an accelerator only if some are new."""
         duals = self.problem.duals
         duals.collect()
         ids = self.ids[self.rows]
@@ -186,12 +187,13 @@ class Batch:
         duals.visited[ids] = True
 
     def loss(self, temperature: float) -> Tensor:
+        """Return each example's loss, smax(ℓ + s) − ⟨gold, ℓ + s⟩, at this temperature."""
         if temperature == 0:
             return self.under(self.augmented).max_score() - dots(self.gold, self.augmented)
         return temperature * self.under(self.augmented / temperature).log_partition() - dots(self.gold, self.augmented)
 
     def transposed(self, usage: Tensor) -> list[Tensor | None]:
-        """Φᵀ·usage for each parameter, by the scorer's backward pass. A stack of usages [S,B,P] gives stacks."""
+        """Return Φᵀ·usage for each parameter, by the scorer's backward pass. Usages [S,B,P] give stacks."""
         with torch.enable_grad():
             potentials = present(self.scored.potentials)
         pairs = [
@@ -212,11 +214,11 @@ class Batch:
         )
 
     def flat_scores(self, structure: Structure) -> Tensor:
-        """The `given_scores` of the same batch at other weights."""
+        """Flatten the scores that the same batch has at other weights, with their −inf."""
         return flatten(self._refactored(structure).potentials)
 
     def rescored(self, structure: Structure) -> Tensor:
-        """Its `scores` there."""
+        """Flatten the scores that the same batch has at other weights, with 0 for what is unused."""
         return self.flat_scores(structure).masked_fill_(self.unused, 0.0)
 
     def _with_targets(self, rows: Tensor, values: Array) -> Tensor:
@@ -233,6 +235,7 @@ class Batch:
             return structure if refactor is None else refactor(structure)
 
     def _check(self) -> None:
+        """Refuse wrong labels and costs, scores that are NaN or +inf, and a gold that is forbidden."""
         _ = self.gold, self.costs  # These check the labels and the cost.
         refuse(
             ~self.scores.isfinite(),
@@ -247,7 +250,7 @@ class Batch:
 
 
 def _flat_mask(structure: Structure) -> Tensor:
-    """[B,P], false for padding."""
+    """Return a mask [B,P] of the structure's parts, which is false for padding."""
     masks = []
     true = None
     for part, mask in zip(structure.potentials, structure.part_mask()):
@@ -268,7 +271,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(gradients: Gradients) -> Iterator[Piece]:
-    """In float64. Of a sparse gradient, only its rows are touched."""
+    """Give each parameter's gradient in float64. Of a sparse one, only the rows that it touches come."""
     for number, gradient in enumerate(gradients):
         if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # On a GPU, `coalesce` would wait.
             gradient = gradient.double().coalesce()
@@ -278,14 +281,14 @@ def pieces_of(gradients: Gradients) -> Iterator[Piece]:
 
 
 def flat_gradient(weights: Weights, gradients: Gradients) -> Tensor:
-    """Like the weights."""
+    """Join the parameters' gradients into one dense vector like the weights."""
     pairs = zip(weights.parameters, gradients)
     dense = [torch.zeros_like(parameter) if found is None else found.to_dense() for parameter, found in pairs]
     return torch.cat([gradient.flatten() for gradient in dense]).double()
 
 
 def add_gradients(weights: Weights, gradients: Gradients, scale: float, total: Tensor) -> None:
-    """`total` is a flat vector like the weights."""
+    """Add the scaled gradients to `total`, a flat vector like the weights."""
     targets = weights.split(total)
     for number, place, values in pieces_of(gradients):
         targets[number][place] += values * scale

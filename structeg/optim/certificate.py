@@ -1,9 +1,8 @@
-"""Bounds on the optimum from both sides.
+"""Bounds the optimum from both sides. Nothing here changes the weights, the duals or the strategy.
 
     P(w) = ½‖w‖² + λ‖w‖₁ + Σ C_i loss_i(w)        D(α) = Σ C_i (⟨μ_i, ℓ_i⟩ + τH_i) − ½‖S(w(α))‖²
 
 Any w and α give D ≤ optimum ≤ P, so the best of each is kept for as long as the inputs stay the same.
-Every solver reports through this class.
 """
 
 import math
@@ -41,6 +40,7 @@ class Certificate:
         self.dual = -float("inf")
 
     def offer_primal(self, vector: Tensor, losses: float) -> float:
+        """Return the primal of weights with these total losses, and keep them if it is the least so far."""
         primal = self.weights.penalty(vector) + losses
         if primal < self.primal:
             self.primal = primal
@@ -48,7 +48,7 @@ class Certificate:
         return primal
 
     def offer_dual(self, implied: Tensor, linear: float) -> float:
-        """`linear` is the part of D that is not the norm of `implied`, w(α)."""
+        """Return D, and keep it if it is the greatest so far. `linear` is D without the norm of w(α)."""
         dual = linear - self.weights.conjugate(implied)
         self.dual = max(self.dual, dual)
         return dual
@@ -71,7 +71,7 @@ class Certificate:
 
 
 class Averages:
-    """Running averages over passes, which often certify better than the latest pass."""
+    """Keeps running averages over passes, which often certify better than the latest pass."""
 
     def __init__(self) -> None:
         self.forget()
@@ -85,16 +85,16 @@ class Averages:
         self.linear: list[float] = []  # the same of the rest of D
 
     def of_weights(self, weights: Tensor) -> Tensor | None:
-        """The average of w, once it differs from w."""
+        """Add w to its running average, and return that. At first it would equal w, and the result is None."""
         if self.weights is None:
             self.weights = assign(None, weights)
             return None
         return self.weights.lerp_(weights, _NEWEST)
 
     def of_duals(self, implied: Tensor, linear: float, depth: int) -> list[tuple[Tensor, float]]:
-        """Entropy is concave, so the averages of w(α) and of the rest of D bound D at the mean α.
+        """Add w(α) and the rest of D to their running averages, and return those.
 
-        An average of averages cancels more of the swings of w(α), and lags more.
+        Entropy is concave, so they bound D at the mean α. An average of averages cancels more swings, and lags more.
         """
         for level in range(depth):
             if level == len(self.implied):
@@ -117,7 +117,13 @@ class Averages:
 
 
 class Bundle:
-    """Of many weights it holds only those of a large stiffness, and bounds the others' norm by convexity."""
+    """Finds the best mixture of the last passes' duals.
+
+    Under a stiff proximal term, w is near the optimum long before w(α) is near w: along a feature of size 1e9, the last
+    digits of the marginals decide w(α). But it errs in few directions, and to either side, so a mixture can cancel what
+    no single pass avoids. Entropy is concave, so the mixture's D is at least that of the mixed terms. Of many weights
+    only the stiff ones are held, and the others' norm is bounded by convexity.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -166,7 +172,7 @@ class Bundle:
 
 
 def _best_shares(implied: Tensor, rest: Tensor, best: Tensor, decay: Tensor, l1: float, primal: float) -> Tensor:
-    """Shares x ≥ 0 of sum 1 that nearly minimise P − D = ⟨errors, x⟩ + ½‖xᵀ residuals‖².
+    """Find shares x ≥ 0 of sum 1 that nearly minimise P − D = ⟨errors, x⟩ + ½‖xᵀ residuals‖².
 
     The residuals can be 1e10 times their best mixture, which their Gram matrix would lose. So this is solved as least
     squares, with ⟨errors, x⟩ replaced by a parabola that touches it at the last solution.
@@ -230,7 +236,7 @@ class PassBounds(NamedTuple):
 
 
 class Bounds:
-    """Offers what it measures to the `certificate`."""
+    """Measures the primal and the dual on the data, and offers them to the `certificate`."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -248,13 +254,13 @@ class Bounds:
         self.bundle.forget()
 
     def forget_duals(self) -> None:
-        """Unlike the primal, which has its weights, the earlier passes' duals cannot be measured again."""
+        """Drop the dual bound and what it came from. Unlike the primal, it cannot be measured again."""
         self.certificate.dual = -math.inf
         self.averages.forget_duals()
         self.bundle.forget()
 
     def lengthen(self) -> None:
-        """After the weights have."""
+        """Pad the kept vectors with zeros, after the weights have grown in number."""
         weights = self.problem.weights
         self.certificate.best = weights.lengthened(self.certificate.best)
         self.averages.weights = weights.lengthened(self.averages.weights)
@@ -287,6 +293,7 @@ class Bounds:
         return measured
 
     def confirm(self, route: Route, measured: PassBounds, tol: float) -> None:
+        """Lower a dual that claims convergence by all that rounding may have added to it."""
         if self.certificate.gap <= tol:
             self._allow_for_rounding(route)
         self._check_order()
@@ -294,6 +301,7 @@ class Bounds:
             self._allow_for_drift(route, measured)
 
     def evaluate(self, route: Route, known: Measurement | None = None) -> PassBounds:
+        """Measure the primal and the dual at the present weights and duals, unless `known` has the sums."""
         problem = self.problem
         iterate = problem.weights.iterate()
         implied = problem.weights.implied()
@@ -331,6 +339,7 @@ class Bounds:
         return PassBounds(progress, dual, dual_linear, gaps, measured.inputs_changed, measured.gold_parts)
 
     def _offer_mean_dual(self, evaluation: PassBounds, is_response: bool) -> None:
+        """Offer the dual of an average or a mixture of the last passes, whichever suits the problem."""
         certificate = self.certificate
         latest = evaluation.progress.implied, evaluation.dual_linear
         weights = self.problem.weights
@@ -362,7 +371,7 @@ class Bounds:
             raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {CHANGED}")
 
     def rebuilt(self, route: Route, implied: Tensor, cause: str) -> Tensor:
-        """w(α) from the duals alone. It must agree with `implied`, which the updates have kept."""
+        """Derive w(α) from the duals alone, and refuse it if it is far from `implied`, which the steps kept."""
         problem = self.problem
         rebuilt = route.implied(problem)
         drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
@@ -371,7 +380,7 @@ class Bounds:
         return rebuilt
 
     def _allow_for_drift(self, route: Route, evaluation: PassBounds) -> None:
-        """Before convergence is reported: lower the dual by what the rounding of all the updates may have added."""
+        """Lower the dual by what the rounding of all the updates may have added to it."""
         iterate, implied, *_ = evaluation.progress
         rebuilt = self.rebuilt(route, implied, CHANGED)
         overlap_change = float(iterate @ rebuilt) - float(iterate @ implied)
@@ -391,7 +400,7 @@ class Bounds:
         certificate.dual -= 3 * self.noise  # Either bound is the luckiest of many.
 
     def _totals(self, *columns: Array) -> list[float]:
-        """Σ C_i x_i over the examples of all processes."""
+        """Return Σ C_i x_i of each column, over the examples of all processes."""
         scales = self.problem.C * self.problem.duals.sample_weights
         with np.errstate(over="ignore"):  # `evaluate` says so in its own words.
             return self.problem.ranks.totals(*((scales * column).sum() for column in columns))

@@ -1,4 +1,4 @@
-"""Exponentiated gradient steps on the dual, with a step size for each example."""
+"""Takes exponentiated gradient steps on the dual, with a step size for each example."""
 
 import math
 from dataclasses import replace
@@ -27,7 +27,7 @@ class EGSolver(Solver):
     name = "EG"
 
     def __init__(self, problem: Problem, tol: float, seed: int | None, may_turn: bool = True) -> None:
-        """Unless it `may_turn`, the strategy stays the plain one, with one strength for all weights."""
+        """Start on the plain strategy. Unless it `may_turn`, it stays there, with one strength for all weights."""
         super().__init__(problem, tol, seed)
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
         self.may_turn = may_turn
@@ -54,7 +54,7 @@ class EGSolver(Solver):
         route.step(self.problem, ids, self.joint, self.seed)
 
     def order(self, random: np.random.Generator) -> Array:
-        """The first pass of a round visits every example."""
+        """Return the visits of a pass. The first pass of a round visits every example once."""
         if self.rounds is not None and self.rounds.visits_all:
             return random.permutation(self.problem.own_ids())
         return super().order(random)
@@ -191,6 +191,14 @@ _LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
 
 
 class Rounds:
+    """Trains on incomplete labels as a series of convex problems, which `Targets` describes.
+
+    A round begins with a pass that estimates every soft gold anew, and ends once its gap is small beside what the round
+    before it gained. An example's new gold is its own dual distribution, given its labels. At the optimum that is the
+    model's posterior. Before then it is safer than the posterior, since it moves no further than EG's steps have; the
+    posterior feeds back into the weights, and they diverge. Under the hinge the gold hardens as EG cools.
+    """
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.count = 1
@@ -208,6 +216,7 @@ class Rounds:
         return self.moved is not None and self.moved <= tol
 
     def after_pass(self, route: Route, certificate: Certificate, tol: float) -> None:
+        """End the round if its gap is small enough, and decide whether another follows."""
         self.visits_all = False
         if certificate.gap > max(tol, _FAR) and self.count < _MOST_EARLY_ROUNDS:
             self.is_due = self.visits_all = True
@@ -237,7 +246,7 @@ class Rounds:
         vars(self).update({name: state[name] for name in self.state_dict()})
 
     def share(self) -> Json:
-        """What this process alone knows."""
+        """Return the soft gold of this process's examples, for a saved state."""
         targets = self.problem.targets
         return {
             "gold": torch.from_numpy(targets.gold[targets.places(self._ids)]),
@@ -245,7 +254,7 @@ class Rounds:
         }
 
     def load_shares(self, shares: Json, saved_by: int) -> None:
-        """`saved_by` is the number of processes that there were."""
+        """Load the soft gold from the shares that `saved_by` processes have saved."""
         targets = self.problem.targets
         everyone = np.flatnonzero(self._incomplete)
         for rank, share in shares.items():

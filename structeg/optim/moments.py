@@ -40,7 +40,7 @@ class Moments(NamedTuple):
 
 
 def of_matrix(matrix: FeatureMatrix, rows: int, columns: int, with_tables: bool) -> Moments:
-    """Exactly, for weights of this shape."""
+    """Compute a feature matrix's moments exactly, for weights of this shape."""
     values = matrix.values if len(matrix.values) else np.ones(len(matrix.attributes))
     items = sparse.csr_array((values, matrix.attributes, matrix.pointers), (len(matrix.pointers) - 1, rows))
     first = items[: matrix.items[0, -1]]
@@ -73,7 +73,7 @@ def of_matrix(matrix: FeatureMatrix, rows: int, columns: int, with_tables: bool)
 
 
 def of_batches(problem: Problem, batches: Iterable[Batch], with_tables: bool, seed: int) -> Moments:
-    """With random signs u on the parts, the mean of (Φᵀu)(Φᵀu)ᵀ is ΦᵀΦ."""
+    """Estimate the moments through the scorer. With random signs u, the mean of (Φᵀu)(Φᵀu)ᵀ is ΦᵀΦ."""
     weights = problem.weights
     size = len(weights.point)
     probes = max(min(_MOST_SAMPLED // size, _MOST_PROBES) * with_tables, _FEWEST_PROBES)
@@ -103,7 +103,7 @@ def of_batches(problem: Problem, batches: Iterable[Batch], with_tables: bool, se
 
 
 def _as_table(places: Tensor, squares: Tensor) -> Tensor:
-    """A parameter's places as [inputs, labels]. Along the labels, the squares hardly differ."""
+    """Arrange a parameter's places as [inputs, labels]. Along the labels, the squares hardly differ."""
     if places.dim() < 2:
         return places.view(1, -1) if places.numel() <= _MOST_LABELS else places[:, None]
     matrix = places.flatten(1)
@@ -126,18 +126,27 @@ _UNIT_STEP = 4000  # gold parts of a step for which κ starts at C times the roo
 
 
 class Strengths(NamedTuple):
+    """A strength of the proximal term for each weight, where steps are large and some features far commoner.
+
+    Positions that share a feature push its weight together. So what a step loses grows with the square of its size, and
+    what it gains only with its size.
+    """
+
     by_weight: Tensor  # 1 from a typical occurrence's count on; more would hold the commonest weights back
     kappa: float  # to start from. Too stiff a term costs a pass, and too weak a one several.
 
 
 def may_need_strengths(problem: Problem, step_examples: float, step_parts: float) -> bool:
-    """Within one example rare features come in bursts, which counts do not show. Only the hinge gains even so."""
+    """Tell whether steps are large enough to need strengths.
+
+    Within one example rare features come in bursts, which counts do not show. Only the hinge gains even so.
+    """
     is_long_hinge = step_parts >= _LONG and not problem.objective.temperature
     return (step_examples >= _JOINT or is_long_hinge) and len(problem.weights.point) > _FEW_WEIGHTS
 
 
 def strengths_for(problem: Problem, counts: Tensor, step_parts: float) -> Strengths | None:
-    """They grow with the root of how often a feature occurs. None if the features are about equally frequent."""
+    """Return strengths that grow with the root of each feature's count, or None if the counts are alike."""
     if problem.weights.scales is not None:
         counts = counts / problem.weights.scales
     roots = counts.sqrt()

@@ -1,4 +1,4 @@
-"""A solver as a torch optimizer, on the general route."""
+"""Wraps a solver as a torch optimizer, on the general route."""
 
 import math
 import warnings
@@ -76,7 +76,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
         warnings.warn(f"out of passes after {limit}, {reached}", RuntimeWarning, stacklevel=2)
 
     def batches(self, batch_size: int) -> list[Tensor]:
-        """The ids for this pass: at first a permutation, then a draw that favours examples far from their optimum.
+        """Return the ids for this pass: at first a permutation, then a draw that favours large gaps.
 
         With several processes each gets its own ids, in equally many batches, of which the last may be empty.
         """
@@ -127,12 +127,12 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
         return report
 
     def consolidate_state_dict(self) -> None:
-        """With several processes, all call this before one calls `state_dict`, which then holds every rank's duals."""
+        """Gather every rank's duals for the next `state_dict`. All processes must call it."""
         if self._solver.problem.ranks.size > 1:
             self._shares = self._solver.gather_shares()
 
     def state_dict(self) -> Json:
-        """A copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""
+        """Return a copy of all that an exact resume needs. `torch.load(weights_only=True)` reads it."""
         state = self._solver.state_dict(self._shares)
         self._shares = None
         return {"state": {}, "param_groups": super().state_dict()["param_groups"]} | state
@@ -166,7 +166,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
 
     @contextmanager
     def _route(self, examples: "_CallersExamples") -> Iterator[GeneralRoute]:
-        """A call that fails leaves the parameters as they were, and the cost, which only the structure can judge."""
+        """Give the route over a call's examples. If the call fails, the parameters and the cost are put back."""
         self._shares = None  # The ranks that do not save would keep them for ever.
         problem = self._solver.problem
         cost = problem.cost
@@ -188,7 +188,7 @@ class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
 
 @dataclass
 class _CallersExamples:
-    """The arguments of `step` or of `end_pass`, as `general.ScoredExamples`."""
+    """The arguments of `step` or of `end_pass`, as the general route's `ScoredExamples`."""
 
     solver: Solver
     closure: Closure | None = None
@@ -223,7 +223,7 @@ class _CallersExamples:
 
 
 def _trainable(groups: list[Json]) -> list[tuple[str, Tensor]]:
-    """The parameters that require a gradient, once each, with names for messages."""
+    """List the parameters that require a gradient, once each, with names for messages."""
     named: list[tuple[str, Tensor]] = []
     for group in groups:
         for number, parameter in enumerate(group["params"]):
@@ -245,13 +245,15 @@ _PROGRESS = 0.9  # A gap below this share of the last mark is progress.
 
 
 class StallWatch:
+    """Says once that the gap has stopped falling, and why it probably has."""
+
     def __init__(self) -> None:
         self.mark = math.inf
         self.passes_since = 0
         self.warned = False
 
     def check(self, solver: Solver) -> str | None:
-        """After a pass: a warning, or None."""
+        """Note the gap after a pass, and return a warning if it has now stalled."""
         report = solver.report
         if report is None or report.converged:
             self.mark = math.inf
@@ -273,6 +275,7 @@ class StallWatch:
 
 
 def _likely_cause(solver: Solver, gap: float) -> str:
+    """Word the likeliest cause of a stalled gap, with its remedy."""
     problem = solver.problem
     ids = problem.own_ids()
     unvisited = ids[~problem.duals.visited[ids]]

@@ -44,7 +44,7 @@ class Ranks:
         return self.add_up(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
     def gather(self, item: Item) -> list[Item]:
-        """Every rank's item in every rank's host memory. Only a piece at a time passes through the device."""
+        """Give every rank all ranks' items, in host memory. Only a piece at a time passes through the device."""
         if self.size == 1:
             return [item]
         assert self.group is not None
@@ -63,7 +63,7 @@ class Ranks:
         return items
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
-        """In buckets, as DDP does. A process whose batch was empty has no gradients, and counts as 0."""
+        """Average the gradients over the ranks in buckets, as DDP does. A missing one counts as 0."""
         for bucket in _buckets(parameters) if self.size > 1 else ():
             gradients = [torch.zeros_like(own) if own.grad is None else own.grad for own in bucket]
             flat = self.add_up(torch.cat([gradient.flatten() for gradient in gradients])).div_(self.size)
@@ -71,7 +71,7 @@ class Ranks:
                 parameter.grad = piece.view(parameter.shape)
 
     def combine(self, point: Tensor, before: Tensor) -> None:
-        """Each rank has moved `point` by R times its own change, so the mean holds the sum of the changes (CoCoA+).
+        """Average `point` over the ranks. Each has moved it by R times its own change, so that sums them (CoCoA+).
 
         Where few of many weights have changed, only those are sent.
         """

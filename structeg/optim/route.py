@@ -1,4 +1,4 @@
-"""A route is how a solver reaches the data: `general.py` by autograd, `fused.py` or `device.py` inside kernels."""
+"""A route is how a solver reaches the data: `general/` by autograd, and `fused/` or `device/` inside kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class JointSteps:
 
 
 class Route(ABC):
-    """Examples that belong to other processes are left alone, and measure as 0."""
+    """Takes steps on the examples and measures them. Those of other processes are left alone, and measure as 0."""
 
     name: str
     steps_jointly = True  # whether a step takes its examples all at once, and not one after the other
@@ -63,14 +63,15 @@ class Route(ABC):
         """Take EG's step on these examples' duals, and move the weights with them."""
 
     @abstractmethod
-    def measure(self, problem: Problem, weights: Tensor) -> Measurement: ...
+    def measure(self, problem: Problem, weights: Tensor) -> Measurement:
+        """Measure every example at these weights and at its present duals."""
 
     @abstractmethod
     def losses(self, problem: Problem, weights: Tensor) -> Array:
-        """The measurement's `loss` alone."""
+        """Return each example's loss at these weights."""
 
     def inputs_changed(self, problem: Problem) -> bool:
-        """Since the last measurement. It may move the parameters."""
+        """Tell whether the inputs have changed since the last measurement. It may move the parameters."""
         return False
 
     def can_apply(self, strengths: Tensor) -> bool:
@@ -79,7 +80,7 @@ class Route(ABC):
 
     @abstractmethod
     def rebuild(self, problem: Problem) -> Tensor:
-        """This process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
+        """Return this process's share of w(α) = Σ C_i Φ_iᵀ(gold_i − μ_i), from the duals alone."""
 
     def implied(self, problem: Problem) -> Tensor:
         """Return w(α) over all processes, from the duals alone."""
@@ -99,12 +100,12 @@ class Route(ABC):
 
     @abstractmethod
     def moments(self, problem: Problem, with_tables: bool, seed: int) -> Moments:
-        """Over all processes."""
+        """Return the features' second moments, over all processes."""
 
     @abstractmethod
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
-        """This process's share of the curvature at C = τ = 1, from up to so many directions of each example."""
+        """Sketch this process's share of the curvature at C = τ = 1, from `rounds` directions of each example."""
 
     @abstractmethod
     def batches(self, problem: Problem, graph: bool) -> Iterator[Batch]:
-        """This process's examples once each, at the model's present parameters; with autograd on if `graph`."""
+        """Give this process's examples once each, at the present parameters; with autograd on if `graph`."""

@@ -20,13 +20,13 @@ Number = TypeVar("Number", float, Tensor)  # a float in the kernels, and a tenso
 
 @inline
 def proposed(theta: Vector, augmented: Vector, step_size: Vector, temperature: float) -> Vector:
-    """(1 − ρτ)θ + ρ(ℓ + s), on a kernel's vectors or on tensors."""
+    """Return the trial θ, (1 − ρτ)θ + ρ(ℓ + s), on a kernel's vectors or on tensors."""
     return theta * (1 - step_size * temperature) + augmented * step_size
 
 
 @inline
 def favouring_gold(theta: Vector, is_gold: Vector, bonus: Vector) -> Vector:
-    """A first visit's θ, with a bonus β for the gold parts over the others.
+    """Give a first visit's θ a bonus β for the gold parts over the others.
 
     The ½ matters only where structures differ in size: one that holds the gold parts and more must lose too.
     """
@@ -35,29 +35,30 @@ def favouring_gold(theta: Vector, is_gold: Vector, bonus: Vector) -> Vector:
 
 @inline
 def acceptable(lin: Number, q: Number) -> Vector:
+    """Tell whether a step leaves the dual no lower, apart from rounding."""
     return lin - q / 2 >= -ROUNDING
 
 
 @inline
 def stronger(bonus: Number) -> Number:
-    """The next bonus β on the gold parts, after a first visit was rejected."""
+    """Return the next bonus β on the gold parts, after a first visit was rejected."""
     return 1.5 * bonus + 1.0
 
 
 @inline
 def adapted(step_size: float, lin: float, q: float, aim: float, temperature: float) -> float:
-    """ρ after an accepted step. On a quadratic the best step is lin/q times this one; `aim` scales that."""
+    """Return ρ after an accepted step. On a quadratic the best is lin/q times this one; `aim` scales that."""
     factor = 2.0 if lin <= ROUNDING or q <= 0 else min(max(aim * lin / q, 0.5), 2.0)
     return min(step_size * factor, 1 / temperature)
 
 
 @inline
 def least_variance(whole: Vector) -> Vector:
-    """A direction with less is rounding. `whole` is the variance before the earlier directions are taken out."""
+    """Return the variance below which a sketched direction is rounding, given the `whole` that it began with."""
     return 1e-7 + 1e-3 * whole
 
 
 @inline
 def last_share(variance: Vector) -> Vector:
-    """An example's last direction stands for all that are left, each of which has a variance of at most about ½."""
+    """Return the weight of an example's last direction. It stands for all others, each of variance about ½."""
     return 1.0 + 2.0 * variance

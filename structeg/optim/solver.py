@@ -32,7 +32,7 @@ PROCESSES = "a process count of"
 class Solver(ABC):
     """Works on a problem's dual, through a route. A pass is `plan`, an `update` for each batch, and `end_pass`.
 
-    A subclass is its own `routes.base.UpdateRule`. `optimizer.DualOptimizer` is a solver's public face.
+    `optimizer.DualOptimizer` is a solver's public face.
     """
 
     name: str  # A saved state resumes only under the same.
@@ -82,7 +82,7 @@ class Solver(ABC):
     # One pass.
 
     def plan(self, batch_size: int) -> list[Array]:
-        """This process's batches of ids. All processes get equally many, of which the last may be empty."""
+        """Return this process's batches of ids. All get equally many, of which the last may be empty."""
         ranks = self.problem.ranks
         examples = len(self.problem.duals)
         count = math.ceil(self.sweeps * math.ceil(examples / ranks.size) / batch_size)
@@ -93,6 +93,7 @@ class Solver(ABC):
         return [ids[n * batch_size : (n + 1) * batch_size] for n in range(count)]
 
     def update(self, route: Route, ids: Array) -> None:
+        """Take a step on these examples, and combine the change of the weights with the other processes'."""
         problem = self.problem
         with self.working():
             self._between_passes = False
@@ -129,7 +130,7 @@ class Solver(ABC):
         """Apply the solver's rule to these examples' duals, and move the weights with them."""
 
     def order(self, random: np.random.Generator) -> Array:
-        """The visits of a pass: at first a permutation, then a draw that favours large gaps."""
+        """Return the visits of a pass: at first a permutation, then a draw that favours large gaps."""
         ids = self.problem.own_ids()
         priorities = self.problem.duals.priorities[ids]
         if self.share_by_gap and priorities.sum() > 0:
@@ -140,6 +141,7 @@ class Solver(ABC):
         return random.permutation(ids)
 
     def conclude(self, route: Route) -> None:
+        """Measure the pass, and prepare the next."""
         known = self.settle(route)
         measured = self.bounds.certify(route, self.tol, self.passes + 1, self.mean_weights, known)
         self.latest_dual = measured.dual
@@ -147,14 +149,14 @@ class Solver(ABC):
         self.advance(route, measured)
 
     def settle(self, route: Route) -> Measurement | None:
-        """Before the certificate: bring the weights up to date with the duals. That may measure them too."""
+        """Bring the weights up to date with the duals, before the certificate. That may measure them too."""
         return None
 
     def advance(self, route: Route, measured: PassBounds) -> None:  # noqa: B027
-        """After the certificate: prepare the next pass."""
+        """Prepare the next pass, after the certificate."""
 
     def mean_weights(self, iterate: Tensor) -> Tensor | None:
-        """Weights that may have a lower hinge primal than the iterate."""
+        """Return averaged weights that may have a lower hinge primal than the iterate."""
         return self.bounds.averages.of_weights(iterate)
 
     def audit_duals(self, route: Route) -> None:
@@ -165,7 +167,7 @@ class Solver(ABC):
             self.bounds.confirm(route, self.bounds.evaluate(route), self.tol)
 
     def forget_progress(self) -> None:  # noqa: B027
-        """The objective is not what it was, so its earlier values must not steer the passes to come."""
+        """Drop the objective's earlier values, which must not steer the passes once it has changed."""
 
     def method_state(self) -> Json:
         return {}
@@ -176,7 +178,7 @@ class Solver(ABC):
     # Shared by the subclasses and their callers.
 
     def prioritise(self, measured: PassBounds) -> None:
-        """Each example's gap sets its share of the next pass."""
+        """Let each example's gap set its share of the next pass."""
         self.problem.duals.priorities = measured.example_gaps**_FLATTENING
 
     def forget(self) -> None:
@@ -212,7 +214,7 @@ class Solver(ABC):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Timed, with autograd on and in full precision, whatever the caller's mode."""
+        """Time the work inside, and run it with autograd on and in full precision, whatever the caller's mode."""
         began = clock()
         device = self.problem.weights.point.device.type
         with torch.inference_mode(False), full_precision(device):
@@ -222,10 +224,11 @@ class Solver(ABC):
     # Saving and resuming.
 
     def gather_shares(self) -> list[Json]:
-        """Every process's duals. All processes must call it."""
+        """Gather every process's duals. All processes must call it."""
         return self.problem.ranks.gather(self._share())
 
     def state_dict(self, shares: list[Json] | None = None) -> Json:
+        """Return all that an exact resume needs, with the gathered `shares` or else this process's duals."""
         problem = self.problem
         state = {
             "version": migrations.OPTIMIZER_VERSION,
@@ -247,7 +250,7 @@ class Solver(ABC):
         return state | {"checksum": _bounds_checksum(state)}
 
     def load_state_dict(self, state: Json) -> None:
-        """What it says of the optimum holds only after an `audit`, which the next `end_pass` makes."""
+        """Load a state. What it says of the optimum holds only after an `audit`, which `end_pass` makes."""
         state = migrations.current_optimizer(state)
         problem = self.problem
         for name, value in self._settings().items():
@@ -292,6 +295,7 @@ class Solver(ABC):
         return self.bounds.certificate.report(self.passes, self.tol, seconds, self.method)
 
     def _load_bounds(self, state: Json) -> None:
+        """Load the certificate, and drop its dual if the checksum does not vouch for it."""
         bounds = self.bounds
         bounds.certificate.load_state_dict(state["certificate"])
         bounds.averages.load_state_dict(state["averages"], self.problem.weights.point.device)
@@ -312,6 +316,7 @@ class Solver(ABC):
             self.problem.weights.set_parameters_to_iterate()
 
     def _settings(self) -> Json:
+        """Return what a saved state must share with this solver, by the words that a message uses."""
         problem = self.problem
         decay = problem.weights.decay
         return {
@@ -334,7 +339,7 @@ class Solver(ABC):
 
 
 def _bounds_checksum(state: Json) -> int:
-    """Covers what came from the duals of earlier passes. Those are gone, and an exact resume needs their bounds."""
+    """Return a checksum of what came from earlier passes' duals, which cannot be measured again."""
     certificate = state["certificate"]
     averages = state["averages"]
     linear = sum(averages["linear"], 0.0)
@@ -347,7 +352,10 @@ def _bounds_checksum(state: Json) -> int:
 
 @contextmanager
 def full_precision(device: str) -> Iterator[None]:
-    """torch has older settings, and newer ones for each backend, which must agree. All end as they were."""
+    """Switch off TensorFloat-32 and autocast for a while, since their rounding makes a scorer nonlinear.
+
+    torch has older settings, and newer ones for each backend, which must agree. All end as they were.
+    """
     backends: Any = torch.backends
     switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
     each = [switch.fp32_precision for switch in switches]

@@ -1,4 +1,8 @@
-"""Block-coordinate Frank-Wolfe (Lacoste-Julien, Jaggi, Schmidt and Pletscher 2013)."""
+"""The rivals whose duals are marginals.
+
+They are block-coordinate Frank-Wolfe (Lacoste-Julien, Jaggi, Schmidt and Pletscher 2013), factored SMO for chains
+(Taskar, Guestrin and Koller 2003), and the hybrid that goes on from SMO with EG.
+"""
 
 import math
 
@@ -123,6 +127,7 @@ class SMOThenEGSolver(SMOSolver, EGSolver):
         self.problem.duals.holds_marginals = self.problem.temperature == 0
 
     def _switch_to_eg(self, route: Route) -> None:
+        """Replace the marginals by a θ that nearly has them, and set τ from the gap."""
         problem = self.problem
         for batch in route.batches(problem, graph=False):
             uniform, _ = batch.distribution(torch.zeros_like(batch.gold))
@@ -138,7 +143,7 @@ class SMOThenEGSolver(SMOSolver, EGSolver):
 
 
 def potentials_of(chain: LinearChain, marginals: ChainParts) -> ChainParts:
-    """θ whose Gibbs distribution has these marginals: log p(y₁), and log p(y_t | y_{t−1}) on each edge."""
+    """Return a θ with these marginals: log p(y₁), and log p(y_t | y_{t−1}) on each edge."""
     first = (chain.mask.cumsum(1) == 1)[..., None]
     conditional = marginals.transitions / marginals.transitions.sum(3, keepdim=True)
     emissions, transitions = (p.log().nan_to_num(0.0, 0.0, 0.0) for p in (marginals.emissions * first, conditional))
@@ -146,7 +151,7 @@ def potentials_of(chain: LinearChain, marginals: ChainParts) -> ChainParts:
 
 
 def _stepwise(structure: Structure) -> Structure:
-    """The chain with a matrix for each step, so that each edge has marginals of its own."""
+    """Return the chain with a matrix for each step, so that each edge has marginals of its own."""
     if not isinstance(structure, LinearChain):
         raise InputError(f"SMO trains linear chains, got {type(structure).__name__}; use EG or FrankWolfe")
     parts = structure.potentials

@@ -79,19 +79,19 @@ class _ByMarginals(DualOptimizer[Solver]):
 
 
 class FrankWolfe(_ByMarginals):
-    """For `hinge` and any structure. It visits examples by their gaps, and certifies the weighted average of w too."""
+    """Solves `hinge` for any structure. It visits examples by their gaps, and certifies a weighted average too."""
 
     _solver_class = FrankWolfeSolver
 
 
 class SMO(_ByMarginals):
-    """For `hinge` and chains. A visit moves mass from the worst supported labelling to the best, a few times over."""
+    """Solves `hinge` for chains. A visit moves mass from the worst supported labelling to the best, a few times."""
 
     _solver_class = SMOSolver
 
 
 class SMOThenEG(EG):
-    """`SMO` for `smo_passes`, and then `EG` from the θ that has its marginals."""
+    """Runs `SMO` for `smo_passes`, and then `EG` from the θ that has its marginals."""
 
     _group_settings = ()
 

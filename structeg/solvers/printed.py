@@ -1,4 +1,7 @@
-"""EG as Bartlett, Collins, Taskar and McAllester (2004) print it: one fixed step size, and a chosen start."""
+"""The rivals' base class, and EG as Bartlett, Collins, Taskar and McAllester (2004) print it.
+
+That has one fixed step size, and a chosen start.
+"""
 
 import math
 from abc import abstractmethod
@@ -119,11 +122,11 @@ class BatchSolver(PrintedSolver):
         self.problem.weights.reset(route.rebuild(self.problem), 0.0)
 
     def audit_duals(self, route: Route) -> None:
-        """Each certificate starts from the duals alone."""
+        """Check nothing, since each certificate starts from the duals alone."""
 
 
 class CompactSolver(PrintedSolver):
-    """It has no duals, and does all its work at the end of a pass."""
+    """Keeps the sum z of the weights in place of duals, and does all its work at the end of a pass."""
 
     name = "CompactEG"
     hinge_only = True
@@ -139,6 +142,7 @@ class CompactSolver(PrintedSolver):
         pass
 
     def conclude(self, route: Route) -> None:
+        """Derive the duals from z, certify the weights that they imply, and add those to z."""
         problem = self.problem
         total_step = self.passes * self.step_size
         mean = self.weight_sum / (total_step or 1.0)
@@ -160,7 +164,7 @@ class CompactSolver(PrintedSolver):
         self.weight_sum.add_(implied, alpha=self.step_size)
 
     def audit_duals(self, route: Route) -> None:
-        """Each certificate starts from z alone."""
+        """Check nothing, since each certificate starts from z alone."""
 
     def method_state(self) -> Json:
         return {"sum": snapshot(self.weight_sum)}
@@ -171,7 +175,7 @@ class CompactSolver(PrintedSolver):
 
 @kernel
 def _update(fused: FusedProblem, ids: Array, step_size: float, start: float) -> None:
-    """A step of fixed size for each example, taken whether or not the dual rises. A first visit only sets θ."""
+    """Take a step of fixed size for each example, whether or not the dual rises. A first visit only sets θ."""
     matrix, corpus, _, duals, constants = fused
     table, memory, work = open_visits(fused, ids)
     for n, i in enumerate(ids):

@@ -20,7 +20,7 @@ Matrix = Values | Callable[..., Values]
 
 
 class Solution(NamedTuple):
-    """`value` − `gap` ≤ the minimum ≤ `value`."""
+    """The minimum lies between `value` − `gap` and `value`."""
 
     solution: Any
     value: float
@@ -126,7 +126,7 @@ def _as_double(name: str, values: Values | Matrix, like: Tensor | None, dims: in
 def _checked_product(
     A: Matrix, like: Tensor, own: Callable[[Tensor], Values], rounding: float
 ) -> tuple[Callable[[Tensor], Tensor], float]:
-    """v → Av, and A's norm. A function or a large matrix is examined on a Krylov subspace."""
+    """Check A, and return v → Av and its norm. A function or a large matrix is examined on a Krylov subspace."""
     matrix = None if callable(A) else _as_double("A", A, like, 2)
 
     def multiply(vector: Tensor) -> Tensor:

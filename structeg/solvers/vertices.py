@@ -28,7 +28,7 @@ SUPPORTED = 1e-12  # A marginal below this counts as 0.
 
 @inline
 def line_search(lin: float, q: float, most: float) -> float:
-    """The γ from 0 to `most` that maximises γ·lin − γ²·q/2."""
+    """Return the γ from 0 to `most` that maximises γ·lin − γ²·q/2."""
     return 0.0 if lin <= 0 else most if q * most <= lin else lin / q
 
 
@@ -83,7 +83,7 @@ def _find_best(
     buffers: Buffers,
     work: Workspace,
 ) -> None:
-    """`marginals` gets the duals, and `new_marginals` the best structure under ℓ + s."""
+    """Write example i's duals to `marginals`, and its best structure under ℓ + s to `new_marginals`."""
     score_example(matrix, corpus, i, i, table, constants, buffers)
     load_marginals(matrix, corpus, i, duals, buffers, work)
     combine(buffers.augmented, 1.0, buffers.constraints, 1.0, buffers.spare)
@@ -92,7 +92,7 @@ def _find_best(
 
 @helper
 def _find_worst(corpus: Corpus, i: int, buffers: Buffers, work: Workspace) -> float:
-    """`trial` gets the worst structure that the marginals support. Returns the most mass that it can give up."""
+    """Write the worst structure that the marginals support to `trial`. Return the most mass that it has."""
     rows, width = buffers.spare.shape
     for row in range(rows):
         for k in range(0, width, LANES):

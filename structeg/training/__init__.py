@@ -1,1 +1,1 @@
-"""The run that trains a built-in model, and its folder. Internal, and free of Lightning."""
+"""The run that trains any model, and its folder. It is internal, and free of Lightning."""

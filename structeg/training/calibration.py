@@ -91,6 +91,7 @@ def trial_weights(run: Run, trial: Trial, C: float) -> Tensor:
 
 
 def solve_roughly(solver: Solver, route: Route, batch_size: int, most_passes: int) -> None:
+    """Take passes until a small model's solver has converged or has had `most_passes`."""
     while not solver.converged and solver.passes < most_passes:
         for ids in solver.plan(batch_size):
             solver.update(route, ids)

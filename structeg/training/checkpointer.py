@@ -1,4 +1,7 @@
-"""Saves a run: now and then, on a signal, and at its end."""
+"""Saves a run now and then, on a signal and at its end, and lets it go on from a checkpoint.
+
+A job that SLURM requeues goes on from its own checkpoint, under the same command.
+"""
 
 import json
 import logging
@@ -33,9 +36,10 @@ _LOG = logging.getLogger("structeg")
 
 
 class Checkpointer:
-    """Every process has one, and the first writes all but the others' duals. Without a folder it only notices signals.
+    """Saves one process's share of a run. The first process writes all but the others' duals.
 
-    `write` saves a checkpoint to a path, for a caller that has more to put into it than `checkpoint` does.
+    Without a folder it only notices signals. `write` saves a checkpoint to a path, for a caller that has more to put
+    into it than `checkpoint` does.
     """
 
     def __init__(self, run: Run, folder: RunFolder | None, write: Callable[[Path], None] | None = None) -> None:
@@ -49,7 +53,7 @@ class Checkpointer:
 
     @contextmanager
     def catching(self, *numbers: signal.Signals) -> Iterator[None]:
-        """A signal only sets a flag, since in the middle of a step the duals disagree with the weights."""
+        """Let these signals only set a flag, since in the middle of a step the duals disagree with the weights."""
         if threading.current_thread() is not threading.main_thread():
             numbers = ()
         before = {
@@ -88,7 +92,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def finish(self) -> Report | None:
-        """The model is saved before it is calibrated, so that nothing after training can cost the result."""
+        """Save the model, calibrate it and save it again, so that nothing after training can cost the result."""
         run = self.run
         report = run.finish()
         self.final_state = run.model.state()
@@ -112,7 +116,7 @@ _SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, nume
 
 
 def checkpoint_of(run: Run, model_state: ModelState | None, job: Json | None) -> Json:
-    """With this process's duals. `model_state` spares the work where it is at hand."""
+    """Return the run's checkpoint, with this process's duals. A `model_state` at hand spares making one."""
     if model_state is None:
         run.describe(run.best_so_far(), run.C)
         run.training_set.update_model()
@@ -134,7 +138,7 @@ def checkpoint_of(run: Run, model_state: ModelState | None, job: Json | None) ->
 
 
 def find_checkpoint(ckpt_path: PathLike | None, folder: PathLike | None) -> Path | None:
-    """What `ckpt_path` means for a run that is to be trained. `last` is None if there is none yet."""
+    """Return the file that `ckpt_path` names. For `last` it is None if there is none yet."""
     if ckpt_path in ("best", "hpc", "registry"):
         raise InputError(f"{option('ckpt_path')} takes last or a file; the run's model is already the one to use")
     if ckpt_path != "last":
@@ -148,7 +152,7 @@ def find_checkpoint(ckpt_path: PathLike | None, folder: PathLike | None) -> Path
 
 
 def checkpoint_to_resume(ckpt_path: PathLike | None, folder: PathLike | None, config: str) -> Path | None:
-    """As `find_checkpoint`, but a job that SLURM has started again goes on from where it had come to."""
+    """Return the file that `ckpt_path` names, or the job's own checkpoint if SLURM has started it again."""
     if folder is not None and _slurm_job(config) is not None and (path := checkpoints.last_in(folder)).is_file():
         with suppress(InputError):  # Then it is not this job's.
             if _is_restart(checkpoints.read(path)["structeg"].get("job"), config):
@@ -158,6 +162,7 @@ def checkpoint_to_resume(ckpt_path: PathLike | None, folder: PathLike | None, co
 
 
 def resume(run: Run, checkpoint: Json, path: PathLike) -> None:
+    """Load a checkpoint into a fresh run, or refuse it if the options or the data have changed."""
     saved_model = checkpoints.model_state(checkpoint, path)
     with opening(path):
         saved = checkpoint["structeg"]
@@ -178,7 +183,7 @@ def resume(run: Run, checkpoint: Json, path: PathLike) -> None:
 
 
 def start_from_earlier(run: Run, earlier: str) -> None:
-    """`init_from`: the examples that an earlier run had too start from their duals there."""
+    """Let the examples that an earlier run had too start from their duals there."""
     assert isinstance(run, DualRun)
     path = checkpoints.last_in(earlier) if os.path.isdir(earlier) else Path(earlier)
     if not path.exists() and Path(earlier, "model.json").exists():
@@ -205,7 +210,7 @@ def start_from_earlier(run: Run, earlier: str) -> None:
 
 
 def _fixed_settings(run: Run) -> Json:
-    """What a resumed run must share with its checkpoint. A batch may shrink, as it must where memory ran out."""
+    """Return what a resumed run must share with its checkpoint. A batch may shrink, where memory ran out."""
     by_gradient = isinstance(run, GradientRun)
     options = {name: value for name, value in asdict(run.options).items() if name not in _FREE}
     return options | {
@@ -218,7 +223,7 @@ def _fixed_settings(run: Run) -> Json:
 
 
 def _what_changed(run: Run, saved: Json, saved_model: ModelState) -> str | None:
-    """The rest of a sentence that begins with the checkpoint's path; None if the run can resume."""
+    """Word why the run cannot resume, to follow the checkpoint's path. Return None if it can."""
     then = asdict(type(run.options)()) | saved["settings"]  # An option that is newer than it had its default.
     for name, value in _fixed_settings(run).items():
         if then[name] != value:
@@ -241,7 +246,7 @@ def _what_changed(run: Run, saved: Json, saved_model: ModelState) -> str | None:
 
 
 def _slurm_job(config: str, is_requeued: bool = False) -> Json | None:
-    """What a checkpoint notes of the job that saved it. One job may run several fits, which the config tells apart."""
+    """Describe the SLURM job for a checkpoint. One job may run several fits, which the config tells apart."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -257,7 +262,7 @@ def _is_restart(saved: Json | None, config: str) -> bool:
 
 
 def _requeue() -> None:
-    """Training goes on until SLURM ends the job."""
+    """Ask SLURM to requeue the job. Training goes on until SLURM ends it."""
     try:
         subprocess.run(["scontrol", "requeue", _job_id()], check=True)
     except (OSError, subprocess.CalledProcessError) as error:

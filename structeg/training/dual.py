@@ -1,4 +1,4 @@
-"""Training by a solver of the dual: for one C, along a list of C, or in turns with the encoder."""
+"""The runs in which a solver of the dual trains the weights."""
 
 import logging
 from abc import abstractmethod
@@ -187,7 +187,10 @@ class DualRun(SolverRun):
             self.descent.set_gradients(ids, head=[])
 
     def _go_on_to_next_C(self) -> None:
-        """At the start of a pass, so that a checkpoint from the end of the last holds the weights that were scored."""
+        """Take the next C once this one has converged, but only as a pass begins.
+
+        So a checkpoint from the end of the last pass holds the weights that were scored.
+        """
         later = [C for C in self.options.C_values if C > self.C]
         if self.solver.converged and later and not self.cursor:
             if self._beats_kept():
@@ -207,7 +210,7 @@ class DualRun(SolverRun):
         return saved_report(row), row["C"]
 
     def _origins(self, hashes: Array) -> Array:
-        """Each example's number among those with these hashes, or −1."""
+        """Return each example's number among those with these hashes, or −1."""
         earlier = dict(zip(hashes.tolist(), range(len(hashes))))
         return np.array([earlier.get(digest, -1) for digest in self.training_set.hashes.tolist()])
 

@@ -1,4 +1,4 @@
-"""`structeg.fit`: a run without Lightning."""
+"""`structeg.fit` takes its options from a config and from keywords, and drives a run without Lightning."""
 
 import csv
 import functools
@@ -65,6 +65,7 @@ def fit(
 
 
 def _fit(train: Data, val: Data | None, config: "Config", root: PathLike | None) -> Predictor:
+    """Set the run up, resume it if it is to, and train it."""
     val = config.data.val if val is None else val
     config.data.train = _path_or_none(train)
     config.data.val = _path_or_none(val)
@@ -86,6 +87,7 @@ class _Interrupted(Exception):
 
 
 def _train(run: Run, setup: Setup) -> Predictor:
+    """Take the run's passes with their printing, logging and saving, and return its model."""
     folder = setup.folder
     max_epochs = setup.max_epochs
     shows_progress = setup.trainer.enable_progress_bar is not False
@@ -132,7 +134,7 @@ def _path_or_none(data: Data | None) -> str | None:
 
 
 class _MetricsLog:
-    """`version_N/metrics.csv`, as Lightning's CSV logger writes it."""
+    """Writes `version_N/metrics.csv`, as Lightning's CSV logger does."""
 
     def __init__(self, root: Path) -> None:
         folders = (root / f"version_{number}" for number in itertools.count())
@@ -173,7 +175,7 @@ class Config:
     ckpt_path: str | None
 
     def dump(self, folder: PathLike) -> str:
-        """For the command line's `--config`."""
+        """Return the config as YAML that the command line's `--config` takes."""
         saved = {name: value for name, value in msgspec.to_builtins(self).items() if value is not None}
         saved.pop("ckpt_path", None)
         saved["trainer"]["default_root_dir"] = os.fspath(folder)
@@ -181,7 +183,7 @@ class Config:
 
 
 def config_path(name: str) -> str:
-    """A config that comes with the package, such as `parser` or `configs/parser.yaml`, unless a file is so named."""
+    """Find a config that comes with the package, such as `parser`, unless a file has that name."""
     if os.path.isfile(name) or Path(name).parent not in (Path(), Path("configs")):
         return name
     found = (folder / "configs" / f"{Path(name).stem}.yaml" for folder in (_PACKAGE, _PACKAGE.parent))
@@ -189,7 +191,7 @@ def config_path(name: str) -> str:
 
 
 def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) -> Config:
-    """The options override the config."""
+    """Read a config, override it with the keyword options, and check the types of all."""
     defaults = {"seed_everything": 0, "optimizer": None, "lr_scheduler": None, "ckpt_path": None}
     sections = {"trainer": TrainerOptions, "model": ModelOptions, "data": DataOptions}
     given: Json = defaults | _loaded(config)
@@ -223,7 +225,7 @@ def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) 
 
 
 def _factory(spec: ClassSpec | None, module: str) -> functools.partial | None:
-    """The class with its arguments. A name without a dot is looked for in `module`."""
+    """Return the named class with its arguments bound. A name without a dot is looked for in `module`."""
     if spec is None:
         return None
     try:
@@ -241,6 +243,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]
 
 
 def _loaded(config: PathLike | Json | None) -> Json:
+    """Return a config's sections, from a dict, a YAML file or the name of one in the package."""
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     if not isinstance(config, str | os.PathLike):

@@ -48,7 +48,7 @@ class RunFiles:
         )  # `--print_config` looks alike.
 
     def check_replaceable(self) -> None:
-        """The model and the checkpoint are found by their names, so for them there is no prefix."""
+        """Refuse files in the way that are not a run's. The model and the checkpoint cannot take a prefix."""
         for path in (self.root, self.model, self.checkpoint.parent):
             _check_folder(path)
         files.check_replaceable(self.model / storage.HEADER, storage.HEADERS)
@@ -57,7 +57,7 @@ class RunFiles:
             files.check_replaceable(path, kind)
 
     def existing(self) -> list[Path]:
-        """The model's header comes last, so a copy that has it is whole."""
+        """List the run's files. The model's header comes last, so a copy that has it is whole."""
         singles = (self.checkpoint, self.config, self.report, self.history)
         shares = checkpoints.share_files(self.checkpoint)
         return [*shares, *(path for path in singles if path.is_file()), *storage.own_files(self.model)]
@@ -116,7 +116,7 @@ class RunFolder:
             yield
 
     def save_model(self, state: ModelState, history: Json, report: Report | None) -> None:
-        """The report is gone while the model changes, so it never stands beside other weights."""
+        """Save the model, its history and its report. No report ever stands beside other weights."""
         with self._saving(outdated=[self.files.checkpoint]):
             storage.write(self.files.model, state)
         files.write(self.files.history, json.dumps(history) + "\n", storage.HISTORIES)
@@ -125,7 +125,7 @@ class RunFolder:
 
     @contextmanager
     def _saving(self, outdated: list[Path]) -> Iterator[None]:
-        """The earlier run's model stays in place until this one has its own, so that it can be served meanwhile."""
+        """Keep the earlier run before the first save. Its model stays, and can be served, until replaced."""
         if self.has_saved:
             yield
             return
@@ -143,7 +143,7 @@ class RunFolder:
         return self.resumed_from is not None and self.resumed_from.resolve() == self.files.checkpoint.resolve()
 
     def _home_for_earlier_run(self) -> RunFiles | None:
-        """None if the folder holds nothing that this run could cost."""
+        """Choose where the folder's earlier run is to be kept, or return None if this run could cost nothing."""
         previous = RunFiles(self.root / "previous")
         kept_model = previous.model_header()
         if self.files.model_header() not in (None, kept_model):

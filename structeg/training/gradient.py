@@ -1,4 +1,4 @@
-"""Training of the same model on the same objective by any torch optimizer. It has no certificate."""
+"""Takes steps by gradient: on a whole built-in model, on its encoder, or on a user's own layers."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -53,7 +53,7 @@ def clip_gradients(parameters: list[Tensor], options: RunOptions) -> None:
 
 @contextmanager
 def seeded(device: torch.device, *key: float) -> Iterator[None]:
-    """Random numbers, such as a step's dropout, that a resumed run repeats. The caller's own generator is untouched."""
+    """Seed the random numbers inside, such as dropout's, so that a resumed run repeats them."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         seed = hash(key) % 2**63
         torch.default_generator.manual_seed(seed)
@@ -66,7 +66,7 @@ class Schedule:
     """A learning rate's scheduler, if there is one, with when it steps and what it monitors."""
 
     def __init__(self, optimizer: Optimizer, make: Callable[[Optimizer], LRScheduler | Json] | None) -> None:
-        """`make` gives a scheduler, or a dict of `scheduler`, `interval` and `monitor`."""
+        """Call `make`, which gives a scheduler, or a dict of `scheduler`, `interval` and `monitor`."""
         made = None if make is None else make(optimizer)
         settings: Json = made if isinstance(made, dict) else {"scheduler": made}
         self.scheduler: LRScheduler | None = settings.get("scheduler")
@@ -128,7 +128,7 @@ class Descent:
 
 
 class GradientRun(Run):
-    """Its reports have the true primal, and the trivial dual of 0."""
+    """Trains a built-in model by any torch optimizer. Its reports have the true primal, and the trivial dual 0."""
 
     training_set: MatrixSet
 

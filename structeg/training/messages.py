@@ -25,7 +25,7 @@ def pass_line(number: int, metrics: Mapping[str, object]) -> str:
 
 
 def summarise(run: Run, report: Report | None, ending: str, remedy: str) -> None:
-    """Of a run that has not converged, `ending` says what stopped it after `{passes}`, and `remedy` how to go on."""
+    """Log how the run ended. Unless it converged, `ending` says what stopped it, and `remedy` how to go on."""
     options = run.options
     if len(options.C_values) > 1:
         for row in {row["C"]: row for row in run.history}.values():

@@ -40,6 +40,7 @@ Build = Callable[[BuildInputs], MatrixSet]
 
 
 def build_with_missed(given: BuildInputs, build: Build, dev_of: Callable[[Model], Sequence[Sentence]]) -> MatrixSet:
+    """Build the training set with the entities that a first model finds missing from the data."""
     options = given.options
     first = build(given)
     _train(first, options, "log", _C_SHARE * replace(options, C=None, objective="log").C_values[0])
@@ -76,6 +77,7 @@ def _train(training_set: MatrixSet, options: ModelOptions, objective: ObjectiveN
 
 
 def _completed(finder: "ChunkFinder | SpanFinder", share: float) -> Sequence[Sentence]:
+    """Return the sentences with as many further entities as this share of missed ones calls for."""
     if not share:
         return finder.sentences
     wanted = finder.marked() / (1 - share)
@@ -88,7 +90,7 @@ def _completed(finder: "ChunkFinder | SpanFinder", share: float) -> Sequence[Sen
 
 
 def _by_density(model: Model, train: Sequence[Sentence], dev: Sequence[Sentence]) -> float:
-    """The share by which the training data has fewer entities to a token than the dev data has."""
+    """Return the share by which the training data has fewer entities to a token than the dev data has."""
     assert isinstance(model, TokenModel)
 
     def density(sentences: Sequence[Sentence]) -> float:
@@ -102,7 +104,7 @@ def _by_density(model: Model, train: Sequence[Sentence], dev: Sequence[Sentence]
 
 
 class ChunkFinder:
-    """It decodes the training sentences with their marked chunks held, and a bonus for each chunk."""
+    """Decodes the training sentences with their marked chunks held, and with a bonus for each chunk."""
 
     def __init__(self, training_set: MatrixSet, sentences: Sequence[Sentence]) -> None:
         assert isinstance(training_set.model, Tagger)
@@ -121,7 +123,7 @@ class ChunkFinder:
         return self._count(self._decoded(bonus, self.evidence))
 
     def completed(self, bonus: float) -> list[Sentence]:
-        """What was unknown stays so."""
+        """Return the sentences with the chunks that this bonus finds. What was unknown stays so."""
         paths = self._decoded(bonus, self.evidence).tolist()
         edges = pairwise(self.matrix.items[0].tolist())
         return [self._with(sentence, paths[begin:end]) for sentence, (begin, end) in zip(self.sentences, edges)]
@@ -148,7 +150,7 @@ class ChunkFinder:
 
 
 class SpanFinder:
-    """It decodes the training sentences with a bonus for each span, and keeps those that fit beside the marked ones."""
+    """Decodes the training sentences with a bonus for each span, and keeps those that fit beside the marked."""
 
     def __init__(self, training_set: MatrixSet, sentences: Sequence[Sentence]) -> None:
         assert isinstance(training_set.model, NestedTagger)

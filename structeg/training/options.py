@@ -71,7 +71,7 @@ class RunOptions:
         return self.device_for_encoder or self.ranks.device
 
     def on(self, device: torch.device, group: "dist.ProcessGroup | None" = None) -> "RunOptions":
-        """A device without float64 serves only the encoder."""
+        """Return the options for this device and these processes. One without float64 serves only the encoder."""
         if widest(device) == torch.float64:
             return replace(self, ranks=Ranks(group, device))
         return replace(self, ranks=Ranks(group, torch.device("cpu")), device_for_encoder=device)
@@ -86,7 +86,7 @@ def uses_bfloat16(precision: object) -> bool:
 
 
 def device_type(accelerator: object, options: ModelOptions, by_gradient: bool) -> str:
-    """`auto` takes a GPU only for what the fused route does not do faster."""
+    """Choose the device. `auto` takes a GPU only for what the fused route does not do faster."""
     if accelerator == "auto":
         wanted = options.encoder or by_gradient or options.route == "general"
         return "cuda" if wanted and torch.cuda.is_available() else "cpu"
@@ -127,6 +127,7 @@ def check_options(options: ModelOptions, run: RunOptions, processes: int, has_de
 
 
 def _check_gradient_steps(options: ModelOptions, run: RunOptions) -> None:
+    """Refuse clipping, accumulation or a scheduler that is invalid, or that has no gradient steps to serve."""
     as_whole("accumulate_grad_batches", run.accumulate_grad_batches)
     if run.gradient_clip_val:
         check_positive("gradient_clip_val", run.gradient_clip_val)

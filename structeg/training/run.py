@@ -1,4 +1,4 @@
-"""One training run of a built-in model. `structeg.fit`, the command line and the estimators all drive it."""
+"""The one training loop. `structeg.fit`, the command line, the estimators and `EGModule` all drive it."""
 
 import os
 from abc import ABC, abstractmethod
@@ -82,7 +82,7 @@ class Run(ABC):
                 after_step()
 
     def plan(self) -> list[Array]:
-        """The batches of ids that remain of this pass. A resumed run gets the same."""
+        """Return the batches of ids that remain of this pass. A resumed run gets the same."""
         batches = self._batches()
         if self.planned != len(batches) and (self.planned or self.cursor >= len(batches)):
             self.cursor = 0  # The pass was begun on other devices, so it begins again.
@@ -133,19 +133,19 @@ class Run(ABC):
             raise InputError(f"there is no metric {name!r} to monitor, only {', '.join(self.metric_names())}{hint}")
 
     def metrics(self) -> dict[str, float]:
-        """Of the last pass that has a report."""
+        """Return the bounds and the dev score of the last pass that has a report."""
         row = self.history[-1]
         return dict(zip(self.metric_names(), (row["primal"], row["dual"], row["gap"], row["dev"])))
 
     # Saving and resuming.
 
     def state(self) -> Json:
-        """What a resume needs, beside `optimizer_states` and the encoder's weights."""
+        """Return what a resume needs, beside `optimizer_states` and the encoder's weights."""
         counts = {"epoch": self.epoch, "steps": self.steps, "cursor": self.cursor, "planned": self.planned}
         return counts | {"history": self.history, "turns": asdict(self.turns), "C": self.C}
 
     def optimizer_states(self) -> list[Json]:
-        """A solver's holds only this process's duals."""
+        """Return the optimizers' states. A solver's holds only this process's duals."""
         return [optimizer.state_dict() for optimizer in self.optimizers]
 
     def load(self, state: Json, optimizer_states: list[Json]) -> None:
@@ -163,7 +163,7 @@ class Run(ABC):
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """Those that work by gradient."""
+        """The optimizers that work by gradient."""
         return []
 
     def best_so_far(self) -> Report | None:
@@ -190,6 +190,7 @@ class Run(ABC):
     # Shared by them.
 
     def _record(self, report: Report) -> None:
+        """Add a pass's report to the history, with the model's score on the dev data."""
         score = None
         if self.dev:
             self.training_set.update_model()

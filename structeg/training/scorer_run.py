@@ -65,7 +65,7 @@ class Load(NamedTuple):
 
 
 class ScorerRun(SolverRun):
-    """EG calls the scorer at every step, unless that is plain. Then it trains on a feature matrix, the `shortcut`."""
+    """Trains a scorer by EG, which calls it at every step. A plain one trains on a feature matrix, the `shortcut`."""
 
     training_set: ScorerSet
 
@@ -232,7 +232,7 @@ class ScorerRun(SolverRun):
         return self._belied or report
 
     def _refresh(self) -> None:
-        """Also certify the head on its new inputs, so that every epoch has a report."""
+        """Let the head go on with the tuned network's outputs, and certify it, so that every epoch has a report."""
         assert self.tuner is not None
         with self._held_fixed():
             self._encode_again()

@@ -1,4 +1,4 @@
-"""From options and data to a run that is ready for its first step."""
+"""Turns options and data into a run that is ready for its first step."""
 
 import logging
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from structeg.models.options import ModelOptions, Task, check_model_options
 from structeg.models.reading import Data, DataOptions, DataReader, LabelledData
 from structeg.models.training_set import BuildInputs, MatrixSet
 from structeg.text.nesting import count_overlapping
-from structeg.text.schemes import guess_tagging
+from structeg.text.tags import guess_tagging
 from structeg.training.checkpointer import checkpoint_to_resume, start_from_earlier
 from structeg.training.dual import dual_run
 from structeg.training.folder import RunFolder
@@ -112,7 +112,7 @@ def start_run(
     val: Data | None,
     checkpoint: Path | None = None,
 ) -> Run:
-    """`checkpoint` is the one that the run will resume from, whose features it must make again."""
+    """Read the data, and build the model and its run. For a `checkpoint`, its features are made again."""
     if checkpoint is not None:
         saved = checkpoints.read(checkpoint)["structeg"]
         with opening(checkpoint):
@@ -148,7 +148,7 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
 
 
 def _task_for(options: ModelOptions, data: LabelledData) -> Task:
-    """Nested, if enough entities overlap and no option is the tagger's alone."""
+    """Choose nested if enough entities overlap and no option is the tagger's alone, and else tagger."""
     is_plain = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
     if options.bioes or options.edge_features or not is_plain or not any(s.untagged for s in data.sentences):
         return "tagger"
@@ -168,6 +168,7 @@ def _task_for(options: ModelOptions, data: LabelledData) -> Task:
 def _built(
     options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData, val: Data | None
 ) -> MatrixSet:
+    """Build the kind's training set from the sentences, and log what the data was taken to be."""
     sentences, layout, origin, has_spans = data
     if run_options.recipe.drops_unlabelled:
         sentences = _with_labels(sentences, origin.name)
@@ -215,7 +216,7 @@ def _built(
 
 
 def _with_labels(sentences: list[Sentence], name: str) -> list[Sentence]:
-    """Less those of which nothing is known. The next one then opens their document."""
+    """Leave out the sentences of which nothing is known. The next one then opens their document."""
     kept: list[Sentence] = []
     opens = False
     for sentence in sentences:
@@ -239,6 +240,7 @@ def _train_helper(run_options: RunOptions, training_set: MatrixSet, is_kept: boo
 
 
 def _encoder(options: ModelOptions, run_options: RunOptions) -> "Encoder | None":
+    """Load the encoder that the options name, if any, as the run's recipe has it."""
     if options.encoder is None:
         return None
     from structeg.models.encoder import Encoder

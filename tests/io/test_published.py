@@ -7,7 +7,7 @@ import pytest
 
 import structeg
 from structeg.estimators import ChainTagger
-from structeg.text.schemes import guess_tagging
+from structeg.text.tags import guess_tagging
 
 SENTENCES = [
     "Nia/B-PER Holt/I-PER sails/O to/O Port/B-LOC Ash/I-LOC ./O",

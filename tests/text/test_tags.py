@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from seqeval.metrics import f1_score
 
 from structeg.text.metrics import score_tags
-from structeg.text.schemes import guess_tagging
-from structeg.text.tags import Tagging
+from structeg.text.tags import Tagging, guess_tagging
 
 SPELLINGS = {
     "IOB2": "B-X I-X I-X B-X O B-Y",

@@ -6,7 +6,7 @@ from structeg.io.formats.treebank import TreeFormat
 from structeg.io.layout import Layout
 from structeg.io.lines import Lines
 from structeg.io.sentences import Purpose
-from structeg.text.evalb import COLLINS, Parameters, score_trees
+from structeg.text.metrics import COLLINS, Parameters, score_trees
 from structeg.text.trees import binarised, restored
 
 

@@ -20,9 +20,8 @@ from structeg.io.state import Json
 from structeg.limits import LONGEST_SENTENCE
 from structeg.text import nesting
 from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
-from structeg.text.schemes import tagging_of_names
 from structeg.text.sentences import stops_inside, without_cuts
-from structeg.text.tags import IOB2, OUTSIDE, Span
+from structeg.text.tags import IOB2, OUTSIDE, Span, tagging_of_names
 from structeg.text.tokens import Cutting
 
 NUMERIC_SHARE = 0.9  # of the tokens. If more of them are numbers, they train as words only on request.

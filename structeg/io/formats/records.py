@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import cast
 
 from structeg.errors import InputError, option
+from structeg.io.cells import is_signal
 from structeg.io.formats.base import NUMERIC_SHARE, Format, as_weight, check_length, depth_tags, inner_spans, set_spans
 from structeg.io.formats.json_items import BLANK, JsonItems
 from structeg.io.layout import UNKNOWN, Layout, are_numbered, tidy_label
 from structeg.io.lines import Lines, Origin
 from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence
-from structeg.io.signals import is_signal
 from structeg.io.state import Json
 from structeg.text.hints import Hints, as_types, split_choices
 

@@ -21,6 +21,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.cells import (
+    WRITTEN,
     are_mostly_numbers,
     as_number,
     check_replaceable,
@@ -32,7 +33,6 @@ from structeg.io.formats.base import Format
 from structeg.io.layout import FENCE, TOKEN_HEADS, Layout, named_separator
 from structeg.io.lines import Lines
 from structeg.io.sentences import Prediction, Purpose, Sentence, steps_in
-from structeg.io.signals import WRITTEN
 from structeg.io.table import LABEL_NAMES, TIME, Table
 
 _MOST_TEXTS = 3  # columns that hold no numbers, such as the label and the name of the sequence

@@ -23,7 +23,7 @@ _MOST_CALIBRATED = 5000  # examples
 
 
 def class_matrix(items: Items, count: int) -> FeatureMatrix:
-    """With two classes there is one weight vector, and the scores are (0, ⟨w, x⟩)."""
+    """Return the examples' feature matrix. With two classes there is one w, and the scores are (0, ⟨w, x⟩)."""
     sizes = np.ones(len(items.counts), np.int64)
     if count > 2:
         return assemble([Block(sizes, items)], count)

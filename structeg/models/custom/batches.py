@@ -1,4 +1,7 @@
-"""What a batch may be: (inputs, gold), (inputs, gold, weight), or a dict with `labels` and perhaps `weight`."""
+"""Loads a user's batches in any order, and caches a backbone's outputs so that it runs once for each example.
+
+A batch is (inputs, gold), (inputs, gold, weight), or a dict with `labels` and perhaps `weight`.
+"""
 
 import hashlib
 import math
@@ -27,6 +30,7 @@ class Labelled(NamedTuple):
 
 
 def labelled(batch: object) -> Labelled:
+    """Take a batch of any of the three forms apart."""
     if isinstance(batch, Mapping) and "labels" in batch:
         return Labelled(inputs_of(batch), batch["labels"], batch.get("weight"))
     if isinstance(batch, tuple | list) and len(batch) in (2, 3):
@@ -37,14 +41,14 @@ def labelled(batch: object) -> Labelled:
 
 
 def inputs_of(batch: object) -> object:
-    """Of a batch that need have no labels."""
+    """Return the inputs of a batch that need have no labels."""
     if isinstance(batch, Mapping):
         return {name: value for name, value in batch.items() if name not in ("labels", "weight")}
     return batch[0] if isinstance(batch, tuple | list) else batch
 
 
 def without_half(outputs: object) -> object:
-    """A backbone's outputs, in float32 where autocast has made them coarser."""
+    """Return a backbone's outputs in float32, where autocast has made them coarser."""
     halves = torch.float16, torch.bfloat16
     return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in halves else tensor, outputs)
 
@@ -54,7 +58,7 @@ _SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
 
 
 class LoaderExamples:
-    """Example i is the data set's item `indices[i]`. The loader's order and `drop_last` play no part."""
+    """A DataLoader as numbered examples. Example i is the item `indices[i]`, whatever the loader's order."""
 
     def __init__(self, loader: object) -> None:
         if not isinstance(loader, DataLoader):
@@ -72,7 +76,7 @@ class LoaderExamples:
         return len(self.indices)
 
     def load(self, batches: Iterable[Array], use: str) -> Iterator[object]:
-        """These batches of ids, with the loader's own collation and workers. Each `use` keeps its workers."""
+        """Load these batches of ids with the loader's own collation and workers. Each `use` keeps its workers."""
         if use not in self._loaders:
             planned: list[list[int]] = []
             self._loaders[use] = self._like_the_users(planned), planned
@@ -109,7 +113,7 @@ def in_batches(ids: Array, size: int) -> list[Array]:
 
 
 def _indices(loader: DataLoader) -> tuple[Array, int]:
-    """The data set's items that the loader's sampler gives, and its batch size."""
+    """Return the data set's items that the loader's sampler gives, and its batch size."""
     by_size = loader.batch_size is not None
     sampler = loader.sampler if by_size else getattr(loader.batch_sampler, "sampler", None)
     batch_size = loader.batch_size or max(map(len, loader.batch_sampler or ()), default=1)
@@ -129,7 +133,7 @@ def _indices(loader: DataLoader) -> tuple[Array, int]:
 
 
 def _same(a: object, b: object) -> bool:
-    """Objects of a kind that cannot be compared count as the same."""
+    """Tell whether two batches are equal. Objects of a kind that cannot be compared count as equal."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         a, b = (tensor if tensor.layout == torch.strided else tensor.to_dense() for tensor in (a, b))
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
@@ -148,7 +152,7 @@ _FILE_BYTES = 2**28
 
 
 class Store:
-    """Arrays in memory up to so many bytes, and after that in mapped files that have no name."""
+    """Allocates arrays in memory up to so many bytes, and after that in mapped files that have no name."""
 
     def __init__(self, most_bytes: int, folder: str) -> None:
         self.room = most_bytes
@@ -189,7 +193,7 @@ class _Kept:
         self.arrays = [None if leaf is None else store.copy(leaf.to_dense().numpy(force=True)) for leaf in leaves]
 
     def rebuilt(self, arrays: Sequence[Array | None], device: torch.device) -> PyTree:
-        """They are copied, since a scorer may change its inputs in place."""
+        """Put copies of these arrays into the batch's nest, since a scorer may change its inputs in place."""
         tensors = [None if array is None else torch.from_numpy(array).to(device, copy=True) for array in arrays]
         return tree_unflatten(tensors, self.nest)
 
@@ -209,7 +213,7 @@ class TrainingCache:
         self._places |= {i: (kept, row) for row, i in enumerate(ids.tolist())}
 
     def __iter__(self) -> Iterator[tuple[Array, Labelled]]:
-        """The batches as they came."""
+        """Give the batches as they came."""
         for ids, kept in self._batches:
             gold, weight, inputs = kept.rebuilt(kept.arrays, self.device)
             yield ids, Labelled(inputs, gold, weight)
@@ -235,7 +239,7 @@ def _stacked(rows: list[Array], padding: int) -> Array:
 
 
 class ValidationCache:
-    """By a batch's place in its loader. It serves only while the same inputs come there."""
+    """Keeps a backbone's outputs by a batch's place in its loader, for as long as the same inputs come there."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -253,7 +257,7 @@ class ValidationCache:
 
 
 def _digest(inputs: object) -> bytes | None:
-    """None for inputs of a kind that cannot be compared."""
+    """Return a digest of a batch's inputs, or None if they are of a kind that cannot be compared."""
     digest = hashlib.blake2b()
     for leaf in tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs):
         if isinstance(leaf, Tensor):

@@ -41,7 +41,7 @@ _UNCALIBRATED = "this module was saved before calibration, so its confidences ar
 
 
 class Featuriser(Tagger):
-    """With a function `chain_of` from a batch to its chain, it predicts as any tagger does."""
+    """A tagger without weights. Given a function `chain_of` from a batch to its chain, it predicts as any does."""
 
     subwords: Subwords | None = None
     vector_size = 0  # of the encoder that the subwords are for
@@ -67,13 +67,13 @@ class Featuriser(Tagger):
                 yield path[mask], None if posterior is None else posterior.sharpened(self.sharpness)
 
     def tags_of(self, labels: Tensor, mask: Tensor) -> list[list[str]]:
-        """In the data's own scheme."""
+        """Turn a batch's label numbers into each sentence's tags, in the data's own scheme."""
         if (labels[mask] < 0).any():
             raise InputError("the scorer gave scores that hold NaN, or that forbid every sequence")
         return [self.tags(row[kept].tolist()) for row, kept in zip(labels.numpy(force=True), mask.numpy(force=True))]
 
     def saved(self) -> Json:
-        """In the types that a checkpoint takes."""
+        """Return its state in the types that a checkpoint takes."""
         state = self.state()
         if self.subwords is not None:
             tokenizer = self.subwords.tokenizer.to_str()
@@ -82,6 +82,7 @@ class Featuriser(Tagger):
 
     @classmethod
     def from_saved(cls, saved: Json) -> Self:
+        """Restore the features, and any tokenizer, from a checkpoint's entry."""
         with opening("the checkpoint"):
             arrays = {name: tensor.numpy(force=True) for name, tensor in saved["arrays"].items()}
             state = ModelState(json.loads(saved["settings"]), arrays)
@@ -121,7 +122,7 @@ class ModuleTagger(Predictor):
     def __init__(
         self, featuriser: Featuriser, module: nn.Module, device: Callable[[], torch.device], sharpness: float | None
     ) -> None:
-        """A `sharpness` of None says that the module has not been calibrated."""
+        """Wrap the module. A `sharpness` of None says that it has not been calibrated."""
 
         @torch.no_grad()
         def chain_of(batch: Json) -> object:
@@ -179,7 +180,7 @@ class TaggedExamples(Dataset[Json]):
         matrix: FeatureMatrix | None = None,
         labels: Array | None = None,
     ) -> None:
-        """`sentences` are the same with their gold tags. Training gives its own `matrix` and `labels`."""
+        """Featurise the inputs. `sentences` have their gold tags, and training gives `matrix` and `labels`."""
         matrix = featuriser.prepare(inputs) if matrix is None else matrix
         self.featuriser = featuriser
         self.sentences = sentences
@@ -203,7 +204,7 @@ class TaggedExamples(Dataset[Json]):
         return {name: tensor[0] for name, tensor in self.__getitems__([range(len(self))[index]]).items()}
 
     def __getitems__(self, indices: Sequence[int]) -> Json:
-        """A whole batch, which needs no collation."""
+        """Return these sentences as one padded batch, which needs no collation."""
         chosen = np.asarray(indices)
         counts = self.starts[chosen + 1] - self.starts[chosen]
         words = ranges(self.starts[chosen], counts)
@@ -227,12 +228,12 @@ class TaggedExamples(Dataset[Json]):
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def score(self, indices: Sequence[int], predicted: Tensor, mask: Tensor) -> Scores:
-        """As `evaluate` does, so entities count also if they nest or have a type that training never saw."""
+        """Score predicted labels as `evaluate` does, so nested entities and unseen types count too."""
         tags = self.featuriser.tags_of(predicted, mask)
         return self.featuriser.score([self.sentences[i] for i in indices], tags)
 
     def _known_labels(self) -> Array:
-        """−100 for one that is unknown, or that the model lacks."""
+        """Number the gold tags, with −100 for one that is unknown or that the model lacks."""
         tagging = self.featuriser.state_tagging
         given = (s.labels if None in s.labels else tagging.convert(s.whole_tags) for s in self.sentences)
         tags = (definite_tags(row, tagging, sentence.hints) for row, sentence in zip(given, self.sentences))
@@ -257,7 +258,7 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, chain: LinearChain, sentences: Sequence[Sentence]) -> "Scored":
-        """The scores are copied, since the transitions may be the very parameters that go on training."""
+        """Keep a copy of the chain, since its transitions may be the very parameters that go on training."""
         return cls(chain.with_potentials(map_parts(lambda part: part.detach().clone(), chain._scores)), sentences)
 
 

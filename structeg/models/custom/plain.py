@@ -1,8 +1,9 @@
 """Recognises the plain scorer: a sum of `Linear` and `SparseLinear` layers under a `CRF`.
 
 Its layers' inputs then make a feature matrix, on which EG takes the tagger's routes and never calls the scorer.
-Nothing is assumed of the scorer's code. At random weights, every batch's chain must be what the matrix would give.
-That cannot rule everything out, so `measured_primal` also holds each certificate against the scorer itself.
+Nothing is assumed of the scorer's code. At random weights, every batch's chain must be what the matrix would give; or
+a sample's, where the matrix is a data module's own. That cannot rule everything out, so `measured_primal` also holds
+the certificate against the scorer itself.
 """
 
 import math
@@ -47,7 +48,7 @@ class Layers(NamedTuple):
         return sum(layer.num_attributes for layer in self.sparse) + len(self.biases)
 
     def rows(self) -> list[Tensor]:
-        """Views of the parameters, each [rows, K]. Zeros stand for a start and an end that the CRF lacks."""
+        """Return views of the parameters, each [rows, K]. Zeros stand for a start and an end that the CRF lacks."""
         crf = self.crf
         none = torch.zeros_like(crf.transitions[0])
         ends = [none if scores is None else scores for scores in (crf.start_transitions, crf.end_transitions)]
@@ -91,7 +92,7 @@ class LayerSet(MatrixSet):
 
 
 def _layers_of(scorer: nn.Module, head: Sequence[Tensor]) -> Layers | None:
-    """If EG owns all the parameters of such layers, and no others."""
+    """Return the scorer's plain layers, if the head is all their parameters and no others."""
     in_head = set(map(id, head))
     modules = [module for module in scorer.modules() if in_head & set(map(id, module.parameters(recurse=False)))]
     sparse = [module for module in modules if type(module) is SparseLinear]
@@ -139,7 +140,7 @@ Calls = dict[nn.Module, list[Tensor]]  # each layer's inputs
 
 @contextmanager
 def _watching(layers: Layers) -> Iterator[Calls]:
-    """The parameters are put back afterwards."""
+    """Record the layers' inputs for a while, and put their parameters back afterwards."""
     calls: Calls = {layer: [] for layer in (*layers.sparse, *layers.dense)}
 
     def note(layer: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
@@ -183,6 +184,7 @@ def _ready_made(examples: ScorerSet, layers: Layers, calls: Calls) -> _Piece | N
 def _pieces(
     scorer: nn.Module, layers: Layers, calls: Calls, batches: Iterable[tuple[Array, Labelled]], store: Store
 ) -> list[_Piece] | None:
+    """Capture each batch's features at random weights, or return None if any shows that the scorer is not plain."""
     generator = torch.Generator().manual_seed(0)
 
     def randomise() -> None:
@@ -207,6 +209,7 @@ def _arrays(piece: _Piece) -> list[Array]:
 
 
 def _piece(scorer: nn.Module, layers: Layers, calls: Calls, ids: Array, batch: Labelled) -> _Piece | None:
+    """Run the scorer on a batch and capture its layers' inputs. Return None unless they explain its chain."""
     for inputs in calls.values():
         inputs.clear()
     chain = scorer(batch.inputs)
@@ -241,14 +244,14 @@ def _is_of(crf: CRF, chain: LinearChain) -> bool:
 
 
 def _legal(crf: CRF) -> Array:
-    """[K + 2, K], 0 or −inf: the transitions, start and end."""
+    """Return the CRF's constraints [K + 2, K] as 0 or −inf: the transitions, start and end."""
     return (
         np.zeros((crf.num_labels + 2, crf.num_labels)) if crf._penalties is None else crf._penalties.numpy(force=True)
     )
 
 
 def _are_legal(legal: Array, lengths: Array, labels: Array) -> bool:
-    """If not, the general route says why."""
+    """Tell whether the gold labels exist and obey the constraints. If not, the general route says why."""
     if labels.min() < 0 or labels.max() >= legal.shape[1]:
         return False
     starts = starts_of(lengths)
@@ -258,6 +261,7 @@ def _are_legal(legal: Array, lengths: Array, labels: Array) -> bool:
 
 
 def _items(layers: Layers, tokens: dict[nn.Module, Tensor], count: int) -> Items:
+    """Number the tokens' attributes through all the sparse layers, with one more for each bias."""
     numbers = []
     values = []
     base = 0
@@ -274,7 +278,7 @@ def _items(layers: Layers, tokens: dict[nn.Module, Tensor], count: int) -> Items
 
 
 def _training_set(layers: Layers, pieces: list[_Piece], store: Store) -> LayerSet:
-    """The examples go into the order of their ids."""
+    """Join the captured pieces into one feature matrix, with the examples in the order of their ids."""
     ids, weights, lengths, labels = (np.concatenate(column) for column in list(zip(*pieces))[:4])
     counts, numbers, values = map(np.concatenate, zip(*[piece.items for piece in pieces]))
     order = np.argsort(ids)

@@ -91,7 +91,7 @@ class ScorerSet(TrainingSet):
         transfer: Callable[[object], object],
         new_store: Callable[[], Store],
     ) -> None:
-        """`transfer` does to a batch what the trainer does before a step."""
+        """Take the examples. `transfer` does to a batch what the trainer does before a step."""
         self.network = network
         self.examples = examples
         self.ranks = ranks

@@ -1,4 +1,7 @@
-"""Loads a transformers model and its tokenizer, and hides how the families differ. No code from the Hub runs."""
+"""Loads a transformers model and its tokenizer, and runs it over the subwords of any number of words.
+
+It hides how the families differ. No code from the Hub runs.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -50,7 +53,7 @@ def loading(name: object) -> Iterator[None]:
 
 
 def check_loaded(name: object, network: nn.Module, account: Mapping[str, Iterable[str]]) -> None:
-    """From transformers' account of a loading. A pooler, a decoder and a head for another task play no part here."""
+    """Refuse missing weights, and warn of unused ones. A pooler, a decoder and a task's head play no part."""
     used = [key for key in network.state_dict() if {"pooler", "decoder"}.isdisjoint(key.split("."))]
     left_over = sorted(account["unexpected_keys"])
     if missing := sorted(set(used).intersection(account["missing_keys"])):
@@ -72,7 +75,7 @@ def check_loaded(name: object, network: nn.Module, account: Mapping[str, Iterabl
 
 
 def load_tokenizer(name: object, **options: object) -> "PreTrainedTokenizerBase | None":
-    """None if the model comes without one, in which case transformers makes one that knows no words."""
+    """Load a fast tokenizer, or return None if the model has none. transformers then makes one of no words."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
@@ -89,7 +92,7 @@ def from_config(config: "PreTrainedConfig") -> "PreTrainedModel":
 
 
 def longest_input(network: "PreTrainedModel", most: int) -> int:
-    """The subwords that it can take at once, special ones included, up to `most`."""
+    """Return how many subwords the network can take at once, special ones included, up to `most`."""
     positions = getattr(network.config.get_text_config(), "max_position_embeddings", None)
     if positions is None or positions <= 0:  # Its positions are relative.
         return most
@@ -101,7 +104,7 @@ def longest_input(network: "PreTrainedModel", most: int) -> int:
 
 
 def hidden_size(config: "PreTrainedConfig") -> int:
-    """Of the last hidden state."""
+    """Return the size of the network's last hidden state."""
     config = config.get_text_config()
     if config.model_type == "reformer":  # It has two streams, side by side.
         return 2 * config.hidden_size
@@ -113,22 +116,22 @@ def encoding_part(network: "PreTrainedModel") -> nn.Module:
 
 
 def hidden_states(network: "PreTrainedModel", ids: Tensor, attention_mask: Tensor) -> Sequence[Tensor]:
-    """The embeddings, and then each layer's output [B,T,H]."""
+    """Run the network, and return the embeddings and then each layer's output [B,T,H]."""
     return encoding_part(network)(input_ids=ids, attention_mask=attention_mask, output_hidden_states=True).hidden_states
 
 
 def mean_of_layers(states: Sequence[Tensor], layers: Sequence[int], length: int) -> Tensor:
-    """[B,T,H] in float32. Some models pad their states beyond the input's `length`."""
+    """Average these layers' states [B,T,H] in float32. Some models pad theirs beyond the input's `length`."""
     return torch.stack([states[layer][:, :length].float() for layer in layers]).mean(0)
 
 
 def last_layers(count: int) -> list[int]:
-    """Of so many hidden states."""
+    """Return the numbers of the last few among so many hidden states."""
     return list(range(max(count - _LAST_LAYERS, 1), count))
 
 
 def default_layers(states: Sequence[Tensor], middle: bool) -> list[int]:
-    """From the states of one short input: the last layers, or the middle ones, which know most about syntax.
+    """Choose the last layers, or the middle ones, which know most about syntax, from one input's states.
 
     Where a model normalises only its last layer, the layers before are on a far larger scale, and are left out.
     """
@@ -157,7 +160,7 @@ class Window(NamedTuple):
 
 
 def special_tokens(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:
-    """Those that it puts before a text, and those after it."""
+    """Return the ids that the tokenizer puts before a text, and those after it."""
     probe = tokenizer.encode("a")
     kept = [pair for pair, attended in zip(zip(probe.ids, probe.sequence_ids), probe.attention_mask) if attended]
     inner = [n for n, (_, sequence) in enumerate(kept) if sequence is not None]
@@ -181,7 +184,7 @@ class Subwords:
         return cls(tokenizer.backend_tokenizer, tokenizer.unk_token_id or 0)
 
     def restore_spaces(self) -> None:
-        """A byte-level tokenizer knows a word by the space before it, which a word on its own lacks."""
+        """Put a space before each word, if the tokenizer knows a word by that, as byte-level ones do."""
         from tokenizers import normalizers
 
         tokenizer = self.tokenizer
@@ -191,7 +194,7 @@ class Subwords:
             tokenizer.normalizer = normalizers.Sequence([*earlier, normalizers.Prepend(" ")])
 
     def pieces(self, texts: Sequence[Sequence[str]]) -> Iterator[list[list[Piece]]]:
-        """For each text, each word's subwords. A word that has none gets the unknown token."""
+        """Give each text's subwords, word by word. A word that has none gets the unknown token."""
         self.tokenizer.encode_special_tokens = True  # The word "[SEP]" is text. A copy forgets this.
         encodable = [[word.encode(errors="replace").decode() for word in words] for words in texts]
         encodings = self.tokenizer.encode_batch(encodable, is_pretokenized=True, add_special_tokens=False)
@@ -210,7 +213,7 @@ class Frame(NamedTuple):
     after: list[int]
 
     def windows(self, ids: list[int], places: Array, slots: Array) -> Iterator[Window]:
-        """Windows overlap by half, and each of the `places` in `ids` is taken where it has most context."""
+        """Cut ids into windows that overlap by half. Each of the `places` is taken where it has most context."""
         capacity = self.size - len(self.before) - len(self.after)
         stride = max(capacity // 2, 1)
         begins = np.clip((places - capacity // 4) // stride * stride, 0, max(len(ids) - capacity, 0))
@@ -223,7 +226,7 @@ class Frame(NamedTuple):
 def encode_windows(
     network: Callable[[Tensor, Tensor], Tensor], windows: Iterable[Window], device: torch.device
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """Slots and their states, from batches of windows of like length. `network` takes ids and an attention mask."""
+    """Give slots and their states, from batches of like windows. `network` takes ids and an attention mask."""
     waiting = sorted(windows, key=lambda window: len(window.ids))
     while waiting:
         width = len(waiting[-1].ids)
@@ -237,7 +240,7 @@ def encode_windows(
 def over_windows(
     network: Callable[..., Tensor], frame: Frame, ids: Tensor, attention_mask: Tensor, **more: Tensor
 ) -> Tensor:
-    """`network(ids, attention_mask, **more)` [B,T,H], also where T is past the frame's size.
+    """Return `network(ids, attention_mask, **more)` [B,T,H], also where T is past the frame's size.
 
     `more` are further inputs [B,T,...]. They are 0 at the special tokens around a window.
     """

@@ -63,7 +63,7 @@ class Encoder(nn.Module):
 
     @classmethod
     def load(cls, name: str, last_subword: bool = False) -> Self:
-        """From the Hugging Face Hub or a folder. `adapt` is still to be called."""
+        """Load an encoder from the Hugging Face Hub or a folder. `adapt` is still to be called."""
         transformers = networks.quiet_transformers()
         with networks.loading(name):
             network, loaded = transformers.AutoModel.from_pretrained(
@@ -87,14 +87,14 @@ class Encoder(nn.Module):
         return self
 
     def forward(self, sentences: Words) -> Tensor:
-        """[words, size]."""
+        """Return the vectors [words, size] of all the sentences' words."""
         out = self.centre.new_zeros(sum(map(len, sentences)), self.size).view(-1, self.width)
         for slots, vectors in self._encoded(sentences):
             out = out.index_copy(0, torch.tensor(slots, device=out.device), vectors)
         return out.view(-1, self.size)
 
     def vectors(self, sentences: Words) -> Array:
-        """`forward` as an array, without dropout."""
+        """Return the words' vectors as an array, without dropout."""
         out = np.empty((sum(map(len, sentences)), self.size), np.float32)
         self.fill(out, np.arange(len(out)), sentences, quiet=True)
         return out
@@ -149,6 +149,7 @@ class Encoder(nn.Module):
 
     @classmethod
     def restore(cls, state: ModelState) -> Self:
+        """Make the encoder from a saved state, and check that it works."""
         transformers = networks.quiet_transformers()
         from tokenizers import Tokenizer
 
@@ -188,7 +189,7 @@ class Encoder(nn.Module):
         return networks.hidden_states(self.network, framed, torch.ones_like(framed))
 
     def standardise(self, sentences: Words) -> None:
-        """In some families a few dimensions hold most of the variance. Here none has over twice the median's."""
+        """Set the centre and the scale by these sentences, so that no dimension has over twice the median variance."""
         self.centre.zero_()
         self.scale.fill_(1.0)
         sample = torch.from_numpy(self.vectors(sentences))
@@ -202,6 +203,7 @@ class Encoder(nn.Module):
             self.scale.fill_(1.0)
 
     def _stored(self, sentences: Words, dtype: np.dtype) -> Array:
+        """Return the sentences' vectors in this type, from the cache's file if there is a cache."""
         shape = sum(map(len, sentences)), self.size
         rows = np.arange(shape[0])
         if self.cache is None:
@@ -221,7 +223,7 @@ class Encoder(nn.Module):
         return np.memmap(path, dtype, "c", shape=shape)
 
     def _windows(self, sentences: Words) -> Iterator[Window]:
-        """A slot is a word's number among all words; with `last_subword`, twice that, plus 1 for its last subword."""
+        """Give the sentences' windows. A slot is a word's number; with `last_subword`, twice that, plus 0 or 1."""
         lengths = np.array([len(words) for words in sentences], np.int64)
         begins = np.array([words.begin if isinstance(words, InDocument) else 0 for words in sentences], np.int64)
         bases = starts_of(lengths)
@@ -240,6 +242,7 @@ class Encoder(nn.Module):
             yield from self.frame.windows([piece.id for word in words for piece in word], places, slots)
 
     def _encoded(self, sentences: Words) -> Iterator[tuple[list[int], Tensor]]:
+        """Give slots and their centred and scaled vectors, a batch of windows at a time."""
         device = self.centre.device
         centres = self.centre.view(-1, self.width)
         scales = self.scale.view(-1, self.width)
@@ -267,6 +270,6 @@ def _checksum(vectors: Array) -> bytes:
 
 
 def _usable_window(network: "PreTrainedModel", saved: int) -> int:
-    """The first release saved −1 for relative positions, and too many for positions that start past 0."""
+    """Mend a saved window. The first release had −1 for relative positions, and too many for shifted ones."""
     require(saved <= _LONGEST_WINDOW, "its window does not fit")
     return networks.longest_input(network, _LONGEST_WINDOW if saved == -1 else saved)

@@ -28,6 +28,7 @@ _WIDTHS = 8, 32  # the least and the most that the data can choose
 
 
 def build(given: BuildInputs) -> MatrixSet:
+    """Choose the widths and the types from the data, learn the attributes, and make the training set."""
     sentences = given.sentences
     options = given.options
     tagging = tagging_for(given)
@@ -75,7 +76,7 @@ def _widest(marked: Sequence[Sequence[Span]]) -> int:
 
 
 def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, at_par: int) -> float:
-    """The rarer entities are among all spans, the dearer a miss must be. Long entities make them rarer."""
+    """Choose what a miss costs. It is the dearer, the rarer entities are among all spans."""
     lengths = np.array([sentence.length for sentence in sentences])
     rarity = count_spans(lengths, widest).sum() / sum(map(len, marked))
     return float(np.clip(np.sqrt(rarity / at_par), 1.0, _MOST_MISSED_COST).round(1))
@@ -84,7 +85,7 @@ def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]]
 def _trainable(
     sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, is_quiet: bool
 ) -> list[list[Span]]:
-    """It says how many spans are left out, and why."""
+    """Keep the spans that nest and are narrow enough, and say how many are left out, and why."""
     notices = Notices()
     gold = []
     for sentence, spans in zip(sentences, marked):

@@ -88,7 +88,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         min_count: int | None = None,
         dense: Array | None = None,
     ) -> SpanInputs:
-        """With a `min_count`, the attributes that come so often are learned first. `gold` must nest, and fit."""
+        """Featurise the inputs. With a `min_count`, attributes are learned first. `gold` must nest, and fit."""
         lengths, tokens, _ = self._templated(self.features, inputs, min_count)
         starts = starts_of(lengths)
         labels = np.full((starts[-1], self.scores.widest), NO_SPAN, np.int16)
@@ -178,7 +178,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         return {"tokens": tokens} | score_spans(pairs)
 
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
-        """The predicted entities and their likeliest rivals count, as far as the labels say which are right."""
+        """Return the log loss of the predicted entities and their likeliest rivals, as far as labels judge them."""
         sentences = evenly_spread(sentences, _MOST_CALIBRATED)
         prepared = self.prepare([sentence.inputs for sentence in sentences])
         cases = []
@@ -253,19 +253,19 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
     def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], "Structure | None"]]:
-        """Each input's prediction, with the result of `_given`."""
+        """Give each input's best spans, with its distribution given what is known, if anything is."""
         for i, spans in enumerate(self.decode(prepared)):
             given = self._given(prepared, i, known)
             yield spans if given is None else self._spans(given.argmax()[0].numpy()), given
 
     def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
-        """This needs torch."""
+        """Return input i's distribution over sets of spans. This needs torch."""
         from structeg.models.nested.scorer import NestedScorer
 
         return NestedScorer(*prepared, np.asarray(self.weights, np.float64)).example(i, self.sharpness)
 
     def _given(self, prepared: SpanInputs, i: int, known: Known) -> "Structure | None":
-        """The distribution given what is known, if anything is."""
+        """Return input i's distribution given what is known, or None if nothing is."""
         if known is None or (sentence := known[i]) is None or not sentence.length:
             return None
         from structeg.structures.contract.conditioning import shifted
@@ -306,7 +306,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         return places[places[:, 0] + places[:, 1] < length]
 
     def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
-        """The gold spans and the predicted ones."""
+        """Return the gold spans, and those of the predicted ones that the labels can judge."""
         gold = marked_spans(sentence, self.tagging, strict)
         return gold, judged_spans(prediction, gold, sentence.labels, self.tagging, sentence.hints)
 
@@ -319,7 +319,7 @@ def _probabilities(texts: NestedTexts, i: int, parts: Array, places: Array) -> A
 
 
 def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
-    """Those that are known in full."""
+    """Return the sentence's gold spans that are known in full."""
     read = tagging.strict_spans if strict else tagging.spans
     tagged = read([tag or tagging.outside for tag in sentence.labels])
     return [*known_spans(tagged, sentence.labels, tagging, sentence.hints), *sentence.untagged]
@@ -328,7 +328,7 @@ def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> 
 def span_scores(
     sentence: Sentence, spans: Sequence[Span], tagging: Tagging, labels: Sequence[str], widest: int
 ) -> Array:
-    """[spans, K], by first word and then width. The `spans` are required.
+    """Return the evidence [spans, K], by first word and then width. The given `spans` are required.
 
     Another span is open if its type was not marked, or if it touches an unknown token and covers none that is outside.
     """

@@ -34,6 +34,6 @@ class NestedScorer(Scorer[NestedTexts]):
 
 
 def count_spans(lengths: Array, widest: int) -> Array:
-    """In sentences of these lengths."""
+    """Count the spans of up to `widest` tokens in sentences of these lengths."""
     widths = np.minimum(lengths, widest)
     return lengths * widths - widths * (widths - 1) // 2

@@ -1,4 +1,4 @@
-"""What the parsers share: their own part-of-speech tagger, and a limit on length."""
+"""What the parsers share: their own part-of-speech tagger, a limit on length, and features of stretches of words."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,8 +20,7 @@ from structeg.models.base import Known, Model, Predicted, Prepared
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.parsers.splitter import RawToParse, Splitter, TextToParse, raw_sentences
 from structeg.models.tagger.model import Tagger
-from structeg.text.evalb import score_trees
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Scores, score_trees
 from structeg.text.trees import Chain, Tree, escaped
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class Parser(Model[Prepared, Predicted]):
 
     @abstractmethod
     def written(self, sentence: Sentence, prediction: Prediction) -> str:
-        """In the treebank's format."""
+        """Return a sentence's parse in the treebank's format."""
 
     def checked(self, sentence: object) -> Inputs:
         words = words_of(sentence)
@@ -98,7 +97,7 @@ class Parser(Model[Prepared, Predicted]):
 
 
 class TreeParser(Parser[Prepared, Tree]):
-    """Its predictions are `Tree`s. `root` is the treebank's outer wrapper, if it has one."""
+    """A parser whose predictions are `Tree`s. `root` is the treebank's outer wrapper, if it has one."""
 
     root: str | None
 
@@ -178,7 +177,7 @@ def trees_of(sentences: Sequence[Sentence]) -> list[Tree]:
 
 
 def restore_helper(state: ModelState, columns: int) -> Tagger:
-    """A tagger that serves a parser, which gives it so many columns."""
+    """Restore a tagger that serves a parser, and check that it reads no more than so many columns."""
     tagger = Tagger.restore(state)
     require(isinstance(tagger.features, Features) and tagger.features.columns <= columns, "its tagger does not fit")
     return tagger
@@ -199,7 +198,7 @@ SPAN_TEMPLATES = """
 
 
 class Stretches:
-    """Anchors for templates over stretches of words. Words are numbered through all the sentences."""
+    """Gives anchors for templates over stretches of words. Words are numbered through all the sentences."""
 
     def __init__(self, text: Text, sentences: Sequence[Tagged]) -> None:
         tags = [tag for _, sentence in sentences for tag in sentence]
@@ -210,7 +209,7 @@ class Stretches:
         self.starts = starts_of(text.lengths)
 
     def anchors(self, first: Array, last: Array, *more: Array) -> Array:
-        """Columns: the first word, the last, the length's bucket, the landmarks inside, and `more`."""
+        """Return the columns: the first word, the last, the length's bucket, the landmarks inside, and `more`."""
         return np.stack(
             [self.places[first], self.places[last], _BUCKETS[last - first + 1], self.landmarks(first, last + 1), *more],
             1,
@@ -218,7 +217,7 @@ class Stretches:
         )
 
     def landmarks(self, begin: Array, end: Array) -> Array:
-        """A bit each for a verb, a comma, a conjunction, a preposition and unbalanced brackets among these words."""
+        """Return a bit each for a verb, a comma, a conjunction, a preposition and an open bracket in a stretch."""
         bits = np.zeros(len(begin), np.int32)
         for bit, before in enumerate([*self._before[:-2], self._before[-2] - self._before[-1]]):
             bits |= (before[end] != before[begin]) << bit

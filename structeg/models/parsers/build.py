@@ -1,4 +1,4 @@
-"""What building any parser needs: its part-of-speech tagger, and the sentences to train on."""
+"""Builds each parser from a treebank, with its part-of-speech tagger and the sentences to train on."""
 
 import logging
 from collections import Counter
@@ -51,7 +51,7 @@ _SMALL = 300  # sentences; below this, every attribute is kept and the parser tr
 
 
 def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple[Tagger, list[Sentence], list[Tagged]]:
-    """The parser's tagger, the sentences to train on, and their words with tags as faulty as those of new text."""
+    """Train the parser's tagger. Return it, the sentences to train on, and tags as faulty as new text's."""
     sentences = given.sentences
     options = given.options
     kept = [n for n, sentence in enumerate(sentences) if sentence.length <= options.max_length]
@@ -82,7 +82,7 @@ def train_helper(
     sentences: Sequence[Sentence],
     is_kept: bool = True,
 ) -> Tagger:
-    """A tagger that serves a parser. The `sentences`, if any, give the weights."""
+    """Train a tagger that serves a parser. The `sentences`, if any, give the weights."""
     features = Features({"tokens": parse(templates), "steps": []})
     tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
     training_set = tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2)
@@ -100,7 +100,7 @@ def min_count(given: BuildInputs, sentences: Sequence[Sentence]) -> int:
 
 
 def root_wrapper(sentences: Sequence[Sentence]) -> str | None:
-    """The treebank's commonest label for the outer bracket."""
+    """Return the treebank's commonest label for the outer bracket."""
     return Counter(tree.root for tree in trees_of(sentences)).most_common(1)[0][0]
 
 
@@ -121,7 +121,7 @@ def build_spans(given: BuildInputs) -> MatrixSet:
 
 
 def _chain_numbers(trees: Sequence[Spans]) -> tuple[list[Chain], dict[Chain, int]]:
-    """The labels, commonest first after the empty one; and a number for each chain. A rare one keeps what it can."""
+    """Choose the labels, the empty one and then the commonest, and number every chain by its longest known part."""
     counts = Counter(chain.from_iterable(spans.values() for spans in trees)).most_common()
     covered = np.cumsum([count for _, count in counts] or [1])
     needed = int(np.searchsorted(covered, _COVERED * covered[-1])) + 2
@@ -135,7 +135,7 @@ def _chain_numbers(trees: Sequence[Spans]) -> tuple[list[Chain], dict[Chain, int
 
 
 def _gold(sentences: Sequence[Sentence], numbers: dict[Chain, int]) -> Array:
-    """The binarised trees, as `SpanTrees.labels`."""
+    """Return the binarised trees, laid out as `SpanTrees.labels`."""
     starts = starts_of([sentence.length * (sentence.length + 1) // 2 for sentence in sentences])
     gold = np.full(starts[-1], -1, np.int8)
     for sentence, tree, start in zip(sentences, trees_of(sentences), starts.tolist()):
@@ -151,6 +151,7 @@ _BEST_ONLY = 1e-6  # the beam of the PCFG itself
 
 
 def build_wcfg(given: BuildInputs) -> MatrixSet:
+    """Read the grammar off the treebank, and prune the training sentences' charts by it."""
     parser = GrammarParser(root_wrapper(given.sentences), _BEST_ONLY if given.by_counts else _BEAM)
     parser.tagger, sentences, tagged = tag_for_training(given, [tree.tags for tree in trees_of(given.sentences)])
     trees = [tree._replace(tags=tags) for tree, (_, tags) in zip(trees_of(sentences), tagged)]
@@ -170,6 +171,7 @@ def build_wcfg(given: BuildInputs) -> MatrixSet:
 
 
 def build_dependency(given: BuildInputs) -> MatrixSet:
+    """Train the parser's taggers and its splitter, and make the training set of its arcs."""
     parser = DependencyParser()
     parser.projective = given.options.projective
     tags = [[tag for _, _, tag in sentence.arcs] for sentence in given.sentences]
@@ -205,7 +207,7 @@ def build_dependency(given: BuildInputs) -> MatrixSet:
 def _training_heads(
     given: BuildInputs, sentences: Sequence[Sentence], heads: list[list[int | None]]
 ) -> list[list[int]]:
-    """Those of trees that the parser can give. Where a head is unknown, any that fits stands in."""
+    """Return the heads of trees that the parser can give. Where a head is unknown, any that fits stands in."""
     trees = []
     for sentence, row in zip(sentences, heads):
         check_acyclic(sentence, row)
@@ -232,7 +234,7 @@ def with_one_root(heads: Sequence[int]) -> list[int]:
 
 
 def projective(heads: Sequence[int]) -> list[int]:
-    """A tree's heads, with each crossing arc lifted to the head's head."""
+    """Return a tree's heads, with each crossing arc lifted to the head's head."""
     found = [0, *heads]
     while crossing := [
         (abs(head - word), word)
@@ -245,7 +247,7 @@ def projective(heads: Sequence[int]) -> list[int]:
 
 
 def _dominates(heads: list[int], head: int, word: int) -> bool:
-    """`heads` begins with the root's own, 0."""
+    """Tell whether `head` is `word` or one of its ancestors. `heads` begins with the root's own, 0."""
     for _ in heads:
         if word in (head, 0):
             break
@@ -254,7 +256,7 @@ def _dominates(heads: list[int], head: int, word: int) -> bool:
 
 
 def nearest_tree(heads: Heads, projective: bool) -> list[int]:
-    """A tree with one root that has as many of these heads as any."""
+    """Return a tree with one root that has as many of these heads as any."""
     agreement = torch.from_numpy(arc_scores(heads).clip(min=-1.0))[None]
     return (DependencyTree if projective else SpanningTree)(agreement).argmax()[0].tolist()
 

@@ -27,8 +27,7 @@ from structeg.models.tagger.model import Tagger
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.arcs.corpus import Arcs
 from structeg.structures.spanning.corpus import CrossingArcs
-from structeg.text.evalb import score_arcs
-from structeg.text.metrics import Scores
+from structeg.text.metrics import Scores, score_arcs
 
 if TYPE_CHECKING:
     from structeg.structures.contract.base import Structure
@@ -64,7 +63,7 @@ def arc_features() -> Features:
 
 
 def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> list[list[str]]:
-    """The columns that `RELATION_TEMPLATES` read. Heads count from 1."""
+    """Return the columns that `RELATION_TEMPLATES` read. Heads count from 1."""
     head_words = [words[head - 1] if head else "" for head in heads]
     head_tags = [tags[head - 1] if head else "" for head in heads]
     sides = [str(max(-2, min(head - 1 - t, 2))) if head else "root" for t, head in enumerate(heads)]
@@ -111,7 +110,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         dense: Array | None = None,
         is_known: Array | None = None,
     ) -> ArcInputs:
-        """With `gold` heads as `Arcs` holds them, the attributes of those that are known are learned first."""
+        """Featurise all arcs. With `gold` heads as `Arcs` holds them, the known ones' attributes are learned."""
         text = self.features.read(sentences, grow=gold is not None)
         table = self.features.tables["arcs"]
         stretches = Stretches(text, sentences)
@@ -212,7 +211,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         return [list(zip(row, names, tags)) for row, names, (_, tags) in zip(heads, relations, sentences)]
 
     def _with_root(self, inputs: Inputs, heads: list[int], relations: list[str]) -> list[str]:
-        """Where the treebank has a relation named root, the words under the root have it, and no others."""
+        """Give the relation named root, if the treebank has one, to the words under the root and to no others."""
         root = next((label for label in self.labels if label.lower() == "root"), None)
         if root is None or len(self.labels) == 1:
             return relations
@@ -223,7 +222,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         return [relation if head else root for head, relation in zip(heads, relations)]
 
     def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, "Structure | None"]]:
-        """Each sentence with its distribution over trees, or None if it has no words. This needs torch."""
+        """Give each sentence with its distribution over trees, or None if it has no words. This needs torch."""
         from structeg.models.parsers.scorers import ArcScorer
         from structeg.structures.contract.conditioning import shifted
 
@@ -253,7 +252,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         return parser
 
     def _check_encoder(self) -> None:
-        """It may have one or not, and its weights' shape follows."""
+        """Check nothing, since the weights' shape follows from whether it has an encoder."""
 
 
 def _keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
@@ -262,7 +261,7 @@ def _keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
 
 
 def _anchors(stretches: Stretches, firsts: Array, heads: Array, dependents: Array) -> Array:
-    """The templates' h, d, c, s and n for these arcs. A word that is its own head hangs from the root."""
+    """Return the templates' h, d, c, s and n for these arcs. A word that is its own head hangs from the root."""
     side = np.sign(dependents - heads)
     first = firsts[heads]
     is_root = side == 0
@@ -275,7 +274,7 @@ def _anchors(stretches: Stretches, firsts: Array, heads: Array, dependents: Arra
 
 
 def arc_scores(heads: Heads) -> Array:
-    """[head, dependent], with roots on the diagonal."""
+    """Return the evidence [head, dependent] of these heads, with roots on the diagonal. None is unknown."""
     scores = np.zeros((len(heads), len(heads)))
     for word, head in enumerate(heads):
         if head is not None:

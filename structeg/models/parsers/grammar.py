@@ -29,7 +29,7 @@ Node = tuple[int, int, Symbol]
 
 
 def derivation(tree: Tree, memory: int) -> list[Node]:
-    """The binarised tree in preorder. The rest of a constituent remembers so many of its earlier children."""
+    """List the binarised tree's nodes in preorder. The rest of a constituent remembers `memory` children."""
     spans = binarised(tree.spans(), len(tree.words))
     nodes: list[Node] = []
     parents: list[int] = []
@@ -49,7 +49,7 @@ def derivation(tree: Tree, memory: int) -> list[Node]:
 
 
 class Grammar:
-    """`symbols` are the nonterminals and then the preterminals, `rules` rows of three, and scores log-probabilities."""
+    """A PCFG. `symbols` are the nonterminals and then the preterminals, and scores are log-probabilities."""
 
     def __init__(self, symbols: list[Symbol], rules: Array, rule_scores: Array, root_scores: Array) -> None:
         self.symbols = symbols
@@ -63,7 +63,7 @@ class Grammar:
 
     @classmethod
     def read_off(cls, derivations: Sequence[list[Node]]) -> tuple[Self, list[Array]]:
-        """The grammar, and the derivations as rows of (first word, last word, symbol number)."""
+        """Count the grammar. Return it, and the derivations as rows of (first word, last word, symbol number)."""
         symbols = sorted({symbol for nodes in derivations for _, _, symbol in nodes})
         numbers = {symbol: number for number, symbol in enumerate(symbols)}
         numbered = [[(first, last, numbers[symbol]) for first, last, symbol in nodes] for nodes in derivations]
@@ -76,7 +76,7 @@ class Grammar:
         return cls(symbols, rules, rule_scores, root_scores), list(map(np.array, numbered))
 
     def terminals(self, tags: Sequence[str]) -> Array:
-        """[words, preterminals]: 0 for those over each word's tag, and −inf for the rest."""
+        """Return scores [words, preterminals], with 0 for those over each word's tag and −inf for the rest."""
         return np.array([self._over.get(tag, self._any) for tag in tags])
 
     def arrays(self) -> dict[str, Array]:
@@ -101,7 +101,7 @@ class Grammar:
 
 
 def _rules(nodes: list[tuple[int, int, int]]) -> Iterable[tuple[int, int, int]]:
-    """In preorder the left child comes next, and the right child after the left one's 2n − 1 nodes."""
+    """Give a derivation's rules. In preorder, the right child comes after the left one's 2n − 1 nodes."""
     for number, (first, last, parent) in enumerate(nodes):
         if first < last:
             _, split, left = nodes[number + 1]

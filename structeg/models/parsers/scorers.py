@@ -1,6 +1,6 @@
-"""The span parser's scores as a `SpanTree`.
+"""Gives each parser's scores as a structure of PyTorch's.
 
-It spreads the factors out, so its duals are larger than the fused route's.
+The constituency parsers' factors and pruned charts are spread out, so their duals are larger than the fused route's.
 """
 
 import math
@@ -47,6 +47,8 @@ class SpanScorer(Scorer[SpanTrees]):
 
 
 class GrammarScorer(Scorer[Forests]):
+    """Gives a `WCFG`, in which what pruning removed scores −inf."""
+
     def __init__(self, pruned: Pruned, grammar: Grammar, weights: Array) -> None:
         super().__init__(pruned.matrix, pruned.corpus, weights)
         self.pruned = pruned
@@ -92,7 +94,7 @@ class GrammarScorer(Scorer[Forests]):
         return n * (symbols - count) + len(self.grammar.rules) + symbols + (n + 2) * (n - 1) // 2 * count
 
     def _items(self, block: int, ids: Array) -> tuple[Array, Array]:
-        """The row of each of the batch's items in a block, and its number in the corpus."""
+        """Return the row of each of the batch's items in a block, and its number in the corpus."""
         sizes = self.sizes(block, ids)
         return np.arange(len(ids)).repeat(sizes), ranges(self.corpus.starts[block, ids], sizes)
 
@@ -106,7 +108,7 @@ class ArcScorer(Scorer[Arcs | CrossingArcs]):
         return kind(blocks[0].flatten(1).gather(1, slots.flatten(1)).view(slots.shape), self.tensor(lengths))
 
     def dense_scores(self, ids: Array, inputs: Tensor) -> Tensor:
-        """As `linear.bilinear` has them."""
+        """Return what the words' vectors add to each arc, as `linear.bilinear` defines it."""
         size = inputs.shape[1]
         lengths = np.diff(self.corpus.starts)[ids]
         places = np.arange(lengths.max())

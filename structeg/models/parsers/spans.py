@@ -49,7 +49,7 @@ def span_features(built_in: bool) -> Features:
 
 
 def all_spans(lengths: Array) -> tuple[Array, Array]:
-    """The first and last words of all spans, in the matrix's order. Words are numbered through the sentences."""
+    """Return the first and last words of all spans, in the matrix's order and numbered through all sentences."""
     words = np.arange(lengths.sum())
     counts = np.cumsum(lengths).repeat(lengths) - words
     return words.repeat(counts), ranges(words, counts)
@@ -79,7 +79,7 @@ class SpanParser(TreeParser[SpanInputs]):
     def prepare_tagged(
         self, sentences: Sequence[Tagged], gold: Array | None = None, min_count: int = 1, dense: Array | None = None
     ) -> SpanInputs:
-        """With `gold`, each span's label or −1, the attributes of the words and of the gold spans are learned first."""
+        """Featurise words and spans. With `gold`, each span's label or −1, the attributes are learned first."""
         text = self.features.read(sentences, grow=gold is not None)
         words, spans = self.features.tables.values()
         span_counts = text.lengths * (text.lengths + 1) // 2
@@ -173,4 +173,4 @@ class SpanParser(TreeParser[SpanInputs]):
         return parser
 
     def _check_encoder(self) -> None:
-        """It may have one or not, and its weights' shape follows."""
+        """Check nothing, since the weights' shape follows from whether it has an encoder."""

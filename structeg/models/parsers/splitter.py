@@ -1,4 +1,7 @@
-"""Splits raw text as a treebank does. One chain finds sentences and tokens, and another expands tokens into words."""
+"""Splits raw text as a treebank does, and gives it to a parser.
+
+One chain finds sentences and tokens, and another expands tokens into words.
+"""
 
 import re
 from collections import Counter
@@ -55,7 +58,7 @@ class Splitter(NamedTuple):
 
     @classmethod
     def learn(cls, sentences: Sequence[Written], train: Train) -> Self | None:
-        """None if no sentence's tokens fit its text."""
+        """Train the two chains, or return None if no sentence's tokens fit its text."""
         groups: list[list[_Example]] = []
         for sentence in sentences:
             if (example := _example(sentence)) is not None:
@@ -73,7 +76,7 @@ class Splitter(NamedTuple):
         return cls(train(_BOUNDARY_TEMPLATES, inputs, tags), train(_WORD_TEMPLATES, forms, rules))
 
     def split(self, texts: Sequence[str]) -> Iterator[list[list[SurfaceToken]]]:
-        """Each paragraph's sentences."""
+        """Give each paragraph's sentences."""
         cut = list(map(pieces, texts))
         found = [list(_sentences(*pair)) for pair in zip(cut, self.boundaries.predict(list(map(_columns, cut))))]
         rules = iter(
@@ -122,7 +125,7 @@ def _paragraph(examples: Sequence[_Example]) -> list[tuple[str, str]]:
 
 
 def _columns(cut: list[tuple[str, str]]) -> list[list[str]]:
-    """The last says whether the run so far is an address, in which no mark divides."""
+    """Return the columns that the boundary templates read. The last says if the run so far is an address."""
     gaps = ["gap" if gap or not n else "" for n, (gap, _) in enumerate(cut)]
     runs: list[str] = []
     kinds: list[str] = []
@@ -140,7 +143,7 @@ def _columns(cut: list[tuple[str, str]]) -> list[list[str]]:
 
 
 def _sentences(cut: list[tuple[str, str]], boundaries: list[str]) -> Iterator[list[tuple[str, bool]]]:
-    """Each token's form, and whether a gap follows it."""
+    """Give the sentences that the boundaries mark, as each token's form and whether a gap follows it."""
     tokens: list[tuple[str, bool]] = []
     form = ""
     for (gap, piece), boundary in zip(cut, boundaries):
@@ -156,7 +159,7 @@ def _sentences(cut: list[tuple[str, str]], boundaries: list[str]) -> Iterator[li
 
 
 def _example(sentence: Written) -> _Example | None:
-    """Tokens that divide a piece count as one, with a rule that divides it."""
+    """Turn a sentence into training tags. Tokens that divide a piece count as one, with a rule to divide it."""
     cut = pieces(" " + sentence.text.strip())
     forms = ["".join(token.form.split()) for token in sentence.tokens]
     if not cut or "".join(forms) != "".join(piece for _, piece in cut):
@@ -231,7 +234,7 @@ def raw_sentences(
     cutting: Cutting,
     size: int = _BATCH_CHARACTERS,
 ) -> Iterator[tuple[str, Sentence]]:
-    """From each text's name and lines. It splits about `size` characters at a time."""
+    """Give each sentence with its text's name. About `size` characters are split at a time."""
     numbers: dict[str, Iterator[int]] = {}
     for batch in _batches(((name, text) for name, lines in texts for text in paragraphs(lines)), size):
         found = (
@@ -247,7 +250,7 @@ def raw_sentences(
 
 
 def conllu_of(surface: Surface, rows: Sequence[str]) -> str:
-    """`rows` are the words' fields from LEMMA to DEPS."""
+    """Write a raw sentence as CoNLL-U. `rows` are the words' fields from LEMMA to DEPS."""
     text = "".join(f"{token.form} " if token.has_space_after else token.form for token in surface.tokens).rstrip()
     lines = ["# newpar"] if surface.opens_paragraph else []
     lines += [f"# sent_id = {surface.name}", f"# text = {text}"]
@@ -282,6 +285,6 @@ def _by_rules(text: str, cutting: Cutting) -> list[list[SurfaceToken]]:
 
 
 def _parsable(tokens: list[SurfaceToken]) -> Iterator[list[SurfaceToken]]:
-    """A sentence past the limit is cut."""
+    """Cut a sentence that is past the parser's limit into parts that are within it."""
     most = LONGEST_PARSE // max(len(token.words) for token in tokens)
     return (tokens[begin : begin + most] for begin in range(0, len(tokens), most))

@@ -85,7 +85,7 @@ class GrammarParser(TreeParser[Pruned]):
     def prepare_tagged(
         self, sentences: Sequence[Tagged], gold: Sequence[Array] | None = None, min_count: int = 1
     ) -> Pruned:
-        """With the `gold` nodes of each sentence, those survive pruning and their attributes are learned first."""
+        """Prune and featurise the charts. Any `gold` nodes survive, and their attributes are learned first."""
         text = self.features.read(sentences, grow=gold is not None)
         chart, sizes = self._joined_charts(sentences, gold)
         first, last, symbol, edges_so_far, is_gold = chart.nodes.T
@@ -186,7 +186,7 @@ class GrammarParser(TreeParser[Pruned]):
         return sorted_rules(self.grammar.rules, self.grammar.nonterminals)
 
     def _joined_charts(self, sentences: Sequence[Tagged], gold: Sequence[Array] | None) -> tuple[_Chart, _Chart]:
-        """The sentences' charts as one, and for each of its fields how many rows each sentence has."""
+        """Return the sentences' charts as one, and for each of its fields how many rows each sentence has."""
         charts = [self._chart(tags, _NO_GOLD if gold is None else gold[n]) for n, (_, tags) in enumerate(sentences)]
         by_field = list(zip(*charts))
         return _Chart(*map(np.concatenate, by_field)), _Chart(*(np.array(list(map(len, field))) for field in by_field))
@@ -200,7 +200,7 @@ class GrammarParser(TreeParser[Pruned]):
         )
 
     def _tree(self, tagged: Tagged, nodes: Array) -> Tree:
-        """Tags that the grammar cannot derive have no nodes, and get a flat tree under its commonest root."""
+        """Make a tree of these nodes. Without any, it is flat under the grammar's commonest root."""
         words, tags = tagged
         rows = nodes.tolist() or [(0, len(words) - 1, self.grammar.root_scores.argmax())]
         return restored(words, tags, {(i, j): self.grammar.symbols[symbol].chain for i, j, symbol in rows}, self.root)
@@ -223,7 +223,7 @@ class GrammarParser(TreeParser[Pruned]):
 
 
 def _gold_splits(gold: Sequence[Array], firsts: Array) -> Array:
-    """Anchors of the gold trees' splits. Their nodes come in preorder, so a node's left child is the next."""
+    """Return anchors of the gold trees' splits. Nodes come in preorder, so a node's left child is the next."""
     nodes = np.concatenate(gold)
     places = firsts.repeat([len(tree) for tree in gold])
     parents = np.flatnonzero(nodes[:, 0] < nodes[:, 1])
@@ -234,7 +234,7 @@ _TOP = -1  # the node above the roots
 
 
 def best_in_forest(forests: Forests, i: int, parts: Array, count: int) -> Iterator[tuple[float, list[int]]]:
-    """Up to `count` scores with their nodes, the best first. `parts` are sentence i's scores, in one dimension."""
+    """Give up to `count` scores with their nodes, the best first. `parts` are sentence i's scores, flat."""
     first_node, last_node = forests.starts[0, i : i + 2]
     edges = [forests.edges[begin:end] for begin, end in pairwise(forests.pointers[first_node : last_node + 1])]
     inside = parts[: len(edges)].copy()

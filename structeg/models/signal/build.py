@@ -26,6 +26,7 @@ _HELD_OUT_STEPS = 50_000  # after which no further fold is taken
 
 
 def build(given: BuildInputs) -> MatrixSet:
+    """Learn the features' scaling, and make the training set, with long sequences cut into pieces."""
     options = given.options
     if not isinstance(given.sentences[0].inputs, np.ndarray):
         raise InputError(f"{given.name}: the task signal needs vectors of numbers")

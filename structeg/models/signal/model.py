@@ -42,7 +42,7 @@ class SignalTagger(Tagger):
         return True
 
     def spans(self, tags: Sequence[str]) -> list[Span]:
-        """Without a scheme, the runs of one label."""
+        """Return the chunks of the tags, or without a scheme the runs of one label."""
         if self.tagging.scheme is not None:
             return super().spans(tags)
         runs = [(tag, len(list(steps))) for tag, steps in groupby(tags)]
@@ -61,7 +61,7 @@ class SignalTagger(Tagger):
             raise InputError(f"there are {width} features, and the model has {self.scaling.width}")
 
     def sentences_in(self, given: Any) -> Iterable[object]:
-        """A DataFrame holds sequences, as in training."""
+        """Return the sequences in what Python gave. A DataFrame holds them as in training."""
         if getattr(given, "ndim", 0) == 2 and not hasattr(given, "iterrows"):
             raise InputError("the model takes a list of sequences, got one matrix; for one sequence give [X]")
         if not hasattr(given, "iterrows"):
@@ -114,7 +114,7 @@ class SignalTagger(Tagger):
         return super().strongest(count) | {"features": features}
 
     def _best_path(self, steps: Array, moves: Array, weights: Array) -> Array:
-        """It holds the scores of a few steps at a time."""
+        """Decode one sequence, holding the scores of only a few steps at a time."""
         best = np.zeros(len(self.states))
         origins = np.empty((len(steps), len(best)), np.uint16)
         begin = 0
@@ -161,7 +161,7 @@ def pieces(sentence: Sentence, length: int, tagging: Tagging) -> Iterator[Senten
 
 @kernel
 def _advance(emissions: Array, moves: Array, is_first: bool, best: Array, origins: Array) -> None:
-    """Viterbi over these steps. `best` [K] is carried on, and `origins` gets each label's best predecessor.
+    """Run Viterbi over these steps. `best` [K] is carried on, and `origins` gets the best predecessors.
 
     `moves` is [K + 2, K]: the transitions, start and end.
     """

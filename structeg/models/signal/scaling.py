@@ -30,6 +30,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def learn(cls, sequences: Sequence[Array], with_squares: bool, withstands_outliers: bool) -> Self:
+        """Find each feature's centre, scale and reach, and which get a square, a mark of gaps or a repeat."""
         steps = sum(map(len, sequences))
         sample = np.concatenate([sequence[:: steps // _SAMPLE + 1] for sequence in sequences])
         least, most = np.transpose([usual_range(own) if withstands_outliers else (-np.inf, np.inf) for own in sample.T])
@@ -80,7 +81,7 @@ class Scaling(NamedTuple):
         return [*features, *squares, *(f"{features[n]} missing" for n in self.gappy), "bias"]
 
     def inputs(self, steps: Array, out: Array | None = None) -> Array:
-        """[T, size] in float32. A missing value counts as the mean."""
+        """Return the model's inputs [T, size] in float32. A missing value counts as the mean."""
         out = np.empty((len(steps), self.size), np.float32) if out is None else out
         for begin in range(0, len(steps), _STEPS):
             chunk = np.ascontiguousarray(_with_repeats(steps[begin : begin + _STEPS], self.repeated), np.float64)

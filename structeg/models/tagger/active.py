@@ -60,7 +60,7 @@ class ActiveSet(MatrixSet):
         return self._weights
 
     def fused_route(self) -> FusedRoute:
-        """Within the lattices alone."""
+        """Return a route that measures within the lattices alone."""
         return FusedRoute(self.matrix, self.lattices, GeneralRoute(self))
 
     def update_model(self, weights: Tensor | None = None) -> None:
@@ -97,7 +97,7 @@ class ActiveSet(MatrixSet):
         return carried
 
     def start_from(self, counts: Array, labels: Array, pairs: Array) -> None:
-        """Each token has so many of the `labels`. The weights begin with the given pairs, and are all 0."""
+        """Give each token so many of the `labels`. The weights begin with the given pairs, and are all 0."""
         chains = self.scorer.corpus
         is_constrained = np.isinf(chains.legal[:, : len(self.model.states)]).any()
         lattices = Lattices(
@@ -126,7 +126,7 @@ class ActiveSet(MatrixSet):
         require((np.diff(self._places) > 0).all(), "it has a pair twice")
 
     def adopt(self, state: Json, origins: Array) -> None:
-        """Sentence i takes the active labels that sentence `origins[i]` had in an earlier run, unless that is −1."""
+        """Give sentence i the active labels that sentence `origins[i]` had in an earlier run, unless that is −1."""
         counts, labels, _ = self._checked(state)
         starts = self.lattices.starts
         lengths = np.diff(starts)[origins >= 0]
@@ -149,7 +149,7 @@ class ActiveSet(MatrixSet):
         return counts, labels, pairs
 
     def _with_start_and_end(self) -> FeatureMatrix:
-        """The tokens' attributes, among which the first token has the start's row, and the last the end's."""
+        """Return the tokens' attributes, with the start's row for each first token and the end's for each last."""
         matrix = self.scorer.matrix
         starts = matrix.items[0]
         pointers = matrix.pointers[: starts[-1] + 1]
@@ -165,6 +165,7 @@ class ActiveSet(MatrixSet):
         return matrix._replace(pointers=pointers, attributes=attributes, values=values, columns=LANES, packed=True)
 
     def _set_lattices(self, lattices: Lattices, ancestry: Ancestry) -> None:
+        """Take new lattices, and make their feature matrix, with a weight for each new pair."""
         counts = np.diff(lattices.nodes)
         attributes = np.diff(self._tokens.pointers)
         edges = counts * np.roll(counts, 1)
@@ -203,7 +204,7 @@ class ActiveSet(MatrixSet):
         return active_kernels.PairTable(keys, slots, np.array([len(self.pairs)]), np.zeros(2, np.int32))
 
     def _sort_new_pairs(self) -> None:
-        """`_order` lists the weights by their `_places` in the tagger's table."""
+        """Bring `_order` up to date, which lists the weights by their `_places` in the tagger's table."""
         known = len(self._order)
         places = self.pairs[known:] @ np.array([len(self.model.states), 1])
         order = np.argsort(places)
@@ -213,7 +214,10 @@ class ActiveSet(MatrixSet):
 
 
 class ActiveRoute(FusedRoute):
-    """`measure` leaves the `nominees`, the sentences' `gaps` within their lattices, and the `violations` beyond."""
+    """Steps within the lattices, and measures against all labels.
+
+    `measure` leaves the `nominees`, the sentences' `gaps` within their lattices, and the `violations` beyond.
+    """
 
     name = "active"
 

@@ -67,7 +67,7 @@ def number_nodes(
 
 @kernel
 def number_edges(lattices: Lattices, first_row: int, count: int, pairs: PairTable, out: Array) -> None:
-    """The transitions' weights begin at `first_row`."""
+    """Write the number of each edge's weight to `out`. The transitions' weights begin at `first_row`."""
     nodes, labels = lattices.nodes, lattices.labels
     numbers = np.full((count, count), -1, np.int32)
     edge = 0
@@ -84,7 +84,7 @@ def number_edges(lattices: Lattices, first_row: int, count: int, pairs: PairTabl
 
 @kernel
 def carry_theta(old: Lattices, theta: Array, offsets: Array, new: Lattices, ancestry: Ancestry, out: Array) -> None:
-    """`out` gets the sentences' θ one after the other. An edge has the θ of the edge between its nodes' origins."""
+    """Write the sentences' θ on the new lattices to `out`. An edge takes that between its nodes' origins."""
     origins = ancestry.origins
     part = 0
     for i in range(len(offsets)):

@@ -30,8 +30,7 @@ from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.corpus import DeviceInference
-from structeg.text.schemes import PLAIN, guess_tagging
-from structeg.text.tags import IOB2, Tagging
+from structeg.text.tags import IOB2, PLAIN, Tagging, guess_tagging
 
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
@@ -39,6 +38,7 @@ _SHOWN_TYPES = 12
 
 
 def build(given: BuildInputs) -> MatrixSet:
+    """Choose the scheme and the features, learn the attributes, and make the training set."""
     sentences = given.sentences
     tagging, tags, labels = tags_for(given)
     if tagging.scheme is None and given.layout.scheme is None:
@@ -67,7 +67,7 @@ def build(given: BuildInputs) -> MatrixSet:
 
 
 def tags_for(given: BuildInputs) -> tuple[Tagging, list[Sequence[str | None]], list[str]]:
-    """The data's scheme, each sentence's tags in the scheme to train in, and the labels."""
+    """Return the data's scheme, each sentence's tags in the scheme to train in, and the labels."""
     sentences = given.sentences
     # Too many labels are refused before any more work.
     label_set([[*s.labels, *s.hints.names] if s.hints.choices else s.labels for s in sentences], given.name)
@@ -81,7 +81,7 @@ def tags_for(given: BuildInputs) -> tuple[Tagging, list[Sequence[str | None]], l
 def labelled_set(
     tagger: Tagger, given: BuildInputs, tags: Sequence[Sequence[str | None]], dense: Array | None
 ) -> MatrixSet:
-    """`tagging_set`, with all that the options and the sentences say."""
+    """Make the tagger's training set, with the costs and the evidence that the options and sentences give."""
     sentences = given.sentences
     options = given.options
     if options.missed_cost:
@@ -115,7 +115,7 @@ def tagging_set(
 
 
 def dense_inputs(given: BuildInputs, resources: Resources, inputs: Sequence[Inputs]) -> tuple[int, Array | None]:
-    """Their size, and an encoder's vectors of the training data. A model looks word vectors up itself."""
+    """Return the size of the dense inputs, and an encoder's vectors. A model looks word vectors up itself."""
     if given.encoder is not None:
         words = list(map(words_in, inputs))
         return given.encoder.size, given.encoder.training_vectors(words) if given.vectors is None else given.vectors
@@ -144,7 +144,7 @@ def shown(names: Sequence[str], noun: str) -> str:
 
 
 def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Sequence[str | None]]:
-    """The tags in the scheme to train in. An illegal sequence is read as conlleval reads it."""
+    """Return the tags in the scheme to train in. An illegal sequence is read as conlleval reads it."""
     explicit = tagging.explicit()
     converted: dict[tuple[str | None, ...], Sequence[str | None]] = {}  # Many sentences have the same tags.
     illegal = set()
@@ -170,7 +170,7 @@ def _explicit_tags(sentences: Sequence[Sentence], tagging: Tagging) -> list[Sequ
 
 
 def _possible_tags(incomplete: Sequence[Sentence], tagging: Tagging) -> list[str]:
-    """Of the explicit scheme. Among chunk tags, a name without a prefix must be some token's own tag."""
+    """List the explicit tags that incomplete sentences may have. Refuse a name that is no chunk tag."""
     named = {label for sentence in incomplete for label in sentence.labels if label is not None}
     for sentence in incomplete:
         for name in sentence.hints.names - named:
@@ -182,6 +182,7 @@ def _possible_tags(incomplete: Sequence[Sentence], tagging: Tagging) -> list[str
 
 
 def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
+    """Load the lexicons and the word vectors, and decide whether documents and line breaks are read."""
     options = given.options
     layout = given.layout
     if isinstance(given.sentences[0].inputs[0], Mapping) or given.by_counts:
@@ -212,6 +213,7 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
 
 
 def _numeric_columns(given: BuildInputs) -> list[NumericColumn]:
+    """Learn the numeric columns' scales, and warn of numbers in a column of categories."""
     found = []
     for place, column in enumerate(given.layout.input_columns, 1):
         if column in given.layout.numeric_columns:
@@ -235,6 +237,7 @@ def _numbers(sentence: Sentence, place: int) -> Array:
 def features_for(
     example: Inputs, given: BuildInputs, resources: Resources
 ) -> tuple[Features | NamedAttributes, ChainScores]:
+    """Return the tagger's templates or named attributes, and which scores its chain has."""
     options = given.options
     scores = ChainScores(stepwise=options.solver.startswith("smo"))
     if isinstance(example[0], Mapping):
@@ -275,6 +278,8 @@ def _template_file(path: str, columns: int) -> templates.TemplateFile:
 
 
 class ChainScorer(Scorer[Chains]):
+    """Gives a tagger's scores as a `LinearChain`."""
+
     def structure(self, ids: Array, blocks: list[Tensor]) -> LinearChain:
         tokens, steps, ends = blocks
         legal = self.tensor(self.corpus.legal[:, : self.matrix.columns])
@@ -309,7 +314,7 @@ def _set_hmm_weights(tagger: Tagger, matrix: FeatureMatrix, gold: Array) -> None
 
 
 def _emissions(words: Array, classes: Array, gold: Array, attributes: int, count: int) -> Array:
-    """A tag emits a word's class, and then the word.
+    """Return the HMM's weights of the attributes. A tag emits a word's class, and then the word.
 
     A word's weight is the log of the second step, less that of an unseen word, so that an unseen word is left with its
     class.
@@ -329,7 +334,7 @@ def _emissions(words: Array, classes: Array, gold: Array, attributes: int, count
 
 
 def _moves(gold: Array, starts: Array, count: int) -> Array:
-    """The transitions, then start and end. While they are counted, label K stands for the sentence's edge."""
+    """Return the HMM's transitions, start and end. While they are counted, label K is the sentence's edge."""
     moves = np.full((count + 1, count + 1), 0.1)
     np.add.at(moves, (np.insert(gold, starts[:-1], count), np.insert(gold, starts[1:], count)), 1.0)
     moves = np.log(moves / moves.sum(1, keepdims=True))

@@ -91,7 +91,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         return not (self.scores.inputs or self.scores.stepwise or self.step_attributes > 1)
 
     def nonzero(self, rows: slice) -> tuple[Array, Array, Array]:
-        """The rows, columns and values of the weights in these rows that are not 0."""
+        """Return the rows, columns and values of the weights in these rows that are not 0."""
         weights = SparseWeights.of(self.weights) if self.sparse is None else self.sparse
         begin, end, _ = rows.indices(weights.shape[0])
         inside = slice(*np.searchsorted(weights.places, [begin * weights.shape[1], end * weights.shape[1]]))
@@ -99,7 +99,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         return numbers - begin, columns, weights.values[inside]
 
     def legal_moves(self) -> Array:
-        """[K + 2, K]: the transitions, start and end, with −inf for what is illegal. There must be no edge features."""
+        """Return the transitions, start and end [K + 2, K], with −inf if illegal. It needs shared transitions."""
         return self._moves() + self.legal[1:, : len(self.states)]
 
     def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
@@ -108,7 +108,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
 
     @cached_property
     def legal(self) -> Array:
-        """As `Chains.legal`."""
+        """The constraints, as 0 or −inf, laid out as `Chains.legal`."""
         count = len(self.states)
         legal = np.zeros((count + 3, count))
         if self.scores.constrained:
@@ -120,7 +120,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
 
     @cached_property
     def separate(self) -> Array:
-        """[K,K]: whether no span covers both of two neighbouring states."""
+        """Whether no span covers both of two neighbouring states, as [K,K]."""
         return np.array(
             [[all(end - begin == 1 for begin, end, _ in self.spans([a, b])) for b in self.states] for a in self.states]
         )
@@ -138,7 +138,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     def prepare(
         self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
     ) -> FeatureMatrix:
-        """With a `min_count`, the attributes that come so often are learned first."""
+        """Return the feature matrix. With a `min_count`, the attributes that come so often are learned first."""
         steps = None
         if isinstance(self.features, Features):
             lengths, tokens, steps = self._templated(self.features, inputs, min_count)
@@ -236,7 +236,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     # Internals.
 
     def _moves(self) -> Array:
-        """The weights' rows after the token attributes."""
+        """Return the weights' rows after the token attributes."""
         if self.sparse is None:
             return self.weights[self.token_attributes :]
         return self.sparse.dense(self.token_attributes, self.shape[0])

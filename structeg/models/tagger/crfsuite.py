@@ -1,4 +1,4 @@
-"""Between a tagger of named attributes and a CRFsuite model."""
+"""Converts between a tagger of named attributes and a CRFsuite model."""
 
 import json
 import logging
@@ -16,15 +16,14 @@ from structeg.linear.sparse import SparseWeights
 from structeg.models.base import Model
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
-from structeg.text.schemes import tagging_of_names
-from structeg.text.tags import Tagging
+from structeg.text.tags import Tagging, tagging_of_names
 
 _ENDS = "__BOS__", "__EOS__"  # the attributes by which CRFsuite's own tools mark a sequence's first and last token
 _ILLEGAL = -1e6  # CRFsuite has no constraints.
 
 
 def state_of(model: CRFsuiteModel) -> ModelState:
-    """It predicts as CRFsuite does, so it has no constraints. Its labels' names give the scheme to score by."""
+    """Return the state of a tagger that predicts as this CRFsuite model does, and so has no constraints."""
     tagging = tagging_of_names(model.labels)
     if tagging.explicit().scheme != tagging.scheme:
         tagging = Tagging(None)
@@ -41,6 +40,7 @@ def state_of(model: CRFsuiteModel) -> ModelState:
 
 
 def as_crfsuite(model: Model) -> CRFsuiteModel:
+    """Return a CRFsuite model that predicts as this tagger does, or say why there can be none."""
     if obstacle := _obstacle(model):
         raise InputError(f"this model cannot be written as crfsuite, since {obstacle}")
     assert isinstance(model, Tagger)

@@ -1,4 +1,7 @@
-"""From a sentence's incomplete tags to the log-evidence [T,K] for a tagger's states."""
+"""Turns a sentence's incomplete tags into the log-evidence [T,K] for a tagger's states.
+
+In the kernels, `legal` is bools [K + 2, K]: the transitions, then start and end.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +35,7 @@ class EvidenceReader:
         self._rows: dict[object, Array] = {None: np.zeros(self.count)}
 
     def scores(self, sentence: Sentence, opens_outside: bool = False) -> Array:
-        """With `opens_outside`, any token outside the marked chunks may be in a further one."""
+        """Return the evidence. With `opens_outside`, a token outside the marked chunks may be in a further one."""
         hints = sentence.hints
         if self.tagging.scheme is not None and (hints.exact or None not in sentence.labels):
             scores = self._of_chunks(sentence, opens_outside)
@@ -50,7 +53,7 @@ class EvidenceReader:
         return scores
 
     def to_hold(self, sentence: Sentence) -> Array:
-        """For prediction, which mends nothing."""
+        """Return the evidence of tags that a prediction must keep. Illegal ones are refused, not mended."""
         tags = sentence.labels
         if sentence.untagged:
             raise sentence.error("two known spans overlap, which only a model of nested entities allows")
@@ -60,7 +63,7 @@ class EvidenceReader:
         return self.scores(sentence)
 
     def for_training(self, sentence: Sentence) -> Evidence:
-        """Where every token has one tag or probabilities, those are the gold as they stand."""
+        """Return the evidence with its costs. If every token has one tag or probabilities, those are the gold."""
         scores = self.scores(sentence)
         is_allowed = scores > -math.inf
         soft = [t for t, choice in sentence.hints.choices.items() if isinstance(choice, Mapping)]
@@ -85,7 +88,7 @@ class EvidenceReader:
         return np.array(list(right), np.int64), list(right.values())
 
     def _of_chunks(self, sentence: Sentence, opens_outside: bool) -> Array:
-        """Where the chunks' edges are known. No neighbour carries one on."""
+        """Return the evidence where the chunks' edges are known, so that no neighbour carries one on."""
         outside = self.tagging.outside
         spans = self.tagging.spans([outside if label is None else label for label in sentence.labels])
         states = self.tagger.state_tagging.convert([label or outside for label in sentence.labels])
@@ -123,7 +126,7 @@ class EvidenceReader:
         return self._rows[key]
 
     def _of_label(self, sentence: Sentence, label: str | None, continues: bool = False) -> Array:
-        """In IOB1 and IOE1, an I may stand at a chunk's edge, unless it `continues` its neighbour."""
+        """Return one label's evidence. In IOB1 and IOE1, an I may be at an edge unless it `continues` a chunk."""
         key = (label, True) if continues else label
         if key not in self._rows:
             names = [label] if continues else self.tagging.explicit_forms(str(label))
@@ -162,7 +165,7 @@ _SMALLEST = 1e-12
 
 @kernel
 def first_impossible(evidence: Array, legal: Array) -> int:
-    """The first token that no legal sequence gets past, or −1."""
+    """Return the first token that no legal sequence gets past, or −1."""
     length, count = evidence.shape
     reached = np.zeros((length, count), np.bool_)
     for t in range(length):
@@ -181,7 +184,7 @@ def first_impossible(evidence: Array, legal: Array) -> int:
 
 @kernel
 def fitted_potentials(probabilities: Array, legal: Array, steps: int) -> Array:
-    """Those under which the legal sequences give each token these probabilities, or come near to it.
+    """Find potentials under which the legal sequences give each token these probabilities, or nearly.
 
     Sinkhorn's iteration finds each pair's joint distribution as a(j) · legal(j, k) · b(k), and the chain is their
     product over the probabilities of its inner tokens.
@@ -208,7 +211,7 @@ def fitted_potentials(probabilities: Array, legal: Array, steps: int) -> Array:
 
 @kernel
 def best_given(matrix: FeatureMatrix, chains: Chains, weights: Array, evidence: Array) -> None:
-    """`linear.predict.best` for all chains, with the evidence of all their tokens."""
+    """Decode all chains into their `labels`, with the evidence of all their tokens added."""
     examples = len(chains.starts) - 1
     most = most_rows(matrix, np.arange(examples))
     table = open_table(matrix, weights)

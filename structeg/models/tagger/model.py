@@ -55,12 +55,12 @@ class Tagger(ChainModel):
         return [self.tags(numbers[begin:end]) for begin, end in pairwise(chains.starts.tolist())]
 
     def tags(self, path: list[int]) -> list[str]:
-        """From state numbers to tags in the user's scheme."""
+        """Turn state numbers into tags in the user's scheme."""
         tags = list(map(self.states.__getitem__, path))
         return self.tagging.convert(tags) if self._converts else tags
 
     def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
-        """For each input, its best state numbers and its distribution, which is None if it has no tokens."""
+        """Give each input's best state numbers and its distribution, which is None if it has no tokens."""
         for (path, posterior), sentence in zip(self._free_posteriors(inputs), known or repeat(None)):
             if posterior is not None and sentence is not None:
                 posterior = posterior.given(self.evidence.to_hold(sentence))
@@ -90,7 +90,7 @@ class Tagger(ChainModel):
         return posterior.marginals @ (self.label_of[:, None] == np.arange(len(self.labels)))
 
     def confidences(self, path: Sequence[int] | Array, posterior: Posterior) -> Array:
-        """The probability of each token's tag."""
+        """Return the probability of each token's tag."""
         return self.label_marginals(posterior)[np.arange(len(path)), self.label_of[path]]
 
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
@@ -106,7 +106,7 @@ class Tagger(ChainModel):
         ]
 
     def entities_of(self, inputs: Inputs, path: Array, posterior: Posterior) -> list[Entity]:
-        """An entity's confidence is that its tags are these, and that neither neighbour carries it on."""
+        """Return a path's entities. A confidence is that the tags are these, and no neighbour carries it on."""
         entities = []
         for begin, end, label in self.spans(self.tags(path.tolist())):
             if self.has_chunks:
@@ -167,7 +167,7 @@ class Tagger(ChainModel):
         return sorted(label for label, kind in kinds.items() if kind not in known or kind == label)
 
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
-        """It holds one sentence's scores at a time."""
+        """Return the log loss of the predicted tags' confidences. It holds one sentence's scores at a time."""
         most = min(self.most_calibrated, _MOST_CALIBRATED_PAIRS / len(self.states) ** 2)
         sentences = evenly_spread(sentences, most)
         matrix = self.prepare([sentence.inputs for sentence in sentences])

@@ -1,4 +1,7 @@
-"""What a tagger believes about one sentence: probabilities and runners-up. It needs no torch."""
+"""What a tagger believes about one sentence: probabilities and runners-up. It needs no torch.
+
+A sentence's `parts` are laid out as `structures.chain.cpu` says.
+"""
 
 import math
 from functools import cached_property
@@ -30,7 +33,7 @@ class Posterior:
         return self._inferred[1]
 
     def given(self, evidence: Array) -> "Posterior":
-        """With this log-evidence [T,K] added to the scores."""
+        """Return the distribution with this log-evidence [T,K] added to the scores."""
         parts = self.parts.copy()
         parts[: self.length, : self.labels] += evidence
         return Posterior(parts, self.length, self.labels)
@@ -43,15 +46,15 @@ class Posterior:
         return _best_path(self.parts, self.length, self.labels)
 
     def surprise(self, path: Array) -> float:
-        """−log of the path's probability."""
+        """Return −log of the path's probability."""
         return max(self.log_partition - _score_of(self.parts, self.labels, path), 0.0)
 
     def span_probability(self, path: Array, begin: int, end: int, before: Array, after: Array) -> float:
-        """That these tokens have the path's labels, and their neighbours labels that `before` and `after` [K] allow."""
+        """Return the chance that these tokens have the path's labels, and neighbours in `before` and `after`."""
         return _span_probability(self.parts, *self._forward, self.marginals, path, begin, end, before, after)
 
     def best(self, count: int) -> list[tuple[list[int], float]]:
-        """Up to `count` labellings with their probabilities, the best first."""
+        """Return up to `count` labellings with their probabilities, the best first."""
         top, alphas, _ = _forward(self.parts, self.length, self.labels, MAX)
         if top == -math.inf:
             return []
@@ -83,7 +86,7 @@ class Posterior:
 
 @kernel
 def best_chain(counts: Array, attributes: Array, values: Array, weights: Array, legal: Array) -> Array:
-    """`linear.predict.best` for one chain with shared transitions, the last weights but for start and end.
+    """Decode one chain with shared transitions, which are the last weights but for start and end.
 
     Token t has `counts[t]` attributes, and −1 is none. Plain arrays are much cheaper to make than a
     `FeatureMatrix`. The loops are plain too: a short burst of AVX-512 slows the caller's Python by more than it saves.
@@ -120,7 +123,7 @@ def best_chain(counts: Array, attributes: Array, values: Array, weights: Array, 
 
 @kernel
 def _marginals(parts: Array, length: int, labels: int) -> tuple[float, Array]:
-    """The log-partition, and the probabilities [T,K] of the labels."""
+    """Return the log-partition, and the probabilities [T,K] of the labels."""
     out = aligned(len(parts), parts.shape[1])
     log_partition = forward_backward(parts, length, labels, scratch(len(parts), length, labels), out, True)
     return log_partition, out[:length, :labels].copy()
@@ -140,7 +143,7 @@ def _score_of(parts: Array, labels: int, path: Array) -> float:
 
 @kernel
 def _forward(parts: Array, length: int, labels: int, semiring: int) -> tuple[float, Array, Array]:
-    """`log_forward`'s value, and its two tables: α_t, and the share of it that entered from position t − 1."""
+    """Return the forward pass's value and tables: α_t, and the share of it that entered from position t − 1."""
     work = scratch(0, length, labels)
     return log_forward(parts, length, labels, work, semiring), work.forward, work.backward
 
@@ -157,7 +160,7 @@ def _span_probability(
     before: Array,
     after: Array,
 ) -> float:
-    """That tokens `begin` to `end` − 1 have `path`'s labels, and their neighbours labels among `before` and `after`.
+    """Return the chance that a span has `path`'s labels, and neighbours among `before` and `after` [K].
 
     Read from right to left, p(y_{t−1} = i | y_t = j) is exp(α_{t−1}(i) + transition(i, j) − entry_t(j)).
     """

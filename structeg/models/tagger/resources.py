@@ -33,7 +33,7 @@ _ALONE = 3  # One training sentence in so many goes without its document, so tha
 
 
 class NumericColumn(NamedTuple):
-    """Its attribute has the value (x − mean) / deviation, which is damped beyond `reach`."""
+    """A column whose attribute has the value (x − mean) / deviation, damped beyond `reach`."""
 
     column: int
     mean: float
@@ -62,7 +62,7 @@ class NumericColumn(NamedTuple):
 
 @dataclass
 class Resources:
-    """Templates read lexicons, line breaks and mentions as further columns, after those that the user gives."""
+    """What templates read as further columns, after the user's: lexicons, line breaks and mentions."""
 
     context: bool = False  # whether sentences are to come with their documents
     mentions: bool = False
@@ -76,6 +76,7 @@ class Resources:
         return len(self.lexicons) + self.line_breaks + (len(mentions.NAMES) if self.mentions else 0)
 
     def templates(self, given_columns: int) -> list[Template]:
+        """Return the templates that read the numeric columns and the added ones."""
         found = [Template(numeric.name, ()) for numeric in self.numeric]
         for column in range(given_columns, given_columns + len(self.lexicons)):
             found += templates.parse(_LEXICON.replace("N", str(column)))
@@ -92,6 +93,7 @@ class Resources:
     def widened(
         self, inputs: Sequence[Columns], given_columns: int, training: bool
     ) -> Sequence[Sequence[Sequence[str | None]]]:
+        """Add the columns of the lexicons, line breaks and mentions to each sentence's own."""
         if not self.added_columns:
             return inputs
         by_document: dict[Document, list[mentions.Column]] = {}
@@ -114,7 +116,7 @@ class Resources:
         ]
 
     def with_numbers(self, tokens: Items, table: Table, inputs: Sequence[Columns]) -> Items:
-        """Every token has each numeric column's attribute, unless the model has dropped it. This gives their values."""
+        """Give the tokens' attributes of the numeric columns their values."""
         if not self.numeric:
             return tokens
         values = np.ones(len(tokens.attributes))
@@ -127,7 +129,7 @@ class Resources:
         return tokens._replace(values=values)
 
     def settings(self) -> Json:
-        """They include a checksum of the files' contents, for a resumed run to compare."""
+        """Return the saved settings, with a checksum of the files' contents for a resumed run to compare."""
         checksum = 0
         for array in self._arrays().values():
             checksum = zlib.crc32(array.data, checksum)

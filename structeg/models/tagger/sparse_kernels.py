@@ -20,7 +20,7 @@ class SparseChains(NamedTuple):
 
 
 class Nominees(NamedTuple):
-    """For each token, a few labels to make active, the best first."""
+    """A few labels to make active for each token, the best first."""
 
     labels: Array  # −1 for none
     gains: Array  # by how much each beats the token's active labels
@@ -45,7 +45,7 @@ def _scratch(matrix: FeatureMatrix, chains: SparseChains) -> Scratch:
 
 @helper
 def _emissions(matrix: FeatureMatrix, weights: Rows, i: int, out: Array) -> int:
-    """Returns the sentence's length."""
+    """Write sentence i's scores of each label to `out`, and return its length."""
     begin = matrix.items[0, i]
     length = matrix.items[0, i + 1] - begin
     fill(out, 0, length, 0.0)
@@ -90,13 +90,13 @@ def _least(moves: Array, row: int, count: int) -> float:
 
 @inline
 def _through(chains: SparseChains, length: int, t: int, label: int, work: Scratch) -> float:
-    """The best score up to this label at t, with its move to the path's next label."""
+    """Return the best score up to this label at t, with its move to the path's next label."""
     return work.forward[t, label] + (chains.moves[label, work.path[t + 1]] if t < length - 1 else 0.0)
 
 
 @helper
 def _viterbi(chains: SparseChains, length: int, work: Scratch) -> float:
-    """From the emissions in `work.forward`. Ties go to the lower label, from the end back."""
+    """Decode the emissions in `work.forward`, and return the best score. Ties go to the lower label."""
     count = len(chains.moves) - 2
     for k in range(0, count, LANES):
         add_to(work.forward, (0, k), load(chains.moves, (count, k)))
@@ -127,7 +127,7 @@ def best(matrix: FeatureMatrix, chains: SparseChains, labels: Array) -> None:
 
 @kernel
 def potentials(matrix: FeatureMatrix, chains: SparseChains, i: int) -> Array:
-    """As `linear.predict.potentials`."""
+    """Return the scores of sentence i's parts, with −inf for those that are forbidden."""
     moves = chains.moves
     parts = np.empty((matrix.items[0, i + 1] - matrix.items[0, i] + len(moves), moves.shape[1]))
     length = _emissions(matrix, chains.weights, i, parts)
@@ -142,7 +142,7 @@ def potentials(matrix: FeatureMatrix, chains: SparseChains, i: int) -> Array:
 def _nominate(
     chains: SparseChains, length: int, t: int, active: Array, noise: Array, work: Scratch, labels: Array, gains: Array
 ) -> None:
-    """The path's label unless it is active, and then others that beat the active ones, by their gain plus noise.
+    """Nominate the path's label unless it is active, and then others that beat the active ones, with noise.
 
     Many labels are nearly tied. Without noise all tokens would choose the same few, and the others a pass later.
     """
@@ -183,7 +183,7 @@ def hinge_losses(
     losses: Array,
     nominees: Nominees,
 ) -> None:
-    """Each sentence's loss over all labels."""
+    """Write each sentence's loss over all labels, and each token's nominees."""
     work = _scratch(matrix, chains)
     count = len(chains.moves) - 2
     for i in range(begin, end):

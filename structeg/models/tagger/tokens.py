@@ -19,8 +19,7 @@ from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Items
 from structeg.models.base import Model, Predicted, Prepared
 from structeg.models.tagger.resources import Resources, as_numbers
-from structeg.text.schemes import PLAIN, scheme_named
-from structeg.text.tags import IOB2, OUTSIDE, Tagging
+from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Tagging, scheme_named
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 _MOST_COLUMNS = 1000
@@ -28,7 +27,7 @@ _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside"
 
 
 class TokenModel(Model[Prepared, Predicted]):
-    """`tagging` is the user's scheme."""
+    """A model whose inputs are tokens, and whose gold tags mark spans."""
 
     has_extras = True
     features: Features | NamedAttributes | None
@@ -36,7 +35,7 @@ class TokenModel(Model[Prepared, Predicted]):
 
     @property
     def columns(self) -> int:
-        """Of a token, as users give it."""
+        """The number of a token's columns, as users give it."""
         assert isinstance(self.features, Features)
         numeric = (numeric.column + 1 for numeric in self.resources.numeric)
         return max([self.features.columns - self.resources.added_columns, *numeric])
@@ -68,7 +67,7 @@ class TokenModel(Model[Prepared, Predicted]):
             as_numbers(columns_in(inputs)[numeric.column])
 
     def sentences_in(self, given: Iterable[object]) -> Iterable[object]:
-        """A DataFrame with a row for each token holds sentences, as in training."""
+        """Return the sentences in what Python gave. A DataFrame with a row for each token is read as in training."""
         layout = self.layout if self.layout.format == "columns" else in_format(self.layout, None)
         if not holds_rows_of_steps(given) or token_column_of(given, layout) is None:
             return super().sentences_in(given)
@@ -105,7 +104,7 @@ class TokenModel(Model[Prepared, Predicted]):
     def _templated(
         self, features: Features, inputs: Sequence[Inputs], min_count: int | None
     ) -> tuple[Array, Items, Items | None]:
-        """The sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
+        """Return the sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
         training = min_count is not None
         sentences = cast(Sequence[Columns], inputs)
         text = features.read(self.resources.widened(sentences, self.columns, training), grow=training)
@@ -119,7 +118,7 @@ class TokenModel(Model[Prepared, Predicted]):
         return text.lengths, tokens, steps
 
     def _vectors(self, inputs: Sequence[Inputs], given: Array | None) -> Array | None:
-        """The dense inputs of words. Training has `given` an encoder's."""
+        """Return the words' dense inputs, if the model has any. Training has `given` an encoder's."""
         if self.resources.vectors is not None:
             return self.resources.vectors.vectors(word for columns in inputs for word in words_in(columns))
         if self.encoder is not None and given is None:
@@ -127,7 +126,7 @@ class TokenModel(Model[Prepared, Predicted]):
         return given
 
     def _token_state(self, tokens: Array, steps: Array) -> ModelState:
-        """With the attributes that these say to keep."""
+        """Return the saved state of the scheme, the resources, and the attributes that these masks keep."""
         state = ModelState({name: getattr(self.tagging, name) for name in _SPELLING}, {})
         state.nest("resources", self.resources.state())
         if isinstance(self.features, Features):
@@ -139,6 +138,7 @@ class TokenModel(Model[Prepared, Predicted]):
 
     @staticmethod
     def _from_token_state(state: ModelState) -> tuple[Tagging, Features | NamedAttributes | None, Resources]:
+        """Restore and check the scheme, the features and the resources."""
         try:
             tagging = Tagging(**{name: state.setting(name, kind) for name, kind in _SPELLING.items()})
         except InputError as error:
@@ -154,7 +154,7 @@ class TokenModel(Model[Prepared, Predicted]):
         return tagging, features, resources
 
     def _check_inputs(self, size: int) -> None:
-        """Of the dense ones."""
+        """Check that the size of the dense inputs matches the encoder or the word vectors."""
         if sources := [source for source in (self.encoder, self.resources.vectors) if source is not None]:
             fits = isinstance(self.features, Features) and [size] == [source.size for source in sources]
         else:

@@ -1,4 +1,15 @@
-"""The device route's kernels for inference and for the certificate. One program serves one example, in float64."""
+"""The Triton kernels of the device route. One program serves one example, in float64.
+
+A step is five launches, and a pass replays them as one CUDA graph:
+
+    propose   ℓ + s at the present weights, and from it the trial θ
+    infer     the trial's marginals and entropy; the only one that knows the structure
+    push      lin for each example, and g = Σ Φᵀ Δμ
+    share     each example's share of q, from how much g lowers the scores that it raised
+    commit    if the dual does not fall, keep θ and μ and move the weights; adapt ρ, and zero g
+
+Under an L1 term, q is that of the problem without it, which is no less.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +35,7 @@ BLOCK = tl.constexpr(256)
 
 
 class Parts(NamedTuple):
-    """For every part of the corpus, laid out like θ."""
+    """Arrays with an entry for every part of the corpus, laid out like θ."""
 
     offsets: Pointer  # of the examples
     sizes: Pointer
@@ -53,13 +64,13 @@ def planned(visits: Visits, number: tl.tensor, field: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def extent(matrix: Matrix, parts: Parts, i: tl.tensor) -> tl.tuple:
-    """Example i's offset, and its number of rows; none for the id −1."""
+    """Return example i's offset and its number of rows. The id −1 has no rows."""
     return tl.load(parts.offsets + i, i >= 0, 0), (tl.load(parts.sizes + i, i >= 0, 0) // matrix.K).to(tl.int32)
 
 
 @triton.jit
 def tile(matrix: Matrix, i: tl.tensor, first: tl.tensor, count: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """The rows from `first` on, their parts' places within the example, and which of those exist."""
+    """Return the matrix's rows from `first` on, their parts' places in the example, and which of those exist."""
     rows = first + tl.arange(0, BLOCK // LANES)[:, None]
     k = tl.arange(0, LANES)[None, :]
     return product.tile_at(matrix, i, rows), rows * matrix.K + k, (rows < count) & (k < matrix.K)
@@ -72,7 +83,7 @@ def plain(table: tl.tuple, places: tl.tensor, exist: tl.tensor) -> tl.tensor:
 
 @kernel
 def infer(matrix: Matrix, parts: Parts, visits: Visits, number: int, INFER: tl.constexpr, TASK: tl.constexpr) -> None:
-    """The trials' marginals and entropies."""
+    """Compute the marginals and the entropy of each example's trial θ."""
     i = planned(visits, number, 0)
     if i >= 0:
         _, count = extent(matrix, parts, i)
@@ -111,7 +122,7 @@ def exchange(matrix: Matrix, parts: Parts, visits: Visits, number: int, BACK: tl
 def score_all(
     matrix: Matrix, parts: Parts, weights: tl.tensor, temperature: tl.tensor, out: tl.tensor, LANES: tl.constexpr
 ) -> None:
-    """`augmented` gets (ℓ + s)/τ. The two rows of `out` get ⟨gold, ℓ + s⟩ and ⟨μ, ℓ + s⟩."""
+    """Write (ℓ + s)/τ to `augmented`, and ⟨gold, ℓ + s⟩ and ⟨μ, ℓ + s⟩ to the two rows of `out`."""
     i = tl.program_id(0)
     offset, count = extent(matrix, parts, i)
     gold = tl.zeros([BLOCK // LANES, LANES], tl.float64)
@@ -132,7 +143,7 @@ def score_all(
 
 @kernel
 def total_all(matrix: Matrix, parts: Parts, out: tl.tensor, INFER: tl.constexpr, TASK: tl.constexpr) -> None:
-    """The log-partitions or the best scores under `augmented`."""
+    """Write each example's log-partition or best score under `augmented` to `out`."""
     i = tl.program_id(0)
     offset, count = extent(matrix, parts, i)
     scores = parts.augmented + offset
@@ -248,7 +259,7 @@ def share(
 
 @triton.jit
 def _drain(given: tl.tuple, places: tl.tensor, exist: tl.tensor) -> None:
-    """Whoever takes an entry of g first applies it, and leaves a zero."""
+    """Apply these entries of g to the weights, and zero them. Whichever program comes first does so."""
     weights, scale = given
     taken = tl.atomic_xchg(weights.g + places, tl.zeros(places.shape, tl.int64), exist, sem="relaxed")
     moves = exist & (taken != 0)

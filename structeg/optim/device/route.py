@@ -1,4 +1,4 @@
-"""The device route: a feature matrix, its duals and its weights on a GPU, where Triton kernels do all of a pass.
+"""Keeps a feature matrix, its duals and its weights on a GPU, where Triton kernels do all of a pass.
 
 Whatever is rare, such as following the curvature, is left to the general route. The two share their duals.
 """
@@ -34,7 +34,7 @@ BYTES_A_PART = 36  # θ, μ, the scores, the gold indicator and the cost
 
 
 class DeviceRoute(GeneralRoute):
-    """The problem's one parameter is the matrix's weights. `update` takes a whole pass, in steps of `batch_size`."""
+    """The problem's one parameter is the matrix's weights. `step` takes a whole pass, in batches of `batch_size`."""
 
     name = "device"
     takes_whole_pass = True
@@ -126,7 +126,7 @@ class DeviceRoute(GeneralRoute):
         self.run(kernels.infer, self.batch_size, self.visits, number, warps=warps, INFER=function, TASK=task)
 
     def set_plan(self, ids: Array) -> Array:
-        """Returns the ids by step, with −1 for none. Of an id that a step has twice, the first counts."""
+        """Send a pass's ids to the device, and return them by step. −1 fills gaps, and replaces repeats."""
         by_step = np.full((self.steps, self.batch_size), -1)
         _, firsts = np.unique(np.arange(len(ids)) // self.batch_size * len(self.sizes) + ids, return_index=True)
         by_step.flat[firsts] = ids[firsts]
@@ -169,6 +169,7 @@ class DeviceRoute(GeneralRoute):
         )
 
     def _lay_out(self, problem: Problem) -> None:
+        """Send the gold and the costs to the device, and make room there for the steps."""
         duals = problem.duals
         self._problem = problem
         self._offsets = duals.offsets.copy()
@@ -206,7 +207,7 @@ class DeviceRoute(GeneralRoute):
             self.run(kernels.exchange, self.batch_size, self.visits, number, BACK=True)
 
     def _score(self, problem: Problem, weights: Tensor, temperature: float) -> Tensor:
-        """Five rows for each example, of which the first two are filled."""
+        """Score all examples. Return a table of five rows, of which `score_all` has filled the first two."""
         self.prepare(problem)
         table = weights.new_zeros(5, len(self.sizes))
         divisor = weights.new_full((), temperature)
@@ -220,7 +221,7 @@ class DeviceRoute(GeneralRoute):
 
 
 def unit_for(matrix: FeatureMatrix, largest_weight: float) -> float:
-    """The least power of two of which any sum over the corpus, of one feature times marginals, fits int64."""
+    """Find the least power of two in whose units any sum of one feature times marginals fits int64."""
     values = np.abs(matrix.values) if len(matrix.values) else None
     counts = np.bincount(matrix.attributes, values, minlength=1)
     tokens = int(matrix.items[0, -1])
@@ -230,7 +231,7 @@ def unit_for(matrix: FeatureMatrix, largest_weight: float) -> float:
 
 
 class DeviceSteps:
-    """It owns what the graph's kernels read, and records the graph again if any other tensor has moved."""
+    """Launches a pass as one CUDA graph, and records that again if a tensor that it reads has moved."""
 
     def __init__(self, route: DeviceRoute, problem: Problem, bonus: Tensor) -> None:
         point = problem.weights.point
@@ -243,6 +244,7 @@ class DeviceSteps:
         self._replay: Callable[[], None] | None = None
 
     def update(self, ids: Array) -> None:
+        """Take EG's steps on these ids, which are a whole pass."""
         problem = self.problem
         route = self.route
         weights = problem.weights
@@ -281,7 +283,7 @@ class DeviceSteps:
 
 
 def recorded(function: Callable[[], None], like: Tensor) -> Callable[[], None]:
-    """Its launches as a CUDA graph. Recording runs none of them."""
+    """Record the function's launches as a CUDA graph, without running them, and return its replay."""
     if not like.is_cuda:
         return function
     graph = torch.cuda.CUDAGraph()
@@ -294,7 +296,7 @@ _EXAMPLES = 4
 
 
 def works(route: DeviceRoute, solver: Solver) -> bool:
-    """If it does not, a warning says why."""
+    """Tell whether the device route agrees with the general one on a few examples, and warn if it does not."""
     matrix = route.host_matrix
     problem = solver.problem
     kind = matrix.columns, route.inference.task, len(matrix.values) > 0, matrix.dense.dtype, matrix.dense.shape[1]
@@ -312,7 +314,7 @@ def works(route: DeviceRoute, solver: Solver) -> bool:
 
 
 def _compare(route: DeviceRoute, solver: Solver) -> None:
-    """The second visit replays a graph."""
+    """Take two steps, of which the second replays a graph, and assert that the general route measures the same."""
     problem = solver.problem
     ids = np.argsort(route.sizes, kind="stable")[len(route.sizes) // 2 :][: min(_EXAMPLES, route.batch_size)]
     for _ in range(2):

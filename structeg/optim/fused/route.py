@@ -1,4 +1,4 @@
-"""The fused route, for scores that come from a feature matrix: many examples in one call of a CPU kernel."""
+"""Trains on a feature matrix on the CPU, with many examples in one call of a kernel."""
 
 import math
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class FusedRoute(Route):
     patience = 10
 
     def __init__(self, matrix: FeatureMatrix, corpus: Corpus, general: Route) -> None:
-        """`general` is the same data on the general route, for the little that has no kernel."""
+        """Take the data, and as `general` the same on the general route, for the little that has no kernel."""
         self.matrix = matrix
         self.corpus = corpus
         self.general = general
@@ -79,7 +79,7 @@ class FusedRoute(Route):
         return self._evaluate(problem, weights, LOSSES)[0]
 
     def can_apply(self, strengths: Tensor) -> bool:
-        """The kernels take one for each row of weights, and none for those of dense inputs."""
+        """Tell whether the strengths suit the kernels: one for each row of weights, and no dense inputs."""
         table = self._as_table(strengths)
         return not self.matrix.dense.size and bool((table == table[:, :1]).all())
 
@@ -165,12 +165,14 @@ _GROUPS_A_PASS = 16
 
 
 def _update_in_groups(problem: Problem, curvature: Curvature, fused: FusedProblem, ids: Array) -> None:
+    """Take joint steps under a curvature. A solve with it costs far more than a visit, so a group shares one."""
     size = max(len(problem.duals) // _GROUPS_A_PASS, _SMALLEST_GROUP)
     for begin in range(0, len(ids), size):
         _joint_step(problem, curvature, fused, np.unique(ids[begin : begin + size]))
 
 
 def _joint_step(problem: Problem, curvature: Curvature, fused: FusedProblem, ids: Array) -> None:
+    """Take one step for all these examples, shortened until the dual does not fall."""
     duals = problem.duals
     starts = starts_of(duals.sizes[ids])
     theta, marginals, changes = np.empty((3, starts[-1]))

@@ -1,4 +1,4 @@
-"""EG's step on the fused route, for one example after another."""
+"""The kernels of EG's steps on the fused route: one example at a time, with a new gold first, or in groups."""
 
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def visit(
     buffers: Buffers,
     work: Workspace,
 ) -> None:
-    """One example's step, shortened until the dual does not fall.
+    """Take one example's step, shortened until the dual does not fall.
 
     Each trial moves the weights at once, since most are accepted and q comes with the move.
     """
@@ -167,7 +167,7 @@ def accept(matrix: FeatureMatrix, duals: DualArrays, trial: Trial, fall: Array, 
 
 @kernel
 def complete_and_update(fused: FusedProblem, ids: Array, aim: float) -> None:
-    """As `kernel.update`, but a pending example first gets a new gold, and the weights follow it."""
+    """Visit the examples in turn. One that is pending first gets a new gold, and the weights follow that."""
     matrix, corpus, _, duals, constants = fused
     table, memory, work = open_visits(fused, ids)
     for n, i in enumerate(ids):
@@ -204,7 +204,7 @@ def survey(fused: FusedProblem, ids: Array, completes: bool, slacks: Array) -> N
 
 @helper
 def _complete(fused: FusedProblem, i: int, buffers: Buffers, work: Workspace) -> None:
-    """The new gold goes to the targets and to `new_marginals`. A first visit needs one whole structure."""
+    """Estimate example i's gold into the targets and `new_marginals`. A first visit needs one whole structure."""
     targets = fused.constants.targets
     temperature = fused.constants.temperature
     if fused.duals.visited[i]:

@@ -1,4 +1,4 @@
-"""The certificate's sums on the fused route."""
+"""The fused route's kernels that sum over the examples, for the certificate and for the curvature."""
 
 import math
 
@@ -36,7 +36,7 @@ RESPONSE = 3  # Its θ becomes (ℓ + s)/τ, and then both of those follow.
 
 @kernel
 def evaluate(begin: int, end: int, fused: FusedProblem, all_ids: Array, mode: int, out: Array, implied: Array) -> None:
-    """For the examples `all_ids[begin:end]`."""
+    """Measure the examples `all_ids[begin:end]`, as the `mode` says."""
     matrix, corpus, _, duals, constants = fused
     temperature = constants.temperature
     ids = all_ids[begin:end]
@@ -77,7 +77,7 @@ def evaluate(begin: int, end: int, fused: FusedProblem, all_ids: Array, mode: in
 def annotate_all(
     matrix: FeatureMatrix, corpus: Corpus, has_cost: bool, offsets: Array, gold: Array, costs: Array
 ) -> None:
-    """Every part's gold indicator, and its cost or −inf, laid out like θ."""
+    """Write every part's gold indicator, and its cost or −inf, laid out like θ."""
     memory = buffer_memory(matrix, most_rows(matrix, np.arange(len(offsets))))
     for i in range(len(offsets)):
         buffers = buffers_in(memory, count_rows(matrix, i))
@@ -92,7 +92,7 @@ def annotate_all(
 
 @helper
 def _smooth_maximum(corpus: Corpus, i: int, temperature: float, buffers: Buffers, work: Workspace) -> float:
-    """smax_τ(ℓ + s)."""
+    """Return example i's smax(ℓ + s) at this temperature."""
     scale = temperature if temperature else 1.0
     combine(buffers.augmented, 1 / scale, buffers.constraints, 1.0, buffers.spare)
     return scale * infer(corpus, i, buffers.spare, work, buffers.new_marginals, LOG if temperature else MAX, False)

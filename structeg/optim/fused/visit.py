@@ -67,13 +67,13 @@ class Buffers(NamedTuple):
 
 @allocating
 def buffer_memory(matrix: FeatureMatrix, rows: int) -> Array:
-    """For `Buffers` of up to so many rows."""
+    """Allocate the memory for `Buffers` of up to so many rows."""
     return aligned(10 * rows, padded(matrix.columns))
 
 
 @allocating
 def buffers_in(memory: Array, rows: int) -> Buffers:
-    """They lie side by side, so that a short example stays in the cache."""
+    """Lay the buffers out side by side in this memory, so that a short example stays in the cache."""
     return Buffers(
         memory[:rows],
         memory[rows : 2 * rows],
@@ -127,12 +127,13 @@ def score_example(
 
 @inline
 def following(ids: Array, n: int) -> int:
+    """Return the id after the n-th, or the last one again."""
     return ids[min(n + 1, len(ids) - 1)]
 
 
 @inline
 def prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
-    """Those of example i's first block."""
+    """Start to fetch the attributes of example i's first block."""
     for place in range(matrix.pointers[matrix.items[0, i]], matrix.pointers[matrix.items[0, i + 1]], _LINE // 4):
         prefetch(matrix.attributes, (place,))
 
@@ -170,7 +171,7 @@ def pack(matrix: FeatureMatrix, i: int, parts: Array, flat: Array, offset: int) 
 
 @helper
 def distribution(corpus: Corpus, i: int, theta: Array, buffers: Buffers, work: Workspace, out: Array) -> float:
-    """The entropy of the Gibbs distribution with potentials θ. `out` gets its marginals."""
+    """Write the marginals of the Gibbs distribution with potentials θ to `out`, and return its entropy."""
     combine(theta, 1.0, buffers.constraints, 1.0, buffers.spare)
     log_partition = infer(corpus, i, buffers.spare, work, out, LOG, True)
     return log_partition - dot(out, theta)

@@ -1,4 +1,4 @@
-"""The general route: any structure and any linear scorer, through autograd."""
+"""Trains any structure under any linear scorer through autograd, and checks that the scorer is linear."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -27,10 +27,10 @@ from structeg.structures.contract.parts import present
 
 class ScoredExamples(Protocol):
     def batch(self, ids: Array) -> tuple[Closure, Tensor]:
-        """A function that scores these examples, and their gold labels."""
+        """Return a function that scores these examples, and their gold labels."""
 
     def scored_batches(self, ids: Array) -> Iterable[tuple[Structure, Tensor, Array]]:
-        """(structure, gold labels, ids) for at least these examples, in batches of any size."""
+        """Give (structure, gold labels, ids) for at least these examples, in batches of any size."""
 
 
 class GeneralRoute(Route):
@@ -41,6 +41,7 @@ class GeneralRoute(Route):
         self.examples = examples
 
     def step(self, problem: Problem, ids: Array, joint: JointSteps, seed: int) -> None:
+        """Take one joint step on these examples, in Triton kernels where those serve."""
         with self.stepping(problem, ids) as (batch, closure):
             if problem.targets.any_pending(ids):
                 step.complete_and_follow(batch)
@@ -150,7 +151,7 @@ class GeneralRoute(Route):
         return measured
 
     def _measure(self, problem: Problem, weights: Tensor, implied: Tensor | None) -> Measurement:
-        """With `implied`, the duals respond first, and their w(α) is added to it."""
+        """Measure all examples. With `implied`, the duals respond first, and their w(α) is added to it."""
         temperature = problem.temperature
         cooling = temperature != problem.objective.temperature
         projection = Projection(problem, weights)
@@ -175,7 +176,7 @@ def _respond(batch: Batch, implied: Tensor) -> StoredDuals:
 
 
 def _is_trusted(problem: Problem, ids: Array) -> bool:
-    """On an accelerator the checks of values take many launches, so examples that have passed them once are spared."""
+    """Tell whether these examples are spared the checks of values: on an accelerator, once they have passed."""
     return not (problem.weights.point.is_cpu or problem.duals.may_be_unvisited(ids))
 
 
@@ -192,7 +193,7 @@ class _Columns:
         self.values.append(torch.stack([batch.mask.sum(1), *columns]))
 
     def read(self, count: int, reserve: bool = True) -> Array:
-        """[count, all examples]. Reserving their duals names an example whose number of parts has changed."""
+        """Return the table [count, all examples]. Reserving their duals names one whose size has changed."""
         duals = self.problem.duals
         table = np.zeros((count, len(duals)))
         if self.ids:
@@ -294,7 +295,7 @@ _MOST_STACKED = 2**20  # parts, of the usages that share a backward pass
 
 
 class Sketcher:
-    """A backward pass sums over its batch. So each row takes a pass, in which only that row's examples are used."""
+    """Sketches the curvature. A backward pass sums over its batch, so each row of the sketch takes its own pass."""
 
     def __init__(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> None:
         self.problem = problem
@@ -310,6 +311,7 @@ class Sketcher:
         return Sketch(self.rows, self.directions)
 
     def add(self, batch: Batch) -> None:
+        """Add the directions of a batch's examples to the sketch's rows."""
         share = math.ceil(len(self.rows) * len(batch.ids) / len(self.problem.duals))
         for usage in self._directions(batch):
             active = usage.any(1)
@@ -325,7 +327,7 @@ class Sketcher:
             self.filled += len(numbers)
 
     def _directions(self, batch: Batch) -> Iterator[Tensor]:
-        """For each round, the examples' directions [B,P] of `problem/curvature.py`; 0 where none is left."""
+        """Give each round's directions [B,P], as `problem/curvature.py` defines them; 0 where none is left."""
         duals = batch.stored()
         sample_weights = batch.column(batch.sample_weights)
         found: list[Tensor] = []
@@ -343,7 +345,7 @@ class Sketcher:
             yield found[-1] * (sample_weights * share).sqrt()
 
     def _transposed(self, batch: Batch, usages: Tensor) -> Tensor:
-        """Φᵀ·usage as a flat vector, for each of a stack of usages."""
+        """Return Φᵀ·usage as a flat vector, for each of a stack of usages."""
         weights = self.problem.weights
         pulled = weights.point.new_zeros(len(usages), len(weights.point))
         if self.stacks:

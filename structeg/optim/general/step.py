@@ -1,4 +1,8 @@
-"""A change to the weights on the general route."""
+"""Takes EG's joint step for a batch on the general route, and estimates the gold of incomplete examples.
+
+A step is tried once. Whether it is accepted stays a tensor, and a rejected step is dropped by arithmetic. So the host
+never waits for the device.
+"""
 
 import math
 from typing import NamedTuple
@@ -52,11 +56,11 @@ class Move:
         self.weights.parameters_are_iterate = False
 
     def keep_if(self, accepted: Tensor) -> None:
-        """Otherwise it becomes no change, even if it holds NaN."""
+        """Turn the move into no change unless it is `accepted`, even if it holds NaN."""
         self.pieces = [piece._replace(values=piece.values.where(accepted, 0.0)) for piece in self.pieces]
 
     def commit(self, share: float = 1.0) -> None:
-        """The parameters must be the iterate, or its preview."""
+        """Add this share of the move to the weights. The parameters must be the iterate, or the move's preview."""
         self.add_to(self.weights.point, share)
         for piece in self.pieces:
             self._set_parameter(piece, self._point(piece))
@@ -105,6 +109,7 @@ class Trial(NamedTuple):
 
 
 def propose(batch: Batch, old: StoredDuals, step_sizes: Tensor | float, bonuses: Tensor | float | None) -> Trial:
+    """Return the step at these step sizes, with what it gains and how it moves the weights."""
     problem = batch.problem
     theta = rules.proposed(old.theta, batch.augmented, step_sizes, problem.temperature)
     if bonuses is not None:
@@ -158,13 +163,13 @@ def update(joint: JointSteps, batch: Batch, closure: Closure) -> None:
 
 
 def _adapt_bonus(joint: JointSteps, lin: Tensor, q: Tensor) -> None:
-    """From the first visits' shares of the step, which are 0 if it had none."""
+    """Adapt the first visits' bonus to their shares of the step, which are 0 if it had none."""
     factor = torch.where(q > lin, 1 / EASING, EASING).masked_fill(lin == 0, 1.0)
     joint.bonus = torch.where(rules.acceptable(lin, q), joint.bonus * factor, rules.stronger(joint.bonus))
 
 
 def _factors(gains: Tensor, shares: Tensor, aim: float, accepted: Tensor) -> Tensor:
-    """For the examples' ρ, as in `rules.adapted`. After a rejection they all shrink."""
+    """Return the factors on the examples' step sizes, as in `rules.adapted`. After a rejection all shrink."""
     is_free = (gains <= rules.ROUNDING) | (shares <= 0)
     factors = (CAUTION * aim * gains / shares).masked_fill(is_free, math.inf).nan_to_num(0.0).clamp(*FACTORS)
     return factors.where(accepted, factors.clamp(max=1.0) * DROPPED)
@@ -182,6 +187,7 @@ def begin(joint: JointSteps, batch: Batch, seed: int) -> None:
 
 
 def _set_first_term(batch: Batch, seed: int) -> None:
+    """Set κ, or strengths for frequent features, from how far a first step would overshoot."""
     problem = batch.problem
     weights = problem.weights
     if weights.kappa or batch.rows.sum() == 1 or problem.ranks.size > 1:  # Processes would disagree.
@@ -203,7 +209,7 @@ def _set_first_term(batch: Batch, seed: int) -> None:
 
 
 def _first_bonus(batch: Batch) -> float:
-    """The least at which the batch's first visit is accepted."""
+    """Find the least bonus on the gold parts at which the batch's first visit is accepted."""
     old = batch.stored()
     bonus = 0.0
     for _ in range(rules.MOST_TRIALS):
@@ -241,13 +247,13 @@ def complete(batch: Batch) -> Tensor:
 
 
 def complete_and_follow(batch: Batch) -> None:
-    """`complete`, after which the weights are again those that the duals imply."""
+    """Give the pending rows a new gold, and move the weights to those that the duals then imply."""
     usage = complete(batch) * batch.column(-batch.sample_weights)
     Move(batch.problem.weights, batch.transposed(usage), batch.problem.weight_step).commit()
 
 
 def slacks(batch: Batch) -> Tensor:
-    """smax(s + e) − ⟨gold, s⟩, [B]; 0 where the gold is whole or fixed."""
+    """Return each row's smax(s + e) − ⟨gold, s⟩, which is 0 where the gold is whole or fixed."""
     targets = batch.problem.targets
     evidence = _evidence(batch)
     given = batch.under(batch.scores + evidence)

@@ -1,4 +1,7 @@
-"""`step.JointSteps.update` with its arithmetic in three or four Triton kernels, for the general route on a GPU."""
+"""Does the arithmetic of `step.update` in Triton kernels, in which one program serves one row of a step.
+
+The device route's kernels call the same rules.
+"""
 
 from typing import NamedTuple
 
@@ -25,7 +28,7 @@ _SUMMED_ROWS = tl.constexpr(512)
 
 
 class Step(NamedTuple):
-    """All but the first two have a float64 for each row."""
+    """What the kernels of one step share. All fields but the first two have a float64 for each row."""
 
     settings: Pointer  # τ, the aim, and the weight step. As arguments, Triton would round them to float32.
     bonus: Pointer
@@ -37,7 +40,7 @@ class Step(NamedTuple):
 
 @triton.jit
 def begin_visit(step: Step, examples: PerExample, i: tl.tensor) -> tl.tuple:
-    """Whether it is the example's first visit, its ρ, and its bonus. A row that does not count has the id −1."""
+    """Return whether it is the example's first visit, its ρ and its bonus. An idle row has the id −1."""
     is_first = tl.load(examples.visited + i, i >= 0, 1) == 0
     tl.store(step.is_first + tl.program_id(0), is_first.to(tl.float64))
     step_size = tl.where(is_first, 1 / tl.load(step.settings), tl.load(examples.step_sizes + i, i >= 0, 0.0))
@@ -54,7 +57,7 @@ def proposed(
 
 @triton.jit
 def weighted_sums(step: Step, column: tl.tensor) -> tl.tuple:
-    """Over all rows, and over the first visits. Every program gets the same."""
+    """Sum a weighted column over all rows, and over the first visits. Every program gets the same."""
     every = tl.zeros([_SUMMED_ROWS], tl.float64)
     firsts = tl.zeros([_SUMMED_ROWS], tl.float64)
     for first in range(0, tl.num_programs(0), _SUMMED_ROWS):
@@ -89,7 +92,7 @@ def end_visit(step: Step, examples: PerExample, i: tl.tensor, share: tl.tensor, 
 
 @triton.jit
 def adapt_bonus(step: Step, lin: tl.tensor, q: tl.tensor) -> None:
-    """From the first visits' shares of the step, which are 0 if it had none."""
+    """Adapt the first visits' bonus to their shares of the step, which are 0 if it had none."""
     if tl.program_id(0) == 0:
         bonus = tl.load(step.bonus)
         eased = tl.where(lin == 0, bonus, tl.where(q > lin, bonus / _EASING, bonus * _EASING))
@@ -102,7 +105,7 @@ _WARPS = 4
 
 
 class _Rows(NamedTuple):
-    """[B,P], but for the ids."""
+    """A batch's matrices [B,P], and its ids [B]."""
 
     ids: Pointer  # as float64, with −1 for a row that does not count
     mask: Pointer
@@ -115,14 +118,14 @@ class _Rows(NamedTuple):
 
 @triton.jit
 def _block(first: tl.tensor, P: tl.tensor) -> tl.tuple:
-    """A run of this program's row."""
+    """Return the places of a run of this program's row, and which of them exist."""
     column = first + tl.arange(0, _BLOCK)
     return tl.program_id(0).to(tl.int64) * P + column, column < P
 
 
 @triton.jit
 def _in_theta(rows: _Rows, place: tl.tensor, inside: tl.tensor, before: tl.tensor) -> tl.tuple:
-    """Which of these are parts, their numbers within the example, and the count of parts so far."""
+    """Return which of these places are parts, their numbers in the example, and the count of parts so far."""
     is_part = tl.load(rows.mask + place, inside, 0) != 0
     return is_part, before + tl.cumsum(is_part.to(tl.int32), 0) - 1, before + tl.sum(is_part.to(tl.int32), 0)
 
@@ -131,6 +134,7 @@ def _in_theta(rows: _Rows, place: tl.tensor, inside: tl.tensor, before: tl.tenso
 def _propose(
     rows: _Rows, step: Step, examples: PerExample, theta: tl.tensor, costs: tl.tensor, misfits: tl.tensor, P: int
 ) -> None:
+    """Write ℓ + s, the old θ and the trial θ, and note in `misfits` if the example's size has changed."""
     i = tl.load(rows.ids + tl.program_id(0)).to(tl.int64)
     is_first, step_size, bonus = begin_visit(step, examples, i)
     example = theta + tl.load(examples.offsets + i, i >= 0, 0)
@@ -155,7 +159,7 @@ def _propose(
 
 @kernel
 def _gain(rows: _Rows, step: Step, olds: tl.tuple, news: tl.tuple, usage: tl.tensor, P: int) -> None:
-    """From the log-partitions and marginals before and after. `usage` gets Δμ times the sample weight."""
+    """Write the row's lin, from its inference before and after. `usage` gets Δμ times the sample weight."""
     b = tl.program_id(0)
     is_first = tl.load(step.is_first + b) > 0
     temperature = tl.load(step.settings)
@@ -179,7 +183,7 @@ def _gain(rows: _Rows, step: Step, olds: tl.tuple, news: tl.tuple, usage: tl.ten
 
 @kernel
 def _share(rows: _Rows, step: Step, rescored: tl.tensor, P: int) -> None:
-    """An example's share of q is how much the move lowers the scores that it raised."""
+    """Write the example's share of q, which is how much the move lowers the scores that it raised."""
     terms = tl.zeros([_BLOCK], tl.float64)
     for first in range(0, P, _BLOCK):
         place, inside = _block(first, P)
@@ -201,7 +205,7 @@ def _commit(
     P: int,
     SHARED: tl.constexpr,
 ) -> None:
-    """`verdicts` get whether the step is accepted, and whether all steps so far were sound."""
+    """Keep the trial θ if the step is accepted. `verdicts` get whether it is, and whether all were sound."""
     b = tl.program_id(0)
     i = tl.load(rows.ids + b).to(tl.int64)
     lin, first_lin = weighted_sums(step, step.gains)
@@ -230,6 +234,7 @@ def _commit(
 
 
 def update(joint: JointSteps, batch: Batch, closure: Closure) -> None:
+    """Take one joint step for the batch, in three or four launches beside the structure's own."""
     problem = batch.problem
     duals = problem.duals
     scores = batch.given_scores

@@ -23,7 +23,7 @@ _SPIKE = 300
 
 
 class Sketch(NamedTuple):
-    """H ≈ rowsᵀ rows. Where the directions outnumber the rows, a row is the sum of several, with random signs."""
+    """An estimate H ≈ rowsᵀ rows. Where directions outnumber rows, a row sums several, with random signs."""
 
     rows: Tensor
     directions: int
@@ -63,6 +63,8 @@ def curvature_for(decay: Tensor) -> Curvature:
 
 
 class _Matrix(Curvature):
+    """The whole matrix H, where the weights are few."""
+
     def __init__(self, decay: Tensor) -> None:
         super().__init__(decay)
         self.rows_wanted = min(4 * len(decay), _MOST_ROWS)
@@ -142,13 +144,13 @@ class _LowRank(Curvature):
 
 
 def _spectrum(rows: Tensor) -> Tensor:
-    """The eigenvalues of rows @ rowsᵀ. Huge columns are scaled down first, or their rounding would hide the others."""
+    """Return the eigenvalues of rows @ rowsᵀ. Huge columns are scaled down, lest their rounding hide others."""
     norms = rows.norm(dim=0)
     tamed = rows * (1e3 * norms[norms > 0].median() / norms).nan_to_num(1.0).clamp(max=1.0)
     return torch.linalg.eigvalsh(tamed @ tamed.T).clamp(min=0.0)
 
 
 def _solved(factor: Tensor, vector: Tensor) -> Tensor:
-    """From a Cholesky factor. `torch.cholesky_solve` would copy it."""
+    """Solve with a Cholesky factor, which `torch.cholesky_solve` would copy."""
     half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
     return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]

@@ -33,7 +33,10 @@ class PerExample(NamedTuple):
 
 
 class Mirror:
-    """While it is open, it is ahead of the arrays of `Duals`. Its tensors never move, so a CUDA graph may hold them."""
+    """Holds what steps change about each example on an accelerator, so that they never wait for the host.
+
+    While it is open, it is ahead of the arrays of `Duals`. Its tensors never move, so a CUDA graph may hold them.
+    """
 
     def __init__(self, duals: "Duals", device: torch.device) -> None:
         self.duals = duals
@@ -132,7 +135,7 @@ class Duals:
         self._make_room(self.used, int((self.sizes >= 0).sum()))
 
     def reserve_on_device(self, ids: Array, rows: Array, mask: Tensor) -> None:
-        """The same without a wait, for these `rows` of a mask [B,P]. It leaves changes of size to the caller."""
+        """Make room for these `rows` of a mask [B,P] without a wait. The caller must notice changed sizes."""
         self.per_example(mask)
         assert self._mirror is not None
         if len(new := np.flatnonzero(rows & ~self._mirror.placed[ids])):
@@ -152,18 +155,19 @@ class Duals:
         self.edits += 1
 
     def per_example(self, like: Tensor) -> PerExample:
-        """For steps to change without a wait. On an accelerator, the arrays follow at `collect`."""
+        """Return the arrays for steps to change without a wait. The host's own follow at `collect`."""
         if like.is_cpu:
             return shared_arrays(self)
         self._mirror = self._mirror or Mirror(self, like.device)
         return self._mirror.open()
 
     def note_steps(self, ids: Array) -> None:
-        """Until `collect`, the host counts these as visited, though the device may have dropped their step."""
+        """Count these examples as visited until `collect`, though the device may have dropped their step."""
         if self._ahead is not None:
             self.visited[ids] = True
 
     def collect(self) -> None:
+        """Bring the host's arrays up to date with the accelerator's."""
         if self._mirror is not None:
             self._mirror.close()
 
@@ -171,7 +175,7 @@ class Duals:
         return not (self.visited if self._ahead is None else self._ahead.confirmed)[ids].all()
 
     def unvisited(self, ids: Array, device: torch.device) -> Tensor | None:
-        """None if the host knows that there is none."""
+        """Mark the examples that have had no visit, or return None if the host knows that there is none."""
         if not self.may_be_unvisited(ids):
             return None
         if self._ahead is None:
@@ -179,7 +183,7 @@ class Duals:
         return ~self._ahead.tensors.visited[torch.from_numpy(ids).to(device, non_blocking=True)]
 
     def read(self, ids: Array, mask: Tensor) -> Tensor:
-        """θ as float64 [B,P], laid over the true entries of `mask`. Other entries and unvisited rows are arbitrary."""
+        """Return θ as float64 [B,P] on the true entries of `mask`. Others, and unvisited rows, are arbitrary."""
         index = self._index(ids, mask).clamp_(max=len(self.theta) - 1)
         return self.theta[index].to(mask.device)
 
@@ -189,7 +193,7 @@ class Duals:
 
     @contextmanager
     def uniform(self) -> Iterator[None]:
-        """For a while, every θ is 0."""
+        """Let every θ be 0 for a while."""
         theta = self.theta
         self.theta = long_zeros(len(theta), theta.device)
         self.edits += 1
@@ -234,7 +238,7 @@ class Duals:
         self.edits += 1
 
     def _check(self, state: Json) -> None:
-        """The fused kernels index θ by these arrays."""
+        """Refuse a saved state whose arrays are out of range, since the fused kernels index θ by them."""
         saved = {name: state[name].numpy(force=True) for name in _ARRAYS}
         for name, array in saved.items():
             wanted = getattr(self, name)
@@ -277,7 +281,7 @@ class Duals:
 
 
 def own_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
-    """`saved_by` is the number of ranks that there were."""
+    """Return this rank's duals from those that `saved_by` ranks have saved, dealt out again if need be."""
     needed = [ranks.rank] if saved_by == ranks.size else range(saved_by)
     if not needed or any(rank not in shares for rank in needed):
         raise InputError("the state lacks a rank's duals; call consolidate_state_dict on every rank to save")

@@ -21,7 +21,12 @@ from structeg.structures.evidence import Evidence
 
 
 class Targets(NamedTuple):
-    """The last three arrays hold each incomplete example's parts, in the order of its θ."""
+    """The gold of examples whose labels are incomplete.
+
+    Their loss is smax(ℓ + s) − smax(s + e), where the evidence e is −inf on the parts that the labels rule out. The
+    second term is convex in w. Its tangent leaves the usual convex problem, with the marginals under s + e as a soft
+    gold. The last three arrays hold each incomplete example's parts, in the order of its θ.
+    """
 
     offsets: Array  # [examples]; −1 for whole labels. Empty if all are whole.
     sizes: Array  # [examples]; 0 for whole labels
@@ -33,7 +38,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, evidence: Mapping[int, Evidence], sizes: Array) -> "Targets":
-        """`sizes` are those of all examples' θ."""
+        """Lay out the evidence of the incomplete examples. `sizes` are those of all examples' θ."""
         pending = np.zeros(len(sizes), bool)
         pending[list(evidence)] = True
         sizes = sizes * pending
@@ -47,7 +52,7 @@ class Targets(NamedTuple):
         return targets
 
     def places(self, ids: Array) -> Array:
-        """Of these examples' parts."""
+        """Return where these examples' parts lie in the arrays."""
         return ranges(self.offsets[ids], self.sizes[ids])
 
     def any_pending(self, ids: Array) -> bool:
@@ -55,7 +60,7 @@ class Targets(NamedTuple):
         return len(self.pending) > 0 and bool(self.pending[ids].any())
 
     def laid_over(self, rows: Tensor, values: Array, ids: Array, mask: Tensor) -> Tensor:
-        """`rows` [B,P], with `values` in those of incomplete examples. `mask` is false for padding."""
+        """Return `rows` [B,P] with `values` in those of incomplete examples. `mask` is false for padding."""
         is_incomplete = torch.from_numpy(self.offsets[ids] >= 0).to(mask.device)[:, None]
         laid = torch.from_numpy(values[self.places(ids)]).to(mask.device)
         return rows.masked_scatter(mask & is_incomplete, laid)
@@ -65,6 +70,12 @@ NO_TARGETS = Targets.of({}, np.zeros(0, np.int64))
 
 
 class Fingerprint:
+    """Notices when a user's inputs change between passes, after which the earlier bounds no longer hold.
+
+    The scores are s = Φw + offset. For a fixed random u, ⟨u, ℓ + s + gold⟩ − ⟨Φᵀu, w⟩ does not depend on w. So it stays
+    the same unless the features, offsets, costs or gold labels change. It costs one backward pass, for Φᵀu.
+    """
+
     def __init__(self) -> None:
         self.forget()
 
@@ -73,7 +84,7 @@ class Fingerprint:
         self.value: float | None = None
 
     def has_changed(self, value: float, tolerance: float) -> bool:
-        """Compare with the first value since the last change, so that a slow drift adds up."""
+        """Tell whether the value differs from the first since the last change, so that a slow drift adds up."""
         if self.value is not None and abs(value - self.value) <= tolerance:
             return False
         changed = self.value is not None
@@ -82,7 +93,7 @@ class Fingerprint:
 
 
 def random_direction(ids: Tensor, mask: Tensor) -> Tensor:
-    """u, [B,P]. An entry depends only on the example's id [B,1] and the part's place among its own."""
+    """Return the fingerprint's u [B,P]. An entry depends only on its example's id and its part's place."""
     phases = ids.double() * 12.9898 + mask.cumsum(1, dtype=torch.float64) * 78.233
     return phases.sin_().mul_(43758.5453).frac_().mul_(mask)
 
@@ -139,7 +150,7 @@ def define_problem(
     dual_storage: PathLike | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Problem:
-    """The problem at w = 0, from named parameters and `EG`'s arguments."""
+    """Return the problem at w = 0, from named parameters and `EG`'s arguments."""
     check_positive("C", C)
     if l1 != 0:
         check_positive("l1", l1)

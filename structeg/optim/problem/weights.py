@@ -52,7 +52,7 @@ class Weights:
         return torch.ones_like(self.point) if self.decay is None else self.decay
 
     def set_decay(self, by_parameter: Sequence[float]) -> None:
-        """A decay below 1 leaves the steps as they are, and the proximal term makes up the difference."""
+        """Set each parameter's factor on its ½‖w‖². Below 1, the proximal term makes up the difference."""
         if set(by_parameter) != {1.0}:
             self.decay = torch.ones_like(self.point)
             for piece, decay in zip(self.split(self.decay), by_parameter):
@@ -64,24 +64,24 @@ class Weights:
         return self.l1 / (1 + self.kappa)
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views of a flat vector in the parameters' shapes."""
+        """Return views of a flat vector in the parameters' shapes."""
         pieces = vector.split([parameter.numel() for parameter in self.parameters])
         return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters)]
 
     def buffer(self, name: str) -> Tensor:
-        """A scratch vector. Fresh memory of this size costs more than the arithmetic done in it."""
+        """Return a scratch vector. Fresh memory of this size costs more than the arithmetic done in it."""
         if name not in self._buffers:
             self._buffers[name] = long_zeros(len(self.point), self.point.device)
         return self._buffers[name]
 
     def iterate(self) -> Tensor:
-        """w. It may be `point` itself."""
+        """Return the present weights w. The result may be `point` itself."""
         if self.l1 and self.stiffness is not None:
             return shrunk(self.point, self.threshold / self.stiffness)
         return softshrink(self.point, self.threshold, out=self.buffer("iterate")) if self.l1 else self.point  # type: ignore[call-arg]
 
     def implied(self) -> Tensor:
-        """w(α). It may be `point` itself. Under a curvature it is that of the last `reset` or `set_implied`."""
+        """Return w(α), which may be `point` itself. Under a curvature it is the last one that was set."""
         if self.curvature is not None:
             return self.buffer("implied")
         if not self.is_uniform or self.strengths is not None:
@@ -129,23 +129,23 @@ class Weights:
         self.parameters_are_iterate = False
 
     def penalty(self, vector: Tensor) -> float:
-        """½wᵀRw + λ‖w‖₁."""
+        """Return ½wᵀRw + λ‖w‖₁ of this vector."""
         squares = float(vector @ (vector if self.decay is None else vector * self.decay))
         return squares / 2 + (self.l1 * float(vector.norm(1)) if self.l1 else 0.0)
 
     def distance(self, a: Tensor, b: Tensor) -> float:
-        """Between two w(α), in the norm of `conjugate`."""
+        """Return the distance between two w(α), in the norm of `conjugate`."""
         return float(torch.dist(a, b) if self.decay is None else ((a - b) / self.decay.sqrt()).norm())
 
     def lag(self, implied: Tensor) -> float:
-        """Half the squared distance from w to w(α), with each direction weighed by how freely it moves."""
+        """Return half the squared distance from w to w(α), with each direction weighed by how freely it moves."""
         residual = implied - self.decays() * self.point
         if self.curvature is not None:
             return (1 + self.curvature.strength) * float(residual @ self.curvature.solve(residual)) / 2
         return float(residual @ (residual if self.scales is None else residual / self.scales)) / 2
 
     def conjugate(self, implied: Tensor) -> float:
-        """The penalty's conjugate at w(α): ½w(α)ᵀR⁻¹w(α), after shrinking by λ."""
+        """Return the penalty's conjugate at w(α): ½w(α)ᵀR⁻¹w(α), after shrinking by λ."""
         rest = softshrink(implied, self.l1, out=self.buffer("shrunk")) if self.l1 else implied  # type: ignore[call-arg]
         return float(rest @ (rest if self.decay is None else rest / self.decay)) / 2
 
@@ -183,7 +183,7 @@ class Weights:
             self.parameters_are_iterate = True
 
     def lengthen(self) -> None:
-        """After the parameters have gained entries at their end, which are 0 in all that went before."""
+        """Pad the vectors with zeros, after the parameters have gained entries at their end."""
         size = sum(parameter.numel() for parameter in self.parameters)
         self._buffers.clear()
         self.point = lengthened(self.point, size)
@@ -221,7 +221,7 @@ class Weights:
             self.stiffness.add_(1 / (1 + kappa)).mul_(1.0 if self.scales is None else self.scales)
 
     def _diagonal(self) -> Tensor | float:
-        """R + M."""
+        """Return the diagonal of R + M."""
         if self.stiffness is None:
             return 1 + self.kappa
         return torch.mul(self.stiffness, 1 + self.kappa, out=self.buffer("diagonal"))
@@ -257,5 +257,5 @@ def without_copies() -> Iterator[None]:
 
 
 def assign(target: Tensor | None, vector: Tensor) -> Tensor:
-    """A copy of `vector`, in `target` if there is one."""
+    """Copy `vector` into `target`, or into a new tensor if that is None."""
     return (long_zeros(len(vector), vector.device) if target is None else target).copy_(vector)

@@ -1,4 +1,4 @@
-"""What EG changes between passes once its proximal term follows the curvature, and when it turns to that.
+"""The strategy whose proximal term follows the curvature, and the test of when to turn to it.
 
 With M = γH, each pass solves a proximal problem that is well conditioned whatever the features and the temperature, and
 moving the centre to its solution is a damped Newton step. As in a bundle method, the centre moves only if the smoothed
@@ -38,12 +38,12 @@ _FEW_WEIGHTS = 1024  # With more, its linear algebra costs far more than a plain
 
 
 def can_follow_curvature(problem: Problem) -> bool:
-    """An L1 term is shrunk weight by weight, which needs a diagonal proximal term."""
+    """Tell whether the weights are few enough, and have no L1 term, which needs a diagonal proximal term."""
     return not problem.weights.l1 and len(problem.weights.point) <= MOST_WEIGHTS
 
 
 def is_slow(problem: Problem, gaps: Sequence[float], tol: float, route: Route) -> bool:
-    """From the certified gap after each pass so far, if it goes on falling as in the last third of them."""
+    """Tell whether too many passes remain, if the gaps go on falling as in the last third of those so far."""
     weights = problem.weights
     if not can_follow_curvature(problem) or gaps[-1] <= tol:
         return False
@@ -66,7 +66,7 @@ def is_slow(problem: Problem, gaps: Sequence[float], tol: float, route: Route) -
 
 
 def _log_odds(gap: float) -> float:
-    """log((P − D)/D), which falls steadily also while the gap is near 1."""
+    """Return log((P − D)/D), which falls steadily also while the gap is near 1."""
     gap = min(max(gap, 1e-300), 0.99)
     return math.log(gap / (1 - gap))
 
@@ -108,6 +108,7 @@ class FollowingCurvature(Strategy):
         self.problem.weights.set_implied(route.implied(self.problem))
 
     def advance(self, finished: FinishedPass) -> Strategy:
+        """Move the centre and weaken γ if the smoothed primal has not risen, and else strengthen γ."""
         problem = self.problem
         progress = finished.bounds.progress
         weights = problem.weights
@@ -138,14 +139,14 @@ class FollowingCurvature(Strategy):
         return strategy
 
     def _weaker(self, progress: Progress, allowed_gap: float) -> float:
-        """At the end a small γ matters, since w(α) − w is γH times the rounding of w."""
+        """Return the next, weaker γ. It must end small, since w(α) − w is γH times the rounding of w."""
         strength = self.curvature.strength
         smooth_gap = progress.smooth_primal - progress.smooth_dual
         well_solved = progress.proximal_gap < smooth_gap / 2 or smooth_gap < allowed_gap / 10
         return max(strength / _STRENGTH_FACTOR, _LEAST_STRENGTH if well_solved else min(strength, _USUAL_STRENGTH))
 
     def _sketch(self, route: Route, random: np.random.Generator) -> Sketch:
-        """At C = τ = 1, over all processes."""
+        """Sketch the curvature at C = τ = 1, over all processes."""
         problem = self.problem
         enough = 2 * min(len(problem.weights.point), self.curvature.rows_wanted) // len(problem.duals)
         rounds = min(max(enough, _FEWEST_ROUNDS), _MOST_ROUNDS)
@@ -160,6 +161,6 @@ class FollowingCurvature(Strategy):
 
 
 def _is_time_to_cool(progress: Progress, allowed_gap: float) -> bool:
-    """Once the examples' gaps are small enough, cooling stops, so that w(α) can catch up with w."""
+    """Tell whether τ should halve. It stays once the examples' gaps are small, so that w(α) can catch up."""
     smoothing_matters = progress.example_gap > allowed_gap / 2
     return smoothing_matters and progress.smooth_primal - progress.smooth_dual < _COOL_AT * progress.example_gap

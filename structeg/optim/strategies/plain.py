@@ -1,4 +1,4 @@
-"""What EG changes between passes: the temperature and the proximal term."""
+"""The strategy that EG starts with, and mostly keeps."""
 
 import math
 from typing import NamedTuple
@@ -153,6 +153,7 @@ class Plain(Strategy):
         problem.weights.reset(progress.implied, kappa)
 
     def _next_kappa(self, progress: Progress, step_sizes: Array, pace: _Pace) -> float:
+        """Return the next pass's κ, from the median step size or from how far the centre lags."""
         problem = self.problem
         kappa = problem.weights.kappa
         medians, voters = problem.ranks.totals(np.median(step_sizes) if len(step_sizes) else 0, len(step_sizes) > 0)
@@ -169,7 +170,7 @@ class Plain(Strategy):
         return max((1 + kappa) * min(max(factor, _FASTEST_FALL), _FASTEST_RISE) - 1, 0.0)
 
     def _move_centre(self, iterate: Tensor, kappa: float, pace: _Pace) -> None:
-        """v = w + momentum · (w − the w before)."""
+        """Set the centre to w + momentum · (w − the w before)."""
         weights = self.problem.weights
         if self.previous is None or weights.centre is None:
             weights.centre = assign(weights.centre, iterate)

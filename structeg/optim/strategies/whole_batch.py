@@ -1,4 +1,4 @@
-"""L-BFGS with one evaluation of the data in each pass.
+"""The strategy for problems on which EG's steps cannot be small: L-BFGS, with one evaluation in each pass.
 
 At any w, the duals θ = (ℓ + s)/τ are feasible, and Rw − w(α) is the gradient of the smoothed primal. So the evaluation
 that a step needs is also its certificate.
@@ -29,14 +29,14 @@ _WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's st
 
 
 def may_suit_whole_batch(problem: Problem, example_parts: float) -> bool:
-    """EG is the faster on indicators, and with more examples than positions in each."""
+    """Tell whether the examples are few and long, with few weights. On indicators, EG is the faster."""
     has_few_weights = len(problem.weights.point) <= _WEIGHTS_A_PART * example_parts
     is_long = example_parts >= max(_LONG, 2 * len(problem.duals))
     return is_long and has_few_weights and not (problem.weights.l1 or problem.well_scaled)
 
 
 def can_precondition(moments: Moments) -> bool:
-    """From the diagonal alone, L-BFGS is slower than EG."""
+    """Tell whether full tables of moments cover half of the weights. With less, L-BFGS is slower than EG."""
     return sum(table.places.numel() for table in moments.tables) >= len(moments.counts) / 2
 
 
@@ -55,13 +55,13 @@ class WholeBatch(Strategy):
 
     @classmethod
     def begin(cls, problem: Problem, moments: Moments) -> "WholeBatch":
-        """From w = 0, since weights that suit the last long example are far worse."""
+        """Start a search from w = 0, since weights that suit the last long example are far worse."""
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
         inverse = InverseHessian(problem.weights, moments, _FIRST_SCALE * problem.C / problem.temperature)
         return cls(problem, inverse, torch.zeros_like(problem.weights.point))
 
     def start_from(self, route: Route, weights: Tensor) -> bool:
-        """From weights that suited other data, if they beat w = 0. Returns whether they do."""
+        """Go on from weights that suited other data if they beat w = 0, and tell whether they do."""
         problem = self.problem
         saved = route.losses(problem, torch.zeros_like(weights)) - route.losses(problem, weights)
         (gain,) = problem.ranks.totals(problem.C * saved @ problem.duals.sample_weights)
@@ -105,6 +105,7 @@ class WholeBatch(Strategy):
         return measured
 
     def advance(self, finished: FinishedPass) -> Strategy:
+        """Accept the trial weights or shorten the step, and choose the next trial."""
         problem = self.problem
         progress = finished.bounds.progress
         gradient = problem.weights.decays() * self.trial - progress.implied
@@ -130,7 +131,7 @@ class WholeBatch(Strategy):
         return self
 
     def _cool(self) -> None:
-        """The optimum moves about in proportion to τ, and the curvature grows as 1/τ."""
+        """Halve τ. The optimum moves about in proportion to τ, and the curvature grows as 1/τ."""
         if self.problem.temperature / 2 < COLDEST:
             return
         self.problem.temperature /= 2
@@ -142,7 +143,7 @@ class WholeBatch(Strategy):
         self.warmer = optimum
 
     def _check_features(self, route: Route) -> None:
-        """New offsets and labels are just another problem. New features also outdate the history and the moments."""
+        """Refuse changed features, which outdate the history and the moments. New offsets and labels do not."""
         problem = self.problem
         fingerprint = problem.fingerprint
         before = fingerprint.pullback
@@ -178,6 +179,8 @@ _MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 
 
 class InverseHessian:
+    """L-BFGS's estimate of the inverse Hessian. It starts from (R + cG)⁻¹, where G is the features' moments."""
+
     def __init__(self, weights: Weights, moments: Moments, scale: float) -> None:
         self.weights = weights
         self.moments = moments
@@ -189,7 +192,7 @@ class InverseHessian:
         self.scale *= ratio
 
     def soften(self, step: Tensor, change: Tensor, predicted: float) -> None:
-        """If a step has met far less curvature than was `predicted`. BFGS alone is slow to unlearn a large one."""
+        """Scale the history down if a step met far less curvature than `predicted`. BFGS is slow to unlearn."""
         penalty = float(step.square() @ self.weights.decays())
         found = float(step @ change) - penalty
         expected = _SOFTEN_BELOW * (predicted - penalty)
@@ -197,7 +200,7 @@ class InverseHessian:
             self._scale_pairs(max(found / expected, 0.5))
 
     def learn(self, step: Tensor, change: Tensor) -> None:
-        """From a step, and the change of the gradient along it."""
+        """Add a step, and the change of the gradient along it, to the history."""
         if not step @ change > 0:  # The objective is strictly convex, so this is rounding.
             return
         kept = min(max(_MOST_ENTRIES // len(step), _FEWEST_PAIRS), _MOST_PAIRS) - 1
@@ -207,7 +210,7 @@ class InverseHessian:
         self.scale *= min(max(float(change @ self._first_estimate(change) / (step @ change)), 0.1), 10.0)
 
     def times(self, gradient: Tensor) -> Tensor:
-        """The two loops, as triangular solves."""
+        """Multiply a gradient by the estimate. L-BFGS's two loops are done as triangular solves."""
         products = self.steps @ self.changes.T
         first = torch.linalg.solve_triangular(products, self.steps @ gradient[:, None], upper=True)[:, 0]
         scaled = self._first_estimate(gradient - first @ self.changes)
@@ -215,7 +218,7 @@ class InverseHessian:
         return scaled + torch.linalg.solve_triangular(products.T, residual[:, None], upper=False)[:, 0] @ self.steps
 
     def _scale_pairs(self, ratio: float) -> None:
-        """The losses' share of each change."""
+        """Scale the losses' share of each remembered change of the gradient."""
         self.changes = torch.lerp(self.steps * self.weights.decays(), self.changes, ratio)
 
     def _first_estimate(self, vector: Tensor) -> Tensor:
