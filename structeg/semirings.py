@@ -19,16 +19,16 @@ class Semiring(ABC):
     """Subclass this and pass an instance to `Structure.reduce`. Only `sum` has no default."""
 
     def lift(self, scores: Tensor) -> Tensor:
-        """Scores, which are log-potentials and may be −inf, as values."""
+        """Turn scores, which are log-potentials and may be −inf, into values."""
         return scores
 
     def times(self, a: Tensor, b: Tensor) -> Tensor:
-        """a ⊗ b, with broadcasting."""
+        """Return a ⊗ b, with broadcasting."""
         return a + b
 
     @abstractmethod
     def sum(self, values: Tensor, dim: int) -> Tensor:
-        """⊕ along the negative dimension `dim`."""
+        """Return ⊕ along the negative dimension `dim`."""
 
 
 def _shift(values: Tensor, dim: int) -> Tensor:

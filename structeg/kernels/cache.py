@@ -33,14 +33,14 @@ _CHECKSUM_BYTES = 4
 
 
 class KernelCache(caching.NullCache):
-    """Unlike numba's own cache, it loads without waking the compiler, whose imports take a third of a short `label`."""
+    """This cache loads a kernel without waking numba's compiler, whose imports take a third of a short `label`."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         source_digests(function.__module__)
 
     def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
-        """None makes numba compile, as it must for a file that is missing, truncated or altered."""
+        """Return the saved kernel. For a file that is missing, truncated or altered, None makes numba compile."""
         rtsys.initialize(context)
         names = (self._file_name(signature, target) for target in runnable_on(context.codegen().magic_tuple()))
         for name, folder in ((name, folder) for name in names for folder in folders()):
@@ -77,7 +77,7 @@ class KernelCache(caching.NullCache):
 
 @functools.cache
 def source_digests(module: str) -> frozenset[str]:
-    """Of a module, and of all that it imports from its own package or from structeg.
+    """Return the digests of a module, and of all that it imports from its own package or from structeg.
 
     Call it when the module is imported, since an upgrade may replace the files under a running process.
     """
@@ -94,7 +94,7 @@ def source_digests(module: str) -> frozenset[str]:
 
 @functools.cache
 def _read_source(module: str) -> tuple[str, list[str]]:
-    """The source's digest, and the names that it imports, some of which are modules."""
+    """Return the source's digest, and the names that it imports, some of which are modules."""
     if hasattr(sys.modules[module], "__path__"):  # A package only gathers names.
         return "", []
     source = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
@@ -114,7 +114,7 @@ def _tuple_modules(signature: Signature) -> Iterator[str]:
 
 
 def folders() -> Iterator[Path]:
-    """Where kernels are looked for, and saved to the first that takes them."""
+    """Yield the folders in which kernels are looked for. They are saved to the first that takes them."""
     if chosen := numba.config.CACHE_DIR:
         yield Path(chosen)
         return

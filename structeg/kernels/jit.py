@@ -28,7 +28,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz
 
 
 class _Unlinked(JITCodeLibrary):
-    """Code that stays as LLVM IR until a kernel links it in.
+    """This library keeps its code as LLVM IR until a kernel links it in.
 
     numba would optimise and assemble a function again at every level of the calls that lead to it, which more than
     doubles the time that the first run takes.
@@ -45,7 +45,7 @@ class _Unlinked(JITCodeLibrary):
 
 
 class _OptimisedOnce(JITCodeLibrary):
-    """numba would optimise a kernel three times over, to prune the reference counts that helpers do not have."""
+    """This library optimises once. numba would thrice, to prune reference counts that helpers do not have."""
 
     def _optimize_functions(self, module: object) -> None:
         pass
@@ -105,27 +105,27 @@ def _internal(function: Function, if_none: types.Type | None = None, **options: 
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It counts no references, so it must not allocate or return an array."""
+    """Let kernels call a function that counts no references. It must not allocate or return an array."""
     return _internal(function, _nrt=False)
 
 
 def inline(function: Function) -> Function:
-    """A helper that is small enough to be copied into its callers."""
+    """Make a helper that is small enough to be copied into its callers."""
     return _internal(function, _nrt=False, forceinline=True)
 
 
 def allocating(function: Function) -> Function:
-    """A function that kernels call, and that may allocate and return arrays."""
+    """Let kernels call a function that may allocate and return arrays."""
     return _internal(function, _nrt=True)
 
 
 def optional_helper(function: Function) -> Function:
-    """A helper that gives a number, or 0 if its first argument is None. Then it costs no time to compile."""
+    """Make a helper that gives a number, or 0 if its first argument is None. Then it costs no time to compile."""
     return _internal(function, types.float64, _nrt=False)
 
 
 def optional_allocating(function: Function) -> Function:
-    """The same for a function that allocates. It gives None for None."""
+    """Make an allocating function that gives None, and costs no time to compile, if its first argument is None."""
     return _internal(function, types.none, _nrt=True)
 
 
@@ -138,7 +138,7 @@ def kernel(function: Function) -> Function:
 
 
 class _CompileWatch(event.Listener):
-    """Adds up the time that numba spends on compiling, and says once that it has begun."""
+    """This listener adds up the time that numba spends on compiling, and says once that it has begun."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -168,5 +168,5 @@ event.register("numba:compile", _WATCH)
 
 
 def clock() -> float:
-    """Seconds from an arbitrary origin, without the time spent compiling."""
+    """Return seconds from an arbitrary origin, without the time spent compiling."""
     return time.perf_counter() - _WATCH.seconds

@@ -14,7 +14,7 @@ Target = tuple[str, str, str]  # numba's triple, processor and features
 
 
 def runnable_on(host: Target) -> Iterator[Target]:
-    """The host itself, and then the families that it belongs to."""
+    """Yield the host itself, and then the families that it belongs to."""
     yield host
     triple, _, features = host
     for name, needed in FAMILIES.items():

@@ -28,7 +28,7 @@ def one(semiring: int) -> float:
 
 @inline
 def times(semiring: int, a: Vector, b: Vector) -> Vector:
-    """Of two vectors, a vector and a number, or two numbers."""
+    """Multiply two vectors, a vector and a number, or two numbers."""
     return a * b if semiring == REAL else a + b
 
 
@@ -40,7 +40,7 @@ def log_plus(a: Vector, b: Vector) -> Vector:
 
 @inline
 def divisor(semiring: int, total: Vector) -> Vector:
-    """What `fraction` takes. Every fraction of a total of zero is 0."""
+    """Return the form of a total that `fraction` takes. Every fraction of a total of zero is 0."""
     if semiring == REAL:
         return where(above(total, _TINY), 1.0 / total, 0.0)
     return where(above(total, NEVER), total, math.inf)
@@ -48,7 +48,7 @@ def divisor(semiring: int, total: Vector) -> Vector:
 
 @inline
 def fraction(semiring: int, term: Vector, by: Vector) -> Vector:
-    """A term's share of its total, as a plain number. `by` is the total's `divisor`."""
+    """Return a term's share of its total, as a plain number. `by` is the total's `divisor`."""
     if semiring == REAL:
         return term * by
     return exp(term - by) if above(term - by, -660.0) else splat(0.0)
@@ -56,7 +56,7 @@ def fraction(semiring: int, term: Vector, by: Vector) -> Vector:
 
 @helper
 def choose(semiring: int, terms: Array, uniform: float) -> int:
-    """In `MAX` the first largest term, and else one drawn by its share. This overwrites the terms."""
+    """Return the first largest term in `MAX`, and else one drawn by its share. This overwrites the terms."""
     best = 0
     for k in range(len(terms)):
         if terms[k] > terms[best]:
@@ -79,7 +79,7 @@ def choose(semiring: int, terms: Array, uniform: float) -> int:
 
 @helper
 def log_total(terms: Array, semiring: int) -> float:
-    """Their logsumexp in `LOG`, and the largest in `MAX`."""
+    """Return the terms' logsumexp in `LOG`, and the largest in `MAX`."""
     top = NEVER
     for k in range(len(terms)):
         top = max(top, terms[k])

@@ -60,14 +60,14 @@ def _spread(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: 
 
 
 def _lanewise(emit: Callable[..., ir.Value]) -> Generator:
-    """Code generation for `emit(builder, *vectors)`, with scalar arguments spread first."""
+    """Generate code for `emit(builder, *vectors)`, with scalar arguments spread first."""
     return lambda context, builder, signature, values: emit(
         builder, *(_spread(context, builder, value, kind) for value, kind in zip(values, signature.args))
     )
 
 
 def _in_result_precision(emit: Callable[..., ir.Value]) -> Generator:
-    """As `_lanewise`, but narrow if the result is. LLVM drops a widening that is narrowed again."""
+    """Generate lanewise code in the result's precision. LLVM drops a widening that is narrowed again."""
 
     def narrow(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
         return emit(builder, *(builder.fptrunc(vector, _FLOATS) for vector in vectors))
@@ -112,13 +112,13 @@ def _flags(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
 
 @intrinsic
 def splat(typing: Context, value: types.Type) -> Intrinsic:
-    """The value in every lane."""
+    """Put the value in every lane."""
     return _VECTOR(value), _lanewise(lambda builder, vector: vector)
 
 
 @intrinsic
 def like(typing: Context, array: types.Array, value: types.Type) -> Intrinsic:
-    """The value as a vector of the array's precision."""
+    """Return the value as a vector of the array's precision."""
     convert = _in_result_precision(lambda builder, vector: vector)
 
     def generate(
@@ -131,7 +131,7 @@ def like(typing: Context, array: types.Array, value: types.Type) -> Intrinsic:
 
 @intrinsic
 def maximum(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
-    """The larger in each lane; `b` where either is NaN."""
+    """Return the larger value in each lane, and `b` where either is NaN."""
     return _VECTOR(a, b), _lanewise(_larger)
 
 
@@ -152,7 +152,7 @@ def largest(typing: Context, vector: types.Type) -> Intrinsic:
 
 @intrinsic
 def above(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
-    """The lanes in which a > b."""
+    """Return the lanes in which a > b."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
         return builder.zext(builder.bitcast(builder.fcmp_ordered(">", x, y), ir.IntType(LANES)), ir.IntType(64))
@@ -162,7 +162,7 @@ def above(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
 
 @intrinsic
 def where(typing: Context, lanes: types.Type, a: types.Type, b: types.Type) -> Intrinsic:
-    """`a` in the given lanes and `b` in the others."""
+    """Take `a` in the given lanes and `b` in the others."""
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -175,7 +175,7 @@ def where(typing: Context, lanes: types.Type, a: types.Type, b: types.Type) -> I
 
 @intrinsic
 def power_of_two(typing: Context, vector: types.Type) -> Intrinsic:
-    """2ⁿ for lanes that hold n + 1.5·2⁵², a sum whose low bits are the integer n."""
+    """Return 2ⁿ for lanes that hold n + 1.5·2⁵², a sum whose low bits are the integer n."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         biased = builder.add(builder.bitcast(x, _LONGS), _LONGS([1023] * LANES))
@@ -186,7 +186,7 @@ def power_of_two(typing: Context, vector: types.Type) -> Intrinsic:
 
 @intrinsic
 def exponent(typing: Context, vector: types.Type) -> Intrinsic:
-    """The biased exponent field of each positive lane, as a number."""
+    """Return the biased exponent field of each positive lane, as a number."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         field = builder.lshr(builder.bitcast(x, _LONGS), _LONGS([52] * LANES))
@@ -198,7 +198,7 @@ def exponent(typing: Context, vector: types.Type) -> Intrinsic:
 def _address(
     context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
 ) -> tuple[ir.Value, ir.Type]:
-    """The pointer to `array[index]`, and the type of a vector stored there."""
+    """Return the pointer to `array[index]`, and the type of a vector stored there."""
     kind, index_kind = signature.args[:2]
     index = [
         context.cast(builder, value, part, types.intp)
@@ -252,7 +252,7 @@ def _masked_load(builder: ir.IRBuilder, kind: ir.VectorType, pointer: ir.Value, 
 
 
 def _load_by_registers(builder: ir.IRBuilder, pointer: ir.Value, lanes: ir.Value) -> ir.Value:
-    """Before AVX-512, a load fetches its cache line even if its mask is empty. So that one reads the first again."""
+    """Load four lanes at a time. Before AVX-512 an empty mask still fetches its line, so it rereads the first."""
     elements = builder.bitcast(pointer, _DOUBLES.element.as_pointer())
     kind = ir.VectorType(_DOUBLES.element, 4)
     pieces = []
@@ -274,7 +274,7 @@ def _masked_store(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, fl
 
 
 def _store_by_registers(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, lanes: ir.Value) -> None:
-    """Before AVX-512, a masked store takes many cycles even if it is empty or full, and a predictable branch none."""
+    """Store four lanes at a time. Before AVX-512 a masked store is slow even if empty or full, unlike a branch."""
     elements = builder.bitcast(pointer, vector.type.element.as_pointer())
     for begin in range(0, LANES, 4):
         piece = _shuffle(builder, vector, list(range(begin, begin + 4)))
@@ -299,13 +299,13 @@ def _store_by_registers(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Val
 
 @intrinsic
 def load(typing: Context, array: types.Type, index: types.Type) -> Intrinsic:
-    """The 16 values from `array[index]` on, along a contiguous last axis. `index` is a tuple."""
+    """Load the 16 values from `array[index]` on, along a contiguous last axis. `index` is a tuple."""
     return _VECTOR(array, index), _read
 
 
 @intrinsic
 def load_some(typing: Context, array: types.Type, index: types.Type, lanes: types.Type) -> Intrinsic:
-    """Like `load`, but only the given lanes are read; the others are 0."""
+    """Load only the given lanes from `array[index]` on, and leave the others 0."""
     return _VECTOR(array, index, types.int64), _read
 
 

@@ -22,13 +22,13 @@ _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process id, since a forked child inherits a pool but not its threads."""
+    """Return this process's pool. A forked child inherits a pool but not its threads."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="structeg")
 
 
 @functools.cache
 def _openmp(process: int, library: str | None) -> Callable[..., None] | None:
-    """`GOMP_parallel` of the runtime that this library uses. In a forked child it would wait for ever."""
+    """Find `GOMP_parallel` in the runtime that this library uses. In a forked child it would wait for ever."""
     is_child = process != _FIRST_PROCESS or (
         multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn"
     )

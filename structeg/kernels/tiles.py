@@ -23,7 +23,7 @@ IGNORED = tl.constexpr(-100)
 
 
 class Task(NamedTuple):
-    """What a kernel is compiled for."""
+    """A task says what a kernel is compiled for."""
 
     summed: bool = True  # whether ⊕ is logsumexp, or else max
     gradient: bool = False  # whether it writes the marginals
@@ -37,20 +37,20 @@ class Task(NamedTuple):
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but one compilation serves all values of the `int` arguments."""
+    """Compile with `triton.jit`, so that one compilation serves all values of the `int` arguments."""
     sizes = [name for name, kind in function.__annotations__.items() if kind in (int, tl.int64)]
     return triton.jit(function, do_not_specialize=sizes)
 
 
 @triton.jit
 def flag(condition: tl.tensor) -> tl.tensor:
-    """A scalar condition that may meet a vector. The interpreter broadcasts a comparison in its operands' type."""
+    """Let a scalar condition meet a vector. The interpreter broadcasts a comparison in its operands' type."""
     return tl.where(condition, True, False)
 
 
 @triton.jit
 def nan_if(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Triton refuses a global NaN, which never equals the value that it was compiled with."""
+    """Put NaN where the condition holds. Triton refuses a global NaN, which never equals its compiled value."""
     return tl.where(condition, float("nan"), x)
 
 
@@ -71,19 +71,19 @@ def exp(x: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
-    """Of a mass beside a maximum. Where the mass is 0, that maximum is −inf already."""
+    """Return the logarithm of a mass beside a maximum. Where the mass is 0, that maximum is −inf already."""
     return tl.log(tl.where(x > 0, x, 1.0))
 
 
 @triton.jit
 def load_scores(pointers: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """Of any floating-point type."""
+    """Load scores of any floating-point type, with −inf for those that are not `inside`."""
     return tl.where(inside, narrowed(tl.load(pointers, inside, 0.0), TASK), NEVER)
 
 
 @triton.jit
 def add(pointers: tl.tensor, amounts: tl.tensor) -> None:
-    """Lanes that add 0 may point anywhere."""
+    """Add atomically. Lanes that add 0 may point anywhere."""
     pointers, amounts = tl.broadcast(pointers, amounts)
     tl.atomic_add(pointers, amounts.to(pointers.dtype.element_ty), amounts != 0, sem="relaxed")
 
@@ -100,7 +100,7 @@ def plus(a: tl.tensor, b: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 def total(
     TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, TASK: tl.constexpr
 ) -> tl.tensor:
-    """For each column, ⊕ over `count` rows."""
+    """Return each column's ⊕ over `count` rows."""
     top = tl.full(columns.shape, NEVER, tl.float64)
     mass = narrowed(tl.zeros(columns.shape, tl.float32), TASK)
     for first in range(0, count, ROWS):
@@ -125,7 +125,7 @@ def divide(
     ROWS: tl.constexpr,
     TASK: tl.constexpr,
 ) -> None:
-    """`whole` is the result of `total`. Under max, the first term that equals it gets all."""
+    """Share each column's use among its terms, whose `total` is `whole`. Under max, the first best gets all."""
     used = narrowed(used, TASK)
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]

@@ -40,38 +40,38 @@ def padded(count: int) -> int:
 
 @allocating
 def aligned(rows: int, width: int) -> Array:
-    """A zeroed matrix that starts on a cache line, so that no vector straddles more lines than it must."""
+    """Allocate a zeroed matrix on a cache line, so that no vector straddles more lines than it must."""
     return on_cache_line(np.zeros(rows * width + LANES), rows, width)
 
 
 @allocating
 def on_cache_line(flat: Array, rows: int, width: int) -> Array:
-    """A matrix within `flat`, which has a vector to spare."""
+    """Return a matrix within `flat`, which has a vector to spare."""
     skip = -np.int64(flat.ctypes.data) % 64 // flat.itemsize
     return flat[skip : skip + rows * width].reshape((rows, width))
 
 
 @inline
 def first(count: int) -> int:
-    """The first `count` lanes, or all of them."""
+    """Return the set of the first `count` lanes, or all of them."""
     return (1 << min(count, LANES)) - 1
 
 
 @inline
 def finite(x: Vector) -> Vector:
-    """0 in place of −inf, for products in which 0·(−inf) is 0."""
+    """Put 0 in place of −inf, for products in which 0·(−inf) is 0."""
     return where(above(x, NEVER), x, 0.0)
 
 
 @inline
 def shrunk(x: Vector, threshold: float) -> Vector:
-    """Each lane moved toward 0 by the threshold, and no further than to 0."""
+    """Move each lane toward 0 by the threshold, and no further than to 0."""
     return x - minimum(maximum(x, -threshold), threshold) if threshold else x
 
 
 @inline
 def exp(x: Vector) -> Vector:
-    """eˣ to within a few units in the last place, for x ≤ 700. Below −660 it is 0."""
+    """Return eˣ to within a few units in the last place, for x ≤ 700. Below −660 it is 0."""
     rounded = x * 1.4426950408889634 + _ROUNDER
     n = rounded - _ROUNDER
     rest = x - n * _LN2_HIGH - n * _LN2_LOW
@@ -83,7 +83,7 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def log(x: Vector) -> Vector:
-    """ln x, for x that is 0 or a normal number."""
+    """Return ln x, for x that is 0 or a normal number."""
     n = exponent(x * 1.4142135623730951) - 1023.0
     mantissa = x * power_of_two(_ROUNDER - n)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
@@ -96,7 +96,7 @@ def log(x: Vector) -> Vector:
 
 @inline
 def peak(matrix: Array, begin: int, end: int) -> float:
-    """The largest entry in rows `begin` to `end`."""
+    """Return the largest entry in rows `begin` to `end`."""
     best = splat(NEVER)
     for row in range(begin, end):
         for k in range(0, matrix.shape[1], LANES):
@@ -113,7 +113,7 @@ def fill(matrix: Array, begin: int, end: int, value: float) -> None:
 
 @helper
 def multiply(left: Array, right: Array, out: Array) -> None:
-    """out = left @ right. `left` may have any strides; four of its rows share each load from `right`."""
+    """Set out = left @ right. `left` may have any strides; four of its rows share each load from `right`."""
     rows, inner = left.shape
     for k in range(0, right.shape[1], LANES):
         for r0 in range(0, rows, 4):
@@ -135,7 +135,7 @@ def multiply(left: Array, right: Array, out: Array) -> None:
 
 @helper
 def combine(a: Array, times_a: float, b: Array, times_b: float, out: Array) -> None:
-    """out = times_a · a + times_b · b."""
+    """Set out = times_a · a + times_b · b."""
     for row in range(len(out)):
         for k in range(0, out.shape[1], LANES):
             store(out, (row, k), load(a, (row, k)) * times_a + load(b, (row, k)) * times_b)
@@ -162,13 +162,13 @@ def add_to(array: Array, index: tuple[int, ...], x: Vector) -> None:
 
 @inline
 def load_scores(array: Array, index: tuple[int, ...], count: int) -> Vector:
-    """Of an array without padding: `count` values from the index on, and −inf in the lanes after them."""
+    """Load `count` values from an array without padding, with −inf in the lanes after them."""
     return load(array, index) if count >= LANES else where(first(count), load_some(array, index, first(count)), NEVER)
 
 
 @inline
 def store_scores(array: Array, index: tuple[int, ...], x: Vector, count: int) -> None:
-    """Into an array without padding: the first `count` lanes."""
+    """Store the first `count` lanes into an array without padding."""
     if count >= LANES:
         store(array, index, x)
     else:
@@ -177,5 +177,5 @@ def store_scores(array: Array, index: tuple[int, ...], x: Vector, count: int) ->
 
 @inline
 def is_sound(x: Vector) -> bool:
-    """Whether no lane is NaN or +inf."""
+    """Return whether no lane is NaN or +inf."""
     return above(math.inf, x) == first(LANES)

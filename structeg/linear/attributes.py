@@ -60,7 +60,7 @@ def _values(names: list[str], unusual: dict[int, float]) -> Array:
 
 
 class _Entries(NamedTuple):
-    """Some tokens' attributes. A name is a key, and if it has a text, a colon and that."""
+    """These arrays hold some tokens' attributes. A name is a key, and if it has a text, a colon and that."""
 
     counts: list[int]
     keys: Joined
@@ -81,7 +81,7 @@ def _of_any(tokens: list[object]) -> _Entries:
 
 
 def _of_flat_dicts(tokens: list[Any]) -> _Entries | None:
-    """The same with no loop in Python, if the tokens are dicts from strings to strings and finite numbers."""
+    """Read the tokens with no loop in Python, if they are dicts from strings to strings and finite numbers."""
     if not set(map(type, tokens)) <= {dict}:
         return None
     keys = list(chain.from_iterable(tokens))
@@ -103,8 +103,9 @@ def _of_flat_dicts(tokens: list[Any]) -> _Entries | None:
 
 
 class NamedAttributes:
-    """`{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr.
+    """This table numbers attributes by their names.
 
+    `{"word": "Ada", "length": 3, "near": {"left": "Dr"}}` gives word:Ada, length (worth 3) and near:left:Dr.
     A list of numbers, as in `{"vector": [0.5, 2]}`, gives vector:0 and vector:1.
     """
 
@@ -122,7 +123,7 @@ class NamedAttributes:
         return len(self._names)
 
     def look_up(self, tokens: Iterable[object], grow: bool = False) -> Items:
-        """An attribute that training never saw becomes attribute 0 with the value 0."""
+        """Number the tokens' attributes. One that training never saw becomes attribute 0 with the value 0."""
         remaining = iter(tokens)
         pieces = [self.look_up_few([])]
         while chunk := list(islice(remaining, _CHUNK)):
@@ -135,7 +136,7 @@ class NamedAttributes:
         return Items(counts, numbers.clip(min=0), values * (numbers >= 0))
 
     def look_up_few(self, tokens: list[Any], grow: bool = False) -> tuple[Array, Array, Array]:
-        """With the least overhead: how many attributes each token has, their numbers or −1, and their values."""
+        """Return how many attributes each token has, their numbers or −1, and their values, with little overhead."""
         entries = _of_flat_dicts(tokens) or _of_any(tokens)
         numbers = self._names.numbers(entries.keys, entries.has_text, entries.texts, grow)
         return np.array(entries.counts, np.int32), numbers, entries.values

@@ -42,7 +42,7 @@ def add_scores(linear: DenseMap, i: int, outputs: Array, out: Array) -> None:
 
 @helper
 def add_usage(linear: DenseMap, i: int, usage: Array, least: float, outputs: Array) -> bool:
-    """The transpose: add to the words' `outputs`. Returns whether any arc is used more than `least`."""
+    """Add the arcs' usage to the words' `outputs`, and return whether any arc is used more than `least`."""
     begin = linear.starts[i]
     n = linear.starts[i + 1] - begin
     size = linear.inputs.shape[1]

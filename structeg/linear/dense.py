@@ -20,7 +20,7 @@ Places = tuple[tuple[int, int], ...]
 
 
 class DenseMap(NamedTuple):
-    """From each row of `inputs` to `height` × `columns` outputs."""
+    """A dense map leads from each row of `inputs` to `height` × `columns` outputs."""
 
     inputs: Array
     starts: Array  # [examples + 1]: where each example's rows begin
@@ -30,7 +30,7 @@ class DenseMap(NamedTuple):
 
 
 class DenseWeights(NamedTuple):
-    """Both are [outputs, D] in the matrix's precision, padded with zeros to whole tiles."""
+    """The weights and their changes are [outputs, D] in the matrix's precision, padded with zeros to whole tiles."""
 
     values: Array
     changes: Array  # since the copy was made. They are added up apart, since `values` would round them coarsely.
@@ -44,7 +44,7 @@ def dense_map(matrix: FeatureMatrix, columns: int) -> DenseMap:
 
 @allocating
 def transposed(linear: DenseMap, weights: Array, precision: Array) -> DenseWeights:
-    """A copy of the last D × outputs weights, in the dtype of `precision`."""
+    """Return a copy of the last D × outputs weights, in the dtype of `precision`."""
     inputs = linear.inputs.shape[1]
     rows = _whole_tiles(_count_outputs(linear)) if inputs else 0
     width = _whole_tiles(padded(inputs) // LANES) * LANES
@@ -64,7 +64,7 @@ def write_back(linear: DenseMap, copy: DenseWeights, weights: Array) -> None:
 
 @helper
 def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshold: float, out: Array) -> None:
-    """out += inputs @ S(weights)ᵀ. Meanwhile the upcoming example's inputs are fetched, which takes about as long."""
+    """Add inputs @ S(weights)ᵀ to `out`. Meanwhile fetch the upcoming example's inputs, which takes as long."""
     fetched = linear.starts[upcoming] * linear.inputs.shape[1]
     fetch_end = linear.starts[upcoming + 1] * linear.inputs.shape[1]
     begin = linear.starts[i]
@@ -99,7 +99,7 @@ def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshol
 
 @helper
 def add_usage(linear: DenseMap, i: int, usage: Array, scale: float, weights: DenseWeights, threshold: float) -> float:
-    """weights += scale · usageᵀ @ inputs. Returns the growth of ‖S(weights)‖²."""
+    """Add scale · usageᵀ @ inputs to the weights, and return the growth of ‖S(weights)‖²."""
     values = weights.values
     scale *= linear.unit
     zero = growth = like(values, 0.0)
@@ -149,7 +149,7 @@ def _lanes(linear: DenseMap, d: int) -> int:
 
 @inline
 def _places(linear: DenseMap, output: int) -> Places:
-    """The row and column of a tile's outputs among an item's parts. Past the end, the last is repeated."""
+    """Return the row and column of a tile's outputs among an item's parts. Past the end, the last is repeated."""
     last = _count_outputs(linear) - 1
     columns = linear.columns
     return divmod(output, columns), divmod(min(output + 1, last), columns), divmod(min(output + 2, last), columns)
@@ -172,7 +172,7 @@ def _plus_product(sums: Three, factors: Three, x: Vector) -> Three:
 
 @inline
 def _add_totals(sums: Three, unit: float, count: int, out: Array, row: int, places: Places) -> None:
-    """Of the first `count` sums."""
+    """Add the totals of the first `count` sums to their places in `out`."""
     out[row + places[0][0], places[0][1]] += unit * total(sums[0])
     if count > 1:
         out[row + places[1][0], places[1][1]] += unit * total(sums[1])

@@ -17,14 +17,14 @@ _CHUNK = 1 << 18  # Attributes looked up in one call.
 
 
 class Numbering(dict[Any, int]):
-    """Gives each new key the next number."""
+    """This dict gives each new key the next number."""
 
     def __missing__(self, key: Hashable) -> int:
         self[key] = number = len(self)
         return number
 
     def numbers(self, keys: Iterable[Hashable], grow: bool = True) -> Array:
-        """Unless `grow`, a new key is −1."""
+        """Return the keys' numbers. Unless `grow`, a new key is −1."""
         return np.fromiter(map(self.__getitem__, keys) if grow else map(self.get, keys, repeat(-1)), np.int32)
 
     @classmethod
@@ -40,26 +40,26 @@ class Numbering(dict[Any, int]):
 
 
 class Text(NamedTuple):
-    """Sentences as numbers. Each stands between margins, so that templates may look past its edges."""
+    """A text holds sentences as numbers. Each stands between margins, so that templates may look past its edges."""
 
     views: Array  # [places, views]; −1 for a value that training never saw
     firsts: Array  # the place of each sentence's first token
     lengths: Array
 
     def places(self, skip: int = 0, extra: int = 0) -> Array:
-        """[items, 1]: anchors at each token but the first `skip`, and at `extra` places after each sentence."""
+        """Return anchors [items, 1] at each token but the first `skip`, and at `extra` places after a sentence."""
         return ranges(self.firsts + skip, np.maximum(self.lengths - skip + extra, 0))[:, None]
 
 
 class Anchors(NamedTuple):
-    """What a model gives a table's templates for each item: first some places in the text, then some numbers."""
+    """A model gives a table's templates so many places in the text for each item, and then so many numbers."""
 
     places: int
     numbers: int = 0
 
 
 class Table:
-    """The attributes that one set of templates has made."""
+    """A table holds the attributes that one set of templates has made."""
 
     def __init__(self, templates: Sequence[Template], views: Sequence[tuple[int, str]]) -> None:
         self.templates = list(templates)
@@ -85,7 +85,7 @@ class Table:
         interning.index(self.keys, self._slots)
 
     def look_up(self, text: Text, anchors: Array, grow: bool = False) -> Items:
-        """The attributes of items whose anchors are the rows of `anchors`."""
+        """Return the attributes of items whose anchors are the rows of `anchors`."""
         width = len(self._groups)
         counts = np.empty(len(anchors), np.int32)
         out = np.empty(len(anchors) * width, np.int32)
@@ -112,12 +112,12 @@ class Table:
         return items.renumbered(kept)
 
     def attributes_of(self, name: str) -> Array:
-        """The numbers of those that the templates of this name have made."""
+        """Return the numbers of the attributes that the templates of this name have made."""
         groups = self._groups[[template.name == name for template in self.templates]]
         return np.flatnonzero(np.isin(self.keys[:, 0], groups))
 
     def string_places(self, keys: Array) -> Array:
-        """Which entries of these keys stand for strings."""
+        """Return which entries of these keys stand for strings."""
         strings = np.zeros((len(self._groups), keys.shape[1]), np.bool_)
         strings[self._groups, 1:] = self._atoms[..., 2] >= 0
         return strings[keys[:, 0]]
@@ -136,7 +136,7 @@ class Table:
 
 
 class Features:
-    """Named tables over one vocabulary. With `numbered_margins`, each place outside a sentence reads differently."""
+    """Features are named tables over one vocabulary. With `numbered_margins`, each margin place reads differently."""
 
     def __init__(self, templates: dict[str, list[Template]], numbered_margins: bool = False) -> None:
         atoms = [atom for group in templates.values() for t in group for atom in t.atoms if atom.view != "number"]
@@ -148,7 +148,7 @@ class Features:
         self.tables = {name: Table(group, self._views) for name, group in templates.items()}
 
     def read(self, sentences: Sequence[Columns], grow: bool = False) -> Text:
-        """The views of every token. Each is computed once for each distinct word."""
+        """Return the views of every token. Each is computed once for each distinct word."""
         lengths = np.array([len(sentence[0]) for sentence in sentences], np.int64)
         margin = self._margin
         steps = np.arange(1, self._margin + 1)
@@ -184,7 +184,7 @@ class Features:
         return {"templates": templates, "numbered_margins": self._numbered_margins}
 
     def state(self, kept: dict[str, Array]) -> ModelState:
-        """Settings and arrays that hold the `kept` attributes of each table, and only the strings that they use."""
+        """Return the settings, the `kept` attributes of each table, and only the strings that those use."""
         keys = {name: table.keys[kept[name]] for name, table in self.tables.items()}
         places = {name: table.string_places(keys[name]) for name, table in self.tables.items()}
         used = np.zeros(len(self.vocabulary), np.bool_)
@@ -197,7 +197,7 @@ class Features:
 
     @classmethod
     def restore(cls, state: ModelState, anchors: Mapping[str, Anchors], columns: int) -> "Features":
-        """The model has tables with these `anchors`, and at most so many `columns` of input."""
+        """Rebuild the features of a model whose tables have these `anchors`, with at most so many `columns` of input."""
         templates: dict[str, list[Template]] = state.setting("templates", dict[str, list[Template]])
         require(list(templates) == list(anchors), f"its templates must be those of {' and '.join(anchors)}")
         for name, group in templates.items():

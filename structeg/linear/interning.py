@@ -14,7 +14,7 @@ EMPTY = -1
 
 @inline
 def slot_of(slots: Array, keys: Array, key: Array) -> int:
-    """Where the key is in an open-addressed table whose size is a power of two, or where it would go."""
+    """Find the key's slot in an open-addressed table whose size is a power of two, or where it would go."""
     code = np.uint64(0)
     for value in key:
         code = (code ^ np.uint64(np.uint32(value))) * np.uint64(0x9E3779B97F4A7C15)

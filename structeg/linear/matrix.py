@@ -21,7 +21,7 @@ _NO_SUPPORT = np.empty((0, 0), np.uint16)
 
 
 class FeatureMatrix(NamedTuple):
-    """Φ for a whole corpus. `product.py` says how it maps weights to scores."""
+    """A feature matrix is Φ for a whole corpus. `product.py` says how it maps weights to scores."""
 
     heights: Array  # [blocks]
     items: Array  # [blocks, examples + 1]: where each example's items begin
@@ -45,11 +45,11 @@ class Items(NamedTuple):
 
     @classmethod
     def constant(cls, count: int, present: bool) -> "Items":
-        """Items that all have attribute 0 alone, or nothing."""
+        """Return items that all have attribute 0 alone, or nothing."""
         return cls(np.full(count, present, np.int32), np.zeros(count * present, np.int32))
 
     def renumbered(self, kept: Array) -> "Items":
-        """Only the attributes for which `kept` is true, numbered in order."""
+        """Keep only the attributes for which `kept` is true, numbered in order."""
         found = kept[self.attributes]
         counts = np.diff(starts_of(found)[starts_of(self.counts)])
         numbers = (np.cumsum(kept) - 1).astype(np.int32)
@@ -64,7 +64,7 @@ class Items(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Attribute a of an item has the `height` rows of weights from `base + a * height` on."""
+    """In a block, attribute a of an item has the `height` rows of weights from `base + a * height` on."""
 
     sizes: Array  # how many items each example has
     items: Items
@@ -75,7 +75,7 @@ class Block(NamedTuple):
 def assemble(
     blocks: Sequence[Block], columns: int | None, dense: Array | None = None, dense_sizes: Array | None = None
 ) -> FeatureMatrix:
-    """The feature matrix with these blocks. It is packed if `columns` is None.
+    """Build the feature matrix with these blocks. It is packed if `columns` is None.
 
     An example has `dense_sizes` rows of `dense`; by default one for each item of the first block.
     """
@@ -109,7 +109,7 @@ def assemble(
 
 
 def as_stored(inputs: Array, dtype: np.dtype) -> Array:
-    """Dense inputs in one of the types that a feature matrix holds."""
+    """Convert dense inputs to one of the types that a feature matrix holds."""
     if dtype != np.int16:
         return inputs
     return np.rint(inputs / FIXED_POINT_STEP).clip(-32767, 32767).astype(np.int16)
@@ -120,13 +120,13 @@ def as_floats(stored: Array) -> Array:
 
 
 def with_support(matrix: FeatureMatrix, trainable: Array) -> FeatureMatrix:
-    """The feature matrix in which only the true entries of `trainable`, shaped like the weights, may differ from 0."""
+    """Return the matrix in which only the weights that are true in `trainable` may differ from 0."""
     bits = np.packbits(pad_columns(trainable, False), axis=1, bitorder="little")
     return matrix._replace(support=bits.view(np.uint16))
 
 
 def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureMatrix, Array]:
-    """A matrix for these examples alone, over the rows of weights that they use; and which rows those are."""
+    """Return a matrix for these examples alone, over the rows of weights that they use; and which rows those are."""
     used = np.arange(rows) >= matrix.attributes.max(initial=0)  # The dense inputs' rows come last.
     for items, height in zip(matrix.items, matrix.heights):
         begins = matrix.pointers[items[ids]]
@@ -138,14 +138,14 @@ def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureM
 
 
 def pad_columns(matrix: Array, value: float) -> Array:
-    """The matrix with rows of a whole number of vectors."""
+    """Return the matrix with rows of a whole number of vectors."""
     wide = np.full((len(matrix), padded(matrix.shape[1])), value, matrix.dtype)
     wide[:, : matrix.shape[1]] = matrix
     return wide
 
 
 def part_counts(matrix: FeatureMatrix) -> Array:
-    """The size of each example's θ."""
+    """Return the size of each example's θ."""
     return matrix.heights @ np.diff(matrix.items) * (1 if matrix.packed else matrix.columns)
 
 
@@ -154,7 +154,7 @@ def count_examples(matrix: FeatureMatrix) -> int:
 
 
 def attribute_stiffness(matrix: FeatureMatrix, rows: int) -> Array | None:
-    """For each row of weights, the mean square of its attribute's values where those are large; None if none is."""
+    """Return each weight row's mean square of its attribute's values where those are large; None if none is."""
     if np.abs(matrix.values).max(initial=0.0) <= _LARGE:
         return None
     stiffness = np.ones(rows)
@@ -168,7 +168,7 @@ def attribute_stiffness(matrix: FeatureMatrix, rows: int) -> Array | None:
 
 
 def dense_square(matrix: FeatureMatrix) -> float:
-    """The mean ‖x‖² of a sample of the dense inputs; 0 if their items have attributes besides a bias."""
+    """Return the mean ‖x‖² of a sample of the dense inputs; 0 if their items have attributes besides a bias."""
     items = len(matrix.dense)
     if not matrix.dense.size or matrix.pointers[items] > items:
         return 0.0

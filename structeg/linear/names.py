@@ -17,14 +17,14 @@ _EMPTY = -1
 
 
 class Joined(NamedTuple):
-    """Strings in UTF-8, with the separator between them."""
+    """These bytes hold strings in UTF-8, with the separator between them."""
 
     data: bytes
     separator: int
 
 
 def joined(strings: Sequence[str]) -> Joined:
-    """Raises a `TypeError` if one is no string."""
+    """Encode the strings as one run of bytes. Raise a `TypeError` if one is no string."""
     data = "\0".join(strings).encode(errors="surrogatepass")
     if len(data) - np.count_nonzero(np.frombuffer(data, np.uint8)) < max(len(strings), 1):  # `count` is slower.
         return Joined(data, 0)
@@ -42,7 +42,7 @@ class Names:
 
     @classmethod
     def of(cls, strings: Sequence[str]) -> Self:
-        """A string that comes twice counts once."""
+        """Number these strings. One that comes twice counts once."""
         names = cls()
         names.numbers(joined(strings), np.zeros(len(strings), np.bool_), joined(()), grow=True)
         return names
@@ -51,7 +51,7 @@ class Names:
         return self._count
 
     def numbers(self, keys: Joined, has_value: Array, values: Joined, grow: bool) -> Array:
-        """Of each key, or of "key:value" with the next of the values. Unless `grow`, a new name is −1."""
+        """Number each key, or "key:value" with the next of the values. Unless `grow`, a new name is −1."""
         out = np.empty(len(has_value), np.int32)
         if grow:
             self._make_room(len(out), len(keys.data) + len(values.data) + len(out))
@@ -136,7 +136,7 @@ def _number(
     grow: bool,
     out: Array,
 ) -> int:
-    """Returns the number of names. If `grow`, there must be room for all to be new."""
+    """Number the entries into `out`, and return the count of names. If `grow`, all must have room."""
     name = np.empty(len(keys) + len(values) + 1, np.uint8)
     key_place = value_place = 0
     for n in range(len(out)):

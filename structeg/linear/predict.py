@@ -28,7 +28,7 @@ def best(matrix: FeatureMatrix, corpus: Corpus, weights: Array, ids: Array) -> N
 
 @kernel
 def potentials(matrix: FeatureMatrix, corpus: Corpus, i: int, weights: Array) -> Array:
-    """The scores of example i's parts, with −inf for those that are forbidden."""
+    """Return the scores of example i's parts, with −inf for those that are forbidden."""
     rows = count_rows(matrix, i)
     parts = np.empty((rows, padded(matrix.columns)))
     constraints = np.empty((rows, padded(matrix.columns)))

@@ -37,7 +37,7 @@ _AHEAD = 48  # attributes, whose weights are on their way from memory while this
 
 
 class DenseTable(NamedTuple):
-    """What `push` adds to these weights reaches the table's rows at `close_table`."""
+    """This holds the dense weights. What `push` adds to them reaches the table's rows at `close_table`."""
 
     linear: DenseMap
     weights: DenseWeights
@@ -45,7 +45,7 @@ class DenseTable(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The weights as a kernel holds them."""
+    """A table is the weights as a kernel holds them."""
 
     rows: Array
     dense: DenseTable  # None if there are no dense inputs
@@ -141,7 +141,7 @@ def _add(matrix: FeatureMatrix, weights: Array, row: int, k: int, change: Vector
 
 @inline
 def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, change: Vector) -> Vector:
-    """`_add` for all of an item's attributes, with no shrinking, support or stiffness."""
+    """Add to the weights of all of an item's attributes, with no shrinking, support or stiffness."""
     lanes = first(matrix.columns - k)
     before = splat(0.0)  # Σ value × the old weights
     squares = 0.0
@@ -217,7 +217,7 @@ def _score_dense(
 
 @optional_helper
 def _use_bilinear(packed: bool | None, table: DenseTable, i: int, usage: Array, least: float) -> float:
-    """From the arcs' usage to that of the words' outputs. Returns 0 if there is none."""
+    """Turn the arcs' usage into that of the words' outputs. Return 0 if there is none."""
     fill(table.outputs, 0, table.linear.starts[i + 1] - table.linear.starts[i], 0.0)
     return 1.0 if bilinear.add_usage(table.linear, i, usage, least, table.outputs) else 0.0
 
@@ -235,7 +235,7 @@ def _push_dense(
 
 @helper
 def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold: float, out: Array) -> None:
-    """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`. Example `upcoming` comes next."""
+    """Set out = Φ_i S(weights), where S shrinks weights toward 0 by `threshold`. Example `upcoming` comes next."""
     weights = table.rows
     if is_packed(matrix):
         _score_packed(matrix.packed, matrix, i, weights, threshold, out)
@@ -262,7 +262,7 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
 
 @helper
 def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
-    """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖²."""
+    """Add scale · Φ_iᵀ usage to the weights, and return the growth of ‖S(weights)‖²."""
     weights = table.rows
     of_dense = _push_dense(table.dense, matrix, i, usage, scale, threshold)
     if is_packed(matrix):
@@ -289,7 +289,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
 
 @inline
 def most_rows(matrix: FeatureMatrix, ids: Array) -> int:
-    """Of the parts of any of these examples."""
+    """Return the most rows of parts that any of these examples has."""
     most = 0
     for n in range(len(ids)):
         most = max(most, count_rows(matrix, ids[n]))

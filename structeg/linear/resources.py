@@ -17,7 +17,7 @@ from structeg.linear.features import Numbering
 
 
 def _folded(text: str) -> str:
-    """Without case and spaces, so that it does not matter how a name was cut into tokens."""
+    """Remove case and spaces, so that it does not matter how a name was cut into tokens."""
     return "".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
@@ -28,14 +28,14 @@ class Lexicon:
 
     @classmethod
     def read(cls, lines: Lines) -> Self:
-        """A name on each line. What follows a tab, such as a count, is left out."""
+        """Read a name from each line. What follows a tab, such as a count, is left out."""
         lexicon = cls(PurePath(lines.name).stem, (_folded(line.strip().partition("\t")[0]) for line in lines))
         if not lexicon.keys:
             raise InputError(f"{lines.name}: the lexicon has no names")
         return lexicon
 
     def column(self, words: Sequence[str]) -> list[str]:
-        """Each word's place in a name: B, I, E or S, and O outside. From left to right, the longest name wins."""
+        """Mark each word's place in a name as B, I, E or S, and O outside. From the left, the longest name wins."""
         folded = list(map(_folded, words))
         places: list[str] = []
         while len(places) < len(words):
@@ -60,7 +60,7 @@ _NORM = 3.0  # about half that of a token's sparse features
 
 
 class WordVectors:
-    """`table` is float16 [words + 1, D]. Its last row, of zeros, serves unknown words."""
+    """Word vectors are a `table` of float16 [words + 1, D]. Its last row, of zeros, serves unknown words."""
 
     def __init__(self, words: Numbering, table: Array) -> None:
         self.words = words
@@ -69,7 +69,7 @@ class WordVectors:
 
     @classmethod
     def read(cls, lines: Lines) -> Self:
-        """The vectors are centred and brought to one length. Of a word that comes twice, the first counts."""
+        """Read the vectors, centred and brought to one length. Of a word that comes twice, the first counts."""
         rows = (fields for line in lines if (fields := line.replace("\t", " ").rstrip(" ").split(" ")) != [""])
         first = next(rows, [])
         has_header = len(first) == 2 and all(field.isdecimal() for field in first)
@@ -93,7 +93,7 @@ class WordVectors:
         return cls(words, np.concatenate([table, np.zeros_like(table[:1])], dtype=np.float16))
 
     def vectors(self, words: Iterable[str]) -> Array:
-        """Float32 [words, D]. A word that is missing is looked for in lower case."""
+        """Return the words' vectors in float32 [words, D]. A word that is missing is looked for in lower case."""
         number = self.words.get
         return self.table[[number(word, number(word.lower(), -1)) for word in words]].astype(np.float32)
 
@@ -109,7 +109,7 @@ class WordVectors:
 
 
 def _vector(lines: Lines, fields: list[str], size: int) -> Array:
-    """A word may hold spaces, but then must not end in a number."""
+    """Parse a line's vector. Its word may hold spaces, but then must not end in a number."""
     too_many = len(fields) > size + 1 and fields[-size - 1].lstrip("-").replace(".", "", 1).isdecimal()
     try:
         vector = np.array(fields[-size:] if size else [], np.float32)

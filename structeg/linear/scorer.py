@@ -19,7 +19,7 @@ CorpusType = TypeVar("CorpusType", bound=Corpus)
 
 
 class Scorer(nn.Module, ABC, Generic[CorpusType]):
-    """From example ids to a structure, linearly in `weight`. A subclass arranges the matrix's blocks."""
+    """A scorer maps example ids to a structure, linearly in `weight`. A subclass arranges the matrix's blocks."""
 
     def __init__(self, matrix: FeatureMatrix, corpus: CorpusType, weights: Array) -> None:
         super().__init__()
@@ -32,39 +32,39 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
 
     @abstractmethod
     def structure(self, ids: Array, blocks: list[Tensor]) -> Structure:
-        """The structure whose scores are these blocks, each [B, most items, height, K] and padded with 0."""
+        """Return the structure whose scores are these blocks, each [B, most items, height, K] and padded with 0."""
 
     @abstractmethod
     def gold(self, ids: Array) -> Tensor: ...
 
     def forward(self, ids: Array, dense: Tensor | None = None) -> Structure:
-        """`dense` [items, D] replaces the matrix's dense inputs, for an encoder that is being trained."""
+        """Score these examples. `dense` [items, D] replaces the matrix's inputs, for an encoder in training."""
         return self.structure(ids, [self._block(block, ids, dense) for block in range(len(self.matrix.heights))])
 
     @torch.no_grad()
     def example(self, i: int, sharpness: float) -> Structure:
-        """One example's distribution under its scores times `sharpness`, without a graph."""
+        """Return one example's distribution under its scores times `sharpness`, without a graph."""
         ids = np.array([i])
         return self.structure(
             ids, [self._block(block, ids, None) * sharpness for block in range(len(self.matrix.heights))]
         )
 
     def device_inference(self) -> DeviceInference | None:
-        """None for a structure that has no device route."""
+        """Return what the device route needs, or None for a structure that has no such route."""
         return None
 
     def resident(self, field: str) -> Tensor:
-        """One of the matrix's arrays, on the weights' device."""
+        """Return one of the matrix's arrays, on the weights' device."""
         if (whole := self._resident.get(field)) is None:
             whole = self._resident[field] = self.tensor(getattr(self.matrix, field))
         return whole
 
     def forget_resident(self) -> None:
-        """After the matrix has changed in place."""
+        """Drop the arrays' copies on the device, after the matrix has changed in place."""
         self._resident.clear()
 
     def dual_sizes(self) -> Array:
-        """The number of parts that each example has on the general route."""
+        """Return the number of parts that each example has on the general route."""
         return part_counts(self.matrix)
 
     def dense_rows(self, ids: Array) -> Array:
@@ -72,11 +72,11 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         return ranges(starts[ids], starts[ids + 1] - starts[ids])
 
     def dense_scores(self, ids: Array, inputs: Tensor) -> Tensor:
-        """What these examples' dense inputs add to the first block's items."""
+        """Return what these examples' dense inputs add to the first block's items."""
         return inputs @ self.dense_weights(int(self.matrix.heights[0]))
 
     def dense_weights(self, height: int) -> Tensor:
-        """[D, height × K]."""
+        """Return the dense inputs' weights, [D, height × K]."""
         size = self.matrix.dense.shape[1]
         last_rows = self.tensor(np.arange(len(self.weight) - size * height, len(self.weight)))
         return embedding(last_rows, self.weight, sparse=self.sparse and self.weight.is_cpu).view(size, -1)
@@ -88,14 +88,14 @@ class Scorer(nn.Module, ABC, Generic[CorpusType]):
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.weight.device, non_blocking=True)
 
     def padded(self, values: Array, starts: Array, ids: Array, padding: float = IGNORED) -> Tensor:
-        """[B, longest, ...]: each example's run of `values`."""
+        """Return each example's run of `values`, padded to [B, longest, ...]."""
         sizes = starts[ids + 1] - starts[ids]
         rows = np.full((len(ids), sizes.max(), *values.shape[1:]), padding, np.result_type(values, padding))
         rows[np.arange(sizes.max()) < sizes[:, None]] = values[ranges(starts[ids], sizes)]
         return self.tensor(rows)
 
     def _rows_of(self, field: str, index: Array) -> Tensor:
-        """Of one of the matrix's arrays. It stays on an accelerator, if it takes at most half of the free memory."""
+        """Index one of the matrix's arrays. It stays on an accelerator if it takes at most half the free memory."""
         array = getattr(self.matrix, field)
         device = self.weight.device
         if device.type == "cpu":

@@ -12,7 +12,7 @@ from structeg.io.state import ModelState
 
 
 class Rows(NamedTuple):
-    """Compressed rows, for kernels."""
+    """These compressed rows are the form that kernels read."""
 
     starts: Array
     columns: Array  # uint16
@@ -38,7 +38,7 @@ class SparseWeights:
         return Rows(starts_of(np.bincount(rows, minlength=self.shape[0])), columns.astype(np.uint16), self.values)
 
     def dense(self, begin: int, end: int) -> Array:
-        """These rows."""
+        """Return the rows from `begin` to `end` as a dense table."""
         width = self.shape[1]
         own = slice(*np.searchsorted(self.places, [begin * width, end * width]))
         table = np.zeros((end - begin) * width)
@@ -46,7 +46,7 @@ class SparseWeights:
         return table.reshape(-1, width)
 
     def __getitem__(self, kept: Array) -> "SparseWeights":
-        """The rows for which `kept` is true."""
+        """Return the rows for which `kept` is true."""
         starts, columns, values = self.rows
         counts = np.diff(starts)[kept]
         entries = ranges(starts[:-1][kept], counts)
@@ -54,7 +54,7 @@ class SparseWeights:
         return SparseWeights((len(counts), self.shape[1]), places, values[entries])
 
     def packed(self, dtype: DTypeLike) -> dict[str, Array]:
-        """As `pack_weights`."""
+        """Return the arrays that a saved model holds, as `pack_weights` does for a dense table."""
         rounded = self.values.astype(dtype)
         places = self.places[rounded != 0]
         present = np.zeros((self.shape[0] * self.shape[1] + 7) // 8, np.uint8)

@@ -34,7 +34,7 @@ class Template(NamedTuple):
 
 
 class _Classes(dict[int, str]):
-    """Maps a character to its class, for `str.translate`: X, x, d, c for a letter without case, or itself."""
+    """This dict maps a character to its class, for `str.translate`: X, x, d, c for a letter without case, or itself."""
 
     def __missing__(self, code: int) -> str:
         classes = {"Lu": "X", "Lt": "X", "Ll": "x", "Nd": "d", "Lo": "c", "Lm": "c", "Mn": "", "Mc": ""}
@@ -64,7 +64,7 @@ _ATOM = re.compile(r"([a-z]+\d?)(?:@(\d+))?\[([a-z]?)([-+]?\d*)\]")
 
 
 def parse(text: str, anchors: str = "") -> list[Template]:
-    """Templates from text such as `bias lower[-1]|lower[0] word@1[j+1]`.
+    """Read templates from text such as `bias lower[-1]|lower[0] word@1[j+1]`.
 
     `@1` is a feature column, and a letter is one of `anchors`.
     """
@@ -109,7 +109,7 @@ class TemplateFile(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """How many columns the templates read."""
+        """Count the columns that the templates read."""
         return 1 + max((atom.column for t in self.tokens + self.edges for atom in t.atoms), default=0)
 
 

@@ -17,7 +17,7 @@ _SLOTS = tl.constexpr(8)  # attributes, or dense inputs, that a tile takes at on
 
 
 class Matrix(NamedTuple):
-    """The arrays of a `FeatureMatrix` of three blocks, with None for `amounts` and `dense` where it has none."""
+    """This holds a `FeatureMatrix` of three blocks, with None for `amounts` and `dense` where it has none."""
 
     items: Any
     pointers: Any
@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Some rows of one example. All are [rows, 1]."""
+    """These are some rows of one example's parts. Each field is [rows, 1]."""
 
     begin: Any  # of the item's attributes
     count: Any
@@ -65,7 +65,7 @@ def tile_at(matrix: Matrix, i: tl.tensor, rows: tl.tensor) -> Tile:
 
 @triton.jit
 def _attributes(matrix: Matrix, tile: Tile, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """[rows, slots, lanes]: the weights' places, which of them exist, and the values."""
+    """Return the weights' places, which of them exist, and the values, all [rows, slots, lanes]."""
     slot = first + tl.arange(0, _SLOTS)[None, :]
     exists = slot < tile.count
     row = tl.load(matrix.attributes + tile.begin + slot, exists, 0) + tile.level
@@ -79,7 +79,7 @@ def _attributes(matrix: Matrix, tile: Tile, first: tl.tensor, LANES: tl.constexp
 
 @triton.jit
 def dense_places(matrix: Matrix, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """[slots, lanes]: the places of these dense inputs' weights, and which of them exist."""
+    """Return the places [slots, lanes] of these dense inputs' weights, and which of them exist."""
     d = first + tl.arange(0, _SLOTS)[:, None]
     k = tl.arange(0, LANES)[None, :]
     return (matrix.first_dense_row + d) * matrix.K + k, (d < matrix.D) & (k < matrix.K)
@@ -87,7 +87,7 @@ def dense_places(matrix: Matrix, first: tl.tensor, LANES: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _inputs(matrix: Matrix, tile: Tile, first: tl.tensor) -> tl.tensor:
-    """[rows, slots, 1]."""
+    """Return the rows' dense inputs from `first` on, [rows, slots, 1]."""
     d = first + tl.arange(0, _SLOTS)[None, :]
     stored = tl.load(matrix.dense + tile.dense_row * matrix.D + d, (tile.dense_row >= 0) & (d < matrix.D), 0)
     return (stored.to(tl.float64) * (_FIXED_POINT_STEP if stored.dtype == tl.int16 else 1.0))[:, :, None]
@@ -100,7 +100,7 @@ def _count_dense(matrix: Matrix, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def score(matrix: Matrix, tile: Tile, WEIGHTS: tl.constexpr, table: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
-    """Φw, [rows, lanes]. `WEIGHTS(table, places, exist)` reads w."""
+    """Return Φw, [rows, lanes]. `WEIGHTS(table, places, exist)` reads w."""
     terms = tl.zeros([tile.begin.shape[0], _SLOTS, LANES], tl.float64)
     for first in range(0, tl.max(tile.count), _SLOTS):
         places, exist, amounts = _attributes(matrix, tile, first, LANES)
@@ -133,7 +133,7 @@ def push(matrix: Matrix, tile: Tile, usage: tl.tensor, sums: tl.tensor, LANES: t
 
 @triton.jit
 def visit_attributes(matrix: Matrix, tile: Tile, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
-    """`VISIT(given, places, exist)` for the weights of the tile's attributes."""
+    """Call `VISIT(given, places, exist)` for the weights of the tile's attributes."""
     for first in range(0, tl.max(tile.count), _SLOTS):
         places, exist, _ = _attributes(matrix, tile, first, LANES)
         VISIT(given, places, exist)
@@ -141,7 +141,7 @@ def visit_attributes(matrix: Matrix, tile: Tile, VISIT: tl.constexpr, given: tl.
 
 @triton.jit
 def visit_dense(matrix: Matrix, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
-    """The same for this program's share of the dense inputs' weights."""
+    """Call `VISIT(given, places, exist)` for this program's share of the dense inputs' weights."""
     for first in range(tl.program_id(0) * _SLOTS, matrix.D, tl.num_programs(0) * _SLOTS):
         places, exist = dense_places(matrix, first, LANES)
         VISIT(given, places, exist)

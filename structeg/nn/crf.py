@@ -74,7 +74,7 @@ class CRF(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, emissions: Tensor, mask: Tensor | None = None) -> LinearChain:
-        """The distribution over the labels of emissions [B,T,K]. `mask` [B,T] is false where a position is skipped."""
+        """Return the distribution over the labels of emissions [B,T,K]. Positions false in `mask` [B,T] are skipped."""
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         return self._chain(emissions, self.transitions, self.start_transitions, self.end_transitions, mask)
 
@@ -105,7 +105,7 @@ class CRF(nn.Module):
         sample_weight: Tensor | None = None,
         cost: Tensor | None = None,
     ) -> Tensor:
-        """The loss of `labels` [B,T]. A position is skipped if its label is −100 or its mask is false.
+        """Return the loss of `labels` [B,T]. A position is skipped if its label is −100 or its mask is false.
 
         `reduction` is "mean" over sequences, "token_mean" over positions, "sum" or "none". `sample_weight` [B]
         multiplies each sequence's loss. `objective` and `cost` are as for `LinearChain.loss`.
@@ -146,7 +146,7 @@ class CRF(nn.Module):
 
 
 def word_mask(word_ids: WordIds) -> Tensor:
-    """The mask [B,T] that keeps each word's first subword, from a tokenizer's `word_ids` for each sequence.
+    """Return the mask [B,T] that keeps each word's first subword, from a tokenizer's `word_ids` for each sequence.
 
     >>> word_mask([[None, 0, 0, 1, None]])
     tensor([[False,  True, False,  True, False]])
@@ -157,7 +157,7 @@ def word_mask(word_ids: WordIds) -> Tensor:
 
 
 def align_labels(word_ids: WordIds, labels: Sequence[Sequence[int]]) -> Tensor:
-    """Labels [B,T] for the chain of `word_mask`: a word's label at its first subword, and −100 elsewhere."""
+    """Return labels [B,T] for the chain of `word_mask`: a word's label at its first subword, and −100 elsewhere."""
     mask = word_mask(word_ids)
     aligned = torch.full(mask.shape, IGNORED)
     if len(labels) != len(word_ids):

@@ -9,7 +9,7 @@ from structeg.structures.contract.checks import check_tensor, refuse
 
 
 def reduced(losses: Tensor, reduction: str, sample_weight: Tensor | None, tokens: Callable[[], Tensor]) -> Tensor:
-    """A weight multiplies its example's loss; the means still divide by the number of examples or of tokens."""
+    """Reduce the weighted losses. The means divide by the number of examples or tokens, whatever the weights."""
     if sample_weight is not None:
         check_tensor("sample_weight", sample_weight, "numeric", losses, losses.shape)
         refuse(

@@ -75,14 +75,14 @@ class SparseLinear(nn.Module):
 
 
 def packed(numbers: Array, values: Array | None) -> Array:
-    """An attribute of the value 1 is just its number."""
+    """Pack each attribute's number and value into one int64. An attribute of the value 1 is just its number."""
     if values is None:
         return numbers.astype(np.int64)
     return (values.astype(np.float32).view(np.int32) ^ _ONE).astype(np.int64) << 32 | numbers
 
 
 def unpacked(attributes: Tensor) -> tuple[Tensor, Tensor]:
-    """The numbers, and the values in float32."""
+    """Return the numbers of packed attributes, and their values in float32."""
     attributes = attributes.long()
     return attributes.int().long(), ((attributes >> 32).int() ^ _ONE).view(torch.float32)
 
@@ -98,7 +98,7 @@ def _hook_optimizers() -> None:
 
 
 def _suit_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Before any optimizer's step. Only one with a learning rate reads `grad`."""
+    """Make gradients dense before a step that needs them so. Only an optimizer with a learning rate reads `grad`."""
     layers = {id(layer.weight): layer for layer in _LAYERS if layer.sparse}
     for group in optimizer.param_groups if layers and "lr" in optimizer.defaults else ():
         is_plain = not (group.get("weight_decay") or group.get("fused"))

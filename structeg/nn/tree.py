@@ -31,7 +31,7 @@ class TreeCRF(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, spans: Tensor, lengths: Tensor | None = None) -> SpanTree:
-        """The distribution over the trees of span scores [B,N,N,L]."""
+        """Return the distribution over the trees of span scores [B,N,N,L]."""
         check_tensor("spans", spans, "floating-point", self.bias, ("B", "N", "N", self.num_labels))
         return SpanTree(spans + self.bias, lengths, self.empty_label, backend=self.backend)
 
@@ -47,7 +47,7 @@ class TreeCRF(nn.Module):
         sample_weight: Tensor | None = None,
         cost: Tensor | None = None,
     ) -> Tensor:
-        """The loss of the trees `labels` [B,N,N], which are −100 where there is no span. See `CRF.loss`."""
+        """Return the loss of the trees `labels` [B,N,N], which are −100 where there is no span. See `CRF.loss`."""
         tree = self.forward(spans, lengths)
         return reduced(tree.loss(labels, objective, cost), reduction, sample_weight, lambda: tree.lengths)
 

@@ -15,7 +15,7 @@ from structeg.structures.spans.structure import SpanTree
 
 
 def from_torch_struct(distribution: Any) -> Structure:
-    """One of torch-struct's distributions as the structure of the same kind.
+    """Return one of torch-struct's distributions as the structure of the same kind.
 
     The potentials, lengths and root setting carry over, and so do gradients. Inference is structeg's, because
     torch-struct's gives NaN for −inf, fails under `inference_mode` and miscounts semi-Markov rows of unequal length.

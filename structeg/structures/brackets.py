@@ -7,13 +7,13 @@ from structeg.structures.contract.checks import refuse
 
 
 def span_mask(lengths: Tensor, width: int) -> Tensor:
-    """[B,N,N], true for the spans inside each sentence."""
+    """Return a mask [B,N,N] of the spans inside each sentence."""
     positions = torch.arange(width, device=lengths.device)
     return (positions[:, None] <= positions) & (positions < lengths[:, None, None])
 
 
 def crossing(brackets: Tensor) -> Tensor:
-    """[B,N,N], true for the spans that overlap one of `brackets` [B,N,N] without nesting."""
+    """Return a mask [B,N,N] of the spans that overlap one of `brackets` [B,N,N] without nesting."""
     positions = torch.arange(brackets.shape[1], device=brackets.device)
     first = positions[:, None]
     last = positions
@@ -39,7 +39,7 @@ def check_nested(brackets: Tensor, inside: Tensor) -> None:
 
 
 def check_binary(brackets: Tensor, lengths: Tensor) -> None:
-    """Nested spans form a whole binary tree exactly if there are 2n − 1."""
+    """Check that nested spans form a whole binary tree, as they do exactly if there are 2n − 1."""
     counts = brackets.sum((1, 2))
     wanted = (2 * lengths - 1).clamp(min=0)
     refuse(

@@ -106,7 +106,7 @@ def share_changes(
     means: Children,
     changes: Children,
 ) -> None:
-    """The derivative of `share`. `surplus` is the spans' change, less their use times the result of `join_means`."""
+    """Differentiate `share`. `surplus` is the spans' change, less their use times the result of `join_means`."""
     by = divisor(semiring, joined)
     for a in range(w):
         chance = fraction(semiring, _term(semiring, inside, w, i, a), by)
@@ -115,7 +115,7 @@ def share_changes(
 
 @helper
 def split(semiring: int, inside: Children, w: int, i: int, terms: Array, uniform: float) -> int:
-    """One span's best split a, or one drawn by its share. `terms` is room to work in."""
+    """Return one span's best split a, or one drawn by its share. `terms` is room to work in."""
     for a in range(w):
         terms[a] = times(semiring, inside[0][a, i], inside[1][w - 1 - a, i + a + 1])
     return choose(semiring, terms[:w], uniform)

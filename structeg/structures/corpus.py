@@ -28,11 +28,11 @@ Workspace = object  # whatever a structure's inference needs to write in
 class Corpus(Protocol):
     @property
     def labels(self) -> Array:
-        """The gold structures, or where `decode` writes."""
+        """These are the gold structures, or where `decode` writes."""
 
 
 class DeviceInference(NamedTuple):
-    """What the device route needs of a structure.
+    """This is what the device route needs of a structure.
 
     `function(scores, out, notes, length, rows, K, TASK)` is a Triton function. It returns one example's value and, if
     the task has a gradient, writes its marginals. `length` counts the items of the first block.
@@ -50,7 +50,7 @@ def register(corpus_type: type, **functions: Callable[..., object]) -> None:
 
 
 def _dispatched(name: str) -> Callable[..., Any]:
-    """The function that calls the kernel of this name for its corpus's type, in Python and in compiled code."""
+    """Return the function that calls the kernel of this name for its corpus's type, in Python and in compiled code."""
 
     def function(corpus: Corpus, *arguments: object) -> object:
         return table.fused(type(corpus), name)(corpus, *arguments)

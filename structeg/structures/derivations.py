@@ -15,19 +15,19 @@ _Departures = tuple[tuple[int, int], ...]  # each is a place in a derivation, an
 
 
 class Edges(NamedTuple):
-    """The ways to build a node. A leaf has one, with no children."""
+    """Edges are the ways to build a node. A leaf has one, with no children."""
 
     scores: Array  # of the best derivation through each
     children: Callable[[int], Sequence]  # of the edge with this number
 
 
 def only(children: Sequence = ()) -> Edges:
-    """For a leaf, or another node that can be built in one way alone."""
+    """Return the single edge of a leaf, or of another node that can be built in one way alone."""
     return Edges(np.zeros(1), lambda _: children)
 
 
 def best_derivations(root: Node, edges_of: Callable[[Node], Edges], count: int) -> Iterator[tuple[float, list[Node]]]:
-    """Up to `count`, the best first: how far each is below the best, and its nodes from the root down.
+    """Yield up to `count` derivations, best first: how far each is below the best, and its nodes from the root.
 
     A derivation takes each node's best edge, but at a few *departures*. Its successors take the next edge at its last
     departure, or depart at one later place. That reaches each derivation once, and after all that are better.
@@ -42,7 +42,7 @@ def best_derivations(root: Node, edges_of: Callable[[Node], Edges], count: int) 
 
     @functools.cache
     def best_edge(node: Node) -> tuple[float, Sequence[Node]]:
-        """The loss of the second best, and the children of the best."""
+        """Return the loss of the second best, and the children of the best."""
         losses, children = ranked(node)
         return losses[1] if len(losses) > 1 else math.inf, children(0)
 

@@ -8,7 +8,7 @@ REQUIRED = 1e4  # The evidence for a part that must be there, where ruling the o
 
 
 class Evidence(NamedTuple):
-    """Both arrays cover the first of the structure's potentials, without padding."""
+    """Evidence has two arrays over the first of the structure's potentials, without padding."""
 
     scores: Array  # 0 for what is allowed, −inf for what is ruled out, a log-probability, or `REQUIRED`
     costs: Array  # for the margin. What may be right costs nothing.

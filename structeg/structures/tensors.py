@@ -8,7 +8,7 @@ from structeg.arrays import Array
 
 
 def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
-    """A contiguous view, or a copy if there can be none."""
+    """Return a contiguous view, or a copy if there can be none."""
     if tensor.dtype != dtype:
         tensor = tensor.to(dtype)
     if tensor.is_neg() or not tensor.is_cpu:
@@ -18,7 +18,7 @@ def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
 
 
 def long_zeros(size: int, device: torch.device | str) -> Tensor:
-    """A float64 vector. NumPy asks for huge pages and torch does not, which makes first and random access faster."""
+    """Return float64 zeros. NumPy asks for huge pages and torch does not, which makes access faster."""
     if torch.device(device).type == "cpu":
         return torch.from_numpy(np.zeros(size))
     return torch.zeros(size, dtype=torch.float64, device=device)

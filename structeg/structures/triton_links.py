@@ -29,7 +29,7 @@ def paths(link: Link, i: tl.tensor, j: tl.tensor, TASK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def give_once(link: Link, i: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
-    """For scores that no other step has."""
+    """Hand the shares on to α and to scores that no other step has."""
     add(link.alpha + link.uses + i, tl.sum(shares, 1)[:, None])
     if link.scores is not None:
         programs.write(link.out + i * link.columns + j, shares, TASK)
@@ -37,7 +37,7 @@ def give_once(link: Link, i: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: t
 
 @triton.jit
 def give_again(link: Link, i: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
-    """For scores that all steps share. Their marginals add up in the workspace."""
+    """Hand the shares on to α and to scores that all steps share. Their marginals add up in the workspace."""
     add(link.alpha + link.uses + i, tl.sum(shares, 1)[:, None])
     if TASK.gradient:
         add(link.out + i * link.columns + j, shares)

@@ -29,7 +29,7 @@ class _Grid(NamedTuple):
 
 @triton.jit
 def _origin(grid: _Grid, step: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
-    """The α that a step comes from, and whether that is on the grid."""
+    """Return the α that a step comes from, and whether that is on the grid."""
     i -= tl.where(step == _ACROSS, 0, 1)
     j -= tl.where(step == _DOWN, 0, 1)
     return grid.alphas + i * grid.m + j, (i >= 0) & (j >= 0)
@@ -61,7 +61,7 @@ def _give(given: tl.tuple, step: tl.tensor, i: tl.tensor, shares: tl.tensor, TAS
 
 @triton.jit
 def _has_stray_labels(grid: _Grid) -> tl.tensor:
-    """A path's steps advance n + m in all, so any other label adds to that."""
+    """Return whether a label lies off the path. A path's steps advance n + m in all, and any other adds to that."""
     advance = tl.zeros([1024], tl.int32)
     for first in range(0, grid.n * grid.m, 1024):
         cell = first + tl.arange(0, 1024)

@@ -20,13 +20,13 @@ Scores = tuple[Array]  # [B,N,M,3]
 
 @inline
 def _origin(i: int, j: int, step: int) -> tuple[int, int]:
-    """In a grid with a border, the place from which this step enters cell (i, j)."""
+    """Return the place, in a grid with a border, from which this step enters cell (i, j)."""
     return i + (step == ACROSS), j + (step == DOWN)
 
 
 @helper
 def _forward(scores: Array, n: int, m: int, semiring: int, alpha: Array, chances: Array) -> float:
-    """In `MAX`, the first best step has the chance 1. A diagonal one wins a tie."""
+    """Fill α and the chances, and return the total. In `MAX` one best step has the chance 1, the diagonal first."""
     for i in range(n):
         for j in range(m):
             terms = chances[i, j]
@@ -52,7 +52,7 @@ def _forward(scores: Array, n: int, m: int, semiring: int, alpha: Array, chances
 
 @helper
 def _uses(chances: Array, n: int, m: int, uses: Array) -> None:
-    """Each cell's marginal, into a zeroed grid."""
+    """Write each cell's marginal into a zeroed grid."""
     uses[n, m] = 1.0
     for i in range(n - 1, -1, -1):
         for j in range(m - 1, -1, -1):
@@ -104,7 +104,7 @@ def walks(
 def covariances(
     begin: int, end: int, lengths: Lengths, scores: Scores, direction: Scores, values: Array, out: Scores
 ) -> None:
-    """A cell's mean is the expected sum of the direction up to it, and its change the derivative of its marginal."""
+    """Multiply by the covariance. A cell's mean is the expected sum up to it, and its change its use's derivative."""
     _, rows, columns, _ = scores[0].shape
     alpha = np.zeros((rows + 1, columns + 1))
     chances = np.empty((rows, columns, 3))

@@ -70,7 +70,7 @@ class Alignment(Structure[AlignmentParts]):
         *,
         backend: str | None = None,
     ) -> Self:
-        """Alignments in which each item is matched once or skipped, as in edit distance and Needleman-Wunsch.
+        """Return alignments in which each item is matched once or skipped, as in edit distance and Needleman-Wunsch.
 
         `matches` is [B,N,M]. `deletions` [B,N] and `insertions` [B,M] score skipping an item of the first and of the
         second sequence, and may be single numbers. The grid gains a first row and column: step 1 into the cell
@@ -95,7 +95,7 @@ class Alignment(Structure[AlignmentParts]):
         return cls(steps, as_lengths(lengths, matches) + 1, other_lengths + 1, backend=backend)
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """α(i, j) = ⊕ over the steps of α(where it comes from) ⊗ its score, an antidiagonal at a time."""
+        """Sum α(i, j) = ⊕ over the steps of α(where it comes from) ⊗ its score, an antidiagonal at a time."""
         scores = self._unpadded().scores
         lift = semiring.lift
         _, rows, columns, _ = scores.shape
@@ -148,7 +148,7 @@ class Alignment(Structure[AlignmentParts]):
         return (self._inside()[..., None] & on_the_grid,)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The paths that agree with `allowed`.
+        """Keep the paths that agree with `allowed`.
 
         That is bools [B,N,M,3], the steps that may be used; or bools [B,N,M], the cells that may be; or labels [B,N,M],
         cells that must be entered by that step, and −100 elsewhere.
@@ -179,7 +179,7 @@ class Alignment(Structure[AlignmentParts]):
         return self._like.shape[:3]
 
     def _cells(self) -> tuple[Tensor, Tensor]:
-        """The rows' numbers [N,1] and the columns' [M]."""
+        """Return the rows' numbers [N,1] and the columns' [M]."""
         _, rows, columns, _ = self._like.shape
         return torch.arange(rows, device=self._like.device)[:, None], torch.arange(columns, device=self._like.device)
 

@@ -63,7 +63,7 @@ class ArcStructure(Structure[ArcParts]):
         return (pairs[..., None] if self._has_relations else pairs,)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The trees that agree with `allowed`: bools like the arcs, or labels with −100 for any head or relation."""
+        """Keep the trees that agree with `allowed`: bools like the arcs, or labels with −100 for anything."""
         arcs = self._like
         if not isinstance(allowed, Tensor) or allowed.dtype == torch.bool:
             return super().condition(allowed)
@@ -82,7 +82,7 @@ class ArcStructure(Structure[ArcParts]):
         return super().condition(kept)
 
     def score(self, labels: Tensor) -> Tensor:
-        """The score of the given trees, [B]; −inf for a tree of a kind that this structure lacks."""
+        """Return the score of the given trees, [B]; −inf for a tree of a kind that this structure lacks."""
 
         def of_one(labels: Tensor) -> Tensor:
             reasons = self._outside_the_support(self._checked_heads(labels))
@@ -94,14 +94,14 @@ class ArcStructure(Structure[ArcParts]):
         return self._for_each(labels, of_one)
 
     def log_prob(self, labels: Tensor) -> Tensor:
-        """log p(labels), [B]. A head or a relation of −100 within the sentence is unknown, and summed over."""
+        """Return log p(labels), [B]. A head or a relation of −100 within the sentence is unknown, and summed over."""
         has_shape = isinstance(labels, Tensor) and labels.shape[-len(self._label_shape) :] == self._label_shape
         if has_shape and self._may_be_partial(labels):
             return self._for_each(labels, self.partial_log_prob)
         return super().log_prob(labels)
 
     def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
-        """As for any structure. Under `log`, a head or a relation of −100 within the sentence is summed over."""
+        """Return the gold trees' loss, [B]. Under `log`, a head or relation of −100 in the sentence is summed over."""
         return super().loss(labels, objective, cost)
 
     def _loss(self, labels: Tensor, objective: str, cost: Tensor | None) -> Tensor:
@@ -151,7 +151,7 @@ class ArcStructure(Structure[ArcParts]):
         return bool(((labels.long() == IGNORED) & inside).any())
 
     def _checked_heads(self, labels: Tensor) -> Tensor:
-        """Those of a tree or a forest, with 0 for padding."""
+        """Check that the labels form a tree or a forest, and return their heads, with 0 for padding."""
         check_tensor("labels", labels, "integer", self._like, self._label_shape)
         inside = self._inside()
         heads = (labels[..., 0] if self._has_relations else labels).long().masked_fill(~inside, 0)
@@ -166,7 +166,7 @@ class ArcStructure(Structure[ArcParts]):
         return heads
 
     def _outside_the_support(self, heads: Tensor) -> list[tuple[Tensor, str]]:
-        """For each reason why a tree may not belong to this structure, the rows [B] to which it applies."""
+        """List each reason why a tree may not belong to this structure, with the rows [B] to which it applies."""
         return [] if self.multiroot else [(((heads == 0) & self._inside()).sum(1) > 1, "several roots")]
 
     def _check_comparable(self, other: Self) -> None:

@@ -14,7 +14,7 @@ Arcs = tuple[Array]  # [B,N,N]
 
 
 def batch_kernels(cpu: ModuleType, module: str) -> tuple[Callable[..., None], Callable[..., None]]:
-    """`marginals` and `walks`, from those for one sentence in `cpu`. They are cached as kernels of `module`."""
+    """Make the kernels `marginals` and `walks` from the functions for one table. They are cached in that module."""
 
     def marginals(begin: int, end: int, layout: Sentences, scores: Arcs, values: Array, out: Arcs) -> None:
         width = scores[0].shape[1]

@@ -30,7 +30,7 @@ class _Charts(NamedTuple):
 
 @triton.jit
 def _charts(table: tl.tensor, m: tl.tensor) -> _Charts:
-    """Over m positions. An open span is one wider than the `Children` that it stands for."""
+    """Lay the charts out over m positions. An open span is one wider than the `Children` that it stands for."""
     right = table + 2 * m * m
     left = right + m * m
     open_right = left + m * m

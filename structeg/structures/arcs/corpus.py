@@ -45,7 +45,7 @@ def _place(n: int, head: int, dependent: int) -> tuple[int, int]:
 
 @inline
 def _own_or_head(heads: Array, word: int) -> int:
-    """From a table's numbering to that of the parts."""
+    """Return a word's head as the parts number it, where a root is its own head."""
     return heads[word] - 1 if heads[word] else word
 
 
@@ -59,7 +59,7 @@ def annotate(arcs: Arcs, i: int, gold: Array, cost: Array) -> None:
 
 
 def register_trees(corpus_type: type, cpu: ModuleType) -> None:
-    """`cpu` has the `workspace`, `marginals` and `best` of one kind of tree."""
+    """Register a corpus of one kind of tree, whose `workspace`, `solve` and `best` are in `cpu`."""
 
     @allocating
     def workspace(arcs: Arcs, rows: int) -> Workspace:

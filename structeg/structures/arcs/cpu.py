@@ -66,7 +66,7 @@ def _clear(charts: Charts, n: int) -> None:
 
 @helper
 def _scatter(table: Array, n: int, to_root: float, charts: Charts) -> None:
-    """Each arc's entry goes to its open span. `to_root` stands for the arcs that would enter the root."""
+    """Copy each arc's entry to its open span. `to_root` stands for the arcs that would enter the root."""
     for w in range(1, n + 1):
         charts.open_left[w - 1, 1] = to_root
         charts.open_right[w - 1, 0] = table[w, 0]
@@ -107,7 +107,7 @@ def _inside(semiring: int, table: Array, n: int, multiroot: bool, charts: Charts
 
 @helper
 def _summed(table: Array, n: int, multiroot: bool, work: Workspace) -> tuple[float, int]:
-    """The log-partition, and the semiring in which it leaves the inside charts."""
+    """Return the log-partition, and the semiring in which it leaves the inside charts."""
     shift = lower(table, n, True, work.factors)
     value = math.log(_inside(REAL, work.factors, n, multiroot, work.inside))
     if _LEAST_LOG + 2 * n < value < math.inf:
@@ -144,7 +144,7 @@ def _outside(semiring: int, n: int, inside: Charts, uses: Charts) -> None:
 
 @helper
 def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
-    """The log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
+    """Return the log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
     value, semiring = _summed(table, n, multiroot, work)
     if wanted and value > NEVER:
         _outside(semiring, n, work.inside, work.uses)
@@ -201,7 +201,7 @@ def _changes(semiring: int, n: int, work: Workspace, means: Charts, changes: Cha
 def covariance(
     table: Array, n: int, multiroot: bool, work: Workspace, means: Charts, changes: Charts, direction: Array
 ) -> float:
-    """The log-partition. If it is finite, the table `direction` is replaced by its product with the covariance."""
+    """Return the log-partition. If it is finite, multiply the table `direction` by the covariance in place."""
     value, semiring = _summed(table, n, multiroot, work)
     if value > NEVER:
         _outside(semiring, n, work.inside, work.uses)
@@ -247,7 +247,7 @@ def _walk(semiring: int, n: int, work: Workspace, uniforms: Array, heads: Array)
 
 @helper
 def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -> float:
-    """The best score. If it is finite, `heads` [n] gets its tree."""
+    """Return the best score. If it is finite, `heads` [n] gets its tree."""
     value = _inside(MAX, table, n, multiroot, work.inside)
     if value > NEVER:
         _walk(MAX, n, work, work.no_draws, heads)
@@ -256,7 +256,7 @@ def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -
 
 @helper
 def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Array, heads: Array) -> float:
-    """The log-partition. If it is finite, each row of `heads` gets a sample, by that row of `uniforms` [S,2n]."""
+    """Return the log-partition. If it is finite, each row of `heads` gets a sample by that of `uniforms` [S,2n]."""
     value, semiring = _summed(table, n, multiroot, work)
     for s in range(len(heads) if value > NEVER else 0):
         _walk(semiring, n, work, uniforms[s], heads[s])

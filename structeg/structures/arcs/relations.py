@@ -66,12 +66,12 @@ def _summed_out(tree: ArcStructure) -> ArcStructure:
 
 
 def _shares(tree: ArcStructure) -> Tensor:
-    """Each relation's probability, given its arc; 0 for forbidden arcs."""
+    """Return each relation's probability, given its arc; 0 for forbidden arcs."""
     return tree._detached()._unpadded().arcs.softmax(3).nan_to_num_(0.0)
 
 
 def _scores_under(tree: ArcStructure, heads: Tensor) -> Tensor:
-    """[...,B,N,L]: the relations' scores on these heads' arcs."""
+    """Return the relations' scores [...,B,N,L] on these heads' arcs."""
     words = tree._words() - 1
     rows = torch.arange(len(tree), device=heads.device)[:, None]
     return tree._like.detach()[rows, torch.where(heads > 0, heads - 1, words), words]

@@ -26,7 +26,7 @@ class DependencyTree(ArcStructure):
     _operator = "DependencyTree"
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """Eisner's recursion, a width at a time. A span hangs from its first word (right) or its last word (left)."""
+        """Run Eisner's recursion, a width at a time. A span hangs from its first word (right) or its last (left)."""
         scores = self._unpadded().arcs
         times = semiring.times
         arcs = semiring.lift(scores) if scores.dim() == 3 else semiring.sum(semiring.lift(scores), -1)

@@ -24,7 +24,7 @@ def new_table(n: int) -> Array:
 
 @helper
 def pack(arcs: Array, stride: int, n: int, table: Array) -> bool:
-    """From contiguous arcs by head and then dependent, with roots on the diagonal. False if one is NaN or +inf."""
+    """Fill a table from contiguous arcs [head, dependent], roots on the diagonal. False means NaN or +inf."""
     sound = True
     for d in range(n):
         for h in range(n):

@@ -28,7 +28,7 @@ class Arcs(NamedTuple):
 
 @triton.jit
 def _arc(arcs: Arcs, relation: tl.tensor, place: tl.tensor) -> tl.tuple:
-    """Its dependent, its head, and its offset among the scores."""
+    """Return an arc's dependent, its head, and its offset among the scores."""
     d = place // (arcs.n + 1)
     h = place % (arcs.n + 1)
     return d, h, ((tl.where(h == 0, d, h) - 1) * arcs.N + d - 1) * arcs.L + relation
@@ -99,7 +99,7 @@ def _trees(
     PLACES: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """`FORWARD` gives the value of a table of n words, and `BACKWARD` its marginals. Both work behind those two."""
+    """Solve one tree. `FORWARD` gives a table's value and `BACKWARD` its marginals. Both work behind those tables."""
     table = programs.begin(call, size)
     n = programs.length(table, lengths, N)
     b = programs.example()
@@ -119,7 +119,7 @@ class Method(NamedTuple):
 
 
 def register(kind: type[ArcStructure], method: Callable[[int, Task], Method]) -> None:
-    """The `method` is chosen by N."""
+    """Enter the Triton kernels of one kind of tree. `method` chooses the algorithm by N and the task."""
 
     def relations(tree: ArcStructure) -> tuple[int, ...]:
         return tuple(tree._like.shape[3:])

@@ -57,11 +57,11 @@ class Chain(Structure[ChainParts]):
 
     @property
     def mask(self) -> Tensor:
-        """[B,T], true at the positions that take a label."""
+        """This mask [B,T] is true at the positions that take a label."""
         return torch.ones_like(self._like[..., 0], dtype=torch.bool) if self._mask is None else self._mask
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """α_t(j) = emissions_t(j) ⊗ ⊕_i α_{t−1}(i) ⊗ transitions_t(i, j), from α = start; then ⊕_j α(j) ⊗ end(j)."""
+        """Sum α_t(j) = emissions_t(j) ⊗ ⊕_i α_{t−1}(i) ⊗ transitions_t(i, j) from α = start, then ⊕_j α(j) ⊗ end(j)."""
         emissions, transitions, start, end = self._unpadded()
         lift = semiring.lift
         times = semiring.times
@@ -90,7 +90,7 @@ class Chain(Structure[ChainParts]):
         return zeros_like(self.potentials, costs.dtype)._replace(emissions=costs)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The chain of the sequences that agree with `allowed`: bools [B,T,K], or labels [B,T] with −100 for any."""
+        """Keep the sequences that agree with `allowed`: bools [B,T,K], or labels [B,T] with −100 for any."""
         emissions = self._like
         if isinstance(allowed, Tensor) and allowed.dtype != torch.bool and allowed.dim() == 2:
             check_tensor("allowed", allowed, "integer", emissions, emissions.shape[:2])
@@ -102,7 +102,7 @@ class Chain(Structure[ChainParts]):
         return self.with_potentials(self._scores._replace(emissions=emissions.masked_fill(~allowed, -math.inf)))
 
     def min_risk(self, cost: Tensor | None = None) -> Tensor:
-        """The allowed sequence of least expected cost. `cost` is [gold label, predicted label]; Hamming by default."""
+        """Return the allowed sequence of least expected `cost` [gold label, predicted label], by default Hamming's."""
         marginals = self._detached().marginals().emissions
         risks = 1 - marginals if cost is None else marginals @ check_cost(cost, marginals.shape[2], marginals)
         allowed = map_parts(lambda part: forbidden_only(part.detach()), self._scores)
@@ -110,18 +110,18 @@ class Chain(Structure[ChainParts]):
 
     @abstractmethod
     def _mover(self, semiring: Semiring, transitions: Tensor) -> Callable[[Tensor, int], Tensor]:
-        """The function from α_{t−1} and t to ⊕_i α_{t−1}(i) ⊗ transitions_t(i, j)."""
+        """Return the function from α_{t−1} and t to ⊕_i α_{t−1}(i) ⊗ transitions_t(i, j)."""
 
     @abstractmethod
     def _moves(self, before: Tensor, after: Tensor, joined: Tensor) -> Tensor:
-        """The transitions' indicator. All are [B,T]: the previous labels, the labels, and where a transition enters."""
+        """Return the transitions' indicator, from the labels `before` and `after` them where `joined`, all [B,T]."""
 
     @property
     def _label_shape(self) -> tuple[int, ...]:
         return self._like.shape[:2]
 
     def _with_costs(self, labels: Tensor, matrix: Tensor | None) -> Self:
-        """Whoever takes the gold score checks the labels."""
+        """Add the costs to the emissions. Whoever takes the gold score checks the labels."""
         costs = self._costs(labels.long().clamp(0, self._like.shape[2] - 1), matrix)
         return self.with_potentials(self._scores._replace(emissions=self._like + costs))
 
@@ -129,7 +129,7 @@ class Chain(Structure[ChainParts]):
         return self._indicator_within(labels.clamp(min=0), labels >= 0)
 
     def _indicator_within(self, labels: Tensor, mask: Tensor) -> ChainParts:
-        """Of labels that are all in range. `mask` is the chain's own, but may leave out whole rows."""
+        """Return the indicator of labels that are in range. `mask` is the chain's, but may leave out whole rows."""
         place = mask.cumsum(1)
         every_label = torch.arange(self._like.shape[2], device=labels.device)
         emissions = ((labels[..., None] == every_label) & mask[..., None]).to(self._dtype)
@@ -141,11 +141,11 @@ class Chain(Structure[ChainParts]):
         )
 
     def _joined(self) -> Tensor:
-        """[B,T], true at the positions that a transition enters."""
+        """Return a mask [B,T] of the positions that a transition enters."""
         return self.mask & (self.mask.cumsum(1) > 1)
 
     def _previous(self, labels: Tensor) -> Tensor:
-        """[B,T], the label at the last unmasked position before each one."""
+        """Return the label [B,T] at the last unmasked position before each one."""
         positions = torch.arange(labels.shape[1], device=labels.device)
         return labels.gather(1, (positions * self.mask).cummax(1).values.roll(1, 1))
 
@@ -155,7 +155,7 @@ class Chain(Structure[ChainParts]):
         return as_index(labels.long().masked_fill(~self.mask, 0), self._like.shape[2])
 
     def _costs(self, labels: Tensor, matrix: Tensor | None) -> Tensor:
-        """[B,T,K]. By default no matrix is made, since states may be thousands."""
+        """Return each label's cost, [B,T,K]. By default no matrix is made, since states may be thousands."""
         count = self._like.shape[2]
         if matrix is None:
             return self._round(labels[..., None] != torch.arange(count, device=labels.device))

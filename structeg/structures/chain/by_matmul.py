@@ -23,7 +23,7 @@ _MANY_LABELS = 128  # From here on, matrix products over the batch beat the CPU'
 
 
 def _sweep(chain: LinearChain) -> tuple[Tensor, Callable[[], list[Tensor]]] | None:
-    """The values in float64, and a function that gives the marginals. None if underflow could matter."""
+    """Return the values in float64, and a function that gives the marginals. None if underflow could matter."""
     emissions, transitions, start, end, mask = completed(chain)
     if transitions.dim() != 2 or not emissions.numel():
         return None

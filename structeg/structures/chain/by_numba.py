@@ -81,7 +81,7 @@ def _arrays(chain: LinearChain) -> tuple[cpu_batch.Potentials, Array]:
 
 
 def _sums(chain: LinearChain, semiring: int, gold: Array, rows: int) -> tuple[Array, Scores]:
-    """The values, and so many rows of their gradients."""
+    """Return the values, and so many rows of their gradients."""
     potentials, mask = _arrays(chain)
     batch = len(mask)
     values = np.empty(batch, potentials[0].dtype)
@@ -92,7 +92,7 @@ def _sums(chain: LinearChain, semiring: int, gold: Array, rows: int) -> tuple[Ar
 
 
 def _seconds(potentials: cpu_batch.Potentials) -> float:
-    """For one row's marginals."""
+    """Estimate the time that one row's marginals take."""
     _, width, count = potentials[0].shape
     exponentials = potentials[1].shape[1] * count * (count + LANES) * 3
     return (width * (80 + count * count * 0.25) + exponentials) * 1e-9

@@ -77,7 +77,7 @@ class ScannedChain:
         return torch.where(self.mask.any(1), last + shifts.sum((1, 2)), 0.0)
 
     def _scan(self, step: Step, state: Tensor, inputs: Tensor, reverse: bool = False) -> tuple[Tensor, list[Tensor]]:
-        """The last state, and the outputs [B,T,...]."""
+        """Return the last state, and the outputs [B,T,...]."""
         from torch._higher_order_ops.scan import scan
 
         stepwise = self.transitions.dim() == 4
@@ -89,7 +89,7 @@ class ScannedChain:
 
 
 def _normalised(scores: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
-    """The scores less their largest, and that; 0 where all are −inf."""
+    """Return the scores less their largest, and that; 0 where all are −inf."""
     top = scores.amax(dim, keepdim=True)
     top = torch.where(top > -math.inf, top, 0.0)
     return scores - top, top
@@ -101,7 +101,7 @@ def _log_sum(scores: Tensor, dim: int) -> Tensor:
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """Zeros where all are −inf."""
+    """Return the softmax, or zeros where all the scores are −inf."""
     weights = _normalised(scores)[0].exp()
     return weights / weights.sum(-1, keepdim=True).clamp(min=1.0)
 

@@ -39,7 +39,7 @@ class Scratch(NamedTuple):
 
 @allocating
 def scratch(rows: int, length: int, label_count: int) -> Scratch:
-    """For any chain of up to `rows` rows of parts and `length` positions."""
+    """Allocate room for any chain of up to `rows` rows of parts and `length` positions."""
     width = padded(label_count)
     return Scratch(
         aligned(rows, width),
@@ -53,13 +53,13 @@ def scratch(rows: int, length: int, label_count: int) -> Scratch:
 
 @inline
 def step_row(parts: Array, length: int, label_count: int, t: int) -> int:
-    """The first row of the transitions that enter position t."""
+    """Return the first row of the transitions that enter position t."""
     return length if len(parts) == length + label_count + 2 else length + (t - 1) * label_count
 
 
 @inline
 def _product(vectors: Array, t: int, matrix: Array, row: int, label_count: int, k: int) -> Vector:
-    """One block of vectors[t] @ matrix[row : row + label_count]."""
+    """Return one block of vectors[t] @ matrix[row : row + label_count]."""
     even = odd = splat(0.0)
     for i in range(0, label_count - 1, 2):
         even += load(matrix, (row + i, k)) * vectors[t, i]
@@ -71,7 +71,7 @@ def _product(vectors: Array, t: int, matrix: Array, row: int, label_count: int, 
 
 @inline
 def _best_entry(vectors: Array, t: int, matrix: Array, row: int, label_count: int, k: int) -> Vector:
-    """`_product` in the max semiring."""
+    """Return one block of vectors[t] @ matrix[row : row + label_count] in the max semiring."""
     best = splat(NEVER)
     for i in range(label_count):
         best = maximum(load(matrix, (row + i, k)) + vectors[t, i], best)
@@ -99,7 +99,7 @@ def _exponentiate(parts: Array, length: int, label_count: int, factors: Array) -
 
 @helper
 def _rescaled_forward(factors: Array, length: int, label_count: int, work: Scratch) -> float:
-    """α_t = (α_{t−1} @ transitions) ∘ emissions_t, scaled to sum to 1. Returns the log of the scales, or NaN."""
+    """Compute α_t = (α_{t−1} @ transitions) ∘ emissions_t, scaled to sum to 1. Return the scales' log, or NaN."""
     forward = work.forward
     rows = len(factors)
     logarithm = 0.0
@@ -155,7 +155,7 @@ def _rescaled_backward(factors: Array, length: int, label_count: int, work: Scra
 
 @helper
 def _rescaled_pairs(factors: Array, length: int, label_count: int, work: Scratch, out: Array) -> None:
-    """The transitions' marginals: Σ_t α_{t−1}ᵀ (emissions_t ∘ β_t), times the transitions."""
+    """Write the transitions' marginals: Σ_t α_{t−1}ᵀ (emissions_t ∘ β_t), times the transitions."""
     steps = (len(factors) - length - 2) // label_count
     for step in range(steps):
         end = length - 1 if steps == 1 else step + 1
@@ -172,7 +172,7 @@ def _rescaled_pairs(factors: Array, length: int, label_count: int, work: Scratch
 
 @helper
 def log_forward(parts: Array, length: int, label_count: int, work: Scratch, semiring: int) -> float:
-    """The forward recursion in log space, in `LOG` or in `MAX`.
+    """Run the forward recursion in log space, in `LOG` or in `MAX`.
 
     `work.forward` gets α_t less its largest entry, and `work.backward` the share that entered from position t − 1.
     """
@@ -233,7 +233,7 @@ def _log_backward(parts: Array, length: int, label_count: int, work: Scratch, ou
 
 @helper
 def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out: Array) -> tuple[float, bool]:
-    """The log-partition, and whether `work.forward` is rescaled and not in log space.
+    """Return the log-partition, and whether `work.forward` is rescaled and not in log space.
 
     Only a backward pass shows that the rescaled one was exact. It leaves the emissions' marginals in `out`.
     """
@@ -246,7 +246,7 @@ def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out
 
 @helper
 def forward_backward(parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool) -> float:
-    """The log-partition. `out` gets the marginals if they are `wanted`, and is spoiled either way."""
+    """Return the log-partition. `out` gets the marginals if they are `wanted`, and is spoiled either way."""
     rows = len(parts)
     value, is_rescaled = forward_pass(parts, length, label_count, work, out)
     if wanted and is_rescaled:
@@ -263,7 +263,7 @@ def forward_backward(parts: Array, length: int, label_count: int, work: Scratch,
 
 @helper
 def viterbi(parts: Array, length: int, label_count: int, work: Scratch) -> float:
-    """The best score. If it is finite, `work.path` gets its labels; ties go to the lower label, from the end back."""
+    """Return the best score. If finite, `work.path` gets its labels; ties go to the lower label, from the end back."""
     score = log_forward(parts, length, label_count, work, MAX)
     path = work.path
     if score == NEVER:
@@ -304,7 +304,7 @@ def path_score(parts: Array, length: int, label_count: int, path: Array) -> floa
 
 @helper
 def infer(parts: Array, length: int, label_count: int, work: Scratch, out: Array, semiring: int, wanted: bool) -> float:
-    """`forward_backward` in `LOG`; else the best score, with the best path's indicator as the marginals."""
+    """Run `forward_backward` in `LOG`. Else return the best score, with its path's indicator as the marginals."""
     if semiring == LOG:
         return forward_backward(parts, length, label_count, work, out, wanted)
     if not wanted:

@@ -92,7 +92,7 @@ def marginals(
     values: Array,
     out: Potentials,
 ) -> None:
-    """Log-partitions into `values` and, unless it is empty, marginals into the zeroed `out`, a row for each example.
+    """Write log-partitions into `values` and, unless it is empty, each row's marginals into the zeroed `out`.
 
     In `MAX`, they are the best score and the best path's indicator.
     Unless `gold` [B,T] is empty, its score and its indicator are subtracted, which gives a loss and its gradient.
@@ -130,7 +130,7 @@ def marginals(
 
 @kernel
 def best_paths(begin: int, end: int, potentials: Potentials, mask: Array, values: Array, paths: Array) -> None:
-    """Best scores into `values` and their labels into `paths`, which has −100 where there is none."""
+    """Write the best scores into `values` and their labels into `paths`, which has −100 where there is none."""
     _, width, labels = potentials[0].shape
     most = width + step_count(potentials[1], width) * labels + 2
     work = scratch(0, width, labels)

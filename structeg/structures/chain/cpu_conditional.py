@@ -45,7 +45,7 @@ def _sample(chain: Forward, uniforms: Array, terms: Array, positions: Array, lab
 
 @helper
 def _means(chain: Forward, direction: Array, work: Scratch, means: Array, entering: Array) -> None:
-    """`entering` gets the means without the position's own parts, and `work.backward` the terms' divisors."""
+    """Fill `means`. `entering` gets them without the position's parts, and `work.backward` the terms' divisors."""
     semiring, parts, _, length, count = chain
     rows = len(parts)
     for t in range(length):
@@ -71,7 +71,7 @@ def _means(chain: Forward, direction: Array, work: Scratch, means: Array, enteri
 def _changes(
     chain: Forward, direction: Array, work: Scratch, means: Array, entering: Array, uses: Array, out: Array
 ) -> None:
-    """In `REAL`, `uses` must hold the emissions' marginals."""
+    """Write the marginals' derivatives into `out`. In `REAL`, `uses` must hold the emissions' marginals."""
     semiring, parts, vectors, length, count = chain
     rows = len(parts)
     last = length - 1
@@ -112,7 +112,7 @@ def walks(
     values: Array,
     labels: Array,
 ) -> None:
-    """As `dispatch/on_cpu.py` describes it, in `LOG` only. `layout` holds the mask."""
+    """Draw samples, as `dispatch/on_cpu.py` describes it, in `LOG` only. `layout` holds the mask."""
     _, width, count = potentials[0].shape
     most = width + step_count(potentials[1], width) * count + 2
     work = scratch(most, width, count)
@@ -138,7 +138,7 @@ def walks(
 def covariances(
     begin: int, end: int, potentials: Potentials, mask: Array, direction: Potentials, out: Potentials
 ) -> None:
-    """The parts' covariance times the direction, into the zeroed `out`."""
+    """Write the parts' covariance times the direction into the zeroed `out`."""
     _, width, count = potentials[0].shape
     most = width + step_count(potentials[1], width) * count + 2
     work = scratch(most, width, count)

@@ -24,7 +24,7 @@ def check_shapes(chain: LinearChain) -> None:
 
 
 def completed(chain: LinearChain) -> list[Tensor]:
-    """All four scores, detached, with zeros for those that are not given; and the mask."""
+    """Return all four scores, detached, with zeros for those that are not given; and the mask."""
     check_shapes(chain)
     count = chain._like.shape[2]
     return [*(chain._like.new_zeros(count) if part is None else part.detach() for part in chain._scores), chain.mask]
@@ -35,5 +35,5 @@ def with_costs(chain: LinearChain, labels: Tensor, objective: Objective, cost: T
 
 
 def if_finite(losses: Marginals, labels: Tensor) -> Marginals | None:
-    """Unless the checks are off, this waits for the device."""
+    """Return the losses, or None if one is not finite. Unless the checks are off, this waits for the device."""
     return None if readable(labels) and not math.isfinite(losses.values.sum()) else losses

@@ -33,7 +33,7 @@ class Links(NamedTuple):
         return Links(*(tensor[rows] for tensor in self))
 
     def matrices(self, positions: slice = slice(None)) -> Tensor:
-        """[B, positions, K, K]."""
+        """Return the links at these positions, [B, positions, K, K]."""
         transitions = self.transitions if self.transitions.shape[1] == 1 else self.transitions[:, positions]
         entering = torch.where(self.first[:, positions, None, None], self.start[:, None, None], transitions)
         return torch.where(
@@ -48,14 +48,14 @@ class Links(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """Of a run of links."""
+    """These are the marginals of a run of links."""
 
     labels: Tensor  # [B, positions, K]; at a masked position, those of the label before
     transitions: Tensor  # [B, 1 or positions, K, K]
 
 
 def marginals_of(links: Links, positions: slice, matrices: Tensor, before: Tensor, after: Tensor) -> Uses:
-    """From the forward vector before each link and the backward vector after it, each up to a constant."""
+    """Return the marginals, from the forward vector before each link and the backward one after, at any scale."""
     pairs = (before[..., None] + after[..., None, :]).add_(matrices).flatten(2).softmax(2).view(matrices.shape)
     labels = pairs.sum(2)
     pairs *= (links.mask[:, positions] ^ links.first[:, positions])[..., None, None]

@@ -9,7 +9,7 @@ from structeg.structures.chain.links import Links, Uses, marginals_of, normalise
 
 
 def forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
-    """The log-partitions, and the backward pass."""
+    """Return the log-partitions, and the backward pass."""
     product = matrices = links.matrices()
     shifts = [normalise(product, (2, 3))]
     levels = []
@@ -23,7 +23,7 @@ def forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
 
 
 def _backward(links: Links, matrices: Tensor, levels: list[tuple[Tensor, Tensor, int]]) -> Uses:
-    """On the way down, each product gets the forward and backward vectors at its two ends."""
+    """Return the marginals. On the way down, each product gets the forward and backward vectors at its two ends."""
     before = links.identity()[0].expand(len(matrices), 1, -1)
     after = links.end[:, None]
     for left, right, count in reversed(levels):
@@ -35,7 +35,7 @@ def _backward(links: Links, matrices: Tensor, levels: list[tuple[Tensor, Tensor,
 
 
 def best(links: Links) -> tuple[Tensor, Tensor]:
-    """The best scores and paths. On the way down, the labels at a product's two ends give the one in its middle."""
+    """Return the best scores and paths. On the way down, the labels at a product's ends give its middle one."""
     product = links.matrices()
     shifts = [normalise(product, (2, 3))]
     levels = []
@@ -57,7 +57,7 @@ def best(links: Links) -> tuple[Tensor, Tensor]:
 
 
 def _halves(links: Links, matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The left and the right one of each pair. An odd one out is paired with the identity."""
+    """Return the left and the right one of each pair. An odd one out is paired with the identity."""
     if matrices.shape[1] % 2:
         matrices = torch.cat([matrices, links.identity().expand(len(matrices), 1, -1, -1)], 1)
     return matrices[:, 0::2], matrices[:, 1::2]

@@ -12,7 +12,7 @@ _NORMALISE_EVERY = 8  # positions
 
 
 def forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
-    """The log-partitions, and the backward pass."""
+    """Return the log-partitions, and the backward pass."""
     forward = [links.identity()[0].expand(len(links.mask), -1)]
     shifts = []
     for stretch in _stretches(links):

@@ -63,7 +63,7 @@ class LinearChain(Chain):
         *,
         backend: str | None = None,
     ) -> SparseChain:
-        """A chain with only the R transitions in `index` [R,2], by (from, to), whose scores are [R] or [B,R].
+        """Return a chain with only the R transitions in `index` [R,2], by (from, to), whose scores are [R] or [B,R].
 
         Time and memory follow R, not K². The other arguments, and the labels, are as for a dense chain.
 

@@ -39,13 +39,13 @@ class Structure(Inference[Parts]):
 
     @abstractmethod
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Parts:
-        """Each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
+        """Return each part's cost ℓ_r against the gold labels. A structure y costs Σ_{r∈y} ℓ_r − Σ_{r∈gold} ℓ_r."""
 
     def __len__(self) -> int:
         return self.potentials[0].size(0)  # type: ignore[union-attr]
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
-        """These rows, as a batch. A subclass's own tensors are indexed too, if they lead with the batch."""
+        """Return these rows, as a batch. A subclass's own tensors are indexed too, if they lead with the batch."""
         if isinstance(index, tuple):
             raise IndexError("a structure is indexed by its batch alone; for several rows, give a list")
         rows = torch.arange(len(self), device=self._like.device)[index].reshape(-1)
@@ -74,12 +74,12 @@ class Structure(Inference[Parts]):
     # Decoding and sampling.
 
     def min_risk(self) -> Tensor:
-        """The allowed structure of least expected cost. For a subclass, that is 1 for each part that differs."""
+        """Return the allowed structure of least expected cost. For a subclass, that is 1 for each part that differs."""
         return self._least(self._risks(self._detached().marginals()))
 
     @differentiable()
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
-        """The k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels of −100."""
+        """Return the k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels −100."""
         k = as_whole("k", k)
         potentials = self.potentials
         scores, indicators = k_best(self._total_under, present(potentials), k)
@@ -90,7 +90,7 @@ class Structure(Inference[Parts]):
         ).contiguous()
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
-        """Exact, independent samples, as labels [*shape,B,...]."""
+        """Draw exact, independent samples, as labels [*shape,B,...]."""
         if not isinstance(shape, Sequence):
             raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
         shape = [as_whole("each size in shape", size, 0) for size in shape]
@@ -99,7 +99,7 @@ class Structure(Inference[Parts]):
         return samples.reshape(*shape, *samples.shape[1:])
 
     def relaxed_sample(self, temperature: float = 1.0, generator: torch.Generator | None = None) -> Parts:
-        """The marginals under (potentials + Gumbel noise) / temperature, which are differentiable.
+        """Return the marginals under (potentials + Gumbel noise) / temperature, which are differentiable.
 
         As the temperature falls they approach one structure's indicator. Except for `Multiclass`, that structure's
         distribution is close to p and not equal to it. Scores that all positions share get no noise.
@@ -117,12 +117,12 @@ class Structure(Inference[Parts]):
         return self.with_potentials(map_parts(perturbed, self._scores, self.potentials, masks)).marginals()
 
     def straight_through_sample(self, generator: torch.Generator | None = None) -> Parts:
-        """The indicator of an exact sample, with the gradient of the marginals."""
+        """Return the indicator of an exact sample, with the gradient of the marginals."""
         drawn = self._indicator(self.sample((), generator))
         return map_parts(lambda hard, soft: hard + (soft - soft.detach()), drawn, self.marginals())
 
     def count(self, log: bool = False) -> Tensor:
-        """The number of structures that are not forbidden, [B] in float64; exact up to 10¹². Or its logarithm."""
+        """Count the structures that are not forbidden, [B] in float64, exact up to 10¹². `log` gives the logarithm."""
         allowed = map_parts(forbidden_only, self._detached()._precise()._scores)
         logarithm = self.with_potentials(allowed).log_partition()
         return logarithm if log else logarithm.exp().round()
@@ -130,44 +130,44 @@ class Structure(Inference[Parts]):
     # Partial labels.
 
     def condition(self, allowed: Tensor) -> Self:
-        """The structures that use only the `allowed` parts: bools shaped like the first of the potentials."""
+        """Keep the structures that use only the `allowed` parts: bools shaped like the first of the potentials."""
         first = present(self.potentials)[0]
         check_tensor("allowed", allowed, "bool", first, first.shape)
         kept = [first.masked_fill(~allowed, -math.inf), *present(self._scores)[1:]]
         return self.with_potentials(refill(self._scores, kept))
 
     def partial_log_prob(self, allowed: Tensor) -> Tensor:
-        """The log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
+        """Return the log-probability, [B], that a structure agrees with `allowed`, which is as for `condition`."""
         precise = self._precise()
         return self._round(_excess(precise.log_partition(), precise.condition(allowed).log_partition()).neg())
 
     # Scores, probabilities and losses.
 
     def score(self, labels: Tensor) -> Tensor:
-        """The score of the given structures, [B]. `labels` are as `argmax` gives them, or a stack of such."""
+        """Return the score of the given structures, [B]. `labels` are as `argmax` gives them, or a stack of such."""
         return self._for_each(labels, lambda one: self._expect(self.indicator(one)))
 
     def log_prob(self, labels: Tensor) -> Tensor:
-        """log p(labels), [B]; −inf for a forbidden structure."""
+        """Return log p(labels), [B]; −inf for a forbidden structure."""
         precise = self._precise()
         return self._round(_excess(precise.log_partition(), precise.score(labels)).neg())
 
     def entropy(self) -> Tensor:
-        """−Σ_y p(y) log p(y), [B]."""
+        """Return −Σ_y p(y) log p(y), [B]."""
         return self.cross_entropy(self)
 
     def cross_entropy(self, other: Self) -> Tensor:
-        """−Σ_y p(y) log q(y), [B], where q is `other`. It is +inf if q forbids what p allows."""
+        """Return −Σ_y p(y) log q(y), [B], where q is `other`. It is +inf if q forbids what p allows."""
         return self._round(self._entropies(other)[1])
 
     def kl(self, other: Self) -> Tensor:
-        """KL(p ‖ q), [B], where q is `other`."""
+        """Return KL(p ‖ q), [B], where q is `other`."""
         entropy, cross_entropy = self._entropies(other)
         return self._round(cross_entropy - entropy)
 
     @reading_once
     def loss(self, labels: Tensor, objective: str = "log", cost: Tensor | None = None) -> Tensor:
-        """The loss of the gold labels, [B].
+        """Return the loss of the gold labels, [B].
 
         `log` is −log p(gold). `hinge` is max_y (cost(y) + score(y)) − score(gold), and `softmax_margin` has logsumexp
         for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
@@ -184,11 +184,11 @@ class Structure(Inference[Parts]):
         return self.with_potentials(map_parts(torch.add, self.potentials, self.cost(labels, matrix)))
 
     def _risks(self, marginals: Parts) -> Parts:
-        """What each part adds to the expected cost."""
+        """Return what each part adds to the expected cost."""
         return map_parts(lambda used: 1 - 2 * used, marginals)
 
     def _locate(self, labels: Tensor, row: int) -> str:
-        """Where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
+        """Say where in this row the gold structure uses a forbidden part, as words to follow the row's number."""
         return ""
 
     @differentiable()
@@ -238,7 +238,7 @@ class Structure(Inference[Parts]):
         return torch.stack([self._for_each(one, function) for one in labels])
 
     def _entropies(self, other: Self) -> tuple[Tensor, Tensor]:
-        """The entropy, and the cross-entropy with `other`, in float64."""
+        """Return the entropy, and the cross-entropy with `other`, in float64."""
         if other is not self:
             self._check_comparable(other)
         precise = self._precise()
@@ -271,7 +271,7 @@ def detached_double(structure: Structure[Parts]) -> Structure[Parts]:
 
 
 def value_and_marginals(structure: Structure[Parts]) -> tuple[Tensor, Parts]:
-    """From one inference."""
+    """Return the log-partition and the marginals from one inference."""
     return structure._infer(LOG)
 
 
@@ -280,19 +280,19 @@ def best_indicator(structure: Structure[Parts]) -> Parts:
 
 
 def locate_forbidden(structure: Structure, labels: Tensor, row: int) -> str:
-    """Where in this row the labels use a forbidden part, as words to follow the row's number."""
+    """Say where in this row the labels use a forbidden part, as words to follow the row's number."""
     return structure._locate(labels, row)
 
 
 def most_probable(structure: Structure, count: int) -> list[tuple[Tensor, float]]:
-    """The first row's best labels with their probabilities, up to so many."""
+    """Return the first row's best labels with their probabilities, up to so many."""
     scores, labels = structure.topk(count)
     probabilities = (scores[:, 0] - structure.log_partition()[0]).exp().tolist()
     return [(one[0], p) for one, score, p in zip(labels, scores[:, 0], probabilities) if score > -math.inf]
 
 
 def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
-    """`Structure._expect` in fewer operations, where no gradient is wanted."""
+    """Return the indicator's score in fewer operations than `Structure._expect`, where no gradient is wanted."""
     terms = [
         row_sums((used * part).where(used > 0, 0.0)) for used, part in zip(present(indicator), present(potentials))
     ]
@@ -300,5 +300,5 @@ def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
 
 
 def _excess(total: Tensor, share: Tensor) -> Tensor:
-    """total − share, which is +inf wherever the share is −inf."""
+    """Return total − share, which is +inf wherever the share is −inf."""
     return (total - share).masked_fill(share == -math.inf, math.inf)

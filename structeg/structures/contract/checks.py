@@ -19,7 +19,7 @@ _TRUSTING = ContextVar("trusting", default=False)
 
 
 def transforming() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work. Neither can see into a kernel."""
+    """Return whether `torch.func` or forward-mode autograd is at work. Neither can see into a kernel."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -28,7 +28,7 @@ def exporting_onnx() -> bool:
 
 
 def readable(tensor: Tensor) -> bool:
-    """Whether a check may look at this tensor's values."""
+    """Return whether a check may look at this tensor's values."""
     if torch.compiler.is_compiling():
         return False
     return not (tensor.is_meta or _TRUSTING.get() or torch._C._are_functorch_transforms_active())
@@ -45,7 +45,7 @@ def trusting(enabled: bool = True) -> Iterator[None]:
 
 
 def unchecked() -> AbstractContextManager[None]:
-    """Within this, the values of labels, masks, lengths and costs are not checked, which saves a GPU some launches.
+    """Skip checking the values of labels, masks, lengths and costs in this context, which saves a GPU launches.
 
     Wrong ones then give a wrong result or an error from torch. Shapes and dtypes are still checked.
 
@@ -58,7 +58,7 @@ def unchecked() -> AbstractContextManager[None]:
 
 
 def as_index(index: Tensor, count: int) -> Tensor:
-    """Clamped where its check is deferred. Where there is no check, a wrong index is left for torch to refuse."""
+    """Clamp an index whose check is deferred. Where there is no check, torch is left to refuse a wrong one."""
     return index.clamp(0, count - 1) if readable(index) and not index.is_cpu else index
 
 
@@ -165,7 +165,7 @@ def as_mask(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def as_lengths(lengths: Lengths, like: Tensor, name: str = "lengths") -> Tensor:
-    """Lengths [B] on the device of `like` [B,T,...], from a tensor on any device or a list. None means all of T."""
+    """Return lengths [B] on the device of `like` [B,T,...], from any tensor or a list. None means all of T."""
     batch, width = like.shape[:2]
     if lengths is None:
         return like.new_full((batch,), width, dtype=torch.long)
@@ -186,7 +186,7 @@ def as_lengths(lengths: Lengths, like: Tensor, name: str = "lengths") -> Tensor:
 
 
 def check_labels(labels: Tensor, used: Tensor, count: int, pair: str = "span") -> None:
-    """`pair` is the word for a place with two indices."""
+    """Check that the `used` labels are in range. `pair` is the word for a place with two indices."""
 
     def message(index: list[int]) -> str:
         place = f"position {index[1]}" if len(index) == 2 else f"{pair} {tuple(index[1:])}"
@@ -200,7 +200,7 @@ def check_labels(labels: Tensor, used: Tensor, count: int, pair: str = "span") -
 
 
 def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
-    """A cost matrix [gold, predicted] beside `like`; 0 for the gold label and 1 for the others if None."""
+    """Return a cost matrix [gold, predicted] beside `like`. None means 0 for the gold label and else 1."""
     if matrix is None:
         return 1 - torch.eye(count, dtype=like.dtype, device=like.device)
     if isinstance(matrix, Tensor) and not matrix.is_floating_point():
@@ -214,19 +214,19 @@ def check_cost(matrix: Tensor | None, count: int, like: Tensor) -> Tensor:
 
 
 def check_indices(name: str, indices: Array, least: int, most: int) -> None:
-    """A kernel's last guard. It holds in every mode, also where `readable` turns the other checks off."""
+    """Check a range as a kernel's last guard. This holds also where `readable` turns the other checks off."""
     if indices.size and (indices.min() < least or indices.max() > most):
         raise InputError(f"{name} must be from {least} to {most}, got values from {indices.min()} to {indices.max()}")
 
 
 def check_lengths(lengths: Array, width: int) -> None:
-    """The same for a batch's lengths, which are so few that a list is quicker than NumPy."""
+    """Check a batch's lengths as a kernel's last guard. They are so few that a list is quicker than NumPy."""
     listed = lengths.tolist()
     if listed and (min(listed) < 0 or max(listed) > width):
         check_indices("lengths", lengths, 0, width)
 
 
 def check_shape(name: str, actual: tuple[int, ...], *shapes: tuple[int, ...]) -> None:
-    """The same for shapes, which `with_potentials` can change after the constructor has checked them."""
+    """Check a shape as a kernel's last guard, since `with_potentials` can change it after the constructor."""
     if actual not in shapes:
         raise InputError(f"{name} must have shape {' or '.join(str(list(s)) for s in shapes)}, got {list(actual)}")

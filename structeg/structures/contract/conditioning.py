@@ -14,7 +14,7 @@ from structeg.structures.evidence import Evidence
 
 
 def shifted(structure: Structure, rows: Sequence[Array]) -> Structure:
-    """With these numbers added to the first of the potentials. They come without padding, one array for each row."""
+    """Add these numbers to the first of the potentials. They come without padding, one array for each row."""
     first, *others = present(structure.potentials)
     values = torch.from_numpy(np.concatenate([row.ravel() for row in rows])).to(first)
     added = torch.zeros_like(first).masked_scatter(present(structure.part_mask())[0], values)
@@ -27,7 +27,7 @@ def sharpened(structure: Structure, sharpness: float) -> Structure:
 
 
 def incomplete_losses(structure: Structure, evidence: Sequence[Evidence], objective: str) -> Tensor:
-    """smax(ℓ + s) − smax(s + e), [B]. With a fixed gold, the second term is ⟨gold, ℓ + s⟩."""
+    """Return smax(ℓ + s) − smax(s + e), [B]. With a fixed gold, the second term is ⟨gold, ℓ + s⟩."""
     temperature, has_cost = objective_named(objective)
     scores = [own.scores for own in evidence]
 

@@ -36,7 +36,7 @@ _GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered"
 
 
 def check_later(check: Check, values: Tensor) -> None:
-    """On the CPU it runs at once. On a device that has no events it does too, unless it is `reading_once`."""
+    """Check without waiting. On the CPU it runs at once, and so on a device without events, unless `reading_once`."""
     device = None if values.is_cpu or _AT_ONCE.get() else torch.get_device_module(values.device)
     if device is None or not hasattr(device, "Event"):
         if device is None or (gathered := _GATHERED.get()) is None:
@@ -108,12 +108,12 @@ def finish_checks() -> None:
 
 
 def is_at_once() -> bool:
-    """Whether an error is being worded, for which the device may be read."""
+    """Return whether an error is being worded, for which the device may be read."""
     return _AT_ONCE.get()
 
 
 def is_capturing(like: Tensor) -> bool:
-    """Whether a CUDA graph is being recorded, in which the host has no turn."""
+    """Return whether a CUDA graph is being recorded, in which the host has no turn."""
     return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

@@ -23,7 +23,7 @@ _HOOKS = ("log_partition", "max_score", "argmax")
 
 
 class Inference(ABC, Generic[Parts]):
-    """The half of `Structure` on which the other half builds."""
+    """This is the half of `Structure` on which the other half builds."""
 
     _hooks: ClassVar[frozenset[str]] = frozenset()  # those that a class outside the package has overridden
     _operator: ClassVar[str | None] = None  # its name in `operators`, if compilers are to see it so
@@ -43,7 +43,7 @@ class Inference(ABC, Generic[Parts]):
     # The contract.
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """The reference recursion: ⊕ over all structures of ⊗ over their parts, for each example."""
+        """Run the reference recursion: ⊕ over all structures of ⊗ over their parts, for each example."""
         raise NotImplementedError(
             f"{type(self).__name__} has no `reduce`, which topk, sample and other semirings need. For the rest, "
             "`log_partition` and either `max_score` or `argmax` can stand in for it"
@@ -51,23 +51,23 @@ class Inference(ABC, Generic[Parts]):
 
     @abstractmethod
     def indicator(self, labels: Tensor) -> Parts:
-        """How often the given structures use each part."""
+        """Return how often the given structures use each part."""
 
     @abstractmethod
     def decode(self, indicator: Parts) -> Tensor:
-        """The labels of the structures that use these parts: the inverse of `indicator`."""
+        """Return the labels of the structures that use these parts: the inverse of `indicator`."""
 
     @abstractmethod
     def part_mask(self) -> Masks:
-        """Bools that broadcast to the potentials: False for padding. None for a field that has no padding."""
+        """Return bools that broadcast to the potentials, False for padding. A field without padding may have None."""
 
     @property
     def potentials(self) -> Parts:
-        """The potentials; shared ones are expanded, without a copy, to lead with the batch."""
+        """These are the potentials. Shared ones are expanded, without a copy, to lead with the batch."""
         return self._scores
 
     def with_potentials(self, potentials: Parts) -> Self:
-        """The same lengths and settings under other potentials."""
+        """Return the same lengths and settings under other potentials."""
         if torch.compiler.is_compiling():  # torch 2.11 cannot trace `copy.copy`.
             other = object.__new__(type(self))
             for name, value in self.__dict__.items():
@@ -80,21 +80,21 @@ class Inference(ABC, Generic[Parts]):
     # Inference.
 
     def log_partition(self) -> Tensor:
-        """log Σ_y exp(score(y)), [B]. It is −inf where every structure is forbidden."""
+        """Return log Σ_y exp(score(y)), [B]. It is −inf where every structure is forbidden."""
         return calls.value(self, LOG)
 
     def max_score(self) -> Tensor:
-        """max_y score(y), [B]."""
+        """Return max_y score(y), [B]."""
         if self._has_only_argmax:
             return self._expect(self.indicator(self.argmax()))
         return calls.value(self, MAX)
 
     def marginals(self) -> Parts:
-        """The expected use of each part: the gradient of the log-partition. Gradients flow through it."""
+        """Return the expected use of each part: the gradient of the log-partition. Gradients flow through it."""
         return self._infer(LOG)[1]
 
     def argmax(self) -> Tensor:
-        """The labels of a best structure; all −100 where every structure is forbidden."""
+        """Return the labels of a best structure; all −100 where every structure is forbidden."""
         if "max_score" in self._hooks and type(self).reduce is Inference.reduce:
             return self.decode(self._detached()._infer(MAX)[1])
         return calls.best(self)
@@ -105,20 +105,20 @@ class Inference(ABC, Generic[Parts]):
         return self.decode(self._detached()._derive(MAX)[1])
 
     def _indicator(self, labels: Tensor) -> Parts:
-        """`indicator` for labels that inference gave. They need no checks, but a row may be all −100."""
+        """Return the indicator of labels that inference gave. They need no checks, but a row may be all −100."""
         return self.indicator(labels)
 
     def _settings(self) -> dict[str, object]:
-        """The constructor's arguments beside the potentials."""
+        """Return the constructor's arguments beside the potentials."""
         return {} if self._backend is None else {"backend": self._backend}
 
     def _named_scores(self) -> dict[str, Tensor | None]:
-        """The constructor's other arguments."""
+        """Return the constructor's arguments that are potentials."""
         return dict(zip(self._scores._fields, self._scores))  # type: ignore[attr-defined]
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        """The inverse of those two."""
+        """Build a structure from what `_settings` and `_named_scores` gave."""
         return cls(**arguments)
 
     @property
@@ -143,7 +143,7 @@ class Inference(ABC, Generic[Parts]):
         return result.to(self._dtype)
 
     def _precise(self) -> Self:
-        """In float64 if the device has it, for results that are a small difference between large sums."""
+        """Convert to float64 if the device has it, for results that are a small difference between large sums."""
         dtype = widest(self._like.device)
         return self.with_potentials(map_parts(lambda part: part.to(dtype), self._scores))
 
@@ -151,13 +151,13 @@ class Inference(ABC, Generic[Parts]):
         return self.with_potentials(map_parts(Tensor.detach, self._scores))
 
     def _with_own_copies(self) -> Self:
-        """Of its lengths, mask and the like, which the caller may change before a backward pass reads them."""
+        """Copy the lengths, mask and the like, which the caller may change before a backward pass reads them."""
         other = self.with_potentials(self._scores)
         vars(other).update({name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)})
         return other
 
     def _unpadded(self) -> Parts:
-        """The potentials in the working dtype, with 0 for padding, which may hold anything."""
+        """Return the potentials in the working dtype, with 0 for padding, which may hold anything."""
 
         def clean(part: Tensor, mask: Tensor | None) -> Tensor:
             return self._round(part if mask is None else part.masked_fill(~mask, 0.0))
@@ -165,7 +165,7 @@ class Inference(ABC, Generic[Parts]):
         return map_parts(clean, self.potentials, self.part_mask())
 
     def _expect(self, usage: Parts) -> Tensor:
-        """⟨usage, potentials⟩ for each example, where 0·(−inf) is 0."""
+        """Return ⟨usage, potentials⟩ for each example, where 0·(−inf) is 0."""
         total = torch.zeros((), dtype=self._dtype, device=self._like.device)
         for used, part in zip(present(usage), present(self._unpadded())):
             forbidden = part == -math.inf
@@ -182,7 +182,7 @@ class Inference(ABC, Generic[Parts]):
 
     @differentiable()
     def _derive(self, semiring: Semiring) -> tuple[Tensor, Parts]:
-        """The reference's value and gradient. Unlike `autograd.grad`, `torch.func` also works in inference mode."""
+        """Return the reference's value and gradient. Unlike `autograd.grad`, `torch.func` works in inference mode."""
         potentials = map_parts(self._round, self.potentials)
         value, pull_back = torch.func.vjp(lambda *parts: self._total_under(semiring, parts), *present(potentials))[:2]
         marginals = refill(potentials, pull_back(torch.ones_like(value)))
@@ -193,7 +193,7 @@ class Inference(ABC, Generic[Parts]):
         return "argmax" in self._hooks and type(self).reduce is Inference.reduce
 
     def _is_own(self, semiring: Semiring) -> bool:
-        """Whether a subclass computes this value in its own way."""
+        """Return whether a subclass has overridden the method that computes this value."""
         if not self._hooks:
             return False
         if semiring is LOG:
@@ -201,12 +201,12 @@ class Inference(ABC, Generic[Parts]):
         return "max_score" in self._hooks or self._has_only_argmax
 
     def _infer(self, semiring: Semiring) -> tuple[Tensor, Parts]:
-        """The value and its gradient, in `LOG` or in `MAX`."""
+        """Return the value and its gradient, in `LOG` or in `MAX`."""
         return self._own(semiring) if self._is_own(semiring) else calls.marginals(self, semiring)
 
     @differentiable()
     def _own(self, semiring: Semiring) -> tuple[Tensor, Parts]:
-        """A subclass's own value, and its gradient."""
+        """Return the value from a subclass's override, and its gradient."""
         name = "log_partition" if semiring is LOG else "max_score"
 
         def own(*parts: Tensor) -> Tensor:

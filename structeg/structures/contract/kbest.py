@@ -20,7 +20,7 @@ _LIFT, _TIMES, _SUM = range(3)
 
 
 class _Recording(Semiring):
-    """The max semiring. A value is its score and the number of its node, along a new first dimension."""
+    """This max semiring records itself. A value is its score and its node's number, along a new first dimension."""
 
     def __init__(self) -> None:
         self.starts = [0]  # of each operation's nodes
@@ -52,7 +52,7 @@ class _Recording(Semiring):
 def k_best(
     reduce: Callable[..., Tensor], parts: Sequence[Tensor], k: int
 ) -> tuple[Tensor, Iterator[tuple[Tensor, ...]]]:
-    """The scores [k,B], and for each rank the indicators of the parts. `reduce(semiring, parts)` is the recursion."""
+    """Return the scores [k,B], and each rank's indicators. `reduce(semiring, parts)` is the recursion."""
     recording = _Recording()
 
     def record(*parts: Tensor) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
@@ -80,7 +80,7 @@ def k_best(
 
 
 def _search(recording: _Recording, total: Tensor, k: int) -> np.ndarray:
-    """[3, uses]: the rank, the row and the place among the lifted scores of each leaf of each derivation."""
+    """Return the rank, the row and the place among the lifted scores of each derivation's leaves, [3, uses]."""
     starts = recording.starts
     inputs = [tensor.numpy(force=True) for tensor in recording.inputs]
 

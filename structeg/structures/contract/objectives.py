@@ -6,7 +6,7 @@ from structeg.errors import InputError
 
 
 class Objective(NamedTuple):
-    """loss = smax_τ(cost + score) − gold score, where smax_0 is max and smax_1 is logsumexp."""
+    """An objective is smax_τ(cost + score) − gold score, where smax_0 is max and smax_1 is logsumexp."""
 
     temperature: float
     has_cost: bool

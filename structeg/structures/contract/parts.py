@@ -24,13 +24,13 @@ def present(parts: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
 
 
 def refill(parts: Parts, tensors: Sequence[Tensor]) -> Parts:
-    """The inverse of `present`."""
+    """Put these tensors in the fields that are not None, which undoes `present`."""
     rest = iter(tensors)
     return map_parts(lambda _: next(rest), parts)
 
 
 def forbidden_only(scores: Tensor) -> Tensor:
-    """−inf where the scores are −inf, and 0 elsewhere."""
+    """Return −inf where the scores are −inf, and 0 elsewhere."""
     return torch.zeros_like(scores).masked_fill(scores == -math.inf, -math.inf)
 
 
@@ -43,11 +43,11 @@ def blank_rows(tensor: Tensor, rows: Tensor, value: float) -> Tensor:
 
 
 def labels_of(indicator: Tensor) -> Tensor:
-    """The label that is on along the last dimension, or −100."""
+    """Return the label that is on along the last dimension, or −100."""
     on, labels = indicator.max(-1)
     return labels.masked_fill(~(on > 0.5), IGNORED)
 
 
 def zeros_like(parts: Parts, dtype: torch.dtype) -> Parts:
-    """Views that take no memory."""
+    """Return zeros shaped like the parts, as views that take no memory."""
     return map_parts(lambda part: part.new_zeros((), dtype=dtype).expand(part.shape), parts)

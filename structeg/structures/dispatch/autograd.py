@@ -17,7 +17,7 @@ def needs_gradient(scores: Scores) -> bool:
 
 
 def unless_changed(inputs: Iterable[object], again: Callable[[], Scores]) -> Callable[[], Scores]:
-    """Only a backward pass with a graph reads the labels, mask and lengths again. Copies would slow every other."""
+    """Make `again` raise if an input has changed. Only a backward pass with a graph rereads them, so none is copied."""
     versions = [(given, given._version) for given in inputs if isinstance(given, Tensor) and not given.is_inference()]
 
     def checked() -> Scores:
@@ -29,7 +29,7 @@ def unless_changed(inputs: Iterable[object], again: Callable[[], Scores]) -> Cal
 
 
 def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
-    """Each example's gradient times its upstream. Autograd sums over the batch where scores are shared."""
+    """Multiply each example's gradient by its upstream. Autograd sums over the batch where scores are shared."""
     return [
         gradient * upstream.view((-1,) + (1,) * (gradient.dim() - 1)) if gradient is not None and need else None
         for gradient, need in zip(gradients, needed)
@@ -37,14 +37,14 @@ def weigh(gradients: Scores, upstream: Tensor, needed: Sequence[bool]) -> list[T
 
 
 def _weighted_sum(gradient: Tensor, upstream: Tensor) -> Tensor:
-    """Over the batch. Autocast leaves a product alone if it is given an output."""
+    """Sum the weighted gradients over the batch. Autocast leaves a product alone if it is given an output."""
     total = gradient.new_empty(gradient.shape[1:])
     torch.mv(gradient.flatten(1).T, upstream.to(gradient.dtype), out=total.view(-1))
     return total
 
 
 class KernelValue(torch.autograd.Function):
-    """A kernel's value, whose gradient came with it. For a higher derivative, `again` derives that with a graph.
+    """This tracks a kernel's value, whose gradient came with it. `again` derives that anew for a higher derivative.
 
     With `owned`, nothing else holds that gradient, so the last backward pass may weigh it in place.
     """
@@ -86,7 +86,7 @@ class KernelValue(torch.autograd.Function):
 
 
 class KernelMarginals(torch.autograd.Function):
-    """A kernel's marginals. Their derivative is the parts' covariance, by which `covariance` multiplies.
+    """This tracks a kernel's marginals. Their derivative is the covariance, by which `covariance` multiplies.
 
     Where that gives None, and for higher derivatives, `reference` maps scores to marginals with a graph.
     """

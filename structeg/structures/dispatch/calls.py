@@ -37,7 +37,7 @@ def value(structure: "Inference", semiring: Semiring) -> Tensor:
 
 
 def marginals(structure: "Inference[Parts]", semiring: Semiring) -> tuple[Tensor, Parts]:
-    """The value and its gradient. Gradients flow through both."""
+    """Return the value and its gradient. Gradients flow through both."""
     if (found := by_kernel(structure, semiring)) is None:
         return structure._derive(semiring)
     scores = structure._scores
@@ -70,7 +70,7 @@ def sample(structure: "Structure", count: int, generator: torch.Generator | None
 
 
 def fused_loss(structure: "Structure", labels: Tensor, objective: Objective, cost: Tensor | None) -> Tensor | None:
-    """From a kernel that subtracts the gold structure too. Wrong labels are left to `Structure._loss` to explain."""
+    """Return the loss from a kernel that subtracts the gold too, or None. `_loss` explains wrong labels."""
     if not list(choose("loss", structure)):
         return None
     check_tensor("labels", labels, "integer", structure._like, structure._label_shape)
@@ -81,7 +81,7 @@ def fused_loss(structure: "Structure", labels: Tensor, objective: Objective, cos
 
     @torch.enable_grad()
     def again() -> Scores:
-        """From the general way, which has a graph."""
+        """Derive the gradients in the general way, which has a graph."""
         copy = structure.with_potentials(map_parts(Tensor.clone, structure.potentials))
         losses = copy._loss(labels, objective.name, cost)
         tracked = [part for part in present(copy._scores) if part.requires_grad]
@@ -93,7 +93,7 @@ def fused_loss(structure: "Structure", labels: Tensor, objective: Objective, cos
 
 
 def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, found: Marginals) -> Tensor:
-    """The losses in `found`, under autograd."""
+    """Put the losses in `found` under autograd."""
     if not needs_gradient(structure._scores):
         return found.values
 
@@ -106,7 +106,7 @@ def tracked_loss(structure: "Inference", labels: Tensor, semiring: Semiring, fou
 
 
 def by_kernel(structure: "Inference", semiring: Semiring) -> Marginals | None:
-    """The value and its gradient without a graph; None if no kernel gives them."""
+    """Return the value and its gradient without a graph; None if no kernel gives them."""
     if semiring is LOG:
         return run("marginals", structure)
     found = run("best", structure)
@@ -121,5 +121,5 @@ def values_by_kernel(structure: "Inference", semiring: Semiring) -> Tensor | Non
 
 
 def _is_tracked(structure: "Inference") -> bool:
-    """An export to ONNX keeps no gradients."""
+    """Return whether a result needs its gradient. An export to ONNX keeps none."""
     return needs_gradient(structure._scores) and not torch.compiler.is_compiling()

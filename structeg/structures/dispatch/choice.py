@@ -14,7 +14,7 @@ from structeg.structures.dispatch import table
 
 
 def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
-    """The kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
+    """Yield the kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
 
     By default they are the table's that suit the structure and can run on its device. A backend that the user has
     named comes before those, and raises if it cannot run.
@@ -45,7 +45,7 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
 
 
 def run(operation: str, structure: Any, *arguments: object) -> Any:
-    """The result of the first chosen kernel that takes the call, or None."""
+    """Return the result of the first chosen kernel that takes the call, or None."""
     for kernel in choose(operation, structure):
         if (result := kernel(structure, *arguments)) is not None:
             return result
@@ -60,7 +60,7 @@ def check_backend(backend: str | None, kind: type) -> None:
 
 
 def _transform() -> str | None:
-    """No kernel can run under one."""
+    """Name the transform that is at work, if any. No kernel can run under one."""
     if transforming():
         return "under torch.func or forward-mode autograd"
     return "under torch.jit.trace, which would record its result as a constant" if torch.jit.is_tracing() else None

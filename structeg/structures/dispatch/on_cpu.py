@@ -42,13 +42,13 @@ class CpuCall(NamedTuple):
 
 
 class OnCpu:
-    """A structure's operations, from a function that makes its `CpuCall` and checks all that serves as an index."""
+    """This makes a structure's operations from `prepare`, which builds its `CpuCall` and checks every index."""
 
     def __init__(self, prepare: Callable[[Any], CpuCall]) -> None:
         self.prepare = prepare
 
     def register(self, kind: type, *backends: str) -> None:
-        """The backend `host` runs the same kernels for tensors on any device, by copying."""
+        """Enter the operations. The backend `host` runs the same kernels for tensors on any device, by copying."""
         operations = {name: getattr(self, name) for name in ("value", "marginals", "best", "sample", "covariance")}
         for backend in backends:
             register(kind, backend, **operations)
@@ -87,7 +87,7 @@ class OnCpu:
 
 
 def scores_array(structure: Structure, name: str, scores: Tensor, shape: Sequence[int]) -> Array:
-    """[B, *shape], or [1, *shape] where the batch shares the scores."""
+    """Return the scores as an array [B, *shape], or [1, *shape] where the batch shares them."""
     check_shape(name, scores.shape, (len(structure), *shape), tuple(shape))
     if scores.dim() == len(shape):
         scores = scores[None]
@@ -102,7 +102,7 @@ def lengths_array(structure: Structure, lengths: Tensor, width: int) -> Array:
 
 
 def run_rows(structure: Structure, call: CpuCall, kernel: Callable[..., None], rows: int, *more: object) -> Marginals:
-    """`out` has so many rows."""
+    """Run a kernel over the batch, with so many `rows` in its `out`."""
     batch = len(structure)
     values = np.zeros(batch, call.scores[0].dtype)
     out = tuple([np.zeros((rows, *array.shape[1:]), values.dtype) for array in call.scores])
@@ -114,7 +114,7 @@ def run_rows(structure: Structure, call: CpuCall, kernel: Callable[..., None], r
 
 
 def _walk(structure: Structure, call: CpuCall, semiring: int, uniforms: Array) -> tuple[Array, Array]:
-    """The values, and the labels [B,S,...]."""
+    """Return the values, and the labels [B,S,...]."""
     batch, *shape = structure._label_shape
     values = np.zeros(batch, call.scores[0].dtype)
     labels = np.full((*uniforms.shape[:2], *shape), IGNORED)

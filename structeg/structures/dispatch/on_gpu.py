@@ -45,7 +45,7 @@ def register(
     variant: Callable[[Any], Hashable] = lambda _: None,
     suits: Callable[[Any], bool] | None = None,
 ) -> None:
-    """`example` makes the case for the self-check, which is repeated for each `variant` of the kernel."""
+    """Enter a Triton kernel. `example` makes the case for the self-check, which repeats for each `variant`."""
     checked = SelfCheck(kind, example, variant)
     operations: dict[str, Any] = {"value": _value, "marginals": _marginals, "best": _best, "loss": _loss}
     table.register(kind, "triton", suits, **{name: checked(name, partial(f, solve)) for name, f in operations.items()})
@@ -73,7 +73,7 @@ def _best(solve: Solve, structure: Structure) -> Best | None:
 
 
 def _loss(solve: Solve, structure: Structure, labels: Tensor, objective: Objective, cost: Tensor | None) -> Any:
-    """Wrong labels have the loss +inf and no gradient, so the weights are unharmed when their error arrives."""
+    """Return the losses. Wrong labels get +inf and no gradient, so no weight is harmed before their error comes."""
     task = Task(bool(objective.temperature), needs_gradient(structure._scores), loss=True, cost=objective.has_cost)
     detached = scored = structure._detached()
     if cost is not None:
@@ -95,7 +95,7 @@ def _loss(solve: Solve, structure: Structure, labels: Tensor, objective: Objecti
 
 
 def rows_of(structure: Structure, name: str, scores: Tensor, shape: Sequence[int]) -> tuple[Tensor, int]:
-    """Scores [B, *shape] with contiguous rows, and their stride, which is 0 where the batch shares them."""
+    """Return scores [B, *shape] with contiguous rows, and their stride, which is 0 where the batch shares them."""
     check_shape(name, scores.shape, (len(structure), *shape), tuple(shape))
     if scores.dim() > len(shape) and scores.stride(0) == 0:
         scores = scores[0]
@@ -106,13 +106,13 @@ def rows_of(structure: Structure, name: str, scores: Tensor, shape: Sequence[int
 
 
 def own_rows(structure: Structure, name: str, tensor: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    """Contiguous [B, *shape]."""
+    """Check that a tensor is [B, *shape], and return it detached and contiguous."""
     check_shape(name, tensor.shape, (len(structure), *shape))
     return tensor.detach().contiguous()
 
 
 def label_tile(count: int, task: Task) -> dict[str, int]:
-    """For sums over so many labels: as many places as fill a tile."""
+    """Choose the tile for sums over so many labels, with as many places as fill it."""
     labels = min(1 << (count - 1).bit_length(), task.rows)
     return {"LABELS": labels, "PLACES": min(task.rows * task.columns // labels, 512)}
 
@@ -126,7 +126,7 @@ def run_programs(
     *arguments: object,
     **constants: int,
 ) -> Found | None:
-    """`kernel(call, out, size, *arguments, TASK)`, whose programs each take a workspace of `size` numbers."""
+    """Launch `kernel(call, out, size, *arguments, TASK)`, whose programs each take a workspace of `size` numbers."""
     like = structure._like
     batch = len(structure)
     shapes = [part.shape for part in present(structure.potentials)]

@@ -22,7 +22,7 @@ KINDS: dict[str, Any] = {}  # Each class enters itself.
 
 
 def is_opaque(structure: Any) -> bool:
-    """Whether a compiler is tracing, and is to see one operator."""
+    """Return whether a compiler is tracing, and is to see one operator."""
     return (
         torch.compiler.is_compiling()
         and structure._operator is not None
@@ -54,7 +54,7 @@ def _recipe(structure: Any) -> tuple[str, list[Tensor], list[Tensor]]:
 
 @contextmanager
 def _as_if_eager() -> Iterator[None]:
-    """Within an operator torch turns autograd and `torch.func` off, and a reference recursion needs both."""
+    """Turn autograd and `torch.func` back on within an operator, since a reference recursion needs both."""
     keys = torch._C.DispatchKey
     autocast = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA)
     with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast):
@@ -69,7 +69,7 @@ def _built(text: str, potentials: list[Tensor], others: list[Tensor]) -> Any:
 
 @torch.library.custom_op("structeg::marginals", mutates_args=())
 def _marginals(text: str, potentials: list[Tensor], others: list[Tensor], summed: bool) -> list[Tensor]:
-    """The values, and then their gradient for each of the potentials."""
+    """Return the values, and then their gradient for each of the potentials."""
     with _as_if_eager():
         values, marginals = _built(text, potentials, others)._infer(LOG if summed else MAX)
     return [part.clone(memory_format=torch.contiguous_format) for part in (values, *present(marginals))]

@@ -34,7 +34,7 @@ def is_gold() -> tl.tensor:
 
 @triton.jit
 def begin(call: Call, size: tl.tensor) -> tl.tensor:
-    """This program's workspace, zeroed."""
+    """Return this program's workspace, zeroed."""
     work = call.workspaces + (example() * tl.num_programs(1) + tl.program_id(1)) * (size + FLAGS)
     fill(work, size + FLAGS, 0.0)
     tl.debug_barrier()
@@ -43,19 +43,19 @@ def begin(call: Call, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def note_unsound(work: tl.tensor, unsound: tl.tensor) -> None:
-    """If any is true, the value is NaN."""
+    """Make the example's value NaN if any lane is true."""
     add(work - 1, unsound.to(tl.float32))
 
 
 @triton.jit
 def note_wrong(work: tl.tensor, wrong: tl.tensor) -> None:
-    """If any is true, the labels are wrong."""
+    """Mark the example's labels as wrong if any lane is true."""
     add(work - 2, wrong.to(tl.float32))
 
 
 @triton.jit
 def length(work: tl.tensor, lengths: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """Safe as a bound, also where nothing has checked it."""
+    """Return the example's length, clamped so that it is safe as a bound where nothing has checked it."""
     given = tl.load(lengths + example())
     clamped = tl.minimum(tl.maximum(given, 0), most)
     note_unsound(work, clamped != given)
@@ -64,7 +64,7 @@ def length(work: tl.tensor, lengths: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read(work: tl.tensor, pointers: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """Scores in float64. NaN and +inf are noted, since comparisons would pass over them."""
+    """Load scores in float64. NaN and +inf are noted, since comparisons would pass over them."""
     scores = load_scores(pointers, inside, TASK)
     is_sound = scores < INFINITE
     note_unsound(work, ~is_sound)
@@ -73,7 +73,7 @@ def read(work: tl.tensor, pointers: tl.tensor, inside: tl.tensor, TASK: tl.const
 
 @triton.jit
 def beside_gold(scores: tl.tensor, agrees: tl.tensor, cost: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """The scores as this program of a loss sees them."""
+    """Return the scores as this program of a loss sees them."""
     if TASK.cost:
         scores += cost.to(tl.float64)
     return tl.where(agrees | flag(~is_gold()), scores, NEVER)
@@ -81,14 +81,14 @@ def beside_gold(scores: tl.tensor, agrees: tl.tensor, cost: tl.tensor, TASK: tl.
 
 @triton.jit
 def write(pointers: tl.tensor, marginals: tl.tensor, TASK: tl.constexpr) -> None:
-    """Once for each part. The sum of two programs' numbers is the same in either order."""
+    """Add the marginals to the output, once for each part. Two programs' sum is the same in either order."""
     if TASK.gradient:
         add(pointers, tl.where(is_gold(), -marginals, marginals))
 
 
 @triton.jit
 def write_all(out: tl.tensor, marginals: tl.tensor, size: tl.tensor, TASK: tl.constexpr) -> None:
-    """Those that have been added up in the workspace."""
+    """Write the marginals that have been added up in the workspace."""
     for first in range(0, size, 1024):
         places = first + tl.arange(0, 1024)
         write(out + places, tl.load(marginals + places, places < size, 0.0), TASK)
@@ -103,7 +103,7 @@ def write_label(pointers: tl.tensor, labels: tl.tensor, marginals: tl.tensor, TA
 
 @triton.jit
 def single_total(TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """`total` for one column, as a scalar."""
+    """Return the `total` of one column, as a scalar."""
     return tl.max(total(TERMS, given, count, tl.arange(0, 1), TASK.columns, TASK), 0)
 
 
@@ -111,7 +111,7 @@ def single_total(TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, TASK: t
 def single_divide(
     TERMS: tl.constexpr, GIVE: tl.constexpr, given: tl.tuple, count: tl.tensor, value: tl.tensor, TASK: tl.constexpr
 ) -> None:
-    """The start of a backward pass, where the `single_total` is the structure's value."""
+    """Start a backward pass, where the `single_total` is the structure's value."""
     one = tl.full([1], 1.0, tl.float64)
     divide(TERMS, GIVE, given, count, tl.arange(0, 1), one * value, one, TASK.columns, TASK)
 

@@ -21,7 +21,7 @@ class Marginals(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """`Marginals` that bring their own backward pass."""
+    """These are `Marginals` that bring their own backward pass."""
 
     values: Tensor
     parts: Scores
@@ -34,7 +34,7 @@ class Best(NamedTuple):
 
 
 def nan_where_unsound(structure: "Inference", values: Tensor) -> Tensor:
-    """For a kernel whose comparisons pass over NaN."""
+    """Make the value NaN for rows with a score of NaN or +inf, which a kernel's comparisons may pass over."""
     unsound = torch.zeros_like(values, dtype=torch.bool)
     for part, mask in zip(structure._detached().potentials, structure.part_mask()):
         if part is not None and part.numel():
@@ -45,7 +45,7 @@ def nan_where_unsound(structure: "Inference", values: Tensor) -> Tensor:
 
 
 def with_nan_rows(values: Tensor, parts: Scores) -> Marginals:
-    """The marginals become NaN where the value is."""
+    """Make the marginals NaN where the value is."""
     spoiled = values.isnan()
     if values.is_cpu and not spoiled.any():
         return Marginals(values, parts)

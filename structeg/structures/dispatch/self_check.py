@@ -21,7 +21,7 @@ FAILED: set[tuple[object, torch.device]] = set()
 
 
 class SelfCheck:
-    """Wraps a structure's operations. After one has failed on a device, they all decline there."""
+    """This wraps a structure's operations. After one has failed on a device, they all decline there."""
 
     def __init__(self, kind: type, example: Example, variant: Callable[[Any], Hashable]) -> None:
         self.kind = kind

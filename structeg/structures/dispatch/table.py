@@ -40,30 +40,30 @@ def register(kind: type, backend: str, suits: Callable[[Any], bool] | None = Non
 
 
 def hand_over(*_: object) -> None:
-    """A kernel that leaves its operation to the default backend. A missing one would leave it to the reference."""
+    """Leave an operation to the default backend. A missing kernel would leave it to the reference."""
 
 
 @functools.cache
 def kernels(kind: type, operation: str, with_triton: bool = False) -> dict[str, Kernel]:
-    """By backend, in the order in which they are tried. Triton is slow to import, so it waits until it is wanted."""
+    """Return the kernels by backend, in the order of trial. Triton is slow to import, so it waits until wanted."""
     found = _entries(kind, with_triton).get(operation, {})
     names = sorted(found, key=lambda name: _ORDER.index(name) if name in _ORDER else -1)
     return {name: found[name] for name in names if with_triton or name != "triton"}
 
 
 def fused(kind: type, operation: str) -> Callable[..., Any]:
-    """For a type of corpus. Serving needs these alone, so no backend's file is imported, and no torch."""
+    """Return a corpus's kernel. Serving needs these alone, so no backend's file is imported, and no torch."""
     return _TABLE[kind][operation]["fused"].function
 
 
 def backends(kind: type) -> list[str]:
-    """Those that a user can name."""
+    """List the backends that a user can name."""
     entered = {name for by_backend in _entries(kind, False).values() for name in by_backend}
     return sorted((entered | _files(kind).keys()) - {"onnx"})
 
 
 def _entries(kind: type, with_triton: bool) -> dict[str, dict[str, Kernel]]:
-    """A subclass with a recursion of its own has none of its base's kernels."""
+    """Gather a class's kernels and its bases'. A subclass with a new recursion has none of its base's."""
     for name, module in _files(kind).items():
         if with_triton or name != "triton":
             import_module(module)
@@ -77,7 +77,7 @@ def _entries(kind: type, with_triton: bool) -> dict[str, dict[str, Kernel]]:
 
 @functools.cache
 def _files(kind: type) -> dict[str, str]:
-    """The backends' modules in the folder of the nearest built-in class."""
+    """Return the backends' modules in the folder of the nearest built-in class."""
     home = next(base.__module__ for base in kind.__mro__ if base.__module__.startswith("structeg."))
     package = sys.modules[home.rpartition(".")[0]]
     names = [module.name for module in pkgutil.iter_modules(package.__path__) if module.name.startswith("by_")]

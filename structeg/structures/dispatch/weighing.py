@@ -28,7 +28,7 @@ def _factors(
 
 @kernel
 def _weigh(losses: tl.tensor, upstream: tl.tensor, stride: int, batch: int, fields: tl.tuple) -> None:
-    """A field's gradient is `rows` × `size`, and each of its `sums` adds up equally many of the rows."""
+    """Weigh the gradients. A field's is `rows` × `size`, and each of its `sums` adds equally many rows."""
     for number in tl.static_range(len(fields)):
         gradient, out, rows, sums, size = fields[number]
         if rows == sums:
@@ -51,7 +51,7 @@ def _weigh(losses: tl.tensor, upstream: tl.tensor, stride: int, batch: int, fiel
 def weigh(
     losses: Tensor, gradients: Scores, upstream: Tensor, scores: Scores, needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """A gradient is [B, ...]. Its first dimension may also be a multiple of B, if each example's comes in blocks."""
+    """Weigh each gradient [B, ...]. Its first dimension is a multiple of B if an example's comes in blocks."""
     if not is_capturing(losses):  # Asking an event would end the capture.
         run_ready_checks()
     if losses.device not in _FAILED:

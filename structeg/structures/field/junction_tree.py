@@ -18,7 +18,7 @@ class JunctionTree(NamedTuple):
 
 @functools.lru_cache(256)
 def junction_tree(cliques: tuple[Clique, ...], sizes: tuple[int, ...]) -> JunctionTree:
-    """The better of two: least fill first, and the given numbering, which is best for a grid."""
+    """Choose the better order of two: least fill first, and the given numbering, which is best for a grid."""
     return min((_eliminate(cliques, sizes, greedy) for greedy in (False, True)), key=lambda tree: tree.entries)
 
 
@@ -29,7 +29,7 @@ def _eliminate(cliques: tuple[Clique, ...], sizes: tuple[int, ...], greedy: bool
             neighbours[vertex].update(other for other in clique if other != vertex)
 
     def fill(vertex: int) -> int:
-        """The edges that eliminating the vertex adds."""
+        """Count the edges that eliminating the vertex adds."""
         if len(neighbours[vertex]) > _WIDEST_COUNTED:
             return len(neighbours[vertex]) ** 2
         return sum(b not in neighbours[a] for a, b in combinations(neighbours[vertex], 2))

@@ -19,7 +19,7 @@ from structeg.structures.field.junction_tree import Clique, junction_tree
 
 
 class Tables(tuple[Tensor, ...]):
-    """One tensor for each clique."""
+    """The tables of a field are one tensor for each clique."""
 
     def __new__(cls, *tables: Tensor) -> Self:
         return super().__new__(cls, tables)
@@ -69,7 +69,7 @@ class MarkovField(Structure[Tables]):
         super().__init__(Tables(*potentials))
 
     def _plan(self) -> list[int]:
-        """The order of elimination."""
+        """Return the order of elimination."""
         order, width, entries = junction_tree(self.cliques, self.sizes)
         if entries * max(self._batch, 1) > LARGEST_JUNCTION_TREE:
             raise InputError(
@@ -84,7 +84,7 @@ class MarkovField(Structure[Tables]):
         return Tables(*(t.expand(self._batch, *t.shape[-len(c) :]) for t, c in zip(self._scores, self.cliques)))
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """The junction tree's upward pass: multiply the tables that hold a vertex, and sum that vertex out."""
+        """Run the junction tree's upward pass: multiply the tables that hold a vertex, and sum that vertex out."""
         rank = {vertex: place for place, vertex in enumerate(self._plan())}
         # A table's vertices stand in reverse order of elimination, so the next to go is its last dimension.
         buckets: list[list[tuple[list[int], Tensor]]] = [[] for _ in range(len(rank) + 1)]
@@ -114,7 +114,7 @@ class MarkovField(Structure[Tables]):
         return torch.stack([labels_of(table) for table in self._by_vertex(indicator)], 1)
 
     def vertex_marginals(self) -> list[Tensor]:
-        """For each vertex, the probabilities [B,K] of its labels."""
+        """Return the probabilities [B,K] of each vertex's labels."""
         return self._by_vertex(self.marginals())
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Tables:
@@ -127,7 +127,7 @@ class MarkovField(Structure[Tables]):
         return (None,) * len(self.cliques)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The labellings that agree with `allowed`: bools [B,V,most labels], or labels [B,V] with −100 for any."""
+        """Keep the labellings that agree with `allowed`: bools [B,V,most labels], or labels [B,V] with −100 for any."""
         if isinstance(allowed, Tensor) and allowed.dtype != torch.bool:
             free = allowed.long() == IGNORED
             pinned = self._checked(allowed.masked_fill(free, 0))[..., None]
@@ -139,7 +139,7 @@ class MarkovField(Structure[Tables]):
         )
 
     def min_risk(self, cost: Tensor | None = None) -> Tensor:
-        """The allowed labelling of least expected cost. `cost` is [gold label, predicted label]; Hamming by default."""
+        """Return the allowed labelling of least expected `cost` [gold label, predicted label], by default Hamming's."""
         table = check_cost(cost, max(self.sizes), self._like.new_empty(0, dtype=self._dtype))
         risks = [
             chances @ table[:size, :size] for chances, size in zip(self._detached().vertex_marginals(), self.sizes)
@@ -197,7 +197,7 @@ class MarkovField(Structure[Tables]):
 
 
 def _along(values: Tensor, vertex: int, clique: Clique) -> Tensor:
-    """[B,K] for one vertex, shaped to broadcast against its clique's table."""
+    """Shape one vertex's values [B,K] to broadcast against its clique's table."""
     return values[(slice(None), *(slice(None) if v == vertex else None for v in clique))]
 
 

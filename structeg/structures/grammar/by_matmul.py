@@ -18,7 +18,7 @@ _LEAST = 1e-50  # While no factor above 0 is below this, no product of six under
 def _log_partition(
     terminals: Tensor, rules: Tensor, roots: Tensor, spans: Tensor, splits: Tensor | None, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The values [B], for autograd to differentiate, and whether they are exact. Padding must be 0."""
+    """Return the values [B], for autograd to differentiate, and whether they are exact. Padding must be 0."""
     batch, width, _ = terminals.shape
     count = rules.shape[1]
     checked: list[Tensor] = []
@@ -89,7 +89,7 @@ def _log_partition(
 
 
 def _inside(grammar: WCFG) -> tuple[Tensor, list[Tensor]] | None:
-    """The values in float64, and the potentials that they come from. None if underflow could matter."""
+    """Return the values in float64, and the potentials that they come from. None if underflow could matter."""
     if grammar.rule_index is not None:
         raise InputError("backend 'matmul' cannot run with a rule_index")
     batch, width, _ = grammar._like.shape

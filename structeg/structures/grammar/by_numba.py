@@ -46,7 +46,7 @@ def _prepare(grammar: WCFG) -> CpuCall:
 
 
 def _as_list(grammar: WCFG, values: Tensor) -> WCFG | None:
-    """Where the products of `cpu_dense.py` would underflow, the same grammar as a list of all its rules."""
+    """Return the grammar as a list of all its rules, if the products of `cpu_dense.py` would underflow."""
     if not (_is_dense(grammar) and (values == math.inf).any()):
         return None
     listed = grammar.with_potentials(grammar._scores)

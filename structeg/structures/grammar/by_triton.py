@@ -39,7 +39,7 @@ class _Grammar(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """For each column."""
+    """These are the span and the rule of each column of a tile."""
 
     w: Any
     i: Any
@@ -80,7 +80,7 @@ def _cell(g: _Grammar, w: tl.tensor, i: tl.tensor, symbol: tl.tensor) -> tl.tens
 
 @triton.jit
 def _children(g: _Grammar, tile: _Tile, a: tl.tensor) -> tl.tuple:
-    """Their cells, and the split's."""
+    """Return the cells of the two children, and the split's."""
     i = tile.i[None, :]
     left = _cell(g, a, i, tile.left[None, :])
     right = _cell(g, tile.w - 1 - a, i + a + 1, tile.right[None, :])
@@ -110,7 +110,7 @@ def _give(given: tl.tuple, a: tl.tensor, _: tl.tensor, shares: tl.tensor, TASK: 
 
 @triton.jit
 def _by_rule(g: _Grammar, tile: _Tile, TASK: tl.constexpr) -> tl.tuple:
-    """The sum over the splits, that with the rule's score, and the parent's cell."""
+    """Return the sum over the splits, that with the rule's score, and the parent's cell."""
     joined = total(_splits, (g, tile), tile.w, tile.rule, TASK.rows, TASK)
     scored = joined + programs.read(g.chart, g.rules + tile.rule, tile.inside, TASK)
     return joined, scored, _cell(g, tile.w, tile.i, tile.parent)
@@ -118,7 +118,7 @@ def _by_rule(g: _Grammar, tile: _Tile, TASK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _inside(g: _Grammar, TASK: tl.constexpr) -> None:
-    """The chart comes with each labelled span's own score."""
+    """Run the inside pass on a chart that comes with each labelled span's score."""
     for w in range(1, g.n):
         for first in range(0, (g.n - w) * g.R, TASK.columns):
             _, scored, cell = _by_rule(g, _tile(g, w, first, TASK), TASK)
@@ -168,7 +168,7 @@ def _outside(g: _Grammar, TASK: tl.constexpr) -> None:
 
 @triton.jit
 def _labelled_spans(g: _Grammar, first: tl.tensor, N: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
-    """For a run of the chart's cells: the span, the symbol, and its offset among the terminals and among the spans."""
+    """Return a run of cells, with each one's span, symbol, and offsets among the terminals and the spans."""
     cell = first + tl.arange(0, TASK.columns)
     symbol = cell % g.S
     i = cell // g.S % g.n
@@ -205,7 +205,7 @@ def _grammars(
     split_count: int,
     TASK: tl.constexpr,
 ) -> None:
-    """`scores` are the terminals, rules, roots, spans and splits. The first `rooted` symbols may be roots."""
+    """Solve one sentence. `scores` are as in `GrammarParts`, and the first `rooted` symbols may be roots."""
     b = programs.example()
     chart = programs.begin(call, size)
     n = programs.length(chart, lengths, N)

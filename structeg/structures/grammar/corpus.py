@@ -27,7 +27,7 @@ class Forests(NamedTuple):
 
 @allocating
 def workspace(forests: Forests, rows: int) -> Array:
-    """For each node: its inside score, its marginal and its best edge."""
+    """Allocate each node's inside score, its marginal and its best edge."""
     return np.zeros((3, rows * LANES))
 
 
@@ -74,7 +74,7 @@ def _edge(edges: Array, e: int, parts: Array, work: Array) -> float:
 
 @helper
 def _inside(forests: Forests, i: int, parts: Array, work: Array, semiring: int) -> float:
-    """Fills `work`, and gives the root nodes their marginals."""
+    """Fill `work`, give the root nodes their marginals, and return the total."""
     pointers = forests.pointers[forests.starts[0, i] :]
     edges = forests.edges
     for node in range(_count(forests, i, 1)):
@@ -111,7 +111,7 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, semiring: int) 
 
 @helper
 def _outside(forests: Forests, i: int, parts: Array, work: Array, semiring: int, out: Array) -> None:
-    """Gives the other nodes their marginals, and adds those of the rules and splits to `out` unless it is empty."""
+    """Give the other nodes their marginals, and add those of the rules and splits to `out` unless it is empty."""
     pointers = forests.pointers[forests.starts[0, i] :]
     edges = forests.edges
     for node in range(_count(forests, i, 1) - 1, -1, -1):

@@ -17,7 +17,7 @@ from structeg.kernels.vectors import NEGLIGIBLE, NEVER, exp
 
 
 class Rules(NamedTuple):
-    """Rules in the order of their parents."""
+    """These rules stand in the order of their parents."""
 
     starts: Array  # [nonterminals + 1]
     left: Array
@@ -26,13 +26,13 @@ class Rules(NamedTuple):
 
 
 def sorted_rules(index: Array, nonterminals: int) -> Rules:
-    """From rows of (parent, left, right)."""
+    """Sort rows of (parent, left, right) by their parent."""
     order = np.argsort(index[:, 0], kind="stable")
     return Rules(np.searchsorted(index[order, 0], np.arange(nonterminals + 1)), index[order, 1], index[order, 2], order)
 
 
 class Chart(NamedTuple):
-    """Only the preterminals that some word allows have a slot, and only their rules are kept."""
+    """A chart gives slots only to the preterminals that some word allows, and keeps only their rules."""
 
     slots: Array  # for each symbol, or −1
     rules: Rules  # between slots
@@ -44,7 +44,7 @@ class Chart(NamedTuple):
 
 @allocating
 def new_chart(rules: Rules, scores: Array, terminals: Array, splits: Array) -> Chart:
-    """The chart of a sentence with `terminals` [n,T] and `splits` [n−1 or 0, nonterminals], with its words entered."""
+    """Allocate a sentence's chart and enter its words, from `terminals` [n,T] and `splits` [n−1 or 0, NT]."""
     n = len(terminals)
     count = len(rules.starts) - 1
     slots = np.arange(count + terminals.shape[1])
@@ -95,7 +95,7 @@ def enter(chart: Chart, i: int, j: int, slot: int, score: float) -> None:
 
 @inline
 def applied(chart: Chart, r: int, i: int, j: int, k: int) -> Vector:
-    """Rule r over words i to j, split after words k to k + 15. It is −inf from j on."""
+    """Score rule r over words i to j, split after words k to k + 15. It is −inf from j on."""
     return (
         load(chart.left, (i, chart.rules.left[r], k))
         + load(chart.right, (j, chart.rules.right[r], k))
@@ -116,7 +116,7 @@ def _best(chart: Chart, a: int, i: int, j: int) -> float:
 
 @helper
 def inside(chart: Chart, spans: Array, roots: Array, semiring: int) -> float:
-    """The log-partition or the best score. `spans` is [N,N,nonterminals], or empty for zeros."""
+    """Return the log-partition or the best score. `spans` is [N,N,nonterminals], or empty for zeros."""
     n = len(chart.left)
     for i in range(n - 2, -1, -1):
         for j in range(i + 1, n):
@@ -170,7 +170,7 @@ def _share(chart: Chart, uses: Chart, a: int, i: int, j: int, used: float, inner
 
 @helper
 def _outside(chart: Chart, uses: Chart, spans: Array, roots: Array, value: float, out: Array) -> None:
-    """`uses.left` gets each span's marginal and `out` those of the roots."""
+    """Write each span's marginal into `uses.left`, and those of the roots into `out`."""
     n = len(chart.left)
     for symbol in range(len(roots)):
         if _rooted(chart, roots, symbol) > NEVER:
@@ -187,7 +187,7 @@ def _outside(chart: Chart, uses: Chart, spans: Array, roots: Array, value: float
 def _walk(
     semiring: int, chart: Chart, roots: Array, uniforms: Array, symbols: Array, terms: Array, labels: Array
 ) -> None:
-    """A sample, or the best tree with ties to the earlier rule and split. `symbols` has each slot's symbol."""
+    """Label a sample, or the best tree with ties to the earlier rule and split. `symbols` has each slot's symbol."""
     n = len(chart.left)
     rules = chart.rules
     for symbol in range(len(roots)):
@@ -229,7 +229,7 @@ def _are_sound(scores: Array) -> bool:
 
 @helper
 def is_row_sound(given: Potentials, b: int, n: int) -> bool:
-    """Whether none of the scores that count is NaN or +inf."""
+    """Return whether none of the scores that count is NaN or +inf."""
     terminals, rules, roots, spans, splits = given
     sound = _are_sound(terminals[b % len(terminals), :n]) & _are_sound(splits[b % len(splits), : n - 1])
     for i in range(n):
@@ -257,7 +257,7 @@ def walks(
     values: Array,
     labels: Array,
 ) -> None:
-    """As `dispatch/on_cpu.py` describes it."""
+    """Find the best trees or draw samples, as `dispatch/on_cpu.py` describes it."""
     _, _, roots, spans, _ = given
     starts = layout.rules.starts
     most = roots.shape[1]
@@ -282,7 +282,7 @@ def walks(
 
 @kernel
 def marginals(begin: int, end: int, layout: Sentences, given: Potentials, values: Array, out: Potentials) -> None:
-    """As `dispatch/on_cpu.py` describes it."""
+    """Find the log-partitions and the marginals, as `dispatch/on_cpu.py` describes it."""
     terminals, _, roots, spans, splits = given
     count = len(layout.rules.starts) - 1
     for b in range(begin, end):

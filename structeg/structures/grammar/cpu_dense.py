@@ -35,7 +35,7 @@ _LEAST = 1e-50  # While no factor above 0 is below this, no product of five unde
 
 
 class Block(NamedTuple):
-    """The rules with one kind of left child and one kind of right child."""
+    """A block holds the rules with one kind of left child and one kind of right child."""
 
     left_is_word: bool
     right_is_word: bool
@@ -86,7 +86,7 @@ def _workspace(width: int, count: int, tags: int) -> Workspace:
 
 @inline
 def _splits(block: Block, w: int) -> tuple[int, int]:
-    """The range of left children's extents, last − first, with which this block serves."""
+    """Return the range of left children's extents, last − first, with which this block serves."""
     begin = max(0 if block.left_is_word else 1, w - 1 if block.right_is_word else 0)
     return begin, min(1 if block.left_is_word else w, w if block.right_is_word else w - 1)
 
@@ -98,13 +98,13 @@ def _rule_number(block: Block, count: int, symbols: int, a: int, b: int, c: int)
 
 @inline
 def _is_faint(x: Vector, scores: Vector) -> bool:
-    """Whether a factor is below the least, though its score is not −inf."""
+    """Return whether a factor is below the least, though its score is not −inf."""
     return above(_LEAST, x) & above(scores, NEVER) != 0
 
 
 @helper
 def _exponentiate(matrix: Array, top: float) -> float:
-    """In place, less `top`. Returns that, or +inf if a factor is faint."""
+    """Exponentiate the matrix less `top`, in place. Return `top`, or +inf if a factor is faint."""
     top = top if top > NEVER else 0.0
     faint = False
     for row in range(len(matrix)):
@@ -117,7 +117,7 @@ def _exponentiate(matrix: Array, top: float) -> float:
 
 @helper
 def _read_vector(semiring: int, scores: Array, out: Array) -> float:
-    """Into the one row of `out`. Returns the logarithm of its divisor, or +inf if a factor is faint."""
+    """Read scores into the one row of `out`. Return the log of its divisor, or +inf if a factor is faint."""
     for k in range(0, out.shape[1], LANES):
         store(out, (0, k), load_scores(scores, (k,), len(scores) - k) if k < len(scores) else splat(NEVER))
     return _exponentiate(out, peak(out, 0, 1)) if semiring == REAL else 0.0
@@ -125,7 +125,7 @@ def _read_vector(semiring: int, scores: Array, out: Array) -> float:
 
 @helper
 def _read_rules(semiring: int, rules: Array, count: int, symbols: int, work: Workspace) -> float:
-    """The same for the blocks."""
+    """Read the rules into the blocks. Return the log of their divisor, or +inf if a factor is faint."""
     top = NEVER
     for block in work.blocks:
         fill(block.rules, 0, len(block.rules), NEVER)
@@ -159,7 +159,7 @@ def _pairs(semiring: int, block: Block, w: int, i: int, work: Workspace) -> None
 
 @helper
 def _best_products(left: Array, right: Array, out: Array) -> None:
-    """`multiply` in `MAX`."""
+    """Set out = left @ right in the max semiring."""
     for k in range(0, right.shape[1], LANES):
         for row in range(0, len(left), 2):
             other = min(row + 1, len(left) - 1)
@@ -191,7 +191,7 @@ def _weigh_splits(n: int, w: int, work: Workspace) -> bool:
 
 @helper
 def _rescale(w: int, i: int, work: Workspace) -> bool:
-    """False if an entry is faint."""
+    """Divide a span's vector by its largest entry. Return False if an entry is faint."""
     vectors = work.chart[w]
     top = peak(vectors, i, i + 1)
     work.scales[w, i] += math.log(top)
@@ -205,7 +205,7 @@ def _rescale(w: int, i: int, work: Workspace) -> bool:
 
 @helper
 def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace) -> float:
-    """Afterwards `work.roots` holds the terms of the total."""
+    """Run the inside pass and return the total, whose terms are left in `work.roots`."""
     terminals, rules, roots, spans, _ = given
     count = spans.shape[3]
     chart = work.chart
@@ -253,7 +253,7 @@ def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace)
 
 @helper
 def _share_pairs(block: Block, n: int, w: int, work: Workspace, uses: Array) -> None:
-    """`block.pairs` holds the derivatives by the pairs."""
+    """Hand the derivatives by the pairs, which `block.pairs` holds, on to the children."""
     begin, end = _splits(block, w)
     chart = work.chart
     for i in range(n - w):
@@ -271,7 +271,7 @@ def _share_pairs(block: Block, n: int, w: int, work: Workspace, uses: Array) -> 
 
 @allocating
 def _outside(n: int, count: int, work: Workspace, uses: Array, rule_uses: Array) -> None:
-    """`uses` is a chart with the root's marginals, and gets all the others."""
+    """Fill the chart `uses`, which comes with the root's marginals, and write those of the rules."""
     tags = work.blocks[3].lefts
     flipped = [aligned(count, len(block.rules)) for block in work.blocks]
     sums = [aligned(len(block.rules), padded(count)) for block in work.blocks]

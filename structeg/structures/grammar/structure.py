@@ -112,7 +112,7 @@ class WCFG(Structure[GrammarParts]):
         return parts._replace(rules=parts.rules.expand(batch, *self._rule_shape), roots=parts.roots.expand(batch, -1))
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """β(i, j, A) = spans(i, j, A) ⊗ ⊕_k splits(k, A) ⊗ ⊕_{B,C} rules(A, B, C) ⊗ β(i, k, B) ⊗ β(k + 1, j, C)."""
+        """Sum β(i, j, A) = spans(i, j, A) ⊗ ⊕_k splits(k, A) ⊗ ⊕_{B,C} rules(A, B, C) ⊗ β(i, k, B) ⊗ β(k + 1, j, C)."""
         terminals, rules, roots, spans, splits = self._unpadded()
         lift = semiring.lift
         times = semiring.times
@@ -203,7 +203,7 @@ class WCFG(Structure[GrammarParts]):
         return inside[:, 0, :, None], None, None, (inside & (positions[:, None] < positions))[..., None], before_last
 
     def condition(self, allowed: Tensor) -> Self:
-        """The derivations that agree with `allowed`.
+        """Keep the derivations that agree with `allowed`.
 
         That is bools [B,N,N,S], the labelled spans that may be used; or bools [B,N,N], brackets that must be there;
         or labels [B,N,N], spans that must be there with that symbol, and −100 elsewhere.
@@ -240,7 +240,7 @@ class WCFG(Structure[GrammarParts]):
         return torch.cartesian_prod(*(torch.arange(size, device=self._like.device) for size in self._rule_shape))
 
     def _by_parent(self) -> tuple[Tensor, Tensor]:
-        """Each parent's rule numbers [NT, most], padded with R; and their left and right children."""
+        """Return each parent's rule numbers [NT, most], padded with R; and their left and right children."""
         index = self._rules()
         all_numbers = torch.arange(len(index), device=index.device)
         if self.rule_index is None:
@@ -253,7 +253,7 @@ class WCFG(Structure[GrammarParts]):
         return numbers, as_index(index[numbers.clamp(max=len(index) - 1), 1:], self._symbols).permute(2, 0, 1)
 
     def _rule_numbers(self, rules: Tensor, used: Tensor) -> Tensor:
-        """The numbers of `rules` [...,3] where they are `used`, and 0 elsewhere."""
+        """Return the numbers of `rules` [...,3] where they are `used`, and 0 elsewhere."""
         keys = _keys(rules, self._symbols)
         if self.rule_index is None:
             return as_index(keys * used, math.prod(self._rule_shape))
@@ -269,7 +269,7 @@ class WCFG(Structure[GrammarParts]):
         return order[places] * used
 
     def _from_chart(self, chart: Tensor) -> GrammarParts:
-        """Parts that hold a number for each labelled span, [B,N,N,S], and zeros elsewhere."""
+        """Return parts that hold a number for each labelled span, [B,N,N,S], and zeros elsewhere."""
         zeros = zeros_like(self.potentials, chart.dtype)
         masks = self.part_mask()
         terminals = chart.diagonal(0, 1, 2).mT[..., self._count :]
@@ -297,7 +297,7 @@ def _keys(rules: Any, symbols: int) -> Any:
 
 
 def _nonterminals(rule_index: Tensor, roots: int, tags: int, anchored: Tensor | None) -> int:
-    """NT for a sparse grammar, whose rules are checked too."""
+    """Count a sparse grammar's nonterminals, and check its rules."""
     if not len(rule_index):
         raise InputError("rule_index must hold at least one rule")
     if isinstance(anchored, Tensor) and anchored.dim():

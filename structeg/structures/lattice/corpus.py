@@ -31,7 +31,7 @@ def workspace(lattices: Lattices, rows: int) -> Array:
 
 @inline
 def nodes_at(lattices: Lattices, i: int, token: int) -> tuple[int, int]:
-    """The range of the token's nodes among its sentence's parts."""
+    """Return the range of the token's nodes among its sentence's parts."""
     offset = lattices.nodes[lattices.starts[i]]
     return lattices.nodes[token] - offset, lattices.nodes[token + 1] - offset
 
@@ -77,7 +77,7 @@ def annotate(lattices: Lattices, i: int, gold: Array, cost: Array) -> None:
 
 @inline
 def _combine(out: Array, begin: int, end: int, semiring: int) -> float:
-    """⊕ of the terms that `out` holds in this range. They become their shares, which for a maximum are 0 and one 1."""
+    """Return ⊕ of this range of `out`. The terms become their shares, which for a maximum are 0 and one 1."""
     best = begin
     for place in range(begin + 1, end):
         best = place if out.flat[place] > out.flat[best] else best
@@ -97,7 +97,7 @@ def _combine(out: Array, begin: int, end: int, semiring: int) -> float:
 
 @helper
 def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, semiring: int, wanted: bool) -> float:
-    """The forward pass leaves each edge's probability given its node in `out`, and the backward pass scales those."""
+    """Return the value. The forward pass puts each edge's chance given its node in `out`; the backward scales it."""
     fill(out, 0, len(parts), 0.0)
     edge = count_nodes(lattices, i)
     before = begin = end = 0

@@ -46,7 +46,7 @@ class Multiclass(Structure[ClassParts]):
         return (None,)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The choice among the classes for which `allowed` [B,K] is true; or labels [B], with −100 for any."""
+        """Keep the classes for which `allowed` [B,K] is true; or labels [B], with −100 for any."""
         if isinstance(allowed, Tensor) and allowed.dim() == 1 and allowed.dtype != torch.bool:
             free = allowed == IGNORED
             allowed = free[:, None] | (self.indicator(allowed.masked_fill(free, 0)).scores > 0)
@@ -54,7 +54,7 @@ class Multiclass(Structure[ClassParts]):
         return self.with_potentials(ClassParts(self._like.masked_fill(~allowed, -math.inf)))
 
     def min_risk(self, cost: Tensor | None = None) -> Tensor:
-        """The allowed class of least expected cost. `cost` is [gold label, predicted label]."""
+        """Return the allowed class of least expected cost. `cost` is [gold label, predicted label]."""
         marginals = self._detached().marginals().scores
         return self._least(ClassParts(marginals @ check_cost(cost, marginals.shape[1], marginals)))
 

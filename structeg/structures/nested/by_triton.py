@@ -13,7 +13,7 @@ from structeg.structures.nested.structure import NestedSpans
 
 
 class _Text(NamedTuple):
-    """Charts are [first word, width less 1]. The marginals of each lie `uses` places after it."""
+    """A text's charts are [first word, width less 1]. The marginals of each lie `uses` places after it."""
 
     scores: Any
     out: Any
@@ -55,7 +55,7 @@ def _write(text: _Text, label: tl.tensor, place: tl.tensor, shares: tl.tensor, T
 
 @triton.jit
 def _children(given: tl.tuple, last: tl.tensor, i: tl.tensor) -> tl.tuple:
-    """Of the spans of one extent, by the extent of their last piece."""
+    """Return the children of the spans of one extent, by the extent of their last piece."""
     text, extent = given
     left = text.within + i * text.W + extent - 1 - last
     return left, text.pieces + (i + extent - last) * text.W + last, (last < extent) & (i + extent < text.n)
@@ -112,7 +112,7 @@ def _inside(text: _Text, TASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _outside(text: _Text, TASK: tl.constexpr) -> None:
-    """It leaves each span's probability as the marginal of `own`."""
+    """Run the outside pass, which leaves each span's probability as the marginal of `spans`."""
     tl.store(text.prefixes + text.uses + text.n, 1.0)
     tl.debug_barrier()
     for back in range(text.n):
@@ -141,7 +141,7 @@ def _outside(text: _Text, TASK: tl.constexpr) -> None:
 
 @triton.jit
 def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """The gold program has one set, and needs no chart. Its `prefixes` hold the widest span at each word."""
+    """Score the gold set, which needs no chart. `prefixes` holds the widest span at each word."""
     widths = text.prefixes.to(tl.pointer_type(tl.int32))
     for first in range(0, T * text.W, PLACES):
         place = first + tl.arange(0, PLACES)

@@ -48,7 +48,7 @@ def _count_splits(charts: Charts, extent: int) -> int:
 
 @inline
 def _split(charts: Charts, extent: int, i: int, last: int) -> Vector:
-    """The term of `below` whose last piece has the extent `last`."""
+    """Return the term of `below` whose last piece has the extent `last`."""
     return load(charts.within, (extent - 1 - last, i)) + load(charts.pieces, (last, i + extent - last))
 
 
@@ -104,7 +104,7 @@ def _clear_uses(length: int, charts: Charts) -> None:
 
 @helper
 def outside(length: int, charts: Charts) -> None:
-    """After `inside` in `LOG`."""
+    """Write each span's probability into `uses`, after `inside` in `LOG`."""
     _clear_uses(length, charts)
     for end in range(length + 1):
         charts.prefixes[1, end] = end == length
@@ -135,7 +135,7 @@ def outside(length: int, charts: Charts) -> None:
 
 @helper
 def walk(length: int, charts: Charts, semiring: int, uniforms: Array) -> int:
-    """After `inside`, set `uses` to the best set or to a sample. Returns how many of the uniforms it took."""
+    """Set `uses` to the best set or to a sample, after `inside`. Return how many of the uniforms it took."""
     _clear_uses(length, charts)
     drawn = 0
     end = length

@@ -54,7 +54,7 @@ def workspace(texts: NestedTexts, rows: int) -> Workspace:
 
 @inline
 def _shape(texts: NestedTexts, i: int) -> tuple[int, int, int]:
-    """The sentence's length, its greatest width, and the row of its mark for wrong spans."""
+    """Return the sentence's length, its greatest width, and the row of its mark for wrong spans."""
     length = texts.starts[i + 1] - texts.starts[i]
     widest = min(texts.labels.shape[1], length)
     return length, widest, FACTORS * length + widest
@@ -198,7 +198,7 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
 
 @helper
 def decode(texts: NestedTexts, i: int, parts: Array, work: Workspace) -> float:
-    """`labels` must hold −100."""
+    """Write the best set into `labels`, which must hold −100, and return its score."""
     value = _solve(texts, i, parts, work, MAX)
     length, widest, wrong = _shape(texts, i)
     chart.walk(length, work.charts, MAX, work.uniforms)
@@ -212,7 +212,7 @@ def decode(texts: NestedTexts, i: int, parts: Array, work: Workspace) -> float:
 
 @helper
 def probabilities(texts: NestedTexts, i: int, parts: Array, work: Workspace, spans: Array, out: Array) -> None:
-    """Of the `spans` [count, 3], which are first word, extent and label. The corpus is not annotated."""
+    """Write the probabilities of `spans` [count, (first word, extent, label)]. The corpus is not annotated."""
     _solve(texts, i, parts, work, LOG)
     length, _, wrong = _shape(texts, i)
     chart.outside(length, work.charts)

@@ -64,7 +64,7 @@ class NestedSpans(Structure[NestedParts]):
         super().__init__(NestedParts(spans), backend)
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """Each set has one derivation. A *piece* is a span with all that lies in it, or a word in no span.
+        """Sum over the sets, each by its one derivation. A *piece* is a span with all in it, or a word in no span.
 
         below(i, j) = ⊕_{m > i} within(i, m − 1) ⊗ piece(m, j)     the sets within i to j, without that span itself
         within(i, j) = (1 ⊕ own(i, j)) ⊗ below(i, j)               piece(i, j) = own(i, j) ⊗ below(i, j)
@@ -134,7 +134,7 @@ class NestedSpans(Structure[NestedParts]):
         return ((lasts < self.lengths[:, None, None])[..., None],)
 
     def condition(self, allowed: Tensor) -> "NestedSpans":
-        """The sets that agree with `allowed`: bools like the spans, or labels that must be there, and else −100.
+        """Keep the sets that agree with `allowed`: bools like the spans, or labels that must be there, and else −100.
 
         Sets that must have some spans are computed by the reference, whatever the backend.
         """
@@ -176,12 +176,12 @@ class NestedSpans(Structure[NestedParts]):
 
 
 class _WithSpans(NestedSpans):
-    """The sets that have a span at each `required` place [B,T,W]. All spans that clash with those are forbidden."""
+    """These sets have a span at each `required` place [B,T,W]. All spans that clash with those are forbidden."""
 
     required: Tensor
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """Nothing crosses these spans, so they are a factor apart from the rest."""
+        """Multiply the required spans by the rest, from which they are apart since nothing crosses them."""
         spans = self._unpadded().spans
         rest = self.with_potentials(NestedParts(spans.masked_fill(self.required[..., None], -math.inf)))
         total = NestedSpans.reduce(rest, semiring)
@@ -201,7 +201,7 @@ def _named(first: int, extent: int) -> str:
 
 
 def _mirrored(marked: Tensor) -> Tensor:
-    """The same spans [B,T,W] in the text read backwards."""
+    """Return the same spans [B,T,W] in the text read backwards."""
     _, length, widest = marked.shape
     extents = torch.arange(widest, device=marked.device)
     firsts = length - 1 - torch.arange(length, device=marked.device)[:, None] - extents
@@ -209,14 +209,14 @@ def _mirrored(marked: Tensor) -> Tensor:
 
 
 def _is_holding(marked: Tensor) -> Tensor:
-    """[B,T,W], true where one of these spans begins inside a span, or is narrower and begins with it."""
+    """Return a mask [B,T,W] of where one of these spans begins inside a span or is narrower and begins with it."""
     widest = marked.shape[2]
     later = pad(marked.any(2)[:, 1:], (0, widest)).unfold(1, widest, 1)
     return pad((marked | later).cumsum(2)[..., :-1], (1, 0)) > 0
 
 
 def _is_crossed(marked: Tensor) -> Tensor:
-    """[B,T,W], true where one of these spans begins inside a span and ends after it."""
+    """Return a mask [B,T,W] of where one of these spans begins inside a span and ends after it."""
     widest = marked.shape[2]
     extents = torch.arange(widest, device=marked.device)
     reaches = pad((marked * extents).amax(2), (0, widest - 1)).unfold(1, widest, 1) + extents

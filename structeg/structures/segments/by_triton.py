@@ -25,7 +25,7 @@ class _Chain(NamedTuple):
 
 @triton.jit
 def _edge(given: tl.tuple, row: tl.tensor, c: tl.tensor) -> tl.tuple:
-    """A row is a segment's size and its first label. Returns its first position, that label, and the edge's offset."""
+    """Return a segment's first position, its first label and its edge's offset. A row is its size and that label."""
     chain, t = given
     size = row // chain.C + 1
     d = row % chain.C

@@ -15,7 +15,7 @@ Edges = tuple[Array]  # [B, start, size, to, from]
 
 @inline
 def _terms(edges: Array, alpha: Array, n: int, size: int, label: int, k: int) -> Vector:
-    """The ways into a label at boundary n, by a segment of this size, from one block of labels."""
+    """Return the ways into a label at boundary n, by a segment of this size, from one block of labels."""
     return load_scores(edges, (n - size, size, label, k), edges.shape[3] - k) + load(alpha, (n - size, k))
 
 

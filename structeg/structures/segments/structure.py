@@ -53,7 +53,7 @@ class SemiMarkov(Structure[SegmentParts]):
     def from_spans(
         spans: Tensor, transitions: Tensor, lengths: Lengths = None, *, backend: str | None = None
     ) -> SpanSegments:
-        """Cuts of T positions into labelled segments, scored by the segments and by the pairs of neighbouring labels.
+        """Build the cuts of T positions into labelled segments, scored by the segments and by neighbouring labels.
 
         Args:
             spans: [B,T,W,K], by first position, width − 1 and label. Those that pass the end are not read.
@@ -70,7 +70,7 @@ class SemiMarkov(Structure[SegmentParts]):
         return SpanSegments(spans, transitions, lengths, backend=backend)
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """α(n, c) = ⊕_k ⊕_d α(n − k, d) ⊗ edges(n − k, k, c, d), from α(0) = 1."""
+        """Sum α(n, c) = ⊕_k ⊕_d α(n − k, d) ⊗ edges(n − k, k, c, d), from α(0) = 1."""
         edges = self._unpadded().edges
         alpha = semiring.lift(torch.zeros_like(edges[:, 0, 0, 0]))
         total = alpha[..., 0]
@@ -122,7 +122,7 @@ class SemiMarkov(Structure[SegmentParts]):
         return (((sizes > 0) & (starts[:, None] + sizes < self.lengths[:, None, None]))[..., None, None],)
 
     def condition(self, allowed: Tensor) -> Self:
-        """Those that agree with `allowed`: bools like the edges, or labels of boundaries with −100 for anything."""
+        """Keep the cuts that agree with `allowed`: bools like the edges, or boundaries' labels with −100 for any."""
         if not isinstance(allowed, Tensor) or allowed.dtype == torch.bool:
             return super().condition(allowed)
         _, steps, longest, count, _ = self._like.shape

@@ -25,7 +25,7 @@ class _Chain(NamedTuple):
 
 @triton.jit
 def _segments(given: tl.tuple, extent: tl.tensor, j: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """Those that end at `last`."""
+    """Return the terms of the segments that end at `last`."""
     chain, last = given
     first = last - extent
     inside = (extent < chain.W) & (first >= 0) & (j < chain.K)

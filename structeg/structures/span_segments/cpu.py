@@ -69,7 +69,7 @@ def _workspace(width: int, widest: int, count: int, semiring: int) -> Workspace:
 
 @helper
 def _read_moves(transitions: Array, work: Workspace) -> bool:
-    """False if one is NaN or +inf."""
+    """Read the transitions into the workspace. Return False if one is NaN or +inf."""
     count = len(transitions)
     for k in range(0, count, LANES):
         top = splat(NEVER)
@@ -103,7 +103,7 @@ def _product(vector: Array, matrix: Array, k: int) -> Vector:
 
 @helper
 def _end_spans(spans: Array, last: int, semiring: int, work: Workspace) -> bool:
-    """α[last]. False if a score is NaN or +inf."""
+    """Compute α[last]. Return False if a score is NaN or +inf."""
     _, widest, count = spans.shape
     for k in range(0, count, LANES):
         top = splat(NEVER)
@@ -127,7 +127,7 @@ def _end_spans(spans: Array, last: int, semiring: int, work: Workspace) -> bool:
 
 @helper
 def _move_by_product(last: int, work: Workspace) -> bool:
-    """entries[last + 1], unless underflow could matter."""
+    """Compute entries[last + 1] from exponentials. Return False if underflow could matter."""
     count = len(work.moves)
     top = peak(work.alpha, last, last + 1)
     for k in range(0, count, LANES):
@@ -175,7 +175,7 @@ def _forward(scores: Scores, b: int, length: int, semiring: int, work: Workspace
 
 @helper
 def _leave(last: int, work: Workspace, entering: Array, uses: Array, pairs: Array) -> None:
-    """From the marginals of entries[last + 1] to those of α[last].
+    """Hand the marginals of entries[last + 1] back to α[last].
 
     A step in log space adds its transitions to `pairs`. Any other leaves them as scaled[last]ᵀ · inverses[last].
     """
@@ -198,7 +198,7 @@ def _leave(last: int, work: Workspace, entering: Array, uses: Array, pairs: Arra
 
 @helper
 def _backward(length: int, value: float, work: Workspace, vectors: Array, pairs: Array, out: Array) -> None:
-    """`work.masses` becomes the factor from a span's term to its marginal. `vectors` has two rows to work in."""
+    """Write the spans' marginals. `work.masses` becomes their terms' factor, and `vectors` has two spare rows."""
     _, widest, count = out.shape
     entering = vectors[0]
     uses = vectors[1]

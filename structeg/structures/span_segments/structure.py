@@ -45,7 +45,7 @@ class SpanSegments(Structure[SpanParts]):
         return SpanParts(spans, transitions.expand(spans.shape[0], -1, -1))
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """α_e(j) = ⊕_w entry_{e−w}(j) ⊗ spans(e − w, w, j), and entry_{e+1}(j) = ⊕_i α_e(i) ⊗ transitions(i, j)."""
+        """Sum α_e(j) = ⊕_w entry_{e−w}(j) ⊗ spans(e − w, w, j), and entry_{e+1}(j) = ⊕_i α_e(i) ⊗ transitions(i, j)."""
         spans, transitions = self._unpadded()
         times = semiring.times
         positions, extents = self._positions_and_extents()
@@ -96,7 +96,7 @@ class SpanSegments(Structure[SpanParts]):
         return (positions[:, None] + extents < self.lengths[:, None, None])[..., None], None
 
     def condition(self, allowed: Tensor) -> Self:
-        """Those that agree with `allowed`: bools like the spans, or labels that must begin a segment, and else −100."""
+        """Keep the cuts that agree with `allowed`: bools like the spans, or labels that begin a segment, else −100."""
         if not isinstance(allowed, Tensor) or allowed.dtype == torch.bool:
             return super().condition(allowed)
         check_tensor("allowed", allowed, "integer", self._like, self._label_shape)
@@ -113,12 +113,12 @@ class SpanSegments(Structure[SpanParts]):
         return self._like.shape[:2]
 
     def _positions_and_extents(self) -> tuple[Tensor, Tensor]:
-        """An extent is a width less 1."""
+        """Return the positions [T] and the extents [W]. An extent is a width less 1."""
         _, width, widest, _ = self._like.shape
         return torch.arange(width, device=self._like.device), torch.arange(widest, device=self._like.device)
 
     def _room(self, starts: Tensor) -> Tensor:
-        """[B,T], the distance from each position to the next of these starts, or to the end."""
+        """Return the distance [B,T] from each position to the next of these starts, or to the end."""
         positions, _ = self._positions_and_extents()
         ends = self.lengths[:, None]
         following = torch.cat([torch.where(starts, positions, ends)[:, 1:], ends], 1)

@@ -31,13 +31,13 @@ def _step(table: tl.tensor, n: tl.tensor, number: tl.tensor, multiroot: tl.tenso
 
 @triton.jit
 def _notes(step: _Step) -> tl.tensor:
-    """Where this step's word and its pivot are kept."""
+    """Return where this step's word and its pivot are kept."""
     return step.left + step.m + 2 * step.number
 
 
 @triton.jit
 def _remains(step: _Step, word: tl.tensor) -> tl.tensor:
-    """At the start of this step. The root always does."""
+    """Return whether a word remains at the start of this step. The root always does."""
     return flag(tl.load(step.left + word, word < step.m, -1.0) >= step.number)
 
 
@@ -69,7 +69,7 @@ def _strongest(step: _Step, TASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _through(step: _Step, k: tl.tensor, pivot: tl.tensor, d: tl.tensor, h: tl.tensor) -> tl.tuple:
-    """What word k's elimination adds to arcs[d, h], and which of those go on."""
+    """Return what word k's elimination adds to arcs[d, h], and which of those go on."""
     goes_on = _remains(step, d) & (d != k) & (d > 0)
     may_head = _remains(step, h) & (h != k)
     shares = tl.load(step.arcs + k * step.m + h, may_head, NEVER) - finite(pivot)
@@ -109,14 +109,14 @@ def _eliminate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.co
 
 @triton.jit
 def _part(arcs: tl.tensor, m: tl.tensor, terms: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """The use of these terms of the arcs."""
+    """Return the use of these terms of the arcs."""
     used = tl.load(arcs + m * m, inside, 0.0)
     return used * exp(tl.where(inside, terms, NEVER) - finite(tl.load(arcs, inside, 0.0)), TASK)
 
 
 @triton.jit
 def _derive(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> None:
-    """The derivative of `_eliminate`, word by word in the opposite order."""
+    """Differentiate `_eliminate`, word by word in the opposite order."""
     m = n + 1
     for back in range(n):
         step = _step(table, n, n - 1 - back, multiroot)

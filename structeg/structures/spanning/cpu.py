@@ -70,7 +70,7 @@ def _swap(table: Array, n: int, word: int) -> None:
 
 @helper
 def _lower(table: Array, n: int, multiroot: bool, out: Array) -> float:
-    """As `lower`. A tree has exactly one arc from a single root, so those arcs get a shift of their own."""
+    """Lower the rows as `lower` does. A tree has one arc from a single root, so those arcs get a separate shift."""
     _copy(table, n, out)
     if multiroot:
         return lower(out, n, False, out)
@@ -91,13 +91,13 @@ def _lower(table: Array, n: int, multiroot: bool, out: Array) -> float:
 
 @inline
 def _first_head(k: int, multiroot: bool) -> int:
-    """Of those in word k's pivot."""
+    """Return the first head that counts in word k's pivot."""
     return 0 if multiroot or k == 1 else 1
 
 
 @helper
 def _eliminate(semiring: int, n: int, multiroot: bool, work: Workspace) -> float:
-    """log Z. In `REAL` it is NaN if underflow could matter."""
+    """Return log Z. In `REAL` it is NaN if underflow could matter."""
     arcs = work.arcs
     for d in range(1, n + 1):
         for h in range(0, n + 1, LANES):
@@ -131,7 +131,7 @@ def _eliminate(semiring: int, n: int, multiroot: bool, work: Workspace) -> float
 
 @inline
 def _part(semiring: int, work: Workspace, d: int, h: int, term: Vector) -> Vector:
-    """The use of a term of `arcs[d, h]`."""
+    """Return the use of a term of `arcs[d, h]`."""
     if semiring == LOG:
         term = fraction(LOG, term, divisor(LOG, load(work.arcs, (d, h))))
     return term * load(work.uses, (d, h))
@@ -139,7 +139,7 @@ def _part(semiring: int, work: Workspace, d: int, h: int, term: Vector) -> Vecto
 
 @helper
 def _uses(semiring: int, n: int, multiroot: bool, work: Workspace) -> None:
-    """The derivative of `_eliminate`, word by word in the opposite order."""
+    """Differentiate `_eliminate`, word by word in the opposite order."""
     arcs = work.arcs
     uses = work.uses
     flow = work.flow[0]  # the use of word k's shares
@@ -168,7 +168,7 @@ def _uses(semiring: int, n: int, multiroot: bool, work: Workspace) -> None:
 
 @helper
 def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
-    """The log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
+    """Return the log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
     scores = work.scores
     shift = _lower(table, n, multiroot, scores)
     last = 1
@@ -203,7 +203,7 @@ def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -
 
 @helper
 def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Array, heads: Array) -> float:
-    """The log-partition. If it is finite, each row of `heads` gets a sample, by that row of `uniforms` [S,n].
+    """Return the log-partition. If it is finite, each row of `heads` gets a sample by that of `uniforms` [S,n].
 
     Each word draws its head by its marginals, given the earlier words' heads. That is O(n⁴) at any scores, whereas a
     random walk can take for ever to leave a strong cycle.

@@ -14,7 +14,7 @@ from structeg.kernels.vectors import NEVER
 
 
 class Contraction(NamedTuple):
-    """Nodes are the root, the words, and then the cycles."""
+    """A contraction's nodes are the root, the words, and then the cycles."""
 
     gains: Array  # [node, head word]
     entries: Array  # [node, head word]: the word within the node that this arc enters
@@ -33,7 +33,7 @@ def new_contraction(n: int) -> Contraction:
 
 @helper
 def _best_source(work: Contraction, n: int, node: int, multiroot: bool) -> int:
-    """−1 if no arc enters the node."""
+    """Return the head of the node's best arc, or −1 if no arc enters it."""
     best = work.gains[node, 0] if multiroot else NEVER
     source = 0 if work.gains[node, 0] > NEVER else -1
     for h in range(1, n + 1):
@@ -75,7 +75,7 @@ def _expand(work: Contraction, newest: int, heads: Array) -> None:
 
 @helper
 def best(table: Array, n: int, multiroot: bool, work: Contraction, heads: Array) -> float:
-    """The best score. If it is finite, `heads` [n] gets its tree."""
+    """Return the best score. If it is finite, `heads` [n] gets its tree."""
     for node in range(2 * n + 1):
         work.groups[node] = node
         work.cycles[node] = work.paths[node] = 0

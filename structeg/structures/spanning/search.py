@@ -17,7 +17,7 @@ ON_CPU = WithRelations(cpu_batch)
 
 
 def ranked(kind: type[ArcStructure], arcs: Tensor, multiroot: bool) -> Iterator[Tensor]:
-    """One sentence's trees, best first, by Lawler's method.
+    """Yield one sentence's trees, best first, by Lawler's method.
 
     The trees after a best one fall into n sets: those that first differ from it at each of the words.
     """
@@ -47,7 +47,7 @@ def ranked(kind: type[ArcStructure], arcs: Tensor, multiroot: bool) -> Iterator[
 
 
 class BestTree(torch.autograd.Function):
-    """The kernel's labels. As a function of this kind, it gets plain tensors under `torch.func` too."""
+    """This gives the kernel's labels. As an autograd function, it gets plain tensors under `torch.func` too."""
 
     @staticmethod
     def forward(arcs: Tensor, lengths: Tensor, like: ArcStructure) -> Tensor:

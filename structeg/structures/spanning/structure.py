@@ -53,7 +53,7 @@ class SpanningTree(ArcStructure):
         return search.ON_CPU.sample(self, count, generator)
 
     def _log_determinant(self) -> Tensor:
-        """The elimination of `cpu.py`. It takes the word with the strongest arc first, so no pivot is 0 unless Z is."""
+        """Run the elimination of `cpu.py`. The word with the strongest arc goes first, so no pivot is 0 unless Z is."""
         log = Log()
         arcs = self._with_padding_attached()
         batch, width, _ = arcs.shape
@@ -74,7 +74,7 @@ class SpanningTree(ArcStructure):
         return total
 
     def _with_padding_attached(self) -> Tensor:
-        """[B, dependent, 1 + head], with the root first. Padding hangs from the first word, at a score of 0."""
+        """Return arcs [B, dependent, 1 + head], the root first. Padding hangs from the first word at a score of 0."""
         scores = self._unpadded().arcs.to(widest(self._like.device))
         scores = Log().sum(scores, -1) if self._has_relations else scores
         arcs = torch.cat([scores.diagonal(0, 1, 2)[..., None], scores.mT], 2)
@@ -85,7 +85,7 @@ class SpanningTree(ArcStructure):
         return arcs.masked_fill(words > lengths, 0.0).masked_fill(~allowed, -math.inf)
 
     def _score_or_none(self, labels: Tensor) -> Tensor:
-        """The score of decoded labels. Where they are −100 it is NaN if a score is, and else −inf."""
+        """Return the score of decoded labels. Where they are −100 it is NaN if a score is, and else −inf."""
         used = self._indicator(labels)
         spoiled = row_sums(~(self._unpadded().arcs < math.inf)) > 0
         missing = (row_sums(used.arcs) == 0) & (self.lengths > 0)

@@ -18,14 +18,14 @@ def _with(vector: tl.tensor, index: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _layout(table: tl.tensor, m: tl.tensor) -> tl.tuple:
-    """The gains and the entries, each [node, head word], and the heads that were found."""
+    """Return the gains and the entries, each [node, head word], and the heads that were found."""
     gains = table + 2 * m * m
     return gains, gains + 2 * m * m, gains + 4 * m * m
 
 
 @triton.jit
 def _arcs_into(table: tl.tensor, m: tl.tensor, node: tl.tensor, h: tl.tensor) -> tl.tuple:
-    """By head: what the arc gains, and the word that it enters."""
+    """Return, by head, what the arc into a node gains and the word that it enters."""
     gains, entries, _ = _layout(table, m)
     is_word = node < m
     own = tl.load(tl.where(is_word, table, gains) + node * m + h, h < m, NEVER)
@@ -36,7 +36,7 @@ def _arcs_into(table: tl.tensor, m: tl.tensor, node: tl.tensor, h: tl.tensor) ->
 def contract(
     table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """The best score. `roots` counts the arcs from a single root, and passes 1 if a node has no arc at all."""
+    """Return the best score. `roots` counts a single root's arcs, and passes 1 if a node has no arc at all."""
     m = n + 1
     gains, entries, found = _layout(table, m)
     h = tl.arange(0, WORDS)
@@ -86,7 +86,7 @@ def contract(
 def _heads(
     table: tl.tensor, n: tl.tensor, newest: tl.tensor, cycles: tl.tensor, sources: tl.tensor, h: tl.tensor
 ) -> tl.tensor:
-    """From the outermost node inward, each arc replaces those of the nodes that it enters."""
+    """Return the heads. From the outermost node inward, each arc replaces those of the nodes that it enters."""
     heads = tl.zeros(h.shape, tl.int32)
     for back in range(newest):
         node = newest - back
@@ -103,7 +103,7 @@ def _heads(
 
 @triton.jit
 def indicate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, WORDS: tl.constexpr) -> None:
-    """The indicator of the heads that `contract` has found."""
+    """Write the indicator of the heads that `contract` has found."""
     m = n + 1
     d = tl.arange(0, WORDS)
     _, _, heads = _layout(table, m)

@@ -10,7 +10,7 @@ from structeg.structures.spans.labelled import SpanUses, register
 
 
 def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, semiring: Semiring, wanted: bool) -> SpanUses:
-    """From a span's own score as either child."""
+    """Run the inside pass from each span's score as either child, and the outside pass if it is `wanted`."""
     width = as_left.shape[1]
     lefts = as_left.clone()
     rights = as_right.clone()
@@ -40,13 +40,13 @@ def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, semiring: Semirin
 
 
 def _left_children(chart: Tensor, w: int) -> Tensor:
-    """chart[b, i, i + a], for the spans from i to i + w."""
+    """Return chart[b, i, i + a], for the spans from i to i + w."""
     batch, width, _ = chart.shape
     return chart.as_strided((batch, width - w, w), (width * width, width + 1, 1))
 
 
 def _right_children(chart: Tensor, w: int) -> Tensor:
-    """chart[b, i + a + 1, i + w]."""
+    """Return chart[b, i + a + 1, i + w]."""
     batch, width, _ = chart.shape
     return chart.as_strided((batch, width - w, w), (width * width, width + 1, width), width + w)
 

@@ -26,7 +26,7 @@ class _Tree(NamedTuple):
 
 @triton.jit
 def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
-    """First and last word of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
+    """Return the ends of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
     w = place // (n + 1)
     i = place % (n + 1)
     is_wide = i + w >= n
@@ -60,7 +60,7 @@ def _write(tree: _Tree, label: tl.tensor, place: tl.tensor, shares: tl.tensor, T
 
 @triton.jit
 def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> None:
-    """For each word, how far the gold brackets reach that begin there, and then those that end there."""
+    """Note for each word how far the gold brackets reach that begin there, and then those that end there."""
     for first in range(0, tree.N * tree.N, PLACES):
         place = first + tl.arange(0, PLACES)
         i = place // tree.N
@@ -76,7 +76,7 @@ def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> Non
 
 @triton.jit
 def _crosses(reaches: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """A binary tree has every bracket that none of its spans crosses."""
+    """Return whether a span crosses a gold bracket. A binary tree has every bracket that none of its spans crosses."""
     found = i < 0
     for k in tl.range(n, loop_unroll_factor=4):
         found |= (i < k) & (j >= k) & (j < k + tl.load(reaches + k))

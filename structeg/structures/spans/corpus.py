@@ -30,7 +30,7 @@ class SpanTrees(NamedTuple):
 
 @inline
 def _shape(trees: SpanTrees, i: int) -> tuple[int, int]:
-    """The sentence's length, and G."""
+    """Return the sentence's length, and G."""
     return int(math.sqrt(2 * (trees.starts[i + 1] - trees.starts[i]))), (trees.choices + LANES - 1) // LANES
 
 
@@ -49,7 +49,7 @@ def constrain(trees: SpanTrees, i: int, out: Array) -> None:
 
 @inline
 def _add(out: Array, rows: tuple[int, int, int, int], group: int, amounts: Vector) -> None:
-    """`rows` are a span's start, end, own and gold rows; the last is −1 if it has none."""
+    """Add to a span's start, end, single and gold `rows`. The last is −1 if it has none."""
     for row in (rows[0] + group, rows[1] + group, rows[2]):
         store(out, (row, 0), load(out, (row, 0)) + amounts)
     if rows[3] >= 0:
@@ -80,7 +80,7 @@ def _rows(n: int, groups: int, begin: int, end: int, span: int, marks: int, mark
 
 @helper
 def annotate(trees: SpanTrees, i: int, gold: Array, cost: Array) -> None:
-    """ℓ is 1 − 2·gold on the labels that are not empty."""
+    """Write the gold indicator and the cost ℓ, which is 1 − 2·gold on the labels that are not empty."""
     n, groups = _shape(trees, i)
     span = 0
     marks = 0

@@ -93,7 +93,7 @@ def _clear_uses(n: int, charts: Charts) -> None:
 
 @helper
 def _outside(n: int, charts: Charts) -> None:
-    """Until a span's turn, `solid_use` holds its marginal as a left child and `empty_use` that as a right child."""
+    """Find the uses. Until a span's turn, `solid_use` and `empty_use` hold its marginals as left and right child."""
     charts.empty_use[n - 1, 0] = 1.0
     for w in range(n - 1, -1, -1):
         for i in range(0, n - w, LANES):
@@ -114,7 +114,7 @@ def _outside(n: int, charts: Charts) -> None:
 
 @helper
 def _rescaled_inside(n: int, charts: Charts) -> float:
-    """`_inside` on exponentials, or NaN if underflow could matter. `solid` stays in log space, and `inner` does not.
+    """Run `_inside` on exponentials, or return NaN if underflow could matter. Only `solid` stays in log space.
 
     Every tree has each word, and n − 1 wider spans. So each word's scores get a shift, and the others share one.
     """
@@ -148,7 +148,7 @@ def _rescaled_inside(n: int, charts: Charts) -> float:
 
 @helper
 def _rescaled_outside(n: int, charts: Charts) -> None:
-    """As `_outside`."""
+    """Find the uses as `_outside` does, after `_rescaled_inside`."""
     charts.empty_use[n - 1, 0] = 1.0
     for w in range(n - 1, -1, -1):
         for i in range(0, n - w, LANES):
@@ -166,7 +166,7 @@ def _rescaled_outside(n: int, charts: Charts) -> None:
 
 @inline
 def _noticeable(use: Vector) -> Vector:
-    """Callers skip the spans whose use is 0."""
+    """Round a negligible use to 0, so that callers skip its span."""
     return where(above(use, 1e-30), use, 0.0)
 
 
@@ -206,7 +206,7 @@ def walk(semiring: int, n: int, charts: Charts, uniforms: Array) -> None:
 
 @helper
 def infer(n: int, charts: Charts, semiring: int, wanted: bool) -> float:
-    """The log-partition in `LOG`, else the best score; and `solid_use` and `empty_use`, if they are `wanted`.
+    """Return the log-partition in `LOG`, else the best score. Fill `solid_use` and `empty_use` if `wanted`.
 
     The caller fills `empty`, `top` with the best real label's score and, in `LOG`, `mass` with Σ exp(score − top).
     Unless the uses are wanted, the charts are left in log space.

@@ -23,14 +23,14 @@ class Trees(NamedTuple):
 
 @inline
 def _real(spans: Array, i: int, j: int, k: int, empty: int) -> Vector:
-    """One block of a span's scores, with −inf for padding and the empty label."""
+    """Return one block of a span's scores, with −inf for padding and the empty label."""
     scores = load_scores(spans, (i, j, k), spans.shape[2] - k)
     return where(1 << (empty - k), NEVER, scores) if 0 <= empty - k < LANES else scores
 
 
 @inline
 def _row(i: int, j: int) -> int:
-    """A span's row in a matrix of shares."""
+    """Return a span's row in a matrix of shares."""
     return j * (j + 1) // 2 + i
 
 
@@ -89,7 +89,7 @@ def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, 
 def walks(
     begin: int, end: int, trees: Trees, scores: Spans, semiring: int, uniforms: Array, values: Array, labels: Array
 ) -> None:
-    """Of a sample's 6N uniform numbers, the last 2N choose its real labels."""
+    """Find the best trees or draw samples. The last 2N of a sample's 6N uniform numbers choose its real labels."""
     _, width, _, count = scores[0].shape
     charts = new_charts(width)
     terms = np.empty(padded(count))

@@ -12,7 +12,7 @@ from structeg.structures.spans.cpu import Charts
 
 
 class Tangents(NamedTuple):
-    """The caller fills the first two, and reads the last three."""
+    """These charts hold derivatives. The caller fills the first two, and reads the last three."""
 
     solid_mean: Array
     empty_mean: Array
@@ -63,7 +63,7 @@ def _means(n: int, charts: Charts, tangents: Tangents) -> None:
 
 @helper
 def derive(n: int, charts: Charts, tangents: Tangents) -> None:
-    """After the inside pass, whose total must be finite."""
+    """Differentiate the marginals along the direction, after an inside pass whose total is finite."""
     _means(n, charts, tangents)
     children = (charts.left, charts.right)
     uses = tangents.uses

@@ -22,7 +22,7 @@ class SpanUses(NamedTuple):
 
     @classmethod
     def at_root(cls, rights: Tensor, lengths: Tensor, wanted: bool) -> "SpanUses":
-        """From the inside chart. Only the root has its marginal so far."""
+        """Start from the inside chart, with a marginal for the root alone."""
         root = (lengths - 1).clamp_(min=0)[:, None]
         values = rights[:, 0].gather(1, root)[:, 0].masked_fill_(lengths == 0, 0.0)
         if not wanted:
@@ -64,7 +64,7 @@ def register(backend: str, charts: Charts) -> None:
 def _solve(
     charts: Charts, tree: SpanTree, semiring: Semiring, wanted: bool
 ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-    """The values; and the spans' scores with their uses, as right children and then as left ones if those differ."""
+    """Return the values, and the spans' scores with their uses: as right children, then as left if those differ."""
     spans = tree._round(tree._like.detach())
     batch, width, _, count = spans.shape
     check_shape("spans", spans.shape, (batch, width, width, max(count, (tree.empty_label or 0) + 1)))

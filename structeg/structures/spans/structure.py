@@ -61,7 +61,7 @@ class SpanTree(Structure[TreeParts]):
         super().__init__(TreeParts(spans), backend)
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """β(i, j) = (⊕_l spans(i, j, l)) ⊗ ⊕_k β(i, k) ⊗ β(k + 1, j), a width at a time."""
+        """Sum β(i, j) = (⊕_l spans(i, j, l)) ⊗ ⊕_k β(i, k) ⊗ β(k + 1, j), a width at a time."""
         spans = self._unpadded().spans
         times = semiring.times
         width = spans.shape[1]
@@ -107,7 +107,7 @@ class SpanTree(Structure[TreeParts]):
         return (span_mask(self.lengths, self._like.shape[1])[..., None],)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The trees that agree with `allowed`.
+        """Keep the trees that agree with `allowed`.
 
         That is bools [B,N,N,L], the labelled spans that may be used; or bools [B,N,N], brackets that must be
         constituents; or labels [B,N,N], spans that must be there with that label, and −100 elsewhere.
@@ -155,12 +155,12 @@ class SpanTree(Structure[TreeParts]):
         return f": span {tuple(forbidden[0][:2])} cannot have label {forbidden[0][2]}" if forbidden else ""
 
     def _is_empty(self) -> Tensor:
-        """[L], true at the empty label."""
+        """Return a mask [L] of the empty label."""
         labels = torch.arange(self._like.shape[3], device=self._like.device)
         return labels == (-1 if self.empty_label is None else self.empty_label)
 
     def _checked(self, labels: Tensor) -> Tensor:
-        """The labels of whole binary trees."""
+        """Check the labels, and return those of whole binary trees."""
         check_tensor("labels", labels, "integer", self._like, self._like.shape[:3])
         labels = labels.long()
         inside = self.part_mask()[0][..., 0]

@@ -32,7 +32,7 @@ _LEAST = 1e-200
 
 
 class Graph(NamedTuple):
-    """The transitions, in the order of the states that they enter. Unsigned indices spare a test of their sign."""
+    """A graph lists the transitions by the state that they enter. Unsigned indices spare a test of their sign."""
 
     starts: Array  # [K + 1]
     sources: Array
@@ -70,7 +70,7 @@ def _workspace(width: int, count: int, transitions: int) -> Workspace:
 
 @helper
 def _read_moves(edges: Graph, scores: Array, moves: Array) -> float:
-    """Returns the largest score, 0 if that is −inf, or NaN if one is not sound."""
+    """Read the transitions. Return the largest score, 0 if that is −inf, or NaN if one is not sound."""
     fill(moves, 0, 1, NEVER)
     for r in range(len(scores)):
         moves[0, r] = scores[edges.numbers[r]]
@@ -92,7 +92,7 @@ def _exponentiate(work: Workspace, t: int) -> None:
 
 @inline
 def _terms(edges: Graph, work: Workspace, t: int, state: int) -> int:
-    """The log terms of the transitions that enter the state at t, and their number."""
+    """Write the log terms of the transitions that enter the state at t, and return their number."""
     begin = np.int64(edges.starts[state])
     count = np.int64(edges.starts[state + 1]) - begin
     for r in range(count):
@@ -102,7 +102,7 @@ def _terms(edges: Graph, work: Workspace, t: int, state: int) -> int:
 
 @helper
 def _enter(edges: Graph, work: Workspace, t: int, semiring: int) -> None:
-    """`work.forward[t]` gets ⊕_i α_{t−1}(i) ⊗ moves(i, j)."""
+    """Set `work.forward[t]` to ⊕_i α_{t−1}(i) ⊗ moves(i, j)."""
     count = len(work.terms)
     if semiring == MAX:
         for state in range(count):

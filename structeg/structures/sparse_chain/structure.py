@@ -68,7 +68,7 @@ class SparseChain(Chain):
         return super().indicator(labels)
 
     def score(self, labels: Tensor) -> Tensor:
-        """The score of the given sequences, [B]; −inf where `index` lacks one of their transitions."""
+        """Return the score of the given sequences, [B]; −inf where `index` lacks one of their transitions."""
 
         def of_one(labels: Tensor) -> Tensor:
             used = self._indicator_within(self._checked(labels), self.mask)
@@ -81,12 +81,12 @@ class SparseChain(Chain):
         return losses if readable(labels) else losses.masked_fill(self._unlisted(labels).any(1), math.inf)
 
     def _unlisted(self, labels: Tensor) -> Tensor:
-        """[B,T], true where the transition that enters is not in the index."""
+        """Return a mask [B,T] of the positions whose entering transition is not in the index."""
         labels = self._checked(labels)
         return self._joined() & (self._numbers(self._previous(labels), labels) < 0)
 
     def _numbers(self, before: Tensor, after: Tensor) -> Tensor:
-        """These transitions' rows in the index, or −1."""
+        """Return these transitions' rows in the index, or −1."""
         count = self._like.shape[2]
         known, order = (self.index[:, 0] * count + self.index[:, 1]).sort()
         keys = before * count + after
@@ -99,7 +99,7 @@ class SparseChain(Chain):
         return amounts.new_zeros(len(amounts), len(self.index)).scatter_add(1, numbers.clamp(min=0), amounts)
 
     def _mover(self, semiring: Semiring, transitions: Tensor) -> Callable[[Tensor, int], Tensor]:
-        """Each state has as many slots as the one with the most predecessors."""
+        """Return the step from α_{t−1}. Each state has as many slots as the one with the most predecessors."""
         count = self._like.shape[2]
         targets, order = self.index[:, 1].sort(stable=True)
         edges = torch.searchsorted(targets, torch.arange(count + 1, device=targets.device))

@@ -68,13 +68,13 @@ def _row(batch: _Batch, T: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> Row:
 
 @triton.jit
 def _matrix(matrices: tl.tensor, block: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """A block's is [lanes, lanes], and its gold score follows."""
+    """Return the address of a block's matrix [lanes, lanes], which its gold score follows."""
     return matrices + (example() * tl.num_programs(1) + block) * (TASK.rows * TASK.rows + 2)
 
 
 @kernel
 def _reduce_blocks(batch: _Batch, matrices: tl.tensor, T: int, K: int, size: int, TASK: tl.constexpr) -> None:
-    """Row i of a block's matrix is its last α, if the label before it is i."""
+    """Reduce each block to a matrix. Row i is its last α, if the label before it is i."""
     row = _row(batch, T, K, TASK)
     first = tl.program_id(1) * size
     i = tl.program_id(2)
@@ -96,7 +96,7 @@ def _paths(matrices: tl.tensor, block: tl.tensor, alpha: tl.tensor, K: tl.tensor
 
 @triton.jit
 def _over_blocks(matrices: tl.tensor, alphas: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
-    """The last α in float64, and the gold score. `alphas` gets the α before each block."""
+    """Return the last α in float64, and the gold score. `alphas` gets the α before each block."""
     alpha = sweeps.one_hot(0, TASK).to(tl.float64)
     gold = tl.zeros([], tl.float64)
     for block in range(tl.num_programs(1)):
@@ -114,7 +114,7 @@ def _over_blocks(matrices: tl.tensor, alphas: tl.tensor, K: tl.tensor, TASK: tl.
 def _before_block(
     matrices: tl.tensor, alphas: tl.tensor, block: tl.tensor, used: tl.tensor, K: tl.tensor, TASK: tl.constexpr
 ) -> tl.tensor:
-    """The marginals before a block, from those at its end."""
+    """Return the marginals before a block, from those at its end."""
     k = tl.arange(0, TASK.rows)
     paths = _paths(matrices, block, tl.load(alphas + block * TASK.rows), K, TASK)
     top = tl.max(paths, 0)[None, :]
@@ -138,7 +138,7 @@ def _chains(
     size: int,
     TASK: tl.constexpr,
 ) -> None:
-    """Without `matrices` there is one block."""
+    """Solve one block of a chain. Without `matrices` there is one block."""
     BACKWARD: tl.constexpr = TASK.gradient or TASK.decode
     row = _row(batch, T, K, TASK)
     block = tl.program_id(1)
@@ -179,7 +179,7 @@ def lanes_for(count: int) -> int:
 
 
 def warps_for(lanes: int, is_double: bool) -> int:
-    """One warp needs no barrier between its reductions. More share a tile that would not fit its registers."""
+    """Choose the warps. One needs no barrier between reductions, and more share a tile too large for one."""
     return 8 if lanes > 32 else 4 if lanes == 32 and is_double else 1
 
 

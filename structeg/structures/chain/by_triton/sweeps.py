@@ -24,7 +24,7 @@ class Parts(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One chain. What it lacks may point anywhere."""
+    """A row is one chain. What it lacks may point anywhere."""
 
     scores: Any  # `Parts`
     mask: Any
@@ -55,7 +55,7 @@ def _is_kept(row: Row, t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _label(row: Row, t: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """The gold one, with K for any that is out of range. Without gold labels it is 0."""
+    """Return the gold label, or K for one that is out of range. Without gold labels it is 0."""
     label = tl.zeros([], tl.int32)
     if TASK.loss:
         given = tl.load(row.labels + t)
@@ -65,7 +65,7 @@ def _label(row: Row, t: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def label_before(row: Row, stop: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """That of the last position before `stop` that is kept, or −1."""
+    """Return the label of the last position before `stop` that is kept, or −1."""
     last = tl.where(row.has_mask, -1, stop - 1)
     while (stop > 0) & (last < 0):
         t = stop - 1 - tl.arange(0, 256)
@@ -84,7 +84,7 @@ def forward(
     NOTED: tl.constexpr,
     TASK: tl.constexpr,
 ) -> tl.tuple:
-    """From α and the label `before` the stretch, to both after it.
+    """Carry α and the label `before` the stretch to its end.
 
     It also returns what was taken out of α, which is NaN if a score is NaN or +inf, and the gold score.
     """
@@ -139,7 +139,7 @@ def forward(
 
 @triton.jit
 def close(row: Row, alpha: tl.tensor, shift: tl.tensor, last: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
-    """From the last α and the last label: the value, the gold end score, and the last position's marginals."""
+    """Return the value, the gold end score and the last position's marginals, from the last α and label."""
     k = tl.arange(0, TASK.rows)
     closing = tl.where(last < 0, 0.0, _ends(row.scores.end, row.has_end, row.K, TASK))
     final = alpha + closing
@@ -166,7 +166,7 @@ def write_end(row: Row, out: Parts, used: tl.tensor, last: tl.tensor, TASK: tl.c
 
 @triton.jit
 def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.tensor, TASK: tl.constexpr) -> None:
-    """From the marginals at the stretch's end, write all of its own, or its best labels."""
+    """Write a stretch's marginals or its best labels, from the marginals at its end."""
     k = tl.arange(0, TASK.rows)
     K = row.K
     cells, square = _square(K, TASK)
@@ -210,5 +210,5 @@ def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.t
 
 @triton.jit
 def one_hot(label: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """As an α."""
+    """Return the α in which only this label is possible."""
     return narrowed(tl.where(tl.arange(0, TASK.rows) == label, 0.0, NEVER), TASK)
