@@ -49,7 +49,7 @@ class Watch:
 
     def launch(self, _, arguments, options):
         storages = [leaf.untyped_storage() for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
-        self.storages = [Storage(storage) for storage in {own.data_ptr(): own for own in storages}.values()]
+        self.storages = [Storage(storage) for storage in {storage.data_ptr(): storage for storage in storages}.values()]
         self.launches += 1
 
     def barrier(self, _):
@@ -60,7 +60,7 @@ class Watch:
         addresses = pointers.data[live].astype(np.int64)
         if not len(addresses):
             return
-        owner = next((own for own in self.storages if 0 <= addresses[0] - own.begin < own.size), None)
+        owner = next((storage for storage in self.storages if 0 <= addresses[0] - storage.begin < storage.size), None)
         if owner is None or addresses.min() < owner.begin or addresses.max() >= owner.begin + owner.size:
             raise Race(f"a {kind} is outside the launch's tensors")
         if kind == WRITE and len(np.unique(addresses)) < len(addresses):

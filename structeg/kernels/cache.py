@@ -121,8 +121,8 @@ def folders() -> Iterator[Path]:
     yield Path(__file__).parent / "__pycache__"
     import platformdirs
 
-    if os.path.isabs(users_own := platformdirs.user_cache_dir("structeg")):  # It is relative where there is no home.
-        yield Path(users_own, "kernels")
+    if os.path.isabs(users_cache := platformdirs.user_cache_dir("structeg")):  # It is relative where there is no home.
+        yield Path(users_cache, "kernels")
 
 
 def _checksum(payload: bytes) -> bytes:

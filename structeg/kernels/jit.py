@@ -60,9 +60,9 @@ class _OptimisedOnce(JITCodeLibrary):
 
 class _KernelCompiler(compiler.Compiler):
     def __init__(self, typing: object, target: BaseContext, library: object, *rest: object) -> None:
-        own = _OptimisedOnce(target.codegen(), "kernel")
-        own.enable_object_caching()
-        super().__init__(typing, target, own, *rest)
+        once = _OptimisedOnce(target.codegen(), "kernel")
+        once.enable_object_caching()
+        super().__init__(typing, target, once, *rest)
 
 
 def _internal(function: Function, if_none: types.Type | None = None, **options: bool) -> Function:

@@ -137,7 +137,8 @@ class NamedAttributes:
 
     def look_up_few(self, tokens: list[Any], grow: bool = False) -> tuple[Array, Array, Array]:
         """Return how many attributes each token has, their numbers or −1, and their values, with little overhead."""
-        entries = _of_flat_dicts(tokens) or _of_any(tokens)
+        if (entries := _of_flat_dicts(tokens)) is None:
+            entries = _of_any(tokens)
         numbers = self._names.numbers(entries.keys, entries.has_text, entries.texts, grow)
         return np.array(entries.counts, np.int32), numbers, entries.values
 

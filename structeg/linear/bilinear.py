@@ -33,8 +33,9 @@ def add_scores(linear: DenseMap, i: int, outputs: Array, out: Array) -> None:
     for head in range(n):
         for word in range(n):
             product = splat(0.0)
-            for d in range(0, size if word != head else 0, LANES):
-                product += load(outputs, (head, d)) * load_some(linear.inputs, (begin + word, d), first(size - d))
+            if word != head:
+                for d in range(0, size, LANES):
+                    product += load(outputs, (head, d)) * load_some(linear.inputs, (begin + word, d), first(size - d))
             place = size + _bucket(head, word)
             score = OFFSET_SCALE * (outputs[head, place] + outputs[word, place + OFFSETS])
             out[divmod(head * n + word, LANES)] += score + PRODUCT_SCALE * linear.unit * total(product)
@@ -53,9 +54,10 @@ def add_usage(linear: DenseMap, i: int, usage: Array, least: float, outputs: Arr
             if abs(used) <= least:
                 continue
             any_used = True
-            for d in range(0, size if word != head else 0, LANES):
-                inputs = load_some(linear.inputs, (begin + word, d), first(size - d))
-                store(outputs, (head, d), load(outputs, (head, d)) + inputs * (used * PRODUCT_SCALE * linear.unit))
+            if word != head:
+                for d in range(0, size, LANES):
+                    inputs = load_some(linear.inputs, (begin + word, d), first(size - d))
+                    store(outputs, (head, d), load(outputs, (head, d)) + inputs * (used * PRODUCT_SCALE * linear.unit))
             place = size + _bucket(head, word)
             outputs[head, place] += OFFSET_SCALE * used
             outputs[word, place + OFFSETS] += OFFSET_SCALE * used

@@ -106,7 +106,7 @@ def add_usage(linear: DenseMap, i: int, usage: Array, scale: float, weights: Den
     for output in range(0, len(values), _TILE):
         (r0, k0), (r1, k1), (r2, k2) = _places(linear, output)
         count = _count_outputs(linear) - output
-        scales = scale, scale * (count > 1), scale * (count > 2)
+        scales = scale, scale * (count > 1), scale * (count > 2)  # 0 past the last output, without a branch
         for d in range(0, values.shape[1], _TILE * LANES):
             lanes = _lanes(linear, d), _lanes(linear, d + LANES), _lanes(linear, d + 2 * LANES)
             a = b = c = zero, zero, zero

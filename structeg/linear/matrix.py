@@ -46,7 +46,7 @@ class Items(NamedTuple):
     @classmethod
     def constant(cls, count: int, present: bool) -> "Items":
         """Return items that all have attribute 0 alone, or nothing."""
-        return cls(np.full(count, present, np.int32), np.zeros(count * present, np.int32))
+        return cls(np.full(count, present, np.int32), np.zeros(count if present else 0, np.int32))
 
     def renumbered(self, kept: Array) -> "Items":
         """Keep only the attributes for which `kept` is true, numbered in order."""
@@ -130,8 +130,8 @@ def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureM
     used = np.arange(rows) >= matrix.attributes.max(initial=0)  # The dense inputs' rows come last.
     for items, height in zip(matrix.items, matrix.heights):
         begins = matrix.pointers[items[ids]]
-        own = np.unique(matrix.attributes[ranges(begins, matrix.pointers[items[ids + 1]] - begins)])
-        used[own[:, None] + np.arange(height)] = True
+        firsts = np.unique(matrix.attributes[ranges(begins, matrix.pointers[items[ids + 1]] - begins)])
+        used[firsts[:, None] + np.arange(height)] = True
     numbers = (np.cumsum(used) - used).astype(np.int32)
     support = matrix.support[used] if len(matrix.support) else matrix.support
     return matrix._replace(attributes=numbers[matrix.attributes], support=support), used

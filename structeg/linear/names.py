@@ -116,8 +116,10 @@ def _append(source: bytes, separator: int, place: int, name: Array, size: int) -
 
 @inline
 def _is_at(name: Array, size: int, text: Array, begin: int, end: int) -> bool:
-    same = end - begin == size
-    for n in range(np.uint64(size if same else 0)):
+    if end - begin != size:
+        return False
+    same = True
+    for n in range(np.uint64(size)):
         same &= text[np.uint64(begin) + n] == name[n]
     return same
 

@@ -60,8 +60,9 @@ def is_packed(matrix: FeatureMatrix) -> bool:
 def _open_dense(precision: Array, matrix: FeatureMatrix, weights: Array) -> DenseTable:
     columns = matrix.dense.shape[1] + 2 * bilinear.OFFSETS if is_packed(matrix) else matrix.columns
     longest = 0
-    for i in range(len(matrix.dense_starts) - 1 if is_packed(matrix) else 0):
-        longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
+    if is_packed(matrix):
+        for i in range(len(matrix.dense_starts) - 1):
+            longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
     linear = dense.dense_map(matrix, columns)
     return DenseTable(linear, dense.transposed(linear, weights, precision), aligned(longest, padded(columns)))
 
@@ -166,7 +167,7 @@ def _score_packed(
             found = 0.0
             for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
                 row = np.uint32(matrix.attributes[place])
-                weight = _shrunk_scalar(weights[row, 0], threshold and _over_stiffness(matrix, row, threshold))
+                weight = _shrunk_scalar(weights[row, 0], _over_stiffness(matrix, row, threshold) if threshold else 0.0)
                 found += weight * _value(matrix, place)
             out[part // LANES, part % LANES] = found
             part += 1
@@ -250,10 +251,10 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                     lanes = first(matrix.columns - k)
                     for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
                         _prefetch_ahead(matrix, place, weights, r, k)
-                        own_row = np.uint32(matrix.attributes[place]) + r
-                        weight = load_some(weights, (own_row, k), lanes)
+                        weight_row = np.uint32(matrix.attributes[place]) + r
+                        weight = load_some(weights, (weight_row, k), lanes)
                         if threshold:
-                            weight = shrunk(weight, _over_stiffness(matrix, own_row, threshold))
+                            weight = shrunk(weight, _over_stiffness(matrix, weight_row, threshold))
                         found += weight * _value(matrix, place)
                     store(out, (row, k), found)
                 row += 1

@@ -40,9 +40,9 @@ class SparseWeights:
     def dense(self, begin: int, end: int) -> Array:
         """Return the rows from `begin` to `end` as a dense table."""
         width = self.shape[1]
-        own = slice(*np.searchsorted(self.places, [begin * width, end * width]))
+        entries = slice(*np.searchsorted(self.places, [begin * width, end * width]))
         table = np.zeros((end - begin) * width)
-        table[self.places[own] - begin * width] = self.values[own]
+        table[self.places[entries] - begin * width] = self.values[entries]
         return table.reshape(-1, width)
 
     def __getitem__(self, kept: Array) -> "SparseWeights":

@@ -95,6 +95,7 @@ def _inputs(matrix: Matrix, tile: Tile, first: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count_dense(matrix: Matrix, tile: Tile) -> tl.tensor:
+    """Count the dense inputs that a tile reads: all, or none if no row has any. A loop over them needs no branch."""
     return tl.where(tl.max(tile.dense_row) >= 0, matrix.D, 0)
 
 

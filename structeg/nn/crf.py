@@ -65,7 +65,7 @@ class CRF(nn.Module):
         if not named and (labels is not None or scheme is not None):
             raise InputError(f"labels must be a list of the {self.num_labels} tag names, got {labels!r:.80}")
         moves = tagging_of_names(names, scheme).legal_moves(names) if named else []
-        self.labels = names or None
+        self.labels = names if named else None
         self.scheme = scheme
         self._penalties = None if all(map(all, moves)) else torch.tensor(moves, device="cpu").float().log()
 

@@ -49,7 +49,8 @@ class SparseLinear(nn.Module):
         nn.init.zeros_(self.weight)
 
     def forward(self, attributes: Tensor) -> Tensor:
-        check_tensor("attributes", attributes, "integer", self.weight, getattr(attributes, "shape", ()) or ("F",))
+        given = getattr(attributes, "shape", ())
+        check_tensor("attributes", attributes, "integer", self.weight, given if len(given) else ("F",))
         *shape, width = attributes.shape
         numbers, values = unpacked(attributes.flatten(0, -2) if shape else attributes[None])
         count = self.num_attributes
@@ -100,7 +101,9 @@ def _hook_optimizers() -> None:
 def _suit_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Make gradients dense before a step that needs them so. Only an optimizer with a learning rate reads `grad`."""
     layers = {id(layer.weight): layer for layer in _LAYERS if layer.sparse}
-    for group in optimizer.param_groups if layers and "lr" in optimizer.defaults else ():
+    if not layers or "lr" not in optimizer.defaults:
+        return
+    for group in optimizer.param_groups:
         is_plain = not (group.get("weight_decay") or group.get("fused"))
         if is_plain and isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam):
             continue

@@ -85,7 +85,7 @@ def test_one_structures_kernels_use_no_source_of_another():
     from structeg.structures.spans import corpus as trees
     from structeg.structures.spans import cpu
 
-    own = source_digests(cpu.__name__) - source_digests(eg_kernel.__name__)
-    assert own
-    assert own <= source_digests(trees.__name__)
-    assert not own & source_digests(chains.__name__)
+    of_trees = source_digests(cpu.__name__) - source_digests(eg_kernel.__name__)
+    assert of_trees
+    assert of_trees <= source_digests(trees.__name__)
+    assert not of_trees & source_digests(chains.__name__)

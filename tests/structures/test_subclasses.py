@@ -99,6 +99,6 @@ def test_a_subclass_with_a_kernel_of_its_own_keeps_the_others():
     class Counted(structeg.LinearChain):
         pass
 
-    table.register(Counted, "own", best=table.hand_over)
-    assert set(table.kernels(Counted, "best")) == {"own", *table.kernels(structeg.LinearChain, "best")}
+    table.register(Counted, "mine", best=table.hand_over)
+    assert set(table.kernels(Counted, "best")) == {"mine", *table.kernels(structeg.LinearChain, "best")}
     assert table.kernels(Counted, "marginals") == table.kernels(structeg.LinearChain, "marginals") != {}

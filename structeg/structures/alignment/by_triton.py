@@ -10,7 +10,7 @@ from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kern
 from structeg.structures.alignment import cpu
 from structeg.structures.alignment.structure import Alignment
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, own_rows, register, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
 
 _ACROSS = tl.constexpr(cpu.ACROSS)
 _DIAGONAL = tl.constexpr(cpu.DIAGONAL)
@@ -115,9 +115,9 @@ def _grids(
 def _solve(grid: Alignment, task: Task, labels: Tensor | None) -> Found | None:
     rows, columns = grid._like.shape[1:3]
     arguments = (
-        own_rows(grid, "scores", grid._like, (rows, columns, 3)),
-        own_rows(grid, "lengths", grid.lengths),
-        own_rows(grid, "other_lengths", grid.other_lengths),
+        contiguous_rows(grid, "scores", grid._like, (rows, columns, 3)),
+        contiguous_rows(grid, "lengths", grid.lengths),
+        contiguous_rows(grid, "other_lengths", grid.other_lengths),
     )
     task = task._replace(columns=task.columns * 4)
     return run_programs(_grids, grid, task, labels, 2 * rows * columns, *arguments, rows, columns)

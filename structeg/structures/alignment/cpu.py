@@ -21,7 +21,7 @@ Scores = tuple[Array]  # [B,N,M,3]
 @inline
 def _origin(i: int, j: int, step: int) -> tuple[int, int]:
     """Return the place, in a grid with a border, from which this step enters cell (i, j)."""
-    return i + (step == ACROSS), j + (step == DOWN)
+    return i + (step == ACROSS), j + (step == DOWN)  # without a branch
 
 
 @helper
@@ -40,9 +40,10 @@ def _forward(scores: Array, n: int, m: int, semiring: int, alpha: Array, chances
             top = terms[best]
             mass = 0.0
             for step in range(3):
-                terms[step] = (
-                    1.0 if step == best else math.exp(terms[step] - top) if semiring == LOG and top > NEVER else 0.0
-                )
+                if step == best:
+                    terms[step] = 1.0
+                else:
+                    terms[step] = math.exp(terms[step] - top) if semiring == LOG and top > NEVER else 0.0
                 mass += terms[step]
             for step in range(3):
                 terms[step] /= mass
@@ -56,8 +57,9 @@ def _uses(chances: Array, n: int, m: int, uses: Array) -> None:
     uses[n, m] = 1.0
     for i in range(n - 1, -1, -1):
         for j in range(m - 1, -1, -1):
-            for step in range(3 if uses[i + 1, j + 1] > 1e-200 else 0):
-                uses[_origin(i, j, step)] += uses[i + 1, j + 1] * chances[i, j, step]
+            if uses[i + 1, j + 1] > 1e-200:
+                for step in range(3):
+                    uses[_origin(i, j, step)] += uses[i + 1, j + 1] * chances[i, j, step]
 
 
 @kernel
@@ -91,13 +93,14 @@ def walks(
         n = lengths[0][b]
         m = lengths[1][b]
         value = values[b] = _forward(scores[0][b % len(scores[0])], n, m, semiring, alpha, chances)
-        for s in range(labels.shape[1] if value > NEVER else 0):
-            i, j = n, m
-            while i and j:
-                for step in range(3):
-                    terms[step] = chances[i - 1, j - 1, step]
-                step = labels[b, s, i - 1, j - 1] = choose(REAL, terms, uniforms[b, s, i + j - 1])
-                i, j = _origin(i - 1, j - 1, step)
+        if value > NEVER:
+            for s in range(labels.shape[1]):
+                i, j = n, m
+                while i and j:
+                    for step in range(3):
+                        terms[step] = chances[i - 1, j - 1, step]
+                    step = labels[b, s, i - 1, j - 1] = choose(REAL, terms, uniforms[b, s, i + j - 1])
+                    i, j = _origin(i - 1, j - 1, step)
 
 
 @kernel

@@ -158,8 +158,9 @@ class ArcStructure(Structure[ArcParts]):
         _refuse(heads == IGNORED, "a head of -100, which only log_prob, the log loss and condition take for unknown")
         _refuse((heads < 0) | (heads > self.lengths[:, None]), "a head outside the sentence")
         ancestors = torch.nn.functional.pad(as_index(heads, heads.shape[1] + 1), (1, 0))
-        for _ in range(int(heads.shape[1]).bit_length() if readable(heads) else 0):
-            ancestors = ancestors.gather(1, ancestors)
+        if readable(heads):
+            for _ in range(int(heads.shape[1]).bit_length()):
+                ancestors = ancestors.gather(1, ancestors)
         _refuse(ancestors != 0, "a cycle")
         if self._has_relations:
             check_labels(labels[..., 1], inside, self._like.shape[3])

@@ -29,7 +29,7 @@ class Workspace(NamedTuple):
     table: Array
     found: Array  # a table of marginals
     heads: Array
-    own: object  # the algorithm's
+    charts: object  # the algorithm's
 
 
 @helper
@@ -44,7 +44,7 @@ def _place(n: int, head: int, dependent: int) -> tuple[int, int]:
 
 
 @inline
-def _own_or_head(heads: Array, word: int) -> int:
+def _head_of(heads: Array, word: int) -> int:
     """Return a word's head as the parts number it, where a root is its own head."""
     return heads[word] - 1 if heads[word] else word
 
@@ -72,12 +72,14 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         pack(parts, n, n, work.table)
         fill(out, 0, len(parts), 0.0)
         if semiring == LOG:
-            value = cpu.marginals(work.table, n, False, work.own, work.found, wanted)
-            unpack(work.found, n if wanted else 0, out, n)
+            value = cpu.marginals(work.table, n, False, work.charts, work.found, wanted)
+            if wanted:
+                unpack(work.found, n, out, n)
             return value
-        value = cpu.best(work.table, n, False, work.own, work.heads)
-        for word in range(n if value > NEVER else 0):
-            out[_place(n, _own_or_head(work.heads, word), word)] = 1.0
+        value = cpu.best(work.table, n, False, work.charts, work.heads)
+        if value > NEVER:
+            for word in range(n):
+                out[_place(n, _head_of(work.heads, word), word)] = 1.0
         return value
 
     @helper
@@ -86,9 +88,10 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         if n == 0:
             return 0.0
         pack(parts, n, n, work.table)
-        value = cpu.best(work.table, n, False, work.own, work.heads)
-        for word in range(n if value > NEVER else 0):
-            arcs.labels[arcs.starts[i] + word] = _own_or_head(work.heads, word)
+        value = cpu.best(work.table, n, False, work.charts, work.heads)
+        if value > NEVER:
+            for word in range(n):
+                arcs.labels[arcs.starts[i] + word] = _head_of(work.heads, word)
         return value
 
     register(corpus_type, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

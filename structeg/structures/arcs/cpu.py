@@ -216,7 +216,7 @@ def _push(stack: Array, depth: int, kind: int, w: int, i: int) -> int:
     stack[depth, 0] = kind
     stack[depth, 1] = w
     stack[depth, 2] = i
-    return depth + (w > 0)
+    return depth + 1 if w > 0 else depth
 
 
 @helper
@@ -258,6 +258,7 @@ def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -
 def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Array, heads: Array) -> float:
     """Return the log-partition. If it is finite, each row of `heads` gets a sample by that of `uniforms` [S,2n]."""
     value, semiring = _summed(table, n, multiroot, work)
-    for s in range(len(heads) if value > NEVER else 0):
-        _walk(semiring, n, work, uniforms[s], heads[s])
+    if value > NEVER:
+        for s in range(len(heads)):
+            _walk(semiring, n, work, uniforms[s], heads[s])
     return value

@@ -56,9 +56,9 @@ def _scores(arcs: Arcs, relation: tl.tensor, place: tl.tensor, TASK: tl.constexp
 def _write(arcs: Arcs, relation: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
     d, h, offset = _arc(arcs, relation, place)
     programs.write(arcs.out + offset, shares, TASK)
-    own = arcs.labels + (d - 1) * arcs.columns
-    programs.write_label(own, h, shares, TASK)
-    programs.write_label(own + 1, relation, tl.where(arcs.columns > 1, shares, 0.0), TASK)
+    label = arcs.labels + (d - 1) * arcs.columns
+    programs.write_label(label, h, shares, TASK)
+    programs.write_label(label + 1, relation, tl.where(arcs.columns > 1, shares, 0.0), TASK)
 
 
 @triton.jit
@@ -126,11 +126,11 @@ def register(kind: type[ArcStructure], method: Callable[[int, Task], Method]) ->
 
     def solve(tree: ArcStructure, task: Task, labels: Tensor | None) -> on_gpu.Found | None:
         width = tree._like.shape[1]
-        (count,) = relations(tree) or (1,)
+        count, columns = (tree._like.shape[3], 2) if tree._has_relations else (1, 1)
         forward, backward, tables, words = method(width, task)
-        scores = on_gpu.own_rows(tree, "arcs", tree._like, (width, width, *relations(tree)))
-        lengths = on_gpu.own_rows(tree, "lengths", tree.lengths)
-        arguments = scores, lengths, width, count, 1 + tree._has_relations, int(tree.multiroot), forward, backward
+        scores = on_gpu.contiguous_rows(tree, "arcs", tree._like, (width, width, *relations(tree)))
+        lengths = on_gpu.contiguous_rows(tree, "lengths", tree.lengths)
+        arguments = scores, lengths, width, count, columns, int(tree.multiroot), forward, backward
         size = (2 + tables) * (width + 1) ** 2
         return on_gpu.run_programs(
             _trees, tree, task, labels, size, *arguments, **on_gpu.label_tile(count, task), WORDS=words

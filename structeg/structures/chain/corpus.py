@@ -62,8 +62,9 @@ def infer(chains: Chains, i: int, parts: Array, work: Scratch, out: Array, semir
 def decode(chains: Chains, i: int, parts: Array, work: Scratch) -> float:
     path = chains.labels[chains.starts[i] : chains.starts[i + 1]]
     score = viterbi(parts, len(path), len(chains.costs), work) if len(path) else 0.0
-    for t in range(len(path) if score > NEVER else 0):
-        path[t] = work.path[t]
+    if score > NEVER:
+        for t in range(len(path)):
+            path[t] = work.path[t]
     return score
 
 

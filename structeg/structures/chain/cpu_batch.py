@@ -42,7 +42,7 @@ def kept_positions(mask: Array, positions: Array) -> int:
     length = 0
     for t in range(len(mask)):
         positions[length] = t
-        length += mask[t]
+        length += mask[t]  # without a branch, since a mask may have holes anywhere
     return length
 
 
@@ -113,9 +113,10 @@ def marginals(
         if length == 0:
             continue
         sound = pack(potentials, b, positions, length, parts[:rows])
-        for t in range(length if len(gold) else 0):
-            path[t] = gold[b, positions[t]]
-            sound &= 0 <= path[t] < labels
+        if len(gold):
+            for t in range(length):
+                path[t] = gold[b, positions[t]]
+                sound &= 0 <= path[t] < labels
         if not sound:
             values[b] = found[:rows] = math.nan
         else:
@@ -148,5 +149,6 @@ def best_paths(begin: int, end: int, potentials: Potentials, mask: Array, values
             values[b] = math.nan
             continue
         score = values[b] = viterbi(parts[:rows], length, labels, work)
-        for t in range(length if score > NEVER else 0):
-            paths[b, positions[t]] = work.path[t]
+        if score > NEVER:
+            for t in range(length):
+                paths[b, positions[t]] = work.path[t]

@@ -54,8 +54,9 @@ def _means(chain: Forward, direction: Array, work: Scratch, means: Array, enteri
             mean = finite(load(direction, (rows - 2, k)))
             if t:
                 whole = splat(0.0) if semiring == REAL else load(work.backward, (t, k))
-                for i in range(count if semiring == REAL else 0):
-                    whole += _term(chain, t, i, k)
+                if semiring == REAL:
+                    for i in range(count):
+                        whole += _term(chain, t, i, k)
                 by = divisor(semiring, whole)
                 store(work.backward, (t, k), by)
                 mean = splat(0.0)
@@ -76,7 +77,8 @@ def _changes(
     rows = len(parts)
     last = length - 1
     fill(out, 0, rows, 0.0)
-    fill(uses, 0, length if semiring == LOG else 0, 0.0)
+    if semiring == LOG:
+        fill(uses, 0, length, 0.0)
     overall = splat(0.0)
     for k in range(0, count, LANES):
         if semiring == LOG:
@@ -130,8 +132,9 @@ def walks(
         chain = Forward(
             REAL if is_rescaled else LOG, (work.factors if is_rescaled else parts)[:rows], work.forward, length, count
         )
-        for s in range(labels.shape[1] if value > NEVER else 0):
-            _sample(chain, uniforms[b, s], terms, positions, labels[b, s])
+        if value > NEVER:
+            for s in range(labels.shape[1]):
+                _sample(chain, uniforms[b, s], terms, positions, labels[b, s])
 
 
 @kernel

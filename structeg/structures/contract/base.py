@@ -174,7 +174,9 @@ class Structure(Inference[Parts]):
         """
         named = objective_named(objective, cost)
         losses = (
-            None if self._is_own(LOG if named.temperature else MAX) else calls.fused_loss(self, labels, named, cost)
+            None
+            if self._is_overridden(LOG if named.temperature else MAX)
+            else calls.fused_loss(self, labels, named, cost)
         )
         return self._loss(labels, objective, cost) if losses is None else losses
 
@@ -216,7 +218,7 @@ class Structure(Inference[Parts]):
         gold = augmented.indicator(labels)
         if has_cost:
             augmented = augmented._with_costs(labels, cost)
-        is_plain = needs_gradient(augmented._scores) and not self._is_own(semiring)
+        is_plain = needs_gradient(augmented._scores) and not self._is_overridden(semiring)
         found = calls.by_kernel(augmented, semiring) if is_plain and not torch.compiler.is_compiling() else None
         if found is None:
             gold_score = augmented._expect(gold)

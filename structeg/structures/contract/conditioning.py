@@ -29,16 +29,16 @@ def sharpened(structure: Structure, sharpness: float) -> Structure:
 def incomplete_losses(structure: Structure, evidence: Sequence[Evidence], objective: str) -> Tensor:
     """Return smax(ℓ + s) − smax(s + e), [B]. With a fixed gold, the second term is ⟨gold, ℓ + s⟩."""
     temperature, has_cost = objective_named(objective)
-    scores = [own.scores for own in evidence]
+    scores = [row.scores for row in evidence]
 
     def total(of: Structure) -> Tensor:
         return of.log_partition() if temperature else of.max_score()
 
-    augmented = shifted(structure, [own.costs for own in evidence]) if has_cost else structure
+    augmented = shifted(structure, [row.costs for row in evidence]) if has_cost else structure
     given = total(shifted(structure, scores))
-    given = given - given.new_tensor([own.clip(min=0).sum() for own in scores])
-    if any(own.is_fixed for own in evidence):
+    given = given - given.new_tensor([row.clip(min=0).sum() for row in scores])
+    if any(row.is_fixed for row in evidence):
         allowed = structure.with_potentials(map_parts(lambda part: forbidden_only(part.detach()), structure.potentials))
         expected = augmented._expect(shifted(allowed, scores).marginals())
-        given = expected.where(given.new_tensor([own.is_fixed for own in evidence]) > 0, given)
+        given = expected.where(given.new_tensor([row.is_fixed for row in evidence]) > 0, given)
     return total(augmented) - given

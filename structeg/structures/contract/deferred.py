@@ -45,7 +45,10 @@ def check_later(check: Check, values: Tensor) -> None:
             gathered.append((check, values.detach()))
     elif not is_capturing(values):
         latest = _Pending(check, values.detach().to("cpu", non_blocking=True, copy=True), device.Event())
-        latest.copied.record(*[torch.cuda.current_stream(values.device)] if values.is_cuda else [])
+        if values.is_cuda:
+            latest.copied.record(torch.cuda.current_stream(values.device))
+        else:
+            latest.copied.record()
         _PENDING.append(latest)
         run_ready_checks(latest)
 

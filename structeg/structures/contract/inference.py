@@ -30,7 +30,7 @@ class Inference(ABC, Generic[Parts]):
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        homes = {name: getattr(getattr(cls, name), "__module__", None) or "" for name in _HOOKS}
+        homes = {name: str(getattr(getattr(cls, name), "__module__", None)) for name in _HOOKS}
         cls._hooks = frozenset(name for name, home in homes.items() if not home.startswith("structeg.structures."))
         if name := vars(cls).get("_operator"):
             operators.KINDS[name] = cls
@@ -150,7 +150,7 @@ class Inference(ABC, Generic[Parts]):
     def _detached(self) -> Self:
         return self.with_potentials(map_parts(Tensor.detach, self._scores))
 
-    def _with_own_copies(self) -> Self:
+    def _with_copies(self) -> Self:
         """Copy the lengths, mask and the like, which the caller may change before a backward pass reads them."""
         other = self.with_potentials(self._scores)
         vars(other).update({name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)})
@@ -192,7 +192,7 @@ class Inference(ABC, Generic[Parts]):
     def _has_only_argmax(self) -> bool:
         return "argmax" in self._hooks and type(self).reduce is Inference.reduce
 
-    def _is_own(self, semiring: Semiring) -> bool:
+    def _is_overridden(self, semiring: Semiring) -> bool:
         """Return whether a subclass has overridden the method that computes this value."""
         if not self._hooks:
             return False
@@ -202,23 +202,23 @@ class Inference(ABC, Generic[Parts]):
 
     def _infer(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """Return the value and its gradient, in `LOG` or in `MAX`."""
-        return self._own(semiring) if self._is_own(semiring) else calls.marginals(self, semiring)
+        return self._by_override(semiring) if self._is_overridden(semiring) else calls.marginals(self, semiring)
 
     @differentiable()
-    def _own(self, semiring: Semiring) -> tuple[Tensor, Parts]:
+    def _by_override(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """Return the value from a subclass's override, and its gradient."""
         name = "log_partition" if semiring is LOG else "max_score"
 
-        def own(*parts: Tensor) -> Tensor:
+        def value_of(*parts: Tensor) -> Tensor:
             return getattr(self.with_potentials(refill(self._scores, parts)), name)()
 
         if transforming():
-            value, pull_back = torch.func.vjp(own, *present(self.potentials))[:2]
+            value, pull_back = torch.func.vjp(value_of, *present(self.potentials))[:2]
             return value, refill(self._scores, pull_back(torch.ones_like(value)))
         tracked = needs_gradient(self._scores)
         copies = [self._round(part).clone() for part in present(self.potentials)]
         with torch.enable_grad():
-            value = own(*(part.requires_grad_() for part in copies))
+            value = value_of(*(part.requires_grad_() for part in copies))
             gradients: Scores = [None]
             if value.requires_grad:
                 gradients = torch.autograd.grad(value.sum(), copies, create_graph=tracked, allow_unused=True)

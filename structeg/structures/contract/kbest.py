@@ -68,9 +68,9 @@ def k_best(
     def indicators() -> Iterator[tuple[Tensor, ...]]:
         size = max(_CHUNK // max(len(lifted), sum(part.numel() for part in parts), 1), 1)
         for first in range(0, k, size):
-            own = (ranks >= first) & (ranks < first + size)
+            in_chunk = (ranks >= first) & (ranks < first + size)
             uses = lifted.new_zeros(min(size, k - first), len(lifted))
-            uses.index_put_((ranks[own] - first, leaves[own]), uses.new_ones(()), accumulate=True)
+            uses.index_put_((ranks[in_chunk] - first, leaves[in_chunk]), uses.new_ones(()), accumulate=True)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # torch then loops, as we would.
                 stacked = torch.func.vmap(pull_back)(uses)
@@ -89,10 +89,10 @@ def _search(recording: _Recording, total: Tensor, k: int) -> np.ndarray:
         kind = recording.kinds[operation]
         if kind == _LIFT:
             return only()
-        own: Any = inputs[operation]
+        operands: Any = inputs[operation]
         if kind == _TIMES:
-            return only(own.reshape(-1, 2)[node - starts[operation]].astype(np.int64).tolist())
-        scores, children = own[:, *map(int, np.unravel_index(node - starts[operation], own.shape[1:-1]))]
+            return only(operands.reshape(-1, 2)[node - starts[operation]].astype(np.int64).tolist())
+        scores, children = operands[:, *map(int, np.unravel_index(node - starts[operation], operands.shape[1:-1]))]
         return Edges(scores, lambda edge: [int(children[edge])])
 
     is_lift = np.array(recording.kinds) == _LIFT
@@ -100,7 +100,9 @@ def _search(recording: _Recording, total: Tensor, k: int) -> np.ndarray:
     shifts = np.cumsum(np.diff(starts) * ~is_lift)
     uses = [np.empty((3, 0), np.int64)]
     for row, (score, root) in enumerate(total.T.tolist()):
-        for rank, (_, nodes) in enumerate(best_derivations(int(root), edges_of, k) if math.isfinite(score) else ()):
+        if not math.isfinite(score):
+            continue
+        for rank, (_, nodes) in enumerate(best_derivations(int(root), edges_of, k)):
             operations = np.searchsorted(begins, numbers := np.array(nodes), "right") - 1
             leaves = (numbers - shifts[operations])[is_lift[operations]]
             uses.append(np.stack(np.broadcast_arrays(rank, row, leaves)))

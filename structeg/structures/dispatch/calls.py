@@ -44,7 +44,7 @@ def marginals(structure: "Inference[Parts]", semiring: Semiring) -> tuple[Tensor
     parts = map_parts(lambda _, part: part, scores, found.parts)
     if not _is_tracked(structure):
         return found.values, parts
-    kept = structure._with_own_copies()
+    kept = structure._with_copies()
     values = KernelValue.apply(found, lambda: marginals(kept, semiring)[1], False, *scores)
     if semiring is MAX:
         return values, parts

@@ -105,7 +105,7 @@ def rows_of(structure: Structure, name: str, scores: Tensor, shape: Sequence[int
     return scores, scores.stride(0)
 
 
-def own_rows(structure: Structure, name: str, tensor: Tensor, shape: Sequence[int] = ()) -> Tensor:
+def contiguous_rows(structure: Structure, name: str, tensor: Tensor, shape: Sequence[int] = ()) -> Tensor:
     """Check that a tensor is [B, *shape], and return it detached and contiguous."""
     check_shape(name, tensor.shape, (len(structure), *shape))
     return tensor.detach().contiguous()
@@ -132,14 +132,15 @@ def run_programs(
     shapes = [part.shape for part in present(structure.potentials)]
     if max(size, *[math.prod(shape[1:]) for shape in shapes]) > MOST_PLACES:
         return None
-    sizes = [4 * batch * task.loss] + [math.prod(shape) * task.gradient for shape in shapes]
-    padded = [-(-own // 4) * 4 for own in sizes]  # Triton compiles again for a pointer that is not aligned.
+    programs = 2 if task.loss else 1  # for each example
+    sizes = [4 * batch if task.loss else 0] + [math.prod(shape) if task.gradient else 0 for shape in shapes]
+    padded = [-(-count // 4) * 4 for count in sizes]  # Triton compiles again for a pointer that is not aligned.
     zeros = like.new_zeros(sum(padded), dtype=structure._dtype) if any(sizes) else None
     values = like.new_empty(batch, dtype=structure._dtype)
     totals, *out = [values] * len(sizes) if zeros is None else zeros.split(padded)
     if task.decode:
         labels = like.new_full(structure._label_shape, IGNORED, dtype=torch.long)
-    workspaces = like.new_empty(batch, 1 + task.loss, size + FLAGS.value, dtype=torch.float64)
+    workspaces = like.new_empty(batch, programs, size + FLAGS.value, dtype=torch.float64)
     call = Call(
         like.new_empty(1, dtype=torch.long) if labels is None else labels,
         values,
@@ -147,8 +148,8 @@ def run_programs(
         workspaces,
     )
     pointers = tuple(out) if task.gradient else (values,) * len(out)
-    launch(kernel, (batch, 1 + task.loss), _WARPS, values, call, pointers, size, *arguments, TASK=task, **constants)
+    launch(kernel, (batch, programs), _WARPS, values, call, pointers, size, *arguments, TASK=task, **constants)
     if not task.gradient:
         return Found(values, [], labels)
-    parts = [flat[:own].view(shape) for flat, own, shape in zip(out, sizes[1:], shapes)]
+    parts = [flat[:count].view(shape) for flat, count, shape in zip(out, sizes[1:], shapes)]
     return Found(values, refill(structure._scores, parts), labels)

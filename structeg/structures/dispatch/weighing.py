@@ -37,15 +37,15 @@ def _weigh(losses: tl.tensor, upstream: tl.tensor, stride: int, batch: int, fiel
             factors = _factors(losses, upstream, stride, places // size, inside)
             tl.store(out + places, tl.load(gradient + places, inside) * factors, inside)
         elif tl.program_id(0) < sums * tl.cdiv(size, _SIDE):
-            own = (tl.program_id(0) % sums).to(tl.int64)
+            target = (tl.program_id(0) % sums).to(tl.int64)
             columns = tl.program_id(0) // sums * _SIDE + tl.arange(0, _SIDE)
             found = tl.zeros([_SIDE, _SIDE], gradient.dtype.element_ty)
             for first in range(0, rows // sums, _SIDE):
                 steps = first + tl.arange(0, _SIDE)[:, None]
-                row = own * (rows // sums) + steps
+                row = target * (rows // sums) + steps
                 terms = tl.load(gradient + row * size + columns, (steps < rows // sums) & (columns < size), 0.0)
                 found += terms * _factors(losses, upstream, stride, row // (rows // batch), steps < rows // sums)
-            tl.store(out + own * size + columns, tl.sum(found, 0), columns < size)
+            tl.store(out + target * size + columns, tl.sum(found, 0), columns < size)
 
 
 def weigh(

@@ -94,8 +94,12 @@ class MarkovField(Structure[Tables]):
                 (scope, semiring.lift(table.permute(0, *(1 + clique.index(v) for v in scope))))
             )
         for bucket in buckets[:-1]:
-            scope = sorted({vertex for own, _ in bucket for vertex in own}, key=rank.__getitem__, reverse=True)
-            tables = (table[(..., *(slice(None) if v in own else None for v in scope))] for own, table in bucket)
+            scope = sorted(
+                {vertex for vertices, _ in bucket for vertex in vertices}, key=rank.__getitem__, reverse=True
+            )
+            tables = (
+                table[(..., *(slice(None) if v in vertices else None for v in scope))] for vertices, table in bucket
+            )
             message = semiring.sum(functools.reduce(semiring.times, tables), -1)
             buckets[rank[scope[-2]] if len(scope) > 1 else -1].append((scope[:-1], message))
         return functools.reduce(semiring.times, (table for _, table in buckets[-1]))

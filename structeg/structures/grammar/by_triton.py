@@ -14,7 +14,7 @@ from torch import Tensor
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, fill, finite, kernel, log, total
 from structeg.structures.contract.checks import check_shape
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, own_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, contiguous_rows, register, rows_of, run_programs
 from structeg.structures.dispatch.self_check import Scorer
 from structeg.structures.grammar.structure import WCFG
 from structeg.structures.triton_links import Link, give_once, paths
@@ -136,12 +136,12 @@ def _inside(g: _Grammar, TASK: tl.constexpr) -> None:
         for first in range(0, (g.n - w) * g.S, TASK.columns):
             place = first + tl.arange(0, TASK.columns)
             fits = place < (g.n - w) * g.S
-            own = _cell(g, w, 0, place)
-            value = tl.load(g.chart + own, fits, NEVER) + tl.load(g.tops + own, fits, NEVER)
+            cells = _cell(g, w, 0, place)
+            value = tl.load(g.chart + cells, fits, NEVER) + tl.load(g.tops + cells, fits, NEVER)
             if TASK.summed:
-                value += log(tl.load(g.masses + own, fits, 0.0))
+                value += log(tl.load(g.masses + cells, fits, 0.0))
             tl.debug_barrier()
-            tl.store(g.chart + own, value, fits)
+            tl.store(g.chart + cells, value, fits)
         tl.debug_barrier()
 
 
@@ -222,14 +222,14 @@ def _grammars(
     fill(tops, cells, NEVER)
     for first in range(0, cells, TASK.columns):
         cell, place, symbol, terminal, span = _labelled_spans(g, first, N, TASK)
-        own = tl.maximum(
+        labelled = tl.maximum(
             programs.read(chart, scores[0] + b * strides[0] + terminal, terminal >= 0, TASK),
             programs.read(chart, scores[3] + b * strides[3] + span, span >= 0, TASK),
         )
         if TASK.loss:
             agrees = symbol == tl.load(labels + place, (terminal >= 0) | (span >= 0), IGNORED)
-            own = programs.beside_gold(own, agrees, ~agrees, TASK)
-        tl.store(chart + cell, own, cell < cells)
+            labelled = programs.beside_gold(labelled, agrees, ~agrees, TASK)
+        tl.store(chart + cell, labelled, cell < cells)
     tl.debug_barrier()
     _inside(g, TASK)
 
@@ -273,7 +273,7 @@ def _solve(grammar: WCFG, task: Task, labels: Tensor | None) -> Found | None:
         check_shape("rule_index", index.shape, (rules, 3))
         index = index.contiguous()
     sizes = width, count, symbols, rules, rooted, split_rows * count
-    arguments = *zip(*rows), index, own_rows(grammar, "lengths", grammar.lengths), *sizes
+    arguments = *zip(*rows), index, contiguous_rows(grammar, "lengths", grammar.lengths), *sizes
     size = 4 * width * width * symbols + rules + width * count
     task = task._replace(rows=max(task.rows // 4, 1), columns=task.columns * 4)
     return run_programs(_grammars, grammar, task, labels, size, *arguments)

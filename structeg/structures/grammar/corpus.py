@@ -59,10 +59,11 @@ def annotate(forests: Forests, i: int, gold: Array, cost: Array) -> None:
     for node in range(len(chosen)):
         gold[_at(node)] = chosen[node]
         cost[_at(node)] = 1 - chosen[node]
-        for e in range(forests.pointers[base + node], forests.pointers[base + node + 1] if chosen[node] else 0):
-            if chosen[edges[e, 0]] and chosen[edges[e, 1]]:
-                gold[_at(edges[e, 2])] += 1.0
-                gold[_at(edges[e, 3])] += 1.0
+        if chosen[node]:
+            for e in range(forests.pointers[base + node], forests.pointers[base + node + 1]):
+                if chosen[edges[e, 0]] and chosen[edges[e, 1]]:
+                    gold[_at(edges[e, 2])] += 1.0
+                    gold[_at(edges[e, 3])] += 1.0
     for r in range(forests.starts[3, i + 1] - forests.starts[3, i]):
         gold[_at(_count(forests, i, 3) + r)] = chosen[forests.roots[forests.starts[3, i] + r]]
 
@@ -85,11 +86,10 @@ def _inside(forests: Forests, i: int, parts: Array, work: Array, semiring: int) 
             if score > top:
                 top = score
                 work[2, node] = e
-        for e in range(
-            pointers[node], pointers[node + 1] if semiring == LOG and pointers[node + 1] > pointers[node] + 1 else 0
-        ):
-            shifted = _edge(edges, e, parts, work) - top
-            mass += 1.0 if shifted == 0 else math.exp(shifted) if shifted > NEGLIGIBLE else 0.0
+        if semiring == LOG and pointers[node + 1] > pointers[node] + 1:
+            for e in range(pointers[node], pointers[node + 1]):
+                shifted = _edge(edges, e, parts, work) - top
+                mass += 1.0 if shifted == 0 else math.exp(shifted) if shifted > NEGLIGIBLE else 0.0
         work[0, node] = top + parts[_at(node)] + (math.log(mass) if mass > 1 else 0.0)
         work[1, node] = 0.0
     roots = forests.roots[forests.starts[3, i] : forests.starts[3, i + 1]]

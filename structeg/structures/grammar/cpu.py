@@ -75,7 +75,7 @@ def new_chart(rules: Rules, scores: Array, terminals: Array, splits: Array) -> C
             live.right[kept] = slots[rules.right[r]]
             live.numbers[kept] = rules.numbers[r]
             chart.scores[kept] = scores[rules.numbers[r]]
-            kept += live.left[kept] >= 0 and live.right[kept] >= 0 and chart.scores[kept] > NEVER
+            kept += live.left[kept] >= 0 and live.right[kept] >= 0 and chart.scores[kept] > NEVER  # without a branch
         live.starts[a + 1] = kept
         for k in range(len(splits)):
             chart.splits[a, k] = splits[k, a]
@@ -121,8 +121,8 @@ def inside(chart: Chart, spans: Array, roots: Array, semiring: int) -> float:
     for i in range(n - 2, -1, -1):
         for j in range(i + 1, n):
             for a in range(len(chart.splits)):
-                own = spans[i, j, a] if len(spans) else 0.0
-                top = _best(chart, a, i, j) if own > NEVER else NEVER
+                span = spans[i, j, a] if len(spans) else 0.0
+                top = _best(chart, a, i, j) if span > NEVER else NEVER
                 if semiring == LOG and top > NEVER:
                     mass = splat(0.0)
                     for k in range(i, j, LANES):
@@ -132,13 +132,14 @@ def inside(chart: Chart, spans: Array, roots: Array, semiring: int) -> float:
                             if above(term, NEGLIGIBLE):
                                 mass += exp(term)
                     top += math.log(total(mass))
-                enter(chart, i, j, a, top + own)
+                enter(chart, i, j, a, top + span)
     top = NEVER
     whole = 0.0
     for symbol in range(len(roots)):
         top = max(top, _rooted(chart, roots, symbol))
-    for symbol in range(len(roots) if semiring == LOG and top > NEVER else 0):
-        whole += math.exp(_rooted(chart, roots, symbol) - top)
+    if semiring == LOG and top > NEVER:
+        for symbol in range(len(roots)):
+            whole += math.exp(_rooted(chart, roots, symbol) - top)
     return top + math.log(whole) if whole else top
 
 
@@ -276,8 +277,9 @@ def walks(
         for symbol in range(len(symbols)):
             if chart.slots[symbol] >= 0:
                 symbols[chart.slots[symbol]] = symbol
-        for s in range(labels.shape[1] if value > NEVER else 0):
-            _walk(semiring, chart, roots[b % len(roots)], uniforms[b, s], symbols, terms, labels[b, s])
+        if value > NEVER:
+            for s in range(labels.shape[1]):
+                _walk(semiring, chart, roots[b % len(roots)], uniforms[b, s], symbols, terms, labels[b, s])
 
 
 @kernel

@@ -92,8 +92,13 @@ def _splits(block: Block, w: int) -> tuple[int, int]:
 
 
 @inline
+def _symbol(is_word: bool, count: int, number: int) -> int:
+    return count + number if is_word else number
+
+
+@inline
 def _rule_number(block: Block, count: int, symbols: int, a: int, b: int, c: int) -> int:
-    return (a * symbols + b + count * block.left_is_word) * symbols + c + count * block.right_is_word
+    return (a * symbols + _symbol(block.left_is_word, count, b)) * symbols + _symbol(block.right_is_word, count, c)
 
 
 @inline
@@ -182,9 +187,9 @@ def _weigh_splits(n: int, w: int, work: Workspace) -> bool:
             top = max(top, scales[a, i] + scales[w - 1 - a, i + a + 1])
         scales[w, i] = top
         for a in range(w):
-            own = scales[a, i] + scales[w - 1 - a, i + a + 1]
-            work.weights[w, i, a] = math.exp(own - top) if own > NEVER else 0.0
-            if own > NEVER and work.weights[w, i, a] < _LEAST:
+            scale = scales[a, i] + scales[w - 1 - a, i + a + 1]
+            work.weights[w, i, a] = math.exp(scale - top) if scale > NEVER else 0.0
+            if scale > NEVER and work.weights[w, i, a] < _LEAST:
                 return False
     return True
 
@@ -195,11 +200,12 @@ def _rescale(w: int, i: int, work: Workspace) -> bool:
     vectors = work.chart[w]
     top = peak(vectors, i, i + 1)
     work.scales[w, i] += math.log(top)
-    for k in range(0, vectors.shape[1] if top else 0, LANES):
-        vector = load(vectors, (i, k)) * (1 / top)
-        store(vectors, (i, k), vector)
-        if above(vector, 0.0) & above(_LEAST, vector):
-            return False
+    if top:
+        for k in range(0, vectors.shape[1], LANES):
+            vector = load(vectors, (i, k)) * (1 / top)
+            store(vectors, (i, k), vector)
+            if above(vector, 0.0) & above(_LEAST, vector):
+                return False
     return True
 
 
@@ -240,8 +246,8 @@ def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace)
             work.scales[w, i] += shift + rule_shift
             if semiring == REAL and (shift == math.inf or not _rescale(w, i, work)):
                 return math.inf
-    own = roots[row % len(roots)]
-    shift = _read_vector(semiring, own[:count] if n > 1 else own[count:], work.roots)
+    row_roots = roots[row % len(roots)]
+    shift = _read_vector(semiring, row_roots[:count] if n > 1 else row_roots[count:], work.roots)
     mass = splat(0.0)
     for k in range(0, work.roots.shape[1], LANES):
         store(work.roots, (0, k), times(semiring, load(work.roots, (0, k)), load(chart, (n - 1, 0, k))))
@@ -325,7 +331,7 @@ def marginals(begin: int, end: int, layout: tuple[Array], given: Potentials, val
         for symbol in range(work.roots.shape[1]):
             mass += work.roots[0, symbol]
         for symbol in range(count if n > 1 else tags):
-            out[2][b, symbol if n > 1 else count + symbol] = uses[n - 1, 0, symbol] = work.roots[0, symbol] / mass
+            out[2][b, _symbol(n == 1, count, symbol)] = uses[n - 1, 0, symbol] = work.roots[0, symbol] / mass
         _outside(n, count, work, uses, out[1][b])
         for i in range(n):
             for k in range(0, tags, LANES):
@@ -353,16 +359,18 @@ def _expand(
     chosen = choose(semiring, terms[:size], uniforms[0])
     for block in work.blocks:
         begin, end = _splits(block, w)
-        if begin < end and chosen < len(block.rules):
+        if begin >= end:
+            continue
+        if chosen < len(block.rules):
             b, c = divmod(chosen, padded(block.rights))
             for a in range(begin, end):
                 children = times(semiring, chart[a, i, b], chart[w - 1 - a, i + a + 1, c])
                 terms[a - begin] = children * work.weights[w, i, a] if semiring == REAL else children
             a = begin + choose(semiring, terms[: end - begin], uniforms[1])
-            labels[i, i + a] = b + count * block.left_is_word
-            labels[i + a + 1, i + w] = c + count * block.right_is_word
+            labels[i, i + a] = _symbol(block.left_is_word, count, b)
+            labels[i + a + 1, i + w] = _symbol(block.right_is_word, count, c)
             return
-        chosen -= len(block.rules) if begin < end else 0
+        chosen -= len(block.rules)
 
 
 @kernel
@@ -386,14 +394,15 @@ def walks(
         if n == 0:
             continue
         value = values[b] = _inside(semiring, given, b, n, work) if is_row_sound(given, b, n) else math.nan
-        for s in range(labels.shape[1] if NEVER < value < math.inf else 0):
-            for symbol in range(work.roots.shape[1]):
-                terms[symbol] = work.roots[0, symbol]
-            root = choose(semiring, terms[: work.roots.shape[1]], uniforms[b, s, 0])
-            labels[b, s, 0, n - 1] = root if n > 1 else count + root
-            draw = 1
-            for i in range(n):
-                for j in range(n - 1, i, -1):
-                    if labels[b, s, i, j] >= 0:
-                        _expand(semiring, i, j - i, count, work, uniforms[b, s, draw:], terms, labels[b, s])
-                        draw += 2
+        if NEVER < value < math.inf:
+            for s in range(labels.shape[1]):
+                for symbol in range(work.roots.shape[1]):
+                    terms[symbol] = work.roots[0, symbol]
+                root = choose(semiring, terms[: work.roots.shape[1]], uniforms[b, s, 0])
+                labels[b, s, 0, n - 1] = _symbol(n == 1, count, root)
+                draw = 1
+                for i in range(n):
+                    for j in range(n - 1, i, -1):
+                        if labels[b, s, i, j] >= 0:
+                            _expand(semiring, i, j - i, count, work, uniforms[b, s, draw:], terms, labels[b, s])
+                            draw += 2

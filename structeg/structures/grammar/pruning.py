@@ -84,27 +84,28 @@ def prune(
             for a in range(count if j > i else slots):
                 if numbers[i, a, j] < 0:
                     continue
-                for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]) if j > i else range(0):
-                    for k in range(i, min(last_ends[i, chart.rules.left[r]] + 1, j)):
-                        b = numbers[i, chart.rules.left[r], k]
-                        d = numbers[k + 1, chart.rules.right[r], j]
-                        if b < 0 or d < 0:
-                            continue
-                        if rule_numbers[r] < 0:
-                            rule_numbers[r] = rule
-                            used_rules[rule, 0] = chart.rules.numbers[r]
-                            rule = rule + 1
-                        if split_numbers[k, a] < 0:
-                            split_numbers[k, a] = split
-                            used_splits[split, 0] = k
-                            used_splits[split, 1] = a
-                            split += 1
-                        edges = _grown(edges, edge)
-                        edges[edge, 0] = b
-                        edges[edge, 1] = d
-                        edges[edge, 2] = rule_numbers[r]
-                        edges[edge, 3] = split_numbers[k, a]
-                        edge += 1
+                if j > i:
+                    for r in range(chart.rules.starts[a], chart.rules.starts[a + 1]):
+                        for k in range(i, min(last_ends[i, chart.rules.left[r]] + 1, j)):
+                            b = numbers[i, chart.rules.left[r], k]
+                            d = numbers[k + 1, chart.rules.right[r], j]
+                            if b < 0 or d < 0:
+                                continue
+                            if rule_numbers[r] < 0:
+                                rule_numbers[r] = rule
+                                used_rules[rule, 0] = chart.rules.numbers[r]
+                                rule = rule + 1
+                            if split_numbers[k, a] < 0:
+                                split_numbers[k, a] = split
+                                used_splits[split, 0] = k
+                                used_splits[split, 1] = a
+                                split += 1
+                            edges = _grown(edges, edge)
+                            edges[edge, 0] = b
+                            edges[edge, 1] = d
+                            edges[edge, 2] = rule_numbers[r]
+                            edges[edge, 3] = split_numbers[k, a]
+                            edge += 1
                 if j > i and edge == (nodes[node - 1, 3] if node else 0):  # Rounding kept it and not its children.
                     numbers[i, a, j] = -1
                     continue

@@ -246,10 +246,10 @@ class WCFG(Structure[GrammarParts]):
         if self.rule_index is None:
             children = index[None, : self._symbols**2, 1:]  # Every parent has the same.
             return all_numbers.view(self._count, -1), children.permute(2, 0, 1)
-        own = index[:, 0] == torch.arange(self._count, device=index.device)[:, None]
-        numbers = torch.where(own, all_numbers, len(index)).sort(1).values
+        is_parent = index[:, 0] == torch.arange(self._count, device=index.device)[:, None]
+        numbers = torch.where(is_parent, all_numbers, len(index)).sort(1).values
         if not index.is_meta:
-            numbers = numbers[:, : int(own.sum(1).max())]
+            numbers = numbers[:, : int(is_parent.sum(1).max())]
         return numbers, as_index(index[numbers.clamp(max=len(index) - 1), 1:], self._symbols).permute(2, 0, 1)
 
     def _rule_numbers(self, rules: Tensor, used: Tensor) -> Tensor:

@@ -49,14 +49,16 @@ def constrain(lattices: Lattices, i: int, out: Array) -> None:
     first_token = lattices.starts[i]
     last_token = lattices.starts[i + 1] - 1
     fill(out, 0, len(out), 0.0)
+    if not len(legal):
+        return
     edge = count_nodes(lattices, i)
-    for token in range(first_token + 1, last_token + 1 if len(legal) else 0):
+    for token in range(first_token + 1, last_token + 1):
         for node in range(nodes[token], nodes[token + 1]):
             for source in range(nodes[token - 1], nodes[token]):
                 out.flat[edge] = legal[1 + labels[source], labels[node]]
                 edge += 1
     for token, row in ((first_token, len(legal) - 2), (last_token, len(legal) - 1)):
-        for node in range(nodes[token], nodes[token + 1] if len(legal) else 0):
+        for node in range(nodes[token], nodes[token + 1]):
             out.flat[node - nodes[first_token]] += legal[row, labels[node]]
 
 
@@ -112,7 +114,9 @@ def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, se
     for node in range(begin, end):
         out.flat[node] = alpha[node]
     value = _combine(out, begin, end, semiring)
-    for token in range(lattices.starts[i + 1] - 1, lattices.starts[i] if wanted else len(lattices.nodes), -1):
+    if not wanted:
+        return value
+    for token in range(lattices.starts[i + 1] - 1, lattices.starts[i], -1):
         before, begin = nodes_at(lattices, i, token - 1)
         for node in range(nodes_at(lattices, i, token)[1] - 1, begin - 1, -1):
             edge -= begin - before

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, flag, kernel, plus, total
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
 from structeg.structures.nested.structure import NestedSpans
 
 
@@ -18,7 +18,7 @@ class _Text(NamedTuple):
     scores: Any
     out: Any
     labels: Any
-    own: Any  # at the workspace's start
+    spans: Any  # at the workspace's start
     below: Any
     within: Any
     pieces: Any
@@ -40,7 +40,7 @@ def _is_inside(text: _Text, place: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scores(text: _Text, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
     inside = _is_inside(text, place)
-    scores = programs.read(text.own, text.scores + place * text.K + label, inside & (label < text.K), TASK)
+    scores = programs.read(text.spans, text.scores + place * text.K + label, inside & (label < text.K), TASK)
     if TASK.loss:
         agrees = label == tl.load(text.labels + place, inside, IGNORED)
         scores = programs.beside_gold(scores, agrees, tl.where(agrees, -text.missed_cost, text.wrong_cost), TASK)
@@ -95,13 +95,13 @@ def _inside(text: _Text, TASK: tl.constexpr) -> tl.tensor:
             i = first + tl.arange(0, TASK.columns)
             place = i * text.W + extent
             fits = i + extent < text.n
-            own = tl.load(text.own + place, fits, NEVER)
-            splits = extent * text.nests
+            span = tl.load(text.spans + place, fits, NEVER)
+            splits = tl.where(text.nests > 0, extent, 0)
             below = tl.where(splits > 0, total(_splits, (text, extent), splits, i, TASK.rows, TASK), 0.0)
-            optional = plus(own, tl.zeros_like(own), TASK)
+            optional = plus(span, tl.zeros_like(span), TASK)
             tl.store(text.below + place, below, fits)
             tl.store(text.within + place, below + optional, fits)
-            tl.store(text.pieces + place, below + tl.where(extent > 0, own, optional), fits)
+            tl.store(text.pieces + place, below + tl.where(extent > 0, span, optional), fits)
         tl.debug_barrier()
     for last in range(text.n):
         end = last + 1 + tl.arange(0, 1)
@@ -127,14 +127,16 @@ def _outside(text: _Text, TASK: tl.constexpr) -> None:
             i = first + tl.arange(0, TASK.columns)
             place = i * text.W + extent
             fits = i + extent < text.n
-            own = tl.load(text.own + place, fits, NEVER)
+            span = tl.load(text.spans + place, fits, NEVER)
             as_piece = tl.load(text.pieces + text.uses + place, fits, 0.0)
             as_within = tl.load(text.within + text.uses + place, fits, 0.0)
-            present = exp(own - plus(own, tl.zeros_like(own), TASK), TASK) if TASK.summed else tl.where(own > 0, 1, 0)
+            present = (
+                exp(span - plus(span, tl.zeros_like(span), TASK), TASK) if TASK.summed else tl.where(span > 0, 1, 0)
+            )
             spanned = as_within * present + as_piece * tl.where(extent > 0, 1, present)
-            tl.store(text.own + text.uses + place, spanned, fits)
+            tl.store(text.spans + text.uses + place, spanned, fits)
             below = tl.load(text.below + place, fits, 0.0)
-            splits = extent * text.nests
+            splits = tl.where(text.nests > 0, extent, 0)
             divide(_splits, _give_children, (text, extent), splits, i, below, as_piece + as_within, TASK.rows, TASK)
         tl.debug_barrier()
 
@@ -147,7 +149,7 @@ def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
         place = first + tl.arange(0, PLACES)
         marked = tl.load(text.labels + place, place < T * text.W, IGNORED) != IGNORED
         inside = _is_inside(text, place)
-        programs.note_wrong(text.own, marked & ~inside)
+        programs.note_wrong(text.spans, marked & ~inside)
         tl.atomic_max(widths + place // text.W, place % text.W + 1, marked & inside, sem="relaxed")
     tl.debug_barrier()
     scores = tl.zeros([PLACES], tl.float64)
@@ -159,9 +161,9 @@ def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
         for step in range(1, text.W):
             width = tl.load(widths + place // text.W + step, marked & (extent >= step), 0)
             is_wrong |= (width > 0) & (flag(text.nests == 0) | (step + width > extent + 1))
-        programs.note_wrong(text.own, is_wrong)
-        scores += tl.load(text.own + place, marked, 0.0)
-        tl.store(text.own + text.uses + place, 1.0, marked)
+        programs.note_wrong(text.spans, is_wrong)
+        scores += tl.load(text.spans + place, marked, 0.0)
+        tl.store(text.spans + text.uses + place, 1.0, marked)
     return tl.sum(scores, 0)
 
 
@@ -206,7 +208,7 @@ def _texts(
 
     for first in range(0, cells, PLACES):
         place = first + tl.arange(0, PLACES)
-        tl.store(text.own + place, total(_scores, text, K, place, LABELS, TASK), place < cells)
+        tl.store(text.spans + place, total(_scores, text, K, place, LABELS, TASK), place < cells)
     tl.debug_barrier()
     if TASK.loss and programs.is_gold():  # noqa: SIM108
         value = _gold(text, T, PLACES)
@@ -218,16 +220,16 @@ def _texts(
             _outside(text, TASK)
         for first in range(0, cells, PLACES):
             place = first + tl.arange(0, PLACES)
-            own = tl.load(text.own + place, place < cells, NEVER)
-            used = tl.load(text.own + text.uses + place, place < cells, 0.0)
-            divide(_scores, _write, text, K, place, own, used, LABELS, TASK)
+            span = tl.load(text.spans + place, place < cells, NEVER)
+            used = tl.load(text.spans + text.uses + place, place < cells, 0.0)
+            divide(_scores, _write, text, K, place, span, used, LABELS, TASK)
 
 
 def _solve(nested: NestedSpans, task: Task, labels: Tensor | None) -> Found | None:
     _, width, widest, count = nested._like.shape
     tensors = (
-        own_rows(nested, "spans", nested._like, nested._like.shape[1:]),
-        own_rows(nested, "lengths", nested.lengths),
+        contiguous_rows(nested, "spans", nested._like, nested._like.shape[1:]),
+        contiguous_rows(nested, "lengths", nested.lengths),
     )
     arguments = *tensors, width, widest, count, int(not nested.flat), nested.missed_cost, nested.wrong_cost
     size = 2 * (4 * width * widest + width + 1)

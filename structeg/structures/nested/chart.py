@@ -1,6 +1,6 @@
 """The recursion of `NestedSpans.reduce` on the CPU, in log space, for 16 first words at a time.
 
-Charts are [width less 1, first word]. The caller sums over the labels into `own`, and shares `uses` out among them.
+Charts are [width less 1, first word]. The caller sums over the labels into `spans`, and shares `uses` out among them.
 """
 
 import math
@@ -18,7 +18,7 @@ DRAWS = 6  # the uniform numbers that a walk takes for each word: at most two pi
 
 
 class Charts(NamedTuple):
-    own: Array
+    spans: Array
     below: Array
     within: Array
     pieces: Array
@@ -70,7 +70,7 @@ def _below(charts: Charts, extent: int, i: int, lanes: int, semiring: int) -> Ve
 @inline
 def _last_pieces(charts: Charts, end: int) -> int:
     """Write the `terms` of the sets before word `end`, by the extent of their last piece. Returns their number."""
-    count = min(len(charts.own), end)
+    count = min(len(charts.spans), end)
     for extent in range(count):
         charts.terms[extent] = charts.prefixes[0, end - 1 - extent] + charts.pieces[extent, end - 1 - extent]
     return count
@@ -78,17 +78,17 @@ def _last_pieces(charts: Charts, end: int) -> int:
 
 @helper
 def inside(length: int, charts: Charts, semiring: int) -> float:
-    for extent in range(min(len(charts.own), length)):
+    for extent in range(min(len(charts.spans), length)):
         for i in range(0, length - extent, LANES):
             lanes = first(length - extent - i)
-            own = where(lanes, load(charts.own, (extent, i)), NEVER)
+            span = where(lanes, load(charts.spans, (extent, i)), NEVER)
             below = where(lanes, _below(charts, extent, i, lanes, semiring), 0.0)
-            optional = maximum(own, 0.0)
-            if semiring == LOG and above(own, NEGLIGIBLE):
-                optional += log(exp(own - optional * 2.0) + 1.0)
+            optional = maximum(span, 0.0)
+            if semiring == LOG and above(span, NEGLIGIBLE):
+                optional += log(exp(span - optional * 2.0) + 1.0)
             store(charts.below, (extent, i), below)
             store(charts.within, (extent, i), below + optional)
-            store(charts.pieces, (extent, i), below + own if extent else optional)
+            store(charts.pieces, (extent, i), below + span if extent else optional)
     for end in range(1, length + 1):
         charts.prefixes[0, end] = log_total(charts.terms[: _last_pieces(charts, end)], semiring)
     return charts.prefixes[0, length]
@@ -96,7 +96,7 @@ def inside(length: int, charts: Charts, semiring: int) -> float:
 
 @helper
 def _clear_uses(length: int, charts: Charts) -> None:
-    for extent in range(min(len(charts.own), length)):
+    for extent in range(min(len(charts.spans), length)):
         for i in range(0, length + LANES, LANES):
             store(charts.uses, (extent, i), splat(0.0))
             store(charts.within_uses, (extent, i), splat(0.0))
@@ -115,7 +115,7 @@ def outside(length: int, charts: Charts) -> None:
                 share = charts.prefixes[1, end] * math.exp(shifted)
                 charts.prefixes[1, end - 1 - extent] += share
                 charts.uses[extent, end - 1 - extent] = share
-    for extent in range(min(len(charts.own), length) - 1, -1, -1):
+    for extent in range(min(len(charts.spans), length) - 1, -1, -1):
         for i in range(0, length - extent, LANES):
             as_piece = load(charts.uses, (extent, i))
             as_within = load(charts.within_uses, (extent, i))
@@ -123,7 +123,9 @@ def outside(length: int, charts: Charts) -> None:
             if not lanes:
                 continue
             below = load(charts.below, (extent, i))
-            present = exp(where(lanes, load(charts.own, (extent, i)) + below - load(charts.within, (extent, i)), NEVER))
+            present = exp(
+                where(lanes, load(charts.spans, (extent, i)) + below - load(charts.within, (extent, i)), NEVER)
+            )
             store(charts.uses, (extent, i), as_within * present + (as_piece if extent else as_piece * present))
             for last in range(_count_splits(charts, extent)):
                 split = where(lanes, _split(charts, extent, i, last) - below, NEVER)
@@ -166,7 +168,7 @@ def _walk_piece(begin: int, widest: int, charts: Charts, semiring: int, uniforms
         is_present = stack[size, 2]
         if not is_present:
             terms[0] = 0.0
-            terms[1] = charts.own[extent, i]
+            terms[1] = charts.spans[extent, i]
             is_present = choose(semiring, terms[:2], uniforms[drawn % len(uniforms)])
             drawn += 1
         charts.uses[extent, i] = is_present

@@ -128,7 +128,8 @@ def _solve(texts: NestedTexts, i: int, parts: Array, work: Workspace, semiring: 
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             label = _gold_label(texts, i, begin, extent)
-            mark += label >= 0
+            if label >= 0:
+                mark += 1
             span = begin, extent, FACTORS * length + extent, label, mark
             best = splat(NEVER)
             for k in range(0, texts.choices, LANES):
@@ -139,7 +140,7 @@ def _solve(texts: NestedTexts, i: int, parts: Array, work: Workspace, semiring: 
                 for k in range(0, texts.choices, LANES):
                     mass += exp(_scores(texts, parts, work, span, wrong, k) - top)
                 top += math.log(total(mass))
-            work.charts.own[extent, begin] = top
+            work.charts.spans[extent, begin] = top
     return chart.inside(length, work.charts, semiring)
 
 
@@ -170,7 +171,8 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             label = _gold_label(texts, i, begin, extent)
-            mark += label >= 0
+            if label >= 0:
+                mark += 1
             used = work.charts.uses[extent, begin]
             if used < 1e-18:
                 continue
@@ -180,7 +182,7 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
                 if semiring == MAX:
                     shares = where(1 << best - k if k <= best < k + LANES else 0, 1.0, 0.0)
                 else:
-                    shares = exp(_scores(texts, parts, work, span, wrong, k) - work.charts.own[extent, begin]) * used
+                    shares = exp(_scores(texts, parts, work, span, wrong, k) - work.charts.spans[extent, begin]) * used
                 add_to(out, (FACTORS * begin, k), shares)
                 add_to(out, (FACTORS * (begin + extent) + 1, k), shares)
                 add_to(out, (span[2], k), shares)
@@ -223,7 +225,7 @@ def probabilities(texts: NestedTexts, i: int, parts: Array, work: Workspace, spa
         )
         score = largest(where(1 << label % LANES, scores, NEVER))
         used = work.charts.uses[extent, begin]
-        out[n] = min(used * math.exp(score - work.charts.own[extent, begin]), 1.0) if used else 0.0
+        out[n] = min(used * math.exp(score - work.charts.spans[extent, begin]), 1.0) if used else 0.0
 
 
 register(NestedTexts, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -31,7 +31,7 @@ def _solve(spans: Array, length: int, charts: chart.Charts, semiring: int) -> fl
                 for k in range(0, count, LANES):
                     mass += exp(load_scores(spans, (i, extent, k), count - k) - top)
                 top += math.log(total(mass))
-            charts.own[extent, i] = top
+            charts.spans[extent, i] = top
     return chart.inside(length, charts, semiring)
 
 
@@ -49,9 +49,10 @@ def marginals(begin: int, end: int, layout: Layout, scores: tuple[Array], values
         for i in range(length):
             for extent in range(min(widest, length - i)):
                 used = charts.uses[extent, i]
-                for k in range(0, count if used > 1e-30 else 0, LANES):
-                    shares = exp(load_scores(spans, (i, extent, k), count - k) - charts.own[extent, i])
-                    store_scores(out[0], (b, i, extent, k), shares * used, count - k)
+                if used > 1e-30:
+                    for k in range(0, count, LANES):
+                        shares = exp(load_scores(spans, (i, extent, k), count - k) - charts.spans[extent, i])
+                        store_scores(out[0], (b, i, extent, k), shares * used, count - k)
 
 
 @kernel
@@ -72,12 +73,13 @@ def walks(
         length = layout[0][b]
         spans = scores[0][b % len(scores[0])]
         value = values[b] = _solve(spans, length, charts, semiring)
-        for s in range(labels.shape[1] if value > NEVER else 0):
-            drawn = chart.walk(length, charts, semiring, uniforms[b, s])
-            for i in range(length):
-                for extent in range(min(widest, length - i)):
-                    if charts.uses[extent, i]:
-                        for k in range(count):
-                            terms[k] = spans[i, extent, k]
-                        labels[b, s, i, extent] = choose(semiring, terms, uniforms[b, s, drawn])
-                        drawn += 1
+        if value > NEVER:
+            for s in range(labels.shape[1]):
+                drawn = chart.walk(length, charts, semiring, uniforms[b, s])
+                for i in range(length):
+                    for extent in range(min(widest, length - i)):
+                        if charts.uses[extent, i]:
+                            for k in range(count):
+                                terms[k] = spans[i, extent, k]
+                            labels[b, s, i, extent] = choose(semiring, terms, uniforms[b, s, drawn])
+                            drawn += 1

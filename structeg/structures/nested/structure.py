@@ -67,7 +67,7 @@ class NestedSpans(Structure[NestedParts]):
         """Sum over the sets, each by its one derivation. A *piece* is a span with all in it, or a word in no span.
 
         below(i, j) = ⊕_{m > i} within(i, m − 1) ⊗ piece(m, j)     the sets within i to j, without that span itself
-        within(i, j) = (1 ⊕ own(i, j)) ⊗ below(i, j)               piece(i, j) = own(i, j) ⊗ below(i, j)
+        within(i, j) = (1 ⊕ span(i, j)) ⊗ below(i, j)               piece(i, j) = span(i, j) ⊗ below(i, j)
 
         The whole text is a row of pieces.
         """
@@ -93,7 +93,7 @@ class NestedSpans(Structure[NestedParts]):
         total = semiring.lift(spans[..., :0].sum((1, 2, 3)))
         prefixes = total[..., None]  # the latest first
         for last in range(length):
-            ending = torch.stack([own[last - extent] for extent, own in enumerate(by_last[: last + 1])], -1)
+            ending = torch.stack([of_extent[last - extent] for extent, of_extent in enumerate(by_last[: last + 1])], -1)
             prefix = semiring.sum(times(prefixes, ending), -1)
             total = torch.where(self.lengths == last + 1, prefix, total)
             prefixes = torch.cat([prefix[..., None], prefixes[..., : len(by_last) - 1]], -1)
@@ -186,9 +186,9 @@ class _WithSpans(NestedSpans):
         rest = self.with_potentials(NestedParts(spans.masked_fill(self.required[..., None], -math.inf)))
         total = NestedSpans.reduce(rest, semiring)
         places = self.required.flatten(1)
-        own = semiring.sum(semiring.lift(spans.flatten(1, 2)), -1)
+        summed = semiring.sum(semiring.lift(spans.flatten(1, 2)), -1)
         for place in places.any(0).nonzero()[:, 0].tolist():
-            total = torch.where(places[:, place], semiring.times(total, own[..., place]), total)
+            total = torch.where(places[:, place], semiring.times(total, summed[..., place]), total)
         return total
 
     def _expect(self, usage: NestedParts) -> Tensor:

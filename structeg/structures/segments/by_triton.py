@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.kernels.tiles import NEVER, Task, add, divide, kernel, total
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, own_rows, register, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
 from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.triton_links import Link, give_once, paths
 
@@ -100,8 +100,8 @@ def _chains(
 
 def _solve(chain: SemiMarkov, task: Task, labels: Tensor | None) -> Found | None:
     _, steps, longest, count, _ = chain._like.shape
-    edges = own_rows(chain, "edges", chain._like, (steps, max(longest, 2), count, count))
-    arguments = edges, own_rows(chain, "lengths", chain.lengths), steps + 1, longest, count
+    edges = contiguous_rows(chain, "edges", chain._like, (steps, max(longest, 2), count, count))
+    arguments = edges, contiguous_rows(chain, "lengths", chain.lengths), steps + 1, longest, count
     task = task._replace(rows=task.rows * 2, columns=task.columns // 4)
     return run_programs(_chains, chain, task, labels, (steps + 1) * (2 * count + 1), *arguments)
 

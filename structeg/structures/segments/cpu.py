@@ -58,11 +58,12 @@ def marginals(begin: int, end: int, layout: tuple[Array], scores: Edges, values:
             uses[length - 1, label] = math.exp(alpha[length - 1, label] - value)
         for n in range(length - 1, 0, -1):
             for label in range(count):
-                for size in range(1, min(n + 1, longest) if uses[n, label] > 1e-100 else 0):
-                    for k in range(0, count, LANES):
-                        used = exp(_terms(edges, alpha, n, size, label, k) - alpha[n, label]) * uses[n, label]
-                        store_scores(out[0], (b, n - size, size, label, k), used, count - k)
-                        add_to(uses, (n - size, k), used)
+                if uses[n, label] > 1e-100:
+                    for size in range(1, min(n + 1, longest)):
+                        for k in range(0, count, LANES):
+                            used = exp(_terms(edges, alpha, n, size, label, k) - alpha[n, label]) * uses[n, label]
+                            store_scores(out[0], (b, n - size, size, label, k), used, count - k)
+                            add_to(uses, (n - size, k), used)
 
 
 @kernel
@@ -84,16 +85,17 @@ def walks(
         length = layout[0][b]
         edges = scores[0][b % len(scores[0])]
         value = values[b] = _forward(edges, length, semiring, alpha) if length > 1 else 0.0
-        for s in range(labels.shape[1] if length > 1 and value > NEVER else 0):
-            n = length - 1
-            for label in range(count):
-                terms[label] = alpha[n, label]
-            labels[b, s, n] = choose(semiring, terms[:count], uniforms[b, s, 0])
-            while n:
-                sizes = min(n, longest - 1)
-                for size in range(sizes):
-                    for k in range(0, count, LANES):
-                        store(terms, (size * width + k,), _terms(edges, alpha, n, size + 1, labels[b, s, n], k))
-                size, label = divmod(choose(semiring, terms[: sizes * width], uniforms[b, s, n]), width)
-                n -= size + 1
-                labels[b, s, n] = label
+        if length > 1 and value > NEVER:
+            for s in range(labels.shape[1]):
+                n = length - 1
+                for label in range(count):
+                    terms[label] = alpha[n, label]
+                labels[b, s, n] = choose(semiring, terms[:count], uniforms[b, s, 0])
+                while n:
+                    sizes = min(n, longest - 1)
+                    for size in range(sizes):
+                        for k in range(0, count, LANES):
+                            store(terms, (size * width + k,), _terms(edges, alpha, n, size + 1, labels[b, s, n], k))
+                    size, label = divmod(choose(semiring, terms[: sizes * width], uniforms[b, s, n]), width)
+                    n -= size + 1
+                    labels[b, s, n] = label

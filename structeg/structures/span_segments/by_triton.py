@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, own_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
 from structeg.structures.span_segments.structure import SpanSegments
 from structeg.structures.triton_links import Link, give_again, give_once, paths
 
@@ -77,9 +77,10 @@ def _chains(
             start = tl.where(tl.load(chain.labels + last) != IGNORED, last, start)
             tl.store(starts + last, start)
         link = Link(entries, alphas + (last - 1) * K, uses, transitions, pairs, K, K)
-        for first in range(0, tl.where(last > 0, K, 0), TASK.columns):
-            j = first + tl.arange(0, TASK.columns)
-            tl.store(entries + last * K + j, total(paths, link, K, j, TASK.rows, TASK), j < K)
+        if last > 0:
+            for first in range(0, K, TASK.columns):
+                j = first + tl.arange(0, TASK.columns)
+                tl.store(entries + last * K + j, total(paths, link, K, j, TASK.rows, TASK), j < K)
         tl.debug_barrier()
         for first in range(0, K, TASK.columns):
             j = first + tl.arange(0, TASK.columns)
@@ -100,11 +101,12 @@ def _chains(
                 divide(_segments, _give, (chain, last), W, j, alpha, used, TASK.rows, TASK)
             tl.debug_barrier()
             link = Link(entries, alphas + (last - 1) * K, uses, transitions, pairs, K, K)
-            for first in range(0, tl.where(last > 0, K, 0), TASK.columns):
-                j = first + tl.arange(0, TASK.columns)
-                entry = tl.load(entries + last * K + j, j < K, 0.0)
-                used = tl.load(entries + uses + last * K + j, j < K, 0.0)
-                divide(paths, give_again, link, K, j, entry, used, TASK.rows, TASK)
+            if last > 0:
+                for first in range(0, K, TASK.columns):
+                    j = first + tl.arange(0, TASK.columns)
+                    entry = tl.load(entries + last * K + j, j < K, 0.0)
+                    used = tl.load(entries + uses + last * K + j, j < K, 0.0)
+                    divide(paths, give_again, link, K, j, entry, used, TASK.rows, TASK)
         programs.write_all(out[1] + b * K * K, pairs, K * K, TASK)
 
 
@@ -112,9 +114,9 @@ def _solve(chain: SpanSegments, task: Task, labels: Tensor | None) -> Found | No
     spans, transitions = chain._scores
     _, width, widest, count = spans.shape
     arguments = (
-        own_rows(chain, "spans", spans, spans.shape[1:]),
+        contiguous_rows(chain, "spans", spans, spans.shape[1:]),
         *rows_of(chain, "transitions", transitions, (count, count)),
-        own_rows(chain, "lengths", chain.lengths),
+        contiguous_rows(chain, "lengths", chain.lengths),
     )
     size = 4 * width * count + width + count * count
     task = task._replace(rows=task.rows // 2, columns=task.columns // 2)

@@ -258,15 +258,16 @@ def walks(
         length = layout[0][b]
         spans = scores[0][b % len(scores[0])]
         value = values[b] = _forward(scores, b, length, semiring, work) if length else 0.0
-        for s in range(labels.shape[1] if value > NEVER else 0):
-            last = length - 1
-            label = 0
-            while last >= 0:
-                for i in range(count):
-                    terms[i] = work.alpha[last, i] + (work.moves[i, label] if last < length - 1 else 0.0)
-                label = choose(semiring, terms[:count], uniforms[b, s, 2 * last])
-                extents = min(widest, last + 1)
-                for w in range(extents):
-                    terms[w] = work.entries[last - w, label] + spans[last - w, w, label]
-                last -= choose(semiring, terms[:extents], uniforms[b, s, 2 * last + 1]) + 1
-                labels[b, s, last + 1] = label
+        if value > NEVER:
+            for s in range(labels.shape[1]):
+                last = length - 1
+                label = 0
+                while last >= 0:
+                    for i in range(count):
+                        terms[i] = work.alpha[last, i] + (work.moves[i, label] if last < length - 1 else 0.0)
+                    label = choose(semiring, terms[:count], uniforms[b, s, 2 * last])
+                    extents = min(widest, last + 1)
+                    for w in range(extents):
+                        terms[w] = work.entries[last - w, label] + spans[last - w, w, label]
+                    last -= choose(semiring, terms[:extents], uniforms[b, s, 2 * last + 1]) + 1
+                    labels[b, s, last + 1] = label

@@ -84,8 +84,9 @@ def _lower(table: Array, n: int, multiroot: bool, out: Array) -> float:
             store(out, (d, h), load(table, (d, h)) - top)
         shift += top
         top_root = max(top_root, out[d, 0])
-    for d in range(1, n + 1 if top_root > NEVER else 0):
-        out[d, 0] -= top_root
+    if top_root > NEVER:
+        for d in range(1, n + 1):
+            out[d, 0] -= top_root
     return shift + top_root
 
 
@@ -190,8 +191,8 @@ def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array
         _uses(semiring, n, multiroot, work)
         for d in range(1, n + 1):
             for h in range(0, n + 1, LANES):
-                own = exp(load(scores, (d, h))) if semiring == REAL else load(scores, (d, h))
-                store(out, (d, h), maximum(_part(semiring, work, d, h, own), 0.0))
+                arcs = exp(load(scores, (d, h))) if semiring == REAL else load(scores, (d, h))
+                store(out, (d, h), maximum(_part(semiring, work, d, h, arcs), 0.0))
         _swap(out, n, last)
     return shift + value
 
@@ -209,11 +210,12 @@ def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Ar
     random walk can take for ever to leave a strong cycle.
     """
     value = marginals(table, n, multiroot, work, work.found, False)
-    for s in range(len(heads) if value > NEVER else 0):
-        _copy(table, n, work.given)
-        for d in range(1, n + 1):
-            marginals(work.given, n, multiroot, work, work.found, True)
-            head = heads[s, d - 1] = choose(REAL, work.found[d, : n + 1], uniforms[s, d - 1])
-            for h in range(n + 1):
-                work.given[d, h] = 0.0 if h == head else NEVER
+    if value > NEVER:
+        for s in range(len(heads)):
+            _copy(table, n, work.given)
+            for d in range(1, n + 1):
+                marginals(work.given, n, multiroot, work, work.found, True)
+                head = heads[s, d - 1] = choose(REAL, work.found[d, : n + 1], uniforms[s, d - 1])
+                for h in range(n + 1):
+                    work.given[d, h] = 0.0 if h == head else NEVER
     return value

@@ -30,11 +30,12 @@ def ranked(kind: type[ArcStructure], arcs: Tensor, multiroot: bool) -> Iterator[
     def subset(scores: Tensor, used: Tensor, rank: Tensor) -> Tensor:
         return scores.masked_fill(torch.where(used, words == rank, words < rank), -math.inf)
 
-    def enqueue(sets: Tensor, parent: tuple[Tensor, Tensor] | None, own: Tensor) -> None:
+    def enqueue(sets: Tensor, parent: tuple[Tensor, Tensor] | None, set_ranks: Tensor) -> None:
         scores, labels = ON_CPU.best(kind(sets, None, multiroot))
         for rank, score in enumerate(scores.tolist()):
             if score > -math.inf:
-                heapq.heappush(queue, (-score, next(serial), labels[rank], parent and (*parent, own[rank])))
+                origin = None if parent is None else (*parent, set_ranks[rank])
+                heapq.heappush(queue, (-score, next(serial), labels[rank], origin))
 
     enqueue(arcs[None], None, ranks)
     while queue:

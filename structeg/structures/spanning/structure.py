@@ -38,9 +38,11 @@ class SpanningTree(ArcStructure):
         labels = torch.full((k, *self._label_shape), IGNORED, device="cpu")
         arcs = self._round(self._like.detach()).cpu()
         for row, length in enumerate(self.lengths.tolist()):
-            trees = search.ranked(SpanningTree, arcs[row, :length, :length], self.multiroot) if length else ()
-            for rank, tree in zip(range(k), trees):
-                labels[rank, row, :length] = tree
+            if length:
+                for rank, tree in zip(
+                    range(k), search.ranked(SpanningTree, arcs[row, :length, :length], self.multiroot)
+                ):
+                    labels[rank, row, :length] = tree
         labels = labels.to(self._like.device)
         scores = torch.stack([self._score_or_none(one) for one in labels])
         has_one_tree = (self.lengths == 0) & (torch.arange(k, device=labels.device)[:, None] > 0)
@@ -66,10 +68,10 @@ class SpanningTree(ArcStructure):
                 order = torch.where(words == size - 1, chosen, torch.where(words == chosen, size - 1, words))
                 heads = torch.nn.functional.pad(order + 1, (1, 0))
                 arcs = arcs.take_along_dim(order[..., None], 1).take_along_dim(heads[:, None], 2)
-            own = arcs[:, -1, :-1]
-            pivot = log.sum(own if self.multiroot or size == 1 else own[:, 1:], -1)
+            incoming = arcs[:, -1, :-1]
+            pivot = log.sum(incoming if self.multiroot or size == 1 else incoming[:, 1:], -1)
             total = total + pivot
-            shares = own - pivot.masked_fill(pivot == -math.inf, 0.0)[:, None]
+            shares = incoming - pivot.masked_fill(pivot == -math.inf, 0.0)[:, None]
             arcs = log.sum(torch.stack([arcs[:, :-1, :-1], arcs[:, :-1, -1:] + shares[:, None]], -1), -1)
         return total
 

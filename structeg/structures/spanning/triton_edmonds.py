@@ -28,8 +28,8 @@ def _arcs_into(table: tl.tensor, m: tl.tensor, node: tl.tensor, h: tl.tensor) ->
     """Return, by head, what the arc into a node gains and the word that it enters."""
     gains, entries, _ = _layout(table, m)
     is_word = node < m
-    own = tl.load(tl.where(is_word, table, gains) + node * m + h, h < m, NEVER)
-    return own, tl.where(is_word, node, tl.load(entries + node * m + h, h < m, 0.0).to(tl.int32))
+    gain = tl.load(tl.where(is_word, table, gains) + node * m + h, h < m, NEVER)
+    return gain, tl.where(is_word, node, tl.load(entries + node * m + h, h < m, 0.0).to(tl.int32))
 
 
 @triton.jit
@@ -51,11 +51,11 @@ def contract(
         node = _at(groups, word)
         while _at(paths, node) == 0:
             paths = _with(paths, node, word)
-            own, _ = _arcs_into(table, m, node, h)
-            choices = tl.where((groups != node) & ((h > 0) | multiroot), own, NEVER)
+            incoming, _ = _arcs_into(table, m, node, h)
+            choices = tl.where((groups != node) & ((h > 0) | multiroot), incoming, NEVER)
             best = tl.max(choices, 0)
             source = tl.min(tl.where(choices == best, h, m), 0)  # the root, if there is no other
-            roots += tl.where(source > 0, 0, tl.where(_at(own, 0) > NEVER, 1 - multiroot.to(tl.int32), 2))
+            roots += tl.where(source > 0, 0, tl.where(_at(incoming, 0) > NEVER, 1 - multiroot.to(tl.int32), 2))
             sources = _with(sources, node, source)
             node = _at(groups, source)
             if _at(paths, node) == word:

@@ -25,7 +25,9 @@ def charts(as_left: Tensor, as_right: Tensor, lengths: Tensor, semiring: Semirin
         lefts.diagonal(w, 1, 2).add_(inner)
         rights.diagonal(w, 1, 2).add_(inner)
     uses = SpanUses.at_root(rights, lengths, wanted)
-    for w in range(width - 1 if wanted else 0, 0, -1):
+    if not wanted:
+        return uses
+    for w in range(width - 1, 0, -1):
         used = (uses.left.diagonal(w, 1, 2) + uses.right.diagonal(w, 1, 2))[..., None]
         children = _left_children(uses.left, w), _right_children(uses.right, w)
         terms = splits.pop()

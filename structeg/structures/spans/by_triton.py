@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, finite, flag, kernel, plus, total
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
 from structeg.structures.spans.structure import SpanTree
 from structeg.structures.triton_charts import Children, join, share
 
@@ -130,10 +130,10 @@ def _trees(
             fits = start < n - w
             joined = tl.where(w > 0, join(children, w, start, TASK), 0.0)
             labelled = tl.load(reals + cell, fits, NEVER)
-            own = plus(labelled, tl.load(empties + cell, fits, NEVER), TASK)
+            any_label = plus(labelled, tl.load(empties + cell, fits, NEVER), TASK)
             tl.store(joins + cell, joined, fits)
-            tl.store(children.left + cell, joined + tl.where(w > 0, labelled, own), fits)
-            tl.store(children.right + cell, joined + own, fits)
+            tl.store(children.left + cell, joined + tl.where(w > 0, labelled, any_label), fits)
+            tl.store(children.right + cell, joined + any_label, fits)
         tl.debug_barrier()
 
     root = children.right + (n - 1) * n
@@ -178,9 +178,9 @@ def _share_labels(
         real = tl.load(reals + cell, inside, NEVER)
         empty = tl.load(empties + cell, inside, NEVER)
         if TASK.summed:
-            own = finite(plus(real, empty, TASK))
-            as_empty = may_be_empty * exp(empty - own, TASK)
-            as_real = may_be_empty * exp(real - own, TASK)
+            any_label = finite(plus(real, empty, TASK))
+            as_empty = may_be_empty * exp(empty - any_label, TASK)
+            as_real = may_be_empty * exp(real - any_label, TASK)
         else:
             as_empty = tl.where(empty > real, may_be_empty, 0.0)
             as_real = may_be_empty - as_empty
@@ -191,8 +191,8 @@ def _share_labels(
 def _solve(tree: SpanTree, task: Task, labels: Tensor | None) -> Found | None:
     _, width, _, count = tree._like.shape
     empty = IGNORED.value if tree.empty_label is None else int(tree.empty_label)
-    spans = own_rows(tree, "spans", tree._like, (width, width, max(count, empty + 1)))
-    arguments = spans, own_rows(tree, "lengths", tree.lengths), width, count, empty
+    spans = contiguous_rows(tree, "spans", tree._like, (width, width, max(count, empty + 1)))
+    arguments = spans, contiguous_rows(tree, "lengths", tree.lengths), width, count, empty
     return run_programs(_trees, tree, task, labels, 7 * width**2 + width, *arguments, **label_tile(count, task))
 
 

@@ -113,13 +113,15 @@ def _solve(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, semiring:
                 best = maximum(_real(parts, rows, group), best)
             top = charts.top[end - begin, begin] = largest(best)
             charts.empty[end - begin, begin] = total(where(1, _scores(parts, rows, 0), 0.0))
-            for group in range(groups if semiring == LOG and top > NEVER else 0):
-                shifted = _real(parts, rows, group) - top
-                if above(shifted, NEGLIGIBLE):
-                    mass += exp(shifted)
+            if semiring == LOG and top > NEVER:
+                for group in range(groups):
+                    shifted = _real(parts, rows, group) - top
+                    if above(shifted, NEGLIGIBLE):
+                        mass += exp(shifted)
             charts.mass[end - begin, begin] = total(mass)
             span = span + 1
-            marks = marks + marked
+            if marked:
+                marks = marks + 1
     return cpu.infer(n, charts, semiring, wanted)
 
 
@@ -137,11 +139,13 @@ def _best_label(parts: Array, rows: tuple[int, int, int, int], top: float) -> in
 @helper
 def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array, semiring: int, wanted: bool) -> float:
     value = _solve(trees, i, parts, charts, semiring, wanted)
+    if not wanted:
+        return value
     n, groups = _shape(trees, i)
     span = 0
     marks = 0
-    fill(out, 0, len(parts) if wanted else 0, 0.0)
-    for begin in range(n if wanted else 0):
+    fill(out, 0, len(parts), 0.0)
+    for begin in range(n):
         for end in range(begin, n):
             marked = trees.annotated and trees.labels[trees.starts[i] + span] > 0
             rows = _rows(n, groups, begin, end, span, marks, marked)
@@ -151,12 +155,14 @@ def infer(trees: SpanTrees, i: int, parts: Array, charts: cpu.Charts, out: Array
             if charts.solid_use[place] and semiring == MAX:
                 label = _best_label(parts, rows, charts.top[place])
                 _add(out, rows, label // LANES, where(1 << label % LANES, 1.0, 0.0))
-            for group in range(groups if semiring == LOG and charts.solid_use[place] > 1e-18 else 0):
-                shifted = _real(parts, rows, group) - charts.solid[place]
-                if above(shifted, NEGLIGIBLE):
-                    _add(out, rows, group, exp(shifted) * charts.solid_use[place])
+            if semiring == LOG and charts.solid_use[place] > 1e-18:
+                for group in range(groups):
+                    shifted = _real(parts, rows, group) - charts.solid[place]
+                    if above(shifted, NEGLIGIBLE):
+                        _add(out, rows, group, exp(shifted) * charts.solid_use[place])
             span = span + 1
-            marks = marks + marked
+            if marked:
+                marks = marks + 1
     return value
 
 

@@ -49,15 +49,16 @@ def _sum_labels(spans: Array, n: int, empty: int, semiring: int, charts: Charts,
             charts.top[j - i, i] = largest(best)
             charts.empty[j - i, i] = spans[i, j, empty] if empty >= 0 else NEVER
             sound &= charts.empty[j - i, i] < math.inf
-        for j in range(i, n if semiring == LOG else 0):
-            top = charts.top[j - i, i] if charts.top[j - i, i] > NEVER else 0.0
-            mass = splat(0.0)
-            for k in range(0, labels, LANES):
-                value = exp(_real(spans, i, j, k, empty) - top)
-                mass += value
-                if len(shares):
-                    store(shares, (_row(i, j), k), value)
-            charts.mass[j - i, i] = total(mass)
+        if semiring == LOG:
+            for j in range(i, n):
+                top = charts.top[j - i, i] if charts.top[j - i, i] > NEVER else 0.0
+                mass = splat(0.0)
+                for k in range(0, labels, LANES):
+                    value = exp(_real(spans, i, j, k, empty) - top)
+                    mass += value
+                    if len(shares):
+                        store(shares, (_row(i, j), k), value)
+                charts.mass[j - i, i] = total(mass)
     return sound
 
 
@@ -74,15 +75,16 @@ def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, 
             charts = new_charts(width)
             continue
         values[b] = infer(n, charts, LOG, wanted) if n else 0.0
-        for i in range(n if wanted else 0):
-            for j in range(i, n):
-                used = charts.solid_use[j - i, i]
-                if used:
-                    for k in range(0, labels, LANES):
-                        value = load(shares, (_row(i, j), k)) * (used / charts.mass[j - i, i])
-                        store_scores(out[0], (b, i, j, k), where(above(value, 1e-30), value, 0.0), labels - k)
-                if trees.empty >= 0:
-                    out[0][b, i, j, trees.empty] = charts.empty_use[j - i, i]
+        if wanted:
+            for i in range(n):
+                for j in range(i, n):
+                    used = charts.solid_use[j - i, i]
+                    if used:
+                        for k in range(0, labels, LANES):
+                            value = load(shares, (_row(i, j), k)) * (used / charts.mass[j - i, i])
+                            store_scores(out[0], (b, i, j, k), where(above(value, 1e-30), value, 0.0), labels - k)
+                    if trees.empty >= 0:
+                        out[0][b, i, j, trees.empty] = charts.empty_use[j - i, i]
 
 
 @kernel
@@ -102,18 +104,19 @@ def walks(
             charts = new_charts(width)
             continue
         value = values[b] = infer(n, charts, semiring, False) if n else 0.0
-        for s in range(labels.shape[1] if n and value > NEVER else 0):
-            walk(semiring, n, charts, uniforms[b, s])
-            draw = 4 * width
-            for w in range(n):
-                for i in range(n - w):
-                    if charts.solid_use[w, i]:
-                        for k in range(0, count, LANES):
-                            store(terms, (k,), _real(spans, i, i + w, k, trees.empty))
-                        labels[b, s, i, i + w] = choose(semiring, terms[:count], uniforms[b, s, draw])
-                        draw += 1
-                    elif charts.empty_use[w, i]:
-                        labels[b, s, i, i + w] = trees.empty
+        if n and value > NEVER:
+            for s in range(labels.shape[1]):
+                walk(semiring, n, charts, uniforms[b, s])
+                draw = 4 * width
+                for w in range(n):
+                    for i in range(n - w):
+                        if charts.solid_use[w, i]:
+                            for k in range(0, count, LANES):
+                                store(terms, (k,), _real(spans, i, i + w, k, trees.empty))
+                            labels[b, s, i, i + w] = choose(semiring, terms[:count], uniforms[b, s, draw])
+                            draw += 1
+                        elif charts.empty_use[w, i]:
+                            labels[b, s, i, i + w] = trees.empty
 
 
 @kernel

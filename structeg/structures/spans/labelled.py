@@ -67,14 +67,16 @@ def _solve(
     """Return the values, and the spans' scores with their uses: as right children, then as left if those differ."""
     spans = tree._round(tree._like.detach())
     batch, width, _, count = spans.shape
-    check_shape("spans", spans.shape, (batch, width, width, max(count, (tree.empty_label or 0) + 1)))
+    check_shape(
+        "spans", spans.shape, (batch, width, width, max(count, 1 if tree.empty_label is None else tree.empty_label + 1))
+    )
     check_shape("lengths", tree.lengths.shape, (batch,))
     lengths = tree.lengths.clamp(0, width)  # To look at them would wait for the GPU.
     choices = [spans.where(span_mask(lengths, width)[..., None], 0.0)]
     if tree.empty_label is not None:
         several_words = ~torch.eye(width, dtype=torch.bool, device=spans.device)[..., None]
         choices.append(choices[0].masked_fill(several_words & tree._is_empty(), -math.inf))
-    own = [(scores.logsumexp(3) if semiring is LOG else scores.amax(3)).contiguous() for scores in choices]
-    values, left, right = charts(own[-1], own[0], lengths, semiring, wanted)
+    summed = [(scores.logsumexp(3) if semiring is LOG else scores.amax(3)).contiguous() for scores in choices]
+    values, left, right = charts(summed[-1], summed[0], lengths, semiring, wanted)
     values = nan_where_unsound(tree, values.masked_fill(lengths != tree.lengths, math.nan))
     return values, list(zip(choices, [left + right] if tree.empty_label is None else [right, left]))

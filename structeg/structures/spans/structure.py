@@ -76,7 +76,9 @@ class SpanTree(Structure[TreeParts]):
                 lefts = lefts[..., :-1, :]
                 rights = rights[..., 1:, :]
                 inner = semiring.sum(times(lefts, rights), -1)
-                left, right = (times(inner, own.diagonal(w, -2, -1))[..., None] for own in (real_label, any_label))
+                left, right = (
+                    times(inner, summed.diagonal(w, -2, -1))[..., None] for summed in (real_label, any_label)
+                )
                 lefts = torch.cat([lefts, left], -1)
                 rights = torch.cat([right, rights], -1)
             total = torch.where(self.lengths == w + 1, right[..., 0, 0], total)

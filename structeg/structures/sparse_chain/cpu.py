@@ -121,9 +121,10 @@ def _enter(edges: Graph, work: Workspace, t: int, semiring: int) -> None:
         sums = load(work.sums, (t, k))
         exact = above(sums, _LEAST)
         store(work.forward, (t, k), log(where(exact, sums, 0.0)))
-        for state in range(k, min(k + LANES, count) if exact != first(count - k) else k):
-            if not work.sums[t, state] > _LEAST:
-                work.forward[t, state] = log_total(work.terms[: _terms(edges, work, t, state)], LOG)
+        if exact != first(count - k):
+            for state in range(k, min(k + LANES, count)):
+                if not work.sums[t, state] > _LEAST:
+                    work.forward[t, state] = log_total(work.terms[: _terms(edges, work, t, state)], LOG)
 
 
 @helper
@@ -135,16 +136,17 @@ def _forward(edges: Graph, scores: Potentials, b: int, length: int, semiring: in
         if t:
             _enter(edges, work, t, semiring)
         for k in range(0, count, LANES):
-            own = load_scores(emissions, (b % len(emissions), work.positions[t], k), count - k)
-            own += load(work.forward, (t, k)) if t else load_scores(start, (b % len(start), k), count - k)
-            own += load_scores(end, (b % len(end), k), count - k) if t == length - 1 else splat(0.0)
-            if not is_sound(own):
+            alpha = load_scores(emissions, (b % len(emissions), work.positions[t], k), count - k)
+            alpha += load(work.forward, (t, k)) if t else load_scores(start, (b % len(start), k), count - k)
+            alpha += load_scores(end, (b % len(end), k), count - k) if t == length - 1 else splat(0.0)
+            if not is_sound(alpha):
                 return math.nan
-            store(work.forward, (t, k), own)
+            store(work.forward, (t, k), alpha)
         top = peak(work.forward, t, t + 1)
         value += top
-        for k in range(0, count if top > NEVER else 0, LANES):
-            store(work.forward, (t, k), load(work.forward, (t, k)) - top)
+        if top > NEVER:
+            for k in range(0, count, LANES):
+                store(work.forward, (t, k), load(work.forward, (t, k)) - top)
     return value + log_total(work.forward[length - 1, :count], semiring)
 
 
@@ -210,12 +212,13 @@ def walks(
     for b in range(begin, end):
         length = kept_positions(edges.mask[b], work.positions)
         value = values[b] = _forward(edges, scores, b, length, semiring, work) if length else 0.0
-        for s in range(labels.shape[1] if length and value > NEVER else 0):
-            for state in range(count):
-                work.terms[state] = work.forward[length - 1, state]
-            state = choose(semiring, work.terms, uniforms[b, s, 0])
-            for t in range(length - 1, -1, -1):
-                labels[b, s, work.positions[t]] = state
-                if t:
-                    chosen = choose(semiring, work.terms[: _terms(edges, work, t, state)], uniforms[b, s, t])
-                    state = int(np.int64(edges.sources[np.int64(edges.starts[state]) + chosen]))
+        if length and value > NEVER:
+            for s in range(labels.shape[1]):
+                for state in range(count):
+                    work.terms[state] = work.forward[length - 1, state]
+                state = choose(semiring, work.terms, uniforms[b, s, 0])
+                for t in range(length - 1, -1, -1):
+                    labels[b, s, work.positions[t]] = state
+                    if t:
+                        chosen = choose(semiring, work.terms[: _terms(edges, work, t, state)], uniforms[b, s, t])
+                        state = int(np.int64(edges.sources[np.int64(edges.starts[state]) + chosen]))

@@ -18,7 +18,7 @@ def _solve(chain: LinearChain, task: Task, labels: Tensor | None) -> Found | Non
     _, width, count = chain._like.shape
     is_stepwise = chain._scores.transitions.dim() == 4
     moves = (width - 1, count, count) if is_stepwise else (count, count)
-    places = width * max(sweeps.NOTES.value * narrow.lanes_for(count), count * count * is_stepwise)
+    places = width * max(sweeps.NOTES.value * narrow.lanes_for(count), count * count if is_stepwise else 0)
     if not moves[0] or places > MOST_PLACES:
         return None
     shapes = (width, count), moves, (count,), (count,)

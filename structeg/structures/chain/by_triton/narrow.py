@@ -35,7 +35,7 @@ class _Batch(NamedTuple):
 
 
 @triton.jit
-def _own(parts: Parts, rows: tl.tuple, strides: tl.tuple) -> Parts:
+def _offset(parts: Parts, rows: tl.tuple, strides: tl.tuple) -> Parts:
     return Parts(
         parts.emissions + rows[0] * strides[0],
         parts.transitions + rows[1] * strides[1],
@@ -55,7 +55,7 @@ def _row(batch: _Batch, T: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> Row:
         scores.emissions if scores.end is None else scores.end,
     )
     return Row(
-        _own(parts, (b, b), batch.strides),
+        _offset(parts, (b, b), batch.strides),
         batch.labels if batch.mask is None else batch.mask + b * T,
         batch.labels + b * T,
         batch.notes + b * T * sweeps.NOTES * TASK.rows,
@@ -159,10 +159,10 @@ def _chains(
     tl.store(values + example(), value, stop == T)
 
     if BACKWARD:
-        own = _own(out, (example(), example() * (T - 1) if TASK.stepwise else program), (T * K, K * K, K, K))
+        marginals = _offset(out, (example(), example() * (T - 1) if TASK.stepwise else program), (T * K, K * K, K, K))
         if TASK.gradient:  # noqa: SIM102 (one is decided in compiling)
             if stop == T:
-                sweeps.write_end(row, own, used, last, TASK)
+                sweeps.write_end(row, marginals, used, last, TASK)
         if matrices is not None:
             for back in range(tl.num_programs(1) - 1 - block):
                 used = _before_block(matrices, alphas, tl.num_programs(1) - 1 - back, used, K, TASK)
@@ -171,7 +171,7 @@ def _chains(
                 entering = tl.where(_before_block(matrices, alphas, block, used, K, TASK) > 0, 0.0, NEVER)
             entering = narrowed(entering - finite(tl.max(entering, 0)), TASK)
             sweeps.forward(row, first, stop, entering, sweeps.label_before(row, first, TASK), True, TASK)
-        sweeps.backward(row, own, first, stop, used, TASK)
+        sweeps.backward(row, marginals, first, stop, used, TASK)
 
 
 def lanes_for(count: int) -> int:

@@ -191,15 +191,15 @@ def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.t
         if TASK.decode:
             best = tl.max(tl.where(used > 0, k, IGNORED), 0)
             tl.store(row.labels + t, tl.where(kept, best, IGNORED))
-        own = used
+        nodes = used
         used = tl.where(is_linked, tl.sum(pair, 1), used)
         if TASK.loss:
             is_gold = k == _label(row, t, TASK)
-            own -= tl.where(is_gold, 1.0, 0.0)
+            nodes -= tl.where(is_gold, 1.0, 0.0)
             pair -= tl.where(is_linked & (k == before)[:, None] & is_gold[None, :], 1.0, 0.0)
         if TASK.gradient:
-            tl.store(out.emissions + t * K + k, tl.where(kept, own, 0.0), k < K)
-            tl.store(out.start + k, own, (k < K) & kept & flag(before < 0))
+            tl.store(out.emissions + t * K + k, tl.where(kept, nodes, 0.0), k < K)
+            tl.store(out.start + k, nodes, (k < K) & kept & flag(before < 0))
             if not TASK.stepwise:
                 pairs += pair
             else:

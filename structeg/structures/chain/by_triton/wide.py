@@ -33,7 +33,7 @@ def _chains(
     before = -1
     for t in range(T):
         if (t >= 0) if mask is None else (tl.load(mask + b * T + t) != 0):
-            moves = transitions + (t - 1) * K * K * TASK.stepwise
+            moves = transitions + (t - 1) * K * K if TASK.stepwise else transitions
             link = Link(work, alphas + before * K, T * K, moves, None, K, K)
             for first in range(0, K, TASK.columns):
                 j = first + tl.arange(0, TASK.columns)
