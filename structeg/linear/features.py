@@ -197,7 +197,7 @@ class Features:
 
     @classmethod
     def restore(cls, state: ModelState, anchors: Mapping[str, Anchors], columns: int) -> "Features":
-        """Rebuild the features of a model whose tables have these `anchors`, and at most so many `columns` of input."""
+        """Rebuild the features of a model with tables of these `anchors`, and at most so many `columns` of input."""
         templates: dict[str, list[Template]] = state.setting("templates", dict[str, list[Template]])
         require(list(templates) == list(anchors), f"its templates must be those of {' and '.join(anchors)}")
         for name, group in templates.items():

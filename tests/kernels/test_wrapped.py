@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import structeg
 from structeg import InputError, LinearChain, MarkovField
-from structeg.devices import LaunchError
+from structeg.devices import LaunchError, launch
 from structeg.nn import CRF, TreeCRF
 from structeg.structures.contract import deferred
 from structeg.structures.contract.parts import map_parts, present
@@ -26,11 +26,11 @@ by_default = with_triton if DEVICE == "cpu" else contextlib.nullcontext
 @pytest.fixture(autouse=True)
 def self_check(monkeypatch):
     """No kernel has been checked yet."""
-    from structeg.structures.dispatch import self_check, weighing
+    from structeg.structures.dispatch import on_gpu, self_check
 
     monkeypatch.setattr(self_check, "PASSED", set())
     monkeypatch.setattr(self_check, "FAILED", set())
-    monkeypatch.setattr(weighing, "_FAILED", set())
+    monkeypatch.setattr(on_gpu, "_FAILED", set())
     return self_check
 
 
@@ -90,7 +90,13 @@ def test_a_backward_pass_whose_launch_fails_falls_back(name, monkeypatch):
     structure = cases.build(name, monkeypatch, functools.partial(scores, forbidden=0))
     gold = under(structure, "reference").sample()
     wanted = loss_and_gradients(under(structure, "reference"), gold, "log")
-    monkeypatch.setattr("structeg.structures.dispatch.weighing.launch", mock.Mock(side_effect=LaunchError("no room")))
+
+    def launch_all_but_the_backward_pass(kernel, *arguments, **constants):
+        if kernel.fn.__name__ == "_weigh":
+            raise LaunchError("no room")
+        launch(kernel, *arguments, **constants)
+
+    monkeypatch.setattr("structeg.structures.dispatch.on_gpu.launch", launch_all_but_the_backward_pass)
     with pytest.warns(RuntimeWarning, match="backward pass failed .*no room"):
         assert_close(loss_and_gradients(structure, gold, "log"), wanted)
     narrow = structure.with_potentials(
@@ -106,7 +112,7 @@ def test_a_captured_backward_pass_asks_no_event(monkeypatch):
         loss = layer.loss(emissions, torch.tensor([[0, 1, 2], [0, 2, 0]]))
         (pending,) = deferred._PENDING
         pending.copied.query = mock.Mock(side_effect=RuntimeError("the capture has ended"))
-        monkeypatch.setattr("structeg.structures.dispatch.weighing.is_capturing", lambda _: True)
+        monkeypatch.setattr("structeg.structures.dispatch.on_gpu.is_capturing", lambda _: True)
         loss.backward()
     assert emissions.grad.any()
     deferred._PENDING.clear()

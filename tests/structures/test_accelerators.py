@@ -12,7 +12,7 @@ import structeg
 from structeg import InputError, LinearChain, SpanTree
 from structeg.nn import CRF, TreeCRF
 from structeg.optim import EG
-from structeg.structures.chain import by_shallow, steps
+from structeg.structures.chain import by_shallow
 from tests.counting import as_accelerator, counting, slow_copies
 from tests.enumeration import CASES
 from tests.kernels.cases import damaged, outcome
@@ -167,7 +167,7 @@ def test_chains_of_odd_sizes_equal_the_reference(plan, width, shape, scale, monk
 
     if plan != "scan":
         monkeypatch.setattr(by_shallow, "_MOST_BYTES", 3 * 35 * 4**3 * 8 * (plan == "shares"))
-        monkeypatch.setattr(steps, "_MOST_BYTES", 6 * 16 * 8 * 11)
+        monkeypatch.setattr(by_shallow, "_MOST_STRETCH_BYTES", 6 * 16 * 8 * 11)
     mask = torch.rand(6, width) < 0.8
     mask[0], mask[1] = True, False
     emissions = scores(6, width, 4).masked_fill(~mask[..., None], math.nan)

@@ -16,7 +16,7 @@ from structeg.kernels.semirings import LOG
 from structeg.kernels.simd import LANES, store, where
 from structeg.kernels.vectors import NEVER, fill, first
 from structeg.structures.arcs import cpu as eisner
-from structeg.structures.arcs.table import new_table, pack, unpack
+from structeg.structures.arcs.cpu import new_table, pack, unpack
 from structeg.structures.corpus import register
 
 
@@ -72,7 +72,7 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         pack(parts, n, n, work.table)
         fill(out, 0, len(parts), 0.0)
         if semiring == LOG:
-            value = cpu.marginals(work.table, n, False, work.charts, work.found, wanted)
+            value = cpu.solve(work.table, n, False, work.charts, work.found, wanted)
             if wanted:
                 unpack(work.found, n, out, n)
             return value

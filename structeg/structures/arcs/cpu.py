@@ -1,4 +1,7 @@
-"""Eisner's algorithm for one sentence, as a `table`. The root stands before the first word, as word 0.
+"""Dependency trees on the CPU: a sentence's arcs as a table, Eisner's algorithm on it, and the kernels for batches.
+
+A table is [dependent, head], where words count from 1 and the root is word 0. Its rows are padded by −inf. Spanning
+trees share the tables and `batch_kernels`, whose kernels are as `dispatch/on_cpu.py` describes them.
 
 A complete span hangs from its first word (`right`) or its last (`left`). An open span has an arc between the two.
 
@@ -9,17 +12,68 @@ So that all three are the same `join`, the open charts lie one row lower, and `o
 """
 
 import math
+import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.kernels.jit import allocating, helper, inline
+from structeg.kernels.jit import allocating, helper, inline, kernel
 from structeg.kernels.semirings import LOG, MAX, REAL, one, times, zero
-from structeg.kernels.simd import LANES, Vector, load, splat, store
-from structeg.kernels.vectors import NEVER, aligned, finite, padded
-from structeg.structures.arcs.table import lower, new_table
+from structeg.kernels.simd import LANES, Vector, largest, load, maximum, splat, store
+from structeg.kernels.vectors import NEVER, aligned, exp, finite, padded
 from structeg.structures.charts import enter, join, join_means, share, share_changes, split
+
+
+class Sentences(NamedTuple):
+    lengths: Array
+    multiroot: bool
+
+
+@allocating
+def new_table(n: int) -> Array:
+    return aligned(n + 1, padded(n + 1) + LANES)
+
+
+@helper
+def pack(arcs: Array, stride: int, n: int, table: Array) -> bool:
+    """Fill a table from contiguous arcs [head, dependent], roots on the diagonal. False means NaN or +inf."""
+    sound = True
+    for d in range(n):
+        for h in range(n):
+            table[d + 1, h + 1] = arcs.flat[h * stride + d]
+            sound &= arcs.flat[h * stride + d] < math.inf
+        table[d + 1, 0] = table[d + 1, d + 1]
+        table[d + 1, d + 1] = NEVER
+        store(table, (d + 1, n + 1), splat(NEVER))
+    return sound
+
+
+@helper
+def unpack(table: Array, n: int, arcs: Array, stride: int) -> None:
+    for h in range(n):
+        for d in range(n):
+            arcs.flat[h * stride + d] = table[d + 1, h + 1]
+        arcs.flat[h * stride + h] = table[h + 1, 0]
+
+
+@helper
+def lower(table: Array, n: int, exponentiate: bool, out: Array) -> float:
+    """Subtract each row's largest score, which changes every tree alike. Returns the sum of those."""
+    shift = 0.0
+    for d in range(1, n + 1):
+        best = splat(NEVER)
+        for h in range(0, n + 1, LANES):
+            best = maximum(best, load(table, (d, h)))
+        top = largest(best)
+        top = top if top > NEVER else 0.0
+        shift += top
+        for h in range(0, n + 1, LANES):
+            lowered = load(table, (d, h)) - top
+            store(out, (d, h), exp(lowered) if exponentiate else lowered)
+    return shift
+
 
 # No factor passes 1, so an item is worth at most the number of trees, below e²ⁿ. Underflow takes at most e⁻⁶⁶⁰ from it.
 _LEAST_LOG = -610.0
@@ -143,7 +197,7 @@ def _outside(semiring: int, n: int, inside: Charts, uses: Charts) -> None:
 
 
 @helper
-def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
+def solve(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
     """Return the log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
     value, semiring = _summed(table, n, multiroot, work)
     if wanted and value > NEVER:
@@ -262,3 +316,73 @@ def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Ar
         for s in range(len(heads)):
             _walk(semiring, n, work, uniforms[s], heads[s])
     return value
+
+
+Arcs = tuple[Array]  # [B,N,N]
+
+
+def batch_kernels(module: str) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Make the kernels `marginals` and `walks` of a module, from its functions for one table."""
+    cpu = sys.modules[module]
+
+    def marginals(begin: int, end: int, layout: Sentences, scores: Arcs, values: Array, out: Arcs) -> None:
+        width = scores[0].shape[1]
+        work = cpu.workspace(width)
+        table = new_table(width)
+        found = new_table(width)
+        for b in range(begin, end):
+            n = layout.lengths[b]
+            if not pack(scores[0][b % len(scores[0])], width, n, table):
+                values[b] = math.nan
+            elif n:
+                value = values[b] = cpu.solve(table, n, layout.multiroot, work, found, len(out[0]) > 0)
+                if len(out[0]) and value > NEVER:
+                    unpack(found, n, out[0][b], width)
+
+    def walks(
+        begin: int,
+        end: int,
+        layout: Sentences,
+        scores: Arcs,
+        semiring: int,
+        uniforms: Array,
+        values: Array,
+        heads: Array,
+    ) -> None:
+        width = scores[0].shape[1]
+        work = cpu.workspace(width)
+        table = new_table(width)
+        for b in range(begin, end):
+            n = layout.lengths[b]
+            if not pack(scores[0][b % len(scores[0])], width, n, table):
+                values[b] = math.nan
+            elif n and semiring == LOG:
+                values[b] = cpu.samples(table, n, layout.multiroot, work, uniforms[b], heads[b])
+            elif n:
+                values[b] = cpu.best(table, n, layout.multiroot, work, heads[b, 0])
+
+    marginals.__module__ = walks.__module__ = module
+    return kernel(marginals), kernel(walks)
+
+
+marginals, walks = batch_kernels(__name__)
+
+
+@kernel
+def covariances(
+    begin: int, end: int, layout: Sentences, scores: Arcs, direction: Arcs, values: Array, out: Arcs
+) -> None:
+    width = scores[0].shape[1]
+    work = workspace(width)
+    means = new_charts(width)
+    changes = new_charts(width)
+    table = new_table(width)
+    found = new_table(width)
+    for b in range(begin, end):
+        n = layout.lengths[b]
+        if not pack(scores[0][b % len(scores[0])], width, n, table):
+            values[b] = math.nan
+        elif n:
+            pack(direction[0][b], width, n, found)
+            if covariance(table, n, layout.multiroot, work, means, changes, found) > NEVER:
+                unpack(found, n, out[0][b], width)

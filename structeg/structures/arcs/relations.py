@@ -7,7 +7,7 @@ from torch import Tensor
 
 from structeg.semirings import gumbel_like
 from structeg.structures.arcs.base import ArcParts, ArcStructure
-from structeg.structures.arcs.table import Sentences
+from structeg.structures.arcs.cpu import Sentences
 from structeg.structures.contract.checks import IGNORED
 from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 from structeg.structures.dispatch.results import Best, Marginals, Scores

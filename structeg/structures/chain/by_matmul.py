@@ -9,11 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from structeg.structures.chain.inputs import completed, if_finite, with_costs
-from structeg.structures.chain.structure import LinearChain
+from structeg.structures.chain.structure import LinearChain, completed
+from structeg.structures.contract.checks import readable
 from structeg.structures.contract.objectives import Objective
-from structeg.structures.dispatch.autograd import needs_gradient
-from structeg.structures.dispatch.results import Marginals
+from structeg.structures.dispatch.results import Marginals, needs_gradient
 from structeg.structures.dispatch.table import hand_over, register
 
 _MOST = 1e130
@@ -88,7 +87,8 @@ def marginals(chain: LinearChain) -> Marginals | None:
 def loss(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor | None) -> Marginals | None:
     if not objective.temperature:
         return None
-    chain = with_costs(chain, labels, objective, cost)
+    if objective.has_cost:
+        chain = chain._with_costs(labels, cost)
     if (found := _sweep(chain)) is None:
         return None
     emissions, transitions, start, end, mask = completed(chain)
@@ -116,7 +116,9 @@ def loss(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor 
         firsts.scatter_add_(1, path, -is_first.to(dtype))
         lasts.scatter_add_(1, path, -is_last.to(dtype))
     value = value.masked_fill((mask & (path != labels)).any(1), math.nan)
-    return if_finite(Marginals(value.to(dtype), gradients), labels)
+    losses = value.to(dtype)
+    is_wrong = readable(labels) and not math.isfinite(losses.sum())  # Unless the checks are off, this waits.
+    return None if is_wrong else Marginals(losses, gradients)
 
 
 def _suits(chain: LinearChain) -> bool:

@@ -8,14 +8,12 @@ from structeg.arrays import Array
 from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES
 from structeg.kernels.threads import spread
-from structeg.structures.chain import cpu_batch, cpu_conditional
-from structeg.structures.chain.inputs import check_shapes, with_costs
-from structeg.structures.chain.structure import LinearChain
+from structeg.structures.chain import cpu_batch
+from structeg.structures.chain.structure import LinearChain, check_shapes
 from structeg.structures.contract.objectives import Objective
 from structeg.structures.contract.parts import present, refill
-from structeg.structures.dispatch.autograd import needs_gradient
 from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu
-from structeg.structures.dispatch.results import Best, Marginals, Scores
+from structeg.structures.dispatch.results import Best, Marginals, Scores, needs_gradient
 from structeg.structures.dispatch.table import register
 from structeg.structures.tensors import as_array
 
@@ -34,7 +32,8 @@ def marginals(chain: LinearChain) -> Marginals:
 def loss(chain: LinearChain, labels: Tensor, objective: Objective, cost: Tensor | None) -> Marginals | None:
     semiring = LOG if objective.temperature else MAX
     rows = len(chain) if needs_gradient(chain._scores) else 0
-    losses, gradients = _sums(with_costs(chain, labels, objective, cost), semiring, as_array(labels, torch.long), rows)
+    scored = chain._with_costs(labels, cost) if objective.has_cost else chain
+    losses, gradients = _sums(scored, semiring, as_array(labels, torch.long), rows)
     return Marginals(torch.from_numpy(losses), gradients) if np.isfinite(losses).all() else None
 
 
@@ -54,13 +53,13 @@ def covariance(chain: LinearChain, direction: Scores) -> Scores:
     batch = len(mask)
     out = tuple([np.zeros((batch, *array.shape[1:]), array.dtype) for array in potentials])
     seconds = 2 * batch * _seconds(potentials)
-    spread(cpu_conditional.covariances, batch, seconds, torch.get_num_threads(), potentials, mask, along, out)
+    spread(cpu_batch.covariances, batch, seconds, torch.get_num_threads(), potentials, mask, along, out)
     return present(_tensors(chain, out))
 
 
 def _for_samples(chain: LinearChain) -> CpuCall:
     potentials, mask = _arrays(chain)
-    return CpuCall(cpu_conditional, (mask,), potentials, _seconds(potentials), mask.shape[1])
+    return CpuCall(cpu_batch, (mask,), potentials, _seconds(potentials), mask.shape[1])
 
 
 def _arrays(chain: LinearChain) -> tuple[cpu_batch.Potentials, Array]:

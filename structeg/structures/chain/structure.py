@@ -1,4 +1,4 @@
-"""Linear chains: one label for each position."""
+"""Linear chains, which have one label for each position, and how their kernels read them."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.semirings import Semiring
 from structeg.structures.chain.base import Chain, ChainParts, check_emissions
-from structeg.structures.contract.checks import Lengths, check_tensor
+from structeg.structures.contract.checks import Lengths, check_shape, check_tensor
 from structeg.structures.contract.parts import Masks
 from structeg.structures.sparse_chain.structure import SparseChain
 
@@ -120,3 +120,23 @@ class LinearChain(Chain):
             joined = joined[:, 1:]
         amounts = joined.to(self._dtype)
         return amounts.new_zeros(shape).flatten(1).scatter_add(1, pairs, amounts).view(shape)
+
+
+def check_shapes(chain: LinearChain) -> None:
+    emissions, transitions, start, end = chain._scores
+    batch, width, count = emissions.shape
+    steps = max(width - 1, 0)
+    check_shape("transitions", transitions.shape, (count, count), (batch, count, count), (batch, steps, count, count))
+    if start is not None:
+        check_shape("start", start.shape, (count,), (batch, count))
+    if end is not None:
+        check_shape("end", end.shape, (count,), (batch, count))
+    if chain._mask is not None:
+        check_shape("mask", chain._mask.shape, (batch, width))
+
+
+def completed(chain: LinearChain) -> list[Tensor]:
+    """Return all four scores, detached, with zeros for those that are not given; and the mask."""
+    check_shapes(chain)
+    count = chain._like.shape[2]
+    return [*(chain._like.new_zeros(count) if part is None else part.detach() for part in chain._scores), chain.mask]

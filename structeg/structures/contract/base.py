@@ -1,25 +1,27 @@
 """The contract that every structure meets, and all that follows from it."""
 
 import math
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole
-from structeg.semirings import LOG, MAX, Sampling, gumbel_like
+from structeg.semirings import LOG, MAX, Sampling, Semiring, gumbel_like
 from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, refuse
 from structeg.structures.contract.deferred import reading_once
-from structeg.structures.contract.inference import Inference
-from structeg.structures.contract.kbest import k_best
-from structeg.structures.contract.objectives import objective_named
+from structeg.structures.contract.inference import Inference, by_kernel, losses_by_kernel, samples_by_kernel
+from structeg.structures.contract.objectives import Objective, objective_named
 from structeg.structures.contract.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
-from structeg.structures.dispatch import calls
-from structeg.structures.dispatch.autograd import needs_gradient
-from structeg.structures.dispatch.results import Marginals
+from structeg.structures.derivations import Edges, best_derivations, only
+from structeg.structures.dispatch.results import KernelValue, Marginals, Scores, needs_gradient, unless_changed
 
 
 class Structure(Inference[Parts]):
@@ -82,12 +84,11 @@ class Structure(Inference[Parts]):
         """Return the k best scores [k,B] and their labels [k,B,...]. Missing structures have −inf and labels −100."""
         k = as_whole("k", k)
         potentials = self.potentials
-        scores, indicators = k_best(self._total_under, present(potentials), k)
+        scores, indicators = _k_best(self._total_under, present(potentials), k)
         with torch.no_grad():
             labels = [self.decode(refill(potentials, indicator)) for indicator in indicators]
-        return self._round(scores), blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED).transpose(
-            0, 1
-        ).contiguous()
+        by_row = blank_rows(torch.stack(labels, 1), scores.isnan().any(0), IGNORED)
+        return self._round(scores), by_row.transpose(0, 1).contiguous()
 
     def sample(self, shape: Sequence[int] = (), generator: torch.Generator | None = None) -> Tensor:
         """Draw exact, independent samples, as labels [*shape,B,...]."""
@@ -95,8 +96,9 @@ class Structure(Inference[Parts]):
             raise InputError(f"shape must be a tuple of sizes such as (10,), got {shape!r}")
         shape = [as_whole("each size in shape", size, 0) for size in shape]
         count = math.prod(shape)
-        samples = calls.sample(self, max(count, 1), generator)[:count]
-        return samples.reshape(*shape, *samples.shape[1:])
+        if (samples := samples_by_kernel(self, max(count, 1), generator)) is None:
+            samples = self._sample_by_reference(max(count, 1), generator)
+        return samples[:count].reshape(*shape, *samples.shape[1:])
 
     def relaxed_sample(self, temperature: float = 1.0, generator: torch.Generator | None = None) -> Parts:
         """Return the marginals under (potentials + Gumbel noise) / temperature, which are differentiable.
@@ -173,11 +175,9 @@ class Structure(Inference[Parts]):
         for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
         """
         named = objective_named(objective, cost)
-        losses = (
-            None
-            if self._is_overridden(LOG if named.temperature else MAX)
-            else calls.fused_loss(self, labels, named, cost)
-        )
+        if self._is_overridden(LOG if named.temperature else MAX):
+            return self._loss(labels, objective, cost)
+        losses = _fused_loss(self, labels, named, cost)
         return self._loss(labels, objective, cost) if losses is None else losses
 
     # What a built-in structure may override.
@@ -219,7 +219,7 @@ class Structure(Inference[Parts]):
         if has_cost:
             augmented = augmented._with_costs(labels, cost)
         is_plain = needs_gradient(augmented._scores) and not self._is_overridden(semiring)
-        found = calls.by_kernel(augmented, semiring) if is_plain and not torch.compiler.is_compiling() else None
+        found = by_kernel(augmented, semiring) if is_plain and not torch.compiler.is_compiling() else None
         if found is None:
             gold_score = augmented._expect(gold)
             self._check_gold(labels, gold_score)
@@ -229,7 +229,12 @@ class Structure(Inference[Parts]):
         self._check_gold(labels, gold_score)
         gradients = map_parts(lambda used, marginals: marginals - used, gold, found.parts)
         losses = Marginals(_excess(found.values, gold_score), gradients)
-        return self._round(calls.tracked_loss(augmented, labels, semiring, losses))
+
+        def again() -> Scores:
+            return map_parts(torch.sub, augmented._infer(semiring)[1], augmented.indicator(labels))
+
+        checked = unless_changed([labels, *vars(augmented).values()], again)
+        return self._round(KernelValue.apply(losses, checked, True, *augmented._scores))
 
     def _for_each(self, labels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function of one batch of labels to a stack of them."""
@@ -293,6 +298,26 @@ def most_probable(structure: Structure, count: int) -> list[tuple[Tensor, float]
     return [(one[0], p) for one, score, p in zip(labels, scores[:, 0], probabilities) if score > -math.inf]
 
 
+def _fused_loss(structure: Structure, labels: Tensor, objective: Objective, cost: Tensor | None) -> Tensor | None:
+    """Return the loss from a kernel that subtracts the gold too, or None. `_loss` explains wrong labels."""
+    if (found := losses_by_kernel(structure, labels, objective, cost)) is None:
+        return None
+    if not needs_gradient(structure._scores):
+        return found.values
+
+    @torch.enable_grad()
+    def again() -> Scores:
+        """Derive the gradients in the general way, which has a graph."""
+        copy = structure.with_potentials(map_parts(Tensor.clone, structure.potentials))
+        losses = copy._loss(labels, objective.name, cost)
+        tracked = [part for part in present(copy._scores) if part.requires_grad]
+        gradients = iter(torch.autograd.grad(losses, tracked, torch.ones_like(losses), create_graph=True))
+        return [next(gradients) if part is not None and part.requires_grad else None for part in copy._scores]
+
+    checked = unless_changed([labels, cost, *vars(structure).values()], again)
+    return KernelValue.apply(found, checked, True, *structure._scores)
+
+
 def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
     """Return the indicator's score in fewer operations than `Structure._expect`, where no gradient is wanted."""
     terms = [
@@ -304,3 +329,101 @@ def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
 def _excess(total: Tensor, share: Tensor) -> Tensor:
     """Return total − share, which is +inf wherever the share is −inf."""
     return (total - share).masked_fill(share == -math.inf, math.inf)
+
+
+_CHUNK = 2**22  # numbers, of the indicators that are made together
+_LIFT, _TIMES, _SUM = range(3)
+
+
+class _Recording(Semiring):
+    """This max semiring records itself. A value is its score and its node's number, along a new first dimension."""
+
+    def __init__(self) -> None:
+        self.starts = [0]  # of each operation's nodes
+        self.kinds: list[int] = []
+        self.inputs: list[Tensor] = []  # for each operation, with the alternatives or the two factors last
+        self.lifted: list[Tensor] = []
+
+    def lift(self, scores: Tensor) -> Tensor:
+        self.lifted.append(scores.flatten())
+        return self._nodes(_LIFT, scores.detach().to(widest(scores.device)), scores.new_empty(0))
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._nodes(_TIMES, a[0] + b[0], torch.stack(torch.broadcast_tensors(a[1], b[1]), -1))
+
+    def sum(self, values: Tensor, dim: int) -> Tensor:
+        return self._nodes(_SUM, values[0].amax(dim), values.movedim(dim, -1))
+
+    def _nodes(self, kind: int, scores: Tensor, inputs: Tensor) -> Tensor:
+        first = self.starts[-1]
+        self.starts.append(first + scores.numel())
+        if self.starts[-1] > 2 / torch.finfo(scores.dtype).eps:
+            raise InputError(f"topk of so large a batch needs float64, which {scores.device.type} lacks")
+        self.kinds.append(kind)
+        self.inputs.append(inputs)
+        numbers = torch.arange(first, self.starts[-1], dtype=scores.dtype, device=scores.device)
+        return torch.stack([scores, numbers.view(scores.shape)])
+
+
+def _k_best(
+    reduce: Callable[..., Tensor], parts: Sequence[Tensor], k: int
+) -> tuple[Tensor, Iterator[tuple[Tensor, ...]]]:
+    """Return the scores [k,B], and each rank's indicators. `reduce(semiring, parts)` is the recursion.
+
+    One run records the recursion as a hypergraph, and the rest is searched lazily.
+    """
+    recording = _Recording()
+
+    def record(*parts: Tensor) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
+        total = reduce(recording, parts)
+        return torch.cat(recording.lifted), (total, recording.inputs)
+
+    lifted, pull_back, (total, recording.inputs) = torch.func.vjp(record, *parts, has_aux=True)  # type: ignore[misc]
+    ranks, rows, leaves = (torch.from_numpy(column).to(lifted.device) for column in _search(recording, total, k))
+    found = torch.zeros(k, len(total[0]), dtype=torch.bool, device=lifted.device).index_put((ranks, rows), ranks >= 0)
+    scores = total.new_zeros(found.shape).index_put((ranks, rows), lifted[leaves].to(total), accumulate=True)
+    scores = scores.masked_fill(~found, -math.inf).masked_fill(~(total[0] < math.inf), math.nan)
+
+    def indicators() -> Iterator[tuple[Tensor, ...]]:
+        size = max(_CHUNK // max(len(lifted), sum(part.numel() for part in parts), 1), 1)
+        for first in range(0, k, size):
+            in_chunk = (ranks >= first) & (ranks < first + size)
+            uses = lifted.new_zeros(min(size, k - first), len(lifted))
+            uses.index_put_((ranks[in_chunk] - first, leaves[in_chunk]), uses.new_ones(()), accumulate=True)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # torch then loops, as we would.
+                stacked = torch.func.vmap(pull_back)(uses)
+            yield from zip(*stacked)
+
+    return scores, indicators()
+
+
+def _search(recording: _Recording, total: Tensor, k: int) -> Array:
+    """Return the rank, the row and the place among the lifted scores of each derivation's leaves, [3, uses]."""
+    starts = recording.starts
+    inputs: list[Array] = [tensor.numpy(force=True) for tensor in recording.inputs]
+
+    def edges_of(node: int) -> Edges:
+        operation = bisect_right(starts, node) - 1
+        kind = recording.kinds[operation]
+        if kind == _LIFT:
+            return only()
+        operands = inputs[operation]
+        if kind == _TIMES:
+            return only(operands.reshape(-1, 2)[node - starts[operation]].astype(np.int64).tolist())
+        place = np.unravel_index(node - starts[operation], operands.shape[1:-1])
+        scores, children = operands[0][place], operands[1][place]
+        return Edges(scores, lambda edge: [int(children[edge])])
+
+    is_lift = np.array(recording.kinds) == _LIFT
+    begins = np.array(starts[:-1])
+    shifts = np.cumsum(np.diff(starts) * ~is_lift)
+    uses = [np.empty((3, 0), np.int64)]
+    for row, (score, root) in enumerate(total.T.tolist()):
+        if not math.isfinite(score):
+            continue
+        for rank, (_, nodes) in enumerate(best_derivations(int(root), edges_of, k)):
+            operations = np.searchsorted(begins, numbers := np.array(nodes), "right") - 1
+            leaves = (numbers - shifts[operations])[is_lift[operations]]
+            uses.append(np.stack(np.broadcast_arrays(rank, row, leaves)))
+    return np.concatenate(uses, 1)

@@ -1,9 +1,17 @@
-"""The methods that a structure supplies, and its values and marginals: from `dispatch`, or from a subclass's own."""
+"""The methods that a structure supplies, and its values and marginals: from a kernel, the reference or an override.
 
+In the semiring `LOG` the value is the log-partition, and its gradient the marginals. In `MAX` they are the best score
+and the best structure's indicator. A kernel's results are put under autograd here. `torch.compile` and `torch.export`
+see inference as one opaque operator, so a graph does not grow with the length.
+"""
+
+import ast
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, Self
 
 import torch
@@ -12,28 +20,38 @@ from torch import Tensor
 from structeg.devices import widest
 from structeg.errors import InputError
 from structeg.semirings import LOG, MAX, Semiring
-from structeg.structures.contract.checks import differentiable, transforming
+from structeg.structures.contract.checks import check_tensor, differentiable, exporting_onnx, transforming
+from structeg.structures.contract.objectives import Objective
 from structeg.structures.contract.parts import Masks, Parts, blank_rows, map_parts, present, refill, row_sums
-from structeg.structures.dispatch import calls, operators
-from structeg.structures.dispatch.autograd import needs_gradient
-from structeg.structures.dispatch.choice import check_backend
-from structeg.structures.dispatch.results import Scores
+from structeg.structures.dispatch.choice import check_backend, choose, run
+from structeg.structures.dispatch.results import (
+    KernelMarginals,
+    KernelValue,
+    Losses,
+    Marginals,
+    Scores,
+    needs_gradient,
+    unless_changed,
+    weigh,
+    with_nan_rows,
+)
 
 _HOOKS = ("log_partition", "max_score", "argmax")
+_KINDS: dict[str, type["Inference"]] = {}  # by `_operator`. Each class enters itself.
 
 
 class Inference(ABC, Generic[Parts]):
     """This is the half of `Structure` on which the other half builds."""
 
     _hooks: ClassVar[frozenset[str]] = frozenset()  # those that a class outside the package has overridden
-    _operator: ClassVar[str | None] = None  # its name in `operators`, if compilers are to see it so
+    _operator: ClassVar[str | None] = None  # its name in a recipe, if compilers are to see one operator
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         homes = {name: str(getattr(getattr(cls, name), "__module__", None)) for name in _HOOKS}
         cls._hooks = frozenset(name for name, home in homes.items() if not home.startswith("structeg.structures."))
         if name := vars(cls).get("_operator"):
-            operators.KINDS[name] = cls
+            _KINDS[name] = cls
 
     def __init__(self, potentials: Parts, backend: str | None = None) -> None:
         check_backend(backend, type(self))
@@ -81,13 +99,13 @@ class Inference(ABC, Generic[Parts]):
 
     def log_partition(self) -> Tensor:
         """Return log Σ_y exp(score(y)), [B]. It is −inf where every structure is forbidden."""
-        return calls.value(self, LOG)
+        return _tracked_value(self, LOG)
 
     def max_score(self) -> Tensor:
         """Return max_y score(y), [B]."""
         if self._has_only_argmax:
             return self._expect(self.indicator(self.argmax()))
-        return calls.value(self, MAX)
+        return _tracked_value(self, MAX)
 
     def marginals(self) -> Parts:
         """Return the expected use of each part: the gradient of the log-partition. Gradients flow through it."""
@@ -97,7 +115,10 @@ class Inference(ABC, Generic[Parts]):
         """Return the labels of a best structure; all −100 where every structure is forbidden."""
         if "max_score" in self._hooks and type(self).reduce is Inference.reduce:
             return self.decode(self._detached()._infer(MAX)[1])
-        return calls.best(self)
+        if _is_opaque(self):
+            return _opaque_argmax(self)
+        found = run("best", self)
+        return self._best_by_reference() if found is None else found.labels
 
     # What a built-in structure may override.
 
@@ -202,7 +223,7 @@ class Inference(ABC, Generic[Parts]):
 
     def _infer(self, semiring: Semiring) -> tuple[Tensor, Parts]:
         """Return the value and its gradient, in `LOG` or in `MAX`."""
-        return self._by_override(semiring) if self._is_overridden(semiring) else calls.marginals(self, semiring)
+        return self._by_override(semiring) if self._is_overridden(semiring) else _tracked_marginals(self, semiring)
 
     @differentiable()
     def _by_override(self, semiring: Semiring) -> tuple[Tensor, Parts]:
@@ -224,8 +245,195 @@ class Inference(ABC, Generic[Parts]):
                 gradients = torch.autograd.grad(value.sum(), copies, create_graph=tracked, allow_unused=True)
         if not present(gradients):
             if type(self).reduce is not Inference.reduce:
-                return calls.marginals(self, semiring)
+                return _tracked_marginals(self, semiring)
             raise InputError(f"{type(self).__name__}.{name} must be a differentiable function of self.potentials")
         filled = [torch.zeros_like(part) if found is None else found for part, found in zip(copies, gradients)]
         marginals = [blank_rows(part, value == -math.inf, 0.0) for part in filled]
         return value if tracked else value.detach(), refill(self._scores, marginals)
+
+
+def _tracked_value(structure: Inference, semiring: Semiring) -> Tensor:
+    if _is_opaque(structure):
+        return _marginals(*_recipe(structure), semiring is LOG)[0]
+    if _is_tracked(structure):
+        if (found := by_kernel(structure, semiring)) is not None:
+            again = unless_changed(vars(structure).values(), lambda: _tracked_marginals(structure, semiring)[1])
+            return KernelValue.apply(found, again, True, *structure._scores)
+    elif (values := _values_by_kernel(structure, semiring)) is not None:
+        return values
+    return structure._total(semiring)
+
+
+def _tracked_marginals(structure: Inference[Parts], semiring: Semiring) -> tuple[Tensor, Parts]:
+    """Return the value and its gradient. Gradients flow through both."""
+    if (found := by_kernel(structure, semiring)) is None:
+        return structure._derive(semiring)
+    scores = structure._scores
+    parts = map_parts(lambda _, part: part, scores, found.parts)
+    if not _is_tracked(structure):
+        return found.values, parts
+    kept = structure._with_copies()
+    values = KernelValue.apply(found, lambda: _tracked_marginals(kept, semiring)[1], False, *scores)
+    if semiring is MAX:
+        return values, parts
+
+    def reference(*given: Tensor) -> tuple[Tensor, ...]:
+        return present(kept.with_potentials(refill(scores, given))._derive(LOG)[1])
+
+    covariance = functools.partial(run, "covariance", kept)
+    detached = [part.detach() for part in present(parts)]
+    return values, refill(parts, KernelMarginals.apply(detached, covariance, reference, *present(scores)))
+
+
+def by_kernel(structure: Inference, semiring: Semiring) -> Marginals | None:
+    """Return the value and its gradient without a graph; None if no kernel gives them."""
+    if semiring is LOG:
+        return run("marginals", structure)
+    found = run("best", structure)
+    return None if found is None else with_nan_rows(found.scores, structure._indicator(found.labels))
+
+
+def losses_by_kernel(
+    structure: Inference, labels: Tensor, objective: Objective, cost: Tensor | None
+) -> Marginals | Losses | None:
+    if not list(choose("loss", structure)):
+        return None
+    check_tensor("labels", labels, "integer", structure._like, structure._label_shape)
+    return run("loss", structure, labels, objective, cost)
+
+
+def samples_by_kernel(structure: Inference, count: int, generator: torch.Generator | None) -> Tensor | None:
+    return run("sample", structure, count, generator)
+
+
+def _values_by_kernel(structure: Inference, semiring: Semiring) -> Tensor | None:
+    if semiring is LOG and (values := run("value", structure)) is not None:
+        return values
+    found = run("marginals" if semiring is LOG else "best", structure)
+    return None if found is None else found[0]
+
+
+def _is_tracked(structure: Inference) -> bool:
+    """Return whether a result needs its gradient. An export to ONNX keeps none."""
+    return needs_gradient(structure._scores) and not torch.compiler.is_compiling()
+
+
+def nan_where_unsound(structure: Inference, values: Tensor) -> Tensor:
+    """Make the value NaN for rows with a score of NaN or +inf, which a kernel's comparisons may pass over."""
+    unsound = torch.zeros_like(values, dtype=torch.bool)
+    for part, mask in zip(structure._detached().potentials, structure.part_mask()):
+        if part is not None and part.numel():
+            part = part[:1] if part.stride(0) == 0 else part  # Shared scores are looked at once.
+            kept = part if mask is None else part.where(mask, 0.0)
+            unsound |= ~(kept.unsqueeze(-1).flatten(1).amax(1) < math.inf)
+    return values.masked_fill(unsound, math.nan)
+
+
+# An operator takes tensors and strings. So a structure travels as a recipe, from which the operator builds it again.
+# That is a Python literal of the class, the tensors' names, the other arguments and the places of the potentials that
+# the batch shares. Exported programs hold the operators' names and their recipes, so both must stay readable.
+
+
+def _is_opaque(structure: Inference) -> bool:
+    """Return whether a compiler is tracing, and is to see one operator."""
+    return (
+        torch.compiler.is_compiling()
+        and structure._operator is not None
+        and structure._backend != "reference"
+        and type(structure).reduce is _KINDS[structure._operator].reduce
+        and not exporting_onnx()
+    )
+
+
+def _opaque_argmax(structure: Inference) -> Tensor:
+    text, potentials, others = _recipe(structure)
+    return _argmax(text, [part.detach() for part in potentials], others, list(structure._label_shape))
+
+
+def _recipe(structure: Inference) -> tuple[str, list[Tensor], list[Tensor]]:
+    scores = {name: structure._round(part) for name, part in structure._named_scores().items() if part is not None}
+    pairs = zip(scores.values(), present(structure.potentials))
+    shared = tuple([place for place, (given, expanded) in enumerate(pairs) if given.dim() < expanded.dim()])
+    settings = structure._settings().items()
+    tensors = {name: setting for name, setting in settings if isinstance(setting, Tensor)}
+    constants = tuple([(name, setting) for name, setting in settings if not isinstance(setting, Tensor)])
+    text = f"{(structure._operator, (*scores, *tensors), constants, *shared)}"
+    return text, list(scores.values()), list(tensors.values())
+
+
+@contextmanager
+def _as_if_eager() -> Iterator[None]:
+    """Turn autograd and `torch.func` back on within an operator, since a reference recursion needs both."""
+    keys = torch._C.DispatchKey
+    autocast = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast):
+        yield
+
+
+def _built(text: str, potentials: list[Tensor], others: list[Tensor]) -> Inference:
+    kind, names, constants, *_ = ast.literal_eval(text)
+    tensors = [tensor.detach() for tensor in potentials + others]
+    return _KINDS[kind]._from_arguments(dict(zip(names, tensors)) | dict(constants))
+
+
+@torch.library.custom_op("structeg::marginals", mutates_args=())
+def _marginals(text: str, potentials: list[Tensor], others: list[Tensor], summed: bool) -> list[Tensor]:
+    """Return the values, and then their gradient for each of the potentials."""
+    with _as_if_eager():
+        values, marginals = _built(text, potentials, others)._infer(LOG if summed else MAX)
+    return [part.clone(memory_format=torch.contiguous_format) for part in (values, *present(marginals))]
+
+
+@_marginals.register_fake
+def _(text: str, potentials: list[Tensor], others: list[Tensor], summed: bool) -> list[Tensor]:
+    shared = ast.literal_eval(text)[3:]
+    batch = potentials[0].shape[:1]
+    shapes = [batch + part.shape if place in shared else part.shape for place, part in enumerate(potentials)]
+    return [potentials[0].new_empty(shape) for shape in (batch, *shapes)]
+
+
+def _keep_marginals(ctx: Any, inputs: tuple[str, list[Tensor], list[Tensor], bool], output: list[Tensor]) -> None:
+    ctx.others = len(inputs[2])
+    ctx.save_for_backward(*output[1:])
+
+
+def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[object, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("a compiled or exported structure has no second derivative; call it eagerly for that")
+    marginals = ctx.saved_tensors
+    return None, weigh(marginals, upstream[0], [True] * len(marginals)), [None] * ctx.others, None
+
+
+_marginals.register_autograd(_backward, setup_context=_keep_marginals)
+
+
+@torch.library.custom_op("structeg::argmax", mutates_args=())
+def _argmax(text: str, potentials: list[Tensor], others: list[Tensor], shape: list[int]) -> Tensor:
+    with _as_if_eager():
+        return _built(text, potentials, others).argmax().contiguous()
+
+
+@_argmax.register_fake
+def _(text: str, potentials: list[Tensor], others: list[Tensor], shape: list[int]) -> Tensor:
+    return potentials[0].new_empty(shape, dtype=torch.long)
+
+
+# Programs that release 0.2 exported call a chain's operators by these names.
+_CHAIN = "Tensor emissions, Tensor transitions, Tensor start, Tensor end, Tensor mask"
+torch.library.define("structeg::chain_marginals", f"({_CHAIN}, bool summed, str? backend) -> (Tensor{', Tensor' * 4})")
+torch.library.define("structeg::chain_argmax", f"({_CHAIN}, str? backend) -> Tensor")
+
+
+def _chain(tensors: Sequence[Tensor], backend: str | None) -> Inference:
+    names = "emissions", "transitions", "start", "end", "mask"
+    return _KINDS["LinearChain"]._from_arguments({**dict(zip(names, tensors)), "backend": backend})
+
+
+@torch.library.impl("structeg::chain_marginals", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_marginals(*_recipe(_chain(arguments[:5], arguments[-1])), arguments[5]))
+
+
+@torch.library.impl("structeg::chain_argmax", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> Tensor:
+    return _opaque_argmax(_chain(arguments[:5], arguments[-1]))

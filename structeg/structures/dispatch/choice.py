@@ -29,7 +29,7 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
     if named == "reference":
         return
     in_transform = _transform()
-    if named is not None and (obstacle := in_transform if in_transform else _obstacle(named, structure._like)):
+    if named is not None and (obstacle := _obstacle(named, structure._like) if in_transform is None else in_transform):
         raise InputError(f"backend {named!r} cannot run {obstacle}")
     with_triton = named == "triton" or has_triton(structure._like)
     kernels = table.kernels(kind, operation, with_triton)

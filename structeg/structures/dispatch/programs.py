@@ -1,4 +1,4 @@
-"""What the Triton kernels of all structures do first and last. `on_gpu.py` launches them.
+"""What the Triton kernels of structures share: their start, their end and two steps. `on_gpu.py` launches them.
 
 One program solves one example. For a loss a second one runs beside it, the *gold* program, which sees only the parts
 that agree with the labels. Its value is the gold score and its marginals are the gold indicator, so both programs add
@@ -135,3 +135,82 @@ def finish(
             for field in tl.static_range(len(out)):
                 fill(out[field] + example() * sizes[field], tl.where(value == value, 0, sizes[field]), value)
     return (value > NEVER) & (TASK.gradient or TASK.decode)
+
+
+class Link(NamedTuple):
+    """A link is the step that chains and segments share: entry(j) = ⊕_i α(i) ⊗ scores(i, j)."""
+
+    work: Any
+    alpha: Any  # [K]
+    uses: Any  # how far behind α its marginals lie
+    scores: Any  # [K, columns], or None for zeros
+    out: Any  # for the scores' marginals
+    K: Any
+    columns: Any
+
+
+@triton.jit
+def paths(link: Link, i: tl.tensor, j: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    terms = tl.where(j < link.columns, tl.load(link.alpha + i, i < link.K, NEVER), NEVER)
+    if link.scores is not None:
+        terms += read(link.work, link.scores + i * link.columns + j, (i < link.K) & (j < link.columns), TASK)
+    return terms
+
+
+@triton.jit
+def give_once(link: Link, i: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    """Hand the shares on to α and to scores that no other step has."""
+    add(link.alpha + link.uses + i, tl.sum(shares, 1)[:, None])
+    if link.scores is not None:
+        write(link.out + i * link.columns + j, shares, TASK)
+
+
+@triton.jit
+def give_again(link: Link, i: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    """Hand the shares on to α and to scores that all steps share. Their marginals add up in the workspace."""
+    add(link.alpha + link.uses + i, tl.sum(shares, 1)[:, None])
+    if TASK.gradient:
+        add(link.out + i * link.columns + j, shares)
+
+
+class Children(NamedTuple):
+    """These charts take the step of `charts.py`: join(w, i) = ⊕_a left[a, i] ⊗ right[w − 1 − a, i + a + 1]."""
+
+    left: Any  # a chart [last − first, first] of n × n
+    right: Any
+    n: Any
+    uses: Any  # how far behind a chart its marginals lie
+
+
+@triton.jit
+def _places(given: tl.tuple, a: tl.tensor, i: tl.tensor) -> tl.tuple:
+    children, w = given
+    return children.left + a * children.n + i, children.right + (w - 1 - a) * children.n + i + a + 1
+
+
+@triton.jit
+def _splits(given: tl.tuple, a: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    children, w = given
+    left, right = _places(given, a, i)
+    inside = (a < w) & (i < children.n - w)
+    return tl.load(left, inside, NEVER) + tl.load(right, inside, NEVER)
+
+
+@triton.jit
+def _give(given: tl.tuple, a: tl.tensor, i: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+    left, right = _places(given, a, i)
+    add(left + given[0].uses, shares)
+    add(right + given[0].uses, shares)
+
+
+@triton.jit
+def join(children: Children, w: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    return total(_splits, (children, w), w, i, TASK.rows, TASK)
+
+
+@triton.jit
+def share(
+    children: Children, w: tl.tensor, i: tl.tensor, joined: tl.tensor, used: tl.tensor, TASK: tl.constexpr
+) -> None:
+    """Hand the spans' use on to their children."""
+    divide(_splits, _give, (children, w), w, i, joined, used, TASK.rows, TASK)

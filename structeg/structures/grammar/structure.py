@@ -10,7 +10,6 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import (
     IGNORED,
@@ -25,6 +24,7 @@ from structeg.structures.contract.checks import (
 )
 from structeg.structures.contract.deferred import check_later
 from structeg.structures.contract.parts import labels_of, zeros_like
+from structeg.structures.spans.structure import check_binary, check_nested, crossing, span_mask
 
 
 class GrammarParts(NamedTuple):

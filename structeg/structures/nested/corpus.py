@@ -22,7 +22,7 @@ from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, add_to, aligned, exp, fill, first, padded
 from structeg.structures.corpus import register
-from structeg.structures.nested import chart
+from structeg.structures.nested import cpu
 
 FACTORS = 3  # rows for each word
 
@@ -38,7 +38,7 @@ class NestedTexts(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    charts: chart.Charts
+    charts: cpu.Charts
     openings: Array  # With `closings`, a span's score from its words: each has the running sum of the third rows.
     closings: Array
     uniforms: Array
@@ -48,7 +48,7 @@ class Workspace(NamedTuple):
 def workspace(texts: NestedTexts, rows: int) -> Workspace:
     length = rows // FACTORS
     size = padded(texts.choices)
-    charts = chart.new_charts(length, texts.labels.shape[1], texts.flat)
+    charts = cpu.new_charts(length, texts.labels.shape[1], texts.flat)
     return Workspace(charts, aligned(length, size), aligned(length, size), np.zeros(1))
 
 
@@ -141,7 +141,7 @@ def _solve(texts: NestedTexts, i: int, parts: Array, work: Workspace, semiring: 
                     mass += exp(_scores(texts, parts, work, span, wrong, k) - top)
                 top += math.log(total(mass))
             work.charts.spans[extent, begin] = top
-    return chart.inside(length, work.charts, semiring)
+    return cpu.inside(length, work.charts, semiring)
 
 
 @inline
@@ -163,9 +163,9 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
         return value
     length, widest, wrong = _shape(texts, i)
     if semiring == LOG:
-        chart.outside(length, work.charts)
+        cpu.outside(length, work.charts)
     else:
-        chart.walk(length, work.charts, MAX, work.uniforms)
+        cpu.walk(length, work.charts, MAX, work.uniforms)
     fill(out, 0, len(parts), 0.0)
     mark = wrong
     for begin in range(length):
@@ -203,7 +203,7 @@ def decode(texts: NestedTexts, i: int, parts: Array, work: Workspace) -> float:
     """Write the best set into `labels`, which must hold −100, and return its score."""
     value = _solve(texts, i, parts, work, MAX)
     length, widest, wrong = _shape(texts, i)
-    chart.walk(length, work.charts, MAX, work.uniforms)
+    cpu.walk(length, work.charts, MAX, work.uniforms)
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             if work.charts.uses[extent, begin]:
@@ -217,7 +217,7 @@ def probabilities(texts: NestedTexts, i: int, parts: Array, work: Workspace, spa
     """Write the probabilities of `spans` [count, (first word, extent, label)]. The corpus is not annotated."""
     _solve(texts, i, parts, work, LOG)
     length, _, wrong = _shape(texts, i)
-    chart.outside(length, work.charts)
+    cpu.outside(length, work.charts)
     for n in range(len(spans)):
         begin, extent, label = spans[n, 0], spans[n, 1], spans[n, 2]
         scores = _scores(

@@ -9,8 +9,8 @@ from torch import Tensor
 from structeg.kernels.tiles import NEVER, Task, add, divide, kernel, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
+from structeg.structures.dispatch.programs import Link, give_once, paths
 from structeg.structures.segments.structure import SemiMarkov
-from structeg.structures.triton_links import Link, give_once, paths
 
 
 class _Chain(NamedTuple):

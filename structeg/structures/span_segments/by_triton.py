@@ -9,8 +9,8 @@ from torch import Tensor
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.programs import Link, give_again, give_once, paths
 from structeg.structures.span_segments.structure import SpanSegments
-from structeg.structures.triton_links import Link, give_again, give_once, paths
 
 
 class _Chain(NamedTuple):

@@ -1,4 +1,4 @@
-"""The matrix-tree theorem for one sentence, as a `table`.
+"""Spanning trees on the CPU, over the tables of `arcs/cpu.py`: sums by the matrix-tree theorem, and the best tree.
 
 The determinant comes from an elimination with no subtraction (Grassmann, Taksar and Heyman), so a strong cycle costs it
 no precision. Eliminating word k gives its dependents its heads:
@@ -7,6 +7,10 @@ no precision. Eliminating word k gives its dependents its heads:
 
 A single root is the limit of weak arcs from the root, which then count in the last pivot only. The word that is left
 for last must be one that can hang from the root, or else an earlier pivot is zero.
+
+The best tree is by Chu, Liu and Edmonds, in Tarjan's form for dense graphs: O(n²). Each node takes its best incoming
+arc. A cycle of those becomes a new node, whose arcs score what they gain over the arc that they would replace. For a
+single root, a node takes an arc from the root only if it has no other.
 """
 
 import math
@@ -19,10 +23,27 @@ from structeg.kernels.jit import allocating, helper, inline
 from structeg.kernels.semirings import LOG, MAX, REAL, choose, divisor, fraction, log_plus, log_total, times, zero
 from structeg.kernels.simd import LANES, Vector, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEVER, add_to, exp, first
-from structeg.structures.arcs.table import lower, new_table
-from structeg.structures.spanning import edmonds
+from structeg.structures.arcs.cpu import batch_kernels, lower, new_table
 
 _LEAST = 1e-200  # Underflow's error grows by at most the inverse of the product of the pivots below 1.
+
+
+class Contraction(NamedTuple):
+    """A contraction's nodes are the root, the words, and then the cycles."""
+
+    gains: Array  # [node, head word]
+    entries: Array  # [node, head word]: the word within the node that this arc enters
+    groups: Array  # for each word, the outermost node that holds it
+    cycles: Array  # for each node, the cycle that it is on, or 0
+    sources: Array  # for each node, the head of its best arc; −1 once an outer node's arc has replaced that
+    paths: Array  # for each node, the word from which the search reached it, or 0
+
+
+@allocating
+def new_contraction(n: int) -> Contraction:
+    by_node = np.zeros((4, 2 * n + 1), np.int64)
+    arcs = (2 * n + 1, n + 1)
+    return Contraction(np.empty(arcs), np.empty(arcs, np.int32), by_node[0], by_node[1], by_node[2], by_node[3])
 
 
 class Workspace(NamedTuple):
@@ -34,7 +55,7 @@ class Workspace(NamedTuple):
     found: Array  # a table of marginals, for sampling
     given: Array  # the table, given the heads drawn so far
     heads: Array
-    contraction: edmonds.Contraction
+    contraction: Contraction
 
 
 @allocating
@@ -48,7 +69,7 @@ def workspace(n: int) -> Workspace:
         new_table(n),
         new_table(n),
         np.zeros(n, np.int64),
-        edmonds.new_contraction(n),
+        new_contraction(n),
     )
 
 
@@ -168,7 +189,7 @@ def _uses(semiring: int, n: int, multiroot: bool, work: Workspace) -> None:
 
 
 @helper
-def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
+def solve(table: Array, n: int, multiroot: bool, work: Workspace, out: Array, wanted: bool) -> float:
     """Return the log-partition. If it is finite, the table `out` gets the marginals if they are `wanted`."""
     scores = work.scores
     shift = _lower(table, n, multiroot, scores)
@@ -179,7 +200,7 @@ def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array
     semiring = REAL
     value = _eliminate(semiring, n, multiroot, work)
     if not value < math.inf:
-        if edmonds.best(table, n, multiroot, work.contraction, work.heads) == NEVER:
+        if best(table, n, multiroot, work, work.heads) == NEVER:
             return NEVER
         _swap(scores, n, last)
         for d in range(n):
@@ -198,24 +219,98 @@ def marginals(table: Array, n: int, multiroot: bool, work: Workspace, out: Array
 
 
 @helper
-def best(table: Array, n: int, multiroot: bool, work: Workspace, heads: Array) -> float:
-    return edmonds.best(table, n, multiroot, work.contraction, heads)
-
-
-@helper
 def samples(table: Array, n: int, multiroot: bool, work: Workspace, uniforms: Array, heads: Array) -> float:
     """Return the log-partition. If it is finite, each row of `heads` gets a sample by that of `uniforms` [S,n].
 
     Each word draws its head by its marginals, given the earlier words' heads. That is O(n⁴) at any scores, whereas a
     random walk can take for ever to leave a strong cycle.
     """
-    value = marginals(table, n, multiroot, work, work.found, False)
+    value = solve(table, n, multiroot, work, work.found, False)
     if value > NEVER:
         for s in range(len(heads)):
             _copy(table, n, work.given)
             for d in range(1, n + 1):
-                marginals(work.given, n, multiroot, work, work.found, True)
+                solve(work.given, n, multiroot, work, work.found, True)
                 head = heads[s, d - 1] = choose(REAL, work.found[d, : n + 1], uniforms[s, d - 1])
                 for h in range(n + 1):
                     work.given[d, h] = 0.0 if h == head else NEVER
     return value
+
+
+@helper
+def _best_source(work: Contraction, n: int, node: int, multiroot: bool) -> int:
+    """Return the head of the node's best arc, or −1 if no arc enters it."""
+    best = work.gains[node, 0] if multiroot else NEVER
+    source = 0 if work.gains[node, 0] > NEVER else -1
+    for h in range(1, n + 1):
+        if work.gains[node, h] > best and work.groups[h] != node:
+            best = work.gains[node, h]
+            source = h
+    return source
+
+
+@helper
+def _contract(work: Contraction, n: int, member: int, cycle: int) -> None:
+    gains = work.gains
+    for h in range(n + 1):
+        gains[cycle, h] = NEVER
+    while work.cycles[member] != cycle:
+        work.cycles[member] = cycle
+        replaced = gains[member, work.sources[member]]
+        for h in range(n + 1):
+            gain = gains[member, h] - replaced
+            work.entries[cycle, h] = work.entries[member, h] if gain > gains[cycle, h] else work.entries[cycle, h]
+            gains[cycle, h] = max(gain, gains[cycle, h])
+        member = work.groups[work.sources[member]]
+    for word in range(1, n + 1):
+        if work.cycles[work.groups[word]] == cycle:
+            work.groups[word] = cycle
+
+
+@helper
+def _expand(work: Contraction, newest: int, heads: Array) -> None:
+    for node in range(newest, 0, -1):
+        source = work.sources[node]
+        if source >= 0:
+            inner = np.int64(work.entries[node, source])
+            heads[inner - 1] = source
+            while inner != node:
+                work.sources[inner] = -1
+                inner = work.cycles[inner]
+
+
+@helper
+def best(table: Array, n: int, multiroot: bool, tables: Workspace, heads: Array) -> float:
+    """Return the best score. If it is finite, `heads` [n] gets its tree."""
+    work = tables.contraction
+    for node in range(2 * n + 1):
+        work.groups[node] = node
+        work.cycles[node] = work.paths[node] = 0
+    for d in range(1, n + 1):
+        for h in range(n + 1):
+            work.gains[d, h] = table[d, h]
+            work.entries[d, h] = d
+    work.paths[0] = -1
+    newest = n
+    roots = 0
+    for word in range(1, n + 1):
+        node = work.groups[word]
+        while not work.paths[node]:
+            work.paths[node] = word
+            source = work.sources[node] = _best_source(work, n, node, multiroot)
+            roots += source == 0
+            if source < 0 or (roots > 1 and not multiroot):
+                return NEVER
+            node = work.groups[source]
+            if work.paths[node] == word:
+                newest += 1
+                _contract(work, n, node, newest)
+                node = newest
+    _expand(work, newest, heads)
+    score = 0.0
+    for d in range(n):
+        score += table[d + 1, heads[d]]
+    return score
+
+
+marginals, walks = batch_kernels(__name__)

@@ -1,7 +1,7 @@
 """The CPU kernels of span trees."""
 
 from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
-from structeg.structures.spans import cpu_batch
+from structeg.structures.spans import cpu
 from structeg.structures.spans.structure import SpanTree
 
 
@@ -9,8 +9,8 @@ def _prepare(tree: SpanTree) -> CpuCall:
     _, width, _, count = tree._like.shape
     empty = -1 if tree.empty_label is None else int(tree.empty_label)
     spans = scores_array(tree, "spans", tree._like, (width, width, max(count, empty + 1, 1)))
-    layout = cpu_batch.Trees(lengths_array(tree, tree.lengths, width), empty)
-    return CpuCall(cpu_batch, layout, (spans,), width * width * (count + width / 2) * 0.8e-9, 6 * width)
+    layout = cpu.Trees(lengths_array(tree, tree.lengths, width), empty)
+    return CpuCall(cpu, layout, (spans,), width * width * (count + width / 2) * 0.8e-9, 6 * width)
 
 
 OnCpu(_prepare).register(SpanTree, "numba")

@@ -9,8 +9,8 @@ from torch import Tensor
 from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, finite, flag, kernel, plus, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
+from structeg.structures.dispatch.programs import Children, join, share
 from structeg.structures.spans.structure import SpanTree
-from structeg.structures.triton_charts import Children, join, share
 
 
 class _Tree(NamedTuple):

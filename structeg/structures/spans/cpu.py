@@ -1,8 +1,8 @@
-"""Inside-outside and CKY over the spans of one sentence, once each span's labels are summed.
+"""Inside-outside, its derivative along a direction, and CKY over a sentence's spans, once their labels are summed.
 
 A chart is [width − 1, first word], so one vector holds 16 spans of one width. A span has two scores: `solid` for its
 real labels together, and `empty` for the empty label. An empty span of several words is never a left child, which
-leaves a tree one derivation.
+leaves a tree one derivation. The kernels take a padded batch [B,N,N,L], as `dispatch/on_cpu.py` describes them.
 """
 
 import math
@@ -11,11 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.kernels.jit import allocating, helper, inline
-from structeg.kernels.semirings import LOG, MAX, REAL, choose, divisor, log_plus
+from structeg.kernels.jit import allocating, helper, inline, kernel
+from structeg.kernels.semirings import LOG, MAX, REAL, choose, divisor, fraction, log_plus
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
-from structeg.kernels.vectors import NEVER, aligned, exp, finite, first, log, padded
-from structeg.structures.charts import enter, join, share, split
+from structeg.kernels.vectors import (
+    NEVER,
+    aligned,
+    exp,
+    finite,
+    first,
+    is_sound,
+    load_scores,
+    log,
+    padded,
+    store_scores,
+)
+from structeg.structures.charts import enter, join, join_means, share, share_changes, split
 
 # No factor passes 2, so a span is worth less than e³ⁿ. Underflow takes at most e⁻⁶⁶⁰ from it.
 _LEAST_LOG = -610.0
@@ -225,3 +236,228 @@ def infer(n: int, charts: Charts, semiring: int, wanted: bool) -> float:
         if value > NEVER:
             _outside(n, charts)
     return value
+
+
+class Tangents(NamedTuple):
+    """These charts hold derivatives. The caller fills the first two, and reads the last three."""
+
+    solid_mean: Array
+    empty_mean: Array
+    inner_mean: Array
+    means: tuple[Array, Array]  # as a left child and as a right child
+    uses: tuple[Array, Array]
+    changes: tuple[Array, Array]
+    solid_chance: Array  # where the span may be empty
+    empty_chance: Array
+    solid_use: Array
+    solid_change: Array
+    empty_change: Array
+
+
+@allocating
+def _new_tangents(n: int) -> Tangents:
+    width = padded(n) + LANES
+    x = aligned(14 * n, width).reshape((14, n, width))
+    return Tangents(x[0], x[1], x[2], (x[3], x[4]), (x[5], x[6]), (x[7], x[8]), x[9], x[10], x[11], x[12], x[13])
+
+
+@inline
+def _within(chart: Array, n: int, w: int, i: int) -> Vector:
+    return where(first(n - w - i), load(chart, (w, i)), NEVER)
+
+
+@inline
+def _label_mean(tangents: Tangents, at: tuple[int, int]) -> Vector:
+    solid = load(tangents.solid_chance, at) * load(tangents.solid_mean, at)
+    return solid + load(tangents.empty_chance, at) * load(tangents.empty_mean, at)
+
+
+@helper
+def _means(n: int, charts: Charts, tangents: Tangents) -> None:
+    for w in range(n):
+        for i in range(0, n - w, LANES):
+            at = (w, i)
+            solid = _within(charts.solid, n, w, i)
+            empty = _within(charts.empty, n, w, i)
+            by = divisor(LOG, log_plus(solid, empty))
+            store(tangents.solid_chance, at, fraction(LOG, solid, by))
+            store(tangents.empty_chance, at, fraction(LOG, empty, by))
+            inner = join_means(LOG, (charts.left, charts.right), w, i, _within(charts.inner, n, w, i), tangents.means)
+            store(tangents.inner_mean, at, inner)
+            store(tangents.means[0], at, inner + (load(tangents.solid_mean, at) if w else _label_mean(tangents, at)))
+            store(tangents.means[1], at, inner + _label_mean(tangents, at))
+
+
+@helper
+def _derive(n: int, charts: Charts, tangents: Tangents) -> None:
+    """Differentiate the marginals along the direction, after an inside pass whose total is finite."""
+    _means(n, charts, tangents)
+    children = (charts.left, charts.right)
+    uses = tangents.uses
+    changes = tangents.changes
+    uses[1][n - 1, 0] = 1.0
+    for w in range(n - 1, -1, -1):
+        for i in range(0, n - w, LANES):
+            at = (w, i)
+            used = load(uses[0], at) + load(uses[1], at)
+            change = load(changes[0], at) + load(changes[1], at)
+            # A left child of several words is bound to be solid, and any other span is free to choose.
+            bound = load(uses[0], at) if w else splat(0.0)
+            bound_change = load(changes[0], at) if w else splat(0.0)
+            free = load(uses[1], at) if w else used
+            surplus = (load(changes[1], at) if w else change) - free * _label_mean(tangents, at)
+            solid = load(tangents.solid_chance, at)
+            store(tangents.solid_use, at, bound + solid * free)
+            store(tangents.solid_change, at, bound_change + solid * (surplus + free * load(tangents.solid_mean, at)))
+            store(
+                tangents.empty_change,
+                at,
+                load(tangents.empty_chance, at) * (surplus + free * load(tangents.empty_mean, at)),
+            )
+            inner = _within(charts.inner, n, w, i)
+            share(LOG, children, w, i, inner, used, uses)
+            surplus = change - used * load(tangents.inner_mean, at)
+            share_changes(LOG, children, w, i, inner, used, surplus, tangents.means, changes)
+
+
+Spans = tuple[Array]
+
+
+class Trees(NamedTuple):
+    lengths: Array
+    empty: int  # the empty label, or −1
+
+
+@inline
+def _real(spans: Array, i: int, j: int, k: int, empty: int) -> Vector:
+    """Return one block of a span's scores, with −inf for padding and the empty label."""
+    scores = load_scores(spans, (i, j, k), spans.shape[2] - k)
+    return where(1 << (empty - k), NEVER, scores) if 0 <= empty - k < LANES else scores
+
+
+@inline
+def _row(i: int, j: int) -> int:
+    """Return a span's row in a matrix of shares."""
+    return j * (j + 1) // 2 + i
+
+
+@helper
+def _sum_labels(spans: Array, n: int, empty: int, semiring: int, charts: Charts, shares: Array) -> bool:
+    """Fill the charts' inputs. Unless it is empty, `shares` gets exp(score − top). False for NaN or +inf."""
+    labels = spans.shape[2]
+    sound = True
+    for i in range(n):
+        for j in range(i, n):
+            best = splat(NEVER)
+            for k in range(0, labels, LANES):
+                value = _real(spans, i, j, k, empty)
+                sound &= is_sound(value)
+                best = maximum(value, best)
+            charts.top[j - i, i] = largest(best)
+            charts.empty[j - i, i] = spans[i, j, empty] if empty >= 0 else NEVER
+            sound &= charts.empty[j - i, i] < math.inf
+        if semiring == LOG:
+            for j in range(i, n):
+                top = charts.top[j - i, i] if charts.top[j - i, i] > NEVER else 0.0
+                mass = splat(0.0)
+                for k in range(0, labels, LANES):
+                    value = exp(_real(spans, i, j, k, empty) - top)
+                    mass += value
+                    if len(shares):
+                        store(shares, (_row(i, j), k), value)
+                charts.mass[j - i, i] = total(mass)
+    return sound
+
+
+@kernel
+def marginals(begin: int, end: int, trees: Trees, scores: Spans, values: Array, out: Spans) -> None:
+    _, width, _, labels = scores[0].shape
+    wanted = len(out[0]) > 0
+    charts = new_charts(width)
+    shares = aligned(_row(0, width) if wanted else 0, padded(labels))
+    for b in range(begin, end):
+        n = trees.lengths[b]
+        if not _sum_labels(scores[0][b % len(scores[0])], n, trees.empty, LOG, charts, shares):
+            values[b] = math.nan
+            charts = new_charts(width)
+            continue
+        values[b] = infer(n, charts, LOG, wanted) if n else 0.0
+        if wanted:
+            for i in range(n):
+                for j in range(i, n):
+                    used = charts.solid_use[j - i, i]
+                    if used:
+                        for k in range(0, labels, LANES):
+                            value = load(shares, (_row(i, j), k)) * (used / charts.mass[j - i, i])
+                            store_scores(out[0], (b, i, j, k), where(above(value, 1e-30), value, 0.0), labels - k)
+                    if trees.empty >= 0:
+                        out[0][b, i, j, trees.empty] = charts.empty_use[j - i, i]
+
+
+@kernel
+def walks(
+    begin: int, end: int, trees: Trees, scores: Spans, semiring: int, uniforms: Array, values: Array, labels: Array
+) -> None:
+    """Find the best trees or draw samples. The last 2N of a sample's 6N uniform numbers choose its real labels."""
+    _, width, _, count = scores[0].shape
+    charts = new_charts(width)
+    terms = np.empty(padded(count))
+    no_shares = aligned(0, 0)
+    for b in range(begin, end):
+        n = trees.lengths[b]
+        spans = scores[0][b % len(scores[0])]
+        if not _sum_labels(spans, n, trees.empty, semiring, charts, no_shares):
+            values[b] = math.nan
+            charts = new_charts(width)
+            continue
+        value = values[b] = infer(n, charts, semiring, False) if n else 0.0
+        if n and value > NEVER:
+            for s in range(labels.shape[1]):
+                walk(semiring, n, charts, uniforms[b, s])
+                draw = 4 * width
+                for w in range(n):
+                    for i in range(n - w):
+                        if charts.solid_use[w, i]:
+                            for k in range(0, count, LANES):
+                                store(terms, (k,), _real(spans, i, i + w, k, trees.empty))
+                            labels[b, s, i, i + w] = choose(semiring, terms[:count], uniforms[b, s, draw])
+                            draw += 1
+                        elif charts.empty_use[w, i]:
+                            labels[b, s, i, i + w] = trees.empty
+
+
+@kernel
+def covariances(begin: int, end: int, trees: Trees, scores: Spans, direction: Spans, values: Array, out: Spans) -> None:
+    _, width, _, labels = scores[0].shape
+    charts = new_charts(width)
+    shares = aligned(_row(0, width), padded(labels))
+    empty = trees.empty
+    for b in range(begin, end):
+        n = trees.lengths[b]
+        along = direction[0][b]
+        if not _sum_labels(scores[0][b % len(scores[0])], n, empty, LOG, charts, shares):
+            values[b] = math.nan
+            charts = new_charts(width)
+            continue
+        if not (n and infer(n, charts, LOG, False) > NEVER):
+            continue
+        tangents = _new_tangents(n)
+        for i in range(n):
+            for j in range(i, n):
+                mean = splat(0.0)
+                for k in range(0, labels, LANES):
+                    mean += load(shares, (_row(i, j), k)) * finite(_real(along, i, j, k, empty))
+                tangents.solid_mean[j - i, i] = total(mean) / max(charts.mass[j - i, i], 1.0)
+                tangents.empty_mean[j - i, i] = along[i, j, empty] if charts.empty[j - i, i] > NEVER else 0.0
+        _derive(n, charts, tangents)
+        for i in range(n):
+            for j in range(i, n):
+                at = (j - i, i)
+                used = tangents.solid_use[at]
+                surplus = tangents.solid_change[at] - used * tangents.solid_mean[at]
+                for k in range(0, labels, LANES):
+                    chances = load(shares, (_row(i, j), k)) * (1 / max(charts.mass[at], 1.0))
+                    changes = chances * (finite(_real(along, i, j, k, empty)) * used + surplus)
+                    store_scores(out[0], (b, i, j, k), changes, labels - k)
+                if empty >= 0:
+                    out[0][b, i, j, empty] = tangents.empty_change[at]

@@ -1,4 +1,7 @@
-"""Binary trees of labelled spans."""
+"""Binary trees of labelled spans, and the checks of brackets that grammars share with them.
+
+The labels of both are [B,N,N] by first and last word, with −100 where there is no span.
+"""
 
 import math
 from typing import NamedTuple, Self
@@ -9,7 +12,6 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import (
     IGNORED,
@@ -19,6 +21,7 @@ from structeg.structures.contract.checks import (
     check_cost,
     check_labels,
     check_tensor,
+    refuse,
 )
 from structeg.structures.contract.parts import labels_of
 
@@ -181,3 +184,48 @@ class SpanTree(Structure[TreeParts]):
         ends = (brackets.cumsum(1) > 0) | (positions == self.lengths[:, None, None] - 1)
         added = inside & ~crossing(brackets) & (ends | (positions[:, None] == positions))
         return torch.where(brackets, labels, torch.where(added, self.empty_label, IGNORED))
+
+
+def span_mask(lengths: Tensor, width: int) -> Tensor:
+    """Return a mask [B,N,N] of the spans inside each sentence."""
+    positions = torch.arange(width, device=lengths.device)
+    return (positions[:, None] <= positions) & (positions < lengths[:, None, None])
+
+
+def crossing(brackets: Tensor) -> Tensor:
+    """Return a mask [B,N,N] of the spans that overlap one of `brackets` [B,N,N] without nesting."""
+    positions = torch.arange(brackets.shape[1], device=brackets.device)
+    first = positions[:, None]
+    last = positions
+    if not len(positions):
+        return brackets
+    # A bracket crosses if it begins inside the span and ends after it, or ends inside and begins before.
+    latest_end = torch.where(brackets, last, -1).amax(2)
+    earliest_start = torch.where(brackets, first, len(positions)).amin(1)
+    after = torch.where(last > first, latest_end[:, None, :], -1).cummax(2).values > last
+    ends = torch.where(first < last, earliest_start[:, :, None], len(positions))
+    return after | (ends.flip(1).cummin(1).values.flip(1) < first)
+
+
+def check_nested(brackets: Tensor, inside: Tensor) -> None:
+    refuse(
+        brackets & ~inside,
+        lambda index: f"labels must be -100 outside the sentence, but row {index[0]} has span {tuple(index[1:])}",
+    )
+    refuse(
+        brackets & crossing(brackets),
+        lambda index: f"labels must form a tree, but in row {index[0]} span {tuple(index[1:])} crosses another",
+    )
+
+
+def check_binary(brackets: Tensor, lengths: Tensor) -> None:
+    """Check that nested spans form a whole binary tree, as they do exactly if there are 2n − 1."""
+    counts = brackets.sum((1, 2))
+    wanted = (2 * lengths - 1).clamp(min=0)
+    refuse(
+        counts != wanted,
+        lambda index: (
+            f"labels must form a binary tree over all words, with {int(wanted[index[0]])} spans, "
+            f"but row {index[0]} has {int(counts[index[0]])}"
+        ),
+    )

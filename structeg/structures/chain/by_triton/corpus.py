@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from structeg.kernels.tiles import Task
-from structeg.structures.chain.by_triton import narrow, sweeps
-from structeg.structures.chain.by_triton.sweeps import Parts, Row
+from structeg.structures.chain.by_triton import narrow
+from structeg.structures.chain.by_triton.narrow import Parts, Row
 from structeg.structures.corpus import DeviceInference
 
 
@@ -26,12 +26,12 @@ def _infer(
 ) -> tl.tensor:
     row = Row(_parts(scores, length, count, K), scores, scores, notes, K, length < 0, length >= 0, length >= 0)
     first = length * 0
-    alpha, last, shift, _ = sweeps.forward(row, first, length, sweeps.one_hot(0, TASK), first - 1, TASK.gradient, TASK)
-    value, _, used = sweeps.close(row, alpha, shift, last, TASK)
+    alpha, last, shift, _ = narrow.forward(row, first, length, narrow.one_hot(0, TASK), first - 1, TASK.gradient, TASK)
+    value, _, used = narrow.close(row, alpha, shift, last, TASK)
     if TASK.gradient:
         marginals = _parts(out, length, count, K)
-        sweeps.write_end(row, marginals, used, last, TASK)
-        sweeps.backward(row, marginals, first, length, used, TASK)
+        narrow.write_end(row, marginals, used, last, TASK)
+        narrow.backward(row, marginals, first, length, used, TASK)
     return value
 
 
@@ -40,4 +40,4 @@ def inference(count: int, is_stepwise: bool) -> DeviceInference | None:
         return None
     lanes = narrow.lanes_for(count)
     task = Task(double=True, stepwise=is_stepwise, rows=lanes)
-    return DeviceInference(_infer, task, narrow.warps_for(lanes, True), sweeps.NOTES.value * lanes)
+    return DeviceInference(_infer, task, narrow.warps_for(lanes, True), narrow.NOTES.value * lanes)
