@@ -9,13 +9,14 @@ A recursion names its terms by a function `TERMS(given, row, column, TASK)`, whi
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
 Pointer: TypeAlias = tl.tensor  # An array's address. The host passes a torch tensor for it.
 Tile: TypeAlias = tl.tensor  # A block of numbers that a program holds in registers.
+Scalar: TypeAlias = tl.tensor  # One number of a program, such as a size.
 
 NEVER = tl.constexpr(-math.inf)
 INFINITE = tl.constexpr(math.inf)
@@ -36,60 +37,60 @@ class Task(NamedTuple):
     columns: int = 64
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None]) -> triton.JITFunction:
     """Compile with `triton.jit`, so that one compilation serves all values of the `int` arguments."""
     sizes = [name for name, kind in function.__annotations__.items() if kind in (int, tl.int64)]
     return triton.jit(function, do_not_specialize=sizes)
 
 
 @triton.jit
-def flag(condition: tl.tensor) -> tl.tensor:
+def flag(condition: Tile) -> Tile:
     """Let a scalar condition meet a vector. The interpreter broadcasts a comparison in its operands' type."""
     return tl.where(condition, True, False)
 
 
 @triton.jit
-def nan_if(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+def nan_if(condition: Tile, x: Tile) -> Tile:
     """Put NaN where the condition holds. Triton refuses a global NaN, which never equals its compiled value."""
     return tl.where(condition, float("nan"), x)
 
 
 @triton.jit
-def finite(x: tl.tensor) -> tl.tensor:
+def finite(x: Tile) -> Tile:
     return tl.where(x > NEVER, x, 0.0)
 
 
 @triton.jit
-def narrowed(x: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def narrowed(x: Tile, TASK: tl.constexpr) -> Tile:
     return x.to(tl.float64 if TASK.double else tl.float32)
 
 
 @triton.jit
-def exp(x: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def exp(x: Tile, TASK: tl.constexpr) -> Tile:
     return tl.exp(narrowed(x, TASK))
 
 
 @triton.jit
-def log(x: tl.tensor) -> tl.tensor:
+def log(x: Tile) -> Tile:
     """Return the logarithm of a mass beside a maximum. Where the mass is 0, that maximum is −inf already."""
     return tl.log(tl.where(x > 0, x, 1.0))
 
 
 @triton.jit
-def load_scores(pointers: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def load_scores(pointers: Pointer, inside: Tile, TASK: tl.constexpr) -> Tile:
     """Load scores of any floating-point type, with −inf for those that are not `inside`."""
     return tl.where(inside, narrowed(tl.load(pointers, inside, 0.0), TASK), NEVER)
 
 
 @triton.jit
-def add(pointers: tl.tensor, amounts: tl.tensor) -> None:
+def add(pointers: Pointer, amounts: Tile) -> None:
     """Add atomically. Lanes that add 0 may point anywhere."""
     pointers, amounts = tl.broadcast(pointers, amounts)
     tl.atomic_add(pointers, amounts.to(pointers.dtype.element_ty), amounts != 0, sem="relaxed")
 
 
 @triton.jit
-def plus(a: tl.tensor, b: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def plus(a: Tile, b: Scalar, TASK: tl.constexpr) -> Tile:
     top = tl.maximum(a, b)
     if TASK.summed:
         top += tl.log(1 + exp(tl.minimum(a, b) - finite(top), TASK))
@@ -98,8 +99,8 @@ def plus(a: tl.tensor, b: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def total(
-    TERMS: tl.constexpr, given: tl.tuple, count: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, TASK: tl.constexpr
-) -> tl.tensor:
+    TERMS: tl.constexpr, given: tl.tuple, count: Scalar, columns: Tile, ROWS: tl.constexpr, TASK: tl.constexpr
+) -> Tile:
     """Return each column's ⊕ over `count` rows."""
     top = tl.full(columns.shape, NEVER, tl.float64)
     mass = narrowed(tl.zeros(columns.shape, tl.float32), TASK)
@@ -118,10 +119,10 @@ def divide(
     TERMS: tl.constexpr,
     GIVE: tl.constexpr,
     given: tl.tuple,
-    count: tl.tensor,
-    columns: tl.tensor,
-    whole: tl.tensor,
-    used: tl.tensor,
+    count: Scalar,
+    columns: Tile,
+    whole: Tile,
+    used: Tile,
     ROWS: tl.constexpr,
     TASK: tl.constexpr,
 ) -> None:
@@ -140,7 +141,7 @@ def divide(
 
 
 @triton.jit
-def fill(pointer: tl.tensor, size: tl.tensor, value: tl.tensor) -> None:
+def fill(pointer: Pointer, size: Scalar, value: Scalar) -> None:
     for first in range(0, size, 1024):
         places = first + tl.arange(0, 1024)
         tl.store(pointer + places, value, places < size)

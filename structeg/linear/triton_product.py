@@ -4,11 +4,12 @@
 resumes exactly.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from structeg.kernels.tiles import Pointer, Scalar, Tile
 from structeg.linear.matrix import FIXED_POINT_STEP
 
 _FIXED_POINT_STEP = tl.constexpr(FIXED_POINT_STEP)
@@ -19,36 +20,36 @@ _SLOTS = tl.constexpr(8)  # attributes, or dense inputs, that a tile takes at on
 class Matrix(NamedTuple):
     """This holds a `FeatureMatrix` of three blocks, with None for `amounts` and `dense` where it has none."""
 
-    items: Any
-    pointers: Any
-    attributes: Any
-    amounts: Any  # the attributes' values
-    dense: Any
-    dense_starts: Any
-    heights: Any
-    examples: Any
-    K: Any
-    D: Any
-    first_dense_row: Any  # of the weights
+    items: Pointer
+    pointers: Pointer
+    attributes: Pointer
+    amounts: Pointer | None  # the attributes' values
+    dense: Pointer | None
+    dense_starts: Pointer
+    heights: Pointer
+    examples: Scalar
+    K: Scalar
+    D: Scalar
+    first_dense_row: Scalar  # of the weights
 
 
-class Tile(NamedTuple):
+class Rows(NamedTuple):
     """These are some rows of one example's parts. Each field is [rows, 1]."""
 
-    begin: Any  # of the item's attributes
-    count: Any
-    level: Any  # the row's place within its item
-    dense_row: Any  # or −1
+    begin: Tile  # of the item's attributes
+    count: Tile
+    level: Tile  # the row's place within its item
+    dense_row: Tile  # or −1
 
 
 @triton.jit
-def count_items(matrix: Matrix, i: tl.tensor, block: tl.constexpr) -> tl.tensor:
+def count_items(matrix: Matrix, i: Scalar, block: tl.constexpr) -> Scalar:
     starts = matrix.items + block * (matrix.examples + 1) + i
     return (tl.load(starts + 1) - tl.load(starts)).to(tl.int32)
 
 
 @triton.jit
-def tile_at(matrix: Matrix, i: tl.tensor, rows: tl.tensor) -> Tile:
+def tile_at(matrix: Matrix, i: Scalar, rows: Tile) -> Rows:
     item = tl.full(rows.shape, -1, tl.int64)
     level = tl.zeros(rows.shape, tl.int32)
     dense_row = tl.where(rows < count_items(matrix, i, 0), tl.load(matrix.dense_starts + i) + rows, -1)
@@ -60,11 +61,11 @@ def tile_at(matrix: Matrix, i: tl.tensor, rows: tl.tensor) -> Tile:
         level = tl.where(inside, rows % height, level)
         rows -= size
     begin = tl.load(matrix.pointers + item, item >= 0, 0)
-    return Tile(begin, (tl.load(matrix.pointers + item + 1, item >= 0, 0) - begin).to(tl.int32), level, dense_row)
+    return Rows(begin, (tl.load(matrix.pointers + item + 1, item >= 0, 0) - begin).to(tl.int32), level, dense_row)
 
 
 @triton.jit
-def _attributes(matrix: Matrix, tile: Tile, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+def _attributes(matrix: Matrix, tile: Rows, first: Scalar, LANES: tl.constexpr) -> tl.tuple:
     """Return the weights' places, which of them exist, and the values, all [rows, slots, lanes]."""
     slot = first + tl.arange(0, _SLOTS)[None, :]
     exists = slot < tile.count
@@ -78,7 +79,7 @@ def _attributes(matrix: Matrix, tile: Tile, first: tl.tensor, LANES: tl.constexp
 
 
 @triton.jit
-def dense_places(matrix: Matrix, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+def dense_places(matrix: Matrix, first: Scalar, LANES: tl.constexpr) -> tl.tuple:
     """Return the places [slots, lanes] of these dense inputs' weights, and which of them exist."""
     d = first + tl.arange(0, _SLOTS)[:, None]
     k = tl.arange(0, LANES)[None, :]
@@ -86,7 +87,7 @@ def dense_places(matrix: Matrix, first: tl.tensor, LANES: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def _inputs(matrix: Matrix, tile: Tile, first: tl.tensor) -> tl.tensor:
+def _inputs(matrix: Matrix, tile: Rows, first: Scalar) -> Tile:
     """Return the rows' dense inputs from `first` on, [rows, slots, 1]."""
     d = first + tl.arange(0, _SLOTS)[None, :]
     stored = tl.load(matrix.dense + tile.dense_row * matrix.D + d, (tile.dense_row >= 0) & (d < matrix.D), 0)
@@ -94,13 +95,13 @@ def _inputs(matrix: Matrix, tile: Tile, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count_dense(matrix: Matrix, tile: Tile) -> tl.tensor:
+def _count_dense(matrix: Matrix, tile: Rows) -> Scalar:
     """Count the dense inputs that a tile reads: all, or none if no row has any. A loop over them needs no branch."""
     return tl.where(tl.max(tile.dense_row) >= 0, matrix.D, 0)
 
 
 @triton.jit
-def score(matrix: Matrix, tile: Tile, WEIGHTS: tl.constexpr, table: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
+def score(matrix: Matrix, tile: Rows, WEIGHTS: tl.constexpr, table: tl.tuple, LANES: tl.constexpr) -> Tile:
     """Return Φw, [rows, lanes]. `WEIGHTS(table, places, exist)` reads w."""
     terms = tl.zeros([tile.begin.shape[0], _SLOTS, LANES], tl.float64)
     for first in range(0, tl.max(tile.count), _SLOTS):
@@ -114,13 +115,13 @@ def score(matrix: Matrix, tile: Tile, WEIGHTS: tl.constexpr, table: tl.tuple, LA
 
 
 @triton.jit
-def _add(sums: tl.tensor, amounts: tl.tensor, exist: tl.tensor) -> None:
+def _add(sums: Pointer, amounts: Tile, exist: Tile) -> None:
     units = tl.floor(amounts + 0.5).to(tl.int64)
     tl.atomic_add(sums, units, exist & (units != 0), sem="relaxed")
 
 
 @triton.jit
-def push(matrix: Matrix, tile: Tile, usage: tl.tensor, sums: tl.tensor, LANES: tl.constexpr) -> None:
+def push(matrix: Matrix, tile: Rows, usage: Tile, sums: Pointer, LANES: tl.constexpr) -> None:
     """Add Φᵀ·usage to the int64 `sums`. `usage` [rows, lanes] is in their units."""
     usage = usage[:, None, :]
     for first in range(0, tl.max(tile.count), _SLOTS):
@@ -133,7 +134,7 @@ def push(matrix: Matrix, tile: Tile, usage: tl.tensor, sums: tl.tensor, LANES: t
 
 
 @triton.jit
-def visit_attributes(matrix: Matrix, tile: Tile, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
+def visit_attributes(matrix: Matrix, tile: Rows, VISIT: tl.constexpr, given: tl.tuple, LANES: tl.constexpr) -> None:
     """Call `VISIT(given, places, exist)` for the weights of the tile's attributes."""
     for first in range(0, tl.max(tile.count), _SLOTS):
         places, exist, _ = _attributes(matrix, tile, first, LANES)

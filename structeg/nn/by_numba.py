@@ -26,7 +26,7 @@ _MOST_WORK = 150_000  # B · T · (K² + 300). Beyond that the general way's thr
 def total_loss(layer: CRF, emissions: Tensor, labels: Tensor, mask: Tensor | None, reduction: str) -> Tensor | None:
     if type(layer).forward is not CRF.forward:
         return None
-    scores: Any = emissions, layer.transitions, layer.start_transitions, layer.end_transitions
+    scores = emissions, layer.transitions, layer.start_transitions, layer.end_transitions
     try:
         nodes, transitions, start, end = [_array(part, torch.float32) for part in scores]
         gold = _array(labels, torch.long).copy()  # The caller may change its own before a backward pass.
@@ -66,8 +66,13 @@ class _Unusual(Exception):
     pass
 
 
-def _array(tensor: Tensor, dtype: torch.dtype) -> Array:
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.dtype is not dtype or not tensor.is_cpu:
+def _array(tensor: Tensor | None, dtype: torch.dtype) -> Array:
+    if (
+        tensor is None
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.dtype is not dtype
+        or not tensor.is_cpu
+    ):
         raise _Unusual
     array = (tensor.data if tensor.requires_grad else tensor).numpy(force=tensor.is_neg())
     return array if array.flags.c_contiguous else array.copy()

@@ -1,7 +1,7 @@
 """A linear-chain CRF layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -163,7 +163,8 @@ def align_labels(word_ids: WordIds, labels: Sequence[Sequence[int]]) -> Tensor:
     if len(labels) != len(word_ids):
         raise InputError(f"labels must have a row for each of the {len(word_ids)} sequences, got {len(labels)}")
     for row, t in mask.nonzero().tolist():
-        word: Any = word_ids[row][t]
+        word = word_ids[row][t]
+        assert word is not None
         if word >= len(labels[row]):
             raise InputError(f"row {row} has word {word}, but only {len(labels[row])} labels")
         aligned[row, t] = labels[row][word]

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from typing import Any
 
 import numpy as np
 import torch
@@ -70,7 +69,7 @@ class SparseLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_attributes}, {self.num_labels}"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _watch(self)
 

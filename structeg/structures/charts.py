@@ -119,3 +119,12 @@ def split(semiring: int, inside: Children, w: int, i: int, terms: Array, uniform
     for a in range(w):
         terms[a] = times(semiring, inside[0][a, i], inside[1][w - 1 - a, i + a + 1])
     return choose(semiring, terms[:w], uniform)
+
+
+@inline
+def push(stack: Array, depth: int, w: int, i: int, kind: int) -> int:
+    """Put a span of some kind on a walk's stack, and return the new depth."""
+    stack[depth, 0] = w
+    stack[depth, 1] = i
+    stack[depth, 2] = kind
+    return depth + 1

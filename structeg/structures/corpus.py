@@ -13,7 +13,7 @@ rows padded to whole vectors, and `i` is its number.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numba import types
 from numba.extending import overload
@@ -21,6 +21,11 @@ from numba.extending import overload
 from structeg.arrays import Array
 from structeg.kernels.cache import source_digests
 from structeg.structures.dispatch import table
+
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+    from structeg.kernels.tiles import Task
 
 Workspace = object  # whatever a structure's inference needs to write in
 
@@ -38,8 +43,8 @@ class DeviceInference(NamedTuple):
     the task has a gradient, writes its marginals. `length` counts the items of the first block.
     """
 
-    function: Any
-    task: Any  # a `tiles.Task`, whose `rows` are the lanes that hold K
+    function: "JITFunction"
+    task: "Task"  # whose `rows` are the lanes that hold K
     warps: int
     notes: int  # numbers that it keeps for each of those items
 

@@ -1,12 +1,12 @@
 """Alignments in Triton, an antidiagonal at a time: α(i, j) = ⊕ over the steps of α(where it comes from) ⊗ its score."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
+from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.alignment import cpu
 from structeg.structures.alignment.structure import Alignment
 from structeg.structures.dispatch import programs
@@ -18,17 +18,17 @@ _DOWN = tl.constexpr(cpu.DOWN)
 
 
 class _Grid(NamedTuple):
-    scores: Any
-    out: Any
-    labels: Any
-    alphas: Any  # [n,m] at the workspace's start; their marginals follow
-    n: Any
-    m: Any
-    M: Any
+    scores: Pointer
+    out: Pointer
+    labels: Pointer
+    alphas: Pointer  # [n,m] at the workspace's start; their marginals follow
+    n: Scalar
+    m: Scalar
+    M: Scalar
 
 
 @triton.jit
-def _origin(grid: _Grid, step: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tuple:
+def _origin(grid: _Grid, step: Tile, i: Tile, j: Tile) -> tl.tuple:
     """Return the α that a step comes from, and whether that is on the grid."""
     i -= tl.where(step == _ACROSS, 0, 1)
     j -= tl.where(step == _DOWN, 0, 1)
@@ -36,7 +36,7 @@ def _origin(grid: _Grid, step: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def _steps(given: tl.tuple, step: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _steps(given: tl.tuple, step: Tile, i: Tile, TASK: tl.constexpr) -> Tile:
     grid, diagonal = given
     j = diagonal - i
     inside = (i < grid.n) & (j >= 0)
@@ -50,7 +50,7 @@ def _steps(given: tl.tuple, step: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -
 
 
 @triton.jit
-def _give(given: tl.tuple, step: tl.tensor, i: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, step: Tile, i: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     grid, diagonal = given
     j = diagonal - i
     origin, on_grid = _origin(grid, step, i, j)
@@ -60,7 +60,7 @@ def _give(given: tl.tuple, step: tl.tensor, i: tl.tensor, shares: tl.tensor, TAS
 
 
 @triton.jit
-def _has_stray_labels(grid: _Grid) -> tl.tensor:
+def _has_stray_labels(grid: _Grid) -> Scalar:
     """Return whether a label lies off the path. A path's steps advance n + m in all, and any other adds to that."""
     advance = tl.zeros([1024], tl.int32)
     for first in range(0, grid.n * grid.m, 1024):
@@ -75,9 +75,9 @@ def _grids(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    scores: tl.tensor,
-    lengths: tl.tensor,
-    other_lengths: tl.tensor,
+    scores: Pointer,
+    lengths: Pointer,
+    other_lengths: Pointer,
     N: int,
     M: int,
     TASK: tl.constexpr,

@@ -10,13 +10,13 @@ A span hangs from its first word (right) or its last word (left). An open span e
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
+from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.arcs.structure import DependencyTree
 from structeg.structures.dispatch import on_gpu, programs
@@ -24,18 +24,18 @@ from structeg.structures.dispatch.programs import Children, join, share
 
 
 class Arcs(NamedTuple):
-    scores: Any
-    out: Any
-    labels: Any
-    table: Any  # at the workspace's start; its marginals follow it
-    n: Any
-    N: Any
-    L: Any
-    columns: Any  # of the labels: 2 with relations
+    scores: Pointer
+    out: Pointer
+    labels: Pointer
+    table: Pointer  # at the workspace's start; its marginals follow it
+    n: Scalar
+    N: Scalar
+    L: Scalar
+    columns: Scalar  # of the labels: 2 with relations
 
 
 @triton.jit
-def _arc(arcs: Arcs, relation: tl.tensor, place: tl.tensor) -> tl.tuple:
+def _arc(arcs: Arcs, relation: Tile, place: Tile) -> tl.tuple:
     """Return an arc's dependent, its head, and its offset among the scores."""
     d = place // (arcs.n + 1)
     h = place % (arcs.n + 1)
@@ -43,7 +43,7 @@ def _arc(arcs: Arcs, relation: tl.tensor, place: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _scores(arcs: Arcs, relation: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _scores(arcs: Arcs, relation: Tile, place: Tile, TASK: tl.constexpr) -> Tile:
     d, h, offset = _arc(arcs, relation, place)
     inside = (d > 0) & (d <= arcs.n) & (h != d)
     scores = programs.read(arcs.table, arcs.scores + offset, inside & (relation < arcs.L), TASK)
@@ -61,7 +61,7 @@ def _scores(arcs: Arcs, relation: tl.tensor, place: tl.tensor, TASK: tl.constexp
 
 
 @triton.jit
-def _write(arcs: Arcs, relation: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _write(arcs: Arcs, relation: Tile, place: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     d, h, offset = _arc(arcs, relation, place)
     programs.write(arcs.out + offset, shares, TASK)
     label = arcs.labels + (d - 1) * arcs.columns
@@ -94,8 +94,8 @@ def _trees(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    scores: tl.tensor,
-    lengths: tl.tensor,
+    scores: Pointer,
+    lengths: Pointer,
     N: int,
     L: int,
     columns: int,
@@ -120,8 +120,8 @@ def _trees(
 
 
 class Method(NamedTuple):
-    forward: Any
-    backward: Any
+    forward: triton.JITFunction
+    backward: triton.JITFunction
     tables: int  # of the workspace, beside the first two
     words: int = 0  # a power of two above N, for a method that holds a row in one vector
 
@@ -153,18 +153,18 @@ def register(kind: type[ArcStructure], method: Callable[[int, Task], Method]) ->
 
 
 class _Charts(NamedTuple):
-    right: Any
-    left: Any
-    open_right: Any
-    open_left: Any
-    between: Any
-    of_between: Any  # the children of each kind of span
-    of_right: Any
-    of_left: Any
+    right: Pointer
+    left: Pointer
+    open_right: Pointer
+    open_left: Pointer
+    between: Pointer
+    of_between: Children  # the children of each kind of span
+    of_right: Children
+    of_left: Children
 
 
 @triton.jit
-def _charts(table: tl.tensor, m: tl.tensor) -> _Charts:
+def _charts(table: Pointer, m: Scalar) -> _Charts:
     """Lay the charts out over m positions. An open span is one wider than the `Children` that it stands for."""
     right = table + 2 * m * m
     left = right + m * m
@@ -184,7 +184,7 @@ def _charts(table: tl.tensor, m: tl.tensor) -> _Charts:
 
 
 @triton.jit
-def _inside(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> tl.tensor:
+def _inside(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, _: tl.constexpr) -> Scalar:
     m = n + 1
     charts = _charts(table, m)
     for w in range(1, m):
@@ -206,7 +206,7 @@ def _inside(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.const
 
 
 @triton.jit
-def _outside(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> None:
+def _outside(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, _: tl.constexpr) -> None:
     m = n + 1
     charts = _charts(table, m)
     uses = charts.of_between.uses

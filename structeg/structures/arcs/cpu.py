@@ -23,7 +23,7 @@ from structeg.kernels.jit import allocating, helper, inline, kernel
 from structeg.kernels.semirings import LOG, MAX, REAL, one, times, zero
 from structeg.kernels.simd import LANES, Vector, largest, load, maximum, splat, store
 from structeg.kernels.vectors import NEVER, aligned, exp, finite, padded
-from structeg.structures.charts import enter, join, join_means, share, share_changes, split
+from structeg.structures.charts import enter, join, join_means, push, share, share_changes, split
 
 
 class Sentences(NamedTuple):
@@ -267,10 +267,7 @@ def covariance(
 
 @inline
 def _push(stack: Array, depth: int, kind: int, w: int, i: int) -> int:
-    stack[depth, 0] = kind
-    stack[depth, 1] = w
-    stack[depth, 2] = i
-    return depth + 1 if w > 0 else depth
+    return push(stack, depth, w, i, kind) if w > 0 else depth
 
 
 @helper
@@ -280,9 +277,9 @@ def _walk(semiring: int, n: int, work: Workspace, uniforms: Array, heads: Array)
     depth = _push(stack, 0, _RIGHT, n, 0)
     for draw in range(2 * n):  # Each arc has a complete span above it, and a pair of them below.
         depth -= 1
-        kind = stack[depth, 0]
-        w = stack[depth, 1]
-        i = stack[depth, 2]
+        w = stack[depth, 0]
+        i = stack[depth, 1]
+        kind = stack[depth, 2]
         if kind == _RIGHT:
             a = split(semiring, (open_right, right), w, i, work.terms, uniforms[draw])
             heads[i + a] = i

@@ -13,7 +13,7 @@ from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, s
 from structeg.structures.dispatch.results import Best, Marginals, Scores
 
 
-class WithRelations(OnCpu):
+class WithRelations(OnCpu[ArcStructure]):
     def __init__(self, kernels: ModuleType) -> None:
         def prepare(tree: ArcStructure) -> CpuCall:
             width = tree._like.shape[1]

@@ -5,7 +5,7 @@ import warnings
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -271,6 +271,9 @@ class Structure(Inference[Parts]):
             return f"the gold labels of row {index[0]} are forbidden (score -inf){self._locate(labels, index[0])}"
 
         refuse(gold_score == -math.inf, message)
+
+
+Kind = TypeVar("Kind", bound=Structure)  # one particular structure, which its kernels take
 
 
 def detached_double(structure: Structure[Parts]) -> Structure[Parts]:

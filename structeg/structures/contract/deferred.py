@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, ParamSpec
 
 import numpy as np
 import torch
@@ -20,13 +20,13 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 
 Check = Callable[[Array], None]  # It raises an `InputError`, and may read the device to word that.
-Method = TypeVar("Method", bound=Callable[..., Tensor])
+Arguments = ParamSpec("Arguments")
 
 
 class _Pending(NamedTuple):
     check: Check
     values: Tensor  # on the host
-    copied: Any  # an event
+    copied: torch.Event
 
 
 _PENDING: deque[_Pending] = deque()
@@ -53,11 +53,11 @@ def check_later(check: Check, values: Tensor) -> None:
         run_ready_checks(latest)
 
 
-def reading_once(method: Method) -> Method:
+def reading_once(method: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     """Decorate a loss, so that on a device without events all its checks share one wait, at its end."""
 
     @functools.wraps(method)
-    def gathering(*arguments: Any, **options: Any) -> Any:
+    def gathering(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tensor:
         is_on_cpu = len(arguments) > 1 and getattr(arguments[1], "is_cpu", True)
         if is_on_cpu or torch.compiler.is_compiling() or _GATHERED.get() is not None:
             return method(*arguments, **options)
@@ -69,7 +69,7 @@ def reading_once(method: Method) -> Method:
             _GATHERED.reset(token)
             _run_together(gathered)
 
-    return cast(Method, gathering)
+    return gathering
 
 
 def _run_together(checks: list[tuple[Check, Tensor]]) -> None:

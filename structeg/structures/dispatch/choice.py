@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,17 @@ from structeg.structures.contract.checks import exporting_onnx, transforming
 from structeg.structures.dispatch import table
 
 
-def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
+class Dispatched(Protocol):
+    """A structure or a layer has kernels, which are chosen by its backend and by the device of one tensor."""
+
+    @property
+    def _backend(self) -> str | None: ...
+
+    @property
+    def _like(self) -> Tensor: ...
+
+
+def choose(operation: str, structure: Dispatched) -> Iterator[Callable[..., object]]:
     """Yield the kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
 
     By default they are the table's that suit the structure and can run on its device. A backend that the user has
@@ -44,7 +54,7 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
             yield function
 
 
-def run(operation: str, structure: Any, *arguments: object) -> Any:
+def run(operation: str, structure: Dispatched, *arguments: object) -> Any:
     """Return the result of the first chosen kernel that takes the call, or None."""
     for kernel in choose(operation, structure):
         if (result := kernel(structure, *arguments)) is not None:

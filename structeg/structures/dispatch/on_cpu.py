@@ -15,7 +15,8 @@ NaN or +inf gets the value NaN, and no other output.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from structeg.arrays import Array
 from structeg.devices import widest
 from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.threads import spread
-from structeg.structures.contract.base import Structure
+from structeg.structures.contract.base import Kind, Structure
 from structeg.structures.contract.checks import IGNORED, check_lengths, check_shape
 from structeg.structures.contract.parts import present
 from structeg.structures.dispatch.results import Best, Marginals, Scores
@@ -34,43 +35,43 @@ from structeg.structures.tensors import as_array
 
 
 class CpuCall(NamedTuple):
-    kernels: Any  # the module that has them
+    kernels: ModuleType
     layout: tuple[object, ...]
     scores: tuple[Array, ...]
     seconds: float  # about, for the marginals of one row
     draws: int  # the uniform numbers that one sample takes
 
 
-class OnCpu:
+class OnCpu(Generic[Kind]):
     """This makes a structure's operations from `prepare`, which builds its `CpuCall` and checks every index."""
 
-    def __init__(self, prepare: Callable[[Any], CpuCall]) -> None:
+    def __init__(self, prepare: Callable[[Kind], CpuCall]) -> None:
         self.prepare = prepare
 
-    def register(self, kind: type, *backends: str) -> None:
+    def register(self, kind: type[Kind], *backends: str) -> None:
         """Enter the operations. The backend `host` runs the same kernels for tensors on any device, by copying."""
         operations = {name: getattr(self, name) for name in ("value", "marginals", "best", "sample", "covariance")}
         for backend in backends:
             register(kind, backend, **operations)
 
-    def value(self, structure: Any) -> Tensor:
+    def value(self, structure: Kind) -> Tensor:
         call = self.prepare(structure)
         return run_rows(structure, call, call.kernels.marginals, 0).values
 
-    def marginals(self, structure: Any) -> Marginals:
+    def marginals(self, structure: Kind) -> Marginals:
         call = self.prepare(structure)
         return run_rows(structure, call, call.kernels.marginals, len(structure))
 
-    def best(self, structure: Any) -> Best:
+    def best(self, structure: Kind) -> Best:
         call = self.prepare(structure)
         scores, labels = _walk(structure, call, MAX, np.zeros((len(structure), 1, call.draws)))
         return Best(_tensor(structure, scores), _tensor(structure, labels[:, 0]))
 
-    def sample(self, structure: Any, count: int, generator: torch.Generator | None) -> Tensor:
+    def sample(self, structure: Kind, count: int, generator: torch.Generator | None) -> Tensor:
         return self.values_and_samples(structure, count, generator)[1]
 
     def values_and_samples(
-        self, structure: Any, count: int, generator: torch.Generator | None
+        self, structure: Kind, count: int, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor]:
         call = self.prepare(structure)
         device = structure._like.device
@@ -78,7 +79,7 @@ class OnCpu:
         values, labels = _walk(structure, call, LOG, as_array(drawn, torch.float64))
         return _tensor(structure, values), _tensor(structure, np.ascontiguousarray(labels.swapaxes(0, 1)))
 
-    def covariance(self, structure: Any, direction: Scores) -> Scores | None:
+    def covariance(self, structure: Kind, direction: Scores) -> Scores | None:
         call = self.prepare(structure)
         if not hasattr(call.kernels, "covariances"):
             return None

@@ -6,7 +6,7 @@ The backward pass of a loss is one more launch, which multiplies each example's 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.devices import LaunchError, launch, warn_of_failure
 from structeg.errors import InputError
-from structeg.kernels.tiles import INFINITE, Task, kernel
-from structeg.structures.contract.base import Structure
+from structeg.kernels.tiles import INFINITE, Pointer, Scalar, Task, Tile, kernel
+from structeg.structures.contract.base import Kind, Structure
 from structeg.structures.contract.checks import IGNORED, check_shape, readable
 from structeg.structures.contract.deferred import check_later, is_capturing, run_ready_checks
 from structeg.structures.contract.objectives import Objective
@@ -35,23 +35,28 @@ MOST_PLACES = 2**31 - 2**16  # Within an example, offsets are int32.
 class Found(NamedTuple):
     values: Tensor
     parts: Scores  # the marginals, if the task has a gradient
-    labels: Any  # the best ones, if it decodes
+    labels: Tensor | None  # the best ones, if it decodes
 
 
 # From a structure, a task and gold labels. It may decline.
-Solve = Callable[[Any, Task, Tensor | None], Found | None]
+Solve = Callable[[Kind, Task, Tensor | None], Found | None]
 
 
 def register(
-    kind: type,
-    solve: Solve,
-    example: Example,
-    variant: Callable[[Any], Hashable] = lambda _: None,
-    suits: Callable[[Any], bool] | None = None,
+    kind: type[Kind],
+    solve: Solve[Kind],
+    example: Example[Kind],
+    variant: Callable[[Kind], Hashable] = lambda _: None,
+    suits: Callable[[Kind], bool] | None = None,
 ) -> None:
     """Enter a Triton kernel. `example` makes the case for the self-check, which repeats for each `variant`."""
     checked = SelfCheck(kind, example, variant)
-    operations: dict[str, Any] = {"value": _value, "marginals": _marginals, "best": _best, "loss": _loss}
+    operations: dict[str, Callable[..., object]] = {
+        "value": _value,
+        "marginals": _marginals,
+        "best": _best,
+        "loss": _loss,
+    }
     table.register(kind, "triton", suits, **{name: checked(name, partial(f, solve)) for name, f in operations.items()})
 
 
@@ -73,10 +78,12 @@ def _marginals(solve: Solve, structure: Structure) -> Marginals | None:
 
 def _best(solve: Solve, structure: Structure) -> Best | None:
     found = _solved(solve, structure, Task(summed=False, decode=True))
-    return None if found is None else Best(found.values, found.labels)
+    return None if found is None or found.labels is None else Best(found.values, found.labels)
 
 
-def _loss(solve: Solve, structure: Structure, labels: Tensor, objective: Objective, cost: Tensor | None) -> Any:
+def _loss(
+    solve: Solve, structure: Structure, labels: Tensor, objective: Objective, cost: Tensor | None
+) -> Losses | None:
     """Return the losses. Wrong labels get +inf and no gradient, so no weight is harmed before their error comes."""
     task = Task(bool(objective.temperature), needs_gradient(structure._scores), loss=True, cost=objective.has_cost)
     detached = scored = structure._detached()
@@ -122,7 +129,7 @@ def label_tile(count: int, task: Task) -> dict[str, int]:
 
 
 def run_programs(
-    kernel: Any,
+    kernel: triton.JITFunction,
     structure: Structure,
     task: Task,
     labels: Tensor | None,
@@ -164,16 +171,14 @@ _FAILED: set[torch.device] = set()
 
 
 @triton.jit
-def _factors(
-    losses: tl.tensor, upstream: tl.tensor, stride: tl.tensor, rows: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
+def _factors(losses: Pointer, upstream: Pointer, stride: Scalar, rows: Tile, inside: Tile) -> Tile:
     loss = tl.load(losses + rows, inside, 0.0)
     factor = tl.where(loss == INFINITE, 0.0, tl.load(upstream + rows * stride, inside, 0.0))
     return tl.where(loss == loss, factor, loss)
 
 
 @kernel
-def _weigh(losses: tl.tensor, upstream: tl.tensor, stride: int, batch: int, fields: tl.tuple) -> None:
+def _weigh(losses: Pointer, upstream: Pointer, stride: int, batch: int, fields: tl.tuple) -> None:
     """Weigh the gradients. A field's is `rows` × `size`, and each of its `sums` adds equally many rows."""
     for number in tl.static_range(len(fields)):
         gradient, out, rows, sums, size = fields[number]

@@ -1,35 +1,35 @@
 """Before a Triton kernel serves by default on a device, it must agree with the reference on a small case."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
 from structeg.devices import LaunchError, warn_of_failure
-from structeg.structures.contract.base import Structure
+from structeg.structures.contract.base import Kind, Structure
 from structeg.structures.contract.checks import trusting, without_saved_tensor_hooks
 from structeg.structures.contract.deferred import is_capturing
 from structeg.structures.contract.objectives import Objective
 from structeg.structures.contract.parts import map_parts, present, refill
 
 Scorer = Callable[..., Tensor]  # from sizes to random scores
-Example = Callable[[Any, Scorer], Structure]  # a small structure that takes the same kernel as the given one
+Example = Callable[[Kind, Scorer], Structure]  # a small structure that takes the same kernel as the given one
 _TOLERANCE = 1e-3
 PASSED: set[Hashable] = set()
 FAILED: set[tuple[object, torch.device]] = set()
 
 
-class SelfCheck:
+class SelfCheck(Generic[Kind]):
     """This wraps a structure's operations. After one has failed on a device, they all decline there."""
 
-    def __init__(self, kind: type, example: Example, variant: Callable[[Any], Hashable]) -> None:
+    def __init__(self, kind: type[Kind], example: Example[Kind], variant: Callable[[Kind], Hashable]) -> None:
         self.kind = kind
         self.example = example
         self.variant = variant
 
-    def __call__(self, operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(structure: Structure, *arguments: Any) -> Any:
+    def __call__(self, operation: str, function: Callable[..., object]) -> Callable[..., object]:
+        def checked(structure: Kind, *arguments: Any) -> object:
             if structure._backend == "triton":
                 return function(structure, *arguments)
             device = structure._like.device
@@ -50,7 +50,7 @@ class SelfCheck:
 
         return checked
 
-    def _compare(self, structure: Structure, operation: str, objective: Objective | None) -> None:
+    def _compare(self, structure: Kind, operation: str, objective: Objective | None) -> None:
         like = structure._like
         generator = torch.Generator().manual_seed(0)
 

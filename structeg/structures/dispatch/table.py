@@ -20,19 +20,21 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Kernel(NamedTuple):
-    function: Callable[..., Any]
-    suits: Callable[[Any], bool] | None  # the structures for which it is a default; None for all
+    function: Callable[..., object]
+    suits: Callable[..., bool] | None  # the structures for which it is a default; None for all
 
 
 _TABLE: dict[type, dict[str, dict[str, Kernel]]] = {}
 _ORDER = ("triton", "matmul", "numba", "shallow", "host")  # in which backends are tried, after any others
 
 
-def register(kind: type, backend: str, suits: Callable[[Any], bool] | None = None, **functions: Any) -> None:
+def register(
+    kind: type, backend: str, suits: Callable[..., bool] | None = None, **functions: Callable[..., object]
+) -> None:
     """Enter a backend's kernels, by operation, for a class and its subclasses."""
     for operation, function in functions.items():
         _TABLE.setdefault(kind, {}).setdefault(operation, {})[backend] = Kernel(function, suits)
@@ -51,7 +53,7 @@ def kernels(kind: type, operation: str, with_triton: bool = False) -> dict[str, 
     return {name: found[name] for name in names if with_triton or name != "triton"}
 
 
-def fused(kind: type, operation: str) -> Callable[..., Any]:
+def fused(kind: type, operation: str) -> Callable[..., object]:
     """Return a corpus's kernel. Serving needs these alone, so no backend's file is imported, and no torch."""
     return _TABLE[kind][operation]["fused"].function
 

@@ -54,7 +54,7 @@ def _as_list(grammar: WCFG, values: Tensor) -> WCFG | None:
     return listed
 
 
-class _Grammars(OnCpu):
+class _Grammars(OnCpu[WCFG]):
     def value(self, grammar: WCFG) -> Tensor:
         values = super().value(grammar)
         return values if (listed := _as_list(grammar, values)) is None else self.value(listed)

@@ -5,13 +5,28 @@ for each parent is made with atomics, in two rounds: its maximum, and then its m
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, fill, finite, kernel, log, total
+from structeg.kernels.tiles import (
+    IGNORED,
+    NEVER,
+    Pointer,
+    Scalar,
+    Task,
+    Tile,
+    add,
+    divide,
+    exp,
+    fill,
+    finite,
+    kernel,
+    log,
+    total,
+)
 from structeg.structures.contract.checks import check_shape
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, contiguous_rows, register, rows_of, run_programs
@@ -23,63 +38,63 @@ _MOST_DENSE_RULES = 2048  # A program has one multiprocessor. With more rules, `
 
 
 class _Grammar(NamedTuple):
-    rules: Any
-    index: Any  # None if the rules are dense
-    splits: Any  # or None
-    chart: Any  # [last − first, first, S], at the workspace's start
-    uses: Any  # how far behind the chart its marginals lie
-    tops: Any  # like the chart: the sums over the rules
-    masses: Any
-    rule_uses: Any
-    split_uses: Any
-    n: Any
-    NT: Any
-    S: Any
-    R: Any
+    rules: Pointer
+    triples: Pointer | None  # the rule index; None if the rules are dense
+    splits: Pointer | None  # or None
+    chart: Pointer  # [last − first, first, S], at the workspace's start
+    uses: Scalar  # how far behind the chart its marginals lie
+    tops: Pointer  # like the chart: the sums over the rules
+    masses: Pointer
+    rule_uses: Pointer
+    split_uses: Pointer
+    n: Scalar
+    NT: Scalar
+    S: Scalar
+    R: Scalar
 
 
-class _Tile(NamedTuple):
-    """These are the span and the rule of each column of a tile."""
+class _Columns(NamedTuple):
+    """Each column of a tile is a span and a rule."""
 
-    w: Any
-    i: Any
-    rule: Any
-    parent: Any
-    left: Any
-    right: Any
-    inside: Any
+    w: Scalar
+    i: Tile
+    rule: Tile
+    parent: Tile
+    left: Tile
+    right: Tile
+    inside: Tile
 
 
 @triton.jit
-def _tile(g: _Grammar, w: tl.tensor, first: tl.tensor, TASK: tl.constexpr) -> _Tile:
+def _tile(g: _Grammar, w: Scalar, first: Scalar, TASK: tl.constexpr) -> _Columns:
     column = first + tl.arange(0, TASK.columns)
     i = column // g.R
     rule = column % g.R
-    if g.index is None:
+    if g.triples is None:
         parent = rule // (g.S * g.S)
         left = rule // g.S % g.S
         right = rule % g.S
         inside = i < g.n - w
     else:
-        a = tl.load(g.index + 3 * rule)
-        b = tl.load(g.index + 3 * rule + 1)
-        c = tl.load(g.index + 3 * rule + 2)
+        a = tl.load(g.triples + 3 * rule)
+        b = tl.load(g.triples + 3 * rule + 1)
+        c = tl.load(g.triples + 3 * rule + 2)
         is_valid = (a >= 0) & (a < g.NT) & (b >= 0) & (b < g.S) & (c >= 0) & (c < g.S)
         programs.note_unsound(g.chart, ~is_valid)
         parent = a.to(tl.int32)
         left = b.to(tl.int32)
         right = c.to(tl.int32)
         inside = is_valid & (i < g.n - w)
-    return _Tile(w, i, rule, parent, left, right, inside)
+    return _Columns(w, i, rule, parent, left, right, inside)
 
 
 @triton.jit
-def _cell(g: _Grammar, w: tl.tensor, i: tl.tensor, symbol: tl.tensor) -> tl.tensor:
+def _cell(g: _Grammar, w: Tile, i: Tile, symbol: Tile) -> Tile:
     return (w * g.n + i) * g.S + symbol
 
 
 @triton.jit
-def _children(g: _Grammar, tile: _Tile, a: tl.tensor) -> tl.tuple:
+def _children(g: _Grammar, tile: _Columns, a: Tile) -> tl.tuple:
     """Return the cells of the two children, and the split's."""
     i = tile.i[None, :]
     left = _cell(g, a, i, tile.left[None, :])
@@ -88,7 +103,7 @@ def _children(g: _Grammar, tile: _Tile, a: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _splits(given: tl.tuple, a: tl.tensor, _: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _splits(given: tl.tuple, a: Tile, _: Tile, TASK: tl.constexpr) -> Tile:
     g, tile = given
     left, right, split = _children(g, tile, a)
     inside = (a < tile.w) & tile.inside[None, :]
@@ -99,7 +114,7 @@ def _splits(given: tl.tuple, a: tl.tensor, _: tl.tensor, TASK: tl.constexpr) -> 
 
 
 @triton.jit
-def _give(given: tl.tuple, a: tl.tensor, _: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, a: Tile, _: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     g, tile = given
     left, right, split = _children(g, tile, a)
     add(left + g.uses, shares)
@@ -109,7 +124,7 @@ def _give(given: tl.tuple, a: tl.tensor, _: tl.tensor, shares: tl.tensor, TASK: 
 
 
 @triton.jit
-def _by_rule(g: _Grammar, tile: _Tile, TASK: tl.constexpr) -> tl.tuple:
+def _by_rule(g: _Grammar, tile: _Columns, TASK: tl.constexpr) -> tl.tuple:
     """Return the sum over the splits, that with the rule's score, and the parent's cell."""
     joined = total(_splits, (g, tile), tile.w, tile.rule, TASK.rows, TASK)
     scored = joined + programs.read(g.chart, g.rules + tile.rule, tile.inside, TASK)
@@ -167,7 +182,7 @@ def _outside(g: _Grammar, TASK: tl.constexpr) -> None:
 
 
 @triton.jit
-def _labelled_spans(g: _Grammar, first: tl.tensor, N: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
+def _labelled_spans(g: _Grammar, first: Scalar, N: Scalar, TASK: tl.constexpr) -> tl.tuple:
     """Return a run of cells, with each one's span, symbol, and offsets among the terminals and the spans."""
     cell = first + tl.arange(0, TASK.columns)
     symbol = cell % g.S
@@ -180,7 +195,7 @@ def _labelled_spans(g: _Grammar, first: tl.tensor, N: tl.tensor, TASK: tl.conste
 
 
 @triton.jit
-def _count_labels(labels: tl.tensor, N: tl.tensor) -> tl.tensor:
+def _count_labels(labels: Pointer, N: Scalar) -> Scalar:
     found = tl.zeros([1024], tl.int32)
     for first in range(0, N * N, 1024):
         place = first + tl.arange(0, 1024)
@@ -195,8 +210,8 @@ def _grammars(
     size: int,
     scores: tl.tuple,
     strides: tl.tuple,
-    index: tl.tensor,
-    lengths: tl.tensor,
+    index: Pointer,
+    lengths: Pointer,
     N: int,
     NT: int,
     S: int,

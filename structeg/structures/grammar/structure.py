@@ -1,7 +1,7 @@
 """Weighted context-free grammars in Chomsky normal form."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from structeg.structures.contract.checks import (
 from structeg.structures.contract.deferred import check_later
 from structeg.structures.contract.parts import labels_of, zeros_like
 from structeg.structures.spans.structure import check_binary, check_nested, crossing, span_mask
+
+_Rules = TypeVar("_Rules", Tensor, Array)
 
 
 class GrammarParts(NamedTuple):
@@ -292,7 +294,7 @@ class WCFG(Structure[GrammarParts]):
         return labels.long()
 
 
-def _keys(rules: Any, symbols: int) -> Any:
+def _keys(rules: _Rules, symbols: int) -> _Rules:
     return (rules[..., 0] * symbols + rules[..., 1]) * symbols + rules[..., 2]
 
 

@@ -1,12 +1,26 @@
 """Nested spans in Triton, by the recursion of `NestedSpans.reduce`: a width at a time, and then a word at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, flag, kernel, plus, total
+from structeg.kernels.tiles import (
+    IGNORED,
+    NEVER,
+    Pointer,
+    Scalar,
+    Task,
+    Tile,
+    add,
+    divide,
+    exp,
+    flag,
+    kernel,
+    plus,
+    total,
+)
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
 from structeg.structures.nested.structure import NestedSpans
@@ -15,30 +29,30 @@ from structeg.structures.nested.structure import NestedSpans
 class _Text(NamedTuple):
     """A text's charts are [first word, width less 1]. The marginals of each lie `uses` places after it."""
 
-    scores: Any
-    out: Any
-    labels: Any
-    spans: Any  # at the workspace's start
-    below: Any
-    within: Any
-    pieces: Any
-    prefixes: Any
-    uses: Any
-    n: Any
-    W: Any
-    K: Any
-    nests: Any  # 1, or 0 if the sets are flat
-    missed_cost: Any
-    wrong_cost: Any
+    scores: Pointer
+    out: Pointer
+    labels: Pointer
+    spans: Pointer  # at the workspace's start
+    below: Pointer
+    within: Pointer
+    pieces: Pointer
+    prefixes: Pointer
+    uses: Scalar
+    n: Scalar
+    W: Scalar
+    K: Scalar
+    nests: Scalar  # 1, or 0 if the sets are flat
+    missed_cost: Tile
+    wrong_cost: Tile
 
 
 @triton.jit
-def _is_inside(text: _Text, place: tl.tensor) -> tl.tensor:
+def _is_inside(text: _Text, place: Tile) -> Tile:
     return place // text.W + place % text.W < text.n
 
 
 @triton.jit
-def _scores(text: _Text, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _scores(text: _Text, label: Tile, place: Tile, TASK: tl.constexpr) -> Tile:
     inside = _is_inside(text, place)
     scores = programs.read(text.spans, text.scores + place * text.K + label, inside & (label < text.K), TASK)
     if TASK.loss:
@@ -48,13 +62,13 @@ def _scores(text: _Text, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr)
 
 
 @triton.jit
-def _write(text: _Text, label: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _write(text: _Text, label: Tile, place: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     programs.write(text.out + place * text.K + label, shares, TASK)
     programs.write_label(text.labels + place, label, shares, TASK)
 
 
 @triton.jit
-def _children(given: tl.tuple, last: tl.tensor, i: tl.tensor) -> tl.tuple:
+def _children(given: tl.tuple, last: Scalar, i: Tile) -> tl.tuple:
     """Return the children of the spans of one extent, by the extent of their last piece."""
     text, extent = given
     left = text.within + i * text.W + extent - 1 - last
@@ -62,34 +76,34 @@ def _children(given: tl.tuple, last: tl.tensor, i: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _splits(given: tl.tuple, last: tl.tensor, i: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _splits(given: tl.tuple, last: Scalar, i: Tile, TASK: tl.constexpr) -> Tile:
     left, right, inside = _children(given, last, i)
     return tl.load(left, inside, NEVER) + tl.load(right, inside, NEVER)
 
 
 @triton.jit
-def _give_children(given: tl.tuple, last: tl.tensor, i: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give_children(given: tl.tuple, last: Scalar, i: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     left, right, _ = _children(given, last, i)
     add(left + given[0].uses, shares)
     add(right + given[0].uses, shares)
 
 
 @triton.jit
-def _last_pieces(text: _Text, extent: tl.tensor, end: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _last_pieces(text: _Text, extent: Tile, end: Tile, TASK: tl.constexpr) -> Tile:
     i = end - 1 - extent
     inside = (extent < text.W) & (i >= 0)
     return tl.load(text.prefixes + i, inside, NEVER) + tl.load(text.pieces + i * text.W + extent, inside, NEVER)
 
 
 @triton.jit
-def _give_pieces(text: _Text, extent: tl.tensor, end: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give_pieces(text: _Text, extent: Tile, end: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     i = end - 1 - extent
     add(text.prefixes + text.uses + i, shares)
     add(text.pieces + text.uses + i * text.W + extent, shares)
 
 
 @triton.jit
-def _inside(text: _Text, TASK: tl.constexpr) -> tl.tensor:
+def _inside(text: _Text, TASK: tl.constexpr) -> Scalar:
     for extent in range(tl.minimum(text.W, text.n)):
         for first in range(0, text.n - extent, TASK.columns):
             i = first + tl.arange(0, TASK.columns)
@@ -142,7 +156,7 @@ def _outside(text: _Text, TASK: tl.constexpr) -> None:
 
 
 @triton.jit
-def _gold(text: _Text, T: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+def _gold(text: _Text, T: Scalar, PLACES: tl.constexpr) -> Scalar:
     """Score the gold set, which needs no chart. `prefixes` holds the widest span at each word."""
     widths = text.prefixes.to(tl.pointer_type(tl.int32))
     for first in range(0, T * text.W, PLACES):
@@ -172,8 +186,8 @@ def _texts(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    scores: tl.tensor,
-    lengths: tl.tensor,
+    scores: Pointer,
+    lengths: Pointer,
     T: int,
     W: int,
     K: int,

@@ -26,6 +26,7 @@ from structeg.kernels.vectors import (
     padded,
     store_scores,
 )
+from structeg.structures.charts import push
 
 DRAWS = 6  # the uniform numbers that a walk takes for each word: at most two pieces, of three choices each
 
@@ -161,23 +162,15 @@ def walk(length: int, charts: Charts, semiring: int, uniforms: Array) -> int:
     return drawn
 
 
-@inline
-def _push(stack: Array, size: int, i: int, extent: int, is_present: bool) -> None:
-    stack[size, 0] = i
-    stack[size, 1] = extent
-    stack[size, 2] = is_present
-
-
 @helper
 def _walk_piece(begin: int, widest: int, charts: Charts, semiring: int, uniforms: Array, drawn: int) -> int:
     terms = charts.terms
     stack = charts.stack
-    _push(stack, 0, begin, widest, widest > 0)
-    size = 1
+    size = push(stack, 0, widest, begin, widest > 0)
     while size:
         size -= 1
-        i = stack[size, 0]
-        extent = stack[size, 1]
+        extent = stack[size, 0]
+        i = stack[size, 1]
         is_present = stack[size, 2]
         if not is_present:
             terms[0] = 0.0
@@ -190,9 +183,8 @@ def _walk_piece(begin: int, widest: int, charts: Charts, semiring: int, uniforms
                 terms[last] = charts.within[extent - 1 - last, i] + charts.pieces[last, i + extent - last]
             last = choose(semiring, terms[:extent], uniforms[drawn % len(uniforms)])
             drawn += 1
-            _push(stack, size, i, extent - 1 - last, False)
-            _push(stack, size + 1, i + extent - last, last, last > 0)
-            size += 2
+            size = push(stack, size, extent - 1 - last, i, False)
+            size = push(stack, size, last, i + extent - last, last > 0)
     return drawn
 
 

@@ -1,12 +1,12 @@
 """Semi-Markov chains in Triton, a boundary at a time: α(t, c) = ⊕_k ⊕_d α(t − k, d) ⊗ edges(t − k, k, c, d)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import NEVER, Task, add, divide, kernel, total
+from structeg.kernels.tiles import NEVER, Pointer, Scalar, Task, Tile, add, divide, kernel, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
 from structeg.structures.dispatch.programs import Link, give_once, paths
@@ -14,17 +14,19 @@ from structeg.structures.segments.structure import SemiMarkov
 
 
 class _Chain(NamedTuple):
-    edges: Any
-    out: Any
-    labels: Any
-    alphas: Any  # [n,C] at the workspace's start; then come their marginals, and the gold boundary before each position
-    n: Any
-    K: Any
-    C: Any
+    edges: Pointer
+    out: Pointer
+    labels: Pointer
+    alphas: (
+        Pointer  # [n,C] at the workspace's start; then come their marginals, and the gold boundary before each position
+    )
+    n: Scalar
+    K: Scalar
+    C: Scalar
 
 
 @triton.jit
-def _edge(given: tl.tuple, row: tl.tensor, c: tl.tensor) -> tl.tuple:
+def _edge(given: tl.tuple, row: Tile, c: Tile) -> tl.tuple:
     """Return a segment's first position, its first label and its edge's offset. A row is its size and that label."""
     chain, t = given
     size = row // chain.C + 1
@@ -33,7 +35,7 @@ def _edge(given: tl.tuple, row: tl.tensor, c: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _arrivals(given: tl.tuple, row: tl.tensor, c: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _arrivals(given: tl.tuple, row: Tile, c: Tile, TASK: tl.constexpr) -> Tile:
     chain, t = given
     first, d, offset = _edge(given, row, c)
     exists = (first >= 0) & (t - first < chain.K)
@@ -46,7 +48,7 @@ def _arrivals(given: tl.tuple, row: tl.tensor, c: tl.tensor, TASK: tl.constexpr)
 
 
 @triton.jit
-def _give(given: tl.tuple, row: tl.tensor, c: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, row: Tile, c: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     chain, t = given
     first, d, offset = _edge(given, row, c)
     add(chain.alphas + (chain.n + first) * chain.C + d, tl.sum(shares, 1)[:, None])
@@ -60,8 +62,8 @@ def _chains(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    edges: tl.tensor,
-    lengths: tl.tensor,
+    edges: Pointer,
+    lengths: Pointer,
     N: int,
     K: int,
     C: int,

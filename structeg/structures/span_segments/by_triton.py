@@ -1,12 +1,12 @@
 """Segments from spans in Triton, a position at a time, by the recursion of `SpanSegments.reduce`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
+from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
 from structeg.structures.dispatch.programs import Link, give_again, give_once, paths
@@ -14,17 +14,19 @@ from structeg.structures.span_segments.structure import SpanSegments
 
 
 class _Chain(NamedTuple):
-    spans: Any
-    out: Any
-    labels: Any
-    entries: Any  # [n,K] at the workspace's start; then come α, the marginals of both, and each position's gold start
-    n: Any
-    W: Any
-    K: Any
+    spans: Pointer
+    out: Pointer
+    labels: Pointer
+    entries: (
+        Pointer  # [n,K] at the workspace's start; then come α, the marginals of both, and each position's gold start
+    )
+    n: Scalar
+    W: Scalar
+    K: Scalar
 
 
 @triton.jit
-def _segments(given: tl.tuple, extent: tl.tensor, j: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _segments(given: tl.tuple, extent: Tile, j: Tile, TASK: tl.constexpr) -> Tile:
     """Return the terms of the segments that end at `last`."""
     chain, last = given
     first = last - extent
@@ -39,7 +41,7 @@ def _segments(given: tl.tuple, extent: tl.tensor, j: tl.tensor, TASK: tl.constex
 
 
 @triton.jit
-def _give(given: tl.tuple, extent: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, extent: Tile, j: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     chain, last = given
     first = last - extent
     add(chain.entries + (2 * chain.n + first) * chain.K + j, shares)
@@ -52,10 +54,10 @@ def _chains(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    spans: tl.tensor,
-    transitions: tl.tensor,
+    spans: Pointer,
+    transitions: Pointer,
     stride: int,
-    lengths: tl.tensor,
+    lengths: Pointer,
     T: int,
     W: int,
     K: int,

@@ -5,57 +5,57 @@ stay in their places, and `left` holds the step at which each one is eliminated.
 arcs are one vector, and so is each list.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from structeg.kernels.tiles import NEVER, Task, add, exp, fill, finite, flag, plus, total
+from structeg.kernels.tiles import NEVER, Pointer, Scalar, Task, Tile, add, exp, fill, finite, flag, plus, total
 from structeg.structures.arcs.by_triton import Method, register
 from structeg.structures.dispatch.programs import single_total
 from structeg.structures.spanning.structure import SpanningTree
 
 
 class _Step(NamedTuple):
-    arcs: Any  # each arc's value when its head or its dependent is eliminated; their uses lie one table on
-    left: Any
-    m: Any  # n + 1
-    number: Any
-    has_root: Any  # whether arcs from the root count in the pivot
+    arcs: Pointer  # each arc's value when its head or its dependent is eliminated; their uses lie one table on
+    left: Pointer
+    m: Scalar  # n + 1
+    number: Scalar
+    has_root: Scalar  # whether arcs from the root count in the pivot
 
 
 @triton.jit
-def _step(table: tl.tensor, n: tl.tensor, number: tl.tensor, multiroot: tl.tensor) -> _Step:
+def _step(table: Pointer, n: Scalar, number: Scalar, multiroot: Scalar) -> _Step:
     cells = (n + 1) * (n + 1)
     return _Step(table + 2 * cells, table + 4 * cells, n + 1, number, multiroot | (number == n - 1))
 
 
 @triton.jit
-def _notes(step: _Step) -> tl.tensor:
+def _notes(step: _Step) -> Pointer:
     """Return where this step's word and its pivot are kept."""
     return step.left + step.m + 2 * step.number
 
 
 @triton.jit
-def _remains(step: _Step, word: tl.tensor) -> tl.tensor:
+def _remains(step: _Step, word: Tile) -> Tile:
     """Return whether a word remains at the start of this step. The root always does."""
     return flag(tl.load(step.left + word, word < step.m, -1.0) >= step.number)
 
 
 @triton.jit
-def _in_pivot(step: _Step, h: tl.tensor, d: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _in_pivot(step: _Step, h: Tile, d: Tile, TASK: tl.constexpr) -> Tile:
     inside = _remains(step, d) & _remains(step, h) & (h != d) & ((h > 0) | step.has_root)
     return tl.load(step.arcs + d * step.m + h, inside, NEVER)
 
 
 @triton.jit
-def _pivot_terms(given: tl.tuple, h: tl.tensor, column: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _pivot_terms(given: tl.tuple, h: Tile, column: Tile, TASK: tl.constexpr) -> Tile:
     step, k = given
     return _in_pivot(step, h, k, TASK)
 
 
 @triton.jit
-def _strongest(step: _Step, TASK: tl.constexpr) -> tl.tensor:
+def _strongest(step: _Step, TASK: tl.constexpr) -> Scalar:
     MAX: tl.constexpr = Task(False, False, False, False, False, TASK.double, False, TASK.rows, TASK.columns)
     best = tl.full([], NEVER, tl.float64)
     word = tl.zeros([], tl.int32)
@@ -69,7 +69,7 @@ def _strongest(step: _Step, TASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _through(step: _Step, k: tl.tensor, pivot: tl.tensor, d: tl.tensor, h: tl.tensor) -> tl.tuple:
+def _through(step: _Step, k: Scalar, pivot: Scalar, d: Tile, h: Tile) -> tl.tuple:
     """Return what word k's elimination adds to arcs[d, h], and which of those go on."""
     goes_on = _remains(step, d) & (d != k) & (d > 0)
     may_head = _remains(step, h) & (h != k)
@@ -78,7 +78,7 @@ def _through(step: _Step, k: tl.tensor, pivot: tl.tensor, d: tl.tensor, h: tl.te
 
 
 @triton.jit
-def _eliminate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> tl.tensor:
+def _eliminate(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, _: tl.constexpr) -> Scalar:
     m = n + 1
     for first in range(0, m * m, 1024):
         place = first + tl.arange(0, 1024)
@@ -109,14 +109,14 @@ def _eliminate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.co
 
 
 @triton.jit
-def _part(arcs: tl.tensor, m: tl.tensor, terms: tl.tensor, inside: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _part(arcs: Pointer, m: Scalar, terms: Tile, inside: Tile, TASK: tl.constexpr) -> Tile:
     """Return the use of these terms of the arcs."""
     used = tl.load(arcs + m * m, inside, 0.0)
     return used * exp(tl.where(inside, terms, NEVER) - finite(tl.load(arcs, inside, 0.0)), TASK)
 
 
 @triton.jit
-def _derive(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, _: tl.constexpr) -> None:
+def _derive(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, _: tl.constexpr) -> None:
     """Differentiate `_eliminate`, word by word in the opposite order."""
     m = n + 1
     for back in range(n):
@@ -146,24 +146,24 @@ def _derive(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.const
 
 
 @triton.jit
-def _at(vector: tl.tensor, index: tl.tensor) -> tl.tensor:
+def _at(vector: Tile, index: Scalar) -> Scalar:
     return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0), 0)
 
 
 @triton.jit
-def _with(vector: tl.tensor, index: tl.tensor, value: tl.tensor) -> tl.tensor:
+def _with(vector: Tile, index: Scalar, value: Scalar) -> Tile:
     return tl.where(tl.arange(0, vector.shape[0]) == index, value, vector)
 
 
 @triton.jit
-def _layout(table: tl.tensor, m: tl.tensor) -> tl.tuple:
+def _layout(table: Pointer, m: Scalar) -> tl.tuple:
     """Return the gains and the entries, each [node, head word], and the heads that were found."""
     gains = table + 2 * m * m
     return gains, gains + 2 * m * m, gains + 4 * m * m
 
 
 @triton.jit
-def _arcs_into(table: tl.tensor, m: tl.tensor, node: tl.tensor, h: tl.tensor) -> tl.tuple:
+def _arcs_into(table: Pointer, m: Scalar, node: Scalar, h: Tile) -> tl.tuple:
     """Return, by head, what the arc into a node gains and the word that it enters."""
     gains, entries, _ = _layout(table, m)
     is_word = node < m
@@ -172,9 +172,7 @@ def _arcs_into(table: tl.tensor, m: tl.tensor, node: tl.tensor, h: tl.tensor) ->
 
 
 @triton.jit
-def _contract(
-    table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, WORDS: tl.constexpr
-) -> tl.tensor:
+def _contract(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, WORDS: tl.constexpr) -> Scalar:
     """Return the best score. `roots` counts a single root's arcs, and passes 1 if a node has no arc at all."""
     m = n + 1
     gains, entries, found = _layout(table, m)
@@ -222,9 +220,7 @@ def _contract(
 
 
 @triton.jit
-def _heads(
-    table: tl.tensor, n: tl.tensor, newest: tl.tensor, cycles: tl.tensor, sources: tl.tensor, h: tl.tensor
-) -> tl.tensor:
+def _heads(table: Pointer, n: Scalar, newest: Scalar, cycles: Tile, sources: Tile, h: Tile) -> Tile:
     """Return the heads. From the outermost node inward, each arc replaces those of the nodes that it enters."""
     heads = tl.zeros(h.shape, tl.int32)
     for back in range(newest):
@@ -241,7 +237,7 @@ def _heads(
 
 
 @triton.jit
-def _indicate(table: tl.tensor, n: tl.tensor, multiroot: tl.tensor, TASK: tl.constexpr, WORDS: tl.constexpr) -> None:
+def _indicate(table: Pointer, n: Scalar, multiroot: Scalar, TASK: tl.constexpr, WORDS: tl.constexpr) -> None:
     """Write the indicator of the heads that `_contract` has found."""
     m = n + 1
     d = tl.arange(0, WORDS)

@@ -1,12 +1,27 @@
 """Span trees in Triton: sum over each span's labels, run inside-outside a width at a time, and share the labels out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, finite, flag, kernel, plus, total
+from structeg.kernels.tiles import (
+    IGNORED,
+    NEVER,
+    Pointer,
+    Scalar,
+    Task,
+    Tile,
+    add,
+    divide,
+    exp,
+    finite,
+    flag,
+    kernel,
+    plus,
+    total,
+)
 from structeg.structures.dispatch import programs
 from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
 from structeg.structures.dispatch.programs import Children, join, share
@@ -14,18 +29,18 @@ from structeg.structures.spans.structure import SpanTree
 
 
 class _Tree(NamedTuple):
-    scores: Any
-    out: Any
-    labels: Any
-    work: Any
-    n: Any
-    N: Any
-    L: Any
-    empty: Any  # the label, or −100
+    scores: Pointer
+    out: Pointer
+    labels: Pointer
+    work: Pointer
+    n: Scalar
+    N: Scalar
+    L: Scalar
+    empty: Scalar  # the label, or −100
 
 
 @triton.jit
-def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
+def _span(place: Tile, n: Scalar) -> tl.tuple:
     """Return the ends of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
     w = place // (n + 1)
     i = place % (n + 1)
@@ -35,7 +50,7 @@ def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _scores(tree: _Tree, label: tl.tensor, place: tl.tensor, wanted: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _scores(tree: _Tree, label: Tile, place: Tile, wanted: Tile, TASK: tl.constexpr) -> Tile:
     i, j, inside = _span(place, tree.n)
     scores = programs.read(tree.work, tree.scores + (i * tree.N + j) * tree.L + label, inside & wanted, TASK)
     if TASK.loss:
@@ -47,19 +62,19 @@ def _scores(tree: _Tree, label: tl.tensor, place: tl.tensor, wanted: tl.tensor, 
 
 
 @triton.jit
-def _real_scores(tree: _Tree, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _real_scores(tree: _Tree, label: Tile, place: Tile, TASK: tl.constexpr) -> Tile:
     return _scores(tree, label, place, (label < tree.L) & (label != tree.empty), TASK)
 
 
 @triton.jit
-def _write(tree: _Tree, label: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _write(tree: _Tree, label: Tile, place: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     i, j, _ = _span(place, tree.n)
     programs.write(tree.out + (i * tree.N + j) * tree.L + label, shares, TASK)
     programs.write_label(tree.labels + i * tree.N + j, label, shares, TASK)
 
 
 @triton.jit
-def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> None:
+def _list_brackets(tree: _Tree, reaches: Pointer, PLACES: tl.constexpr) -> None:
     """Note for each word how far the gold brackets reach that begin there, and then those that end there."""
     for first in range(0, tree.N * tree.N, PLACES):
         place = first + tl.arange(0, PLACES)
@@ -75,7 +90,7 @@ def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> Non
 
 
 @triton.jit
-def _crosses(reaches: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _crosses(reaches: Pointer, i: Tile, j: Tile, n: Scalar) -> Tile:
     """Return whether a span crosses a gold bracket. A binary tree has every bracket that none of its spans crosses."""
     found = i < 0
     for k in tl.range(n, loop_unroll_factor=4):
@@ -89,8 +104,8 @@ def _trees(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    scores: tl.tensor,
-    lengths: tl.tensor,
+    scores: Pointer,
+    lengths: Pointer,
     N: int,
     L: int,
     empty: int,
@@ -145,7 +160,7 @@ def _trees(
 
 
 @triton.jit
-def _outside(children: Children, joins: tl.tensor, TASK: tl.constexpr) -> None:
+def _outside(children: Children, joins: Pointer, TASK: tl.constexpr) -> None:
     n = children.n
     for spare in range(n - 1):
         w = n - 1 - spare
@@ -162,8 +177,8 @@ def _outside(children: Children, joins: tl.tensor, TASK: tl.constexpr) -> None:
 def _share_labels(
     tree: _Tree,
     children: Children,
-    reals: tl.tensor,
-    empties: tl.tensor,
+    reals: Pointer,
+    empties: Pointer,
     TASK: tl.constexpr,
     LABELS: tl.constexpr,
     PLACES: tl.constexpr,

@@ -26,7 +26,7 @@ from structeg.kernels.vectors import (
     padded,
     store_scores,
 )
-from structeg.structures.charts import enter, join, join_means, share, share_changes, split
+from structeg.structures.charts import enter, join, join_means, push, share, share_changes, split
 
 # No factor passes 2, so a span is worth less than e³ⁿ. Underflow takes at most e⁻⁶⁶⁰ from it.
 _LEAST_LOG = -610.0
@@ -181,14 +181,6 @@ def _noticeable(use: Vector) -> Vector:
     return where(above(use, 1e-30), use, 0.0)
 
 
-@inline
-def _push(stack: Array, depth: int, w: int, i: int, is_left: bool) -> int:
-    stack[depth, 0] = w
-    stack[depth, 1] = i
-    stack[depth, 2] = is_left
-    return depth + 1
-
-
 @helper
 def walk(semiring: int, n: int, charts: Charts, uniforms: Array) -> None:
     """Mark a sample in the uses, by 4n `uniforms`; or in `MAX` the best tree.
@@ -197,7 +189,7 @@ def walk(semiring: int, n: int, charts: Charts, uniforms: Array) -> None:
     """
     _clear_uses(n, charts)
     stack = charts.stack
-    depth = _push(stack, 0, n - 1, 0, False)
+    depth = push(stack, 0, n - 1, 0, False)
     for node in range(2 * n - 1):
         depth -= 1
         w = stack[depth, 0]
@@ -211,8 +203,8 @@ def walk(semiring: int, n: int, charts: Charts, uniforms: Array) -> None:
             charts.empty_use[w, i] = 1.0
         if w:
             a = split(semiring, (charts.left, charts.right), w, i, charts.terms, uniforms[2 * node + 1])
-            depth = _push(stack, depth, a, i, True)
-            depth = _push(stack, depth, w - a - 1, i + a + 1, False)
+            depth = push(stack, depth, a, i, True)
+            depth = push(stack, depth, w - a - 1, i + a + 1, False)
 
 
 @helper

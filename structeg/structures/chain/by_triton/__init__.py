@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import Task, divide, flag, kernel, total
+from structeg.kernels.tiles import Pointer, Task, divide, flag, kernel, total
 from structeg.structures.chain.by_triton import narrow
 from structeg.structures.chain.by_triton.narrow import Parts
 from structeg.structures.chain.structure import LinearChain, check_shapes
@@ -24,7 +24,7 @@ def _wide_chains(
     size: int,
     scores: Parts,
     strides: tl.tuple,
-    mask: tl.tensor,
+    mask: Pointer,
     T: int,
     K: int,
     TASK: tl.constexpr,

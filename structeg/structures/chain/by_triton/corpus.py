@@ -3,27 +3,27 @@
 import triton
 import triton.language as tl
 
-from structeg.kernels.tiles import Task
+from structeg.kernels.tiles import Pointer, Scalar, Task
 from structeg.structures.chain.by_triton import narrow
 from structeg.structures.chain.by_triton.narrow import Parts, Row
 from structeg.structures.corpus import DeviceInference
 
 
 @triton.jit
-def _parts(rows: tl.tensor, length: tl.tensor, count: tl.tensor, K: tl.tensor) -> Parts:
+def _parts(rows: Pointer, length: Scalar, count: Scalar, K: Scalar) -> Parts:
     return Parts(rows, rows + length * K, rows + (count - 2) * K, rows + (count - 1) * K)
 
 
 @triton.jit
 def _infer(
-    scores: tl.tensor,
-    out: tl.tensor,
-    notes: tl.tensor,
-    length: tl.tensor,
-    count: tl.tensor,
-    K: tl.tensor,
+    scores: Pointer,
+    out: Pointer,
+    notes: Pointer,
+    length: Scalar,
+    count: Scalar,
+    K: Scalar,
     TASK: tl.constexpr,
-) -> tl.tensor:
+) -> Scalar:
     row = Row(_parts(scores, length, count, K), scores, scores, notes, K, length < 0, length >= 0, length >= 0)
     first = length * 0
     alpha, last, shift, _ = narrow.forward(row, first, length, narrow.one_hot(0, TASK), first - 1, TASK.gradient, TASK)

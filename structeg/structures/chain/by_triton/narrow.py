@@ -11,7 +11,7 @@ next, every block's program solves the short chain of those matrices, and then s
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -23,7 +23,10 @@ from structeg.kernels.tiles import (
     IGNORED,
     INFINITE,
     NEVER,
+    Pointer,
+    Scalar,
     Task,
+    Tile,
     finite,
     flag,
     kernel,
@@ -40,44 +43,44 @@ NOTES = tl.constexpr(4)  # vectors that the forward sweep keeps for each positio
 
 
 class Parts(NamedTuple):
-    emissions: Any
-    transitions: Any
-    start: Any
-    end: Any
+    emissions: Pointer
+    transitions: Pointer
+    start: Pointer | None
+    end: Pointer | None
 
 
 class Row(NamedTuple):
     """A row is one chain. What it lacks may point anywhere."""
 
-    scores: Any  # `Parts`
-    mask: Any
-    labels: Any
-    notes: Any  # [T, NOTES, lanes]
-    K: Any
-    has_mask: Any
-    has_start: Any
-    has_end: Any
+    scores: Parts
+    mask: Pointer
+    labels: Pointer
+    notes: Pointer  # [T, NOTES, lanes]
+    K: Scalar
+    has_mask: Scalar
+    has_start: Scalar
+    has_end: Scalar
 
 
 @triton.jit
-def _ends(pointer: tl.tensor, exists: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _ends(pointer: Pointer, exists: Scalar, K: Scalar, TASK: tl.constexpr) -> Tile:
     k = tl.arange(0, TASK.rows)
     return tl.where(k < K, narrowed(tl.load(pointer + k, (k < K) & flag(exists), 0.0), TASK), NEVER)
 
 
 @triton.jit
-def _square(K: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
+def _square(K: Scalar, TASK: tl.constexpr) -> tl.tuple:
     k = tl.arange(0, TASK.rows)
     return k[:, None] * K + k[None, :], (k < K)[:, None] & (k < K)[None, :]
 
 
 @triton.jit
-def _is_kept(row: Row, t: tl.tensor) -> tl.tensor:
+def _is_kept(row: Row, t: Scalar) -> Scalar:
     return flag(tl.load(row.mask + t, row.has_mask, 1) != 0)
 
 
 @triton.jit
-def _label(row: Row, t: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _label(row: Row, t: Scalar, TASK: tl.constexpr) -> Scalar:
     """Return the gold label, or K for one that is out of range. Without gold labels it is 0."""
     label = tl.zeros([], tl.int32)
     if TASK.loss:
@@ -87,7 +90,7 @@ def _label(row: Row, t: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def label_before(row: Row, stop: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def label_before(row: Row, stop: Scalar, TASK: tl.constexpr) -> Scalar:
     """Return the label of the last position before `stop` that is kept, or −1."""
     last = tl.where(row.has_mask, -1, stop - 1)
     while (stop > 0) & (last < 0):
@@ -100,10 +103,10 @@ def label_before(row: Row, stop: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def forward(
     row: Row,
-    first: tl.tensor,
-    stop: tl.tensor,
-    alpha: tl.tensor,
-    before: tl.tensor,
+    first: Scalar,
+    stop: Scalar,
+    alpha: Tile,
+    before: Scalar,
     NOTED: tl.constexpr,
     TASK: tl.constexpr,
 ) -> tl.tuple:
@@ -161,7 +164,7 @@ def forward(
 
 
 @triton.jit
-def close(row: Row, alpha: tl.tensor, shift: tl.tensor, last: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
+def close(row: Row, alpha: Tile, shift: Scalar, last: Scalar, TASK: tl.constexpr) -> tl.tuple:
     """Return the value, the gold end score and the last position's marginals, from the last α and label."""
     k = tl.arange(0, TASK.rows)
     closing = tl.where(last < 0, 0.0, _ends(row.scores.end, row.has_end, row.K, TASK))
@@ -179,7 +182,7 @@ def close(row: Row, alpha: tl.tensor, shift: tl.tensor, last: tl.tensor, TASK: t
 
 
 @triton.jit
-def write_end(row: Row, out: Parts, used: tl.tensor, last: tl.tensor, TASK: tl.constexpr) -> None:
+def write_end(row: Row, out: Parts, used: Tile, last: Scalar, TASK: tl.constexpr) -> None:
     k = tl.arange(0, TASK.rows)
     if TASK.loss:
         used -= tl.where(k == last, 1.0, 0.0)
@@ -188,7 +191,7 @@ def write_end(row: Row, out: Parts, used: tl.tensor, last: tl.tensor, TASK: tl.c
 
 
 @triton.jit
-def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.tensor, TASK: tl.constexpr) -> None:
+def backward(row: Row, out: Parts, first: Scalar, stop: Scalar, used: Tile, TASK: tl.constexpr) -> None:
     """Write a stretch's marginals or its best labels, from the marginals at its end."""
     k = tl.arange(0, TASK.rows)
     K = row.K
@@ -232,7 +235,7 @@ def backward(row: Row, out: Parts, first: tl.tensor, stop: tl.tensor, used: tl.t
 
 
 @triton.jit
-def one_hot(label: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def one_hot(label: Scalar, TASK: tl.constexpr) -> Tile:
     """Return the α in which only this label is possible."""
     return narrowed(tl.where(tl.arange(0, TASK.rows) == label, 0.0, NEVER), TASK)
 
@@ -244,11 +247,11 @@ _MOST_BLOCKS = 256
 
 
 class _Batch(NamedTuple):
-    scores: Any  # `Parts`
-    strides: Any  # of their rows
-    mask: Any
-    labels: Any
-    notes: Any
+    scores: Parts
+    strides: tuple[int, ...]  # of their rows
+    mask: Pointer | None
+    labels: Pointer
+    notes: Pointer
 
 
 @triton.jit
@@ -262,7 +265,7 @@ def _offset(parts: Parts, rows: tl.tuple, strides: tl.tuple) -> Parts:
 
 
 @triton.jit
-def _row(batch: _Batch, T: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> Row:
+def _row(batch: _Batch, T: Scalar, K: Scalar, TASK: tl.constexpr) -> Row:
     b = example()
     scores = batch.scores
     parts = Parts(
@@ -284,13 +287,13 @@ def _row(batch: _Batch, T: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> Row:
 
 
 @triton.jit
-def _matrix(matrices: tl.tensor, block: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _matrix(matrices: Pointer, block: Scalar, TASK: tl.constexpr) -> Pointer:
     """Return the address of a block's matrix [lanes, lanes], which its gold score follows."""
     return matrices + (example() * tl.num_programs(1) + block) * (TASK.rows * TASK.rows + 2)
 
 
 @kernel
-def _reduce_blocks(batch: _Batch, matrices: tl.tensor, T: int, K: int, size: int, TASK: tl.constexpr) -> None:
+def _reduce_blocks(batch: _Batch, matrices: Pointer, T: int, K: int, size: int, TASK: tl.constexpr) -> None:
     """Reduce each block to a matrix. Row i is its last α, if the label before it is i."""
     row = _row(batch, T, K, TASK)
     first = tl.program_id(1) * size
@@ -303,14 +306,14 @@ def _reduce_blocks(batch: _Batch, matrices: tl.tensor, T: int, K: int, size: int
 
 
 @triton.jit
-def _paths(matrices: tl.tensor, block: tl.tensor, alpha: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _paths(matrices: Pointer, block: Scalar, alpha: Tile, K: Scalar, TASK: tl.constexpr) -> Tile:
     k = tl.arange(0, TASK.rows)
     cells = _matrix(matrices, block, TASK) + k[:, None] * TASK.rows + k[None, :]
     return alpha[:, None] + tl.load(cells, (k < K)[:, None], NEVER)
 
 
 @triton.jit
-def _over_blocks(matrices: tl.tensor, alphas: tl.tensor, K: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
+def _over_blocks(matrices: Pointer, alphas: Pointer, K: Scalar, TASK: tl.constexpr) -> tl.tuple:
     """Return the last α in float64, and the gold score. `alphas` gets the α before each block."""
     alpha = one_hot(0, TASK).to(tl.float64)
     gold = tl.zeros([], tl.float64)
@@ -326,9 +329,7 @@ def _over_blocks(matrices: tl.tensor, alphas: tl.tensor, K: tl.tensor, TASK: tl.
 
 
 @triton.jit
-def _before_block(
-    matrices: tl.tensor, alphas: tl.tensor, block: tl.tensor, used: tl.tensor, K: tl.tensor, TASK: tl.constexpr
-) -> tl.tensor:
+def _before_block(matrices: Pointer, alphas: Pointer, block: Scalar, used: Tile, K: Scalar, TASK: tl.constexpr) -> Tile:
     """Return the marginals before a block, from those at its end."""
     k = tl.arange(0, TASK.rows)
     paths = _paths(matrices, block, tl.load(alphas + block * TASK.rows), K, TASK)
@@ -345,9 +346,9 @@ def _before_block(
 def _chains(
     batch: _Batch,
     out: Parts,
-    values: tl.tensor,
-    matrices: tl.tensor,
-    alphas: tl.tensor,
+    values: Pointer,
+    matrices: Pointer,
+    alphas: Pointer,
     T: int,
     K: int,
     size: int,
