@@ -1,4 +1,4 @@
-"""For Triton kernels: a semiring's sum over a long axis, a tile at a time, and its derivative.
+"""What Triton kernels share: named types, and a semiring's sum over a long axis, a tile at a time, with its derivative.
 
 Sums are float64, so that long structures and huge scores lose nothing. Only the differences between terms are
 exponentiated, and for those float32 is enough unless the scores are float64.
@@ -90,7 +90,7 @@ def add(pointers: Pointer, amounts: Tile) -> None:
 
 
 @triton.jit
-def plus(a: Tile, b: Scalar, TASK: tl.constexpr) -> Tile:
+def plus(a: Tile, b: Tile, TASK: tl.constexpr) -> Tile:
     top = tl.maximum(a, b)
     if TASK.summed:
         top += tl.log(1 + exp(tl.minimum(a, b) - finite(top), TASK))

@@ -116,5 +116,7 @@ def _vector(lines: Lines, fields: list[str], size: int) -> Array:
     except ValueError:
         vector = np.empty(0, np.float32)
     if too_many or len(fields) <= size or not len(vector) or not np.isfinite(vector).all():
-        raise lines.error(f"expected a word and {size or 'its'} numbers, as in GloVe's or word2vec's text format")
+        raise lines.error(
+            f"expected a word and {size if size else 'its'} numbers, as in GloVe's or word2vec's text format"
+        )
     return vector

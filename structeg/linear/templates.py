@@ -72,7 +72,7 @@ def parse(text: str, anchors: str = "") -> list[Template]:
         Template(
             name,
             tuple(
-                Atom(view, int(offset or 0), int(column or 0), anchors.index(anchor))
+                Atom(view, int(offset) if offset else 0, int(column) if column else 0, anchors.index(anchor))
                 for view, column, anchor, offset in _ATOM.findall(name)
             ),
         )

@@ -1,4 +1,4 @@
-"""From a loss for each example to the loss of a batch."""
+"""Reduces the examples' losses to the loss of a batch."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Between tensors and the NumPy arrays that CPU kernels take."""
+"""Converts between tensors and the NumPy arrays that CPU kernels take."""
 
 import numpy as np
 import torch

@@ -282,9 +282,8 @@ def walks(
             continue
         value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses)
         values[b] = value
-        chain = Forward(
-            REAL if is_rescaled else LOG, (work.factors if is_rescaled else parts)[:rows], work.forward, length, count
-        )
+        scores = work.factors if is_rescaled else parts
+        chain = Forward(REAL if is_rescaled else LOG, scores[:rows], work.forward, length, count)
         if value > NEVER:
             for s in range(labels.shape[1]):
                 _sample(chain, uniforms[b, s], terms, positions, labels[b, s])
@@ -314,13 +313,8 @@ def covariances(
             value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses)
             if value == NEVER:
                 continue
-            chain = Forward(
-                REAL if is_rescaled else LOG,
-                (work.factors if is_rescaled else parts)[:rows],
-                work.forward,
-                length,
-                count,
-            )
+            scores = work.factors if is_rescaled else parts
+            chain = Forward(REAL if is_rescaled else LOG, scores[:rows], work.forward, length, count)
             pack(direction, b, positions, length, along[:rows])
             _means(chain, along[:rows], work, means, entering)
             _changes(chain, along[:rows], work, means, entering, uses, found[:rows])

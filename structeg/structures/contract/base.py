@@ -175,9 +175,8 @@ class Structure(Inference[Parts]):
         for max. `cost` [gold label, predicted label] replaces the cost of 1 for each wrong label.
         """
         named = objective_named(objective, cost)
-        if self._is_overridden(LOG if named.temperature else MAX):
-            return self._loss(labels, objective, cost)
-        losses = _fused_loss(self, labels, named, cost)
+        is_overridden = self._is_overridden(LOG if named.temperature else MAX)
+        losses = None if is_overridden else _fused_loss(self, labels, named, cost)
         return self._loss(labels, objective, cost) if losses is None else losses
 
     # What a built-in structure may override.

@@ -36,7 +36,7 @@ _GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered"
 
 
 def check_later(check: Check, values: Tensor) -> None:
-    """Check without waiting. On the CPU it runs at once, and so on a device without events, unless `reading_once`."""
+    """Check values without waiting. The CPU checks at once, as does a device without events unless `reading_once`."""
     device = None if values.is_cpu or _AT_ONCE.get() else torch.get_device_module(values.device)
     if device is None or not hasattr(device, "Event"):
         if device is None or (gathered := _GATHERED.get()) is None:

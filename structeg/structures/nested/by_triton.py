@@ -68,7 +68,7 @@ def _write(text: _Text, label: Tile, place: Tile, shares: Tile, TASK: tl.constex
 
 
 @triton.jit
-def _children(given: tl.tuple, last: Scalar, i: Tile) -> tl.tuple:
+def _children(given: tl.tuple, last: Tile, i: Tile) -> tl.tuple:
     """Return the children of the spans of one extent, by the extent of their last piece."""
     text, extent = given
     left = text.within + i * text.W + extent - 1 - last
@@ -76,13 +76,13 @@ def _children(given: tl.tuple, last: Scalar, i: Tile) -> tl.tuple:
 
 
 @triton.jit
-def _splits(given: tl.tuple, last: Scalar, i: Tile, TASK: tl.constexpr) -> Tile:
+def _splits(given: tl.tuple, last: Tile, i: Tile, TASK: tl.constexpr) -> Tile:
     left, right, inside = _children(given, last, i)
     return tl.load(left, inside, NEVER) + tl.load(right, inside, NEVER)
 
 
 @triton.jit
-def _give_children(given: tl.tuple, last: Scalar, i: Tile, shares: Tile, TASK: tl.constexpr) -> None:
+def _give_children(given: tl.tuple, last: Tile, i: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     left, right, _ = _children(given, last, i)
     add(left + given[0].uses, shares)
     add(right + given[0].uses, shares)

@@ -72,9 +72,8 @@ def _solve(tree: SpanTree, semiring: Semiring, wanted: bool) -> tuple[Tensor, li
     """Return the values, and the spans' scores with their uses: as right children, then as left if those differ."""
     spans = tree._round(tree._like.detach())
     batch, width, _, count = spans.shape
-    check_shape(
-        "spans", spans.shape, (batch, width, width, max(count, 1 if tree.empty_label is None else tree.empty_label + 1))
-    )
+    fewest = 1 if tree.empty_label is None else tree.empty_label + 1
+    check_shape("spans", spans.shape, (batch, width, width, max(count, fewest)))
     check_shape("lengths", tree.lengths.shape, (batch,))
     lengths = tree.lengths.clamp(0, width)  # To look at them would wait for the GPU.
     choices = [spans.where(span_mask(lengths, width)[..., None], 0.0)]
