@@ -37,7 +37,7 @@ _AHEAD = 48  # attributes, whose weights are on their way from memory while this
 
 
 class DenseTable(NamedTuple):
-    """What `push` adds to these weights reaches the table's rows at `close_table`."""
+    """This holds the dense weights. What `push` adds to them reaches the table's rows at `close_table`."""
 
     linear: DenseMap
     weights: DenseWeights
@@ -45,7 +45,7 @@ class DenseTable(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The weights as a kernel holds them."""
+    """A table is the weights as a kernel holds them."""
 
     rows: Array
     dense: DenseTable  # None if there are no dense inputs
@@ -60,8 +60,9 @@ def is_packed(matrix: FeatureMatrix) -> bool:
 def _open_dense(precision: Array, matrix: FeatureMatrix, weights: Array) -> DenseTable:
     columns = matrix.dense.shape[1] + 2 * bilinear.OFFSETS if is_packed(matrix) else matrix.columns
     longest = 0
-    for i in range(len(matrix.dense_starts) - 1 if is_packed(matrix) else 0):
-        longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
+    if is_packed(matrix):
+        for i in range(len(matrix.dense_starts) - 1):
+            longest = max(longest, matrix.dense_starts[i + 1] - matrix.dense_starts[i])
     linear = dense.dense_map(matrix, columns)
     return DenseTable(linear, dense.transposed(linear, weights, precision), aligned(longest, padded(columns)))
 
@@ -141,7 +142,7 @@ def _add(matrix: FeatureMatrix, weights: Array, row: int, k: int, change: Vector
 
 @inline
 def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, change: Vector) -> Vector:
-    """`_add` for all of an item's attributes, with no shrinking, support or stiffness."""
+    """Add to the weights of all of an item's attributes, with no shrinking, support or stiffness."""
     lanes = first(matrix.columns - k)
     before = splat(0.0)  # Σ value × the old weights
     squares = 0.0
@@ -166,7 +167,7 @@ def _score_packed(
             found = 0.0
             for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
                 row = np.uint32(matrix.attributes[place])
-                weight = _shrunk_scalar(weights[row, 0], threshold and _over_stiffness(matrix, row, threshold))
+                weight = _shrunk_scalar(weights[row, 0], _over_stiffness(matrix, row, threshold) if threshold else 0.0)
                 found += weight * _value(matrix, place)
             out[part // LANES, part % LANES] = found
             part += 1
@@ -217,7 +218,7 @@ def _score_dense(
 
 @optional_helper
 def _use_bilinear(packed: bool | None, table: DenseTable, i: int, usage: Array, least: float) -> float:
-    """From the arcs' usage to that of the words' outputs. Returns 0 if there is none."""
+    """Turn the arcs' usage into that of the words' outputs. Return 0 if there is none."""
     fill(table.outputs, 0, table.linear.starts[i + 1] - table.linear.starts[i], 0.0)
     return 1.0 if bilinear.add_usage(table.linear, i, usage, least, table.outputs) else 0.0
 
@@ -235,7 +236,7 @@ def _push_dense(
 
 @helper
 def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold: float, out: Array) -> None:
-    """out = Φ_i S(weights), where S shrinks each weight toward 0 by `threshold`. Example `upcoming` comes next."""
+    """Set out = Φ_i S(weights), where S shrinks weights toward 0 by `threshold`. Example `upcoming` comes next."""
     weights = table.rows
     if is_packed(matrix):
         _score_packed(matrix.packed, matrix, i, weights, threshold, out)
@@ -250,10 +251,10 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
                     lanes = first(matrix.columns - k)
                     for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
                         _prefetch_ahead(matrix, place, weights, r, k)
-                        own_row = np.uint32(matrix.attributes[place]) + r
-                        weight = load_some(weights, (own_row, k), lanes)
+                        weight_row = np.uint32(matrix.attributes[place]) + r
+                        weight = load_some(weights, (weight_row, k), lanes)
                         if threshold:
-                            weight = shrunk(weight, _over_stiffness(matrix, own_row, threshold))
+                            weight = shrunk(weight, _over_stiffness(matrix, weight_row, threshold))
                         found += weight * _value(matrix, place)
                     store(out, (row, k), found)
                 row += 1
@@ -262,7 +263,7 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
 
 @helper
 def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table, threshold: float) -> float:
-    """weights += scale · Φ_iᵀ usage. Returns the growth of ‖S(weights)‖²."""
+    """Add scale · Φ_iᵀ usage to the weights, and return the growth of ‖S(weights)‖²."""
     weights = table.rows
     of_dense = _push_dense(table.dense, matrix, i, usage, scale, threshold)
     if is_packed(matrix):
@@ -289,7 +290,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
 
 @inline
 def most_rows(matrix: FeatureMatrix, ids: Array) -> int:
-    """Of the parts of any of these examples."""
+    """Return the most rows of parts that any of these examples has."""
     most = 0
     for n in range(len(ids)):
         most = max(most, count_rows(matrix, ids[n]))

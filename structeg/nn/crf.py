@@ -1,7 +1,7 @@
 """A linear-chain CRF layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class CRF(nn.Module):
         if not named and (labels is not None or scheme is not None):
             raise InputError(f"labels must be a list of the {self.num_labels} tag names, got {labels!r:.80}")
         moves = tagging_of_names(names, scheme).legal_moves(names) if named else []
-        self.labels = names or None
+        self.labels = names if named else None
         self.scheme = scheme
         self._penalties = None if all(map(all, moves)) else torch.tensor(moves, device="cpu").float().log()
 
@@ -74,7 +74,7 @@ class CRF(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, emissions: Tensor, mask: Tensor | None = None) -> LinearChain:
-        """The distribution over the labels of emissions [B,T,K]. `mask` [B,T] is false where a position is skipped."""
+        """Return the distribution over the labels of emissions [B,T,K]. Positions false in `mask` [B,T] are skipped."""
         check_tensor("emissions", emissions, "floating-point", None, ("B", "T", self.num_labels))
         return self._chain(emissions, self.transitions, self.start_transitions, self.end_transitions, mask)
 
@@ -105,7 +105,7 @@ class CRF(nn.Module):
         sample_weight: Tensor | None = None,
         cost: Tensor | None = None,
     ) -> Tensor:
-        """The loss of `labels` [B,T]. A position is skipped if its label is −100 or its mask is false.
+        """Return the loss of `labels` [B,T]. A position is skipped if its label is −100 or its mask is false.
 
         `reduction` is "mean" over sequences, "token_mean" over positions, "sum" or "none". `sample_weight` [B]
         multiplies each sequence's loss. `objective` and `cost` are as for `LinearChain.loss`.
@@ -146,7 +146,7 @@ class CRF(nn.Module):
 
 
 def word_mask(word_ids: WordIds) -> Tensor:
-    """The mask [B,T] that keeps each word's first subword, from a tokenizer's `word_ids` for each sequence.
+    """Return the mask [B,T] that keeps each word's first subword, from a tokenizer's `word_ids` for each sequence.
 
     >>> word_mask([[None, 0, 0, 1, None]])
     tensor([[False,  True, False,  True, False]])
@@ -157,13 +157,14 @@ def word_mask(word_ids: WordIds) -> Tensor:
 
 
 def align_labels(word_ids: WordIds, labels: Sequence[Sequence[int]]) -> Tensor:
-    """Labels [B,T] for the chain of `word_mask`: a word's label at its first subword, and −100 elsewhere."""
+    """Return labels [B,T] for the chain of `word_mask`: a word's label at its first subword, and −100 elsewhere."""
     mask = word_mask(word_ids)
     aligned = torch.full(mask.shape, IGNORED)
     if len(labels) != len(word_ids):
         raise InputError(f"labels must have a row for each of the {len(word_ids)} sequences, got {len(labels)}")
     for row, t in mask.nonzero().tolist():
-        word: Any = word_ids[row][t]
+        word = word_ids[row][t]
+        assert word is not None
         if word >= len(labels[row]):
             raise InputError(f"row {row} has word {word}, but only {len(labels[row])} labels")
         aligned[row, t] = labels[row][word]

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +48,8 @@ class SparseLinear(nn.Module):
         nn.init.zeros_(self.weight)
 
     def forward(self, attributes: Tensor) -> Tensor:
-        check_tensor("attributes", attributes, "integer", self.weight, getattr(attributes, "shape", ()) or ("F",))
+        given = getattr(attributes, "shape", ())
+        check_tensor("attributes", attributes, "integer", self.weight, given if len(given) else ("F",))
         *shape, width = attributes.shape
         numbers, values = unpacked(attributes.flatten(0, -2) if shape else attributes[None])
         count = self.num_attributes
@@ -69,20 +69,20 @@ class SparseLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_attributes}, {self.num_labels}"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _watch(self)
 
 
 def packed(numbers: Array, values: Array | None) -> Array:
-    """An attribute of the value 1 is just its number."""
+    """Pack each attribute's number and value into one int64. An attribute of the value 1 is just its number."""
     if values is None:
         return numbers.astype(np.int64)
     return (values.astype(np.float32).view(np.int32) ^ _ONE).astype(np.int64) << 32 | numbers
 
 
 def unpacked(attributes: Tensor) -> tuple[Tensor, Tensor]:
-    """The numbers, and the values in float32."""
+    """Return the numbers of packed attributes, and their values in float32."""
     attributes = attributes.long()
     return attributes.int().long(), ((attributes >> 32).int() ^ _ONE).view(torch.float32)
 
@@ -98,9 +98,11 @@ def _hook_optimizers() -> None:
 
 
 def _suit_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Before any optimizer's step. Only one with a learning rate reads `grad`."""
+    """Make gradients dense before a step that needs them so. Only an optimizer with a learning rate reads `grad`."""
     layers = {id(layer.weight): layer for layer in _LAYERS if layer.sparse}
-    for group in optimizer.param_groups if layers and "lr" in optimizer.defaults else ():
+    if not layers or "lr" not in optimizer.defaults:
+        return
+    for group in optimizer.param_groups:
         is_plain = not (group.get("weight_decay") or group.get("fused"))
         if is_plain and isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam):
             continue

@@ -13,7 +13,7 @@ rows padded to whole vectors, and `i` is its number.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numba import types
 from numba.extending import overload
@@ -22,24 +22,29 @@ from structeg.arrays import Array
 from structeg.kernels.cache import source_digests
 from structeg.structures.dispatch import table
 
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+    from structeg.kernels.tiles import Task
+
 Workspace = object  # whatever a structure's inference needs to write in
 
 
 class Corpus(Protocol):
     @property
     def labels(self) -> Array:
-        """The gold structures, or where `decode` writes."""
+        """These are the gold structures, or where `decode` writes."""
 
 
 class DeviceInference(NamedTuple):
-    """What the device route needs of a structure.
+    """This is what the device route needs of a structure.
 
     `function(scores, out, notes, length, rows, K, TASK)` is a Triton function. It returns one example's value and, if
     the task has a gradient, writes its marginals. `length` counts the items of the first block.
     """
 
-    function: Any
-    task: Any  # a `tiles.Task`, whose `rows` are the lanes that hold K
+    function: "JITFunction"
+    task: "Task"  # whose `rows` are the lanes that hold K
     warps: int
     notes: int  # numbers that it keeps for each of those items
 
@@ -50,7 +55,7 @@ def register(corpus_type: type, **functions: Callable[..., object]) -> None:
 
 
 def _dispatched(name: str) -> Callable[..., Any]:
-    """The function that calls the kernel of this name for its corpus's type, in Python and in compiled code."""
+    """Return the function that calls the kernel of this name for its corpus's type, in Python and in compiled code."""
 
     def function(corpus: Corpus, *arguments: object) -> object:
         return table.fused(type(corpus), name)(corpus, *arguments)

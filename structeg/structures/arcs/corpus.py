@@ -16,7 +16,7 @@ from structeg.kernels.semirings import LOG
 from structeg.kernels.simd import LANES, store, where
 from structeg.kernels.vectors import NEVER, fill, first
 from structeg.structures.arcs import cpu as eisner
-from structeg.structures.arcs.table import new_table, pack, unpack
+from structeg.structures.arcs.cpu import new_table, pack, unpack
 from structeg.structures.corpus import register
 
 
@@ -29,7 +29,7 @@ class Workspace(NamedTuple):
     table: Array
     found: Array  # a table of marginals
     heads: Array
-    own: object  # the algorithm's
+    charts: object  # the algorithm's
 
 
 @helper
@@ -44,8 +44,8 @@ def _place(n: int, head: int, dependent: int) -> tuple[int, int]:
 
 
 @inline
-def _own_or_head(heads: Array, word: int) -> int:
-    """From a table's numbering to that of the parts."""
+def _head_of(heads: Array, word: int) -> int:
+    """Return a word's head as the parts number it, where a root is its own head."""
     return heads[word] - 1 if heads[word] else word
 
 
@@ -59,7 +59,7 @@ def annotate(arcs: Arcs, i: int, gold: Array, cost: Array) -> None:
 
 
 def register_trees(corpus_type: type, cpu: ModuleType) -> None:
-    """`cpu` has the `workspace`, `marginals` and `best` of one kind of tree."""
+    """Register a corpus of one kind of tree, whose `workspace`, `solve` and `best` are in `cpu`."""
 
     @allocating
     def workspace(arcs: Arcs, rows: int) -> Workspace:
@@ -72,12 +72,14 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         pack(parts, n, n, work.table)
         fill(out, 0, len(parts), 0.0)
         if semiring == LOG:
-            value = cpu.marginals(work.table, n, False, work.own, work.found, wanted)
-            unpack(work.found, n if wanted else 0, out, n)
+            value = cpu.solve(work.table, n, False, work.charts, work.found, wanted)
+            if wanted:
+                unpack(work.found, n, out, n)
             return value
-        value = cpu.best(work.table, n, False, work.own, work.heads)
-        for word in range(n if value > NEVER else 0):
-            out[_place(n, _own_or_head(work.heads, word), word)] = 1.0
+        value = cpu.best(work.table, n, False, work.charts, work.heads)
+        if value > NEVER:
+            for word in range(n):
+                out[_place(n, _head_of(work.heads, word), word)] = 1.0
         return value
 
     @helper
@@ -86,9 +88,10 @@ def register_trees(corpus_type: type, cpu: ModuleType) -> None:
         if n == 0:
             return 0.0
         pack(parts, n, n, work.table)
-        value = cpu.best(work.table, n, False, work.own, work.heads)
-        for word in range(n if value > NEVER else 0):
-            arcs.labels[arcs.starts[i] + word] = _own_or_head(work.heads, word)
+        value = cpu.best(work.table, n, False, work.charts, work.heads)
+        if value > NEVER:
+            for word in range(n):
+                arcs.labels[arcs.starts[i] + word] = _head_of(work.heads, word)
         return value
 
     register(corpus_type, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, ParamSpec
 
 import numpy as np
 import torch
@@ -20,13 +20,13 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 
 Check = Callable[[Array], None]  # It raises an `InputError`, and may read the device to word that.
-Method = TypeVar("Method", bound=Callable[..., Tensor])
+Arguments = ParamSpec("Arguments")
 
 
 class _Pending(NamedTuple):
     check: Check
     values: Tensor  # on the host
-    copied: Any  # an event
+    copied: torch.Event
 
 
 _PENDING: deque[_Pending] = deque()
@@ -36,7 +36,7 @@ _GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered"
 
 
 def check_later(check: Check, values: Tensor) -> None:
-    """On the CPU it runs at once. On a device that has no events it does too, unless it is `reading_once`."""
+    """Check values without waiting. The CPU checks at once, as does a device without events unless `reading_once`."""
     device = None if values.is_cpu or _AT_ONCE.get() else torch.get_device_module(values.device)
     if device is None or not hasattr(device, "Event"):
         if device is None or (gathered := _GATHERED.get()) is None:
@@ -45,16 +45,19 @@ def check_later(check: Check, values: Tensor) -> None:
             gathered.append((check, values.detach()))
     elif not is_capturing(values):
         latest = _Pending(check, values.detach().to("cpu", non_blocking=True, copy=True), device.Event())
-        latest.copied.record(*[torch.cuda.current_stream(values.device)] if values.is_cuda else [])
+        if values.is_cuda:
+            latest.copied.record(torch.cuda.current_stream(values.device))
+        else:
+            latest.copied.record()
         _PENDING.append(latest)
         run_ready_checks(latest)
 
 
-def reading_once(method: Method) -> Method:
+def reading_once(method: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     """Decorate a loss, so that on a device without events all its checks share one wait, at its end."""
 
     @functools.wraps(method)
-    def gathering(*arguments: Any, **options: Any) -> Any:
+    def gathering(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tensor:
         is_on_cpu = len(arguments) > 1 and getattr(arguments[1], "is_cpu", True)
         if is_on_cpu or torch.compiler.is_compiling() or _GATHERED.get() is not None:
             return method(*arguments, **options)
@@ -66,7 +69,7 @@ def reading_once(method: Method) -> Method:
             _GATHERED.reset(token)
             _run_together(gathered)
 
-    return cast(Method, gathering)
+    return gathering
 
 
 def _run_together(checks: list[tuple[Check, Tensor]]) -> None:
@@ -108,12 +111,12 @@ def finish_checks() -> None:
 
 
 def is_at_once() -> bool:
-    """Whether an error is being worded, for which the device may be read."""
+    """Return whether an error is being worded, for which the device may be read."""
     return _AT_ONCE.get()
 
 
 def is_capturing(like: Tensor) -> bool:
-    """Whether a CUDA graph is being recorded, in which the host has no turn."""
+    """Return whether a CUDA graph is being recorded, in which the host has no turn."""
     return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

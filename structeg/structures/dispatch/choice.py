@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +13,18 @@ from structeg.structures.contract.checks import exporting_onnx, transforming
 from structeg.structures.dispatch import table
 
 
-def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
-    """The kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
+class Dispatched(Protocol):
+    """A structure or a layer has kernels, which are chosen by its backend and by the device of one tensor."""
+
+    @property
+    def _backend(self) -> str | None: ...
+
+    @property
+    def _like(self) -> Tensor: ...
+
+
+def choose(operation: str, structure: Dispatched) -> Iterator[Callable[..., object]]:
+    """Yield the kernels to try, in order. Where there is none, or all decline, the reference recursion runs.
 
     By default they are the table's that suit the structure and can run on its device. A backend that the user has
     named comes before those, and raises if it cannot run.
@@ -29,7 +39,7 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
     if named == "reference":
         return
     in_transform = _transform()
-    if named is not None and (obstacle := in_transform or _obstacle(named, structure._like)):
+    if named is not None and (obstacle := _obstacle(named, structure._like) if in_transform is None else in_transform):
         raise InputError(f"backend {named!r} cannot run {obstacle}")
     with_triton = named == "triton" or has_triton(structure._like)
     kernels = table.kernels(kind, operation, with_triton)
@@ -44,8 +54,8 @@ def choose(operation: str, structure: Any) -> Iterator[Callable[..., Any]]:
             yield function
 
 
-def run(operation: str, structure: Any, *arguments: object) -> Any:
-    """The result of the first chosen kernel that takes the call, or None."""
+def run(operation: str, structure: Dispatched, *arguments: object) -> Any:
+    """Return the result of the first chosen kernel that takes the call, or None."""
     for kernel in choose(operation, structure):
         if (result := kernel(structure, *arguments)) is not None:
             return result
@@ -60,7 +70,7 @@ def check_backend(backend: str | None, kind: type) -> None:
 
 
 def _transform() -> str | None:
-    """No kernel can run under one."""
+    """Name the transform that is at work, if any. No kernel can run under one."""
     if transforming():
         return "under torch.func or forward-mode autograd"
     return "under torch.jit.trace, which would record its result as a constant" if torch.jit.is_tracing() else None

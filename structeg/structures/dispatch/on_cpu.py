@@ -15,7 +15,8 @@ NaN or +inf gets the value NaN, and no other output.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from structeg.arrays import Array
 from structeg.devices import widest
 from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.threads import spread
-from structeg.structures.contract.base import Structure
+from structeg.structures.contract.base import Kind, Structure
 from structeg.structures.contract.checks import IGNORED, check_lengths, check_shape
 from structeg.structures.contract.parts import present
 from structeg.structures.dispatch.results import Best, Marginals, Scores
@@ -34,43 +35,43 @@ from structeg.structures.tensors import as_array
 
 
 class CpuCall(NamedTuple):
-    kernels: Any  # the module that has them
+    kernels: ModuleType
     layout: tuple[object, ...]
     scores: tuple[Array, ...]
     seconds: float  # about, for the marginals of one row
     draws: int  # the uniform numbers that one sample takes
 
 
-class OnCpu:
-    """A structure's operations, from a function that makes its `CpuCall` and checks all that serves as an index."""
+class OnCpu(Generic[Kind]):
+    """This makes a structure's operations from `prepare`, which builds its `CpuCall` and checks every index."""
 
-    def __init__(self, prepare: Callable[[Any], CpuCall]) -> None:
+    def __init__(self, prepare: Callable[[Kind], CpuCall]) -> None:
         self.prepare = prepare
 
-    def register(self, kind: type, *backends: str) -> None:
-        """The backend `host` runs the same kernels for tensors on any device, by copying."""
+    def register(self, kind: type[Kind], *backends: str) -> None:
+        """Enter the operations. The backend `host` runs the same kernels for tensors on any device, by copying."""
         operations = {name: getattr(self, name) for name in ("value", "marginals", "best", "sample", "covariance")}
         for backend in backends:
             register(kind, backend, **operations)
 
-    def value(self, structure: Any) -> Tensor:
+    def value(self, structure: Kind) -> Tensor:
         call = self.prepare(structure)
         return run_rows(structure, call, call.kernels.marginals, 0).values
 
-    def marginals(self, structure: Any) -> Marginals:
+    def marginals(self, structure: Kind) -> Marginals:
         call = self.prepare(structure)
         return run_rows(structure, call, call.kernels.marginals, len(structure))
 
-    def best(self, structure: Any) -> Best:
+    def best(self, structure: Kind) -> Best:
         call = self.prepare(structure)
         scores, labels = _walk(structure, call, MAX, np.zeros((len(structure), 1, call.draws)))
         return Best(_tensor(structure, scores), _tensor(structure, labels[:, 0]))
 
-    def sample(self, structure: Any, count: int, generator: torch.Generator | None) -> Tensor:
+    def sample(self, structure: Kind, count: int, generator: torch.Generator | None) -> Tensor:
         return self.values_and_samples(structure, count, generator)[1]
 
     def values_and_samples(
-        self, structure: Any, count: int, generator: torch.Generator | None
+        self, structure: Kind, count: int, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor]:
         call = self.prepare(structure)
         device = structure._like.device
@@ -78,7 +79,7 @@ class OnCpu:
         values, labels = _walk(structure, call, LOG, as_array(drawn, torch.float64))
         return _tensor(structure, values), _tensor(structure, np.ascontiguousarray(labels.swapaxes(0, 1)))
 
-    def covariance(self, structure: Any, direction: Scores) -> Scores | None:
+    def covariance(self, structure: Kind, direction: Scores) -> Scores | None:
         call = self.prepare(structure)
         if not hasattr(call.kernels, "covariances"):
             return None
@@ -87,7 +88,7 @@ class OnCpu:
 
 
 def scores_array(structure: Structure, name: str, scores: Tensor, shape: Sequence[int]) -> Array:
-    """[B, *shape], or [1, *shape] where the batch shares the scores."""
+    """Return the scores as an array [B, *shape], or [1, *shape] where the batch shares them."""
     check_shape(name, scores.shape, (len(structure), *shape), tuple(shape))
     if scores.dim() == len(shape):
         scores = scores[None]
@@ -102,7 +103,7 @@ def lengths_array(structure: Structure, lengths: Tensor, width: int) -> Array:
 
 
 def run_rows(structure: Structure, call: CpuCall, kernel: Callable[..., None], rows: int, *more: object) -> Marginals:
-    """`out` has so many rows."""
+    """Run a kernel over the batch, with so many `rows` in its `out`."""
     batch = len(structure)
     values = np.zeros(batch, call.scores[0].dtype)
     out = tuple([np.zeros((rows, *array.shape[1:]), values.dtype) for array in call.scores])
@@ -114,7 +115,7 @@ def run_rows(structure: Structure, call: CpuCall, kernel: Callable[..., None], r
 
 
 def _walk(structure: Structure, call: CpuCall, semiring: int, uniforms: Array) -> tuple[Array, Array]:
-    """The values, and the labels [B,S,...]."""
+    """Return the values, and the labels [B,S,...]."""
     batch, *shape = structure._label_shape
     values = np.zeros(batch, call.scores[0].dtype)
     labels = np.full((*uniforms.shape[:2], *shape), IGNORED)

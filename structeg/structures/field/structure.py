@@ -1,10 +1,11 @@
-"""Markov random fields on any graph that is narrow enough for exact inference."""
+"""Markov random fields on any graph narrow enough for exact inference, and the order of summing their vertices out."""
 
 import functools
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,11 +16,56 @@ from structeg.semirings import Semiring
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import IGNORED, check_cost, check_tensor, refuse
 from structeg.structures.contract.parts import Masks, labels_of, zeros_like
-from structeg.structures.field.junction_tree import Clique, junction_tree
+
+Clique = tuple[int, ...]
+_WIDEST_COUNTED = 30  # A vertex with more neighbours is too wide in any case, and its fill is slow to count.
+_HOPELESS = 2**60  # entries, past which no more is needed to refuse the graph
+
+
+class JunctionTree(NamedTuple):
+    order: list[int]  # of elimination
+    width: int
+    entries: int  # of all its tables
+
+
+@functools.lru_cache(256)
+def _junction_tree(cliques: tuple[Clique, ...], sizes: tuple[int, ...]) -> JunctionTree:
+    """Choose the better order of two: least fill first, and the given numbering, which is best for a grid."""
+    return min((_eliminate(cliques, sizes, greedy) for greedy in (False, True)), key=lambda tree: tree.entries)
+
+
+def _eliminate(cliques: tuple[Clique, ...], sizes: tuple[int, ...], greedy: bool) -> JunctionTree:
+    neighbours: dict[int, set[int]] = {vertex: set() for vertex in range(len(sizes))}
+    for clique in cliques:
+        for vertex in clique:
+            neighbours[vertex].update(other for other in clique if other != vertex)
+
+    def fill(vertex: int) -> int:
+        """Count the edges that eliminating the vertex adds."""
+        if len(neighbours[vertex]) > _WIDEST_COUNTED:
+            return len(neighbours[vertex]) ** 2
+        return sum(b not in neighbours[a] for a, b in combinations(neighbours[vertex], 2))
+
+    fills = {vertex: fill(vertex) if greedy else 0 for vertex in neighbours}
+    order: list[int] = []
+    width = entries = 0
+    while fills and entries < _HOPELESS:
+        vertex = min(fills, key=fills.__getitem__) if greedy else len(order)
+        others = neighbours.pop(vertex)
+        del fills[vertex]
+        order.append(vertex)
+        width = max(width, len(others))
+        entries += min(sizes[vertex] * math.prod(sizes[other] for other in others), 2**80)
+        for other in others:
+            neighbours[other] = (neighbours[other] | others) - {other, vertex}
+        if greedy:
+            affected = others.union(*(neighbours[other] for other in others))
+            fills |= {other: fill(other) for other in affected}
+    return JunctionTree(order, width, entries)
 
 
 class Tables(tuple[Tensor, ...]):
-    """One tensor for each clique."""
+    """The tables of a field are one tensor for each clique."""
 
     def __new__(cls, *tables: Tensor) -> Self:
         return super().__new__(cls, tables)
@@ -69,8 +115,8 @@ class MarkovField(Structure[Tables]):
         super().__init__(Tables(*potentials))
 
     def _plan(self) -> list[int]:
-        """The order of elimination."""
-        order, width, entries = junction_tree(self.cliques, self.sizes)
+        """Return the order of elimination."""
+        order, width, entries = _junction_tree(self.cliques, self.sizes)
         if entries * max(self._batch, 1) > LARGEST_JUNCTION_TREE:
             raise InputError(
                 f"the graph is too wide for exact inference: its junction tree has a width of at least {width} and "
@@ -84,7 +130,7 @@ class MarkovField(Structure[Tables]):
         return Tables(*(t.expand(self._batch, *t.shape[-len(c) :]) for t, c in zip(self._scores, self.cliques)))
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """The junction tree's upward pass: multiply the tables that hold a vertex, and sum that vertex out."""
+        """Run the junction tree's upward pass: multiply the tables that hold a vertex, and sum that vertex out."""
         rank = {vertex: place for place, vertex in enumerate(self._plan())}
         # A table's vertices stand in reverse order of elimination, so the next to go is its last dimension.
         buckets: list[list[tuple[list[int], Tensor]]] = [[] for _ in range(len(rank) + 1)]
@@ -94,8 +140,12 @@ class MarkovField(Structure[Tables]):
                 (scope, semiring.lift(table.permute(0, *(1 + clique.index(v) for v in scope))))
             )
         for bucket in buckets[:-1]:
-            scope = sorted({vertex for own, _ in bucket for vertex in own}, key=rank.__getitem__, reverse=True)
-            tables = (table[(..., *(slice(None) if v in own else None for v in scope))] for own, table in bucket)
+            scope = sorted(
+                {vertex for vertices, _ in bucket for vertex in vertices}, key=rank.__getitem__, reverse=True
+            )
+            tables = (
+                table[(..., *(slice(None) if v in vertices else None for v in scope))] for vertices, table in bucket
+            )
             message = semiring.sum(functools.reduce(semiring.times, tables), -1)
             buckets[rank[scope[-2]] if len(scope) > 1 else -1].append((scope[:-1], message))
         return functools.reduce(semiring.times, (table for _, table in buckets[-1]))
@@ -114,7 +164,7 @@ class MarkovField(Structure[Tables]):
         return torch.stack([labels_of(table) for table in self._by_vertex(indicator)], 1)
 
     def vertex_marginals(self) -> list[Tensor]:
-        """For each vertex, the probabilities [B,K] of its labels."""
+        """Return the probabilities [B,K] of each vertex's labels."""
         return self._by_vertex(self.marginals())
 
     def cost(self, labels: Tensor, matrix: Tensor | None = None) -> Tables:
@@ -127,7 +177,7 @@ class MarkovField(Structure[Tables]):
         return (None,) * len(self.cliques)
 
     def condition(self, allowed: Tensor) -> Self:
-        """The labellings that agree with `allowed`: bools [B,V,most labels], or labels [B,V] with −100 for any."""
+        """Keep the labellings that agree with `allowed`: bools [B,V,most labels], or labels [B,V] with −100 for any."""
         if isinstance(allowed, Tensor) and allowed.dtype != torch.bool:
             free = allowed.long() == IGNORED
             pinned = self._checked(allowed.masked_fill(free, 0))[..., None]
@@ -139,7 +189,7 @@ class MarkovField(Structure[Tables]):
         )
 
     def min_risk(self, cost: Tensor | None = None) -> Tensor:
-        """The allowed labelling of least expected cost. `cost` is [gold label, predicted label]; Hamming by default."""
+        """Return the allowed labelling of least expected `cost` [gold label, predicted label], by default Hamming's."""
         table = check_cost(cost, max(self.sizes), self._like.new_empty(0, dtype=self._dtype))
         risks = [
             chances @ table[:size, :size] for chances, size in zip(self._detached().vertex_marginals(), self.sizes)
@@ -197,7 +247,7 @@ class MarkovField(Structure[Tables]):
 
 
 def _along(values: Tensor, vertex: int, clique: Clique) -> Tensor:
-    """[B,K] for one vertex, shaped to broadcast against its clique's table."""
+    """Shape one vertex's values [B,K] to broadcast against its clique's table."""
     return values[(slice(None), *(slice(None) if v == vertex else None for v in clique))]
 
 

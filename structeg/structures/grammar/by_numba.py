@@ -46,7 +46,7 @@ def _prepare(grammar: WCFG) -> CpuCall:
 
 
 def _as_list(grammar: WCFG, values: Tensor) -> WCFG | None:
-    """Where the products of `cpu_dense.py` would underflow, the same grammar as a list of all its rules."""
+    """Return the grammar as a list of all its rules, if the products of `cpu_dense.py` would underflow."""
     if not (_is_dense(grammar) and (values == math.inf).any()):
         return None
     listed = grammar.with_potentials(grammar._scores)
@@ -54,7 +54,7 @@ def _as_list(grammar: WCFG, values: Tensor) -> WCFG | None:
     return listed
 
 
-class _Grammars(OnCpu):
+class _Grammars(OnCpu[WCFG]):
     def value(self, grammar: WCFG) -> Tensor:
         values = super().value(grammar)
         return values if (listed := _as_list(grammar, values)) is None else self.value(listed)

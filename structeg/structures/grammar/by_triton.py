@@ -5,82 +5,97 @@ for each parent is made with atomics, in two rounds: its maximum, and then its m
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, fill, finite, kernel, log, total
+from structeg.kernels.tiles import (
+    IGNORED,
+    NEVER,
+    Pointer,
+    Scalar,
+    Task,
+    Tile,
+    add,
+    divide,
+    exp,
+    fill,
+    finite,
+    kernel,
+    log,
+    total,
+)
 from structeg.structures.contract.checks import check_shape
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, own_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, contiguous_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.programs import Link, give_once, paths
 from structeg.structures.dispatch.self_check import Scorer
 from structeg.structures.grammar.structure import WCFG
-from structeg.structures.triton_links import Link, give_once, paths
 
 _MOST_DENSE_RULES = 2048  # A program has one multiprocessor. With more rules, `matmul` gains by using them all.
 
 
 class _Grammar(NamedTuple):
-    rules: Any
-    index: Any  # None if the rules are dense
-    splits: Any  # or None
-    chart: Any  # [last − first, first, S], at the workspace's start
-    uses: Any  # how far behind the chart its marginals lie
-    tops: Any  # like the chart: the sums over the rules
-    masses: Any
-    rule_uses: Any
-    split_uses: Any
-    n: Any
-    NT: Any
-    S: Any
-    R: Any
+    rules: Pointer
+    triples: Pointer | None  # the rule index; None if the rules are dense
+    splits: Pointer | None  # or None
+    chart: Pointer  # [last − first, first, S], at the workspace's start
+    uses: Scalar  # how far behind the chart its marginals lie
+    tops: Pointer  # like the chart: the sums over the rules
+    masses: Pointer
+    rule_uses: Pointer
+    split_uses: Pointer
+    n: Scalar
+    NT: Scalar
+    S: Scalar
+    R: Scalar
 
 
-class _Tile(NamedTuple):
-    """For each column."""
+class _Columns(NamedTuple):
+    """Each column of a tile is a span and a rule."""
 
-    w: Any
-    i: Any
-    rule: Any
-    parent: Any
-    left: Any
-    right: Any
-    inside: Any
+    w: Scalar
+    i: Tile
+    rule: Tile
+    parent: Tile
+    left: Tile
+    right: Tile
+    inside: Tile
 
 
 @triton.jit
-def _tile(g: _Grammar, w: tl.tensor, first: tl.tensor, TASK: tl.constexpr) -> _Tile:
+def _tile(g: _Grammar, w: Scalar, first: Scalar, TASK: tl.constexpr) -> _Columns:
     column = first + tl.arange(0, TASK.columns)
     i = column // g.R
     rule = column % g.R
-    if g.index is None:
+    if g.triples is None:
         parent = rule // (g.S * g.S)
         left = rule // g.S % g.S
         right = rule % g.S
         inside = i < g.n - w
     else:
-        a = tl.load(g.index + 3 * rule)
-        b = tl.load(g.index + 3 * rule + 1)
-        c = tl.load(g.index + 3 * rule + 2)
+        a = tl.load(g.triples + 3 * rule)
+        b = tl.load(g.triples + 3 * rule + 1)
+        c = tl.load(g.triples + 3 * rule + 2)
         is_valid = (a >= 0) & (a < g.NT) & (b >= 0) & (b < g.S) & (c >= 0) & (c < g.S)
         programs.note_unsound(g.chart, ~is_valid)
         parent = a.to(tl.int32)
         left = b.to(tl.int32)
         right = c.to(tl.int32)
         inside = is_valid & (i < g.n - w)
-    return _Tile(w, i, rule, parent, left, right, inside)
+    return _Columns(w, i, rule, parent, left, right, inside)
 
 
 @triton.jit
-def _cell(g: _Grammar, w: tl.tensor, i: tl.tensor, symbol: tl.tensor) -> tl.tensor:
+def _cell(g: _Grammar, w: Tile, i: Tile, symbol: Tile) -> Tile:
     return (w * g.n + i) * g.S + symbol
 
 
 @triton.jit
-def _children(g: _Grammar, tile: _Tile, a: tl.tensor) -> tl.tuple:
-    """Their cells, and the split's."""
+def _children(g: _Grammar, tile: _Columns, a: Tile) -> tl.tuple:
+    """Return the cells of the two children, and the split's."""
     i = tile.i[None, :]
     left = _cell(g, a, i, tile.left[None, :])
     right = _cell(g, tile.w - 1 - a, i + a + 1, tile.right[None, :])
@@ -88,7 +103,7 @@ def _children(g: _Grammar, tile: _Tile, a: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _splits(given: tl.tuple, a: tl.tensor, _: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _splits(given: tl.tuple, a: Tile, _: Tile, TASK: tl.constexpr) -> Tile:
     g, tile = given
     left, right, split = _children(g, tile, a)
     inside = (a < tile.w) & tile.inside[None, :]
@@ -99,7 +114,7 @@ def _splits(given: tl.tuple, a: tl.tensor, _: tl.tensor, TASK: tl.constexpr) -> 
 
 
 @triton.jit
-def _give(given: tl.tuple, a: tl.tensor, _: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, a: Tile, _: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     g, tile = given
     left, right, split = _children(g, tile, a)
     add(left + g.uses, shares)
@@ -109,8 +124,8 @@ def _give(given: tl.tuple, a: tl.tensor, _: tl.tensor, shares: tl.tensor, TASK: 
 
 
 @triton.jit
-def _by_rule(g: _Grammar, tile: _Tile, TASK: tl.constexpr) -> tl.tuple:
-    """The sum over the splits, that with the rule's score, and the parent's cell."""
+def _by_rule(g: _Grammar, tile: _Columns, TASK: tl.constexpr) -> tl.tuple:
+    """Return the sum over the splits, that with the rule's score, and the parent's cell."""
     joined = total(_splits, (g, tile), tile.w, tile.rule, TASK.rows, TASK)
     scored = joined + programs.read(g.chart, g.rules + tile.rule, tile.inside, TASK)
     return joined, scored, _cell(g, tile.w, tile.i, tile.parent)
@@ -118,7 +133,7 @@ def _by_rule(g: _Grammar, tile: _Tile, TASK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _inside(g: _Grammar, TASK: tl.constexpr) -> None:
-    """The chart comes with each labelled span's own score."""
+    """Run the inside pass on a chart that comes with each labelled span's score."""
     for w in range(1, g.n):
         for first in range(0, (g.n - w) * g.R, TASK.columns):
             _, scored, cell = _by_rule(g, _tile(g, w, first, TASK), TASK)
@@ -136,12 +151,12 @@ def _inside(g: _Grammar, TASK: tl.constexpr) -> None:
         for first in range(0, (g.n - w) * g.S, TASK.columns):
             place = first + tl.arange(0, TASK.columns)
             fits = place < (g.n - w) * g.S
-            own = _cell(g, w, 0, place)
-            value = tl.load(g.chart + own, fits, NEVER) + tl.load(g.tops + own, fits, NEVER)
+            cells = _cell(g, w, 0, place)
+            value = tl.load(g.chart + cells, fits, NEVER) + tl.load(g.tops + cells, fits, NEVER)
             if TASK.summed:
-                value += log(tl.load(g.masses + own, fits, 0.0))
+                value += log(tl.load(g.masses + cells, fits, 0.0))
             tl.debug_barrier()
-            tl.store(g.chart + own, value, fits)
+            tl.store(g.chart + cells, value, fits)
         tl.debug_barrier()
 
 
@@ -167,8 +182,8 @@ def _outside(g: _Grammar, TASK: tl.constexpr) -> None:
 
 
 @triton.jit
-def _labelled_spans(g: _Grammar, first: tl.tensor, N: tl.tensor, TASK: tl.constexpr) -> tl.tuple:
-    """For a run of the chart's cells: the span, the symbol, and its offset among the terminals and among the spans."""
+def _labelled_spans(g: _Grammar, first: Scalar, N: Scalar, TASK: tl.constexpr) -> tl.tuple:
+    """Return a run of cells, with each one's span, symbol, and offsets among the terminals and the spans."""
     cell = first + tl.arange(0, TASK.columns)
     symbol = cell % g.S
     i = cell // g.S % g.n
@@ -180,7 +195,7 @@ def _labelled_spans(g: _Grammar, first: tl.tensor, N: tl.tensor, TASK: tl.conste
 
 
 @triton.jit
-def _count_labels(labels: tl.tensor, N: tl.tensor) -> tl.tensor:
+def _count_labels(labels: Pointer, N: Scalar) -> Scalar:
     found = tl.zeros([1024], tl.int32)
     for first in range(0, N * N, 1024):
         place = first + tl.arange(0, 1024)
@@ -195,8 +210,8 @@ def _grammars(
     size: int,
     scores: tl.tuple,
     strides: tl.tuple,
-    index: tl.tensor,
-    lengths: tl.tensor,
+    index: Pointer,
+    lengths: Pointer,
     N: int,
     NT: int,
     S: int,
@@ -205,7 +220,7 @@ def _grammars(
     split_count: int,
     TASK: tl.constexpr,
 ) -> None:
-    """`scores` are the terminals, rules, roots, spans and splits. The first `rooted` symbols may be roots."""
+    """Solve one sentence. `scores` are as in `GrammarParts`, and the first `rooted` symbols may be roots."""
     b = programs.example()
     chart = programs.begin(call, size)
     n = programs.length(chart, lengths, N)
@@ -222,14 +237,14 @@ def _grammars(
     fill(tops, cells, NEVER)
     for first in range(0, cells, TASK.columns):
         cell, place, symbol, terminal, span = _labelled_spans(g, first, N, TASK)
-        own = tl.maximum(
+        labelled = tl.maximum(
             programs.read(chart, scores[0] + b * strides[0] + terminal, terminal >= 0, TASK),
             programs.read(chart, scores[3] + b * strides[3] + span, span >= 0, TASK),
         )
         if TASK.loss:
             agrees = symbol == tl.load(labels + place, (terminal >= 0) | (span >= 0), IGNORED)
-            own = programs.beside_gold(own, agrees, ~agrees, TASK)
-        tl.store(chart + cell, own, cell < cells)
+            labelled = programs.beside_gold(labelled, agrees, ~agrees, TASK)
+        tl.store(chart + cell, labelled, cell < cells)
     tl.debug_barrier()
     _inside(g, TASK)
 
@@ -273,7 +288,7 @@ def _solve(grammar: WCFG, task: Task, labels: Tensor | None) -> Found | None:
         check_shape("rule_index", index.shape, (rules, 3))
         index = index.contiguous()
     sizes = width, count, symbols, rules, rooted, split_rows * count
-    arguments = *zip(*rows), index, own_rows(grammar, "lengths", grammar.lengths), *sizes
+    arguments = *zip(*rows), index, contiguous_rows(grammar, "lengths", grammar.lengths), *sizes
     size = 4 * width * width * symbols + rules + width * count
     task = task._replace(rows=max(task.rows // 4, 1), columns=task.columns * 4)
     return run_programs(_grammars, grammar, task, labels, size, *arguments)

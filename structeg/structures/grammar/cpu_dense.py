@@ -35,7 +35,7 @@ _LEAST = 1e-50  # While no factor above 0 is below this, no product of five unde
 
 
 class Block(NamedTuple):
-    """The rules with one kind of left child and one kind of right child."""
+    """A block holds the rules with one kind of left child and one kind of right child."""
 
     left_is_word: bool
     right_is_word: bool
@@ -86,25 +86,30 @@ def _workspace(width: int, count: int, tags: int) -> Workspace:
 
 @inline
 def _splits(block: Block, w: int) -> tuple[int, int]:
-    """The range of left children's extents, last − first, with which this block serves."""
+    """Return the range of left children's extents, last − first, with which this block serves."""
     begin = max(0 if block.left_is_word else 1, w - 1 if block.right_is_word else 0)
     return begin, min(1 if block.left_is_word else w, w if block.right_is_word else w - 1)
 
 
 @inline
+def _symbol(is_word: bool, count: int, number: int) -> int:
+    return count + number if is_word else number
+
+
+@inline
 def _rule_number(block: Block, count: int, symbols: int, a: int, b: int, c: int) -> int:
-    return (a * symbols + b + count * block.left_is_word) * symbols + c + count * block.right_is_word
+    return (a * symbols + _symbol(block.left_is_word, count, b)) * symbols + _symbol(block.right_is_word, count, c)
 
 
 @inline
 def _is_faint(x: Vector, scores: Vector) -> bool:
-    """Whether a factor is below the least, though its score is not −inf."""
+    """Return whether a factor is below the least, though its score is not −inf."""
     return above(_LEAST, x) & above(scores, NEVER) != 0
 
 
 @helper
 def _exponentiate(matrix: Array, top: float) -> float:
-    """In place, less `top`. Returns that, or +inf if a factor is faint."""
+    """Exponentiate the matrix less `top`, in place. Return `top`, or +inf if a factor is faint."""
     top = top if top > NEVER else 0.0
     faint = False
     for row in range(len(matrix)):
@@ -117,7 +122,7 @@ def _exponentiate(matrix: Array, top: float) -> float:
 
 @helper
 def _read_vector(semiring: int, scores: Array, out: Array) -> float:
-    """Into the one row of `out`. Returns the logarithm of its divisor, or +inf if a factor is faint."""
+    """Read scores into the one row of `out`. Return the log of its divisor, or +inf if a factor is faint."""
     for k in range(0, out.shape[1], LANES):
         store(out, (0, k), load_scores(scores, (k,), len(scores) - k) if k < len(scores) else splat(NEVER))
     return _exponentiate(out, peak(out, 0, 1)) if semiring == REAL else 0.0
@@ -125,7 +130,7 @@ def _read_vector(semiring: int, scores: Array, out: Array) -> float:
 
 @helper
 def _read_rules(semiring: int, rules: Array, count: int, symbols: int, work: Workspace) -> float:
-    """The same for the blocks."""
+    """Read the rules into the blocks. Return the log of their divisor, or +inf if a factor is faint."""
     top = NEVER
     for block in work.blocks:
         fill(block.rules, 0, len(block.rules), NEVER)
@@ -159,7 +164,7 @@ def _pairs(semiring: int, block: Block, w: int, i: int, work: Workspace) -> None
 
 @helper
 def _best_products(left: Array, right: Array, out: Array) -> None:
-    """`multiply` in `MAX`."""
+    """Set out = left @ right in the max semiring."""
     for k in range(0, right.shape[1], LANES):
         for row in range(0, len(left), 2):
             other = min(row + 1, len(left) - 1)
@@ -182,30 +187,31 @@ def _weigh_splits(n: int, w: int, work: Workspace) -> bool:
             top = max(top, scales[a, i] + scales[w - 1 - a, i + a + 1])
         scales[w, i] = top
         for a in range(w):
-            own = scales[a, i] + scales[w - 1 - a, i + a + 1]
-            work.weights[w, i, a] = math.exp(own - top) if own > NEVER else 0.0
-            if own > NEVER and work.weights[w, i, a] < _LEAST:
+            scale = scales[a, i] + scales[w - 1 - a, i + a + 1]
+            work.weights[w, i, a] = math.exp(scale - top) if scale > NEVER else 0.0
+            if scale > NEVER and work.weights[w, i, a] < _LEAST:
                 return False
     return True
 
 
 @helper
 def _rescale(w: int, i: int, work: Workspace) -> bool:
-    """False if an entry is faint."""
+    """Divide a span's vector by its largest entry. Return False if an entry is faint."""
     vectors = work.chart[w]
     top = peak(vectors, i, i + 1)
     work.scales[w, i] += math.log(top)
-    for k in range(0, vectors.shape[1] if top else 0, LANES):
-        vector = load(vectors, (i, k)) * (1 / top)
-        store(vectors, (i, k), vector)
-        if above(vector, 0.0) & above(_LEAST, vector):
-            return False
+    if top:
+        for k in range(0, vectors.shape[1], LANES):
+            vector = load(vectors, (i, k)) * (1 / top)
+            store(vectors, (i, k), vector)
+            if above(vector, 0.0) & above(_LEAST, vector):
+                return False
     return True
 
 
 @helper
 def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace) -> float:
-    """Afterwards `work.roots` holds the terms of the total."""
+    """Run the inside pass and return the total, whose terms are left in `work.roots`."""
     terminals, rules, roots, spans, _ = given
     count = spans.shape[3]
     chart = work.chart
@@ -240,8 +246,8 @@ def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace)
             work.scales[w, i] += shift + rule_shift
             if semiring == REAL and (shift == math.inf or not _rescale(w, i, work)):
                 return math.inf
-    own = roots[row % len(roots)]
-    shift = _read_vector(semiring, own[:count] if n > 1 else own[count:], work.roots)
+    row_roots = roots[row % len(roots)]
+    shift = _read_vector(semiring, row_roots[:count] if n > 1 else row_roots[count:], work.roots)
     mass = splat(0.0)
     for k in range(0, work.roots.shape[1], LANES):
         store(work.roots, (0, k), times(semiring, load(work.roots, (0, k)), load(chart, (n - 1, 0, k))))
@@ -253,7 +259,7 @@ def _inside(semiring: int, given: Potentials, row: int, n: int, work: Workspace)
 
 @helper
 def _share_pairs(block: Block, n: int, w: int, work: Workspace, uses: Array) -> None:
-    """`block.pairs` holds the derivatives by the pairs."""
+    """Hand the derivatives by the pairs, which `block.pairs` holds, on to the children."""
     begin, end = _splits(block, w)
     chart = work.chart
     for i in range(n - w):
@@ -271,7 +277,7 @@ def _share_pairs(block: Block, n: int, w: int, work: Workspace, uses: Array) -> 
 
 @allocating
 def _outside(n: int, count: int, work: Workspace, uses: Array, rule_uses: Array) -> None:
-    """`uses` is a chart with the root's marginals, and gets all the others."""
+    """Fill the chart `uses`, which comes with the root's marginals, and write those of the rules."""
     tags = work.blocks[3].lefts
     flipped = [aligned(count, len(block.rules)) for block in work.blocks]
     sums = [aligned(len(block.rules), padded(count)) for block in work.blocks]
@@ -325,7 +331,7 @@ def marginals(begin: int, end: int, layout: tuple[Array], given: Potentials, val
         for symbol in range(work.roots.shape[1]):
             mass += work.roots[0, symbol]
         for symbol in range(count if n > 1 else tags):
-            out[2][b, symbol if n > 1 else count + symbol] = uses[n - 1, 0, symbol] = work.roots[0, symbol] / mass
+            out[2][b, _symbol(n == 1, count, symbol)] = uses[n - 1, 0, symbol] = work.roots[0, symbol] / mass
         _outside(n, count, work, uses, out[1][b])
         for i in range(n):
             for k in range(0, tags, LANES):
@@ -353,16 +359,18 @@ def _expand(
     chosen = choose(semiring, terms[:size], uniforms[0])
     for block in work.blocks:
         begin, end = _splits(block, w)
-        if begin < end and chosen < len(block.rules):
+        if begin >= end:
+            continue
+        if chosen < len(block.rules):
             b, c = divmod(chosen, padded(block.rights))
             for a in range(begin, end):
                 children = times(semiring, chart[a, i, b], chart[w - 1 - a, i + a + 1, c])
                 terms[a - begin] = children * work.weights[w, i, a] if semiring == REAL else children
             a = begin + choose(semiring, terms[: end - begin], uniforms[1])
-            labels[i, i + a] = b + count * block.left_is_word
-            labels[i + a + 1, i + w] = c + count * block.right_is_word
+            labels[i, i + a] = _symbol(block.left_is_word, count, b)
+            labels[i + a + 1, i + w] = _symbol(block.right_is_word, count, c)
             return
-        chosen -= len(block.rules) if begin < end else 0
+        chosen -= len(block.rules)
 
 
 @kernel
@@ -386,14 +394,15 @@ def walks(
         if n == 0:
             continue
         value = values[b] = _inside(semiring, given, b, n, work) if is_row_sound(given, b, n) else math.nan
-        for s in range(labels.shape[1] if NEVER < value < math.inf else 0):
-            for symbol in range(work.roots.shape[1]):
-                terms[symbol] = work.roots[0, symbol]
-            root = choose(semiring, terms[: work.roots.shape[1]], uniforms[b, s, 0])
-            labels[b, s, 0, n - 1] = root if n > 1 else count + root
-            draw = 1
-            for i in range(n):
-                for j in range(n - 1, i, -1):
-                    if labels[b, s, i, j] >= 0:
-                        _expand(semiring, i, j - i, count, work, uniforms[b, s, draw:], terms, labels[b, s])
-                        draw += 2
+        if NEVER < value < math.inf:
+            for s in range(labels.shape[1]):
+                for symbol in range(work.roots.shape[1]):
+                    terms[symbol] = work.roots[0, symbol]
+                root = choose(semiring, terms[: work.roots.shape[1]], uniforms[b, s, 0])
+                labels[b, s, 0, n - 1] = _symbol(n == 1, count, root)
+                draw = 1
+                for i in range(n):
+                    for j in range(n - 1, i, -1):
+                        if labels[b, s, i, j] >= 0:
+                            _expand(semiring, i, j - i, count, work, uniforms[b, s, draw:], terms, labels[b, s])
+                            draw += 2

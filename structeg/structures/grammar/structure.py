@@ -1,7 +1,7 @@
 """Weighted context-free grammars in Chomsky normal form."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.brackets import check_binary, check_nested, crossing, span_mask
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.checks import (
     IGNORED,
@@ -25,6 +24,9 @@ from structeg.structures.contract.checks import (
 )
 from structeg.structures.contract.deferred import check_later
 from structeg.structures.contract.parts import labels_of, zeros_like
+from structeg.structures.spans.structure import check_binary, check_nested, crossing, span_mask
+
+_Rules = TypeVar("_Rules", Tensor, Array)
 
 
 class GrammarParts(NamedTuple):
@@ -112,7 +114,7 @@ class WCFG(Structure[GrammarParts]):
         return parts._replace(rules=parts.rules.expand(batch, *self._rule_shape), roots=parts.roots.expand(batch, -1))
 
     def reduce(self, semiring: Semiring) -> Tensor:
-        """β(i, j, A) = spans(i, j, A) ⊗ ⊕_k splits(k, A) ⊗ ⊕_{B,C} rules(A, B, C) ⊗ β(i, k, B) ⊗ β(k + 1, j, C)."""
+        """Sum β(i, j, A) = spans(i, j, A) ⊗ ⊕_k splits(k, A) ⊗ ⊕_{B,C} rules(A, B, C) ⊗ β(i, k, B) ⊗ β(k + 1, j, C)."""
         terminals, rules, roots, spans, splits = self._unpadded()
         lift = semiring.lift
         times = semiring.times
@@ -203,7 +205,7 @@ class WCFG(Structure[GrammarParts]):
         return inside[:, 0, :, None], None, None, (inside & (positions[:, None] < positions))[..., None], before_last
 
     def condition(self, allowed: Tensor) -> Self:
-        """The derivations that agree with `allowed`.
+        """Keep the derivations that agree with `allowed`.
 
         That is bools [B,N,N,S], the labelled spans that may be used; or bools [B,N,N], brackets that must be there;
         or labels [B,N,N], spans that must be there with that symbol, and −100 elsewhere.
@@ -240,20 +242,20 @@ class WCFG(Structure[GrammarParts]):
         return torch.cartesian_prod(*(torch.arange(size, device=self._like.device) for size in self._rule_shape))
 
     def _by_parent(self) -> tuple[Tensor, Tensor]:
-        """Each parent's rule numbers [NT, most], padded with R; and their left and right children."""
+        """Return each parent's rule numbers [NT, most], padded with R; and their left and right children."""
         index = self._rules()
         all_numbers = torch.arange(len(index), device=index.device)
         if self.rule_index is None:
             children = index[None, : self._symbols**2, 1:]  # Every parent has the same.
             return all_numbers.view(self._count, -1), children.permute(2, 0, 1)
-        own = index[:, 0] == torch.arange(self._count, device=index.device)[:, None]
-        numbers = torch.where(own, all_numbers, len(index)).sort(1).values
+        is_parent = index[:, 0] == torch.arange(self._count, device=index.device)[:, None]
+        numbers = torch.where(is_parent, all_numbers, len(index)).sort(1).values
         if not index.is_meta:
-            numbers = numbers[:, : int(own.sum(1).max())]
+            numbers = numbers[:, : int(is_parent.sum(1).max())]
         return numbers, as_index(index[numbers.clamp(max=len(index) - 1), 1:], self._symbols).permute(2, 0, 1)
 
     def _rule_numbers(self, rules: Tensor, used: Tensor) -> Tensor:
-        """The numbers of `rules` [...,3] where they are `used`, and 0 elsewhere."""
+        """Return the numbers of `rules` [...,3] where they are `used`, and 0 elsewhere."""
         keys = _keys(rules, self._symbols)
         if self.rule_index is None:
             return as_index(keys * used, math.prod(self._rule_shape))
@@ -269,7 +271,7 @@ class WCFG(Structure[GrammarParts]):
         return order[places] * used
 
     def _from_chart(self, chart: Tensor) -> GrammarParts:
-        """Parts that hold a number for each labelled span, [B,N,N,S], and zeros elsewhere."""
+        """Return parts that hold a number for each labelled span, [B,N,N,S], and zeros elsewhere."""
         zeros = zeros_like(self.potentials, chart.dtype)
         masks = self.part_mask()
         terminals = chart.diagonal(0, 1, 2).mT[..., self._count :]
@@ -292,12 +294,12 @@ class WCFG(Structure[GrammarParts]):
         return labels.long()
 
 
-def _keys(rules: Any, symbols: int) -> Any:
+def _keys(rules: _Rules, symbols: int) -> _Rules:
     return (rules[..., 0] * symbols + rules[..., 1]) * symbols + rules[..., 2]
 
 
 def _nonterminals(rule_index: Tensor, roots: int, tags: int, anchored: Tensor | None) -> int:
-    """NT for a sparse grammar, whose rules are checked too."""
+    """Count a sparse grammar's nonterminals, and check its rules."""
     if not len(rule_index):
         raise InputError("rule_index must hold at least one rule")
     if isinstance(anchored, Tensor) and anchored.dim():

@@ -31,7 +31,7 @@ def workspace(lattices: Lattices, rows: int) -> Array:
 
 @inline
 def nodes_at(lattices: Lattices, i: int, token: int) -> tuple[int, int]:
-    """The range of the token's nodes among its sentence's parts."""
+    """Return the range of the token's nodes among its sentence's parts."""
     offset = lattices.nodes[lattices.starts[i]]
     return lattices.nodes[token] - offset, lattices.nodes[token + 1] - offset
 
@@ -49,14 +49,16 @@ def constrain(lattices: Lattices, i: int, out: Array) -> None:
     first_token = lattices.starts[i]
     last_token = lattices.starts[i + 1] - 1
     fill(out, 0, len(out), 0.0)
+    if not len(legal):
+        return
     edge = count_nodes(lattices, i)
-    for token in range(first_token + 1, last_token + 1 if len(legal) else 0):
+    for token in range(first_token + 1, last_token + 1):
         for node in range(nodes[token], nodes[token + 1]):
             for source in range(nodes[token - 1], nodes[token]):
                 out.flat[edge] = legal[1 + labels[source], labels[node]]
                 edge += 1
     for token, row in ((first_token, len(legal) - 2), (last_token, len(legal) - 1)):
-        for node in range(nodes[token], nodes[token + 1] if len(legal) else 0):
+        for node in range(nodes[token], nodes[token + 1]):
             out.flat[node - nodes[first_token]] += legal[row, labels[node]]
 
 
@@ -77,7 +79,7 @@ def annotate(lattices: Lattices, i: int, gold: Array, cost: Array) -> None:
 
 @inline
 def _combine(out: Array, begin: int, end: int, semiring: int) -> float:
-    """⊕ of the terms that `out` holds in this range. They become their shares, which for a maximum are 0 and one 1."""
+    """Return ⊕ of this range of `out`. The terms become their shares, which for a maximum are 0 and one 1."""
     best = begin
     for place in range(begin + 1, end):
         best = place if out.flat[place] > out.flat[best] else best
@@ -97,7 +99,7 @@ def _combine(out: Array, begin: int, end: int, semiring: int) -> float:
 
 @helper
 def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, semiring: int, wanted: bool) -> float:
-    """The forward pass leaves each edge's probability given its node in `out`, and the backward pass scales those."""
+    """Return the value. The forward pass puts each edge's chance given its node in `out`; the backward scales it."""
     fill(out, 0, len(parts), 0.0)
     edge = count_nodes(lattices, i)
     before = begin = end = 0
@@ -112,7 +114,9 @@ def infer(lattices: Lattices, i: int, parts: Array, alpha: Array, out: Array, se
     for node in range(begin, end):
         out.flat[node] = alpha[node]
     value = _combine(out, begin, end, semiring)
-    for token in range(lattices.starts[i + 1] - 1, lattices.starts[i] if wanted else len(lattices.nodes), -1):
+    if not wanted:
+        return value
+    for token in range(lattices.starts[i + 1] - 1, lattices.starts[i], -1):
         before, begin = nodes_at(lattices, i, token - 1)
         for node in range(nodes_at(lattices, i, token)[1] - 1, begin - 1, -1):
             edge -= begin - before

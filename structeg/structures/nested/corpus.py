@@ -22,7 +22,7 @@ from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES, Vector, above, largest, load, maximum, splat, store, total, where
 from structeg.kernels.vectors import NEGLIGIBLE, NEVER, add_to, aligned, exp, fill, first, padded
 from structeg.structures.corpus import register
-from structeg.structures.nested import chart
+from structeg.structures.nested import cpu
 
 FACTORS = 3  # rows for each word
 
@@ -38,7 +38,7 @@ class NestedTexts(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    charts: chart.Charts
+    charts: cpu.Charts
     openings: Array  # With `closings`, a span's score from its words: each has the running sum of the third rows.
     closings: Array
     uniforms: Array
@@ -48,13 +48,13 @@ class Workspace(NamedTuple):
 def workspace(texts: NestedTexts, rows: int) -> Workspace:
     length = rows // FACTORS
     size = padded(texts.choices)
-    charts = chart.new_charts(length, texts.labels.shape[1], texts.flat)
+    charts = cpu.new_charts(length, texts.labels.shape[1], texts.flat)
     return Workspace(charts, aligned(length, size), aligned(length, size), np.zeros(1))
 
 
 @inline
 def _shape(texts: NestedTexts, i: int) -> tuple[int, int, int]:
-    """The sentence's length, its greatest width, and the row of its mark for wrong spans."""
+    """Return the sentence's length, its greatest width, and the row of its mark for wrong spans."""
     length = texts.starts[i + 1] - texts.starts[i]
     widest = min(texts.labels.shape[1], length)
     return length, widest, FACTORS * length + widest
@@ -128,7 +128,8 @@ def _solve(texts: NestedTexts, i: int, parts: Array, work: Workspace, semiring: 
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             label = _gold_label(texts, i, begin, extent)
-            mark += label >= 0
+            if label >= 0:
+                mark += 1
             span = begin, extent, FACTORS * length + extent, label, mark
             best = splat(NEVER)
             for k in range(0, texts.choices, LANES):
@@ -139,8 +140,8 @@ def _solve(texts: NestedTexts, i: int, parts: Array, work: Workspace, semiring: 
                 for k in range(0, texts.choices, LANES):
                     mass += exp(_scores(texts, parts, work, span, wrong, k) - top)
                 top += math.log(total(mass))
-            work.charts.own[extent, begin] = top
-    return chart.inside(length, work.charts, semiring)
+            work.charts.spans[extent, begin] = top
+    return cpu.inside(length, work.charts, semiring)
 
 
 @inline
@@ -162,15 +163,16 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
         return value
     length, widest, wrong = _shape(texts, i)
     if semiring == LOG:
-        chart.outside(length, work.charts)
+        cpu.outside(length, work.charts)
     else:
-        chart.walk(length, work.charts, MAX, work.uniforms)
+        cpu.walk(length, work.charts, MAX, work.uniforms)
     fill(out, 0, len(parts), 0.0)
     mark = wrong
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             label = _gold_label(texts, i, begin, extent)
-            mark += label >= 0
+            if label >= 0:
+                mark += 1
             used = work.charts.uses[extent, begin]
             if used < 1e-18:
                 continue
@@ -180,7 +182,7 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
                 if semiring == MAX:
                     shares = where(1 << best - k if k <= best < k + LANES else 0, 1.0, 0.0)
                 else:
-                    shares = exp(_scores(texts, parts, work, span, wrong, k) - work.charts.own[extent, begin]) * used
+                    shares = exp(_scores(texts, parts, work, span, wrong, k) - work.charts.spans[extent, begin]) * used
                 add_to(out, (FACTORS * begin, k), shares)
                 add_to(out, (FACTORS * (begin + extent) + 1, k), shares)
                 add_to(out, (span[2], k), shares)
@@ -198,10 +200,10 @@ def infer(texts: NestedTexts, i: int, parts: Array, work: Workspace, out: Array,
 
 @helper
 def decode(texts: NestedTexts, i: int, parts: Array, work: Workspace) -> float:
-    """`labels` must hold −100."""
+    """Write the best set into `labels`, which must hold −100, and return its score."""
     value = _solve(texts, i, parts, work, MAX)
     length, widest, wrong = _shape(texts, i)
-    chart.walk(length, work.charts, MAX, work.uniforms)
+    cpu.walk(length, work.charts, MAX, work.uniforms)
     for begin in range(length):
         for extent in range(min(widest, length - begin)):
             if work.charts.uses[extent, begin]:
@@ -212,10 +214,10 @@ def decode(texts: NestedTexts, i: int, parts: Array, work: Workspace) -> float:
 
 @helper
 def probabilities(texts: NestedTexts, i: int, parts: Array, work: Workspace, spans: Array, out: Array) -> None:
-    """Of the `spans` [count, 3], which are first word, extent and label. The corpus is not annotated."""
+    """Write the probabilities of `spans` [count, (first word, extent, label)]. The corpus is not annotated."""
     _solve(texts, i, parts, work, LOG)
     length, _, wrong = _shape(texts, i)
-    chart.outside(length, work.charts)
+    cpu.outside(length, work.charts)
     for n in range(len(spans)):
         begin, extent, label = spans[n, 0], spans[n, 1], spans[n, 2]
         scores = _scores(
@@ -223,7 +225,7 @@ def probabilities(texts: NestedTexts, i: int, parts: Array, work: Workspace, spa
         )
         score = largest(where(1 << label % LANES, scores, NEVER))
         used = work.charts.uses[extent, begin]
-        out[n] = min(used * math.exp(score - work.charts.own[extent, begin]), 1.0) if used else 0.0
+        out[n] = min(used * math.exp(score - work.charts.spans[extent, begin]), 1.0) if used else 0.0
 
 
 register(NestedTexts, workspace=workspace, constrain=constrain, annotate=annotate, infer=infer, decode=decode)

@@ -1,31 +1,33 @@
 """Segments from spans in Triton, a position at a time, by the recursion of `SpanSegments.reduce`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, flag, kernel, total
+from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, own_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
+from structeg.structures.dispatch.programs import Link, give_again, give_once, paths
 from structeg.structures.span_segments.structure import SpanSegments
-from structeg.structures.triton_links import Link, give_again, give_once, paths
 
 
 class _Chain(NamedTuple):
-    spans: Any
-    out: Any
-    labels: Any
-    entries: Any  # [n,K] at the workspace's start; then come α, the marginals of both, and each position's gold start
-    n: Any
-    W: Any
-    K: Any
+    spans: Pointer
+    out: Pointer
+    labels: Pointer
+    entries: (
+        Pointer  # [n,K] at the workspace's start; then come α, the marginals of both, and each position's gold start
+    )
+    n: Scalar
+    W: Scalar
+    K: Scalar
 
 
 @triton.jit
-def _segments(given: tl.tuple, extent: tl.tensor, j: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """Those that end at `last`."""
+def _segments(given: tl.tuple, extent: Tile, j: Tile, TASK: tl.constexpr) -> Tile:
+    """Return the terms of the segments that end at `last`."""
     chain, last = given
     first = last - extent
     inside = (extent < chain.W) & (first >= 0) & (j < chain.K)
@@ -39,7 +41,7 @@ def _segments(given: tl.tuple, extent: tl.tensor, j: tl.tensor, TASK: tl.constex
 
 
 @triton.jit
-def _give(given: tl.tuple, extent: tl.tensor, j: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _give(given: tl.tuple, extent: Tile, j: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     chain, last = given
     first = last - extent
     add(chain.entries + (2 * chain.n + first) * chain.K + j, shares)
@@ -52,10 +54,10 @@ def _chains(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    spans: tl.tensor,
-    transitions: tl.tensor,
+    spans: Pointer,
+    transitions: Pointer,
     stride: int,
-    lengths: tl.tensor,
+    lengths: Pointer,
     T: int,
     W: int,
     K: int,
@@ -77,9 +79,10 @@ def _chains(
             start = tl.where(tl.load(chain.labels + last) != IGNORED, last, start)
             tl.store(starts + last, start)
         link = Link(entries, alphas + (last - 1) * K, uses, transitions, pairs, K, K)
-        for first in range(0, tl.where(last > 0, K, 0), TASK.columns):
-            j = first + tl.arange(0, TASK.columns)
-            tl.store(entries + last * K + j, total(paths, link, K, j, TASK.rows, TASK), j < K)
+        if last > 0:
+            for first in range(0, K, TASK.columns):
+                j = first + tl.arange(0, TASK.columns)
+                tl.store(entries + last * K + j, total(paths, link, K, j, TASK.rows, TASK), j < K)
         tl.debug_barrier()
         for first in range(0, K, TASK.columns):
             j = first + tl.arange(0, TASK.columns)
@@ -100,11 +103,12 @@ def _chains(
                 divide(_segments, _give, (chain, last), W, j, alpha, used, TASK.rows, TASK)
             tl.debug_barrier()
             link = Link(entries, alphas + (last - 1) * K, uses, transitions, pairs, K, K)
-            for first in range(0, tl.where(last > 0, K, 0), TASK.columns):
-                j = first + tl.arange(0, TASK.columns)
-                entry = tl.load(entries + last * K + j, j < K, 0.0)
-                used = tl.load(entries + uses + last * K + j, j < K, 0.0)
-                divide(paths, give_again, link, K, j, entry, used, TASK.rows, TASK)
+            if last > 0:
+                for first in range(0, K, TASK.columns):
+                    j = first + tl.arange(0, TASK.columns)
+                    entry = tl.load(entries + last * K + j, j < K, 0.0)
+                    used = tl.load(entries + uses + last * K + j, j < K, 0.0)
+                    divide(paths, give_again, link, K, j, entry, used, TASK.rows, TASK)
         programs.write_all(out[1] + b * K * K, pairs, K * K, TASK)
 
 
@@ -112,9 +116,9 @@ def _solve(chain: SpanSegments, task: Task, labels: Tensor | None) -> Found | No
     spans, transitions = chain._scores
     _, width, widest, count = spans.shape
     arguments = (
-        own_rows(chain, "spans", spans, spans.shape[1:]),
+        contiguous_rows(chain, "spans", spans, spans.shape[1:]),
         *rows_of(chain, "transitions", transitions, (count, count)),
-        own_rows(chain, "lengths", chain.lengths),
+        contiguous_rows(chain, "lengths", chain.lengths),
     )
     size = 4 * width * count + width + count * count
     task = task._replace(rows=task.rows // 2, columns=task.columns // 2)

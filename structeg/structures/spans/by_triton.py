@@ -1,32 +1,47 @@
 """Span trees in Triton: sum over each span's labels, run inside-outside a width at a time, and share the labels out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import IGNORED, NEVER, Task, add, divide, exp, finite, flag, kernel, plus, total
+from structeg.kernels.tiles import (
+    IGNORED,
+    NEVER,
+    Pointer,
+    Scalar,
+    Task,
+    Tile,
+    add,
+    divide,
+    exp,
+    finite,
+    flag,
+    kernel,
+    plus,
+    total,
+)
 from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, label_tile, own_rows, register, run_programs
+from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
+from structeg.structures.dispatch.programs import Children, join, share
 from structeg.structures.spans.structure import SpanTree
-from structeg.structures.triton_charts import Children, join, share
 
 
 class _Tree(NamedTuple):
-    scores: Any
-    out: Any
-    labels: Any
-    work: Any
-    n: Any
-    N: Any
-    L: Any
-    empty: Any  # the label, or −100
+    scores: Pointer
+    out: Pointer
+    labels: Pointer
+    work: Pointer
+    n: Scalar
+    N: Scalar
+    L: Scalar
+    empty: Scalar  # the label, or −100
 
 
 @triton.jit
-def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
-    """First and last word of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
+def _span(place: Tile, n: Scalar) -> tl.tuple:
+    """Return the ends of the n(n + 1)/2 spans. A wide and a narrow width make n + 1 places together."""
     w = place // (n + 1)
     i = place % (n + 1)
     is_wide = i + w >= n
@@ -35,7 +50,7 @@ def _span(place: tl.tensor, n: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _scores(tree: _Tree, label: tl.tensor, place: tl.tensor, wanted: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _scores(tree: _Tree, label: Tile, place: Tile, wanted: Tile, TASK: tl.constexpr) -> Tile:
     i, j, inside = _span(place, tree.n)
     scores = programs.read(tree.work, tree.scores + (i * tree.N + j) * tree.L + label, inside & wanted, TASK)
     if TASK.loss:
@@ -47,20 +62,20 @@ def _scores(tree: _Tree, label: tl.tensor, place: tl.tensor, wanted: tl.tensor, 
 
 
 @triton.jit
-def _real_scores(tree: _Tree, label: tl.tensor, place: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+def _real_scores(tree: _Tree, label: Tile, place: Tile, TASK: tl.constexpr) -> Tile:
     return _scores(tree, label, place, (label < tree.L) & (label != tree.empty), TASK)
 
 
 @triton.jit
-def _write(tree: _Tree, label: tl.tensor, place: tl.tensor, shares: tl.tensor, TASK: tl.constexpr) -> None:
+def _write(tree: _Tree, label: Tile, place: Tile, shares: Tile, TASK: tl.constexpr) -> None:
     i, j, _ = _span(place, tree.n)
     programs.write(tree.out + (i * tree.N + j) * tree.L + label, shares, TASK)
     programs.write_label(tree.labels + i * tree.N + j, label, shares, TASK)
 
 
 @triton.jit
-def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> None:
-    """For each word, how far the gold brackets reach that begin there, and then those that end there."""
+def _list_brackets(tree: _Tree, reaches: Pointer, PLACES: tl.constexpr) -> None:
+    """Note for each word how far the gold brackets reach that begin there, and then those that end there."""
     for first in range(0, tree.N * tree.N, PLACES):
         place = first + tl.arange(0, PLACES)
         i = place // tree.N
@@ -75,8 +90,8 @@ def _list_brackets(tree: _Tree, reaches: tl.tensor, PLACES: tl.constexpr) -> Non
 
 
 @triton.jit
-def _crosses(reaches: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """A binary tree has every bracket that none of its spans crosses."""
+def _crosses(reaches: Pointer, i: Tile, j: Tile, n: Scalar) -> Tile:
+    """Return whether a span crosses a gold bracket. A binary tree has every bracket that none of its spans crosses."""
     found = i < 0
     for k in tl.range(n, loop_unroll_factor=4):
         found |= (i < k) & (j >= k) & (j < k + tl.load(reaches + k))
@@ -89,8 +104,8 @@ def _trees(
     call: programs.Call,
     out: tl.tuple,
     size: int,
-    scores: tl.tensor,
-    lengths: tl.tensor,
+    scores: Pointer,
+    lengths: Pointer,
     N: int,
     L: int,
     empty: int,
@@ -130,10 +145,10 @@ def _trees(
             fits = start < n - w
             joined = tl.where(w > 0, join(children, w, start, TASK), 0.0)
             labelled = tl.load(reals + cell, fits, NEVER)
-            own = plus(labelled, tl.load(empties + cell, fits, NEVER), TASK)
+            any_label = plus(labelled, tl.load(empties + cell, fits, NEVER), TASK)
             tl.store(joins + cell, joined, fits)
-            tl.store(children.left + cell, joined + tl.where(w > 0, labelled, own), fits)
-            tl.store(children.right + cell, joined + own, fits)
+            tl.store(children.left + cell, joined + tl.where(w > 0, labelled, any_label), fits)
+            tl.store(children.right + cell, joined + any_label, fits)
         tl.debug_barrier()
 
     root = children.right + (n - 1) * n
@@ -145,7 +160,7 @@ def _trees(
 
 
 @triton.jit
-def _outside(children: Children, joins: tl.tensor, TASK: tl.constexpr) -> None:
+def _outside(children: Children, joins: Pointer, TASK: tl.constexpr) -> None:
     n = children.n
     for spare in range(n - 1):
         w = n - 1 - spare
@@ -162,8 +177,8 @@ def _outside(children: Children, joins: tl.tensor, TASK: tl.constexpr) -> None:
 def _share_labels(
     tree: _Tree,
     children: Children,
-    reals: tl.tensor,
-    empties: tl.tensor,
+    reals: Pointer,
+    empties: Pointer,
     TASK: tl.constexpr,
     LABELS: tl.constexpr,
     PLACES: tl.constexpr,
@@ -178,9 +193,9 @@ def _share_labels(
         real = tl.load(reals + cell, inside, NEVER)
         empty = tl.load(empties + cell, inside, NEVER)
         if TASK.summed:
-            own = finite(plus(real, empty, TASK))
-            as_empty = may_be_empty * exp(empty - own, TASK)
-            as_real = may_be_empty * exp(real - own, TASK)
+            any_label = finite(plus(real, empty, TASK))
+            as_empty = may_be_empty * exp(empty - any_label, TASK)
+            as_real = may_be_empty * exp(real - any_label, TASK)
         else:
             as_empty = tl.where(empty > real, may_be_empty, 0.0)
             as_real = may_be_empty - as_empty
@@ -191,8 +206,8 @@ def _share_labels(
 def _solve(tree: SpanTree, task: Task, labels: Tensor | None) -> Found | None:
     _, width, _, count = tree._like.shape
     empty = IGNORED.value if tree.empty_label is None else int(tree.empty_label)
-    spans = own_rows(tree, "spans", tree._like, (width, width, max(count, empty + 1)))
-    arguments = spans, own_rows(tree, "lengths", tree.lengths), width, count, empty
+    spans = contiguous_rows(tree, "spans", tree._like, (width, width, max(count, empty + 1)))
+    arguments = spans, contiguous_rows(tree, "lengths", tree.lengths), width, count, empty
     return run_programs(_trees, tree, task, labels, 7 * width**2 + width, *arguments, **label_tile(count, task))
 
 
