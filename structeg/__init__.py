@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from structeg.structures.alignment.structure import Alignment
     from structeg.structures.arcs.structure import DependencyTree
     from structeg.structures.chain.structure import LinearChain
+    from structeg.structures.common.checks import unchecked
+    from structeg.structures.common.deferred import finish_checks
     from structeg.structures.contract.base import Structure
-    from structeg.structures.contract.checks import unchecked
-    from structeg.structures.contract.deferred import finish_checks
     from structeg.structures.field.structure import MarkovField
     from structeg.structures.grammar.structure import WCFG
     from structeg.structures.multiclass.structure import Multiclass
@@ -70,10 +70,10 @@ _HOMES = {
     "Structure": "structures.contract.base",
     "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",
-    "finish_checks": "structures.contract.deferred",
+    "finish_checks": "structures.common.deferred",
     "fit": "training.fit",
     "load": "models.predictor",
-    "unchecked": "structures.contract.checks",
+    "unchecked": "structures.common.checks",
 }
 
 

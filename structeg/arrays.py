@@ -7,23 +7,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Frame = Any  # a DataFrame or a Series of pandas, which is imported only by those who give one
 
 
 def starts_of(counts: Sequence[int] | Array) -> Array:
-    """Where each of several runs begins, and where the last ends."""
+    """Return where each of several runs of these lengths begins, and where the last one ends."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, dtype=np.int64, out=starts[1:])
     return starts
 
 
 def ranges(begins: Array, counts: Array) -> Array:
-    """The concatenation of arange(begin, begin + count)."""
+    """Concatenate arange(begin, begin + count) for each begin and its count."""
     starts = starts_of(counts)
     return np.arange(starts[-1]) + (begins - starts[:-1]).repeat(counts)
 
 
 def cell_numbers(cells: Array) -> Array:
-    """For bools [B,N,N], each true cell's number within its row; 0 for the others."""
+    """Number the true cells of each matrix in the bools [B,N,N], from 0. The other cells get 0."""
     return (cells.reshape(len(cells), -1).cumsum(1) - 1).reshape(cells.shape) * cells
 
 

@@ -16,7 +16,7 @@ class LaunchError(RuntimeError):
 
 
 def widest(device: torch.device) -> torch.dtype:
-    """float64, or float32 on a device that lacks it, as Apple's MPS does."""
+    """Return float64, or float32 for a device that lacks it, as Apple's MPS does."""
     if device.type not in ("cpu", "cuda"):
         try:
             torch.empty(0, dtype=torch.float64, device=device)
@@ -26,7 +26,7 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def free_bytes(device: torch.device) -> float:
-    """With those that torch's allocator holds in reserve. Where that is not known, it is infinite."""
+    """Return a GPU's free memory, with what torch holds in reserve. For other devices it is infinite."""
     if device.type != "cuda":
         return math.inf
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -49,7 +49,7 @@ def _imports_triton() -> bool:
 def launch(
     kernel: Any, grid: tuple[int, ...], warps: int, like: Tensor, *arguments: object, **constants: object
 ) -> None:
-    """A Triton kernel, on the device of `like` and its current stream."""
+    """Launch a Triton kernel on the device of `like`, in its current stream."""
     # Without a stated limit on registers, NVIDIA's assembler may spill a few to fit more programs.
     options = {"num_warps": warps, "enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
     try:

@@ -18,7 +18,7 @@ LARGEST_JUNCTION_TREE = 2**27  # table entries for a batch; inference takes abou
 
 
 def memory() -> int:
-    """The bytes that this process may use: the machine's, or less under a container's or the shell's cap."""
+    """Return the bytes that this process may use: the machine's, or less under a container's or the shell's cap."""
     import psutil
 
     caps = [psutil.virtual_memory().total]

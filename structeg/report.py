@@ -31,13 +31,13 @@ class Report:
     rounds: int = 1
     moved: float | None = None
 
-    def as_dict(self) -> dict[str, Any]:
-        """Without the figures that only incomplete labels have, unless it has them."""
+    def as_dict(self) -> dict[str, object]:
+        """Return the figures by name. Those about incomplete labels are there only if the run had such labels."""
         return {name: value for name, value in asdict(self).items() if self.moved is not None or name not in OF_ROUNDS}
 
 
 def saved_report(saved: Mapping[str, Any]) -> Report:
-    """From a dict that may hold other things too."""
+    """Make a report from its saved figures, in a dict that may hold other things too."""
     figures = {name: saved[name] for name in FIGURES} | {name: saved[name] for name in OF_ROUNDS if name in saved}
     return Report(**figures, seconds=saved.get("seconds", math.nan), method=saved.get("method", ""))
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import structeg
-from structeg.structures.contract import deferred
+from structeg.structures.common import deferred
 from tests import toys
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"

@@ -28,7 +28,7 @@ from structeg.kernels.processors import FAMILIES
 from structeg.linear.features import Features
 from structeg.models.base import Model
 from structeg.models.options import Task
-from structeg.models.registry import open_model
+from structeg.models.predictor import open_model
 from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.tokens import TokenModel
@@ -39,7 +39,7 @@ _WORDS = ["Ada", "saw", "Mei"]
 
 
 def compile_ahead(works: Sequence[str], processor: str | None) -> Path:
-    """Each of `works` is one of `WORKS`, or a model to serve. Returns the folder that holds the kernels."""
+    """Compile the kernels for each of `works`, a name in `WORKS` or a model. Return the folder that holds them."""
     if processor not in (None, "generic") and platform.machine().lower() not in ("x86_64", "amd64"):
         raise InputError(f"--cpu {processor} needs an x86-64 machine to build on; here, give generic")
     if unknown := [work for work in works if work not in WORKS and not os.path.exists(work)]:

@@ -42,7 +42,7 @@ def as_list(value: object) -> list[Any]:
 
 
 class BaseCLI(LightningCLI):
-    """Lightning's own, with errors of one line and output that suits a log."""
+    """This is Lightning's own command line, with errors of one line and output that suits a log."""
 
     def __init__(self, package: ModuleType, *classes: Any, **options: Any) -> None:
         self.package = package
@@ -60,7 +60,7 @@ class BaseCLI(LightningCLI):
         if not 0 <= seed < 2**32:
             raise InputError(f"--seed_everything must be from 0 to {2**32 - 1}, got {seed}")
 
-    def instantiate_trainer(self, **settings: Any) -> "Trainer":
+    def instantiate_trainer(self, **settings: object) -> "Trainer":
         given = self.given.trainer
         files.check_local(given.default_root_dir or "")
         shown = given.enable_progress_bar is not False and not given.barebones and self.subcommand == "fit"
@@ -102,7 +102,7 @@ class _Lines(ProgressBar):
 
 
 def with_progress(package: ModuleType, callbacks: list["Callback"]) -> list["Callback"]:
-    """Unless the user has chosen a progress bar."""
+    """Add our progress bar to the callbacks, unless the user has chosen one."""
     if any(isinstance(callback, package.callbacks.ProgressBar) for callback in callbacks):
         return callbacks
     if sys.stdout.isatty():
@@ -124,7 +124,7 @@ class Command(NamedTuple):
 
 
 def prepare(arguments: list[str]) -> Command:
-    """The arguments, with the configs that come with structeg found and Lightning's classes from one package."""
+    """Resolve the configs that come with structeg, and take all of Lightning's classes from one package."""
     options = list(_options(arguments))
     class_paths = [found for option in options for found in _class_paths(option.name, option.parsed())]
     own = [path for _, path in class_paths if "." in path and not _STOCK.match(path)]
@@ -180,7 +180,7 @@ def _located(name: str, value: str) -> str:
 
 
 def _class_paths(key: str, value: object) -> Iterator[tuple[str, str]]:
-    """Each class that a value names, with its option."""
+    """Yield each class that an option's value names, with the option that names it."""
     if isinstance(value, list):
         for item in value:
             yield from _class_paths(key, item)

@@ -55,7 +55,7 @@ class _UnwrappedDDP(DDPStrategy):
         pass
 
     def save_checkpoint(self, checkpoint: Json, filepath: PathLike, storage_options: object = None) -> None:
-        """On every rank, since each writes its own duals."""
+        """Write the checkpoint on every rank, since each has duals of its own."""
         checkpoints.write(filepath, checkpoint, cast(Learner, self.lightning_module).run.ranks)
 
 
@@ -67,7 +67,7 @@ class _BuiltInCLI(BaseCLI):
         parser.add_optimizer_args((torch.optim.Optimizer,))
         parser.add_lr_scheduler_args(cli_module(self.package).LRSchedulerTypeTuple)
 
-    def instantiate_trainer(self, **settings: Any) -> "Trainer":
+    def instantiate_trainer(self, **settings: object) -> "Trainer":
         given = self.given.trainer
         if given.default_root_dir is None:
             raise InputError("--trainer.default_root_dir must name the run's folder")
@@ -104,18 +104,18 @@ class _BuiltInCLI(BaseCLI):
                 learner.cleanup.callback(self._remove_unused_logs, setup.folder)
             trainer.fit(ckpt_path=setup.resumed_from, **arguments)
 
-    def validate(self, **arguments: Any) -> None:
+    def validate(self, **arguments: object) -> None:
         self.trainer.validate(**self._with_checkpoint(arguments))
 
-    def test(self, **arguments: Any) -> None:
+    def test(self, **arguments: object) -> None:
         self.trainer.test(**self._with_checkpoint(arguments))
 
-    def predict(self, **arguments: Any) -> None:
+    def predict(self, **arguments: object) -> None:
         arguments["return_predictions"] = False
         self.trainer.predict(**self._with_checkpoint(arguments))
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would open the checkpoint here, for options that ours do not hold, and fail on a damaged one."""
+        """Do nothing. Lightning would look for options that ours lack, and fail on a damaged file."""
 
     def _with_checkpoint(self, arguments: Json) -> Json:
         folder = self.trainer.default_root_dir
@@ -133,7 +133,7 @@ class _BuiltInCLI(BaseCLI):
         return environment.requeue_signal if environment is not None and environment.auto_requeue else None
 
     def _remove_unused_logs(self, folder: RunFolder) -> None:
-        """Lightning makes their folder before a run can be refused."""
+        """Remove the folder of logs that Lightning made for a run that was then refused."""
         if self.given.trainer.logger in (None, True) and self.trainer.logger is not None and not folder.has_saved:
             logs = Path(str(self.trainer.logger.log_dir))
             if not (logs / "metrics.csv").exists():
@@ -172,7 +172,7 @@ class _BuiltInCLI(BaseCLI):
         return hardware | {"strategy": with_base(_UnwrappedDDP, self.package.strategies.DDPStrategy)()}
 
     def _saved_config(self) -> str:
-        """Without the arguments of `fit` alone, so that the other subcommands take it too."""
+        """Dump the config without the arguments of `fit` alone, so that other subcommands take it too."""
         config = self.config["fit"].clone()
         for name in self._subcommand_method_arguments["fit"]:
             config.pop(name, None)

@@ -15,8 +15,8 @@ from structeg.io.state import opening
 from structeg.models import labelling
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import least_sure
+from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
-from structeg.models.registry import open_model
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 
@@ -105,7 +105,7 @@ def _print_scores(scores: Scores, units: tuple[str, str]) -> None:
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """The first and the last column are text, and the others numbers."""
+    """Print rows in aligned columns. The first and the last column are text, and the others numbers."""
     lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     print()

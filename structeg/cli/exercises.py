@@ -26,7 +26,7 @@ _EXAMPLES: dict[str, Data] = {
 
 
 def trained(task: Task) -> Iterator[Model]:
-    """Each way in which a model of this task is trained by default."""
+    """Yield a tiny model for each way in which this task is trained by default."""
     yield _train(ModelOptions(task), _EXAMPLES[task])
     if task == "dependency":
         yield _train(ModelOptions(task, projective=False), _EXAMPLES[task])

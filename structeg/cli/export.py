@@ -59,7 +59,7 @@ def _obstacle(model: Model) -> str | None:
 
 
 def _earlier_export(out: Path) -> list[Path]:
-    """The files to replace. A folder that holds anything else is refused."""
+    """List the files of an earlier export in a folder, and refuse a folder that holds anything else."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; give a new or empty folder")
     present = [file for file in out.glob("*") if not file.name.startswith(".")]

@@ -1,4 +1,4 @@
-"""A `Run` under Lightning's trainer. These are mixins, which `packages.with_base` gives a base from either package."""
+"""A `Run` under Lightning's trainer. These are mixins, which `base.with_base` gives a base from either package."""
 
 import functools
 import logging
@@ -20,8 +20,9 @@ from structeg.models.base import Model
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import Details, label
 from structeg.models.options import ModelOptions
+from structeg.models.predictor import open_model
 from structeg.models.reading import DataOptions
-from structeg.models.registry import open_model, restore
+from structeg.models.registry import restore
 from structeg.training.checkpointer import Checkpointer, resume
 from structeg.training.messages import summarise
 from structeg.training.start import Setup
@@ -48,12 +49,12 @@ class Files(LightningDataModule):
         return source
 
     def train_dataloader(self) -> "_Plan":
-        """The trainer asks anew for each epoch, since the batches follow the duals."""
+        """Give the run's next batches. The trainer asks anew each epoch, since they follow the duals."""
         assert self.trainer is not None
         return _Plan(cast(Learner, self.trainer.lightning_module).run.plan())
 
     def val_dataloader(self) -> range:
-        """One step scores the whole file, since F1 does not add up over batches."""
+        """Give a single step, which scores the whole file, since F1 does not add up over batches."""
         return range(1)
 
     test_dataloader = predict_dataloader = val_dataloader
@@ -152,7 +153,7 @@ class Learner(LightningModule):
         set_progress(self.trainer, self.run.epoch, self.run.steps)
 
     def _ending(self) -> tuple[str, str]:
-        """What stopped a run that has not converged, and how to go on."""
+        """Say what stopped a run that has not converged, and how to go on."""
         trainer = self.trainer
         if self.folder is None:
             return "the fast_dev_run ended after pass {passes}", "leave that option out to train"
@@ -173,13 +174,13 @@ class Learner(LightningModule):
         self._log_scores("test")
 
     def predict_step(self, batch: int) -> int:
-        """The predictions go to standard output. Lightning warns of a step that returns nothing."""
+        """Print the predictions. Return the batch, because Lightning warns of a step that returns nothing."""
         if self.trainer.is_global_zero:
             label(self._trained(), self.files.options.reader(), self.files.source("predict"), Details())
         return batch
 
     def _trained(self) -> Model:
-        """The checkpoint's model, or else the one in the run's folder."""
+        """Return the checkpoint's model, or else the one in the run's folder."""
         model = self._model or open_model(Path(self.trainer.default_root_dir, "model"))
         if model.encoder is not None:
             model.encoder.to(self.trainer.strategy.root_device)
@@ -197,7 +198,7 @@ class CheckpointFiles(CheckpointIO):
         checkpoints.write(path, checkpoint)
 
     def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> Json:
-        """`structeg.fit` writes checkpoints without what only Lightning needs."""
+        """Read a checkpoint, and add the keys that Lightning needs and `structeg.fit` leaves out."""
         lightnings = {"pytorch-lightning_version": "2.6.0", "state_dict": {}, "lr_schedulers": []}
         return lightnings | checkpoints.read(path)
 
@@ -206,7 +207,7 @@ class CheckpointFiles(CheckpointIO):
 
 
 class _Plan:
-    """Lightning would take a list for several loaders."""
+    """This wraps an epoch's batches, because Lightning would take a list for several loaders."""
 
     def __init__(self, batches: list[Array]) -> None:
         self.batches = batches

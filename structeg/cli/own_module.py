@@ -38,7 +38,7 @@ def run_own_module(package: ModuleType, has_tagging_data: bool) -> None:
 
 
 class _ConfigSaver(SaveConfigCallback):
-    """Without a logger, the config goes to the folder itself, where Lightning would refuse or replace any other."""
+    """This saves the config. Without a logger it goes to the folder itself, and must spare other files there."""
 
     def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:
         path = Path(trainer.log_dir or ".", self.config_filename)  # All processes must ask for that folder.
@@ -48,7 +48,7 @@ class _ConfigSaver(SaveConfigCallback):
 
 class _OwnModuleCLI(BaseCLI):
     def before_instantiate_classes(self) -> None:
-        """As for a built-in model, `last` and the commands that score mean the run in the folder."""
+        """Use the folder's newest checkpoint for `last`, and for commands that score."""
         config = self.config[str(self.subcommand)]
         fitting = self.subcommand == "fit"
         if config.ckpt_path != "last" and (fitting or config.ckpt_path is not None):
@@ -71,18 +71,18 @@ class _OwnModuleCLI(BaseCLI):
             _LOG.info(f"the checkpoint is {path}")
 
     def _parse_ckpt_path(self) -> None:
-        """The command's own options hold, such as a new `tol`. Lightning would put the checkpoint's in their place."""
+        """Do nothing. Lightning would replace the command's options by the checkpoint's."""
 
 
 class _TaggingCLI(_OwnModuleCLI):
     def add_arguments_to_parser(self, parser: "LightningArgumentParser") -> None:
-        """A link is ignored where the class has no argument of that name."""
+        """Link the data's sizes to the scorer's arguments of the same names, where it has them."""
         targets = {name: f"scorer.init_args.{name}" for name in _LINKED} | {"encoder": "backbone.init_args.encoder"}
         for source, target in targets.items():
             parser.link_arguments(f"data.{source}", f"model.init_args.{target}", apply_on="instantiate")
 
     def after_instantiate_classes(self) -> None:
-        """Lightning also saves the links that were ignored, and could not open the checkpoint with them."""
+        """Forget the links that were not used, with which the checkpoint would not open."""
         for name in ("scorer", "backbone"):
             saved = self.model.hparams.get(name)
             if isinstance(saved, dict) and (part := getattr(self.model, name, None)) is not None:
@@ -90,7 +90,7 @@ class _TaggingCLI(_OwnModuleCLI):
                     saved["init_args"].pop(unused, None)
 
     def predict(self, **arguments: Any) -> None:
-        """An `EGModule` prints what a built-in model would. The trainer's own loop runs only for a writer."""
+        """Print an `EGModule`'s predictions as a built-in model's, unless the trainer has a writer for them."""
         from structeg.lightning import EGModule
 
         trainer = self.trainer
@@ -102,7 +102,7 @@ class _TaggingCLI(_OwnModuleCLI):
             self.datamodule._write_predictions(self.model.to(trainer.strategy.root_device).tagger._model)
 
     def _dump_config(self) -> None:
-        """Lightning writes the linked values into `init_args`, and fails if a class was given none."""
+        """Give every class `init_args` in the dump, because Lightning writes the linked values there."""
         super()._dump_config()
         for part in self.config_dump["model"].get("init_args", {}).values():
             if isinstance(part, dict) and "class_path" in part:

@@ -26,7 +26,7 @@ Matrix = Any  # whatever scikit-learn takes as X, dense or sparse
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
-    """With `hinge` a binary or Crammer-Singer SVM, and with `log` logistic regression. X is dense or sparse.
+    """This is a binary or Crammer-Singer SVM under `hinge`, and logistic regression under `log`.
 
     Args:
         C, objective, tol, l1: as for `structeg.optim.EG`.
@@ -58,7 +58,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """`X` is a dense or sparse matrix [N,D]. Afterwards `report_` holds the certificate."""
+        """Train on a dense or sparse matrix `X` [N,D]. Afterwards `report_` holds the certificate."""
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
@@ -80,19 +80,19 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: Matrix) -> Array:
-        """The scores [n, classes]; for two classes [n], those of the second."""
+        """Return the scores [N,K], or for two classes the second one's scores [N]."""
         check_is_fitted(self)
         scores = validate_data(self, X, accept_sparse="csr", reset=False) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Matrix) -> Array:
-        """The best of `classes_` for each row."""
+        """Return the best of `classes_` for each row."""
         best = self._class_scores(X).argmax(1)
         return self.classes_[best]
 
     @available_if(lambda self: self.objective != "hinge")
     def predict_proba(self, X: Matrix) -> Array:
-        """The probabilities [N,K] of `classes_`."""
+        """Return the probabilities [N,K] of `classes_`."""
         return special.softmax(self._class_scores(X), axis=1)
 
     def __sklearn_tags__(self) -> Tags:
@@ -113,7 +113,7 @@ def _training_set(X: sparse.csr_array, labels: Array, names: list[str]) -> Matri
 
 
 def _distinct(X: sparse.csr_array, labels: Array, weights: Array) -> tuple[Array, Array]:
-    """One row for each distinct example, with its copies' total weight.
+    """Choose one row for each distinct example, and give it the total weight of its copies.
 
     The order follows from the contents, so a weight of 2 gives exactly what listing the example twice gives.
     """

@@ -57,7 +57,7 @@ def _seed(random_state: RandomState) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
-def _explain(tagger: Any, *arguments: Any, **options: Any) -> Any:
+def _explain(tagger: Any, *arguments: object, **options: object) -> Any:
     from eli5.sklearn_crfsuite.explain_weights import explain_weights_sklearn_crfsuite
 
     return explain_weights_sklearn_crfsuite(tagger, *arguments, **options)

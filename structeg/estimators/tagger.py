@@ -121,7 +121,7 @@ class ChainTagger(BaseEstimator):
         X_dev: Iterable[Tokens] | None = None,
         y_dev: Iterable[Labels] | None = None,
     ) -> Self:
-        """With `X_dev` and `y_dev`, `dev_score_` is their accuracy."""
+        """Train on sequences and their labels. With `X_dev` and `y_dev`, `dev_score_` is their accuracy."""
         if (X_dev is None) != (y_dev is None):
             raise InputError("give both X_dev and y_dev, or neither")
         C = self._weight_of_losses()
@@ -136,7 +136,7 @@ class ChainTagger(BaseEstimator):
         return self
 
     def predict(self, X: Iterable[Tokens]) -> list[list[Label]]:
-        """The best labels of each sequence."""
+        """Return the best labels of each sequence."""
         if isinstance(X, str) or not isinstance(X, Iterable):
             raise InputError(f"predict takes a list of sentences, got {X!r:.60}")
         tagger = self._fitted()
@@ -145,24 +145,24 @@ class ChainTagger(BaseEstimator):
         return _Predictions(found if originals is None else [[originals[tag] for tag in tags] for tags in found])
 
     def predict_single(self, xseq: Tokens) -> list[Label]:
-        """`predict` for one sequence."""
+        """Return the best labels of one sequence."""
         tagger = self._fitted()
         (tags,) = tagger.predict([tagger.checked(xseq)])
         return tags if self._originals is None else [self._originals[tag] for tag in tags]
 
     def predict_marginals(self, X: Iterable[Tokens]) -> list[list[dict[Label, float]]]:
-        """For each token, the probability of each of `classes_`."""
+        """Return, for each token of each sequence, the probability of each of `classes_`."""
         return _Predictions(map(self.predict_marginals_single, X))
 
     def predict_marginals_single(self, xseq: Tokens) -> list[dict[Label, float]]:
-        """`predict_marginals` for one sequence."""
+        """Return, for each token of one sequence, the probability of each of `classes_`."""
         tagger = self._fitted()
         (marginals,) = tagger.marginals([tagger.checked(xseq)])
         classes = self.classes_
         return [dict(zip(classes, token.values())) for token in marginals]
 
     def score(self, X: Iterable[Tokens], y: Iterable[Labels]) -> float:
-        """The accuracy over tokens."""
+        """Return the share of tokens that are labelled right."""
         pairs = zip(chain.from_iterable(self.predict(X)), chain.from_iterable(y), strict=True)
         return float(np.mean([found == wanted for found, wanted in pairs]))
 
@@ -195,7 +195,7 @@ class ChainTagger(BaseEstimator):
 
     @property
     def attributes_(self) -> list[Hashable]:
-        """Those that have a weight that is not zero."""
+        """These are the attributes that have a weight other than zero."""
         return list(dict.fromkeys(name for name, _ in self.state_features_))
 
     @property
@@ -271,7 +271,7 @@ class ChainTagger(BaseEstimator):
         return training_set
 
     def _tags(self, y: list[list[Label]]) -> tuple[Tagging, Sequence[Sequence[str]]]:
-        """The labels as strings, in the scheme to train in. `_originals` leads back, unless they were strings."""
+        """Turn the labels into strings in the scheme to train in, and note the way back in `_originals`."""
         originals = {str(label): label for label in set(chain.from_iterable(y))}
         if None in originals.values():
             raise InputError("y holds None; unknown labels make the loss non-convex, so EG has no dual for them")
@@ -283,7 +283,7 @@ class ChainTagger(BaseEstimator):
         return tagging, list(map(tagging.explicit().convert, tags))
 
     def _tagger_for(self, sequences: Sequence[Tokens], labels: list[str], tagging: Tagging) -> Tagger:
-        """The first token says whether the inputs are vectors, words or attributes."""
+        """Make an untrained tagger for vectors, words or attributes, whichever the first token is."""
         sample: Tokens = next((tokens for tokens in sequences if len(tokens)), [{}])
         scores = ChainScores(ends=bool(self.start_end), constrained=bool(self.constrained))
         if getattr(sample, "ndim", 0) == 2 and np.asarray(sample).dtype.kind in "biuf":
@@ -298,7 +298,7 @@ class ChainTagger(BaseEstimator):
         return tagger
 
     def _trainable(self, tagger: Tagger, matrix: FeatureMatrix, gold: Array) -> Array:
-        """Which weights CRFsuite would make."""
+        """Mark the weights that CRFsuite would make under the same settings. The others stay zero."""
         count = len(tagger.labels)
         attributes = tagger.token_attributes
         trainable = np.ones(tagger.shape, np.bool_)
@@ -311,7 +311,7 @@ class ChainTagger(BaseEstimator):
         return trainable
 
     def _restrict(self, trainable: Array, pairs: Array, values: Array | None, all_possible: bool | None) -> None:
-        """`pairs` are the places in `trainable` that the data uses. A pair's frequency is the sum of its values."""
+        """Unmark weights that the data never uses or too rarely. `pairs` are its uses, with their `values`."""
         if all_possible is not None and not all_possible:
             trainable &= np.bincount(pairs, minlength=trainable.size).reshape(trainable.shape) > 0
         if self.min_freq:

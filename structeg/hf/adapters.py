@@ -11,9 +11,11 @@ from typing import Any
 
 import peft
 from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
 
 from structeg.hf.loading import HUB_OPTIONS, OWN_OPTIONS
 from structeg.hf.model import CRFForTokenClassification
+from structeg.io.state import Json
 
 _KEY = "structeg"  # in the `auto_mapping` of an adapter's config
 
@@ -24,13 +26,13 @@ def register_with_peft() -> None:
     from_pretrained = auto.from_pretrained.__func__  # type: ignore[attr-defined]
 
     @functools.wraps(inject_adapter)
-    def injecting(tuner: BaseTuner, model: Any, adapter_name: str, *arguments: Any, **options: Any) -> None:
+    def injecting(tuner: BaseTuner, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any) -> None:
         if isinstance(model, CRFForTokenClassification):
             _prepare(tuner, tuner.peft_config[adapter_name], model)
         inject_adapter(tuner, model, adapter_name, *arguments, **options)
 
     @functools.wraps(from_pretrained)
-    def opening(cls: Any, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
+    def opening(cls: Any, pretrained_model_name_or_path: str, *arguments: object, **options: Any) -> object:
         place = {key: options[key] for key in HUB_OPTIONS if key in options}
         config = peft.PeftConfig.from_pretrained(pretrained_model_name_or_path, **place)
         if (saved := (config.auto_mapping or {}).get(_KEY)) is not None:
@@ -52,8 +54,11 @@ def _prepare(tuner: BaseTuner, adapter: Any, model: CRFForTokenClassification) -
         adapter.auto_mapping = {_KEY: origin | {"options": options}}
 
 
-def _open_base(saved: dict[str, Any], _: object, **given: Any) -> CRFForTokenClassification:
-    """The saved labels hold unless the caller names some. Of the file's options only ours are taken."""
+def _open_base(saved: Json, _: object, **given: object) -> CRFForTokenClassification:
+    """Open the CRF model under a saved adapter, with the saved labels unless the caller names some.
+
+    Of the options in the file, only ours are taken.
+    """
     options = {name: saved["options"][name] for name in (*OWN_OPTIONS, "id2label")}
     if given.get("id2label") or given.get("label2id"):
         del options["id2label"]

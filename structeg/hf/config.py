@@ -8,7 +8,7 @@ from structeg.io.state import Json
 
 
 class CRFConfig(PreTrainedConfig):
-    """Its `model_type` is unknown to transformers alone, so a folder never opens there without its head.
+    """These are the model's settings. Only structeg knows the `model_type`, so no folder opens without its head.
 
     Args:
         encoder_config: that of the network under the CRF.
@@ -35,7 +35,7 @@ class CRFConfig(PreTrainedConfig):
         scheme: str | None = None,
         window: int | None = None,
         cutting: Json | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if isinstance(encoder_config, dict):
             encoder_config = AutoConfig.for_model(**encoder_config | {"attn_implementation": None})

@@ -64,7 +64,7 @@ def write_onnx(tagger: Tagger, folder: Path) -> None:
 
 
 def converted(tagger: Tagger) -> CRFForTokenClassification:
-    """The same scores, with the vectors' centre and scale and the calibration folded into the weights."""
+    """Make a transformers model with a tagger's scores. The scaling and the calibration go into its weights."""
     encoder = tagger.encoder
     assert encoder is not None
     labels = list(map(tagger.tagging.standard, tagger.labels))
@@ -122,7 +122,7 @@ class _Decoder(nn.Module):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's notes are about its own workings."""
+    """Silence the ONNX exporter's notes, which are about its own workings."""
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -192,7 +192,7 @@ def model_card(tagger: Tagger, export_format: str) -> str:
 
 
 def _listed(values: dict[str, object]) -> str:
-    """As an indented block of JSON values, in which users' names can be no markup."""
+    """Write values as an indented block of JSON, in which users' names can be no markup."""
     lines = (
         f"{name}: {json.dumps(value, ensure_ascii=not repr(value).isprintable())}" for name, value in values.items()
     )

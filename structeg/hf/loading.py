@@ -31,7 +31,7 @@ _TOKENIZER_EXTRAS = "special_tokens_map.json", "added_tokens.json"
 
 
 def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tuple[CRFConfig, PreTrainedModel, Json]:
-    """The new model's config, its encoder, and transformers' account of the loading. `source` is the checkpoint's."""
+    """Load the encoder whose config is `source`. Return the new config, the encoder and the loading's account."""
     saved = [source.id2label[number] for number in range(source.num_labels)]
     labels = labels_from(options, saved)
     is_classifier = any(kind.endswith("ForTokenClassification") for kind in source.architectures or ())
@@ -58,7 +58,7 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
 
 
 def labels_from(options: Json, saved: list[str]) -> list[str]:
-    """From whichever of transformers' three arguments is given."""
+    """Take the labels from `id2label`, `label2id` or `num_labels`, whichever is given, or keep the saved ones."""
     given = options.get("id2label") or {number: label for label, number in (options.get("label2id") or {}).items()}
     count = options.get("num_labels")
     if not given:
@@ -75,14 +75,14 @@ def _shares_names(labels: list[str], saved: list[str]) -> bool:
 
 
 def _origins(labels: list[str], saved: list[str]) -> list[int]:
-    """For each label, the saved one whose weights it keeps, or −1. Where labels are only renamed, all keep theirs."""
+    """Find for each label the saved one whose weights it keeps, or −1. If labels are only renamed, all keep theirs."""
     by_name = [saved.index(label) if label in saved else -1 for label in labels]
     is_renaming = len(labels) == len(saved) and all(origin in (-1, place) for place, origin in enumerate(by_name))
     return list(range(len(labels))) if is_renaming else by_name
 
 
 def _taken(weights: Tensor, origins: list[int], *dims: int) -> nn.Parameter:
-    """A new label starts at zero."""
+    """Reorder weights along `dims` by the labels' origins. A new label starts at zero."""
     weights = weights.detach()
     for dim in dims:
         weights = torch.cat([weights, torch.zeros_like(weights.narrow(dim, 0, 1))], dim).movedim(dim, 0)
@@ -98,7 +98,7 @@ def _relabel_classifier(model: nn.Module, origins: list[int], count: int) -> Non
 
 
 def relabel(model: Any, labels: list[str]) -> None:
-    """Of a CRF model. Each name keeps its weights."""
+    """Give a CRF model other labels. Each name that it already has keeps its weights."""
     config = model.config
     if labels == config.labels:
         return
@@ -113,7 +113,7 @@ def relabel(model: Any, labels: list[str]) -> None:
 
 
 def rename_crf(_: nn.Module, state: Json, prefix: str, *__: object) -> None:
-    """For `load_state_dict`, as `OLD_NAMES` for `from_pretrained`."""
+    """Rename the CRF's keys in an earlier state for `load_state_dict`, as `OLD_NAMES` does for `from_pretrained`."""
     for key in [key for key in state if key.startswith(f"{prefix}crf.")]:
         state[f"{prefix}score.{key.removeprefix(prefix)}"] = state.pop(key)
 
@@ -135,7 +135,7 @@ def _set_dropout(network: nn.Module, config: PreTrainedConfig, rate: float, has_
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, embeddings: int) -> None:
-    """The folder's own stays if it is this one with tokens added, for which the model has `embeddings`."""
+    """Save a tokenizer, unless the folder has this one with added tokens for which there are `embeddings`."""
     if (folder / "tokenizer.json").exists():
         with suppress(Exception):  # A damaged one is replaced.
             other = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()

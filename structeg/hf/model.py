@@ -32,9 +32,9 @@ from structeg.models.encoder import network as networks
 from structeg.models.encoder.network import Frame, over_windows, special_tokens
 from structeg.nn.crf import CRF
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.checks import IGNORED, as_mask, check_tensor, refuse
-from structeg.structures.contract.deferred import reading_once
-from structeg.structures.contract.objectives import objective_named
+from structeg.structures.common.checks import IGNORED, as_mask, check_tensor, refuse
+from structeg.structures.common.deferred import reading_once
+from structeg.structures.common.objectives import objective_named
 from structeg.text.tags import OUTSIDE, Tagging, tagging_of_names
 
 _FRAMES = 40  # between `Trainer.compute_loss` and `forward`, at most
@@ -43,15 +43,15 @@ _FRAMES = 40  # between `Trainer.compute_loss` and `forward`, at most
 class with_encoders_arguments:
     """Decorates `forward`, so that its signature also names the encoder's inputs. `Trainer` drops all other columns."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., object]) -> None:
         self.forward = forward
 
-    def __get__(self, model: Any, owner: type) -> Callable[..., Any]:
+    def __get__(self, model: object, owner: type) -> Callable[..., object]:
         return self.forward if model is None else MethodType(_named(self.forward, model.encoder.__class__), model)
 
 
 @functools.cache
-def _named(forward: Callable[..., Any], encoder: Any) -> Callable[..., Any]:
+def _named(forward: Callable[..., object], encoder: Any) -> Callable[..., object]:
     *own, rest = inspect.signature(forward).parameters.values()
     names = {parameter.name for parameter in own}
     more = [
@@ -61,7 +61,7 @@ def _named(forward: Callable[..., Any], encoder: Any) -> Callable[..., Any]:
     ]
 
     @functools.wraps(forward)
-    def named(*arguments: Any, **options: Any) -> Any:
+    def named(*arguments: object, **options: object) -> object:
         return forward(*arguments, **options)
 
     named.__signature__ = inspect.Signature([*own, *more, rest])  # type: ignore[attr-defined]
@@ -69,7 +69,10 @@ def _named(forward: Callable[..., Any], encoder: Any) -> Callable[..., Any]:
 
 
 def refuse_label_smoothing() -> None:
-    """With it, `Trainer` keeps the labels back and takes a cross-entropy of the logits. Only the stack shows that."""
+    """Raise if a `Trainer` with label smoothing is calling, which only the stack shows.
+
+    Such a trainer keeps the labels back and takes a cross-entropy of the logits.
+    """
     frame: FrameType | None = sys._getframe()
     for _ in range(_FRAMES):
         if (frame := frame and frame.f_back) is None:
@@ -123,7 +126,7 @@ class CRFForTokenClassification(PreTrainedModel):
 
     @property
     def crf(self) -> CRF:
-        """Its constraints follow the config's present labels."""
+        """This is the CRF layer, with constraints that follow the config's present labels."""
         crf = self.score.crf
         labels = self.config.labels
         if len(labels) != crf.num_labels:
@@ -138,7 +141,7 @@ class CRFForTokenClassification(PreTrainedModel):
         return tagging_of_names(self.config.labels, self.config.scheme)
 
     @classmethod
-    def from_pretrained(cls, name: PathLike, *arguments: Any, **options: Any) -> Any:
+    def from_pretrained(cls, name: PathLike, *arguments: object, **options: Any) -> Any:
         options = {"use_kernels": False, "attn_implementation": None} | options
         place = {key: options[key] for key in loading.HUB_OPTIONS if key in options}
         with networks.loading(name):
@@ -167,20 +170,20 @@ class CRFForTokenClassification(PreTrainedModel):
         model._freeze_unused()
         return (model, info) if options.get("output_loading_info") else model
 
-    def save_pretrained(self, save_directory: PathLike, *arguments: Any, **options: Any) -> None:
-        """The tokenizer is saved too, since the model finds its words by it."""
+    def save_pretrained(self, save_directory: PathLike, *arguments: object, **options: object) -> None:
+        """Save the model and its tokenizer, by which it finds its words."""
         super().save_pretrained(save_directory, *arguments, **options | {"save_original_format": False})
         if self.tokenizer is not None and options.get("is_main_process", True):
             loading.save_tokenizer(self.tokenizer, Path(save_directory), len(self.get_input_embeddings().weight))
 
     def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
-        """The classifier and the CRF train with the adapter, and are saved with it."""
+        """Add an adapter. The classifier and the CRF train with it, and are saved with it."""
         if hasattr(adapter_config, "modules_to_save"):
             adapter_config.modules_to_save = sorted({*(adapter_config.modules_to_save or ()), "classifier", "score"})
         super().add_adapter(adapter_config, adapter_name)
 
     def set_tokenizer(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        """It tells where words begin, and which special tokens go around a window."""
+        """Set the tokenizer, which tells where words begin and what goes around a window."""
         self.tokenizer = tokenizer
         self.word_starts = WordStarts(tokenizer)
         most = _LONGEST_WINDOW if tokenizer is None else min(tokenizer.model_max_length, _LONGEST_WINDOW)
@@ -189,13 +192,13 @@ class CRFForTokenClassification(PreTrainedModel):
         if self._frame.size <= len(before + after):
             raise InputError(f"window must leave room beside the {len(before + after)} special tokens")
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.encoder.get_input_embeddings()
 
     def set_input_embeddings(self, embeddings: nn.Module) -> None:
         self.encoder.set_input_embeddings(embeddings)
 
-    def resize_token_embeddings(self, *arguments: Any, **options: Any) -> nn.Embedding:
+    def resize_token_embeddings(self, *arguments: object, **options: object) -> nn.Embedding:
         return self.encoder.resize_token_embeddings(*arguments, **options)
 
     @with_encoders_arguments
@@ -206,9 +209,9 @@ class CRFForTokenClassification(PreTrainedModel):
         token_type_ids: Tensor | None = None,
         labels: Tensor | None = None,
         word_mask: Tensor | None = None,
-        **more: Any,
+        **more: object,
     ) -> Any:
-        """All are [B,T]. `labels` has −100 off the words' first subwords, and −1 where a word's label is not known.
+        """Label a batch [B,T]. `labels` has −100 off the words' first subwords, and −1 for an unknown label.
 
         The chain runs over `word_mask`, else over the places that `labels` has, else over the words that the
         vocabulary shows. The loss is the mean over those. The argmax of the logits is the best path, which a word's
@@ -236,27 +239,27 @@ class CRFForTokenClassification(PreTrainedModel):
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         word_mask: Tensor | None = None,
-        **more: Any,
+        **more: object,
     ) -> LinearChain:
-        """The distribution over the words' labels, for exact marginals, the k best, samples and the rest."""
+        """Return the distribution over the words' labels, for marginals, the k best and samples."""
         more.pop("labels", None)
         emissions, attention_mask, _ = self._emissions(input_ids, attention_mask, token_type_ids, more)
         return self.crf(emissions, self._words(input_ids, attention_mask, None, word_mask))
 
     def _freeze_unused(self) -> None:
-        """DDP fails on a parameter that gets no gradient."""
+        """Freeze the encoder's unused parameters, since DDP fails on one with no gradient."""
         used = set(networks.encoding_part(self.encoder).parameters()) if not self.config.has_classifier else None
         for name, parameter in self.encoder.named_parameters():
             if "pooler" in name.split(".") or (used is not None and parameter not in used):
                 parameter.requires_grad_(False)
 
     def _inside_labels(self) -> list[int]:
-        """For each label, that of a word's later subwords: I-PER for B-PER."""
+        """Give, for each label, that of a word's later subwords: I-PER for B-PER."""
         numbers: Mapping[str, int] = {label: number for number, label in enumerate(self.config.labels)}
         return [numbers.get(self.tagging.inside(label), number) for number, label in enumerate(self.config.labels)]
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Transformers calls it for what the checkpoint lacks, and leaves the encoder to its own class."""
+        """Initialise what the checkpoint lacks. The encoder is left to its own class."""
         if isinstance(module, CRF):
             module.reset_parameters()
         else:
@@ -274,7 +277,7 @@ class CRFForTokenClassification(PreTrainedModel):
     def _emissions(
         self, ids: Tensor | None, attention_mask: Tensor | None, token_type_ids: Tensor | None, more: Json
     ) -> tuple[Tensor, Tensor, Json]:
-        """With the attention mask, and the hidden states and attentions if they are wanted."""
+        """Return the emissions, the attention mask, and any hidden states and attentions asked for."""
         more = {name: value for name, value in (more | {"token_type_ids": token_type_ids}).items() if value is not None}
         tokens = more.get("inputs_embeds") if ids is None else ids
         if tokens is None:
@@ -295,7 +298,7 @@ class CRFForTokenClassification(PreTrainedModel):
         )
         return emissions, attention_mask, {}
 
-    def _window_emissions(self, ids: Tensor | None, attention_mask: Tensor, **more: Any) -> tuple[Tensor, Any]:
+    def _window_emissions(self, ids: Tensor | None, attention_mask: Tensor, **more: object) -> tuple[Tensor, Any]:
         layers = self.config.layers
         width = attention_mask.shape[1]
         more |= {"input_ids": ids, "attention_mask": attention_mask, "return_dict": True}
@@ -351,7 +354,7 @@ class _Holder(nn.Module):
 
 
 def _with_cut_edges(chain: LinearChain, labels: Tensor) -> LinearChain:
-    """A row whose first or last label cannot stand there was cut inside an entity, so that edge has no scores."""
+    """Drop a row's start or end scores if its gold label cannot stand there, as in a row cut inside an entity."""
     scores = chain._scores
     place = chain.mask.cumsum(1)
     edges = {}

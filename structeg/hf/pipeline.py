@@ -30,7 +30,7 @@ class _Word(NamedTuple):
 
 @dataclass
 class _Text:
-    """No tuple, since the pipeline would take that apart in search of tensors."""
+    """This holds a text for later steps. It is no tuple, which the pipeline would take apart in search of tensors."""
 
     text: str
     words: list[_Word]
@@ -39,13 +39,13 @@ class _Text:
 class CRFPipeline(TokenClassificationPipeline):
     """A score is a word's marginal probability, or their mean over an entity."""
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+    def __new__(cls, *arguments: object, **options: Any) -> Any:
         model = options.get("model")
         if model is None or any(isinstance(part, CRFForTokenClassification) for part in model.modules()):
             return super().__new__(cls)
         return TokenClassificationPipeline(*arguments, **options)
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         if self.model.tokenizer is None:
             self.model.set_tokenizer(self.tokenizer)
@@ -56,7 +56,7 @@ class CRFPipeline(TokenClassificationPipeline):
         self._cutting = None if cutting is None else Cutting(**cutting)
 
     def preprocess(self, sentence: str | list[str], offset_mapping: object = None, **options: Any) -> Iterator[Json]:
-        """An exported run reads a text sentence by sentence, as it was trained."""
+        """Yield the model's inputs for a text. An exported run reads it sentence by sentence, as trained."""
         if options["is_split_into_words"]:
             if not isinstance(sentence, list):
                 raise ValueError("with is_split_into_words, each input must be a list of words")
@@ -75,7 +75,7 @@ class CRFPipeline(TokenClassificationPipeline):
             earlier += sum(map(len, words))
 
     def _inputs(self, text: str, words: list[list[Piece]], earlier: int) -> Json:
-        """`earlier` is the number of subwords in the text's earlier sentences."""
+        """Make the inputs for one sentence's words. `earlier` counts the subwords of the sentences before it."""
         subwords = self._subwords
         ids = subwords.before + [piece.id for word in words for piece in word] + subwords.after
         indices = starts_of([len(word) for word in words])[:-1] + len(subwords.before)

@@ -21,21 +21,21 @@ class _Role(IntEnum):
 
 
 class WordStarts:
-    """Without a tokenizer, every subword is a word."""
+    """This finds the first subword of each word. Without a tokenizer, every subword is a word."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase | None") -> None:
         roles = [] if tokenizer is None else _roles(tokenizer)
         self._roles = torch.tensor([*roles, _Role.BEGINS], dtype=torch.uint8, device="cpu")  # The last is for new ids.
 
     def __call__(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """[B,T], true at each word's first subword."""
+        """Return a mask [B,T] that is true at each word's first subword."""
         role = self._role(input_ids, attention_mask)
         before = torch.nn.functional.pad(role, (1, 0), value=_Role.SPECIAL)[:, :-1]
         begins = (role != _Role.CONTINUES) | (before == _Role.ALONE) | (before == _Role.SPECIAL)
         return begins & (role != _Role.SPECIAL) & (before != _Role.SPACE)
 
     def ordinary(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """[B,T], false for padding and special tokens."""
+        """Return a mask [B,T] that is false for padding and special tokens."""
         return self._role(input_ids, attention_mask) != _Role.SPECIAL
 
     def _role(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def encoded(model: CRFsuiteModel) -> bytes:
 
 
 def _references(name: bytes, features: Array, kind: int, count: int, begin: int) -> bytes:
-    """The place in the file of each source's list, and then the lists: a length and the features' numbers."""
+    """Encode where each source's list of features lies in the file, and then the lists, each after its length."""
     numbers = np.flatnonzero(features["kind"] == kind)
     sources = features["source"][numbers]
     lengths = np.bincount(sources, minlength=count)
@@ -157,7 +157,7 @@ def _key(name: str) -> bytes:
 
 
 def _hash(key: bytes) -> int:
-    """Bob Jenkins's lookup3, little-endian and with the seed 0, of a key that is not empty."""
+    """Hash a key that is not empty as CRFsuite does: by Bob Jenkins's lookup3, little-endian and with the seed 0."""
 
     def rotated(word: int, bits: int) -> int:
         return (word << bits | word >> 32 - bits) & _WORD

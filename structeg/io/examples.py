@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from structeg.arrays import Frame
 from structeg.errors import InputError
 from structeg.io.cells import NUMBERS, is_signal, signal_labels
 from structeg.io.formats import FORMATS, json_format_of
@@ -53,7 +54,7 @@ class Examples(Origin):
         return f"{self.name}, example {number} (index {number - 1})"
 
     def names_of(self, key: int | str) -> Sequence[str]:
-        """The names that the data set gives to the numbers in a column, if any."""
+        """Return the names that the data set gives to the numbers in a column, if it gives any."""
         column = self.schema.get(key) if isinstance(self.schema, Mapping) else None
         return getattr(getattr(column, "feature", column), "names", None) or ()
 
@@ -73,7 +74,7 @@ ExampleReader = Callable[[Examples, Layout, Purpose], tuple[list[Sentence], Layo
 
 
 def read_tagged(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
-    """(tokens, tags), or rows as in JSON Lines. A token is a string, a tuple of strings, or a dict of attributes.
+    """Read (tokens, tags) pairs, or rows as in JSON Lines. A token is a string, a tuple of strings or a dict.
 
     Or (text, spans), or rows as the formats of spans have them. Or signals: (vectors, tags). Or a DataFrame with a
     row for each token or step.
@@ -99,7 +100,7 @@ def read_tagged(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[l
 
 
 def read_bracketed(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
-    """Bracketed trees as strings, or rows that hold one under `tree`."""
+    """Read bracketed trees from strings, or from rows that hold one under `tree`."""
     sentences = []
     for example in examples:
         key = layout.label_column or "tree"
@@ -114,7 +115,7 @@ def read_bracketed(examples: Examples, layout: Layout, purpose: Purpose) -> tupl
 
 
 def read_arcs(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
-    """(words, arcs) with a (head, relation, part of speech) for each word, or rows with CoNLL-U's names for those."""
+    """Read (words, arcs) pairs with a (head, relation, part of speech) for each word, or rows with CoNLL-U's keys."""
     sentences = []
     for example in examples:
         if isinstance(example, Mapping):
@@ -138,7 +139,7 @@ def read_arcs(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[lis
 
 
 def read_classified(examples: Examples, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
-    """(attributes, label), or rows with `features` and `label`. Attributes are a dict, or a list of numbers."""
+    """Read (attributes, label) pairs, or rows with `features` and `label`. Attributes are a dict or numbers."""
     sentences = []
     width = layout.width
     for example in examples:
@@ -158,7 +159,7 @@ def read_classified(examples: Examples, layout: Layout, purpose: Purpose) -> tup
 
 
 def attributes_of(example: object, width: int | None) -> Mapping[object, object]:
-    """A classifier's input as a dict. A list holds `width` numbers, which are named from 1, as in LIBSVM."""
+    """Turn a classifier's input into a dict. A list holds `width` numbers, which are named from 1, as in LIBSVM."""
     if isinstance(example, Mapping):
         return example
     values = plain(example)
@@ -175,7 +176,7 @@ _ARC_KEYS = ("head", "deprel", "upos")
 
 
 def plain(value: object) -> object:
-    """With Python's lists and numbers in place of tuples, arrays and tensors."""
+    """Replace tuples, arrays and tensors by Python's lists and numbers, at any depth."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, tuple | list):
@@ -283,7 +284,7 @@ def _named_column(examples: Examples, row: Record, key: str, length: int) -> lis
 
 
 def read_arc(examples: Examples, arc: object, word: int, length: int) -> Arc:
-    """Its head or its relation may be None or ?, for unknown."""
+    """Check and read one word's (head, relation, part of speech). A head or a relation of None or ? is unknown."""
     is_triple = isinstance(arc, tuple | list) and len(arc) == 3
     if not is_triple or not all(isinstance(name, str | None) for name in arc[1:]):  # type: ignore[index]
         raise examples.error(f"an arc must be (head, relation, part of speech), got {arc!r:.60}")
@@ -299,7 +300,7 @@ def holds_rows_of_steps(given: Any) -> bool:
     return not any(isinstance(cell, list | tuple | dict | np.ndarray) for cells in firsts for cell in cells)
 
 
-def token_column_of(frame: Any, layout: Layout) -> int | str | None:
+def token_column_of(frame: Frame, layout: Layout) -> int | str | None:
     """Return the column that holds tokens, or None for a signal."""
     if layout.format == "table":
         return None
@@ -313,7 +314,7 @@ def token_column_of(frame: Any, layout: Layout) -> int | str | None:
     return next(usual, layout.token_column)
 
 
-def read_frame(frame: Any, origin: Origin, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
+def read_frame(frame: Frame, origin: Origin, layout: Layout, purpose: Purpose) -> tuple[list[Sentence], Layout]:
     """Return the frame's sentences or sequences, and the layout for a model that is trained on them."""
     labelled = purpose is not Purpose.LABEL
     if (token_column := token_column_of(frame, layout)) is None:

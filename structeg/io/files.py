@@ -38,7 +38,7 @@ NAMED_BY_US = Kind("structeg's", lambda path: True)  # for a name that holds a c
 
 
 def marked(name: str, mark: bytes, within: int = 4096) -> Kind:
-    """The kind whose files have this mark near their beginning."""
+    """Return a kind of file that is recognised by this mark near its beginning."""
 
     def recognises(path: Path) -> bool:
         with path.open("rb") as file:
@@ -58,7 +58,7 @@ def is_replaceable(path: Path, kind: Kind) -> bool:
 
 
 def check_replaceable(path: Path, kind: Kind) -> None:
-    """`replacing` does this itself. A command calls it to refuse before its work, or before its first file."""
+    """Refuse a path that holds another kind of file. A command calls this before its work, to fail early."""
     check_local(path)
     if not is_replaceable(path, kind):
         raise InputError(f"{path} exists and is not {kind.name}; move it, or use another folder or name")
@@ -75,7 +75,7 @@ def writing(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def making_folder(folder: Path) -> Iterator[None]:
-    """The folders that this makes are removed again if the work fails and leaves them empty."""
+    """Make a folder and its parents for some work, and remove them again if the work fails and leaves them empty."""
     check_local(folder)
     with writing(folder):
         missing = list(takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
@@ -113,7 +113,7 @@ def write(path: Path, contents: bytes | str, kind: Kind) -> None:
 
 
 def copy(source: Path, target: Path, kind: Kind) -> None:
-    """By a hard link where the disk has them. That is safe for our files, since none is changed in place."""
+    """Copy a file, by a hard link where the disk has them. That is safe, since we change no file in place."""
     check_replaceable(target, kind)
     with making_folder(target.parent):
         try:
@@ -153,7 +153,7 @@ def locked(folder: Path, seconds: float, refusal: str) -> Iterator[None]:
 
 @functools.cache
 def _host() -> str:
-    """The same for processes that can see each other's ids: one machine, one boot and one container."""
+    """Return a name that is the same for processes that can see each other's ids: one machine, boot and container."""
     identity = [socket.gethostname()]
     with suppress(OSError):
         identity += [os.readlink("/proc/self/ns/pid"), Path("/proc/sys/kernel/random/boot_id").read_text()]

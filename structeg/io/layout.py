@@ -43,7 +43,7 @@ class Layout:
 
     @property
     def input_columns(self) -> list[int | str]:
-        """Beside the tokens."""
+        """List the columns that a model reads beside the tokens."""
         return [
             *self.feature_columns,
             *(column for column in self.numeric_columns if column not in self.feature_columns),
@@ -77,7 +77,7 @@ def with_cutting(layout: Layout, cutting: Cutting) -> Layout:
 
 @functools.lru_cache(4 * MOST_LABELS)
 def tidy_label(label: str) -> str:
-    """White space around a label or its type is a slip, and makes no new label."""
+    """Strip the white space around a label and its type, so that such a slip makes no new label."""
     return _SPACED_TYPE.sub(r"\1", label.strip()) or label
 
 
@@ -87,7 +87,7 @@ def are_numbered(labels: Iterable[str], layout: Layout) -> bool:
 
 
 def place_among(names: Sequence[str], column: int | str) -> int:
-    """From 0, of a column that is given by its name or by its number."""
+    """Return the index, from 0, of a column that is given by its name or by its number."""
     if isinstance(column, int) and 0 < abs(column) <= len(names):
         return column - 1 if column > 0 else len(names) + column
     for spelled in (list(names), [name.lower() for name in names]):
@@ -114,7 +114,7 @@ def named_separator(layout: Layout) -> str | None:
 
 
 def is_header(cells: Sequence[str], layout: Layout) -> bool:
-    """It names a token and a label, or a column that an option or the training file has named."""
+    """Tell whether these cells name a token and a label, or a column that an option or the training file named."""
     names = {cell.lower() for cell in cells}
     if names & TOKEN_HEADS and names & (_LABEL_HEADS | _SYNTAX_HEADS):
         return True
@@ -124,7 +124,7 @@ def is_header(cells: Sequence[str], layout: Layout) -> bool:
 
 
 def find_header(head: Sequence[str], separator: str | None) -> tuple[list[str], str] | None:
-    """If one of a file's first lines names a token and a label: the titles above it, and its separator."""
+    """Look for a header among a file's first lines. Return the titles above it and its separator, or None."""
     for n, line in enumerate(head[:_MOST_TITLES]):
         for candidate in [separator] if separator else "\t,;":
             cells = line.split(candidate)
@@ -144,7 +144,7 @@ def usual_sentence(header: Sequence[str]) -> int | None:
 
 
 def usual_label(header: Sequence[str]) -> int:
-    """The last column, unless the header names another and not that one."""
+    """Return the number of the labels' column: the last, unless the header names another and not that one."""
     found = [number for number, name in enumerate(header, 1) if name.lower() in _LABEL_HEADS]
     if len(found) > 1 and found[-1] != len(header):
         names = " or ".join(header[number - 1] for number in found)

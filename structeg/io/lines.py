@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
+from structeg.arrays import Frame
 from structeg.errors import InputError, option
 from structeg.io.files import PathLike
 from structeg.limits import LONGEST_LINE, LONGEST_SENTENCE
@@ -52,7 +53,7 @@ class Origin:
         return InputError(f"{self._here(number)}: {message}")
 
     def checking(self, check: Callable[[Any], Checked], value: object, number: int | None = None) -> Checked:
-        """The check's result. Its error names this line or example, by default the latest."""
+        """Run a check on a value, and make its error name the line or example, by default the latest."""
         try:
             return check(value)
         except InputError as error:
@@ -82,7 +83,7 @@ class Lines(Origin):
             raise InputError(f"{option('data.encoding')}: {encoding!r} is not the name of a text encoding") from None
 
     def head(self) -> list[str]:
-        """The first lines that are not blank, which are still read later. Of a stream, only one is waited for."""
+        """Peek at the first lines that are not blank, without using them up. Of a stream, wait for only one."""
         wanted = 1 if self.is_stream else 20
         found = [_bare(line) for line in self._ahead if _bare(line).strip()]
         while len(found) < wanted and (line := next(self._rest, None)) is not None:
@@ -92,7 +93,7 @@ class Lines(Origin):
         return found
 
     def peek_all(self) -> str:
-        """The whole text, which is still read later."""
+        """Peek at the whole text, without using it up."""
         self._ahead += self._rest
         return "\n".join(map(_bare, self._ahead))
 
@@ -100,7 +101,7 @@ class Lines(Origin):
         return map(_bare, self.with_endings())
 
     def with_endings(self) -> Iterator[str]:
-        """The lines as they are stored, less a byte-order mark at the file's beginning."""
+        """Yield the lines as they are stored, less a byte-order mark at the file's beginning."""
         for self.number, line in enumerate(chain(self._ahead, self._rest), 1):  # noqa: B020
             yield line
 
@@ -131,7 +132,7 @@ class Lines(Origin):
     def blocks(
         self, opens: Callable[[str], bool] | None = None, rows: Iterable[str] | None = None
     ) -> Iterator[tuple[int, list[str], bool]]:
-        """Runs of lines that are not blank: the first one's number, the lines, and whether a blank line follows.
+        """Yield each run of lines that are not blank: its first line's number, its lines, and if a blank follows.
 
         Trailing spaces and tabs are cut. Each further blank line gives an empty run. A line that `opens` begins a run.
         `rows` are the file's lines, if some must be joined first.
@@ -163,7 +164,7 @@ class Lines(Origin):
 class FrameLines(Lines):
     """A DataFrame as the lines of its CSV file."""
 
-    def __init__(self, frame: Any, origin: Origin) -> None:
+    def __init__(self, frame: Frame, origin: Origin) -> None:
         self._text = frame.to_csv(index=False)
         super().__init__(origin.name, notices=origin.notices)
         self.is_stream = False
@@ -176,5 +177,5 @@ class FrameLines(Lines):
 
 
 def _bare(line: str) -> str:
-    """Joined files have byte-order marks on later lines too."""
+    """Strip a line's ending and its byte-order mark, which joined files have on later lines too."""
     return line.rstrip("\r\n").removeprefix("\ufeff")

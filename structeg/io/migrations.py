@@ -44,7 +44,7 @@ def current_model(state: ModelState, version: int, path: PathLike) -> ModelState
 
 
 def current_checkpoint(checkpoint: Json, path: PathLike) -> Json:
-    """The optimizers' states inside it are upgraded as they load."""
+    """Upgrade a checkpoint to today's form. The optimizers' states inside it are upgraded as they load."""
     version = checkpoint["structeg"]["format_version"]
     check_version(path, version, CHECKPOINT_VERSION)
     return _upgraded(checkpoint, version, {1: _checkpoint_from_1, 2: _checkpoint_from_2, 3: _checkpoint_from_3})
@@ -87,7 +87,7 @@ def _model_from_1(state: ModelState) -> ModelState:
 
 
 def _model_settings_from_1(old: Json) -> Json:
-    """A parser holds its taggers as models inside it."""
+    """Upgrade a model's settings from version 1, with those of the taggers that a parser holds."""
     new = {
         name: _model_settings_from_1(value) if isinstance(value, dict) and "kind" in value else value
         for name, value in old.items()
@@ -137,7 +137,10 @@ def _model_from_3(state: ModelState) -> ModelState:
 
 
 def _model_settings_from_3(old: Json) -> Json:
-    """Models lie inside a parser, and inside its splitter. A cutting's new fields have defaults that cut as before."""
+    """Upgrade settings from version 3, also those inside a parser and its splitter.
+
+    A cutting's new fields need no step, since their defaults cut as before.
+    """
     new = {name: _model_settings_from_3(value) if isinstance(value, dict) else value for name, value in old.items()}
     if "kind" in old and "layout" in old:
         new["layout"] = old["layout"] | {"cut": "auto", "has_text_labels": False}
@@ -174,7 +177,7 @@ def _checkpoint_from_1(checkpoint: Json) -> Json:
 
 
 def _checkpoint_from_2(checkpoint: Json) -> Json:
-    """Its `recipe` has today's code make the features that the run began with."""
+    """Upgrade a checkpoint of version 2. It gains a `recipe` for making the features that its run began with."""
     old = checkpoint["structeg"]
     model = json.loads(old["model"]["settings"])
     data = {"unknown_label": model["layout"]["unknown_label"]}
@@ -192,7 +195,7 @@ def _checkpoint_from_2(checkpoint: Json) -> Json:
 
 
 def _checkpoint_from_3(checkpoint: Json) -> Json:
-    """Its texts were cut at every sentence, and a table's features are those that were chosen then."""
+    """Upgrade a checkpoint of version 3, which cut texts at every sentence and keeps its table's features."""
     old = checkpoint["structeg"]
     layout = json.loads(old["model"]["settings"])["layout"]
     data = {"cut": "sentences"}
@@ -204,7 +207,7 @@ def _checkpoint_from_3(checkpoint: Json) -> Json:
 
 
 def _optimizer_from_1(state: Json) -> Json:
-    """Its bounds have no checksum, so they are derived again."""
+    """Upgrade an optimizer's state from version 1. Its bounds have no checksum, so they are derived again."""
     added = {
         "settings": {"weight_decay": None},
         "weights": {"stiffness": None, "implied": None},
@@ -252,7 +255,7 @@ def admit_pickles_from_1() -> None:
 
 
 def pickled_tagger_from_1(tagger: object) -> ModelState | None:
-    """The state of a tagger that was pickled so; None for any other."""
+    """Return the state of a tagger that version 1 pickled, and None for any other tagger."""
     if not isinstance(tagger, _Attributes):
         return None
     settings = {"kind": "tagger", "labels": tagger.labels, "layout": vars(tagger.layout), "training": tagger.training}

@@ -42,7 +42,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
 
 
 def confusion_rows(counts: Mapping[str, Mapping[str, object]]) -> list[list[object]]:
-    """The rows of `mistakes.confusion`: a type, its count of each outcome, and what it was taken for most."""
+    """Turn `mistakes.confusion` into rows: a type, its count of each outcome, and what it was taken for most."""
     rows: list[list[object]] = []
     for kind, row in counts.items():
         others = row["taken for"]
@@ -64,7 +64,7 @@ def mistakes_page(
     matrix: Confusion | None,
     units: tuple[str, str],
 ) -> bytes:
-    """One self-contained page: the scores, the confusions, and each of the sentences that has a mistake."""
+    """Write one self-contained page with the scores, the confusions, and each sentence that has a mistake."""
     outcomes = {kind: rest for kind, *rest in confusion_rows(confusion(sentences or ()))}
     rows = [
         [

@@ -62,7 +62,7 @@ class Sentence:
 
     @property
     def whole_tags(self) -> list[str]:
-        """Its tags, for a caller that has seen that none is unknown."""
+        """These are its tags, for a caller that has seen that none is unknown."""
         return cast("list[str]", self.labels)
 
     @property
@@ -107,7 +107,7 @@ def steps_in(inputs: Inputs) -> Array:
 
 
 class Entity(NamedTuple):
-    """`end` is one past its last character or token, and `confidence` the probability of exactly this span."""
+    """An entity's `end` is one past its last character or token. `confidence` is the probability of exactly it."""
 
     text: str
     label: str
@@ -133,7 +133,7 @@ class Prediction:
 
     @property
     def labels(self) -> object:
-        """Whichever of the four forms it has."""
+        """This is whichever it has of tags, nested spans, a tree and arcs."""
         return next(form for form in (self.tags, self.nested, self.tree, self.arcs) if form is not None)
 
     @property
@@ -160,13 +160,13 @@ class InDocument(list[str]):
 
 
 def linked(inputs: Sequence[Inputs]) -> list[Inputs]:
-    """These sentences as one document. A long one is cut into several."""
+    """Make these sentences one document, so that each sees the others' words. A long one is cut into several."""
     sentences = [Sentence(one, 0, len(words_in(one)), opens_document=n == 0) for n, one in enumerate(inputs)]
     return [sentence.inputs for sentence in in_documents(sentences)]
 
 
 def in_documents(sentences: Iterable[Sentence]) -> Iterator[Sentence]:
-    """The sentences with their words as `InDocument`. Those before the first mark of a document stand alone."""
+    """Give each sentence its document's words, as `InDocument`. Those before the first document stand alone."""
     held: list[Sentence] | None = None
     words = 0
     try:
@@ -209,7 +209,7 @@ _READ_AHEAD = 1024  # sentences of a stream
 
 
 def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
-    """The sentences before a bad one are given before its error is raised."""
+    """Group sentences into batches by their tokens. Those before a bad one come before its error is raised."""
     batch: list[Sentence] = []
     tokens = 0
     try:
@@ -229,7 +229,7 @@ def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
 
 
 def stream_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
-    """A batch holds only what has arrived, so a pipe can ask for one sentence at a time. A thread does the waiting."""
+    """Batch the sentences that have arrived, so that a pipe gets each answer at once. A thread does the waiting."""
     arrived: queue.Queue[Sentence | Exception] = queue.Queue(_READ_AHEAD)
 
     def read() -> None:

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from structeg.errors import InputError, option
 from structeg.io.formats import FORMATS, OF_JSON, format_by_name, json_format_of
@@ -21,6 +21,7 @@ from structeg.io.formats.prose import ProseFormat
 from structeg.io.layout import Layout
 from structeg.io.lines import Lines
 from structeg.io.sentences import Purpose
+from structeg.io.state import Json
 
 _LOG = logging.getLogger("structeg")
 _SELF_EVIDENT = (*OF_JSON, "brat", "webanno", "hipe", "pubtator", "npz")  # A file that does not show it is in another.
@@ -31,7 +32,7 @@ _PAPERS = re.compile(
 
 
 def files_of(path: str, name: str | None) -> tuple[list[str], str | None]:
-    """The files, and their format's `name`, which is brat wherever there are .ann files and nothing says otherwise.
+    """List a path's files, with their format's name. That is brat where there are .ann files and no other `name`.
 
     A folder is read whole, but for hidden files and papers such as a README. brat and raw take its texts alone.
     """
@@ -60,7 +61,7 @@ def files_of(path: str, name: str | None) -> tuple[list[str], str | None]:
 
 
 def _walk(folder: Path) -> Iterator[str]:
-    """It follows links. One that leads nowhere counts as a file, so that reading it gives an error."""
+    """Yield the files under a folder, through links too. A broken link counts as a file, so that reading it fails."""
     try:
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     except OSError as error:
@@ -89,7 +90,7 @@ def _brat_texts(path: str, found: list[str]) -> list[str]:
 
 
 def labelled_format(lines: Lines, formats: Sequence[str], layout: Layout) -> str:
-    """By the file's signature, or its suffix; else that of `layout`, which is the model's with the user's options."""
+    """Name a labelled file's format: by its signature, else by its suffix, else as `layout` has it."""
     named = format_by_name(lines.name)
     if named and named in formats:
         return _by_signature(lines, formats, layout, is_json=False) or named
@@ -99,7 +100,10 @@ def labelled_format(lines: Lines, formats: Sequence[str], layout: Layout) -> str
 
 
 def _by_signature(lines: Lines, formats: Sequence[str], layout: Layout, is_json: bool) -> str | None:
-    """JSON goes by its first item. Without a suffix that says so, that item must be an object with a key."""
+    """Name the format that a file's first lines show, or None. JSON goes by its first item.
+
+    Without a suffix that says JSON, that item must be an object with a key.
+    """
     named = format_by_name(lines.name)
     if named == "npz":
         return named
@@ -117,7 +121,7 @@ def _by_signature(lines: Lines, formats: Sequence[str], layout: Layout, is_json:
 def unlabelled_format(
     lines: Lines, formats: Sequence[str], layout: Layout, labels: Sequence[str], purpose: Purpose
 ) -> str:
-    """As for labelled data, unless the text to label is plainly not in the training file's format."""
+    """Name the format of a file to label: as for labelled data, unless it is plainly not in that format."""
     named = format_by_name(lines.name)
     usual = layout.format or formats[0]
     if named in (*formats, "jsonl") or FORMATS[usual].has_attributes or FORMATS[usual].has_vectors:
@@ -155,7 +159,7 @@ class NamedCorpus(NamedTuple):
     revision: str  # repository/commit
     suffix: str
     files: dict[str, tuple[str, str]]  # for each split, the name in the repository and the SHA-256
-    layout: dict[str, Any]
+    layout: Json
 
 
 CORPORA = {
@@ -198,8 +202,8 @@ CORPORA = {
 }
 
 
-def locate(source: str) -> tuple[str, dict[str, Any]]:
-    """The path that `source` means, and the layout that it needs. A corpus is NAME:SPLIT, unless a file is so named."""
+def locate(source: str) -> tuple[str, Json]:
+    """Return the path that `source` means, and the layout it needs. NAME:SPLIT is a corpus, unless it is a file."""
     name, colon, split = source.partition(":")
     if not colon or name not in (*CORPORA, "sample") or os.path.exists(source):
         return source, {}

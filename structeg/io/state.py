@@ -48,7 +48,7 @@ class ModelState(NamedTuple):
     arrays: dict[str, Array]
 
     def setting(self, name: str, kind: type[Value] | Any) -> Value:
-        """The setting as this type. A dataclass must have exactly its fields."""
+        """Return a setting, checked to have this type. A dataclass must have exactly its fields."""
         import msgspec
 
         saved = self.settings[name]
@@ -61,14 +61,14 @@ class ModelState(NamedTuple):
         return value
 
     def array(self, name: str, dtype: DTypeLike, *shape: int | None) -> Array:
-        """The array, which must have this type and shape. A size of None may be any."""
+        """Return an array, checked to have this type and shape. A size of None allows any."""
         array = self.arrays[name]
         fits = array.ndim == len(shape) and all(size in (None, found) for size, found in zip(shape, array.shape))
         require(array.dtype == dtype and fits, f"the array {name} does not fit the model's settings")
         return array
 
     def strings(self, name: str) -> list[str]:
-        """The inverse of `pack_strings`."""
+        """Unpack the strings that `pack_strings` stored."""
         strings = json.loads(self.array(name, np.uint8, None).tobytes())
         require(isinstance(strings, list) and set(map(type, strings)) <= {str}, f"{name} must hold strings")
         return strings
@@ -84,7 +84,7 @@ class ModelState(NamedTuple):
         return ModelState(self.setting(name, dict), arrays)
 
     def packed_weights(self, rows: int, columns: int) -> tuple[Array, Array]:
-        """The two arrays of `pack_weights`, checked: the bits, and the values."""
+        """Check and return the two arrays that `pack_weights` stored: the bits, and the values."""
         present = self.arrays["present"]
         values = self.arrays["weights"]
         spare = -rows * columns % 8
@@ -95,7 +95,7 @@ class ModelState(NamedTuple):
         return present, values
 
     def weights(self, rows: int, columns: int) -> Array:
-        """The inverse of `pack_weights`, in float64."""
+        """Unpack the weights that `pack_weights` stored, as a dense matrix in float64."""
         present, values = self.packed_weights(rows, columns)
         weights = np.zeros(rows * columns)
         weights[np.unpackbits(present, count=rows * columns).view(np.bool_)] = values
@@ -103,12 +103,12 @@ class ModelState(NamedTuple):
 
 
 def pack_strings(strings: Iterable[str]) -> Array:
-    """As bytes of JSON, which hold any string and load fast."""
+    """Store strings as the bytes of a JSON list, which holds any string and loads fast."""
     return np.frombuffer(json.dumps(list(strings), separators=(",", ":")).encode(), np.uint8)
 
 
 def pack_weights(weights: Array, dtype: DTypeLike) -> dict[str, Array]:
-    """The entries that are not 0 in this type, and a bit for each entry."""
+    """Store weights as the entries that are not 0 in this type, and a bit for each entry."""
     rounded = weights.astype(dtype)
     present = rounded != 0
     return {"weights": rounded[present], "present": np.packbits(present)}

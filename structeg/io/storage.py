@@ -26,7 +26,7 @@ _WAIT_SECONDS = 600  # for another process that saves to the same folder
 
 
 def _is_header(path: Path) -> bool:
-    """A truncated or reformatted one counts too."""
+    """Tell whether a file is a saved model's header, even a truncated or reformatted one."""
     contents = path.read_bytes()
     with suppress(ValueError, LookupError, TypeError):
         return _OPENING.startswith(contents[: len(_OPENING)]) or json.loads(contents)["format"] == "structeg"
@@ -91,7 +91,7 @@ def read(folder: PathLike) -> ModelState:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """The files of the model in this folder, the header last."""
+    """List the files of the model in this folder, with the header last."""
     return [*folder.glob(_ARRAYS), folder / HEADER] if (folder / HEADER).is_file() else []
 
 
@@ -121,5 +121,5 @@ def _arrays_name(contents: bytes) -> str:
 
 
 def _checksum(header: Json) -> str:
-    """Of the values in their order, so that spacing and line endings do not matter."""
+    """Hash a header's values in their order, so that spacing and line endings do not matter."""
     return f"{zlib.crc32(json.dumps(header).encode()):08x}"

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from structeg.arrays import Array
+from structeg.arrays import Array, Frame
 from structeg.errors import InputError, option
 from structeg.io.cells import (
     NUMBERS,
@@ -64,12 +64,12 @@ class _Agreement(Enum):
 
 
 class Table:
-    """Named columns of one length. One that is 2-D holds several features."""
+    """A table holds named columns of one length. A column with two dimensions holds several features."""
 
     def __init__(
         self, columns: Mapping[str, Array], origin: Origin, place: Callable[[int], str], decimal_comma: bool = False
     ) -> None:
-        """`place` names a row, for messages."""
+        """Take the columns. `place` turns a row's number into its name in messages."""
         self.columns = columns
         self.origin = origin
         self.place = place
@@ -77,7 +77,7 @@ class Table:
         self._numbers: dict[str, Array | None] = {}
 
     @classmethod
-    def of_frame(cls, frame: Any, origin: Origin) -> Self:
+    def of_frame(cls, frame: Frame, origin: Origin) -> Self:
         columns = {str(name): _as_array(column) for name, column in frame.items()}
         return cls(columns, origin, lambda row: f"{origin.name}, row {row}")
 
@@ -180,7 +180,7 @@ class Table:
         return roles
 
     def _role(self, name: str, label: str | None, is_leading: bool, is_only: bool) -> _Role:
-        """`is_leading` says that no feature comes before the column, and `is_only` that none can come after it."""
+        """Decide what a column is for. `is_leading` means no feature comes before it, and `is_only` none after."""
         if TIME.fullmatch(name) and not is_only:
             return _Role.OTHER
         numbers = self._as_numbers(name)
@@ -312,7 +312,7 @@ def as_vectors(steps: Any, layout: Layout) -> Array:
     return table.vectors(table.resolved(named, labelled=False))
 
 
-def _as_array(series: Any) -> Array:
+def _as_array(series: Frame) -> Array:
     """Return a DataFrame's column with None or NaN for pandas' own missing value. Whole numbers keep every digit."""
     kind = getattr(series.dtype, "kind", "O")
     if kind == "f":

@@ -28,7 +28,7 @@ from structeg.models.custom.training_set import Network, ScorerSet
 from structeg.models.options import ModelOptions, ObjectiveName, RouteName
 from structeg.optim.ranks import Ranks
 from structeg.report import Report
-from structeg.structures.contract.objectives import objective_named
+from structeg.structures.common.objectives import objective_named
 from structeg.training.gradient import Schedule, clip_gradients
 from structeg.training.options import Recipe, RunOptions
 from structeg.training.scorer_run import Load, ScorerRun, Tuner

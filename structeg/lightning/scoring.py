@@ -23,8 +23,8 @@ from structeg.nn.crf import CRF
 from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.chain.base import Chain
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED
 from structeg.structures.grammar.structure import WCFG
 from structeg.structures.nested.structure import NestedSpans
 from structeg.structures.segments.structure import SemiMarkov

@@ -11,8 +11,8 @@ from torch.nn.functional import embedding, embedding_bag
 from structeg.arrays import Array, ranges, starts_of
 from structeg.devices import free_bytes
 from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix, part_counts
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED
 from structeg.structures.corpus import Corpus, DeviceInference
 
 CorpusType = TypeVar("CorpusType", bound=Corpus)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from structeg.errors import InputError, as_whole, printable
-from structeg.io import migrations, pages, storage
+from structeg.io import crfsuite, migrations, pages, storage
 from structeg.io.examples import Examples, plain, read_arc
 from structeg.io.files import PathLike
 from structeg.io.formats.annotations import Excerpt, Mark, Text, in_characters, located, sentences_of
@@ -27,7 +27,7 @@ from structeg.models.base import Known, Model, per_token
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
-from structeg.models.registry import open_model, restore
+from structeg.models.registry import restore
 from structeg.models.tagger.tokens import TokenModel
 from structeg.report import Report, outcome_of
 from structeg.text.sentences import Passage
@@ -341,3 +341,18 @@ class KnownReader:
 def _is_span(item: object) -> bool:
     is_triple = isinstance(item, list) and len(item) == 3
     return is_triple and isinstance(item[0], Integral) and isinstance(item[1], Integral) and isinstance(item[2], str)  # type: ignore[index]
+
+
+def open_model(path: PathLike) -> Model:
+    """Open a model's folder, a checkpoint, or a model file of CRFsuite's."""
+    if not os.path.isfile(path):
+        return restore(storage.read(path), path)
+    if os.path.basename(path) == storage.HEADER:
+        raise InputError(f"{path} is only a part of a model; give its folder")
+    if crfsuite.is_model(path):
+        from structeg.models.tagger.crfsuite import state_of
+
+        return restore(state_of(crfsuite.read(path)), path)
+    from structeg.models import checkpoints
+
+    return restore(checkpoints.model_state(checkpoints.read(path), path), path)

@@ -1,11 +1,10 @@
 """Declares every kind of model, and opens a saved one. A kind's code loads on first use, since some needs torch."""
 
-import os
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from structeg.errors import InputError
-from structeg.io import crfsuite, examples, storage
+from structeg.io import examples
 from structeg.io.examples import ExampleReader
 from structeg.io.files import PathLike
 from structeg.io.state import Damaged, ModelState, opening, require
@@ -121,21 +120,6 @@ def kind_named(name: str) -> ModelKind:
     if name not in KINDS:
         raise InputError(f"task must be one of {', '.join(KINDS)}, got {name!r}")
     return KINDS[name]
-
-
-def open_model(path: PathLike) -> Model:
-    """Open a model's folder, a checkpoint, or a model file of CRFsuite's."""
-    if not os.path.isfile(path):
-        return restore(storage.read(path), path)
-    if os.path.basename(path) == storage.HEADER:
-        raise InputError(f"{path} is only a part of a model; give its folder")
-    if crfsuite.is_model(path):
-        from structeg.models.tagger.crfsuite import state_of
-
-        return restore(state_of(crfsuite.read(path)), path)
-    from structeg.models import checkpoints
-
-    return restore(checkpoints.model_state(checkpoints.read(path), path), path)
 
 
 def restore(state: ModelState, path: PathLike) -> Model:

@@ -17,7 +17,8 @@ from structeg.kernels.semirings import LOG
 from structeg.nn.crf import CRF
 from structeg.nn.reduction import reduced
 from structeg.structures.chain import cpu_batch
-from structeg.structures.contract.checks import IGNORED, transforming, without_saved_tensor_hooks
+from structeg.structures.common.checks import IGNORED, transforming, without_saved_tensor_hooks
+from structeg.structures.dispatch.results import Context
 from structeg.structures.dispatch.table import register
 
 _MOST_WORK = 150_000  # B · T · (K² + 300). Beyond that the general way's threads gain more.
@@ -81,14 +82,14 @@ def _array(tensor: Tensor | None, dtype: torch.dtype) -> Array:
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, found: tuple[float, float, tuple[Array, ...], Callable[..., Tensor]], *scores: Tensor
+        ctx: Context, found: tuple[float, float, tuple[Array, ...], Callable[..., Tensor]], *scores: Tensor
     ) -> Tensor:
         loss, ctx.scale, ctx.gradients, ctx.general = found
         ctx.save_for_backward(*scores)
         return torch.from_numpy(np.array(loss, np.float32))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scores = ctx.saved_tensors
         if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream) or transforming():
             with without_saved_tensor_hooks():

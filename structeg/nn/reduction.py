@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.structures.contract.checks import check_tensor, refuse
+from structeg.structures.common.checks import check_tensor, refuse
 
 
 def reduced(losses: Tensor, reduction: str, sample_weight: Tensor | None, tokens: Callable[[], Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from structeg.arrays import Array
 from structeg.errors import as_whole
-from structeg.structures.contract.checks import as_index, check_tensor, refuse
+from structeg.structures.common.checks import as_index, check_tensor, refuse
 
 _ONE = 0x3F800000  # the bits of 1.0 in float32
 _LAYERS: "weakref.WeakSet[SparseLinear]" = weakref.WeakSet()

@@ -17,14 +17,14 @@ from structeg.errors import InputError
 from structeg.optim.problem.duals import PerExample
 from structeg.optim.problem.problem import Problem
 from structeg.optim.problem.weights import Weights
+from structeg.structures.common.checks import readable, refuse
+from structeg.structures.common.parts import present, refill
 from structeg.structures.contract.base import (
     Structure,
     best_indicator,
     locate_forbidden,
     value_and_marginals,
 )
-from structeg.structures.contract.checks import readable, refuse
-from structeg.structures.contract.parts import present, refill
 
 
 def as_ids(ids: ArrayLike | Tensor, count: int) -> Array:

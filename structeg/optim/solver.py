@@ -23,7 +23,7 @@ from structeg.optim.problem.duals import own_share
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import Measurement, Route
 from structeg.report import Report
-from structeg.structures.contract.objectives import objective_named
+from structeg.structures.common.objectives import objective_named
 
 _FLATTENING = 0.7  # Visits go by this power of an example's gap, since a visit closes only part of it.
 PROCESSES = "a process count of"

@@ -24,9 +24,8 @@ from structeg.solvers import vertices
 from structeg.solvers.printed import Rival
 from structeg.structures.chain.base import ChainParts
 from structeg.structures.chain.structure import LinearChain
+from structeg.structures.common.parts import long_zeros, map_parts, refill
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.parts import map_parts, refill
-from structeg.structures.tensors import long_zeros
 
 
 def move_mass(batch: Batch, marginals: Tensor, direction: Tensor) -> tuple[Move, float]:

@@ -13,8 +13,10 @@ from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.spanning.structure import SpanningTree
 from structeg.structures.spans.structure import SpanTree
 
+Distribution = Any  # one of torch-struct's, which need not be installed
 
-def from_torch_struct(distribution: Any) -> Structure:
+
+def from_torch_struct(distribution: Distribution) -> Structure:
     """Return one of torch-struct's distributions as the structure of the same kind.
 
     The potentials, lengths and root setting carry over, and so do gradients. Inference is structeg's, because
@@ -28,24 +30,24 @@ def from_torch_struct(distribution: Any) -> Structure:
     )
 
 
-def _chain(given: Any) -> LinearChain:
+def _chain(given: Distribution) -> LinearChain:
     edges = given.log_potentials  # [B, N − 1, to, from]
     batch, steps, count, _ = edges.shape
     return LinearChain(edges.new_zeros(batch, steps + 1, count), edges.mT, lengths=given.lengths)
 
 
-def _grammar(given: Any) -> WCFG:
+def _grammar(given: Distribution) -> WCFG:
     terminals, rules, roots = given.log_potentials
     return WCFG(terminals, rules, roots, given.lengths)
 
 
-def _alignment(given: Any) -> Alignment:
+def _alignment(given: Distribution) -> Alignment:
     if given.local or given.max_gap is not None:
         raise InputError("an Alignment is global and has no max_gap; to keep it in a band, use its `condition`")
     return Alignment(given.log_potentials, given.lengths)
 
 
-_ADAPTERS: dict[str, Callable[[Any], Structure]] = {
+_ADAPTERS: dict[str, Callable[[Distribution], Structure]] = {
     "LinearChainCRF": _chain,
     "HMM": _chain,
     "SemiMarkovCRF": lambda given: SemiMarkov(given.log_potentials, given.lengths),

@@ -32,7 +32,7 @@ _ROUNDING = 1e-6
 def split_choices(
     tags: Sequence[object], label_of: Callable[[object], str | None]
 ) -> tuple[list[str | None], dict[int, Choice]]:
-    """From tags of which some may be lists or dicts. `label_of` reads a single one, and gives None for unknown."""
+    """Split tags into the plain ones and the choices, which are lists or dicts. `label_of` reads a single tag."""
     labels: list[str | None] = []
     choices: dict[int, Choice] = {}
     for t, tag in enumerate(tags):

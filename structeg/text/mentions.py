@@ -9,7 +9,7 @@ Column = list[str | None]
 
 
 class Mention(NamedTuple):
-    """Of one use of a word, within its run of capitalised words. A sentence's edge is an empty string."""
+    """This describes one use of a word within its run of capitalised words. A sentence's edge is an empty string."""
 
     previous: str
     next: str
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
 
 
 def mention_columns(words: Sequence[str], starts: Sequence[int]) -> list[Column]:
-    """A column for each of `NAMES`. They hold None but for capitalised words.
+    """Make a column for each of `NAMES`, which holds None for all but capitalised words.
 
     `case` is how the other sentences write the word: l in lower case, and T or U in title or upper case past their
     first word. The rest describe the longest run that it has there. Headlines in capitals count for neither.

@@ -1,4 +1,4 @@
-"""Precision, recall and F1 of labelled spans, as conlleval counts them."""
+"""Scores tags and spans as conlleval does, trees as evalb does, and arcs by their attachment."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ def rates(correct: int, found: int, gold: int) -> Scores:
 
 
 def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> Scores:
-    """The rates over all types, and under `types` those of each."""
+    """Turn counts by type into the rates over all types, with those of each type under `types`."""
     types = {kind: rates(correct[kind], found[kind], gold[kind]) for kind in sorted(found | gold)}
     return rates(correct.total(), found.total(), gold.total()) | {"types": types}
 
@@ -36,7 +36,7 @@ def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> S
 def counted_spans(
     truth: Sequence[str | None], guess: Sequence[str], tagging: Tagging, strict: bool, hints: Hints = NO_HINTS
 ) -> tuple[list[Span], list[Span]]:
-    """One sentence's gold and predicted spans, as far as its labels say which are right."""
+    """Return one sentence's gold and predicted spans, as far as its labels say which are right."""
     read = tagging.strict_spans if strict else tagging.spans
     if truth == guess:
         spans = read(guess)
@@ -65,7 +65,7 @@ def known_spans(spans: list[Span], truth: Sequence[str | None], tagging: Tagging
 def judged_spans(
     predicted: list[Span], gold: Sequence[Span], truth: Sequence[str | None], tagging: Tagging, hints: Hints
 ) -> list[Span]:
-    """The predicted spans that are known to be right or wrong."""
+    """Keep the predicted spans that are known to be right or wrong."""
     known = known_spans(predicted, truth, tagging, hints)
     if hints.types is not None:
         known = [span for span in known if span[2] in hints.types or tagging.outside not in truth[span[0] : span[1]]]
@@ -73,12 +73,12 @@ def judged_spans(
 
 
 def definite_tags(truth: Sequence[str | None], tagging: Tagging, hints: Hints) -> Sequence[str | None]:
-    """With None for an outside tag that may hide a chunk of a type that was not marked."""
+    """Replace by None each outside tag that may hide a chunk of a type that was not marked."""
     return truth if hints.types is None else [None if tag == tagging.outside else tag for tag in truth]
 
 
 def score_spans(pairs: Iterable[tuple[Sequence[Span], Sequence[Span]]], may_nest: bool = True) -> Scores:
-    """From each sentence's gold and predicted spans. If gold spans lie in others, it has `inner_recall` too."""
+    """Score each sentence's predicted spans against its gold ones. Nested gold spans add `inner_recall`."""
     correct: list[str] = []
     found: list[str] = []
     wanted: list[str] = []
@@ -104,7 +104,7 @@ def score_tags(
     untagged: Sequence[Sequence[Span]] = (),
     hints: Sequence[Hints] = (),
 ) -> Scores:
-    """Tokens of unknown label do not count. `untagged` are each sentence's further gold spans.
+    """Score tags by their spans, without tokens of unknown label. `untagged` are each sentence's further spans.
 
     Plain labels have `macro_f1` over all but O, and no `f1` over all types, which would be the accuracy.
 
@@ -126,7 +126,7 @@ def score_tags(
 
 
 def confusion_matrix(gold: Sequence[Sequence[str | None]], predicted: Sequence[Sequence[str]]) -> Confusion:
-    """Over the tokens whose label is known. Every label has a row and a column."""
+    """Count each pair of gold and predicted label, over the tokens whose label is known."""
     counts = Counter(chain.from_iterable(zip(*pair, strict=True) for pair in zip(gold, predicted, strict=True)))
     labels = sorted({label for pair in counts if pair[0] is not None for label in pair if label is not None})
     return {truth: {guess: counts[truth, guess] for guess in labels} for truth in labels}
@@ -161,7 +161,7 @@ def _brackets(tree: Tree, parameters: Parameters) -> Counter[Bracket]:
 
 
 def score_trees(gold: Sequence[Tree], predicted: Sequence[Tree], parameters: Parameters = COLLINS) -> Scores:
-    """The trees of a pair have the same words, traces aside. `accuracy` is that of the tags.
+    """Score the brackets of trees that have the same words, traces aside. `accuracy` is that of the tags.
 
     An outer wrapper counts as TOP. The gold tags decide what is punctuation in both trees, so that a wrong tag never
     makes a sentence drop out of the score.
@@ -189,7 +189,7 @@ def score_trees(gold: Sequence[Tree], predicted: Sequence[Tree], parameters: Par
 
 
 def score_arcs(gold: Sequence[Sequence[tuple[Any, Any]]], predicted: Sequence[Sequence[tuple[int, str]]]) -> Scores:
-    """Over all words whose gold head is known, punctuation included.
+    """Score heads and relations over all words whose gold head is known, punctuation included.
 
     As in CoNLL 2018, `las` ignores the subtype after a relation's colon. `strict_las` does not.
     """

@@ -35,7 +35,7 @@ class ComparedSentence(NamedTuple):
 
 
 def compare(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Match]:
-    """Each gold span has one outcome. A wrong boundary counts as that, whatever the type."""
+    """Match predicted spans to gold ones, with one outcome each. A wrong boundary outranks a wrong type."""
     right = set(gold).intersection(predicted)  # Each of these answers its own gold span, and none that it overlaps.
     placed = {span[:2] for span in gold}
     covering = defaultdict(list)
@@ -55,7 +55,7 @@ def compare(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Match]:
 
 
 def confusion(sentences: Iterable[ComparedSentence]) -> dict[str, dict[str, object]]:
-    """For each type, the count of each outcome, and under `taken for` the wrong types that it was given."""
+    """Count each type's outcomes, and under `taken for` the wrong types that it was given."""
     outcomes: dict[str, Counter[str]] = defaultdict(Counter)
     taken_for: dict[str, Counter[str]] = defaultdict(Counter)
     for sentence in sentences:
@@ -71,7 +71,7 @@ def confusion(sentences: Iterable[ComparedSentence]) -> dict[str, dict[str, obje
 
 
 def listed(sentences: Iterable[ComparedSentence]) -> list[dict[str, object]]:
-    """Each mistake, with the words around it as the gold tags and as the predicted tags mark them."""
+    """Describe each mistake, with the words around it as the gold tags and as the predicted tags mark them."""
     return [
         _described(sentence, match) for sentence in sentences for match in sentence.matches if match.outcome != CORRECT
     ]

@@ -7,12 +7,12 @@ from structeg.text.tags import Span
 
 
 def outer_first(spans: Iterable[Span]) -> list[Span]:
-    """In the order of the words, each before those that lie in it."""
+    """Sort spans in the order of the words, each before those that lie in it."""
     return sorted(spans, key=lambda span: (span[0], -span[1]))
 
 
 def inner(spans: Iterable[Span]) -> list[Span]:
-    """Those that lie in a longer one."""
+    """Return the spans that lie in a longer one."""
     found = []
     farthest = 0, 0
     for span in outer_first(spans):
@@ -24,7 +24,7 @@ def inner(spans: Iterable[Span]) -> list[Span]:
 
 
 def count_overlapping(spans: Sequence[Span]) -> int:
-    """Of those that share a token with another."""
+    """Count the spans that share a token with another."""
     cover = Counter(token for begin, end, _ in spans for token in range(begin, end))
     return sum(any(cover[token] > 1 for token in range(begin, end)) for begin, end, _ in spans)
 
@@ -37,7 +37,10 @@ def clash(a: Span, b: Span, flat: bool) -> bool:
 
 
 def nested(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
-    """Those that nest; those on the same tokens as one before them; and those that cross a longer or an earlier one."""
+    """Sort spans into those that nest, those on the same tokens as another, and those that cross another.
+
+    The longer span is kept, and of two equally long ones, the earlier.
+    """
     kept: dict[tuple[int, int], Span] = {}
     doubled = []
     crossing = []
@@ -55,7 +58,7 @@ def nested(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
 
 
 def layers(spans: Iterable[Span]) -> list[list[Span]]:
-    """Spans that nest, by their depth."""
+    """Group spans that nest by their depth, with the outermost first."""
     found: list[list[Span]] = []
     for span in outer_first(spans):
         layer = next((layer for layer in found if layer[-1][1] <= span[0]), None)

@@ -19,12 +19,12 @@ class Counting(NamedTuple):
         return len(text) + sum(map(self._excess, _UNUSUAL.findall(text)))
 
     def counted(self, text: str, places: Sequence[int]) -> list[int]:
-        """From Python's indices to this count."""
+        """Convert Python's indices into offsets in this way of counting."""
         ends, excess = self._shifts(text)
         return [place + excess[bisect_right(ends, place)] for place in places]
 
     def indices(self, text: str, places: Sequence[int]) -> list[int]:
-        """From this count to Python's indices. A place inside a character gives −1."""
+        """Convert offsets in this way of counting into Python's indices. One inside a character gives −1."""
         ends, excess = self._shifts(text)
         counted_ends = [end + shift + (text[end - 1] == "\r") for end, shift in zip(ends, excess[1:])]
         found = [place - excess[bisect_right(counted_ends, place)] for place in places]
@@ -33,7 +33,7 @@ class Counting(NamedTuple):
         ]
 
     def _shifts(self, text: str) -> tuple[list[int], list[int]]:
-        """Where each unusual character ends, and how far the count is ahead of the index after so many of them."""
+        """Return where each unusual character ends, and how far the count has run ahead of the index there."""
         found = [match for match in _UNUSUAL.finditer(text) if self._excess(match[0])]
         return [match.end() for match in found], [0, *accumulate(self._excess(match[0]) for match in found)]
 

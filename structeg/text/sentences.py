@@ -156,7 +156,7 @@ def _is_wrapped(last: Token, line_start: int, following: str) -> bool:
 
 
 def _begins_sentence(terminal: str, gap: str, word: str) -> bool:
-    """Only the marks of scripts without spaces need no gap after them."""
+    """Tell whether a word begins a sentence after this stop. Only scripts without spaces need no gap."""
     return bool(gap or not terminal.isascii()) and not word[0].islower() and not _CONTINUING.match(word)
 
 

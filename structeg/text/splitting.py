@@ -35,7 +35,7 @@ class Written(NamedTuple):
 
 
 def paragraphs(lines: Iterable[str]) -> Iterator[str]:
-    """Stretches that no sentence crosses, in Unicode's NFC. A line is one, unless its paragraph looks wrapped."""
+    """Yield stretches that no sentence crosses, in Unicode's NFC. A line is one, unless it looks wrapped."""
     held: list[str] = []
     for line in lines:
         held += filter(None, [unicodedata.normalize("NFC", line).strip()])
@@ -51,12 +51,12 @@ def _unwrapped(lines: list[str]) -> list[str]:
 
 
 def pieces(text: str) -> list[tuple[str, str]]:
-    """Runs of letters or of digits, and other characters one by one; each after the gap before it."""
+    """Cut a text into runs of letters, runs of digits and single other characters, each with the gap before it."""
     return _PIECE.findall(text)
 
 
 def rule_of(form: str, words: Sequence[str], is_multiword: bool) -> str:
-    """How the words follow from the token's end. It keeps the rest, so that it serves for other tokens too."""
+    """Derive the rule by which a token's end turns into its words. It keeps the rest, so it serves other tokens."""
     if len(words) == 1:
         return WHOLE
     kept = sum(takewhile(bool, map(eq, form.lower(), words[0].lower())))
@@ -65,7 +65,7 @@ def rule_of(form: str, words: Sequence[str], is_multiword: bool) -> str:
 
 
 def expanded(form: str, rule: str, has_space_after: bool) -> list[SurfaceToken]:
-    """One token, or several that adjoin. A rule that does not fit leaves it whole."""
+    """Apply a rule to a token, which gives one token or several that adjoin. One that does not fit leaves it whole."""
     is_multiword, end, *ending = (True, None) if rule == WHOLE else json.loads(rule)
     if end is None or not form.lower().endswith(end) or len(form.lower()) != len(form):
         return [SurfaceToken(form, (form,), has_space_after)]

@@ -82,11 +82,11 @@ class Tagging:
         self._roles = {OUTSIDE: (OUTSIDE, ""), outside: (OUTSIDE, "")}
 
     def in_scheme(self, scheme: str | None) -> "Tagging":
-        """With its tags spelled as these are."""
+        """Return the tagging of another scheme, with its tags spelled as these are."""
         return Tagging(scheme, self.separator, self.suffixed, self.outside, self.lower)
 
     def explicit(self) -> "Tagging":
-        """The scheme to train in. IOB1 and IOE1 give a span's edge a tag that depends on its neighbour."""
+        """This is the scheme to train in. IOB1 and IOE1 are not, as a span's tags depend on its neighbour there."""
         return self.in_scheme({"IOB1": "IOB2", "IOE1": "IOE2"}.get(self.scheme or "", self.scheme))
 
     @property
@@ -95,7 +95,7 @@ class Tagging:
         return self.explicit().scheme in ("IOB2", "IOE2")
 
     def refined(self, labels: Sequence[str]) -> dict[str, str]:
-        """The BIOES tags that these labels allow, each with its label."""
+        """Map each BIOES tag that these labels allow to the label that it refines."""
         assert self.scheme is not None
         found: dict[str, str] = {}
         for label in labels:
@@ -105,14 +105,14 @@ class Tagging:
         return found
 
     def inside(self, label: str) -> str:
-        """The tag that carries on a span of this label's type. A plain label is its own."""
+        """Return the tag that carries on a span of this label's type. A plain label carries on itself."""
         prefix, kind = self.role(label)
         return (
             label if self.scheme is None or prefix in ("", OUTSIDE) else self._tag(_SCHEMES[self.scheme].middle, kind)
         )
 
     def explicit_forms(self, label: str) -> list[str]:
-        """The tags of the explicit scheme that this one may stand for."""
+        """List the tags of the explicit scheme that this label may stand for."""
         prefix, kind = self.role(label)
         if prefix != "I" or self.scheme not in ("IOB1", "IOE1"):
             return [label]
@@ -125,12 +125,12 @@ class Tagging:
         return kind + self.separator + prefix if self.suffixed else prefix + self.separator + kind
 
     def standard(self, label: str) -> str:
-        """As most libraries spell it: O, or the prefix first."""
+        """Spell a label as most libraries do: as O, or with the prefix first."""
         prefix, kind = self.role(label)
         return prefix + self.separator + kind if prefix and kind else prefix or kind
 
     def role(self, label: str) -> tuple[str, str]:
-        """The label's prefix and type. The prefix is "O" outside, and empty for a plain label."""
+        """Split a label into its prefix and its type. The prefix is "O" outside, and empty for a plain label."""
         if label not in self._roles:
             match = (SUFFIXED if self.suffixed else PREFIXED).fullmatch(label) if self.scheme else None
             plain = ("I" if self.scheme == BARE else "", label)
@@ -151,7 +151,7 @@ class Tagging:
         return any(end - begin == 2 for begin, end, _ in self.spans([before, after]))
 
     def spans(self, tags: Sequence[str]) -> list[Span]:
-        """The spans as conlleval reads them: any sequence of tags has a reading."""
+        """Read the spans from tags as conlleval does, so that any sequence of tags has a reading."""
         spans: list[Span] = []
         open_type = None
         for t, tag in enumerate(tags):
@@ -167,13 +167,13 @@ class Tagging:
         return spans
 
     def strict_spans(self, tags: Sequence[str]) -> list[Span]:
-        """Only the spans that are tagged as this scheme tags them."""
+        """Read only those spans that are tagged as this scheme tags them."""
         spans = self.spans(tags)
         proper = self.tags(spans, tags)
         return [span for span in spans if list(tags[span[0] : span[1]]) == proper[span[0] : span[1]]]
 
     def tags(self, spans: Sequence[Span], source: Sequence[str]) -> list[str]:
-        """The spans that were read from `source`, in this scheme."""
+        """Tag the spans that were read from the tags in `source` again, in this scheme."""
         tags = list(source)
         if self.scheme is None:
             return tags
@@ -192,14 +192,14 @@ class Tagging:
         return tags
 
     def of_spans(self, spans: Sequence[Span], length: int) -> list[str]:
-        """The tags of a sentence with these spans, which are in order and do not overlap."""
+        """Tag a sentence with these spans, which are in order and do not overlap."""
         tags = [self.outside] * length
         for begin, end, kind in spans:
             tags[begin:end] = [self._tag("I", kind) if self.scheme else kind] * (end - begin)
         return self.tags(spans, tags)
 
     def convert(self, tags: Sequence[str]) -> list[str]:
-        """Tags of any scheme, legal or not, in this one."""
+        """Rewrite tags of any scheme, legal or not, in this one."""
         return self.tags(self.spans(tags), tags)
 
     def allows(self, before: str, after: str) -> bool:
@@ -218,7 +218,7 @@ class Tagging:
         return left in (OUTSIDE, "", scheme.single, scheme.last) and right in (OUTSIDE, "", scheme.single, scheme.first)
 
     def legal_moves(self, labels: Sequence[str]) -> list[list[bool]]:
-        """K rows of transitions, from → to, then a row for the first label and one for the last."""
+        """Tell which label may follow which, in K rows. Two more rows say which may be first and last."""
         rows = [[self.allows(before, after) for after in labels] for before in [*labels, OUTSIDE]]
         return [*rows, [self.allows(label, OUTSIDE) for label in labels]]
 
@@ -227,7 +227,7 @@ IOB2 = Tagging("IOB2")  # in which readers give spans
 
 
 def ordered(sequences: Iterable[Iterable[str]]) -> list[str]:
-    """The distinct labels: "O" first, so that it wins ties, and the rest sorted."""
+    """List the distinct labels: "O" first, so that it wins ties, and the rest sorted."""
     return sorted({label for sequence in sequences for label in sequence}, key=lambda label: (label != OUTSIDE, label))
 
 
@@ -238,7 +238,10 @@ _LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat
 
 
 def guess_tagging(sequences: Sequence[Sequence[str | None]], scheme: str | None = None) -> Tagging:
-    """That of the named `scheme`; or else the one in which the fewest sequences are illegal. None is unknown."""
+    """Return the tagging of the named `scheme`, or else the one in which the fewest sequences are illegal.
+
+    A tag of None is unknown.
+    """
     counts: Counter[Any] = Counter(chain.from_iterable(sequences))
     has_gaps = bool(counts.pop(None, 0))
     if scheme is not None:
@@ -259,13 +262,13 @@ def guess_tagging(sequences: Sequence[Sequence[str | None]], scheme: str | None 
 
 
 def tagging_of_names(labels: Iterable[str], scheme: str | None = None) -> Tagging:
-    """Where there are no sequences to judge by: the given scheme, or the usual one with such prefixes."""
+    """Guess a tagging from the labels alone: the given scheme, or the usual one with such prefixes."""
     reader, fitting = _by_affixes(Counter(labels))
     return reader.in_scheme(scheme or next(iter(fitting), None))
 
 
 def scheme_named(name: str) -> str | None:
-    """As `Tagging.scheme` has it."""
+    """Turn a scheme's name as users spell it into the value of `Tagging.scheme`."""
     names = {scheme.lower(): scheme for scheme in PREFIXES} | {"bio": "IOB2", "iobes": "BIOES", PLAIN: None}
     if name.lower() not in names:
         raise InputError(f"scheme must be one of {', '.join(PREFIXES)} or {PLAIN}, got {name!r}")
@@ -273,7 +276,7 @@ def scheme_named(name: str) -> str | None:
 
 
 def _whole_runs(tags: Sequence[str | None], outside: str) -> Iterator[Sequence[str | None]]:
-    """The stretches between outside tags in which every tag is known."""
+    """Yield the stretches between outside tags in which every tag is known."""
     runs = (list(run) for is_outside, run in groupby(tags, lambda tag: tag == outside) if not is_outside)
     return (run for run in runs if None not in run)
 
@@ -296,7 +299,7 @@ def _matches(labels: Iterable[str], pattern: re.Pattern[str], lower: bool) -> li
 
 
 def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
-    """A tagging that reads these labels, and the schemes that have their prefixes, the most usual first."""
+    """Return a tagging that reads these labels, and the schemes that have their prefixes, the usual first."""
     outside = next(filter(counts.__contains__, _OUTSIDES), OUTSIDE)
     others = counts.keys() - {outside}
     for pattern, lower in _SPELLINGS:

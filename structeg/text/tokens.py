@@ -47,7 +47,7 @@ class Cutting:
 
     @classmethod
     def learn(cls, sentences: Iterable[Sequence[str]]) -> Self:
-        """From someone else's tokens. Each choice goes to what these do more often."""
+        """Learn how to cut from someone else's tokens. Each choice goes to what these do more often."""
         words = [word for sentence in sentences for word in (*sentence, " ") if word]
         counts = Counter(words)
         compounds = {word: pieces for word in counts if len(pieces := _pieces(word)) > 1 and " " not in word}
@@ -60,7 +60,7 @@ class Cutting:
         return cls(joins, wholes, suffixes, prefixes, plain_quotes=not curly)
 
     def tokens(self, text: str, offset: int = 0) -> Iterator[Token]:
-        """Their places count from `offset`. A token's own text may have other quotation marks than `text`."""
+        """Cut a text into tokens, whose places count from `offset`. Their quotation marks may be made plain."""
         for run in _RUN.finditer(text):
             start = offset + run.start()
             for word in self._cut(run[0].translate(_PLAIN_QUOTES) if self.plain_quotes else run[0]):
@@ -117,7 +117,7 @@ def _pieces(run: str) -> list[str]:
 
 
 def _context(left: str, mark: str, right: str) -> str:
-    """As in `Cutting.joins`. A left side of " " stands for the beginning of a token."""
+    """Describe a mark and its neighbours as `Cutting.joins` does. A left side of " " is a token's beginning."""
     if len(mark) > 1 or mark.isalnum() or (left == " " and mark in "'’‘\"“("):
         return ""
     return _kind(left[-1]) + mark + _kind(right[0])
@@ -128,7 +128,10 @@ def _kind(character: str) -> str:
 
 
 def _joins(words: list[str], counts: Counter[str], compounds: Mapping[str, list[str]]) -> list[str]:
-    """A mark that stands alone often had spaces around it, where joining does no harm. So those count half."""
+    """Find the contexts in which a mark more often lies inside a token than alone.
+
+    A mark that stands alone often had spaces around it, where joining does no harm. So those count half.
+    """
     inside: Counter[str] = Counter()
     for word, pieces in compounds.items():
         for triple in zip([" ", *pieces], pieces, pieces[1:]):
@@ -142,7 +145,7 @@ def _joins(words: list[str], counts: Counter[str], compounds: Mapping[str, list[
 
 
 def _clitics(counts: Counter[str]) -> tuple[list[str], list[str]]:
-    """The suffixes and the prefixes with an apostrophe that are more often tokens than parts of one."""
+    """Find the suffixes and the prefixes with an apostrophe that are more often tokens than parts of one."""
     plain: Counter[str] = Counter({"'s": 0})
     for word, count in counts.items():
         if "'" in word or "’" in word:
@@ -161,6 +164,6 @@ def _clitics(counts: Counter[str]) -> tuple[list[str], list[str]]:
 
 
 def _mostly_whole(words: list[str], counts: Counter[str], candidates: Mapping[str, list[str]]) -> list[str]:
-    """Those that are one token at least as often as they are two."""
+    """Keep the candidates that are one token at least as often as they are two."""
     apart = Counter(filter(candidates.__contains__, map(str.__add__, words, words[1:])))
     return sorted(w for w, pieces in candidates.items() if len(pieces) <= _MOST_PIECES and counts[w] >= apart[w])

@@ -17,7 +17,7 @@ _BLANK = re.compile(r"[ \t\r\n\f\v]")
 
 
 class Tree(NamedTuple):
-    """`brackets` are in the order in which they open, and do not include the tags."""
+    """A tree's `brackets` are in the order in which they open, and do not include the tags."""
 
     words: list[str]
     tags: list[str]
@@ -38,7 +38,7 @@ class Tree(NamedTuple):
         return self.brackets[0][2] if self.brackets and self.brackets[0][2] in ROOTS else None
 
     def without(self, dropped: Iterable[bool]) -> "Tree":
-        """The tree less these words, and the brackets that then cover nothing."""
+        """Return the tree without these words, and without the brackets that then cover nothing."""
         words = []
         tags = []
         places = [0]
@@ -51,7 +51,7 @@ class Tree(NamedTuple):
         return Tree(words, tags, brackets)
 
     def cleaned(self, historical: bool = False) -> "Tree":
-        """Without traces, function tags and indices.
+        """Return the tree without its traces, function tags and indices.
 
         A tree of the Penn historical corpora, which ends in its ID, also loses the other leaves that are no words.
         """
@@ -65,7 +65,7 @@ class Tree(NamedTuple):
         return Tree(words, tags, [(i, j, label if label.isalpha() else category(label)) for i, j, label in brackets])
 
     def spans(self) -> Spans:
-        """The constituents under the wrapper, with each unary chain as one label."""
+        """Return the constituents under the wrapper, with each unary chain as one label."""
         spans: Spans = {}
         for first, last, label in self.brackets[self.root is not None :]:
             spans[first, last] = (*spans.get((first, last), ()), label)
@@ -85,12 +85,12 @@ def category(label: str) -> str:
 
 
 def escaped(word: str) -> str:
-    """A word as a bracketed tree can hold it."""
+    """Spell a word so that a bracketed tree can hold it."""
     return _BLANK.sub("_", word.replace("(", "-LRB-").replace(")", "-RRB-")) or "_"
 
 
 def binarised(spans: Spans, length: int) -> Spans:
-    """A whole binary tree, branching to the right. The spans that it adds have the empty chain."""
+    """Complete the spans to a binary tree that branches to the right. The added spans have the empty chain."""
     whole: Spans = {(0, length - 1): ()} | {(i, i): () for i in range(length)} | spans
     parents: list[tuple[int, int]] = []
     for first, last in sorted(whole, key=lambda span: (span[0], -span[1])):
@@ -103,7 +103,7 @@ def binarised(spans: Spans, length: int) -> Spans:
 
 
 def restored(words: list[str], tags: list[str], spans: Mapping[tuple[int, int], Chain], root: str | None) -> Tree:
-    """The inverse of `spans` and `binarised`. A forest gets a wrapper in any case."""
+    """Build a tree from spans, undoing `Tree.spans` and `binarised`. A forest always gets a wrapper."""
     if not words:
         return Tree([], [], [])
     last = len(words) - 1

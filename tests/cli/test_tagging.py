@@ -11,7 +11,7 @@ import pytest
 
 import structeg
 from structeg.io.sources import SAMPLE
-from structeg.models.registry import open_model
+from structeg.models.predictor import open_model
 from structeg.text.tags import Tagging
 from tests import toys
 

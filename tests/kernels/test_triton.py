@@ -16,7 +16,7 @@ import structeg
 from structeg import InputError, LinearChain, SpanningTree, SpanTree
 from structeg.devices import LaunchError
 from structeg.nn import CRF, TreeCRF
-from structeg.structures.contract.parts import map_parts, present
+from structeg.structures.common.parts import map_parts, present
 from tests.counting import counting, slow_copies, with_triton
 from tests.kernels import cases
 from tests.kernels.cases import damaged, outcome
@@ -56,7 +56,7 @@ def watch(monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     from structeg.kernels.tiles import Task
-    from structeg.structures.dispatch import on_gpu
+    from structeg.structures.backends import on_gpu
 
     monkeypatch.setattr(on_gpu, "Task", functools.partial(Task, rows=4, columns=4))
 
@@ -258,7 +258,7 @@ def test_the_default_passes_its_self_check_once(name, monkeypatch):
 def test_a_kernel_that_fails_says_so_once_and_leaves_the_work(fault, monkeypatch):
     from structeg.kernels import tiles
     from structeg.structures.alignment import by_triton
-    from structeg.structures.dispatch import on_gpu, self_check
+    from structeg.structures.backends import on_gpu, self_check
 
     def fail(*_, **__):
         raise LaunchError("Failed to find C compiler")

@@ -13,8 +13,8 @@ import structeg
 from structeg import InputError, LinearChain, MarkovField
 from structeg.devices import LaunchError, launch
 from structeg.nn import CRF, TreeCRF
-from structeg.structures.contract import deferred
-from structeg.structures.contract.parts import map_parts, present
+from structeg.structures.common import deferred
+from structeg.structures.common.parts import map_parts, present
 from tests.counting import as_accelerator, counting, slow_copies, with_triton
 from tests.kernels import cases
 from tests.kernels.test_triton import DEVICE, interpreted, loss_and_gradients, scores, under
@@ -26,7 +26,7 @@ by_default = with_triton if DEVICE == "cpu" else contextlib.nullcontext
 @pytest.fixture(autouse=True)
 def self_check(monkeypatch):
     """No kernel has been checked yet."""
-    from structeg.structures.dispatch import on_gpu, self_check
+    from structeg.structures.backends import on_gpu, self_check
 
     monkeypatch.setattr(self_check, "PASSED", set())
     monkeypatch.setattr(self_check, "FAILED", set())
@@ -96,7 +96,7 @@ def test_a_backward_pass_whose_launch_fails_falls_back(name, monkeypatch):
             raise LaunchError("no room")
         launch(kernel, *arguments, **constants)
 
-    monkeypatch.setattr("structeg.structures.dispatch.on_gpu.launch", launch_all_but_the_backward_pass)
+    monkeypatch.setattr("structeg.structures.backends.on_gpu.launch", launch_all_but_the_backward_pass)
     with pytest.warns(RuntimeWarning, match="backward pass failed .*no room"):
         assert_close(loss_and_gradients(structure, gold, "log"), wanted)
     narrow = structure.with_potentials(
@@ -112,7 +112,7 @@ def test_a_captured_backward_pass_asks_no_event(monkeypatch):
         loss = layer.loss(emissions, torch.tensor([[0, 1, 2], [0, 2, 0]]))
         (pending,) = deferred._PENDING
         pending.copied.query = mock.Mock(side_effect=RuntimeError("the capture has ended"))
-        monkeypatch.setattr("structeg.structures.dispatch.on_gpu.is_capturing", lambda _: True)
+        monkeypatch.setattr("structeg.structures.backends.on_gpu.is_capturing", lambda _: True)
         loss.backward()
     assert emissions.grad.any()
     deferred._PENDING.clear()

@@ -13,8 +13,8 @@ from structeg import InputError
 from structeg.io.sentences import linked
 from structeg.models.encoder import Encoder
 from structeg.models.options import ModelOptions
+from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
-from structeg.models.registry import open_model
 from structeg.training.options import RunOptions
 from structeg.training.start import start_run
 from tests import families, toys

@@ -126,7 +126,7 @@ def test_a_pass_under_l1_has_five_launches_a_step_no_wait_and_resumes_exactly():
 def test_fit_checks_the_route_and_saves_a_model_like_any_other(is_broken, train, tmp_path, monkeypatch):
     from structeg.linear import triton_product
     from structeg.optim.device.route import DeviceSteps
-    from structeg.structures.dispatch import self_check
+    from structeg.structures.backends import self_check
 
     monkeypatch.setattr("structeg.optim.device.route.PASSED", set())
     monkeypatch.setattr(self_check, "PASSED", mock.MagicMock(__contains__=lambda *_: True))

@@ -19,7 +19,7 @@ from structeg import (
     SpanningTree,
     SpanTree,
 )
-from structeg.structures.contract.parts import present
+from structeg.structures.common.parts import present
 from tests.counting import counting
 
 INDEX = (torch.rand(37, 37, generator=torch.Generator().manual_seed(0)) < 0.2).nonzero()

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from structeg import InputError
 from structeg.semirings import Semiring
-from structeg.structures.contract.parts import map_parts, present, refill
+from structeg.structures.common.parts import map_parts, present, refill
 from tests.enumeration import CASES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

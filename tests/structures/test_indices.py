@@ -5,7 +5,7 @@ import torch
 
 from structeg import WCFG, InputError, LinearChain, SpanTree
 from structeg.nn import CRF
-from structeg.structures.contract.checks import trusting
+from structeg.structures.common.checks import trusting
 
 MODES = {
     "eager": lambda function: function,

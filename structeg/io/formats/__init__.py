@@ -50,7 +50,7 @@ _SUFFIXES = {
 
 
 def format_by_name(name: str) -> str | None:
-    """The format that a file's name implies."""
+    """Return the format that a file's suffix implies, or None."""
     suffix = name.rpartition(".")[2].lower() if "." in name else ""
     return "conll2012" if suffix.endswith(("gold_conll", "auto_conll")) else _SUFFIXES.get(suffix)
 

@@ -1,4 +1,4 @@
-"""From a text with labelled stretches of characters to tagged sentences, whatever tool made the labels."""
+"""Turns a text with labelled stretches of characters into tagged sentences, whatever tool made the labels."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
@@ -80,7 +80,7 @@ class Excerpt(NamedTuple):
 def sentences_of(
     whole: Text, marks: Sequence[Mark] | None, layout: Layout, origin: Origin, purpose: Purpose
 ) -> Iterator[Sentence]:
-    """`marks` have Python's indices. With None, the text is to be labelled.
+    """Cut a text into sentences, tagged by `marks`, which have Python's indices. With None, they get no tags.
 
     Tokens and sentences give way to marks that train or are kept. For scoring they do not, since new text has no marks.
     """
@@ -105,7 +105,7 @@ def sentences_of(
 
 
 def usual_counting(layout: Layout) -> Counting:
-    """For a text whose own spans do not show how it counts."""
+    """Return the way to count offsets in a text whose own spans do not show it."""
     return counting_named(layout.offsets or layout.counting or "characters")
 
 
@@ -114,7 +114,7 @@ def learned_counting(sentences: Sequence[Sentence]) -> str | None:
 
 
 def shared_counting(fitting: Iterable[Collection[Counting]]) -> str | None:
-    """The first that fits all these texts, unless any would."""
+    """Name the first way of counting offsets that fits all these texts. Return None if none fits, or all do."""
     shared = set(COUNTINGS.values()).intersection(*fitting)
     names = [name for name, counting in COUNTINGS.items() if counting in shared]
     return names[0] if 0 < len(names) < len(COUNTINGS) else None
@@ -161,7 +161,7 @@ def _cut_again(sentences: list[Sentence], layout: Layout) -> list[Sentence]:
 
 
 def located(whole: Text, marks: Sequence[Mark], layout: Layout, origin: Origin) -> list[Mark]:
-    """The marks with Python's indices. This sets the text's counting.
+    """Find out how the text's offsets count, note that in the text, and return its marks with Python's indices.
 
     Where tools would count differently, the marks' quotes decide; then the option `offsets`; and then the one way
     to count that puts every mark on whole tokens.
@@ -219,7 +219,7 @@ def _letters(text: str) -> str:
 
 
 def _bare(text: str) -> str:
-    """Tools differ in how they quote white space."""
+    """Remove all white space from a quotation, because tools differ in how they quote it."""
     return "".join(text.replace("\\n", "").replace("\\r", "").split())
 
 
@@ -251,7 +251,7 @@ def _on_whole_tokens(text: str, cutting: Cutting) -> Callable[[Sequence[Mark]], 
 
 
 def _around(whole: Text, cut: list[list[Token]], marks: Sequence[Mark], origin: Origin) -> list[list[Token]]:
-    """The sentences, with a token split where a mark cuts it. A sentence goes on for as long as a mark does."""
+    """Cut again around the marks: split a token that a mark cuts, and join the sentences that a mark runs over."""
     tokens = list(_split(whole, [token for tokens in cut for token in tokens], marks, origin))
     starts = [token.start for token in tokens]
     inside = {t for mark in marks for t in range(bisect_left(starts, mark.start) + 1, bisect_left(starts, mark.end))}
@@ -260,7 +260,7 @@ def _around(whole: Text, cut: list[list[Token]], marks: Sequence[Mark], origin: 
 
 
 def _by_sentence(cut: list[list[Token]], marks: Sequence[Mark]) -> list[list[Mark]]:
-    """A mark belongs to the sentence in which it begins."""
+    """Group the marks by the sentence in which they begin."""
     starts = [tokens[0].start for tokens in cut]
     found: list[list[Mark]] = [[] for _ in cut]
     for mark in marks:
@@ -273,7 +273,7 @@ def _is_entity(mark: Mark) -> bool:
 
 
 def _add_labels(sentence: Sentence, whole: Text, tokens: list[Token], marks: Sequence[Mark]) -> None:
-    """The tags of the marks that tags can hold, and the spans of the others. A mark labelled ? is unknown."""
+    """Give the sentence tags for the marks that tags can hold, and spans for the others. A label ? is unknown."""
     starts = [token.start for token in tokens]
 
     def span(mark: Mark) -> Span:
@@ -296,7 +296,7 @@ def _add_labels(sentence: Sentence, whole: Text, tokens: list[Token], marks: Seq
 
 
 def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list[Mark]:
-    """Each begins and ends in a token. One of white space alone is left out, and so is a repeated one."""
+    """Shrink each mark to begin and end in a token. Drop repeated marks, and those of white space alone."""
     starts = [token.start for token in tokens]
     ends = [token.end for token in tokens]
     found = []
@@ -311,7 +311,7 @@ def _trimmed(tokens: list[Token], marks: Sequence[Mark], origin: Origin) -> list
 
 
 def _disjoint(marks: Sequence[Mark]) -> list[Mark]:
-    """In order. The longer mark wins, and of two that are equally long, the earlier."""
+    """Keep marks that do not overlap, in order. The longer mark wins, and of two equally long ones, the earlier."""
     kept: list[Mark] = []
     for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
         after = bisect_left(kept, mark.end, key=lambda other: other.start)

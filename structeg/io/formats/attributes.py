@@ -41,7 +41,7 @@ class _AttributeFormat(Format):
 
 
 class CRFsuiteFormat(_AttributeFormat):
-    r"""label, then `name` or `name:value`, between tabs. In a name, `\:` is a colon and `\\` a backslash.
+    r"""Each line holds a label and then `name` or `name:value`, between tabs. In a name, `\:` and `\\` are escapes.
 
     A line such as `@weight:2` gives the weight of its sequence.
     """
@@ -88,7 +88,7 @@ class CRFsuiteFormat(_AttributeFormat):
 
 
 class LibsvmFormat(_AttributeFormat):
-    """`label index:value ... # comment`. Each line is a sentence of one token."""
+    """Each line is `label index:value ... # comment`, and is a sentence of one token."""
 
     def read(self) -> Iterator[Sentence]:
         for line in self.lines:
@@ -101,7 +101,7 @@ class LibsvmFormat(_AttributeFormat):
         return block.with_lines({n: f"{tag} {_LABEL.sub('', line, 1).strip()}".strip() for (n, line), tag in pairs})
 
     def _row(self, line: str) -> _Row | None:
-        """None if the line holds only a comment."""
+        """Parse one line. Return None if it holds only a comment."""
         fields = line.partition("#")[0].split()
         if not fields:
             return None
@@ -131,7 +131,7 @@ class LibsvmFormat(_AttributeFormat):
 
 
 class SvmHmmFormat(LibsvmFormat):
-    """As LIBSVM, but the lines with one `qid:` in a row are a sentence."""
+    """The lines are as in LIBSVM, but neighbouring lines with the same `qid:` are one sentence."""
 
     def read(self) -> Iterator[Sentence]:
         block: list[str] = []

@@ -93,7 +93,7 @@ class Format(ABC):
         return not (self.has_attributes or self.has_vectors)
 
     def ending(self) -> str:
-        """What is written after the last sentence."""
+        """Return the text that is written after the last sentence."""
         return ""
 
     @classmethod
@@ -103,7 +103,7 @@ class Format(ABC):
 
     @classmethod
     def takes(cls, item: object, layout: Layout) -> bool:
-        """The same for a JSON file's first item."""
+        """Tell whether a JSON file that begins with this item is in this format."""
         return False
 
     @classmethod
@@ -120,7 +120,7 @@ class Format(ABC):
         return False
 
     def read_all(self) -> list[Sentence]:
-        """The labelled sentences. Only a file of spans may have none, as its text may be empty or left out."""
+        """Read all the labelled sentences. Only a file of spans may have none, as its text may be empty."""
         sentences = [sentence for sentence in self.read() if sentence.length]
         if not sentences and not self.makes_tags:
             self.lines.notices.log()  # They say why, if its rows were left out.
@@ -131,7 +131,7 @@ class Format(ABC):
         return sentences
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        """The layout to keep with a model that is trained on these sentences. Raises if it is plainly wrong."""
+        """Return the layout to keep with a model trained on these sentences, or raise if it is plainly wrong."""
         return self.layout
 
     @classmethod
@@ -172,7 +172,7 @@ class Format(ABC):
             raise InputError(f"{self.lines.name}: {error}") from None
 
     def _add_labels(self, sentence: Sentence, cells: list[str], comments: Sequence[str] = ()) -> None:
-        """A cell may hold a list or a dict, as JSON or Python writes it. Comments may give the weight and the types."""
+        """Label a sentence from its cells, which may hold lists or dicts. Comments give its weight and types."""
         labels: list[Any] = list(map(tidy_label, cells))
         unknown = self.layout.unknown_label
         given = {found[1]: found[2] for found in map(_SETTING.fullmatch, comments) if found}
@@ -226,7 +226,7 @@ def as_weight(weight: object) -> float:
 
 
 def set_spans(sentence: Sentence, spans: Sequence[Span], is_open: bool) -> None:
-    """As IOB2, and the spans that tags cannot hold. If it `is_open`, all else is unknown."""
+    """Label a sentence with IOB2 tags, and keep the spans that tags cannot hold. If `is_open`, the rest is unknown."""
     outer, *deeper = nesting.layers(dict.fromkeys(spans)) or [[]]
     tags = IOB2.of_spans(outer, sentence.length)
     sentence.labels = [None if is_open and tag == OUTSIDE else tag for tag in tags]
@@ -235,13 +235,13 @@ def set_spans(sentence: Sentence, spans: Sequence[Span], is_open: bool) -> None:
 
 
 def depth_tags(spans: Sequence[Span], length: int, least: int) -> list[list[str]]:
-    """IOB2 tags for each depth of nesting, the outermost first."""
+    """Write nested spans as IOB2 tags, with one list for each depth of nesting and the outermost first."""
     layers = nesting.layers(spans)
     return [IOB2.of_spans(layer, length) for layer in layers + [[]] * (least - len(layers))]
 
 
 def inner_spans(outer: Sequence[str | None], columns: Sequence[Sequence[str | None]]) -> list[Span]:
-    """Those that the `inner_columns` add to the label column's."""
+    """Read the spans that the columns of deeper tags add to the `outer` spans of the label column."""
     spans: list[Span] = []
     for column in columns:
         tags = [OUTSIDE if cell in ("_", "-") else tidy_label(cell or UNKNOWN) for cell in column]

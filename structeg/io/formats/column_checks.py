@@ -23,7 +23,7 @@ _MOST_REPEATED = 0.5  # of the spans in columns for depths of nesting, those tha
 
 
 class ColumnFormat(ColumnFile):
-    """Column files, with checks that the tokens and the labels come from the right columns."""
+    """This reads column files, and checks that the tokens and the labels come from the right columns."""
 
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
@@ -180,6 +180,6 @@ def _are_chunk_tags(column: Sequence[str]) -> bool:
 
 
 def _mostly(column: Sequence[str], fits: Callable[[str], object]) -> bool:
-    """Punctuation alone shows nothing, since it ends a line of text too."""
+    """Tell whether at least half of the cells fit. Punctuation alone does not count, since it ends text too."""
     fitting = [cell for cell in column if fits(cell)]
     return len(fitting) >= len(column) / 2 and any(map(str.isalnum, "".join(fitting)))

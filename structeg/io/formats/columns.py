@@ -144,12 +144,12 @@ class ColumnFile(Format):
         return "".join(line + "\n" for line in (lines if ending is None else [*lines, ending]))
 
     def rows_of(self, sentence: Sentence) -> list[list[str]]:
-        """The cells of its tokens."""
+        """Return the cells of each of the sentence's tokens."""
         block, kept, _ = sentence.source_as(_Source)
         return [row for row in (self._split(block[n]) for n in kept) if row[self.places[0]]]
 
     def label_again(self, sentence: Sentence, outer: int, deeper: Sequence[int]) -> None:
-        """From the columns at these places."""
+        """Replace a sentence's labels by those in the column `outer`, with inner spans from `deeper`."""
         block, kept, _ = sentence.source_as(_Source)
         rows = self.rows_of(sentence)
         self._add_labels(sentence, [row[outer] for row in rows], block[: kept[0]])
@@ -159,7 +159,7 @@ class ColumnFile(Format):
         sentence.untagged = self.lines.checking(partial(inner_spans, sentence.labels), deeper, sentence.line)
 
     def _opens_sentence(self, line: str) -> bool:
-        """A sentence's name may stand in its first row alone, or in all."""
+        """Tell whether a row names a new sentence. A name may stand in its first row alone, or in all."""
         if not self.width:
             self._begin(self.lines.number, [line])
         if self.sentence_place is None or _EMPTY_ROW.fullmatch(line):
@@ -330,7 +330,7 @@ class ColumnFile(Format):
             )
 
     def _place(self, name: str, column: int | str, line: int) -> int:
-        """In a file without a header, a name stands where it stood in the training file."""
+        """Find a column's index. Without a header, a named column stands where it stood in the training file."""
         if isinstance(column, str):
             names = self.names or self.layout.header
             if column.lower() in map(str.lower, names):

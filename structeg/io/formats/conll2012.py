@@ -18,7 +18,7 @@ _CELL = re.compile(r"[^ \t]+")
 
 
 class Conll2012Format(Format):
-    """From the entities' column on, labels are brackets. Predictions take the labels' place."""
+    """Labels are brackets from the entities' column on. Predictions are written in the labels' place."""
 
     @property
     def makes_tags(self) -> bool:  # type: ignore[override]

@@ -77,7 +77,7 @@ class ConlluFormat(Format):
         return rewritten(sentence, {self._fields[-1]: tags} if sentence.length else {})
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
-        """Where a key is O on some words, it is unknown on those that lack it."""
+        """Return the layout to keep. If a key is O on some words, it is unknown on words that lack it."""
         place, key, _ = self._fields[-1]
         labels = {label for sentence in sentences for label in sentence.labels if label}
         if key is None and self.names[place] in _KEYED and (found := _KEYED_TAG.search("|".join(sorted(labels)))):
@@ -138,7 +138,7 @@ class ConlluFormat(Format):
 
 
 def _names_in(block: Sequence[str]) -> Sequence[str]:
-    """Further fields without a name go by their number."""
+    """Return the names of a sentence's fields. Fields after the tenth that have no name go by their number."""
     for line in block:
         if named := _NAMES.match(line):
             return named[1].lower().split()
@@ -148,7 +148,7 @@ def _names_in(block: Sequence[str]) -> Sequence[str]:
 
 
 def rewritten(sentence: Sentence, changes: Mapping[Field, Sequence[object]]) -> str:
-    """The sentence's lines, with new values in some fields of its words."""
+    """Return the sentence's lines, with new values in some fields of its words."""
     block = sentence.source_as(Block)
     lines = {}
     for t, n in enumerate(block.rows):

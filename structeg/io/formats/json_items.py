@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from structeg.io.lines import Lines
 from structeg.io.state import Json
@@ -28,7 +27,7 @@ def entity_record(span: Span, text: str | None = None, confidence: float | None 
 
 
 class JsonItems:
-    """It writes items back in the form in which it read them."""
+    """This reads the items of a JSON file, and writes items back in the same form."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
@@ -37,12 +36,12 @@ class JsonItems:
         self._is_indented = bool(head) and head[0].strip() == "{"  # objects that take several lines each
         self._has_written = False
 
-    def __iter__(self) -> Iterator[Any]:
-        """While an item is read, messages name the line on which it begins."""
+    def __iter__(self) -> Iterator[object]:
+        """Yield the items. While one is read, messages name the line on which it begins."""
         return self._of_whole_text() if self.is_array or self._is_indented else self._of_lines()
 
-    def first(self) -> Any:
-        """None if there is none, or if it is broken. It is still read later."""
+    def first(self) -> object:
+        """Peek at the first item without using it up. Return None if there is none, or if it is broken."""
         text = self.lines.peek_all() if self.is_array or self._is_indented else "".join(self.lines.head()[:1])
         try:
             return _DECODER.raw_decode(text.lstrip()[self.is_array :].lstrip())[0]
@@ -70,7 +69,7 @@ class JsonItems:
             is_pair and (self.lines.is_stream or self.lines.name.lower().endswith((".jsonl", ".ndjson")))
         )
 
-    def _of_lines(self) -> Iterator[Any]:
+    def _of_lines(self) -> Iterator[object]:
         for line in self.lines:
             try:
                 item = json.loads(line) if line.strip() else BLANK
@@ -78,7 +77,7 @@ class JsonItems:
                 raise self.lines.error(f"JSON Lines has one object on each line, but: {error}") from None
             yield item
 
-    def _of_whole_text(self) -> Iterator[Any]:
+    def _of_whole_text(self) -> Iterator[object]:
         text = "\n".join(self.lines).rstrip()
         place = text.index("[") + 1 if self.is_array else 0
         counted = 0

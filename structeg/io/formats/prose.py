@@ -49,14 +49,14 @@ _LINE = re.compile(r"[^\r\n]+")
 
 
 def raw_sentences(parts: Iterable[str], cutting: Cutting) -> Iterator[Sentence]:
-    """A text as one document. Each sentence's `source` is its `Passage`."""
+    """Cut a text into the sentences of one document. Each sentence's `source` is its `Passage`."""
     for number, passage in enumerate(passages(parts, cutting)):
         words = [token.text for token in passage.tokens]
         yield Sentence([words], 0, len(words), passage, opens_document=number == 0)
 
 
 class ProseFormat(Format):
-    """Its predictions are entities, not tags. A sentence's `source` has its `tokens`."""
+    """A format of running text writes entities, not tags. Each sentence's `source` has its `tokens`."""
 
     has_columns = False
     makes_tags = True
@@ -86,7 +86,7 @@ class ProseFormat(Format):
 
 
 class RawFormat(Format):
-    """Running text. Each sentence gives a line of JSON, whose offsets count from the file's beginning."""
+    """This reads plain text. Each sentence gives a line of JSON, whose offsets count from the file's beginning."""
 
     has_columns = False
     makes_tags = True
@@ -163,7 +163,7 @@ class BratFormat(ProseFormat):
         return "".join(parts)
 
     def _after_bom(self, marks: list[Mark], whole: Text) -> list[Mark]:
-        """brat counts a byte-order mark as a character, unless an editor added the mark later."""
+        """Move the marks back by one if they count the byte-order mark as a character, as brat does."""
         first = marks[0] if marks else None
         if first and self.lines.has_bom and first.quote == whole.text[max(first.start - 1, 0) : first.end - 1]:
             return [mark._replace(start=mark.start - 1, end=mark.end - 1) for mark in marks]
@@ -201,7 +201,7 @@ def _fragments(standoff: Lines, line: str) -> Iterator[Mark]:
 
 
 def _rejoined(text: str, fragments: list[Mark], standoff: Lines) -> list[Mark]:
-    """Fragments of one annotation with only white space between them are one span."""
+    """Join the fragments of one annotation that have only white space between them."""
     marks: list[Mark] = []
     for mark in fragments:
         continues = marks and marks[-1].line == mark.line
@@ -220,7 +220,7 @@ _RELATION = re.compile(r"[^|\s]+\t\D[^\t]*\t.+")
 
 
 class PubTatorFormat(ProseFormat):
-    """`label` writes its own mentions in place of the file's mentions and relations, unless it keeps those."""
+    """This reads PubTator's files. Predictions replace the file's mentions and relations, unless those are kept."""
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
@@ -269,13 +269,13 @@ class PubTatorFormat(ProseFormat):
 
 
 def _joined(texts: list[str], marks: list[Mark]) -> str:
-    """One character divides them. Spaces at a title's end count, unless the mentions show that an editor added them."""
+    """Join a title and its abstract by one character. Drop spaces at their ends if the mentions then fit better."""
     readings = ["\n".join(texts), "\n".join(text.rstrip() for text in texts)]
     return max(readings, key=lambda text: sum(text[mark.start : mark.end] == mark.quote for mark in marks))
 
 
 class SpanFormat(ProseFormat):
-    """JSON Lines, or one JSON array, of texts with their spans."""
+    """This reads texts with their spans, from JSON Lines or from one JSON array."""
 
     takes_notes = True
 
@@ -325,7 +325,7 @@ class SpanFormat(ProseFormat):
 class CluenerFormat(SpanFormat):
     @classmethod
     def takes(cls, item: object, layout: Layout) -> bool:
-        """A text without a label is in the training data's dialect."""
+        """Tell whether an item is CLUENER's. One without a label counts only if the training data was."""
         if not (isinstance(item, Mapping) and isinstance(item.get("text"), str)):
             return False
         is_bare = item.keys() <= {"id", "text"} and layout.format == "cluener"

@@ -35,12 +35,12 @@ Record = Mapping[str, object]
 
 
 def vectors_of(row: Record, layout: Layout) -> object:
-    """What a row holds where it would hold a signal."""
+    """Return the row's value under the key that would hold a signal."""
     return row.get(str(layout.token_column or ("tokens" if "tokens" in row else "features")))
 
 
 def row_weight(row: Record, read: Collection[object], origin: Origin, purpose: Purpose) -> float:
-    """The weight of a labelled row whose other keys of use are `read`. Training says which keys it does not use."""
+    """Return a labelled row's weight. In training, also report its keys that are not among those `read`."""
     if purpose is Purpose.TRAIN:
         known = {"weight", *map(str, read)}
         for key in row:
@@ -51,7 +51,7 @@ def row_weight(row: Record, read: Collection[object], origin: Origin, purpose: P
 
 
 class TextFormat(Format):
-    """Tokens between spaces. A prediction follows its token after a slash."""
+    """Each line is a sentence, with spaces between its tokens. A prediction follows its token after a slash."""
 
     has_columns = False
     takes_notes = True
@@ -115,7 +115,7 @@ class RecordParser:
         return self.layout.label_column or next((key for key in _LABEL_KEYS if key in record), "tags")
 
     def tags(self, record: Record, length: int, key: int | str | None = None) -> list[str | None]:
-        """Each a single one."""
+        """Read one plain tag for each token, where lists and dicts of choices are not allowed."""
         tags = self._list(record, key or self.label_key(record), "data.label_column", length)
         return self.origin.checking(lambda tags: list(map(self._label, tags)), tags)
 
@@ -178,7 +178,7 @@ def _text(value: object, key: int | str) -> str:
 
 
 class JsonFormat(Format):
-    """Objects with `tokens` and `tags`. Predictions go to `tags`, and what was there to `gold_tags`."""
+    """Each object has `tokens` and `tags`. Predictions go to `tags`, and what was there to `gold_tags`."""
 
     has_depths = True
     answers_each_line = True

@@ -45,7 +45,7 @@ _SKIPPED = "texts that were rejected, skipped or never annotated are left out"
 
 
 def as_span_record(example: object, layout: Layout) -> Record | None:
-    """From a row with a text, or from a pair of a text and its spans."""
+    """Make a record of a row with a text, or of a pair of a text and its spans. Return None for anything else."""
     if isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str):
         spans = example[1].get("entities") if isinstance(example[1], Mapping) else example[1]
         if isinstance(spans, list | tuple) and not any(isinstance(span, str | int) for span in spans):
@@ -104,7 +104,7 @@ class SpanRecord:
         return self._with_marks(marks, [round(found.confidence, 6) for found in whole.found] if confidence else None)
 
     def countings(self) -> Collection[Counting]:
-        """Those that fit its spans, as far as they show."""
+        """Return the ways of counting offsets that fit the record's spans, as far as those show."""
         whole = Text(self._text())
         if counting_matters(whole.text):
             with suppress(InputError):
@@ -161,7 +161,7 @@ class SpanRecord:
         return [mark for item in items for mark in self._marks_of(item)]
 
     def _marks_of(self, item: object) -> Iterator[Mark]:
-        """One for each of its labels."""
+        """Read one span of the record, and yield a mark for each of its labels."""
         quote = None
         answer = self.record.get("answer")
         if isinstance(item, Mapping):
@@ -195,7 +195,7 @@ class SpanRecord:
     # Writing.
 
     def _choose_counting(self, whole: Text) -> None:
-        """Predictions count as the record's own spans do, or else as those of the training data did."""
+        """Have predictions count offsets as the record's spans do, or else as the training data did."""
         whole.counting = usual_counting(self.layout)
         if not counting_matters(whole.text):
             return
@@ -240,7 +240,7 @@ class SpanRecord:
         return {"start": mark.start, "end": mark.end, "label": mark.label} | self._token_numbers(mark)
 
     def _token_numbers(self, mark: Mark) -> Json:
-        """Prodigy shows a span by the record's own tokens."""
+        """Number a mark's first and last token among the record's tokens, as Prodigy needs to show it."""
         covered = [
             number
             for number, token in enumerate(_objects(self.record.get("tokens")))
@@ -252,7 +252,7 @@ class SpanRecord:
 
 
 class _Prodigy(SpanRecord):
-    """Prodigy leaves the spans' key out where an annotator marked nothing."""
+    """These are Prodigy's records, which leave the key of the spans out where an annotator marked nothing."""
 
     usual_key = "spans"
 

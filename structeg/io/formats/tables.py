@@ -88,7 +88,7 @@ class TableFormat(SignalFormat):
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
-        """A header that names no tokens, above rows of numbers with a label and maybe a sequence's name."""
+        """Tell whether a header that names no tokens stands above rows of numbers with a label."""
         try:
             rows = [row for row in _rows(lines.head(), _separator(lines, layout), lines) if not row.is_aside]
         except InputError:
@@ -189,7 +189,7 @@ class TableFormat(SignalFormat):
 
 
 class NpzFormat(SignalFormat):
-    """Arrays by name. As in hmmlearn, `X` is [steps, D], `y` the labels, and `lengths` divides them into sequences."""
+    """This reads arrays as hmmlearn has them: `X` [steps, D], the labels `y`, and the sequences' `lengths`."""
 
     output_suffix = ".csv"
 

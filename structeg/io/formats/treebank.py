@@ -28,7 +28,7 @@ _UPOS, _XPOS, _HEAD, _RELATION = map(FIELDS.index, ("upos", "xpos", "head", "dep
 
 
 def read_trees(lines: Iterable[str], origin: Origin) -> Iterator[tuple[int, Tree]]:
-    """Each tree as written, with the number of the line on which it began."""
+    """Yield each tree as it is written, with the number of the line on which it began."""
     parser = _BracketParser(origin)
     for line in lines:
         if not parser.opened and line.lstrip().startswith(_COMMENTS):
@@ -57,7 +57,7 @@ class _BracketParser:
         self.began = 0
 
     def take(self, tag: str, word: str, piece: str) -> None:
-        """A whole leaf, or else a piece: a bracket or a string."""
+        """Take in the next token: a whole leaf of `tag` and `word`, or else a bracket or a string as `piece`."""
         if not self.opened:
             self._begin(tag, piece)
         if tag:
@@ -166,7 +166,7 @@ class ArcFormat(ConlluFormat):
 
 
 def _as_written(block: Sequence[str]) -> Written | None:
-    """None without a `# text` line."""
+    """Return a sentence's text and its tokens as they are written. Return None without a `# text` line."""
     text = next(filter(None, map(_TEXT.fullmatch, block)), None)
     if text is None:
         return None
@@ -183,7 +183,7 @@ def _as_written(block: Sequence[str]) -> Written | None:
 
 
 def arc_of(fields: Sequence[str], word: int, length: int) -> Arc:
-    """From a word's head, relation and tag as they are written. A relation without its head says nothing."""
+    """Parse a word's head, relation and tag. Without its head, a relation is unknown too."""
     head, relation, tag = map(tidy_label, fields)
     tag = "_" if tag == UNKNOWN else tag
     if head in ("_", UNKNOWN):
@@ -194,5 +194,5 @@ def arc_of(fields: Sequence[str], word: int, length: int) -> Arc:
 
 
 def tag_field(layout: Layout) -> int:
-    """Where a dependency parser's parts of speech are."""
+    """Return the index of the CoNLL-U field that holds a dependency parser's parts of speech."""
     return _XPOS if str(layout.label_column).lower() in ("xpos", "5", "-6") else _UPOS

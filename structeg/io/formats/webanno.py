@@ -153,7 +153,7 @@ class WebAnnoFormat(Format):
         return _Feature("SP", *self.layout.controls) if len(self.layout.controls) == 2 else None
 
     def _row_with(self, cells: list[str], stack: list[tuple[str, int]]) -> str:
-        """For a new span, the layer's other features get no value."""
+        """Write a token's row with the predicted spans. The layer's other features get no value for them."""
         label = self._label()
         written = cells[:_FIRST_FEATURE]
         for feature, cell in zip(self._features, cells[_FIRST_FEATURE:]):
@@ -211,7 +211,7 @@ class WebAnnoFormat(Format):
         return _FIRST_FEATURE + self._features.index(self._label())
 
     def _label(self) -> _Feature:
-        """By default it is the training data's feature, or the only one of spans, or that of the built-in entities."""
+        """Find the labels' feature: the named one, the training data's, the only one, or the built-in one."""
         column = self.layout.label_column
         if self._lacks_layer:
             return self._features[0]
@@ -238,7 +238,7 @@ def _offsets(cells: list[str]) -> tuple[int, int]:
 
 
 def _token(cells: list[str]) -> str:
-    """WebAnno escapes a token and INCEpTION does not. One that is as long as its offsets say has no escapes."""
+    """Read a row's token. WebAnno escapes tokens and INCEpTION does not, so its offsets tell whether to unescape."""
     start, end = _offsets(cells)
     return cells[2] if len(cells[2].encode("utf-16-le")) == 2 * (end - start) else _unescaped(cells[2])
 

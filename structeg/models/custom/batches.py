@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io import files
-from structeg.structures.contract.checks import IGNORED
+from structeg.structures.common.checks import IGNORED
 
 
 class Labelled(NamedTuple):

@@ -31,8 +31,8 @@ from structeg.models.tagger.posterior import Posterior
 from structeg.models.weights import Weight
 from structeg.nn.sparse import packed
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.checks import IGNORED
-from structeg.structures.contract.parts import map_parts
+from structeg.structures.common.checks import IGNORED
+from structeg.structures.common.parts import map_parts
 from structeg.text.metrics import Scores, definite_tags
 
 _BATCH = 32

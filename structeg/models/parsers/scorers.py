@@ -15,7 +15,7 @@ from structeg.linear.scorer import Scorer
 from structeg.models.parsers.grammar import Grammar, Pruned
 from structeg.structures.arcs.corpus import Arcs
 from structeg.structures.arcs.structure import DependencyTree
-from structeg.structures.contract.checks import IGNORED
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.grammar.corpus import Forests
 from structeg.structures.grammar.structure import WCFG
 from structeg.structures.spanning.corpus import CrossingArcs

@@ -27,8 +27,8 @@ from structeg.optim.problem.duals import PerExample
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import JointSteps, Measurement
 from structeg.optim.solver import Solver
+from structeg.structures.backends.self_check import PASSED
 from structeg.structures.corpus import DeviceInference
-from structeg.structures.dispatch.self_check import PASSED
 
 BYTES_A_PART = 36  # θ, μ, the scores, the gold indicator and the cost
 

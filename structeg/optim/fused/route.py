@@ -21,8 +21,8 @@ from structeg.optim.problem.curvature import Curvature, Sketch
 from structeg.optim.problem.duals import Duals
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import JointSteps, Measurement, Route
+from structeg.structures.common.parts import long_zeros
 from structeg.structures.corpus import Corpus
-from structeg.structures.tensors import long_zeros
 
 _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
 _SECONDS_A_PART = 1e-8

@@ -19,10 +19,10 @@ from structeg.optim.problem.curvature import Sketch
 from structeg.optim.problem.problem import Problem, random_direction
 from structeg.optim.route import JointSteps, Measurement, Route
 from structeg.optim.rules import NUDGE, last_share, least_variance
+from structeg.structures.common.checks import trusting
+from structeg.structures.common.deferred import finish_checks
+from structeg.structures.common.parts import present
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import trusting
-from structeg.structures.contract.deferred import finish_checks
-from structeg.structures.contract.parts import present
 
 
 class ScoredExamples(Protocol):

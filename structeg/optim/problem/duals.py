@@ -18,9 +18,9 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json, require
 from structeg.optim.problem.weights import snapshot
 from structeg.optim.ranks import Ranks
+from structeg.structures.common.deferred import check_later, finish_checks
+from structeg.structures.common.parts import long_zeros
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.deferred import check_later, finish_checks
-from structeg.structures.tensors import long_zeros
 
 
 class PerExample(NamedTuple):

@@ -16,7 +16,7 @@ from structeg.io.files import PathLike
 from structeg.optim.problem.duals import Duals
 from structeg.optim.problem.weights import Weights
 from structeg.optim.ranks import Ranks
-from structeg.structures.contract.objectives import Objective, objective_named
+from structeg.structures.common.objectives import Objective, objective_named
 from structeg.structures.evidence import Evidence
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import softshrink
 
 from structeg.io.state import Json, require
 from structeg.optim.problem.curvature import Curvature
-from structeg.structures.tensors import long_zeros
+from structeg.structures.common.parts import long_zeros
 
 _WITHOUT_COPIES = ContextVar("without_copies", default=False)
 

@@ -2,7 +2,7 @@
 
 from structeg.structures.alignment import cpu
 from structeg.structures.alignment.structure import Alignment
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 
 
 def _prepare(grid: Alignment) -> CpuCall:

@@ -9,8 +9,8 @@ from torch import Tensor
 from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.alignment import cpu
 from structeg.structures.alignment.structure import Alignment
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import Found, contiguous_rows, register, run_programs
 
 _ACROSS = tl.constexpr(cpu.ACROSS)
 _DIAGONAL = tl.constexpr(cpu.DIAGONAL)

@@ -1,4 +1,4 @@
-"""Alignments in log space, as `dispatch/on_cpu.py` describes the kernels.
+"""Alignments in log space, as `backends/on_cpu.py` describes the kernels.
 
 The forward pass leaves each cell's *chances*: the probabilities of the three steps, given that the path enters it. All
 else follows from those. Grids other than the chances have a first row and column in front, and start at their corner.

@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.alignment.cpu import ACROSS, DIAGONAL, DOWN
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -20,7 +19,8 @@ from structeg.structures.contract.checks import (
     check_tensor,
     refuse,
 )
-from structeg.structures.contract.parts import labels_of
+from structeg.structures.common.parts import labels_of
+from structeg.structures.contract.base import Structure
 
 
 class AlignmentParts(NamedTuple):

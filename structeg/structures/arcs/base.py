@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from structeg.errors import InputError
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -18,8 +17,9 @@ from structeg.structures.contract.checks import (
     readable,
     refuse,
 )
-from structeg.structures.contract.deferred import is_at_once
-from structeg.structures.contract.parts import labels_of
+from structeg.structures.common.deferred import is_at_once
+from structeg.structures.common.parts import labels_of
+from structeg.structures.contract.base import Structure
 
 
 class ArcParts(NamedTuple):

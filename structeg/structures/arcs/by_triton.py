@@ -19,8 +19,8 @@ from torch import Tensor
 from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
 from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.arcs.structure import DependencyTree
-from structeg.structures.dispatch import on_gpu, programs
-from structeg.structures.dispatch.programs import Children, join, share
+from structeg.structures.backends import on_gpu, programs
+from structeg.structures.backends.programs import Children, join, share
 
 
 class Arcs(NamedTuple):

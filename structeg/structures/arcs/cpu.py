@@ -1,7 +1,7 @@
 """Dependency trees on the CPU: a sentence's arcs as a table, Eisner's algorithm on it, and the kernels for batches.
 
 A table is [dependent, head], where words count from 1 and the root is word 0. Its rows are padded by −inf. Spanning
-trees share the tables and `batch_kernels`, whose kernels are as `dispatch/on_cpu.py` describes them.
+trees share the tables and `batch_kernels`, whose kernels are as `backends/on_cpu.py` describes them.
 
 A complete span hangs from its first word (`right`) or its last (`left`). An open span has an arc between the two.
 

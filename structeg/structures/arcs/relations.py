@@ -8,8 +8,8 @@ from torch import Tensor
 from structeg.semirings import gumbel_like
 from structeg.structures.arcs.base import ArcParts, ArcStructure
 from structeg.structures.arcs.cpu import Sentences
-from structeg.structures.contract.checks import IGNORED
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.dispatch.results import Best, Marginals, Scores
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -21,7 +20,8 @@ from structeg.structures.contract.checks import (
     check_labels,
     check_tensor,
 )
-from structeg.structures.contract.parts import forbidden_only, labels_of, map_parts, zeros_like
+from structeg.structures.common.parts import forbidden_only, labels_of, map_parts, zeros_like
+from structeg.structures.contract.base import Structure
 
 
 class ChainParts(NamedTuple):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from structeg.structures.chain.structure import LinearChain, completed
-from structeg.structures.contract.checks import readable
-from structeg.structures.contract.objectives import Objective
+from structeg.structures.common.checks import readable
+from structeg.structures.common.objectives import Objective
 from structeg.structures.dispatch.results import Marginals, needs_gradient
 from structeg.structures.dispatch.table import hand_over, register
 

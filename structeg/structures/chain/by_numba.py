@@ -8,14 +8,13 @@ from structeg.arrays import Array
 from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.simd import LANES
 from structeg.kernels.threads import spread
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu
 from structeg.structures.chain import cpu_batch
 from structeg.structures.chain.structure import LinearChain, check_shapes
-from structeg.structures.contract.objectives import Objective
-from structeg.structures.contract.parts import present, refill
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu
+from structeg.structures.common.objectives import Objective
+from structeg.structures.common.parts import as_array, present, refill
 from structeg.structures.dispatch.results import Best, Marginals, Scores, needs_gradient
 from structeg.structures.dispatch.table import register
-from structeg.structures.tensors import as_array
 
 _NO_GOLD = np.empty((0, 0), np.int64)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structeg.structures.chain.base import ChainParts
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.checks import IGNORED
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.dispatch.results import Best, Marginals
 from structeg.structures.dispatch.table import register
 

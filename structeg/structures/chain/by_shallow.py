@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from structeg.structures.chain.structure import LinearChain, completed
-from structeg.structures.contract.checks import IGNORED
+from structeg.structures.common.checks import IGNORED
 from structeg.structures.dispatch.results import Best, Marginals
 from structeg.structures.dispatch.table import register
 

@@ -267,7 +267,7 @@ def walks(
     values: Array,
     labels: Array,
 ) -> None:
-    """Draw samples, as `dispatch/on_cpu.py` describes it, in `LOG` only. `layout` holds the mask."""
+    """Draw samples, as `backends/on_cpu.py` describes it, in `LOG` only. `layout` holds the mask."""
     _, width, count = potentials[0].shape
     most = width + step_count(potentials[1], width) * count + 2
     work = scratch(most, width, count)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from structeg.semirings import Semiring
 from structeg.structures.chain.base import Chain, ChainParts, check_emissions
-from structeg.structures.contract.checks import Lengths, check_shape, check_tensor
-from structeg.structures.contract.parts import Masks
-from structeg.structures.sparse_chain.structure import SparseChain
+from structeg.structures.chain.sparse.structure import SparseChain
+from structeg.structures.common.checks import Lengths, check_shape, check_tensor
+from structeg.structures.common.parts import Masks
 
 
 class LinearChain(Chain):

@@ -15,11 +15,11 @@ from structeg.arrays import Array
 from structeg.devices import widest
 from structeg.errors import InputError, as_whole
 from structeg.semirings import LOG, MAX, Sampling, Semiring, gumbel_like
-from structeg.structures.contract.checks import IGNORED, check_tensor, differentiable, refuse
-from structeg.structures.contract.deferred import reading_once
+from structeg.structures.common.checks import IGNORED, check_tensor, differentiable, refuse
+from structeg.structures.common.deferred import reading_once
+from structeg.structures.common.objectives import Objective, objective_named
+from structeg.structures.common.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
 from structeg.structures.contract.inference import Inference, by_kernel, losses_by_kernel, samples_by_kernel
-from structeg.structures.contract.objectives import Objective, objective_named
-from structeg.structures.contract.parts import Parts, blank_rows, forbidden_only, map_parts, present, refill, row_sums
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.structures.dispatch.results import KernelValue, Marginals, Scores, needs_gradient, unless_changed
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from structeg.arrays import Array
+from structeg.structures.common.objectives import objective_named
+from structeg.structures.common.parts import forbidden_only, map_parts, present, refill
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.objectives import objective_named
-from structeg.structures.contract.parts import forbidden_only, map_parts, present, refill
 from structeg.structures.evidence import Evidence
 
 

@@ -20,11 +20,12 @@ from torch import Tensor
 from structeg.devices import widest
 from structeg.errors import InputError
 from structeg.semirings import LOG, MAX, Semiring
-from structeg.structures.contract.checks import check_tensor, differentiable, exporting_onnx, transforming
-from structeg.structures.contract.objectives import Objective
-from structeg.structures.contract.parts import Masks, Parts, blank_rows, map_parts, present, refill, row_sums
+from structeg.structures.common.checks import check_tensor, differentiable, exporting_onnx, transforming
+from structeg.structures.common.objectives import Objective
+from structeg.structures.common.parts import Masks, Parts, blank_rows, map_parts, present, refill, row_sums
 from structeg.structures.dispatch.choice import check_backend, choose, run
 from structeg.structures.dispatch.results import (
+    Context,
     KernelMarginals,
     KernelValue,
     Losses,
@@ -392,12 +393,12 @@ def _(text: str, potentials: list[Tensor], others: list[Tensor], summed: bool) -
     return [potentials[0].new_empty(shape) for shape in (batch, *shapes)]
 
 
-def _keep_marginals(ctx: Any, inputs: tuple[str, list[Tensor], list[Tensor], bool], output: list[Tensor]) -> None:
+def _keep_marginals(ctx: Context, inputs: tuple[str, list[Tensor], list[Tensor], bool], output: list[Tensor]) -> None:
     ctx.others = len(inputs[2])
     ctx.save_for_backward(*output[1:])
 
 
-def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[object, ...]:
+def _backward(ctx: Context, upstream: list[Tensor]) -> tuple[object, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("a compiled or exported structure has no second derivative; call it eagerly for that")
     marginals = ctx.saved_tensors

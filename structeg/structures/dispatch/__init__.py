@@ -1,1 +1,1 @@
-"""Which kernel runs: `table` lists the kernels, `choice` picks one, and `on_cpu` and `on_gpu` call it."""
+"""Which kernel runs: `table` lists the kernels, `choice` picks one, and `results` gives its result a gradient."""

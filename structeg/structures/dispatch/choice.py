@@ -9,7 +9,7 @@ from torch import Tensor
 
 from structeg.devices import has_triton
 from structeg.errors import InputError
-from structeg.structures.contract.checks import exporting_onnx, transforming
+from structeg.structures.common.checks import exporting_onnx, transforming
 from structeg.structures.dispatch import table
 
 

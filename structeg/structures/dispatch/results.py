@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from structeg.structures.contract.checks import transforming, without_saved_tensor_hooks
-from structeg.structures.contract.parts import blank_rows
+from structeg.structures.common.checks import transforming, without_saved_tensor_hooks
+from structeg.structures.common.parts import blank_rows
 
 Scores = Sequence[Tensor | None]  # a tensor for each field of the potentials
+Context = Any  # autograd's, which takes whatever attributes a forward pass gives it
 
 
 class Marginals(NamedTuple):
@@ -84,7 +85,7 @@ class KernelValue(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Marginals | Losses, again: Callable[[], Scores], owned: bool, *scores: Tensor | None
+        ctx: Context, result: Marginals | Losses, again: Callable[[], Scores], owned: bool, *scores: Tensor | None
     ) -> Tensor:
         ctx.again = again
         ctx.owned = owned
@@ -93,7 +94,7 @@ class KernelValue(torch.autograd.Function):
         return result.values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         scores = saved[len(saved) // 2 :]
         needed = ctx.needs_input_grad[3:]
@@ -126,7 +127,7 @@ class KernelMarginals(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         marginals: Scores,
         covariance: Callable[[Scores], Scores | None],
         reference: Callable[..., Scores],
@@ -138,7 +139,7 @@ class KernelMarginals(torch.autograd.Function):
         return tuple(marginals)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         scores = ctx.saved_tensors  # This raises if one has changed in place.
         is_plain = not (torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)))
         gradients = ctx.covariance(upstream) if is_plain else None

@@ -13,9 +13,9 @@ from torch import Tensor
 from structeg.errors import InputError
 from structeg.limits import LARGEST_JUNCTION_TREE
 from structeg.semirings import Semiring
+from structeg.structures.common.checks import IGNORED, check_cost, check_tensor, refuse
+from structeg.structures.common.parts import Masks, labels_of, zeros_like
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, check_cost, check_tensor, refuse
-from structeg.structures.contract.parts import Masks, labels_of, zeros_like
 
 Clique = tuple[int, ...]
 _WIDEST_COUNTED = 30  # A vertex with more neighbours is too wide in any case, and its fill is slow to count.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from structeg.devices import widest
 from structeg.errors import InputError
+from structeg.structures.common.parts import present, refill
 from structeg.structures.contract.inference import nan_where_unsound
-from structeg.structures.contract.parts import present, refill
 from structeg.structures.dispatch.results import Marginals, with_nan_rows
 from structeg.structures.dispatch.table import hand_over, register
 from structeg.structures.grammar.structure import WCFG

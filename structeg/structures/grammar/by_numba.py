@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structeg.structures.contract.checks import check_indices, check_shape
-from structeg.structures.contract.parts import map_parts
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.common.checks import check_indices, check_shape
+from structeg.structures.common.parts import as_array, map_parts
 from structeg.structures.dispatch.results import Marginals
 from structeg.structures.grammar import cpu, cpu_dense
 from structeg.structures.grammar.structure import WCFG
-from structeg.structures.tensors import as_array
 
 
 def _is_dense(grammar: WCFG) -> bool:

@@ -27,11 +27,11 @@ from structeg.kernels.tiles import (
     log,
     total,
 )
-from structeg.structures.contract.checks import check_shape
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, contiguous_rows, register, rows_of, run_programs
-from structeg.structures.dispatch.programs import Link, give_once, paths
-from structeg.structures.dispatch.self_check import Scorer
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import MOST_PLACES, Found, contiguous_rows, register, rows_of, run_programs
+from structeg.structures.backends.programs import Link, give_once, paths
+from structeg.structures.backends.self_check import Scorer
+from structeg.structures.common.checks import check_shape
 from structeg.structures.grammar.structure import WCFG
 
 _MOST_DENSE_RULES = 2048  # A program has one multiprocessor. With more rules, `matmul` gains by using them all.

@@ -258,7 +258,7 @@ def walks(
     values: Array,
     labels: Array,
 ) -> None:
-    """Find the best trees or draw samples, as `dispatch/on_cpu.py` describes it."""
+    """Find the best trees or draw samples, as `backends/on_cpu.py` describes it."""
     _, _, roots, spans, _ = given
     starts = layout.rules.starts
     most = roots.shape[1]
@@ -284,7 +284,7 @@ def walks(
 
 @kernel
 def marginals(begin: int, end: int, layout: Sentences, given: Potentials, values: Array, out: Potentials) -> None:
-    """Find the log-partitions and the marginals, as `dispatch/on_cpu.py` describes it."""
+    """Find the log-partitions and the marginals, as `backends/on_cpu.py` describes it."""
     terminals, _, roots, spans, splits = given
     count = len(layout.rules.starts) - 1
     for b in range(begin, end):

@@ -1,4 +1,4 @@
-"""Inside-outside and CKY for dense rules without split scores, as `dispatch/on_cpu.py` describes the kernels.
+"""Inside-outside and CKY for dense rules without split scores, as `backends/on_cpu.py` describes the kernels.
 
     pairs(B, C) = ⊕_split left(B) ⊗ right(C)        inner(A) = ⊕_{B,C} pairs(B, C) ⊗ rules(A, B, C)
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -22,8 +21,9 @@ from structeg.structures.contract.checks import (
     readable,
     refuse,
 )
-from structeg.structures.contract.deferred import check_later
-from structeg.structures.contract.parts import labels_of, zeros_like
+from structeg.structures.common.deferred import check_later
+from structeg.structures.common.parts import labels_of, zeros_like
+from structeg.structures.contract.base import Structure
 from structeg.structures.spans.structure import check_binary, check_nested, crossing, span_mask
 
 _Rules = TypeVar("_Rules", Tensor, Array)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
+from structeg.structures.common.checks import IGNORED, as_index, check_cost, check_labels, check_tensor
+from structeg.structures.common.parts import Masks, labels_of
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, as_index, check_cost, check_labels, check_tensor
-from structeg.structures.contract.parts import Masks, labels_of
 
 
 class ClassParts(NamedTuple):

@@ -1,6 +1,6 @@
 """The CPU kernels of nested spans."""
 
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 from structeg.structures.nested import cpu
 from structeg.structures.nested.structure import NestedSpans
 

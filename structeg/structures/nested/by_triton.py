@@ -21,8 +21,8 @@ from structeg.kernels.tiles import (
     plus,
     total,
 )
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import Found, contiguous_rows, label_tile, register, run_programs
 from structeg.structures.nested.structure import NestedSpans
 
 

@@ -1,7 +1,7 @@
 """The recursion of `NestedSpans.reduce` on the CPU, in log space, for 16 first words at a time.
 
 Charts are [width less 1, first word]. A caller sums over the labels into `spans`, and shares `uses` out among them.
-The kernels at the end do so for batches, as `dispatch/on_cpu.py` describes them.
+The kernels at the end do so for batches, as `backends/on_cpu.py` describes them.
 """
 
 import math

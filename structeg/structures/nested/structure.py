@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
+from structeg.structures.common.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, refuse
+from structeg.structures.common.parts import labels_of
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import IGNORED, Lengths, as_lengths, check_labels, check_tensor, refuse
-from structeg.structures.contract.parts import labels_of
 
 
 class NestedParts(NamedTuple):

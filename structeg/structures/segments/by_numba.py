@@ -1,6 +1,6 @@
 """The CPU kernels of semi-Markov chains."""
 
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 from structeg.structures.segments import cpu
 from structeg.structures.segments.structure import SemiMarkov
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from structeg.kernels.tiles import NEVER, Pointer, Scalar, Task, Tile, add, divide, kernel, total
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, run_programs
-from structeg.structures.dispatch.programs import Link, give_once, paths
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import Found, contiguous_rows, register, run_programs
+from structeg.structures.backends.programs import Link, give_once, paths
 from structeg.structures.segments.structure import SemiMarkov
 
 

@@ -1,4 +1,4 @@
-"""Semi-Markov chains with a score for each edge, in log space, as `dispatch/on_cpu.py` describes the kernels."""
+"""Semi-Markov chains with a score for each edge, in log space, as `backends/on_cpu.py` describes the kernels."""
 
 import math
 

@@ -1,6 +1,6 @@
 """The CPU kernels of segments from spans."""
 
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 from structeg.structures.span_segments import cpu
 from structeg.structures.span_segments.structure import SpanSegments
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from structeg.kernels.tiles import IGNORED, NEVER, Pointer, Scalar, Task, Tile, add, divide, flag, kernel, total
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
-from structeg.structures.dispatch.programs import Link, give_again, give_once, paths
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import Found, contiguous_rows, register, rows_of, run_programs
+from structeg.structures.backends.programs import Link, give_again, give_once, paths
 from structeg.structures.span_segments.structure import SpanSegments
 
 

@@ -1,4 +1,4 @@
-"""Semi-Markov chains of spans and transitions, as `dispatch/on_cpu.py` describes the kernels.
+"""Semi-Markov chains of spans and transitions, as `backends/on_cpu.py` describes the kernels.
 
     α[e] = ⊕_w entries[e − w] ⊗ spans[e − w, w]        entries[e + 1, j] = ⊕_i α[e, i] ⊗ transitions[i, j]
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring, factor_out
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -17,7 +16,8 @@ from structeg.structures.contract.checks import (
     check_tensor,
     refuse,
 )
-from structeg.structures.contract.parts import labels_of, zeros_like
+from structeg.structures.common.parts import labels_of, zeros_like
+from structeg.structures.contract.base import Structure
 
 
 class SpanParts(NamedTuple):

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from structeg.kernels.tiles import NEVER, Pointer, Scalar, Task, Tile, add, exp, fill, finite, flag, plus, total
 from structeg.structures.arcs.by_triton import Method, register
-from structeg.structures.dispatch.programs import single_total
+from structeg.structures.backends.programs import single_total
 from structeg.structures.spanning.structure import SpanningTree
 
 

@@ -15,8 +15,8 @@ from structeg.errors import InputError, as_whole
 from structeg.semirings import Log, Max, Semiring
 from structeg.structures.arcs.base import ArcParts, ArcStructure
 from structeg.structures.arcs.relations import WithRelations
-from structeg.structures.contract.checks import IGNORED
-from structeg.structures.contract.parts import row_sums
+from structeg.structures.common.checks import IGNORED
+from structeg.structures.common.parts import row_sums
 from structeg.structures.spanning import cpu
 
 

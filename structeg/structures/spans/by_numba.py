@@ -1,6 +1,6 @@
 """The CPU kernels of span trees."""
 
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, lengths_array, scores_array
 from structeg.structures.spans import cpu
 from structeg.structures.spans.structure import SpanTree
 

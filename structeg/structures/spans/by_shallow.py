@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from structeg.semirings import LOG, MAX, Semiring
-from structeg.structures.contract.checks import IGNORED, check_shape
+from structeg.structures.common.checks import IGNORED, check_shape
 from structeg.structures.contract.inference import nan_where_unsound
 from structeg.structures.dispatch.results import Best, Marginals, with_nan_rows
 from structeg.structures.dispatch.table import register

@@ -2,7 +2,7 @@
 
 A chart is [width − 1, first word], so one vector holds 16 spans of one width. A span has two scores: `solid` for its
 real labels together, and `empty` for the empty label. An empty span of several words is never a left child, which
-leaves a tree one derivation. The kernels take a padded batch [B,N,N,L], as `dispatch/on_cpu.py` describes them.
+leaves a tree one derivation. The kernels take a padded batch [B,N,N,L], as `backends/on_cpu.py` describes them.
 """
 
 import math

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from structeg.errors import InputError
 from structeg.semirings import Semiring
-from structeg.structures.contract.base import Structure
-from structeg.structures.contract.checks import (
+from structeg.structures.common.checks import (
     IGNORED,
     Lengths,
     as_index,
@@ -23,7 +22,8 @@ from structeg.structures.contract.checks import (
     check_tensor,
     refuse,
 )
-from structeg.structures.contract.parts import labels_of
+from structeg.structures.common.parts import labels_of
+from structeg.structures.contract.base import Structure
 
 
 class TreeParts(NamedTuple):

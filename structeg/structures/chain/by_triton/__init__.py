@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from structeg.kernels.tiles import Pointer, Task, divide, flag, kernel, total
+from structeg.structures.backends import programs
+from structeg.structures.backends.on_gpu import MOST_PLACES, Found, register, rows_of, run_programs
+from structeg.structures.backends.programs import Link, give_again, give_once, paths
+from structeg.structures.backends.self_check import Scorer
 from structeg.structures.chain.by_triton import narrow
 from structeg.structures.chain.by_triton.narrow import Parts
 from structeg.structures.chain.structure import LinearChain, check_shapes
-from structeg.structures.dispatch import programs
-from structeg.structures.dispatch.on_gpu import MOST_PLACES, Found, register, rows_of, run_programs
-from structeg.structures.dispatch.programs import Link, give_again, give_once, paths
-from structeg.structures.dispatch.self_check import Scorer
 
 
 @kernel

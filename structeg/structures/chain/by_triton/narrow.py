@@ -35,9 +35,9 @@ from structeg.kernels.tiles import (
     nan_if,
     narrowed,
 )
+from structeg.structures.backends.on_gpu import Found
+from structeg.structures.backends.programs import example
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.dispatch.on_gpu import Found
-from structeg.structures.dispatch.programs import example
 
 NOTES = tl.constexpr(4)  # vectors that the forward sweep keeps for each position
 

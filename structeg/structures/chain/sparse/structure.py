@@ -11,9 +11,9 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.semirings import Semiring
 from structeg.structures.chain.base import Chain, ChainParts, check_emissions
-from structeg.structures.contract.checks import Lengths, as_index, check_tensor, readable, refuse
-from structeg.structures.contract.deferred import check_later
-from structeg.structures.contract.parts import Masks
+from structeg.structures.common.checks import Lengths, as_index, check_tensor, readable, refuse
+from structeg.structures.common.deferred import check_later
+from structeg.structures.common.parts import Masks
 
 
 class SparseChain(Chain):

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from structeg.structures.contract.checks import IGNORED
+from structeg.arrays import Array
+from structeg.structures.common.checks import IGNORED
 
 Parts = TypeVar("Parts", bound=tuple[Tensor | None, ...])
 Masks = tuple[Tensor | None, ...]  # an entry for each field of the parts
@@ -51,3 +53,20 @@ def labels_of(indicator: Tensor) -> Tensor:
 def zeros_like(parts: Parts, dtype: torch.dtype) -> Parts:
     """Return zeros shaped like the parts, as views that take no memory."""
     return map_parts(lambda part: part.new_zeros((), dtype=dtype).expand(part.shape), parts)
+
+
+def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
+    """Return a contiguous view, or a copy if there can be none."""
+    if tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+    if tensor.is_neg() or not tensor.is_cpu:
+        return np.ascontiguousarray(tensor.numpy(force=True))  # Forcing is slow.
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return np.ascontiguousarray((tensor.data if is_tracked else tensor).numpy())
+
+
+def long_zeros(size: int, device: torch.device | str) -> Tensor:
+    """Return float64 zeros. NumPy asks for huge pages and torch does not, which makes access faster."""
+    if torch.device(device).type == "cpu":
+        return torch.from_numpy(np.zeros(size))
+    return torch.zeros(size, dtype=torch.float64, device=device)

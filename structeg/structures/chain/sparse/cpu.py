@@ -1,4 +1,4 @@
-"""Forward-backward and Viterbi over a list of transitions, as `dispatch/on_cpu.py` describes the kernels.
+"""Forward-backward and Viterbi over a list of transitions, as `backends/on_cpu.py` describes the kernels.
 
 α stays in log space. A step exponentiates it once, and sums products. A state whose sum is so small that underflow
 could matter is summed again in log space.

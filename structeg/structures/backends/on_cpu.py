@@ -26,12 +26,11 @@ from structeg.arrays import Array
 from structeg.devices import widest
 from structeg.kernels.semirings import LOG, MAX
 from structeg.kernels.threads import spread
+from structeg.structures.common.checks import IGNORED, check_lengths, check_shape
+from structeg.structures.common.parts import as_array, present
 from structeg.structures.contract.base import Kind, Structure
-from structeg.structures.contract.checks import IGNORED, check_lengths, check_shape
-from structeg.structures.contract.parts import present
 from structeg.structures.dispatch.results import Best, Marginals, Scores
 from structeg.structures.dispatch.table import register
-from structeg.structures.tensors import as_array
 
 
 class CpuCall(NamedTuple):

@@ -2,11 +2,11 @@
 
 import torch
 
-from structeg.structures.contract.checks import check_indices, check_shape
-from structeg.structures.dispatch.on_cpu import CpuCall, OnCpu, scores_array
-from structeg.structures.sparse_chain import cpu
-from structeg.structures.sparse_chain.structure import SparseChain
-from structeg.structures.tensors import as_array
+from structeg.structures.backends.on_cpu import CpuCall, OnCpu, scores_array
+from structeg.structures.chain.sparse import cpu
+from structeg.structures.chain.sparse.structure import SparseChain
+from structeg.structures.common.checks import check_indices, check_shape
+from structeg.structures.common.parts import as_array
 
 
 def _prepare(chain: SparseChain) -> CpuCall:

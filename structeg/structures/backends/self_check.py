@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from structeg.devices import LaunchError, warn_of_failure
+from structeg.structures.common.checks import trusting, without_saved_tensor_hooks
+from structeg.structures.common.deferred import is_capturing
+from structeg.structures.common.objectives import Objective
+from structeg.structures.common.parts import map_parts, present, refill
 from structeg.structures.contract.base import Kind, Structure
-from structeg.structures.contract.checks import trusting, without_saved_tensor_hooks
-from structeg.structures.contract.deferred import is_capturing
-from structeg.structures.contract.objectives import Objective
-from structeg.structures.contract.parts import map_parts, present, refill
 
 Scorer = Callable[..., Tensor]  # from sizes to random scores
 Example = Callable[[Kind, Scorer], Structure]  # a small structure that takes the same kernel as the given one

@@ -18,15 +18,15 @@ from structeg.arrays import Array
 from structeg.devices import LaunchError, launch, warn_of_failure
 from structeg.errors import InputError
 from structeg.kernels.tiles import INFINITE, Pointer, Scalar, Task, Tile, kernel
+from structeg.structures.backends.programs import FLAGS, Call
+from structeg.structures.backends.self_check import Example, SelfCheck
+from structeg.structures.common.checks import IGNORED, check_shape, readable
+from structeg.structures.common.deferred import check_later, is_capturing, run_ready_checks
+from structeg.structures.common.objectives import Objective
+from structeg.structures.common.parts import present, refill
 from structeg.structures.contract.base import Kind, Structure
-from structeg.structures.contract.checks import IGNORED, check_shape, readable
-from structeg.structures.contract.deferred import check_later, is_capturing, run_ready_checks
-from structeg.structures.contract.objectives import Objective
-from structeg.structures.contract.parts import present, refill
 from structeg.structures.dispatch import table
-from structeg.structures.dispatch.programs import FLAGS, Call
 from structeg.structures.dispatch.results import Best, Losses, Marginals, Scores, needs_gradient
-from structeg.structures.dispatch.self_check import Example, SelfCheck
 
 _WARPS = 8
 MOST_PLACES = 2**31 - 2**16  # Within an example, offsets are int32.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.structures.contract.deferred import check_later
+from structeg.structures.common.deferred import check_later
 
 IGNORED = -100
 Lengths = Tensor | Sequence[int] | None
