@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 else:
     LightningCLI = ProgressBar = TQDMProgressBar = object
 
+_STOCK = re.compile(r"(?<![\w./])(?:pytorch_lightning|lightning\.pytorch)\.(?=[A-Za-z_][\w.]*(?![\w./]))")
+_CLASS_OPTION = re.compile(r"(model|data|trainer\.(callbacks|logger|plugins|profiler))\+?(\.class_path|\.help)?")
+_CLASS_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
+
 
 def cli_module(package: ModuleType) -> ModuleType:
     return import_module(f"{package.__name__}.cli")
@@ -111,9 +115,6 @@ def with_progress(package: ModuleType, callbacks: list["Callback"]) -> list["Cal
 
 
 Mixin = TypeVar("Mixin")
-_STOCK = re.compile(r"(?<![\w./])(?:pytorch_lightning|lightning\.pytorch)\.(?=[A-Za-z_][\w.]*(?![\w./]))")
-_CLASS_OPTION = re.compile(r"(model|data|trainer\.(callbacks|logger|plugins|profiler))\+?(\.class_path|\.help)?")
-_CLASS_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 
 
 class Command(NamedTuple):

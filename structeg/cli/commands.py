@@ -20,6 +20,9 @@ from structeg.models.reading import DataReader
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 
+_MARK = "A run of structeg"
+_PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
+
 
 def label(arguments: Namespace) -> None:
     details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json, arguments.keep)
@@ -112,10 +115,6 @@ def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     for first, *numbers, last in lines:
         cells = [first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]
         print("  ".join(cells).rstrip())
-
-
-_MARK = "A run of structeg"
-_PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
 
 
 def _draw(run: Path, output: Path) -> None:

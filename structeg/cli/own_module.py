@@ -57,7 +57,7 @@ class _OwnModuleCLI(BaseCLI):
         newest = max(Path(folder).rglob("*.ckpt"), key=os.path.getmtime, default=None)
         if newest is None and not fitting:
             raise InputError(f"there is no checkpoint in {folder}; name one with --ckpt_path")
-        config.ckpt_path = newest and str(newest)
+        config.ckpt_path = None if newest is None else str(newest)
         _LOG.info(f"using {newest}" if newest else f"there is no checkpoint in {folder} yet, so the run starts afresh")
         if not fitting:  # No checkpoint will be written.
             warnings.filterwarnings("ignore", "The dirpath has changed")

@@ -129,9 +129,10 @@ def set_dropout(model: Any, rate: float | None) -> None:
 
 def _set_dropout(network: nn.Module, config: PreTrainedConfig, rate: float, has_classifier: bool) -> None:
     config.classifier_dropout = rate
-    for part in network.children() if has_classifier else ():
-        if isinstance(part, nn.Dropout):
-            part.p = rate
+    if has_classifier:
+        for part in network.children():
+            if isinstance(part, nn.Dropout):
+                part.p = rate
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, embeddings: int) -> None:

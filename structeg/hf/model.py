@@ -38,6 +38,11 @@ from structeg.structures.common.objectives import objective_named
 from structeg.text.tags import OUTSIDE, Tagging, tagging_of_names
 
 _FRAMES = 40  # between `Trainer.compute_loss` and `forward`, at most
+UNKNOWN = -1  # the label of a word that takes one which is not known
+_LONGEST_WINDOW = 8192
+_SHOWN = "hidden_states", "attentions"
+_LEAD = 1e-3  # of the best path's label over the others, in the logits
+_LEAST_PROBABILITY = 1e-30
 
 
 class with_encoders_arguments:
@@ -46,7 +51,7 @@ class with_encoders_arguments:
     def __init__(self, forward: Callable[..., object]) -> None:
         self.forward = forward
 
-    def __get__(self, model: object, owner: type) -> Callable[..., object]:
+    def __get__(self, model: Any, owner: type) -> Callable[..., object]:
         return self.forward if model is None else MethodType(_named(self.forward, model.encoder.__class__), model)
 
 
@@ -80,13 +85,6 @@ def refuse_label_smoothing() -> None:
         trainer = frame.f_locals.get("self") if frame.f_code.co_name == "compute_loss" else None
         if getattr(trainer, "label_smoother", None) is not None and not getattr(trainer, "compute_loss_func", None):
             raise InputError("label_smoothing_factor would replace the CRF's loss by a cross-entropy; set it to 0")
-
-
-UNKNOWN = -1  # the label of a word that takes one which is not known
-_LONGEST_WINDOW = 8192
-_SHOWN = "hidden_states", "attentions"
-_LEAD = 1e-3  # of the best path's label over the others, in the logits
-_LEAST_PROBABILITY = 1e-30
 
 
 class CRFForTokenClassification(PreTrainedModel):

@@ -17,6 +17,12 @@ _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>")
 # A number with marks between its thousands. Only the other mark before its fraction shows which is which.
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
 _FORMULA = re.compile(r"[-+=@].*\w", re.DOTALL)
+NUMBERS = "biuf"  # NumPy's kinds
+WRITTEN = "T"  # the kind of a column as a file has it, in which nothing tells numbers from text
+_WHOLE_NUMBER = re.compile(r"(?P<digits>0|-?[1-9][0-9]*)([.,]0)?")  # pandas writes 1.0 in a column that has gaps.
+_NO_NUMBER = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan")
+_UNKNOWN_NUMBER = -100
+_SAMPLE = 100  # steps that show what a sequence holds
 
 
 def as_number(cell: str, decimal_comma: bool = False) -> float | None:
@@ -75,14 +81,6 @@ def confidence_title(header: Sequence[str]) -> str:
 
 def _is_formula(cell: str) -> bool:
     return bool(_FORMULA.match(cell)) and as_number(cell, decimal_comma=True) is None
-
-
-NUMBERS = "biuf"  # NumPy's kinds
-WRITTEN = "T"  # the kind of a column as a file has it, in which nothing tells numbers from text
-_WHOLE_NUMBER = re.compile(r"(?P<digits>0|-?[1-9][0-9]*)([.,]0)?")  # pandas writes 1.0 in a column that has gaps.
-_NO_NUMBER = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan")
-_UNKNOWN_NUMBER = -100
-_SAMPLE = 100  # steps that show what a sequence holds
 
 
 def is_signal(tokens: Any) -> bool:

@@ -164,8 +164,9 @@ def _hash(key: bytes) -> int:
 
     a = b = c = 0xDEADBEEF + len(key) & _WORD
     for number, block in enumerate(struct.iter_unpack("<3I", key + bytes(-len(key) % 12))):
-        for bits in (4, 6, 8, 16, 19, 4) if number else ():  # After each step, the three words trade their roles.
-            a, b, c = b, c + b & _WORD, (a - c & _WORD) ^ rotated(c, bits)
+        if number:
+            for bits in (4, 6, 8, 16, 19, 4):  # After each step, the three words trade their roles.
+                a, b, c = b, c + b & _WORD, (a - c & _WORD) ^ rotated(c, bits)
         a, b, c = a + block[0] & _WORD, b + block[1] & _WORD, c + block[2] & _WORD
     for bits in (14, 11, 25, 16, 4, 14, 24):
         a, b, c = b, (c ^ b) - rotated(b, bits) & _WORD, a

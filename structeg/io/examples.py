@@ -31,6 +31,8 @@ from structeg.io.sentences import Arc, Purpose, Sentence, steps_in
 from structeg.io.table import Table, as_vectors
 from structeg.text.splitting import SurfaceToken, Written
 
+_ARC_KEYS = ("head", "deprel", "upos")
+
 
 class Examples(Origin):
     """A collection of examples, to be read once. Like lines, they count from 1."""
@@ -170,9 +172,6 @@ def attributes_of(example: object, width: int | None) -> Mapping[object, object]
     if width not in (None, len(values)):
         raise InputError(f"there are {len(values)} features, and the training data has {width}")
     return {str(index): float(value) for index, value in enumerate(values, 1) if value}
-
-
-_ARC_KEYS = ("head", "deprel", "upos")
 
 
 def plain(value: object) -> object:

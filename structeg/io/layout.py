@@ -14,6 +14,14 @@ UNKNOWN = "?"
 CUTS = "auto", "sentences", "never"  # where texts are cut: around the training spans, at every sentence, or nowhere
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
+_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header", "has_text_labels")
+TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
+SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+FENCE = "```"  # around a table that was pasted from Markdown
+_MOST_TITLES = 5
+_LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags"}
+_SYNTAX_HEADS = {"chunk", "pos", "upos"}
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,6 @@ class Layout:
             *self.feature_columns,
             *(column for column in self.numeric_columns if column not in self.feature_columns),
         ]
-
-
-_LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header", "has_text_labels")
 
 
 LAYOUT_OPTIONS = tuple(entry.name for entry in fields(Layout) if entry.name not in _LEARNED)  # those that users give
@@ -94,15 +99,6 @@ def place_among(names: Sequence[str], column: int | str) -> int:
         if (wanted := column if column in names else str(column).lower()) in spelled:
             return spelled.index(str(wanted))
     raise InputError(f"there is no column {column!r}, only {', '.join(names)[:300]}")
-
-
-TOKEN_HEADS = {"token", "tokens", "word", "words", "form", "text"}
-SENTENCE_HEAD = re.compile(r"sent(ence)?[ _.-]*(#|id|idx|index|no|nr|num|number)?")
-_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
-FENCE = "```"  # around a table that was pasted from Markdown
-_MOST_TITLES = 5
-_LABEL_HEADS = {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags"}
-_SYNTAX_HEADS = {"chunk", "pos", "upos"}
 
 
 def named_separator(layout: Layout) -> str | None:

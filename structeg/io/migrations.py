@@ -223,7 +223,7 @@ def _optimizer_from_2(state: Json) -> Json:
     method = state["method"] | {"joint": {"bonus": 0.0, "largest": 1}, "whole_batch": None}
     averages = state["averages"]
     has_duals = averages["implied"] is not None
-    averages = averages | {name: [averages[name]] * has_duals for name in ("implied", "linear")}
+    averages = averages | {name: [averages[name]] if has_duals else [] for name in ("implied", "linear")}
     return state | {"version": 3, "weights": weights, "method": method, "averages": averages}
 
 

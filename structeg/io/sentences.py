@@ -25,6 +25,8 @@ Inputs = Sequence[list[str]] | Sequence[Mapping] | Array  # `Columns`, each toke
 Tags = list[str | None]  # None is unknown.
 Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
 Source = TypeVar("Source")
+_BATCH_TOKENS = 40_000
+_READ_AHEAD = 1024  # sentences of a stream
 
 
 class Purpose(Enum):
@@ -202,10 +204,6 @@ def _link(sentences: list[Sentence]) -> list[Sentence]:
         document.starts.append(len(document.words))
         sentence.inputs = [words, *columns_in(sentence.inputs)[1:]]
     return sentences
-
-
-_BATCH_TOKENS = 40_000
-_READ_AHEAD = 1024  # sentences of a stream
 
 
 def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:

@@ -29,6 +29,9 @@ _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PAPERS = re.compile(
     r"(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CONTRIBUTING|CHANGELOG)([._-].*)?|.*\.md", re.IGNORECASE
 )
+SAMPLE = Path(__file__).parent / "sample"
+ADDRESS = "https://raw.githubusercontent.com"
+_TWO_COLUMNS = {"token_column": 1, "label_column": 2}
 
 
 def files_of(path: str, name: str | None) -> tuple[list[str], str | None]:
@@ -146,11 +149,6 @@ def unlabelled_format(
         message = "%s: reading a tokenised sentence on each line; for prose, give %s raw"
         _LOG.info(message, lines.name, option("data.format"))
     return name
-
-
-SAMPLE = Path(__file__).parent / "sample"
-ADDRESS = "https://raw.githubusercontent.com"
-_TWO_COLUMNS = {"token_column": 1, "label_column": 2}
 
 
 class NamedCorpus(NamedTuple):

@@ -23,6 +23,7 @@ HEADER = "model.json"
 _ARRAYS = "weights-" + "[0-9a-f]" * 8 + ".safetensors"
 _OPENING = b'{"format": "structeg"'
 _WAIT_SECONDS = 600  # for another process that saves to the same folder
+BESIDE_ANOTHER = "structeg-"  # begins the name of a run's file where another program's file has the plain one
 
 
 def _is_header(path: Path) -> bool:
@@ -47,7 +48,6 @@ def _json_with(name: str, keys: set[str], optional: set[str]) -> files.Kind:
 
 REPORTS = _json_with("a run's report", {*FIGURES, "seconds"}, optional={"method", *OF_ROUNDS})
 HISTORIES = _json_with("a run's history", {"metric", "passes"}, optional=set())
-BESIDE_ANOTHER = "structeg-"  # begins the name of a run's file where another program's file has the plain one
 
 
 def write(folder: PathLike, state: ModelState) -> None:

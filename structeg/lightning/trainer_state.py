@@ -11,6 +11,9 @@ from structeg.errors import InputError
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy"}
+
 
 def set_progress(trainer: "Trainer", epoch: int, steps: int) -> None:
     """Set the trainer's counts for a resume. Its own saved loops restart the epoch, and change by version."""
@@ -56,10 +59,6 @@ def count_step(trainer: "Trainer") -> None:
 def is_built_by_cli(package: ModuleType) -> bool:
     """Tell whether a `LightningCLI` is making the module. Its hyperparameters then have class paths."""
     return package.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
-
-
-_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
-_SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy"}
 
 
 def check_flags(trainer: "Trainer", has_optimizer: bool) -> None:

@@ -15,6 +15,8 @@ from structeg.io.lines import Lines
 from structeg.io.state import ModelState, pack_strings, require
 from structeg.linear.features import Numbering
 
+_NORM = 3.0  # about half that of a token's sparse features
+
 
 def _folded(text: str) -> str:
     """Remove case and spaces, so that it does not matter how a name was cut into tokens."""
@@ -54,9 +56,6 @@ class Lexicon:
             if self.keys[nearest] == text:
                 longest = end + 1 - begin
         return longest
-
-
-_NORM = 3.0  # about half that of a token's sparse features
 
 
 class WordVectors:

@@ -30,6 +30,7 @@ from structeg.text.tokens import Cutting
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
 _UNTRAINED = Layout(unknown_label="")  # `with_unknown_label` decides, once all labels are read.
+_INPUT_KEYS = ("tokens", "features", "tree")
 
 
 class LabelledData(NamedTuple):
@@ -336,9 +337,6 @@ def _check_spans(sentences: Sequence[Sentence], layout: Layout, name: str) -> No
         raise InputError(f"{name} holds spans, which train as IOB2; leave out {option('data.scheme')}")
     if all(tag in (OUTSIDE, None) for sentence in sentences for tag in sentence.labels):
         raise InputError(f"{name}: no text has a span; {option('data.label_column')} says where they are")
-
-
-_INPUT_KEYS = ("tokens", "features", "tree")
 
 
 class FileExamples(Examples):

@@ -24,6 +24,16 @@ from structeg.report import Report
 
 _NEWEST = 0.3  # The weight of the latest pass in an average.
 _SMALLEST = 1e-9  # No relative gap closes on an optimum of 0, so a smaller primal counts as this.
+_FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
+_BUNDLED = 32  # passes
+_BUNDLED_RESPONSES = 128  # Duals that respond to w alone, as in whole-batch steps, err in more directions.
+_DEEPEST = 4  # averages of averages, where steps are large and w(α) swings
+_TRY_ZERO_EVERY = 8  # passes. The optimum may be w = 0, which EG only approaches.
+_NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
+CHANGED = (
+    "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
+    "padding, or the scorer is not linear"
+)
 
 
 class Certificate:
@@ -195,18 +205,6 @@ def _best_shares(implied: Tensor, rest: Tensor, best: Tensor, decay: Tensor, l1:
         shares /= shares.sum()
         level = max(float(errors @ shares), floor)
     return rest.new_tensor(shares)
-
-
-_FEW_WEIGHTS = 8192  # With so few, a bundle costs next to nothing, and saves the hinge some passes.
-_BUNDLED = 32  # passes
-_BUNDLED_RESPONSES = 128  # Duals that respond to w alone, as in whole-batch steps, err in more directions.
-_DEEPEST = 4  # averages of averages, where steps are large and w(α) swings
-_TRY_ZERO_EVERY = 8  # passes. The optimum may be w = 0, which EG only approaches.
-_NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
-CHANGED = (
-    "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
-    "padding, or the scorer is not linear"
-)
 
 
 class Progress(NamedTuple):

@@ -20,6 +20,10 @@ from structeg.optim.strategies.plain import Plain
 from structeg.optim.strategies.whole_batch import WholeBatch
 from structeg.report import Report
 
+_FAR = 0.2  # Above this gap, a round is one pass.
+_MOST_EARLY_ROUNDS = 20
+_LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
+
 
 class EGSolver(Solver):
     """Takes EG's steps on a route, and lets its strategy prepare each pass."""
@@ -183,11 +187,6 @@ class EGSolver(Solver):
     def _restart(self) -> None:
         self.problem.weights.set_parameters_to_iterate()
         self.forget()
-
-
-_FAR = 0.2  # Above this gap, a round is one pass.
-_MOST_EARLY_ROUNDS = 20
-_LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
 
 
 class Rounds:

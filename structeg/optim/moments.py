@@ -27,6 +27,11 @@ _MOST_SAMPLED = 2**23  # entries of their results
 _CHUNK = 2**15  # dense inputs that are held in float64 at a time
 _FEWEST_PROBES = 4
 _SAMPLES_AN_INPUT = 3  # the fewest for a Gram matrix
+_JOINT = 16  # examples of a step
+_LONG = 1000  # gold parts of a step; a chain has two for each position
+_FEW_WEIGHTS = 1024  # So few can follow the whole curvature, which beats any strengths.
+_UNEQUAL = 3.0  # Strengths pay if a typical occurrence's is this many times the median weight's.
+_UNIT_STEP = 4000  # gold parts of a step for which κ starts at C times the root of a typical count
 
 
 class Table(NamedTuple):
@@ -94,11 +99,12 @@ def of_batches(problem: Problem, batches: Iterable[Batch], with_tables: bool, se
     for places in tables:
         squares[places] = squares[places].mean(1, keepdim=True)
     by_labels: dict[int, Tensor] = {}  # A bias joins its layer's table.
-    for places in tables if with_tables else ():
-        labels = places.shape[1]
-        joined = torch.cat([by_labels.get(labels, places[:0]), places])
-        if len(joined) <= min(_MOST_INPUTS, probes * labels // _SAMPLES_AN_INPUT):
-            by_labels[labels] = joined
+    if with_tables:
+        for places in tables:
+            labels = places.shape[1]
+            joined = torch.cat([by_labels.get(labels, places[:0]), places])
+            if len(joined) <= min(_MOST_INPUTS, probes * labels // _SAMPLES_AN_INPUT):
+                by_labels[labels] = joined
     return Moments(squares, [Table(places, _gram(samples, places)) for places in by_labels.values()])
 
 
@@ -116,13 +122,6 @@ def _as_table(places: Tensor, squares: Tensor) -> Tensor:
 def _gram(samples: Tensor, places: Tensor) -> Tensor:
     by_input = samples[:, places].transpose(0, 1).flatten(1)
     return by_input @ by_input.T / places.shape[1]
-
-
-_JOINT = 16  # examples of a step
-_LONG = 1000  # gold parts of a step; a chain has two for each position
-_FEW_WEIGHTS = 1024  # So few can follow the whole curvature, which beats any strengths.
-_UNEQUAL = 3.0  # Strengths pay if a typical occurrence's is this many times the median weight's.
-_UNIT_STEP = 4000  # gold parts of a step for which κ starts at C times the root of a typical count
 
 
 class Strengths(NamedTuple):

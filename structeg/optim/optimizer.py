@@ -25,6 +25,8 @@ from structeg.structures.contract.base import Structure
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Json]
 Everything = Callable[[], Iterable[Sequence[Any]]]  # It yields (structure, gold, ids), with a dict of options or not.
 SolverType = TypeVar("SolverType", bound=Solver)
+_PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly
+_PROGRESS = 0.9  # A gap below this share of the last mark is progress.
 
 
 class DualOptimizer(torch.optim.Optimizer, Generic[SolverType]):
@@ -238,10 +240,6 @@ def _trainable(groups: list[Json]) -> list[tuple[str, Tensor]]:
     if not named:
         raise InputError("params must hold a parameter that requires a gradient")
     return named
-
-
-_PATIENCE = 50  # passes; or a third of all passes so far, since a hinge's gap falls ever more slowly
-_PROGRESS = 0.9  # A gap below this share of the last mark is progress.
 
 
 class StallWatch:

@@ -64,7 +64,9 @@ class Ranks:
 
     def average_gradients(self, parameters: list[Tensor]) -> None:
         """Average the gradients over the ranks in buckets, as DDP does. A missing one counts as 0."""
-        for bucket in _buckets(parameters) if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for bucket in _buckets(parameters):
             gradients = [torch.zeros_like(own) if own.grad is None else own.grad for own in bucket]
             flat = self.add_up(torch.cat([gradient.flatten() for gradient in gradients])).div_(self.size)
             for parameter, piece in zip(bucket, flat.split([parameter.numel() for parameter in bucket])):

@@ -27,6 +27,8 @@ from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.parts import long_zeros, map_parts, refill
 from structeg.structures.contract.base import Structure
 
+_SMOOTHING = 1e-4  # The share of the uniform distribution that is mixed in, since EG never revives a zero.
+
 
 def move_mass(batch: Batch, marginals: Tensor, direction: Tensor) -> tuple[Move, float]:
     """Take the best step of at most `direction` from the batch's marginals. Returns the whole move and its share."""
@@ -70,9 +72,6 @@ class FrankWolfeSolver(Rival):
     def load_method_state(self, state: Json) -> None:
         self.steps = state["steps"]
         self.lag.copy_(state["lag"])
-
-
-_SMOOTHING = 1e-4  # The share of the uniform distribution that is mixed in, since EG never revives a zero.
 
 
 class SMOSolver(Rival):

@@ -11,6 +11,7 @@ from structeg.text.tags import Span
 Choice = (
     tuple[str, ...] | Mapping[str, float]
 )  # the tags that a token may have, or probabilities that add up to 1 or less
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,6 @@ class Hints:
 
 
 NO_HINTS = Hints()
-_ROUNDING = 1e-6
 
 
 def split_choices(

@@ -14,6 +14,7 @@ Scores = dict[str, Any]  # rates from 0 to 1, counts, and under `types` the same
 
 
 Confusion = dict[str, dict[str, int]]  # by gold label, and then by predicted label
+_SHORT = 40
 
 
 def rates(correct: int, found: int, gold: int) -> Scores:
@@ -142,9 +143,6 @@ def _score_plain(matrix: Confusion, outside: str) -> Scores:
     types.pop(outside, None)
     macro_f1 = sum(row["f1"] for row in types.values()) / max(len(types), 1)
     return {"accuracy": sum(correct.values()) / max(tokens, 1), "tokens": tokens, "macro_f1": macro_f1, "types": types}
-
-
-_SHORT = 40
 
 
 class Parameters(NamedTuple):

@@ -40,8 +40,9 @@ def compare(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Match]:
     placed = {span[:2] for span in gold}
     covering = defaultdict(list)
     for span in predicted:
-        for token in range(span[0], span[1]) if span not in right else ():
-            covering[token].append(span)
+        if span not in right:
+            for token in range(span[0], span[1]):
+                covering[token].append(span)
     matches = []
     for span in gold:
         begin, end, _ = span

@@ -11,6 +11,14 @@ from structeg.errors import InputError
 OUTSIDE = "O"
 BARE = "bare"  # the scheme of types without prefixes, of which a run is one chunk
 Span = tuple[int, int, str]  # first token, one past the last, type
+PREFIXED = re.compile(r"(?P<prefix>[BIESLUM]|[bieslum](?=[-_].))(?:(?P<separator>[-_])(?P<type>.+))?", re.DOTALL)
+SUFFIXED = re.compile(r"(?P<type>.+)(?P<separator>[-_])(?P<prefix>[BIESLUMbieslum])", re.DOTALL)
+_OPENS = frozenset("BSU")
+_CLOSES = frozenset("ESLU")
+PLAIN = "none"
+_OUTSIDES = (OUTSIDE, "-", "_", "o", "0")
+_SPELLINGS = [(pattern, lower) for lower in (False, True) for pattern in (PREFIXED, SUFFIXED)]
+_LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat the label before them
 
 
 class CutSpan(tuple[int, int, str]):
@@ -51,10 +59,6 @@ _SCHEMES = {
     BARE: _Scheme("I", "I", "I", "I"),
 }
 PREFIXES = {name: set(scheme.prefixes) for name, scheme in _SCHEMES.items()}
-PREFIXED = re.compile(r"(?P<prefix>[BIESLUM]|[bieslum](?=[-_].))(?:(?P<separator>[-_])(?P<type>.+))?", re.DOTALL)
-SUFFIXED = re.compile(r"(?P<type>.+)(?P<separator>[-_])(?P<prefix>[BIESLUMbieslum])", re.DOTALL)
-_OPENS = frozenset("BSU")
-_CLOSES = frozenset("ESLU")
 
 
 class Tagging:
@@ -229,12 +233,6 @@ IOB2 = Tagging("IOB2")  # in which readers give spans
 def ordered(sequences: Iterable[Iterable[str]]) -> list[str]:
     """List the distinct labels: "O" first, so that it wins ties, and the rest sorted."""
     return sorted({label for sequence in sequences for label in sequence}, key=lambda label: (label != OUTSIDE, label))
-
-
-PLAIN = "none"
-_OUTSIDES = (OUTSIDE, "-", "_", "o", "0")
-_SPELLINGS = [(pattern, lower) for lower in (False, True) for pattern in (PREFIXED, SUFFIXED)]
-_LEAST_REPEATS = 0.15  # of bare types: the share of labelled tokens that repeat the label before them
 
 
 def guess_tagging(sequences: Sequence[Sequence[str | None]], scheme: str | None = None) -> Tagging:

@@ -33,6 +33,9 @@ from structeg.training.gradient import GradientRun
 from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
+# These may change on a resume.
+_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend")
+_SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, numeric columns or documents"}
 
 
 class Checkpointer:
@@ -108,11 +111,6 @@ class Checkpointer:
     def _save_model(self, state: ModelState, report: Report | None) -> None:
         if self.folder is not None and self.run.ranks.rank == 0:
             self.folder.save_model(state, {"metric": self.run.model.metric, "passes": self.run.history}, report)
-
-
-# These may change on a resume.
-_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend")
-_SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, numeric columns or documents"}
 
 
 def checkpoint_of(run: Run, model_state: ModelState | None, job: Json | None) -> Json:

@@ -29,6 +29,7 @@ from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
 _WEIGHT_VECTORS = 8  # w, its averages, the best so far and the like
+_WORTH_REVISING = 0.1  # the violations' size, beside the gaps that the visits can close
 
 
 class SolverRun(Run):
@@ -241,9 +242,6 @@ class DualRun(SolverRun):
 
     def _beats_kept(self) -> bool:
         return self.kept is None or self.history[-1]["dev"] > self.kept["row"]["dev"]
-
-
-_WORTH_REVISING = 0.1  # the violations' size, beside the gaps that the visits can close
 
 
 class ActiveRun(DualRun):

@@ -35,6 +35,14 @@ from structeg.training.run import Run
 from structeg.training.start import Setup
 from structeg.version import __version__
 
+_PLAIN = str | int | float | os.PathLike | list | tuple | None
+_PACKAGE = Path(__file__).parents[1]
+# Lightning's options that change what a run does, with the values at which they do nothing.
+_NEED_LIGHTNING: dict[str, list[object]] = {
+    "callbacks": [None, []], "plugins": [None, []], "logger": [None, True, False], "devices": ["auto", 1, "1"],
+    "max_steps": [-1], "max_time": [None], "min_epochs": [None], "limit_train_batches": [None], "fast_dev_run": [False],
+}  # fmt: skip
+
 
 def fit(
     train: Data,
@@ -148,15 +156,6 @@ class _MetricsLog:
                 if not file.tell():
                     writer.writeheader()
                 writer.writerow(row)
-
-
-_PLAIN = str | int | float | os.PathLike | list | tuple | None
-_PACKAGE = Path(__file__).parents[1]
-# Lightning's options that change what a run does, with the values at which they do nothing.
-_NEED_LIGHTNING: dict[str, list[object]] = {
-    "callbacks": [None, []], "plugins": [None, []], "logger": [None, True, False], "devices": ["auto", 1, "1"],
-    "max_steps": [-1], "max_time": [None], "min_epochs": [None], "limit_train_batches": [None], "fast_dev_run": [False],
-}  # fmt: skip
 
 
 class ClassSpec(msgspec.Struct, forbid_unknown_fields=True):

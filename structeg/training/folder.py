@@ -135,11 +135,12 @@ class RunFolder:
         files.write(self.files.config, self.config, _CONFIGS)
         if self.files.config.name != "config.yaml":
             _LOG.info("%s is not from a run, so the options are in %s", self.root / "config.yaml", self.files.config)
-        for path in () if self._continues() else outdated:
-            path.unlink(missing_ok=True)
+        if not self._continues():
+            for path in outdated:
+                path.unlink(missing_ok=True)
 
     def _continues(self) -> bool:
-        """Whether this run goes on from the folder's checkpoint."""
+        """Tell whether this run goes on from the folder's checkpoint."""
         return self.resumed_from is not None and self.resumed_from.resolve() == self.files.checkpoint.resolve()
 
     def _home_for_earlier_run(self) -> RunFiles | None:

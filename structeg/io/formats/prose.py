@@ -46,6 +46,9 @@ from structeg.text.tokens import Cutting
 
 _TEXT_BOUND = re.compile(r"T\S*\t(?P<type>\S+) (?P<places>\d{1,12} \d{1,12}(;\d{1,12} \d{1,12})*)(\t(?P<quote>.*))?")
 _LINE = re.compile(r"[^\r\n]+")
+_PASSAGE = re.compile(r"(?P<article>[^|\s]+)\|[ta]\|(?P<text>.*)", re.DOTALL)
+_MENTION = re.compile(r"[^|\s]+\t(?P<start>\d{1,12})\t(?P<end>\d{1,12})\t(?P<quote>[^\t]*)\t(?P<type>[^\t]+)(\t.*)?")
+_RELATION = re.compile(r"[^|\s]+\t\D[^\t]*\t.+")
 
 
 def raw_sentences(parts: Iterable[str], cutting: Cutting) -> Iterator[Sentence]:
@@ -212,11 +215,6 @@ def _rejoined(text: str, fragments: list[Mark], standoff: Lines) -> list[Mark]:
             standoff.notice("the parts of a discontinuous span count as spans of their own", mark.line)
         marks.append(mark)
     return marks
-
-
-_PASSAGE = re.compile(r"(?P<article>[^|\s]+)\|[ta]\|(?P<text>.*)", re.DOTALL)
-_MENTION = re.compile(r"[^|\s]+\t(?P<start>\d{1,12})\t(?P<end>\d{1,12})\t(?P<quote>[^\t]*)\t(?P<type>[^\t]+)(\t.*)?")
-_RELATION = re.compile(r"[^|\s]+\t\D[^\t]*\t.+")
 
 
 class PubTatorFormat(ProseFormat):

@@ -22,6 +22,10 @@ from structeg.errors import InputError
 from structeg.io import files
 from structeg.structures.common.checks import IGNORED
 
+_WHY = "EG keeps duals for each example, and visits the examples in its own order"
+_SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
+_FILE_BYTES = 2**28
+
 
 class Labelled(NamedTuple):
     inputs: object
@@ -51,10 +55,6 @@ def without_half(outputs: object) -> object:
     """Return a backbone's outputs in float32, where autocast has made them coarser."""
     halves = torch.float16, torch.bfloat16
     return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in halves else tensor, outputs)
-
-
-_WHY = "EG keeps duals for each example, and visits the examples in its own order"
-_SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
 
 
 class LoaderExamples:
@@ -146,9 +146,6 @@ def _same(a: object, b: object) -> bool:
     if isinstance(a, Sequence) and isinstance(b, Sequence):
         return len(a) == len(b) and all(map(_same, a, b))
     return True
-
-
-_FILE_BYTES = 2**28
 
 
 class Store:

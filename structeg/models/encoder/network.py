@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 NO_HUB_CODE = {"trust_remote_code": False, "use_kernels": False, "attn_implementation": None}
 _LAST_LAYERS = 4  # The very last is tuned to pretraining, so several are averaged.
 _LIKE_SIZE = 3.0  # the factor within which two layers are on one scale
+_BATCH_TOKENS = 2048
+_PLACES = 2**40  # In `over_windows`, an id from here on stands for a place in the batch.
 
 
 def quiet_transformers() -> ModuleType:
@@ -141,10 +143,6 @@ def default_layers(states: Sequence[Tensor], middle: bool) -> list[int]:
         return layers
     ratios = {layer: states[layer].norm() / states[-1].norm() for layer in last_layers(len(states)) if layer in usable}
     return [layer for layer, ratio in ratios.items() if layer == depth or 1 / _LIKE_SIZE < ratio < _LIKE_SIZE]
-
-
-_BATCH_TOKENS = 2048
-_PLACES = 2**40  # In `over_windows`, an id from here on stands for a place in the batch.
 
 
 class Piece(NamedTuple):

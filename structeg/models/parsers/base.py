@@ -31,6 +31,17 @@ Tagged = list[list[str]]  # one sentence: its words and its tags
 Constituents = dict[tuple[int, int, str], float]  # by first word, one past the last, and label
 _LEAST_MARGINAL = 1e-6
 _MOST_CALIBRATED = 3000  # words
+_LANDMARKS = (("V", "MD", "AUX"), (",", ":", "PUNCT"), ("CC",), ("IN", "TO", "ADP"), ("-LRB-",), ("-RRB-",))
+_BUCKETS = np.searchsorted([1, 2, 3, 4, 5, 7, 10, 15, 20], np.arange(LONGEST_PARSE + 1))
+# `word@1` is the tag. A span runs from i to j; n is its length and c its landmarks.
+SPAN_TEMPLATES = """
+    number[n]|number[c] word@1[i]|word@1[j]|number[n] word@1[i]|word@1[j]|number[c]
+    word@1[i-1]|word@1[j+1]|number[n] word@1[i-1]|word@1[i]|number[c] word@1[j]|word@1[j+1]|number[c]
+    word@1[i-1]|word@1[i]|word@1[j] word@1[i]|word@1[j]|word@1[j+1] word@1[i-1]|word@1[i]|word@1[j+1]
+    word@1[i-1]|word@1[i]|word@1[j]|word@1[j+1] word@1[i]|word@1[i+1]|word@1[j] word@1[i]|word@1[j-1]|word@1[j]
+    lower[i]|number[n] lower[j]|number[n] lower[i]|word@1[j+1] lower[i-1]|word@1[j+1] word@1[i-1]|lower[j+1]
+    word@1[i]|lower[j+1] lower[i-1]|number[c] lower[i]|number[c] lower[i]|lower[j]
+"""
 
 
 class Parser(Model[Prepared, Predicted]):
@@ -181,20 +192,6 @@ def restore_helper(state: ModelState, columns: int) -> Tagger:
     tagger = Tagger.restore(state)
     require(isinstance(tagger.features, Features) and tagger.features.columns <= columns, "its tagger does not fit")
     return tagger
-
-
-_LANDMARKS = (("V", "MD", "AUX"), (",", ":", "PUNCT"), ("CC",), ("IN", "TO", "ADP"), ("-LRB-",), ("-RRB-",))
-_BUCKETS = np.searchsorted([1, 2, 3, 4, 5, 7, 10, 15, 20], np.arange(LONGEST_PARSE + 1))
-
-# `word@1` is the tag. A span runs from i to j; n is its length and c its landmarks.
-SPAN_TEMPLATES = """
-    number[n]|number[c] word@1[i]|word@1[j]|number[n] word@1[i]|word@1[j]|number[c]
-    word@1[i-1]|word@1[j+1]|number[n] word@1[i-1]|word@1[i]|number[c] word@1[j]|word@1[j+1]|number[c]
-    word@1[i-1]|word@1[i]|word@1[j] word@1[i]|word@1[j]|word@1[j+1] word@1[i-1]|word@1[i]|word@1[j+1]
-    word@1[i-1]|word@1[i]|word@1[j]|word@1[j+1] word@1[i]|word@1[i+1]|word@1[j] word@1[i]|word@1[j-1]|word@1[j]
-    lower[i]|number[n] lower[j]|number[n] lower[i]|word@1[j+1] lower[i-1]|word@1[j+1] word@1[i-1]|lower[j+1]
-    word@1[i]|lower[j+1] lower[i-1]|number[c] lower[i]|number[c] lower[i]|lower[j]
-"""
 
 
 class Stretches:

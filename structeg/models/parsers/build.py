@@ -48,6 +48,9 @@ _TAG_TEMPLATES = """
 """
 _FOLDS = 3
 _SMALL = 300  # sentences; below this, every attribute is kept and the parser trains on the gold tags
+_COVERED = 0.998  # The share of constituents that keep their own label.
+_BEAM = 8.0  # in nats below the PCFG's best tree
+_BEST_ONLY = 1e-6  # the beam of the PCFG itself
 
 
 def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple[Tagger, list[Sentence], list[Tagged]]:
@@ -104,9 +107,6 @@ def root_wrapper(sentences: Sequence[Sentence]) -> str | None:
     return Counter(tree.root for tree in trees_of(sentences)).most_common(1)[0][0]
 
 
-_COVERED = 0.998  # The share of constituents that keep their own label.
-
-
 def build_spans(given: BuildInputs) -> MatrixSet:
     tagger, sentences, tagged = tag_for_training(given, [tree.tags for tree in trees_of(given.sentences)])
     chains, numbers = _chain_numbers([tree.spans() for tree in trees_of(sentences)])
@@ -144,10 +144,6 @@ def _gold(sentences: Sequence[Sentence], numbers: dict[Chain, int]) -> Array:
             earlier = first * sentence.length - first * (first - 1) // 2  # the spans that begin before `first`
             gold[start + earlier + last - first] = numbers[labels]
     return gold
-
-
-_BEAM = 8.0  # in nats below the PCFG's best tree
-_BEST_ONLY = 1e-6  # the beam of the PCFG itself
 
 
 def build_wcfg(given: BuildInputs) -> MatrixSet:

@@ -43,6 +43,7 @@ _MOST_RULES = 50
 _MOST_JOINED = 20  # sentences of a paragraph in training
 
 Train = Callable[[str, Sequence[Inputs], list[list[str]]], Tagger]  # from templates, inputs and tags
+_BATCH_CHARACTERS = 100_000
 
 
 class _Example(NamedTuple):
@@ -184,7 +185,6 @@ def _starts(strings: list[str]) -> list[int]:
     return [0, *accumulate(map(len, strings))][:-1]
 
 
-_BATCH_CHARACTERS = 100_000
 Writer = Callable[[Sentence, Prediction], str]
 
 

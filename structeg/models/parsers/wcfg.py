@@ -45,6 +45,7 @@ _SPLITS = """
     word@1[i-1]|word@1[i]|word@1[i+1] word@1[i]|word@1[i+1]|word@1[i+2] suffix3[i]|lower[i+1]
 """
 _NO_GOLD = np.empty((0, 3), np.int64)
+_TOP = -1  # the node above the roots
 
 
 def grammar_features(built_in: bool) -> Features:
@@ -228,9 +229,6 @@ def _gold_splits(gold: Sequence[Array], firsts: Array) -> Array:
     places = firsts.repeat([len(tree) for tree in gold])
     parents = np.flatnonzero(nodes[:, 0] < nodes[:, 1])
     return np.stack([nodes[parents + 1, 1] + places[parents], nodes[parents, 2]], 1)
-
-
-_TOP = -1  # the node above the roots
 
 
 def best_in_forest(forests: Forests, i: int, parts: Array, count: int) -> Iterator[tuple[float, list[int]]]:

@@ -35,6 +35,7 @@ from structeg.text.tags import IOB2, PLAIN, Tagging, guess_tagging
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 _SHOWN_TYPES = 12
+_HMM_TEMPLATES = "word[0] shape[0]|suffix3[0]"  # a word, and its class
 
 
 def build(given: BuildInputs) -> MatrixSet:
@@ -299,9 +300,6 @@ class ChainScorer(Scorer[Chains]):
 
     def gold(self, ids: Array) -> Tensor:
         return self.padded(self.corpus.labels, self.corpus.starts, ids)
-
-
-_HMM_TEMPLATES = "word[0] shape[0]|suffix3[0]"  # a word, and its class
 
 
 def _set_hmm_weights(tagger: Tagger, matrix: FeatureMatrix, gold: Array) -> None:

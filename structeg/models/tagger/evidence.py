@@ -21,6 +21,8 @@ from structeg.text.hints import Choice, rest_of
 from structeg.text.metrics import definite_tags
 
 _FITTING_STEPS = 100
+# The least factor that fits a pair of tokens. Probabilities that break the scheme would drive it to 0.
+_SMALLEST = 1e-12
 
 
 class EvidenceReader:
@@ -157,10 +159,6 @@ def check_types(sentences: Sequence[Sentence], kinds: Sequence[str]) -> None:
     for sentence in sentences:
         if unseen := set(sentence.hints.types or ()).difference(kinds):
             raise sentence.error(f"types names {min(unseen)!r:.40}, which is not the type of any chunk in the data")
-
-
-# The least factor that fits a pair of tokens. Probabilities that break the scheme would drive it to 0.
-_SMALLEST = 1e-12
 
 
 @kernel

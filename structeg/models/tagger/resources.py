@@ -83,11 +83,12 @@ class Resources:
         if self.line_breaks:
             numbered_lines = templates.parse(_LINES.replace("N", str(given_columns + len(self.lexicons))))
             found += map(Template, _LINES.replace("N", "line").split(), (own.atoms for own in numbered_lines))
-        for name in _MENTIONS.split() if self.mentions else ():
-            numbered = name
-            for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons) + self.line_breaks):
-                numbered = numbered.replace(f"@{source}[", f"@{column}[")
-            found.append(Template(name, templates.parse(numbered)[0].atoms))
+        if self.mentions:
+            for name in _MENTIONS.split():
+                numbered = name
+                for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons) + self.line_breaks):
+                    numbered = numbered.replace(f"@{source}[", f"@{column}[")
+                found.append(Template(name, templates.parse(numbered)[0].atoms))
         return found
 
     def widened(

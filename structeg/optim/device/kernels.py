@@ -32,6 +32,9 @@ from structeg.optim.problem.duals import PerExample
 
 WARPS = 8
 BLOCK = tl.constexpr(256)
+_WEIGHT_STEP = tl.constexpr(2)  # places in the step's settings
+_THRESHOLD = tl.constexpr(3)
+_UNIT = tl.constexpr(4)
 
 
 class Parts(NamedTuple):
@@ -161,11 +164,6 @@ def imply_all(matrix: Matrix, parts: Parts, factors: tl.tensor, sums: tl.tensor,
             parts.marginals + offset + place, inside, 0.0
         )
         product.push(matrix, rows, usage * tl.load(factors + i), sums, LANES)
-
-
-_WEIGHT_STEP = tl.constexpr(2)  # places in the step's settings
-_THRESHOLD = tl.constexpr(3)
-_UNIT = tl.constexpr(4)
 
 
 class StepWeights(NamedTuple):

@@ -31,6 +31,7 @@ from structeg.structures.backends.self_check import PASSED
 from structeg.structures.corpus import DeviceInference
 
 BYTES_A_PART = 36  # θ, μ, the scores, the gold indicator and the cost
+_EXAMPLES = 4
 
 
 class DeviceRoute(GeneralRoute):
@@ -290,9 +291,6 @@ def recorded(function: Callable[[], None], like: Tensor) -> Callable[[], None]:
     with torch.cuda.device_of(like), torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="relaxed"):
         function()
     return graph.replay
-
-
-_EXAMPLES = 4
 
 
 def works(route: DeviceRoute, solver: Solver) -> bool:

@@ -27,6 +27,8 @@ from structeg.structures.corpus import Corpus
 _MOST_CACHED = 50_000_000  # Parts whose marginals are kept beside θ, which spares each visit one inference.
 _SECONDS_A_PART = 1e-8
 _NOISE = 2**14  # random numbers, of which each example takes a run
+_SMALLEST_GROUP = 32
+_GROUPS_A_PASS = 16
 
 
 class FusedRoute(Route):
@@ -158,10 +160,6 @@ class FusedRoute(Route):
         cached = duals.used <= _MOST_CACHED and not duals.mapped and not duals.holds_marginals
         self._marginals = np.empty(duals.used if cached else 0)
         self._entropies = np.full(len(self.sizes), 0.0 if duals.holds_marginals else math.nan)
-
-
-_SMALLEST_GROUP = 32
-_GROUPS_A_PASS = 16
 
 
 def _update_in_groups(problem: Problem, curvature: Curvature, fused: FusedProblem, ids: Array) -> None:

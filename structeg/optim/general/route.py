@@ -24,6 +24,8 @@ from structeg.structures.common.deferred import finish_checks
 from structeg.structures.common.parts import present
 from structeg.structures.contract.base import Structure
 
+_MOST_STACKED = 2**20  # parts, of the usages that share a backward pass
+
 
 class ScoredExamples(Protocol):
     def batch(self, ids: Array) -> tuple[Closure, Tensor]:
@@ -289,9 +291,6 @@ def check_scorer(batch: Batch, closure: Closure) -> None:
         raise InputError(
             "the scores do not follow the parameters as their gradient says; compute all of them inside the closure"
         )
-
-
-_MOST_STACKED = 2**20  # parts, of the usages that share a backward pass
 
 
 class Sketcher:

@@ -25,6 +25,8 @@ _MOST_FACTOR = tl.constexpr(FACTORS[1])
 _DROPPED = tl.constexpr(DROPPED)
 _EASING = tl.constexpr(EASING)
 _SUMMED_ROWS = tl.constexpr(512)
+_BLOCK = tl.constexpr(1024)
+_WARPS = 4
 
 
 class Step(NamedTuple):
@@ -98,10 +100,6 @@ def adapt_bonus(step: Step, lin: tl.tensor, q: tl.tensor) -> None:
         eased = tl.where(lin == 0, bonus, tl.where(q > lin, bonus / _EASING, bonus * _EASING))
         tl.debug_barrier()
         tl.store(step.bonus, tl.where(acceptable(lin, q), eased, 1.5 * bonus + 1))
-
-
-_BLOCK = tl.constexpr(1024)
-_WARPS = 4
 
 
 class _Rows(NamedTuple):

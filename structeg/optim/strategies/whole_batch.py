@@ -26,6 +26,10 @@ _ALIKE = 0.2  # the share by which second moments may change under the same hist
 _SAME_FEATURES = 1e-4  # a change that rounding may explain
 _LONG = 1000  # gold parts of an example; a chain has two for each position
 _WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's steps solve for those at once.
+_MOST_PAIRS = 400  # A cold hinge needs a long memory.
+_FEWEST_PAIRS = 6
+_SOFTEN_BELOW = 0.5
+_MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 
 
 def may_suit_whole_batch(problem: Problem, example_parts: float) -> bool:
@@ -170,12 +174,6 @@ class WholeBatch(Strategy):
         search.primal = state["primal"]
         search.length = state["length"]
         return search
-
-
-_MOST_PAIRS = 400  # A cold hinge needs a long memory.
-_FEWEST_PAIRS = 6
-_SOFTEN_BELOW = 0.5
-_MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 
 
 class InverseHessian:

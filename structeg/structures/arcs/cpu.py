@@ -25,6 +25,10 @@ from structeg.kernels.simd import LANES, Vector, largest, load, maximum, splat, 
 from structeg.kernels.vectors import NEVER, aligned, exp, finite, padded
 from structeg.structures.charts import enter, join, join_means, push, share, share_changes, split
 
+# No factor passes 1, so an item is worth at most the number of trees, below e²ⁿ. Underflow takes at most e⁻⁶⁶⁰ from it.
+_LEAST_LOG = -610.0
+_RIGHT, _LEFT, _BETWEEN = range(3)
+
 
 class Sentences(NamedTuple):
     lengths: Array
@@ -73,11 +77,6 @@ def lower(table: Array, n: int, exponentiate: bool, out: Array) -> float:
             lowered = load(table, (d, h)) - top
             store(out, (d, h), exp(lowered) if exponentiate else lowered)
     return shift
-
-
-# No factor passes 1, so an item is worth at most the number of trees, below e²ⁿ. Underflow takes at most e⁻⁶⁶⁰ from it.
-_LEAST_LOG = -610.0
-_RIGHT, _LEFT, _BETWEEN = range(3)
 
 
 class Charts(NamedTuple):

@@ -30,6 +30,8 @@ from structeg.structures.dispatch.results import Best, Losses, Marginals, Scores
 
 _WARPS = 8
 MOST_PLACES = 2**31 - 2**16  # Within an example, offsets are int32.
+_SIDE = tl.constexpr(32)  # of a tile
+_FAILED: set[torch.device] = set()
 
 
 class Found(NamedTuple):
@@ -164,10 +166,6 @@ def run_programs(
         return Found(values, [], labels)
     parts = [flat[:count].view(shape) for flat, count, shape in zip(out, sizes[1:], shapes)]
     return Found(values, refill(structure._scores, parts), labels)
-
-
-_SIDE = tl.constexpr(32)  # of a tile
-_FAILED: set[torch.device] = set()
 
 
 @triton.jit

@@ -20,6 +20,12 @@ from structeg.structures.common.checks import IGNORED
 from structeg.structures.dispatch.results import Best, Marginals
 from structeg.structures.dispatch.table import register
 
+_MOST_STRETCH_BYTES = 2**26  # of a stretch's links
+_NORMALISE_EVERY = 8  # positions
+_MOST_BYTES = 2**27  # of the scan's terms for one share of the batch
+_MOST_LABELS = 24  # The scan does K times the arithmetic.
+_POSITIONS_A_SCAN = 32  # So many steps take the launches of one scan.
+
 
 class Links(NamedTuple):
     emissions: Tensor  # [B,T,K]
@@ -138,10 +144,6 @@ def _interleaved(even: Tensor, odd: Tensor) -> Tensor:
     return torch.stack([even, odd], 2).flatten(1, 2)
 
 
-_MOST_STRETCH_BYTES = 2**26  # of a stretch's links
-_NORMALISE_EVERY = 8  # positions
-
-
 def _steps_forward(links: Links) -> tuple[Tensor, Callable[[], Uses]]:
     """Return the log-partitions, and the backward pass."""
     forward = [links.identity()[0].expand(len(links.mask), -1)]
@@ -195,11 +197,6 @@ def _stretches(links: Links) -> list[slice]:
     batch, width, count = links.emissions.shape
     size = max(_MOST_STRETCH_BYTES // (batch * count**2 * links.emissions.element_size()), 1)
     return [slice(begin, begin + size) for begin in range(0, width, size)]
-
-
-_MOST_BYTES = 2**27  # of the scan's terms for one share of the batch
-_MOST_LABELS = 24  # The scan does K times the arithmetic.
-_POSITIONS_A_SCAN = 32  # So many steps take the launches of one scan.
 
 
 class _Method(NamedTuple):

@@ -21,6 +21,9 @@ from structeg.errors import InputError
 
 Check = Callable[[Array], None]  # It raises an `InputError`, and may read the device to word that.
 Arguments = ParamSpec("Arguments")
+_LOCK = threading.RLock()
+_AT_ONCE = ContextVar("at_once", default=False)
+_GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered", default=None)
 
 
 class _Pending(NamedTuple):
@@ -30,9 +33,6 @@ class _Pending(NamedTuple):
 
 
 _PENDING: deque[_Pending] = deque()
-_LOCK = threading.RLock()
-_AT_ONCE = ContextVar("at_once", default=False)
-_GATHERED: ContextVar[list[tuple[Check, Tensor]] | None] = ContextVar("gathered", default=None)
 
 
 def check_later(check: Check, values: Tensor) -> None:

@@ -23,6 +23,9 @@ from structeg.structures.contract.inference import Inference, by_kernel, losses_
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.structures.dispatch.results import KernelValue, Marginals, Scores, needs_gradient, unless_changed
 
+_CHUNK = 2**22  # numbers, of the indicators that are made together
+_LIFT, _TIMES, _SUM = range(3)
+
 
 class Structure(Inference[Parts]):
     """A batch of distributions over structures y, with p(y) ∝ exp(score(y)).
@@ -331,10 +334,6 @@ def _score_of(indicator: Parts, potentials: Parts) -> Tensor:
 def _excess(total: Tensor, share: Tensor) -> Tensor:
     """Return total − share, which is +inf wherever the share is −inf."""
     return (total - share).masked_fill(share == -math.inf, math.inf)
-
-
-_CHUNK = 2**22  # numbers, of the indicators that are made together
-_LIFT, _TIMES, _SUM = range(3)
 
 
 class _Recording(Semiring):

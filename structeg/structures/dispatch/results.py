@@ -15,6 +15,7 @@ from structeg.structures.common.parts import blank_rows
 
 Scores = Sequence[Tensor | None]  # a tensor for each field of the potentials
 Context = Any  # autograd's, which takes whatever attributes a forward pass gives it
+_MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
 
 
 class Marginals(NamedTuple):
@@ -41,9 +42,6 @@ def with_nan_rows(values: Tensor, parts: Scores) -> Marginals:
     if values.is_cpu and not spoiled.any():
         return Marginals(values, parts)
     return Marginals(values, [None if part is None else blank_rows(part, spoiled, math.nan) for part in parts])
-
-
-_MANY = 2**16  # numbers, from which a fresh tensor costs more than its arithmetic
 
 
 def needs_gradient(scores: Scores) -> bool:

@@ -16,6 +16,8 @@ from structeg.structures.chain.by_triton import narrow
 from structeg.structures.chain.by_triton.narrow import Parts
 from structeg.structures.chain.structure import LinearChain, check_shapes
 
+_MOST_LABELS = 256  # A program has one multiprocessor. With more labels, `shallow` gains by using them all.
+
 
 @kernel
 def _wide_chains(
@@ -96,9 +98,6 @@ def _solve_wide(
     mask = None if chain._mask is None else chain._mask.contiguous()
     size = 3 * width * count + width + count * count
     return run_programs(_wide_chains, chain, task, labels, size, scores, strides, mask, width, count)
-
-
-_MOST_LABELS = 256  # A program has one multiprocessor. With more labels, `shallow` gains by using them all.
 
 
 def _solve(chain: LinearChain, task: Task, labels: Tensor | None) -> Found | None:

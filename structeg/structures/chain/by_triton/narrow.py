@@ -40,6 +40,10 @@ from structeg.structures.backends.programs import example
 from structeg.structures.chain.structure import LinearChain
 
 NOTES = tl.constexpr(4)  # vectors that the forward sweep keeps for each position
+MOST_LABELS = 64
+LONG = 512  # positions
+_MOST_ROWS = 512  # B · K. Blocks do K times the arithmetic, which pays while much of the GPU would be idle.
+_MOST_BLOCKS = 256
 
 
 class Parts(NamedTuple):
@@ -238,12 +242,6 @@ def backward(row: Row, out: Parts, first: Scalar, stop: Scalar, used: Tile, TASK
 def one_hot(label: Scalar, TASK: tl.constexpr) -> Tile:
     """Return the α in which only this label is possible."""
     return narrowed(tl.where(tl.arange(0, TASK.rows) == label, 0.0, NEVER), TASK)
-
-
-MOST_LABELS = 64
-LONG = 512  # positions
-_MOST_ROWS = 512  # B · K. Blocks do K times the arithmetic, which pays while much of the GPU would be idle.
-_MOST_BLOCKS = 256
 
 
 class _Batch(NamedTuple):
