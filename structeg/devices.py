@@ -33,7 +33,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def has_triton(like: Tensor) -> bool:
-    """Whether Triton's kernels are the default on this tensor's device."""
+    """Tell whether Triton's kernels are the default on this tensor's device."""
     return not like.is_cpu and like.device.type in TRITON_DEVICES and _imports_triton()
 
 

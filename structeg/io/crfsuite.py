@@ -48,7 +48,7 @@ def is_model(path: PathLike) -> bool:
 
 
 def is_export(path: Path) -> bool:
-    """Whether `encoded` made it. CRFsuite itself leaves the header's count of features at 0."""
+    """Tell whether `encoded` made it. CRFsuite itself leaves the header's count of features at 0."""
     with suppress(InputError):
         return is_model(path) and encoded(read(path)) == path.read_bytes()
     return False

@@ -75,7 +75,7 @@ class Route(ABC):
         return False
 
     def can_apply(self, strengths: Tensor) -> bool:
-        """Whether its steps can have these strengths of the proximal term."""
+        """Tell whether its steps can have these strengths of the proximal term."""
         return True
 
     @abstractmethod

@@ -30,7 +30,7 @@ def count_overlapping(spans: Sequence[Span]) -> int:
 
 
 def clash(a: Span, b: Span, flat: bool) -> bool:
-    """Whether one set cannot hold both."""
+    """Tell whether one set cannot hold both."""
     is_apart = a[1] <= b[0] or b[1] <= a[0]
     nests = a[:2] != b[:2] and (a[0] - b[0]) * (a[1] - b[1]) <= 0
     return not (is_apart or (nests and not flat))

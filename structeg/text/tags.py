@@ -207,7 +207,7 @@ class Tagging:
         return self.tags(self.spans(tags), tags)
 
     def allows(self, before: str, after: str) -> bool:
-        """Whether one tag may follow another. The edges of a sentence count as "O"."""
+        """Tell whether one tag may follow another. The edges of a sentence count as "O"."""
         if self.scheme is None:
             return True
         left, left_type = self.role(before)
@@ -322,7 +322,7 @@ def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
 
 
 def _are_bare_types(sequences: Sequence[Sequence[str | None]], counts: Counter[str], outside: str) -> bool:
-    """Whether `outside` is the commonest label, and the others come in runs as the words of names do."""
+    """Tell whether `outside` is the commonest label, and the others come in runs as the words of names do."""
     if counts[outside] < max(counts.values(), default=1):
         return False
     repeats = sum(

@@ -103,7 +103,7 @@ class Cutting:
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether it has a letter of a script that is written without spaces."""
+    """Tell whether it has a letter of a script that is written without spaces."""
     return bool(_UNSPACED.search(text))
 
 

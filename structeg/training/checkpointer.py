@@ -252,7 +252,7 @@ def _slurm_job(config: str, is_requeued: bool = False) -> Json | None:
 
 
 def _is_restart(saved: Json | None, config: str) -> bool:
-    """Whether this is the fit that noted `saved`, started again by SLURM."""
+    """Tell whether this is the fit that noted `saved`, started again by SLURM."""
     now = _slurm_job(config)
     if saved is None or now is None or any(saved[name] != now[name] for name in ("id", "config")):
         return False

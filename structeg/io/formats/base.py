@@ -98,7 +98,7 @@ class Format(ABC):
 
     @classmethod
     def has_signature(cls, lines: Lines, layout: Layout) -> bool:
-        """Whether the file's beginning shows that it is in this format, whatever its name."""
+        """Tell whether the file's beginning shows that it is in this format, whatever its name."""
         return False
 
     @classmethod
@@ -113,7 +113,7 @@ class Format(ABC):
 
     @classmethod
     def resembles(cls, head: Sequence[str], layout: Layout, labels: Sequence[str]) -> bool:
-        """Whether a file to label, which begins with these lines, is in this format and not plain text.
+        """Tell whether a file to label, which begins with these lines, is in this format and not plain text.
 
         `layout` and `labels` are the model's. A format with a signature is known by that alone.
         """

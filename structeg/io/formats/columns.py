@@ -210,7 +210,7 @@ class ColumnFile(Format):
         return sentence
 
     def _is_aside(self, line: str) -> bool:
-        """Whether a line is a comment, a document's mark or the header, and so not a token."""
+        """Tell whether a line is a comment, a document's mark or the header, and so not a token."""
         if line[0] != "#":
             return line.startswith(_DOCUMENT) or line is self._header or line is self._hint or line in self._titles
         if "\t" in line and _TABBED_COMMENT.match(line):

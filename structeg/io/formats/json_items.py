@@ -59,7 +59,7 @@ class JsonItems:
         return ("\n]\n" if self._has_written else "[]\n") if self.is_array else ""
 
     def _begins_with_item(self, head: list[str]) -> bool:
-        """Whether the first line is a pair, and so one of JSON Lines."""
+        """Tell whether the first line is a pair, and so one of JSON Lines."""
         try:
             first = json.loads(head[0])
         except (ValueError, RecursionError):

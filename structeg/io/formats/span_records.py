@@ -54,7 +54,7 @@ def as_span_record(example: object, layout: Layout) -> Record | None:
 
 
 def _holds_text(record: Record, layout: Layout) -> bool:
-    """Whether it holds a text, and not a list of tokens."""
+    """Tell whether it holds a text, and not a list of tokens."""
     tokens = record.get(str(layout.token_column or "tokens"))
     if isinstance(tokens, Sequence) and not isinstance(tokens, str) and not any(isinstance(t, Mapping) for t in tokens):
         return False
@@ -63,7 +63,7 @@ def _holds_text(record: Record, layout: Layout) -> bool:
 
 
 def _is_passage(record: Record) -> bool:
-    """Whether it is a sentence of a raw file, with its place there."""
+    """Tell whether it is a sentence of a raw file, with its place there."""
     return "text" not in record and all(type(record.get(key)) is kind for key, kind in _OF_PASSAGES.items())
 
 

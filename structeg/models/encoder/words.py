@@ -133,7 +133,7 @@ class Encoder(nn.Module):
         self.load_state_dict({name: torch.tensor(arrays[name]).view(t.shape) for name, t in self.state_dict().items()})
 
     def equals(self, state: ModelState, weights_too: bool) -> bool:
-        """Whether a saved encoder makes its vectors as this one does; and has its weights, unless it was tuned."""
+        """Tell whether a saved encoder makes its vectors as this one does; and has its weights, unless it was tuned."""
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_buffer(state.arrays["tokenizer"].tobytes())  # as today's library writes it

@@ -39,7 +39,7 @@ class Curvature(ABC):
         self.strength = 0.0  # γ
 
     def suits(self, sketch: Sketch) -> bool:
-        """Whether it can hold enough of this curvature to beat a uniform proximal term."""
+        """Tell whether it can hold enough of this curvature to beat a uniform proximal term."""
         return True
 
     @abstractmethod
