@@ -105,7 +105,7 @@ def taking(route: str, device: str) -> Iterator[None]:
         stack.enter_context(mock.patch.object(dual.DualRun, "train", train))
         if route == "device" and device == "cpu":
             stack.enter_context(with_triton())
-            stack.enter_context(mock.patch.object(dual, "choose_route", return_value="general"))
+            stack.enter_context(mock.patch("structeg.training.route._suits_kernels", return_value=False))
         yield
     assert taken[-1] == route, f"the run took the {taken[-1]} route, and not the {route} route"
 

@@ -130,7 +130,7 @@ def test_a_log_has_a_line_for_each_pass_and_running_out_is_said(fit, tmp_path):
     [
         ("--model.C 0", "C must be a finite number above 0"),
         ("--model.C abc", "model.C"),
-        ("--model.objective crf", "objective must be"),
+        ("--model.objective crf", "expected one of 'hinge'"),
         ("--model.nothing 1", "model.nothing"),
         ("--data.train missing.txt", "missing.txt: No such file"),
         ("--data.val missing.txt", "missing.txt: No such file"),

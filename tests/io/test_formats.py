@@ -37,7 +37,7 @@ def read(tmp_path_factory):
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         reader = DataReader(options | {"format": format}, encoding)
         sentences = reader.training(KINDS[SAMPLES[format][0]], path).sentences
-        return [(sentence.inputs, sentence.labels) for sentence in sentences]
+        return [(sentence.inputs, sentence.tree or sentence.arcs or sentence.labels) for sentence in sentences]
 
     return read
 
@@ -63,7 +63,7 @@ def test_files_as_people_save_them(read, format, habit):
 def test_other_encodings_are_named_and_not_guessed(read, format):
     text = SAMPLES[format][1]
     assert read(text.encode("utf-16"), format, "utf-16") == read(text, format)
-    with pytest.raises(InputError, match=r"file:1: .*--data\.encoding"):
+    with pytest.raises(InputError, match=r"file:1: .*the option encoding"):
         read(text.encode("utf-16"), format)
 
 
@@ -89,10 +89,10 @@ def test_tokens_are_kept_whole(read, text, words):
 @pytest.mark.parametrize(
     ("format", "contents", "message"),
     [
-        ("columns", "a O\nb\n", r":2: .*1 column, not 2.*--data\.separator"),
-        ("columns", b"a O\nk\xf8b O\n", r":2: .*--data\.encoding"),
-        ("columns", "1\ta\tB-X\n2\tb\tO\n", r"--data\.token_column"),
-        ("columns", "a B-X NN\nb O VB\n", r"--data\.label_column"),
+        ("columns", "a O\nb\n", r":2: .*1 column, not 2.*the option separator"),
+        ("columns", b"a O\nk\xf8b O\n", r":2: .*the option encoding"),
+        ("columns", "1\ta\tB-X\n2\tb\tO\n", r"the option token_column"),
+        ("columns", "a B-X NN\nb O VB\n", r"the option label_column"),
         ("columns", "\n\n", "no sentences"),
         ("columns", "Token\tEntity\na\tB-X\nb\tO\n", ":1: 'Entity' is no tag"),
         ("columns", "a B-X\nb O\n\n# comment\nc O\n", ":4: 'comment' is no tag"),

@@ -101,7 +101,7 @@ def test_the_labels_of_raw_text_are_read_back(offsets, model, cli, tmp_path, cap
 
 def test_where_nothing_shows_how_spans_count_an_option_does(tmp_path):
     path = saved(tmp_path, {"text": "😀我在北京住", "label": [[4, 6, "LOC"]]})
-    with pytest.raises(structeg.InputError, match=r"a.jsonl:1: .*--data.offsets"):
+    with pytest.raises(structeg.InputError, match=r"a.jsonl:1: .*the option offsets"):
         entities(path)
     assert entities(path, offsets="utf16") == [("北 京", "LOC")]
 

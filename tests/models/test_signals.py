@@ -139,7 +139,7 @@ def test_missing_values(model, tmp_path):
         (lambda model: model.predict(NEW), r"give \[X\]"),
         (lambda model: model.evaluate([(["a"], ["Deep"])]), "trained on numeric signals"),
         (lambda model: train([(NEW, GOLD[1:])]), "300 steps but 299 tags"),
-        (lambda model: train(NIGHTS, edge_features=True), "is for words"),
+        (lambda model: train(NIGHTS, edge_features=True), "is for the task tagger only"),
         (
             lambda model: train(frame().assign(pulse=[1, 2, "a"] * 400)),
             "row 2: the column 'pulse' holds 'a'",

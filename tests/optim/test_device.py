@@ -64,7 +64,7 @@ def run_of(route, rows=ROWS, dense=None, **options):
         scorer = training_set.scorer
         scorer.matrix = scorer.matrix._replace(dense=dense, values=np.linspace(0.5, 2, len(scorer.matrix.attributes)))
         scorer.weight = torch.nn.Parameter(torch.cat([scorer.weight, scorer.weight[: dense.shape[1]]]))
-    with mock.patch.object(dual, "choose_route", return_value="general"):
+    with mock.patch("structeg.training.route._suits_kernels", return_value=False):
         return dual.dual_run(training_set, options, RunOptions(batch_size=3).on(DEVICE))
 
 
@@ -130,7 +130,7 @@ def test_fit_checks_the_route_and_saves_a_model_like_any_other(is_broken, train,
 
     monkeypatch.setattr("structeg.optim.device.route.PASSED", set())
     monkeypatch.setattr(self_check, "PASSED", mock.MagicMock(__contains__=lambda *_: True))
-    monkeypatch.setattr(dual, "choose_route", lambda *_: "general")
+    monkeypatch.setattr("structeg.training.route._suits_kernels", lambda *_: False)
     passes, update = [], DeviceSteps.update
     monkeypatch.setattr(DeviceSteps, "update", lambda *given: (passes.append(1), update(*given)))
     if is_broken:

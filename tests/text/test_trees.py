@@ -18,7 +18,7 @@ def sentences(path):
 def tree_of(tmp_path):
     def tree_of(text):
         (tmp_path / "tree").write_text(text)
-        return sentences(tmp_path / "tree")[0].labels
+        return sentences(tmp_path / "tree")[0].tree
 
     return tree_of
 
@@ -54,7 +54,7 @@ def test_every_tree_of_craft_survives(data, split, tmp_path):
     found, written = sentences(data / f"craft/{split}.ptb"), (data / f"craft/{split}.ptb").read_text().splitlines()
     for sentence, line in zip(found, filter(None, written), strict=True):
         assert str(round_trip(sentence.source)).replace(" ", "") == line.replace(" ", "")
-        assert round_trip(sentence.labels) == sentence.labels
+        assert round_trip(sentence.tree) == sentence.tree
 
 
 def test_evalbs_own_example(data, tree_of):

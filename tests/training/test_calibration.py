@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from structeg.lightning import EGModule, TaggingDataModule
-from structeg.training.gradient import Descent
+from structeg.models.training_set import MatrixSet
 from tests import toys
 from tests.lightning.test_hybrid import Sparse
 
@@ -129,15 +129,15 @@ def test_a_tuned_encoder_never_sees_the_examples_that_calibrate(has_dev, encoder
     examples = [([*words, f"w{n}"], [*tags, "O"]) for n, (words, tags) in enumerate(toys.pairs(30))]
     tuned, calibrating = set(), set()
 
-    def losses(descent, ids, through_encoder, losses=Descent.losses):
+    def losses(training_set, ids, objective, through_encoder, losses=MatrixSet.losses):
         tuned.update(f"w{i}" for i in ids)
-        return losses(descent, ids, through_encoder)
+        return losses(training_set, ids, objective, through_encoder)
 
     def log_loss(tagger, sentences, log_loss=Tagger.log_loss):
         calibrating.update(sentence.inputs[0][-1] for sentence in sentences)
         return log_loss(tagger, sentences)
 
-    monkeypatch.setattr(Descent, "losses", losses)
+    monkeypatch.setattr(MatrixSet, "losses", losses)
     monkeypatch.setattr(Tagger, "log_loss", log_loss)
     train(examples, toys.pairs(3) if has_dev else None, encoder=encoder, finetune_epochs=1, tol=0.2)
     assert (len(tuned), len(calibrating)) == ((30, 1) if has_dev else (27, 3))

@@ -106,7 +106,7 @@ def test_a_bad_example_is_named_by_its_number(kind, example, message, train):
         ({"config": "missing.yaml"}, "missing.yaml: No such file"),
         ({"config": {"model": {"nothing": 1}}}, "no option model.nothing"),
         ({"optimizer": "Nothing"}, "no class 'Nothing'"),
-        ({"lr_scheduler": "StepLR"}, "^lr_scheduler needs an optimizer"),
+        ({"lr_scheduler": "StepLR"}, "^the option lr_scheduler needs the option optimizer"),
         ({"gradient_clip_val": 1}, "EG takes no gradient steps"),
         ({"ckpt_path": "last"}, "needs the run's folder"),
         ({"init_from": {}}, "init_from must be"),

@@ -347,7 +347,7 @@ class ColumnFile(Format):
     def _ragged(self, line: int, found: int) -> InputError:
         hint = f"if tokens hold spaces, use tabs and {option('data.separator')} tab"
         if found < self.width:
-            hint = f"add what is missing, or name another {option('data.separator')}"
+            hint = f"add what is missing, or change {option('data.separator')}"
         if not self.labelled:
             hint = f"for a sentence on each line use {option('data.format')} text; {hint}"
         return self.lines.error(f"the row has {found} column{'s' * (found != 1)}, not {self.width}; {hint}", line)
