@@ -145,7 +145,10 @@ def places_in(loader: object, before: int, count: int) -> Tensor:
 def counts_of(
     structure: Structure, batch: Labelled, places: Tensor, examples: object, scorer: nn.Module, objective: str
 ) -> Counts:
-    """Count a batch's loss and its right predictions. `examples` is the loader's data set."""
+    """Return a numerator and a denominator for each metric of a batch.
+
+    `places` are the rows' indices in the loader's data set, `examples`. Rows at −1 are left out.
+    """
     counted = (places >= 0).to(batch.gold.device)
     if not isinstance(structure, Chain):
         return _loss(structure, batch, counted, objective) | of_structure(structure, batch.gold, counted)

@@ -158,7 +158,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
 
     @property
     def reads_documents(self) -> bool:
-        """Whether its sentences should come through `io.documents`."""
+        """Whether its features need a sentence's whole document, which `in_documents` attaches."""
         return False
 
     def effort(self, inputs: Inputs) -> int:
@@ -246,7 +246,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return [prediction for batch, _ in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
-        """Give runs of inputs whose memory is bounded, each with its share of `known`."""
+        """Give batches of inputs, each with its share of `known`. A batch ends once it passes `_BATCH_EFFORT`."""
         begin = effort = 0
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)

@@ -120,7 +120,7 @@ class DataReader:
         if last.has_spans:
             _check_spans(sentences, layout, origin.name)
         if "raw" in kind.formats:
-            layout, sentences = _with_habits(layout, parts)
+            layout, sentences = _with_learned_cutting(layout, parts)
         refuse_negated_tags(sentences)
         if "unknown_label" not in self._options():
             layout = with_unknown_label(layout, sentences)
@@ -297,8 +297,11 @@ def _with_options(layout: Layout, options: Json) -> Layout:
     return with_cutting(layout, layout.cutting)
 
 
-def _with_habits(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:
-    """Learn how to cut raw text from the parts whose format learns it as the layout's does. Return all sentences."""
+def _with_learned_cutting(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:
+    """Learn how to cut raw text, from the parts that are prose if the layout is, or else from the others.
+
+    Return the new layout and all the sentences, which may be cut anew.
+    """
     format = FORMATS[str(layout.format)]
     alike: list[Sentence] = []
     others: list[Sentence] = []

@@ -30,12 +30,12 @@ class EGSolver(Solver):
 
     name = "EG"
 
-    def __init__(self, problem: Problem, tol: float, seed: int | None, may_turn: bool = True) -> None:
-        """Start on the plain strategy. Unless it `may_turn`, it stays there, with one strength for all weights."""
+    def __init__(self, problem: Problem, tol: float, seed: int | None, may_change_strategy: bool = True) -> None:
+        """Start on the plain strategy. Without `may_change_strategy` it stays there, with one strength."""
         super().__init__(problem, tol, seed)
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
-        self.may_turn = may_turn
-        self.strategy: Strategy = Plain(problem, may_turn)
+        self.may_change_strategy = may_change_strategy
+        self.strategy: Strategy = Plain(problem, may_change_strategy)
         self.joint = JointSteps(problem.weights.point.device)
         self.rounds = Rounds(problem) if len(problem.targets.offsets) else None  # for incomplete labels
 
@@ -155,7 +155,7 @@ class EGSolver(Solver):
         elif state.get("curvature"):
             self.strategy = FollowingCurvature.restore(self.problem, state["curvature"])
         else:
-            self.strategy = plain = Plain(self.problem, self.may_turn)
+            self.strategy = plain = Plain(self.problem, self.may_change_strategy)
             plain.load_state_dict(state)
 
     def load_state_dict(self, state: Json) -> None:

@@ -1,4 +1,7 @@
-"""A route is how a solver reaches the data: `general/` by autograd, and `fused/` or `device/` inside kernels."""
+"""A route is how a solver reaches the data: `general/` by autograd, and `fused/` or `device/` inside kernels.
+
+A tagger of many labels has a variant of the fused route, in `models/tagger/active.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

@@ -105,7 +105,7 @@ class SMOThenEGSolver(SMOSolver, EGSolver):
 
     def __init__(self, problem: Problem, tol: float, seed: int | None, smo_passes: int = 5) -> None:
         self.smo_passes = as_whole("smo_passes", smo_passes)
-        EGSolver.__init__(self, problem, tol, seed, may_turn=False)
+        EGSolver.__init__(self, problem, tol, seed, may_change_strategy=False)
         _hold_edge_marginals(problem)
 
     def step(self, route: Route, ids: Array) -> None:

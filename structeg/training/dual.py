@@ -24,7 +24,7 @@ from structeg.optim.solver import Solver
 from structeg.report import Report, saved_report
 from structeg.training.gradient import Descent
 from structeg.training.options import RunOptions
-from structeg.training.route import choose_route, dual_sizes, new_solver, step_size
+from structeg.training.route import choose_route, dual_sizes, examples_per_step, new_solver
 from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
@@ -180,7 +180,7 @@ class DualRun(SolverRun):
 
     def _solver_batches(self) -> list[Array]:
         self._go_on_to_next_C()
-        batches = self.solver.plan(step_size(self.training_set, self.route, self.run_options))
+        batches = self.solver.plan(examples_per_step(self.training_set, self.route, self.run_options))
         return [np.concatenate(batches)] if self.route.takes_whole_pass else batches
 
     def _tune(self, ids: Array) -> None:
@@ -201,7 +201,7 @@ class DualRun(SolverRun):
 
     def _keep_best(self) -> tuple[Report | None, float]:
         self.solver.set_parameters_to_certified()
-        if self.turns.by_gradient:  # The encoder may have moved since the last certificate.
+        if self.network_has_moved:
             _LOG.warning("training stopped at an epoch of the encoder, so the head has no certificate")
             return None, self.C
         if self.kept is None or (self.solver.report is not None and self._beats_kept()):

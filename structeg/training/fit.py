@@ -200,7 +200,9 @@ def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) 
     for name in sections:
         given[name] = _section(name, given.get(name) or {}, homes)
     for key, value in options.items():
-        name = key.rpartition(".")[2]
+        section, _, name = key.rpartition(".")
+        if section not in ("", homes.get(name)):
+            raise InputError(f"there is no option {key!r}")
         if name in homes and not isinstance(value, _PLAIN) and not hasattr(value, "tolist"):
             raise InputError(f"{name} must be a number, a string, a path or a list, got {value!r:.60}")
         if name in homes:

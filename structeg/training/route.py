@@ -75,7 +75,7 @@ def new_solver(
     if options.solver == "eg":
         adapt_to_features(problem, training_set, is_fused, options.tolerance)
         is_active = isinstance(route, ActiveRoute)
-        solver = EGSolver(problem, options.tolerance, run_options.seed, may_turn=not is_active)
+        solver = EGSolver(problem, options.tolerance, run_options.seed, may_change_strategy=not is_active)
         solver.sweeps = _ACTIVE_SWEEPS if is_active else 1
     else:
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
@@ -101,7 +101,7 @@ def dual_sizes(training_set: MatrixSet, route: Route) -> Array:
     return route.sizes if isinstance(route, FusedRoute) else training_set.scorer.dual_sizes()
 
 
-def step_size(training_set: MatrixSet, route: Route, run_options: RunOptions) -> int:
+def examples_per_step(training_set: MatrixSet, route: Route, run_options: RunOptions) -> int:
     """Return how many examples one process takes in a step."""
     processes = run_options.ranks.size
     if run_options.batch_size is not None:
@@ -127,8 +127,8 @@ def _suits_kernels(training_set: MatrixSet, options: ModelOptions, run_options: 
 
 
 def _suits_active_route(training_set: MatrixSet, options: ModelOptions, run_options: RunOptions) -> bool:
-    is_plain = options.solver == "eg" and options.objective == "hinge" and run_options.ranks.size == 1
-    if not is_plain or options.route == "fused" or options.missed_cost or training_set.evidence:
+    is_eligible = options.solver == "eg" and options.objective == "hinge" and run_options.ranks.size == 1
+    if not is_eligible or options.route == "fused" or options.missed_cost or training_set.evidence:
         return False
     if training_set.sparse_states < (2 if options.route == "active" else MANY_STATES):
         return False
@@ -139,8 +139,8 @@ def _device_route(training_set: MatrixSet, options: ModelOptions, run_options: R
     """Return the device route if it suits the problem and the GPU, and works there."""
     scorer = training_set.scorer
     matrix = scorer.matrix
-    is_plain = options.route == "auto" and options.solver == "eg" and not (options.backend or options.dual_storage)
-    if not is_plain or training_set.evidence or run_options.ranks.size > 1:
+    is_eligible = options.route == "auto" and options.solver == "eg" and not (options.backend or options.dual_storage)
+    if not is_eligible or training_set.evidence or run_options.ranks.size > 1:
         return None
     if not has_triton(scorer.weight) or scorer.weight.numel() >= 2**31:
         return None
@@ -154,6 +154,6 @@ def _device_route(training_set: MatrixSet, options: ModelOptions, run_options: R
     unit = unit_for(matrix, 1.0 if sample_weights is None else sample_weights.max())
     if needed > _MOST_MEMORY * free_bytes(scorer.weight.device) or unit > _LARGEST_UNIT:
         return None
-    batch_size = step_size(training_set, GeneralRoute(training_set), run_options)
+    batch_size = examples_per_step(training_set, GeneralRoute(training_set), run_options)
     route = DeviceRoute(training_set, scorer, inference, batch_size, unit)
     return route if works(route, new_solver(training_set, route, options, run_options, options.C_values[0])) else None

@@ -78,7 +78,7 @@ class ScorerRun(SolverRun):
         self.tuner = tuner
         self._stall_watch = StallWatch()
         self._confirmed: Report | None = None  # the latest report of the shortcut that the scorer has borne out
-        self._belied: Report | None = None  # what the scorer itself had, until the next step
+        self._corrected_report: Report | None = None  # with the scorer's own primal, if the shortcut's was wrong
         with self._held_fixed():
             self._encode_again()
             self._begin(recognise(training_set) if options.route == "auto" else None)
@@ -90,7 +90,7 @@ class ScorerRun(SolverRun):
     @property
     def report(self) -> Report | None:
         """The certificate of the scorer's present weights, if this process has measured one."""
-        return None if self.network_has_moved else self._belied or self.solver.measured_report
+        return None if self.network_has_moved else self._corrected_report or self.solver.measured_report
 
     @property
     def done(self) -> bool:
@@ -98,7 +98,7 @@ class ScorerRun(SolverRun):
 
     def count_loads(self) -> int:
         """Count the trainer's batches in an epoch."""
-        return math.ceil(len(self.training_set) / (self.ranks.size * self._step_size()))
+        return math.ceil(len(self.training_set) / (self.ranks.size * self._examples_per_step()))
 
     def loads(self) -> list[Load]:
         """Plan the trainer's batches for this epoch. In an epoch by gradient, several may make up one step."""
@@ -138,7 +138,7 @@ class ScorerRun(SolverRun):
         logging.getLogger("structeg").warning(message, primal, report.primal)
         self._begin(None)
         self.cursor = 0
-        self._belied = replace(report, primal=primal, dual=0.0, gap=1.0, converged=False)
+        self._corrected_report = replace(report, primal=primal, dual=0.0, gap=1.0, converged=False)
 
     def held_out_scores(self) -> list[Scored]:
         """Fit the head to a few of this process's examples, score some others with it, and put it back."""
@@ -182,7 +182,7 @@ class ScorerRun(SolverRun):
         self.route = GeneralRoute(self.training_set)
         self.training_set.take_weights = self.solver.set_sample_weights
 
-    def _step_size(self) -> int:
+    def _examples_per_step(self) -> int:
         """Return the examples of one process's step. The CPU's kernels take them one by one, in steps of any size."""
         if self.route.steps_jointly or self.tuner is not None:
             return self.batch_size
@@ -190,13 +190,13 @@ class ScorerRun(SolverRun):
         return max(self.batch_size, size if self.ranks.size == 1 else min(size, SHARED_BATCH // self.ranks.size))
 
     def _solver_batches(self) -> list[Array]:
-        batches = self.solver.plan(self._step_size())
+        batches = self.solver.plan(self._examples_per_step())
         if self.route.takes_whole_pass:
             return [np.concatenate(batches), *[_NO_IDS] * (len(batches) - 1)]
         return batches
 
     def _update(self, ids: Array) -> None:
-        self._belied = None
+        self._corrected_report = None
         if self.turns.by_gradient or self.shortcut is not None:
             super()._update(ids)
         else:
@@ -229,7 +229,7 @@ class ScorerRun(SolverRun):
         self._update_layers()
         if report.converged:
             self.confirm()
-        return self._belied or report
+        return self._corrected_report or report
 
     def _refresh(self) -> None:
         """Let the head go on with the tuned network's outputs, and certify it, so that every epoch has a report."""

@@ -149,8 +149,8 @@ def build_training_set(options: ModelOptions, run_options: RunOptions, reader: D
 
 def _task_for(options: ModelOptions, data: LabelledData) -> Task:
     """Choose nested if enough entities overlap and no option is the tagger's alone, and else tagger."""
-    is_plain = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
-    if options.bioes or options.edge_features or not is_plain or not any(s.untagged for s in data.sentences):
+    is_eligible = options.solver == "eg" and options.features in BUILT_IN and options.route != "active"
+    if options.bioes or options.edge_features or not is_eligible or not any(s.untagged for s in data.sentences):
         return "tagger"
     if any(None in sentence.labels and not sentence.hints.exact for sentence in data.sentences):
         return "tagger"

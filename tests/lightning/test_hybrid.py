@@ -6,6 +6,7 @@ import json
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from structeg.examples.hybrid import Hybrid
 from structeg.examples.own_module import LinearTagger
 from structeg.io.sources import SAMPLE
 from structeg.lightning import EGModule, TaggingDataModule, WordEncoder
+from structeg.models.custom.batches import Labelled, Store, TrainingCache
 from structeg.nn import CRF, SparseLinear
 from tests import toys
 from tests.lightning.test_module import DATA, loader
@@ -242,6 +244,22 @@ def test_accumulation_and_clipping_are_lightnings(has_scaler):
 
     assert_close(moved(20, accumulate_grad_batches=2), moved(40), atol=2e-3, rtol=0.02)
     assert moved(40, gradient_clip_val=0.01).norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
+
+
+def test_two_processes_tune_a_backbone_and_agree_on_it(tmp_path):
+    module = tuned()
+    trainer(strategy="ddp_fork", devices=2, default_root_dir=tmp_path).fit(module, ragged(8))
+    assert module.report.converged
+    assert not torch.equal(module.backbone.body[0].weight, Counted().body[0].weight)
+    assert module.report.primal == pytest.approx(primal(module), rel=1e-4)  # Each process measured half of it.
+
+
+def test_cached_attributes_are_padded_with_no_attribute():
+    cache = TrainingCache(Store(2**20, "."), torch.device("cpu"))
+    for number, attributes in enumerate([[[3], [4]], [[5, 6], [7, 8]]]):
+        batch = Labelled({"attributes": torch.tensor([attributes])}, torch.zeros(1, 2, dtype=torch.long), None)
+        cache.add(np.array([number]), batch)
+    assert cache.batch(np.arange(2)).inputs["attributes"].tolist() == [[[3, -1], [4, -1]], [[5, 6], [7, 8]]]
 
 
 @pytest.mark.parametrize(

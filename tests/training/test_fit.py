@@ -111,6 +111,7 @@ def test_a_bad_example_is_named_by_its_number(kind, example, message, train):
         ({"ckpt_path": "last"}, "needs the run's folder"),
         ({"init_from": {}}, "init_from must be"),
         ({"seed": -1}, "seed must be"),
+        ({"typo.C": 1}, "no option 'typo.C'"),
         ({"val": []}, "val: there are no examples"),
     ],
     ids=str,

@@ -37,7 +37,10 @@ class EvidenceReader:
         self._rows: dict[object, Array] = {None: np.zeros(self.count)}
 
     def scores(self, sentence: Sentence, opens_outside: bool = False) -> Array:
-        """Return the evidence. With `opens_outside`, a token outside the marked chunks may be in a further one."""
+        """Return log-evidence [T,K], which is −inf where the labels rule a state out.
+
+        With `opens_outside`, a token outside the marked chunks may be in a further one.
+        """
         hints = sentence.hints
         if self.tagging.scheme is not None and (hints.exact or None not in sentence.labels):
             scores = self._of_chunks(sentence, opens_outside)

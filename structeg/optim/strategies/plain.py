@@ -49,9 +49,9 @@ class Plain(Strategy):
 
     moves_one_by_one = True
 
-    def __init__(self, problem: Problem, may_turn: bool) -> None:
+    def __init__(self, problem: Problem, may_change_strategy: bool) -> None:
         super().__init__(problem)
-        self.may_turn = may_turn  # to strengths, whole-batch steps or the curvature; until the last has been tried
+        self.may_change_strategy = may_change_strategy  # until the curvature, the last choice, has been tried
         self.forget()
 
     def forget_progress(self) -> None:
@@ -71,9 +71,9 @@ class Plain(Strategy):
 
     def advance(self, finished: FinishedPass) -> Strategy:
         self.gaps.append(finished.gap)
-        if self.may_turn and finished.number == 0 and (adapted := self._for_large_steps(finished)):
+        if self.may_change_strategy and finished.number == 0 and (adapted := self._for_large_steps(finished)):
             return adapted
-        if self.may_turn and (turned := self._for_slow_progress(finished)):
+        if self.may_change_strategy and (turned := self._for_slow_progress(finished)):
             return turned
         self._steer(finished.bounds.progress, np.repeat(self.problem.duals.step_sizes, finished.revisits))
         return self
@@ -118,7 +118,7 @@ class Plain(Strategy):
         (visited,) = problem.ranks.totals(problem.duals.visited.sum())
         if visited < len(problem.duals):
             return None
-        self.may_turn = False
+        self.may_change_strategy = False
         following = FollowingCurvature(problem)
         return following if following.begin(finished.route, finished.random(problem.ranks.rank)) else None
 
@@ -180,12 +180,12 @@ class Plain(Strategy):
         torch.lerp(iterate, self.previous, -momentum, out=weights.centre)
 
     def state_dict(self) -> Json:
-        state = {"previous": snapshot(self.previous), "gaps": list(self.gaps), "may_turn": self.may_turn}
+        state = {"previous": snapshot(self.previous), "gaps": list(self.gaps), "may_turn": self.may_change_strategy}
         return state | {name: getattr(self, name) for name in _COUNTS}
 
     def load_state_dict(self, state: Json) -> None:
         self.previous = snapshot(state["previous"], self.problem.weights.point.device)
         self.gaps = list(state["gaps"])
-        self.may_turn &= state["may_turn"]
+        self.may_change_strategy &= state["may_turn"]
         for name in _COUNTS:
             setattr(self, name, state[name])

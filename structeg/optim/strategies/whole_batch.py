@@ -59,7 +59,7 @@ class WholeBatch(Strategy):
 
     @classmethod
     def begin(cls, problem: Problem, moments: Moments) -> "WholeBatch":
-        """Start a search from w = 0, since weights that suit the last long example are far worse."""
+        """Reset τ and start from w = 0. EG's weights suit the example that it visited last, and are a worse start."""
         problem.temperature = problem.objective.temperature or FIRST_TEMPERATURE
         inverse = InverseHessian(problem.weights, moments, _FIRST_SCALE * problem.C / problem.temperature)
         return cls(problem, inverse, torch.zeros_like(problem.weights.point))
