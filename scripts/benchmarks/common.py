@@ -25,6 +25,7 @@ from structeg.models.tagger.model import Tagger
 from structeg.models.training_set import MatrixSet, label_set
 from structeg.report import Report
 from structeg.text.tags import Tagging, guess_tagging
+from structeg.training import dual
 from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
 
@@ -87,7 +88,7 @@ def passes(run: DualRun, most: int = 1000) -> Iterator[Report]:
 
 
 def dual_run(training_set: MatrixSet, **options: Any) -> DualRun:
-    return dual_run(training_set, ModelOptions(**options), RunOptions())
+    return dual.dual_run(training_set, ModelOptions(**options), RunOptions())
 
 
 def eg(training_set: MatrixSet, C: float, objective: str, tol: float, **options: Any) -> list[Report]:
