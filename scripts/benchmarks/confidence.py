@@ -52,7 +52,7 @@ def parsers() -> None:
     """The same for the heads of EWT and the constituents of CRAFT, each trained on its dev file."""
     model, added = _fit(data("ud_en_ewt/dev.conllu"), task="dependency")
     sentences = DataReader().held_out(model, data("ud_en_ewt/test.conllu"))[::4]
-    rows = [pair for s in sentences for pair in zip(model.marginals([s.inputs])[0], s.labels)]
+    rows = [pair for s in sentences for pair in zip(model.marginals([s.inputs])[0], s.arcs)]
     means = np.mean([(max(row.values()), max(row, key=row.get) == arc[0]) for row, arc in rows], 0)
     say("heads: {:.3f} and {:.3f}; {:.0%} more time".format(*means, added))
     for task in ("parser", "wcfg"):
@@ -62,7 +62,7 @@ def parsers() -> None:
             (marginals,), (tree,) = model.marginals([sentence.inputs]), model.predict([sentence.inputs])
             for first, last, label in set(tree.brackets[1:]):
                 rows.append(
-                    (marginals.get((first, last + 1, label), 0), (first, last, label) in sentence.labels.brackets)
+                    (marginals.get((first, last + 1, label), 0), (first, last, label) in sentence.tree.brackets)
                 )
         say("{}: {:.3f} and {:.3f}; {:.0%} more time".format(task, *np.mean(rows, 0), added))
 
