@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from structeg import solvers as solvers
     from structeg.errors import InputError
     from structeg.io.sentences import Entity
+    from structeg.models.from_transformers import from_transformers
     from structeg.models.predictor import load
     from structeg.structures.adapter import from_torch_struct
     from structeg.structures.alignment.structure import Alignment
@@ -47,6 +48,7 @@ __all__ = [
     "finish_checks",
     "fit",
     "from_torch_struct",
+    "from_transformers",
     "load",
     "nn",
     "optim",
@@ -70,6 +72,7 @@ _HOMES = {
     "Structure": "structures.contract.base",
     "WCFG": "structures.grammar.structure",
     "from_torch_struct": "structures.adapter",
+    "from_transformers": "models.from_transformers",
     "finish_checks": "structures.common.deferred",
     "fit": "training.fit",
     "load": "models.predictor",

@@ -76,6 +76,11 @@ def parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str, first: str, meaning: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument(first, help=meaning)
+        if first == "model":
+            command.add_argument(
+                "--scorer", metavar="CLASS", help="the class of a network of your own, such as mine.Net"
+            )
+            command.add_argument("--backbone", metavar="CLASS", help="the class of its backbone, if that is yours too")
         return command
 
     label = add("label", "write a file with predictions to standard output", "model", _MODEL)

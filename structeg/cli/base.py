@@ -121,7 +121,8 @@ class Command(NamedTuple):
     arguments: list[str]
     package: ModuleType
     has_own_module: bool  # whether `--model` names a class, in place of the built-in models' options
-    has_tagging_data: bool  # whether `--data` names a `TaggingDataModule`
+    sizes: tuple[str, ...]  # those that a scorer may take, if `--data` names one of our data modules
+    parts: set[str]  # which of `scorer` and `backbone` the options give
 
 
 def prepare(arguments: list[str]) -> Command:
@@ -136,8 +137,16 @@ def prepare(arguments: list[str]) -> Command:
     for option in options:
         renamed = _STOCK.sub(f"{name}.", option.text())
         prepared[option.place] = option.prefix + (option.value if renamed == option.text() else renamed)
-    is_tagging = any("TaggingDataModule" in _base_names(path) for key, path in class_paths if key == "data")
-    return Command(prepared, import_module(name), any(key == "model" for key, _ in class_paths), is_tagging)
+    data_classes = [resolve_name(path) for key, path in class_paths if key == "data" and _is_text_data(path)]
+    flags = {part for argument in arguments if argument.startswith("--model.") for part in re.split("[.=]", argument)}
+    keys = {key for option in options for key in _given_keys(option.parsed())}
+    return Command(
+        prepared,
+        import_module(name),
+        has_own_module=any(key == "model" for key, _ in class_paths),
+        sizes=data_classes[-1].sizes if data_classes else (),
+        parts={"scorer", "backbone"} & (flags | keys),
+    )
 
 
 @functools.cache
@@ -192,6 +201,15 @@ def _class_paths(key: str, value: object) -> Iterator[tuple[str, str]]:
         yield option[1], value
 
 
+def _given_keys(value: object) -> Iterator[str]:
+    """Yield the keys of a config, at any depth, whose values are not null."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if item is not None:
+                yield from str(key).split(".")
+                yield from _given_keys(item)
+
+
 def _bases(class_path: str) -> tuple[type, ...]:
     try:
         return getattr(resolve_name(class_path), "__mro__", ())
@@ -199,8 +217,8 @@ def _bases(class_path: str) -> tuple[type, ...]:
         return ()
 
 
-def _base_names(class_path: str) -> list[str]:
-    return [base.__name__ for base in _bases(class_path)]
+def _is_text_data(class_path: str) -> bool:
+    return any(base.__name__ == "TextDataModule" for base in _bases(class_path))
 
 
 def _needs_other_package(class_path: str) -> bool:

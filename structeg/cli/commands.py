@@ -6,6 +6,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from structeg.errors import InputError, printable
 from structeg.io import files
@@ -13,6 +15,7 @@ from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
 from structeg.io.state import opening
 from structeg.models import labelling
+from structeg.models.base import Model
 from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import least_sure
 from structeg.models.predictor import open_model
@@ -20,13 +23,16 @@ from structeg.models.reading import DataReader
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 
+if TYPE_CHECKING:
+    from structeg.models.custom.network import Maker
+
 _MARK = "A run of structeg"
 _PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
 
 
 def label(arguments: Namespace) -> None:
     details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json, arguments.keep)
-    model = open_model(arguments.model)
+    model = _model(arguments)
     if arguments.least_sure is None:
         labelling.label(model, _reader(arguments), arguments.file, details, arguments.output)
         return
@@ -38,7 +44,7 @@ def label(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    model = open_model(arguments.model)
+    model = _model(arguments)
     sentences = _reader(arguments).held_out(model, arguments.file, arguments.max_length)
     if not sentences:
         raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
@@ -59,7 +65,7 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    model = open_model(arguments.model)
+    model = _model(arguments)
     encoder = "" if model.encoder is None else ", and an encoder"
     print(f"{model.kind} with {model.count_weights():,} weights that are not zero{encoder}")
     print(f"labels: {' '.join(map(printable, model.labels))}")
@@ -75,7 +81,7 @@ def inspect(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from structeg.cli.export import export
 
-    export(open_model(arguments.model), Path(arguments.out), arguments.format)
+    export(_model(arguments), Path(arguments.out), arguments.format)
     print(arguments.out)
 
 
@@ -89,6 +95,25 @@ def plot(arguments: Namespace) -> None:
     output = Path(arguments.output or Path(arguments.run, "plot.png"))
     _draw(Path(arguments.run), output)
     print(output)
+
+
+def _model(arguments: Namespace) -> Model:
+    return open_model(
+        arguments.model, _own_class("scorer", arguments.scorer), _own_class("backbone", arguments.backbone)
+    )
+
+
+def _own_class(name: str, path: str | None) -> "Maker | None":
+    """Import the class that an option names, from the current folder too."""
+    if path is None:
+        return None
+    sys.path.append(os.getcwd())
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"--{name} must name a class such as mine.Net, and {path} cannot be imported: {error}"
+        ) from None
 
 
 def _reader(arguments: Namespace) -> DataReader:

@@ -18,6 +18,8 @@ _OWN_FILES = (_CARD, "config.json", "model*.safetensors*", "model.onnx*", "token
 
 
 def export(model: Model, out: Path, export_format: str) -> None:
+    if hasattr(model, "network"):
+        raise InputError("a network of your own cannot be exported here; torch.onnx.export takes its scorer")
     if export_format == "crfsuite":
         files.write(out, crfsuite_files.encoded(crfsuite.as_crfsuite(model)), _CRFSUITE_EXPORTS)
         return
@@ -48,6 +50,8 @@ def _obstacle(model: Model) -> str | None:
         return f"its task is {model.kind}, and only a tagger can be"
     if model.encoder is None or not isinstance(model.features, Features):
         return "it has no encoder; train with --config frozen or finetune"
+    if getattr(model.encoder.network.config, "structeg_reads_logits", False):
+        return "it came from transformers, whose own tools export it"
     if [template.name for table in model.features.tables.values() for template in table.templates] != ["bias"]:
         return "it has sparse features beside its encoder; train with --config frozen or finetune"
     options = {

@@ -14,7 +14,7 @@ from structeg.arrays import Array
 from structeg.errors import InputError, Stopped
 from structeg.io.files import PathLike, check_local
 from structeg.io.state import Json
-from structeg.lightning.trainer_state import SolverSlot, count_step, set_progress
+from structeg.lightning.trainer_state import SolverSlot, count_step, set_progress, why_stopped
 from structeg.models import checkpoints
 from structeg.models.base import Model
 from structeg.models.evaluation import Evaluation
@@ -158,8 +158,7 @@ class Learner(LightningModule):
         if self.folder is None:
             return "the fast_dev_run ended after pass {passes}", "leave that option out to train"
         if trainer.should_stop:
-            early = any(callback.stopping_reason.value for callback in trainer.early_stopping_callbacks)
-            cause = "EarlyStopping" if early else "--trainer.max_time or a callback"
+            cause, _ = why_stopped(trainer)
             return f"stopped early by {cause} after {{passes}} passes", "go on with --ckpt_path last, without it"
         if 0 <= trainer.max_steps <= trainer.global_step:
             return "out of steps after {passes} passes", "go on with --ckpt_path last and a higher --trainer.max_steps"

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from argparse import ArgumentError
+from importlib import import_module
 
 import torch
 
@@ -20,16 +21,19 @@ _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes
 
 @explaining_memory()
 def run() -> None:
-    arguments, package, has_own_module, has_tagging_data = prepare(sys.argv[1:])
-    sys.argv[1:] = arguments  # Further processes start from these.
-    for name in (package.__name__, "lightning_fabric", "lightning.fabric"):
+    command = prepare(sys.argv[1:])
+    package = command.package
+    sys.argv[1:] = command.arguments  # Further processes start from these.
+    if command.has_own_module:
+        import_module("structeg.lightning.packages")  # Each package sets its log's level as it loads.
+    for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # A notice to Lightning's authors, on which a user cannot act. The bound torch<2.17 covers it.
     warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated", FutureWarning)
     gc.freeze()  # The libraries' objects need no more scanning while a corpus is read.
     try:
-        if has_own_module:
-            run_own_module(package, has_tagging_data)
+        if command.has_own_module:
+            run_own_module(command)
         else:
             run_built_in(package)
     except (ArgumentError, package.utilities.exceptions.MisconfigurationException) as error:

@@ -64,12 +64,19 @@ def upgrade_eg_module(checkpoint: Json, accumulated: int) -> None:
         checkpoint["state_dict"]["_extra_state"] = None
     if saved.get("version", 0) >= 4:
         return
+    saved["version"] = 4
     is_log = checkpoint.get("hyper_parameters", {}).get("objective") == "log"
     saved |= {"sharpness": 1.0 if is_log else None, "spares": False, "is_plain": saved.get("is_plain", False)}
     if "epoch" in saved:
         cursor = saved["cursor"] // accumulated if saved["turns"]["by_gradient"] else saved["cursor"]
         saved["progress"] = {"epoch": saved["epoch"], "turns": saved["turns"], "cursor": cursor, "planned": 0}
         saved["progress"] |= {"steps": checkpoint["global_step"], "history": [], "C": None}
+
+
+def add_head(optimizer_state: Json, count: int) -> None:
+    """Widen the state of `EGModule`'s optimizer to `count` parameters. Before version 4 it lacked the head's."""
+    groups = optimizer_state["param_groups"]
+    groups[-1]["params"] = [*groups[-1]["params"], *range(sum(len(group["params"]) for group in groups), count)]
 
 
 def _upgraded(saved: Saved, version: int, steps: Mapping[int, Callable[[Saved], Saved]]) -> Saved:

@@ -1,14 +1,22 @@
-"""EG in your own Lightning code."""
+"""Your own network under Lightning: modules that train it, and data modules that feed it."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from structeg.lightning.data import TaggingDataModule, WordEncoder
+    from structeg.lightning.data import ParsingDataModule, TaggingDataModule
+    from structeg.lightning.encoder import WordEncoder
+    from structeg.lightning.gradient import GradientModule
     from structeg.lightning.module import EGModule
 
-__all__ = ["EGModule", "TaggingDataModule", "WordEncoder"]
-_HOMES = {"EGModule": "module", "TaggingDataModule": "data", "WordEncoder": "data"}
+__all__ = ["EGModule", "GradientModule", "ParsingDataModule", "TaggingDataModule", "WordEncoder"]
+_HOMES = {
+    "EGModule": "module",
+    "GradientModule": "gradient",
+    "ParsingDataModule": "data",
+    "TaggingDataModule": "data",
+    "WordEncoder": "encoder",
+}
 
 
 def __getattr__(name: str) -> object:

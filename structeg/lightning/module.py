@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,22 +18,17 @@ from structeg.errors import InputError, as_whole, check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
-from structeg.lightning.data import TaggingDataModule
-from structeg.lightning.packages import PACKAGES
 from structeg.lightning.scoring import ScoringModule
 from structeg.lightning.trainer_state import SolverSlot, check_flags
-from structeg.models.custom.batches import LoaderExamples, Store, ValidationCache
-from structeg.models.custom.model import Featuriser, sharpness_for
-from structeg.models.custom.training_set import Network, ScorerSet
+from structeg.models.custom.batches import LoaderExamples, Store, ValidationCache, without_half
+from structeg.models.custom.model import model_of
+from structeg.models.custom.training_set import ScorerSet, SplitNetwork
 from structeg.models.options import ModelOptions, ObjectiveName, RouteName
 from structeg.optim.ranks import Ranks
-from structeg.report import Report
-from structeg.structures.common.objectives import objective_named
+from structeg.structures.contract.base import Structure
 from structeg.training.gradient import Schedule, clip_gradients
 from structeg.training.options import Recipe, RunOptions
 from structeg.training.scorer_run import Load, ScorerRun, Tuner
-
-_OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 
 
 class EGModule(ScoringModule):
@@ -44,7 +39,7 @@ class EGModule(ScoringModule):
     second loader it logs `val_loss`, `val_accuracy`, and the structure's usual score: `val_f1`, or `val_uas` and
     `val_las`. The trainer may be that of `lightning.pytorch` or of `pytorch_lightning`.
 
-    `report` is the certificate of the scorer's present weights, and None in the middle of a pass. A checkpoint from any
+    `report` is the certificate of the scorer's present weights, and None until a pass of EG ends. A checkpoint from any
     step resumes exactly. Calling `fit` again with the same trainer continues, and a new trainer starts from zero.
 
     The data set must be indexable, give the same example each time, and be sampled without replacement. An example's
@@ -58,12 +53,12 @@ class EGModule(ScoringModule):
         objective: hinge, log or softmax_margin.
         tol: the relative duality gap at which to stop.
         backbone: maps the inputs to what the scorer takes: a tensor, or a tuple or dict of them, batch first, which
-            zeros can pad. It runs once for each example, and again after each epoch of the `optimizer`.
+            zeros can pad. EG runs it once for each example.
         l1: the weight of an L1 term.
         head: the names of the scorer's submodules or parameters that EG owns; by default all. The scores must be linear
             in them, and they start at zero.
-        optimizer: makes an optimizer for the backbone's parameters and the scorer's others. It takes turns with EG.
-            Without one, they stay fixed.
+        optimizer: makes an optimizer, which trains all the parameters first. EG then trains the head again, from zero.
+            Without one, the backbone and the scorer's other parameters stay fixed.
         optimizer_epochs: how many epochs that optimizer gets.
         lr_scheduler: makes a scheduler for it, which steps after each of those epochs. It may also make a dict of
             `scheduler`, `interval` and `monitor`, as `configure_optimizers` does.
@@ -96,26 +91,16 @@ class EGModule(ScoringModule):
         cache_bytes: int = 2**31,
         route: str = "auto",
     ) -> None:
-        super().__init__()
-        for name, module in (("scorer", scorer), ("backbone", backbone or scorer)):
-            if not isinstance(module, nn.Module):
-                raise InputError(f"{name} must be a torch.nn.Module, got {type(module).__name__}")
+        super().__init__(scorer, backbone, objective, optimizer)
         check_positive("C", C)
         check_positive("tol", tol)
-        objective_named(objective)
-        if isinstance(optimizer, Optimizer):
-            raise InputError("optimizer must make one from parameters, as functools.partial(torch.optim.Adam) does")
         if lr_scheduler is not None and (optimizer is None or not callable(lr_scheduler)):
             raise InputError("lr_scheduler needs an optimizer, and must make a scheduler from it; EG has no rate")
         if route not in ("auto", "general"):
             raise InputError(f"route must be auto or general, got {route!r}")
-        for package in [each for each in PACKAGES if trainer_state.is_built_by_cli(each)] or PACKAGES[:1]:
-            ignored = [] if trainer_state.is_built_by_cli(package) else _OBJECTS
-            package.LightningModule.save_hyperparameters(self, ignore=ignored, logger=False)
-        self.scorer = scorer
-        self.backbone = backbone
-        self.scores = nn.ModuleDict()
-        self.report: Report | None = None  # of the scorer's present weights; None in the middle of a pass
+        if head is not None and not head:
+            raise InputError("head names nothing for EG to train; GradientModule trains all by an optimizer")
+        self._note_hyperparameters()
         self._options = ModelOptions(
             C=C,
             objective=cast(ObjectiveName, objective),
@@ -128,6 +113,7 @@ class EGModule(ScoringModule):
         self._seed = as_whole("seed", seed, 0)
         self._head = [head] if isinstance(head, str) else head
         self._make_optimizer = optimizer
+        self._has_gradient_steps = optimizer is not None
         self._make_scheduler = lr_scheduler
         self._cache_bytes = as_whole("cache_bytes", cache_bytes, 0)
         self._is_being_verified = False
@@ -161,6 +147,7 @@ class EGModule(ScoringModule):
             self._saved = self._run_state() | {"optimizer_states": self._run.optimizer_states()}
         else:
             self._sharpness = None
+            self._held_out = []
 
     def configure_optimizers(self) -> tuple[list[Optimizer], list[LRScheduler]]:
         """Make the run, which needs the modules on their device and with any checkpoint's weights."""
@@ -170,7 +157,7 @@ class EGModule(ScoringModule):
         saved, self._saved = self._saved, None
         self._run = run = self._new_run(examples, saved)
         self._slot = SolverSlot()
-        self._featuriser = None if run.training_set.tagged is None else run.training_set.tagged.featuriser
+        self._features = model_of(run.training_set.texts)
         if saved is not None:
             run.load(saved["progress"], saved["optimizer_states"])
             self.report = run.report
@@ -208,7 +195,7 @@ class EGModule(ScoringModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip here, since the trainer has now unscaled the gradients."""
-        clip_gradients(self._run.network.others, self._run.run_options)
+        clip_gradients(self._run.network.parameters, self._run.run_options)
 
     def on_train_end(self) -> None:
         self._finish()
@@ -221,48 +208,31 @@ class EGModule(ScoringModule):
             self._finish()
             self.cpu()
         run.training_set.cache = run.training_set.dev_cache = None
-        is_done = (
-            self.report is not None
-            and self.report.converged
-            and run.turns.gradient_epochs >= run.options.finetune_epochs
-        )
-        if not is_done and self.trainer.is_global_zero:
+        if (self.report is None or not self.report.converged) and self.trainer.is_global_zero:
             reached = "with no certificate" if self.report is None else f"at a gap of {self.report.gap:.3g}"
-            message = f"the trainer stopped after {run.epoch} passes, not converged to tol {self._options.tol:g}"
-            warnings.warn(f"{message}, {reached}; raise max_epochs to go on", RuntimeWarning, stacklevel=2)
+            cause, remedy = trainer_state.why_stopped(self.trainer)
+            message = f"{cause} stopped training after {run.epoch} passes, not converged to tol {self._options.tol:g}"
+            warnings.warn(f"{message}, {reached}; {remedy} to go on", RuntimeWarning, stacklevel=2)
 
     # Checkpoints.
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
-        """Give the `scorer`, and the `backbone` if there is one. A `LightningCLI`'s checkpoint can make both itself."""
-        if "scorer" in options:
-            options = dict.fromkeys([*_OBJECTS, "_instantiator"]) | options
-        else:  # This one is allowed for either package's checkpoints.
-            options = {"_instantiator": "pytorch_lightning.cli.instantiate_module"} | options
-        return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
-
     def on_save_checkpoint(self, checkpoint: Json) -> None:
-        """Add the run's state, the solver's, and the tagger's features and calibration."""
-        saved: Json = {"version": migrations.CHECKPOINT_VERSION}
-        if self._featuriser is not None:
-            if self._is_training() and not self.trainer.enable_validation:
-                self._calibrate()
-            saved |= {"features": self._featuriser.saved(), "sharpness": self._calibrated()}
+        """Add the run's state and the solver's."""
+        if self._is_training() and not self.trainer.enable_validation:
+            self._calibrate()
+        super().on_save_checkpoint(checkpoint)
         if hasattr(self, "_run"):
-            saved |= self._run_state()
+            checkpoint["eg_module"] |= self._run_state()
             if checkpoint.get("optimizer_states"):
                 solver = self._run.solver
                 checkpoint["optimizer_states"][0] = solver.state_dict(solver.gather_shares())
-        checkpoint["eg_module"] = saved
 
     def on_load_checkpoint(self, checkpoint: Json) -> None:
-        """Take the tagger's features. When training resumes, keep the run's state until the run is made."""
+        """When training resumes, keep the run's state until the run is made."""
         is_resuming = self._trainer is not None and self.trainer.state.fn == "fit"
         migrations.upgrade_eg_module(checkpoint, self.trainer.accumulate_grad_batches if is_resuming else 1)
+        super().on_load_checkpoint(checkpoint)
         saved = checkpoint.get("eg_module", {})
-        self._take_features(saved.get("features"))
-        self._sharpness = saved.get("sharpness")
         if not is_resuming:
             return
         if "progress" not in saved or "optimizer_states" not in checkpoint:
@@ -273,20 +243,14 @@ class EGModule(ScoringModule):
         checkpoint["state_dict"]["_extra_state"] = None  # The report must be measured again, on this data.
         trainer_state.set_progress(self.trainer, saved["progress"]["epoch"], checkpoint["global_step"])
 
-    def get_extra_state(self) -> Json | None:
-        return None if self.report is None else self.report.as_dict()
-
-    def set_extra_state(self, state: Json | None) -> None:
-        self.report = None if state is None else Report(**state)
-
     def __getstate__(self) -> Json:
         of_a_fit = "_run", "_slot", "_loader", "_saved"
         return {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
 
     # Internals.
 
-    def _network(self) -> Network:
-        return Network(self.scorer, self.backbone, self._head, forward=self, encode=self._encode)
+    def _network(self) -> SplitNetwork:
+        return SplitNetwork(self.scorer, self.backbone, self._head, forward=self, encode=self._encode_for_run)
 
     def _goes_on(self) -> bool:
         """Tell whether this trainer has fitted this module before. It keeps its count of epochs, so the run goes on."""
@@ -296,7 +260,8 @@ class EGModule(ScoringModule):
         """Return what a resume needs, beside the optimizers' states. The solver's state is for one route."""
         run = self._run
         spares = run.run_options.recipe.spares_held_out
-        return {"progress": run.state(), "is_plain": run.shortcut is not None, "spares": spares}
+        is_plain = run.shortcut is not None or (run.turns.by_gradient and run.options.route == "auto")
+        return {"progress": run.state(), "is_plain": is_plain, "spares": spares}
 
     def _new_run(self, examples: LoaderExamples, saved: Json | None) -> ScorerRun:
         """Make the run for this trainer, on the route and with the recipe of a `saved` one."""
@@ -304,7 +269,7 @@ class EGModule(ScoringModule):
         ranks = Ranks(torch.distributed.group.WORLD if trainer.world_size > 1 else None, trainer.strategy.root_device)
         new_store = partial(Store, self._cache_bytes, str(trainer.default_root_dir))
         training_set = ScorerSet(self._network(), examples, ranks, partial(trainer_state.transferred, self), new_store)
-        needs_held_out = training_set.tagged is not None and not trainer.enable_validation  # to calibrate
+        needs_held_out = training_set.texts is not None and not trainer.enable_validation  # to calibrate
         run_options = RunOptions(
             self._seed,
             examples.batch_size,
@@ -320,11 +285,11 @@ class EGModule(ScoringModule):
         tuner = self._run.tuner if self._goes_on() else self._new_tuner(training_set.network)
         return ScorerRun(training_set, options, run_options, tuner)
 
-    def _new_tuner(self, network: Network) -> Tuner | None:
-        """Make the optimizer of the parameters outside the head, if there is to be one."""
+    def _new_tuner(self, network: SplitNetwork) -> Tuner | None:
+        """Make the optimizer of the epochs by gradient, if there is to be one."""
         if self._make_optimizer is None:
             return None
-        optimizer = self._make_optimizer(network.others)
+        optimizer = self._make_optimizer(network.parameters)
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         return Tuner(
             optimizer,
@@ -334,13 +299,6 @@ class EGModule(ScoringModule):
             metrics=lambda: self.trainer.callback_metrics,
         )
 
-    def _take_features(self, saved: Json | None) -> None:
-        if saved is not None:
-            self._featuriser = Featuriser.from_saved(saved)
-            data = getattr(self._trainer, "datamodule", None)
-            if isinstance(data, TaggingDataModule):
-                data.adopt(self._featuriser)
-
     def _replace_loader(self) -> None:
         self._loader = _Loader(self._run)
         trainer_state.replace_training_loader(self.trainer, self._loader)
@@ -348,15 +306,13 @@ class EGModule(ScoringModule):
     def _end_epoch(self) -> None:
         """End the run's pass, log its certificate, and stop the trainer if the run is done."""
         run = self._run
-        if run.turns.by_gradient:
+        if run.turns.by_gradient or not run.solver.passes:  # The head is another than the one that was calibrated.
             self._sharpness = None
         run.end_pass()
         if run.epoch == self.trainer.max_epochs:
             run.confirm()
         self.report = run.report
-        assert self.report is not None
-        bounds = {"primal": self.report.primal, "dual": self.report.dual, "gap": self.report.gap}
-        self.log_dict(bounds, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
+        self.log_dict(run.metrics(), prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         self.trainer.should_stop |= run.done
 
     def _finish(self) -> None:
@@ -369,12 +325,29 @@ class EGModule(ScoringModule):
         return hasattr(self, "_run") and self.trainer.state.fn == "fit" and not self.trainer.state.finished
 
     def _calibrate(self) -> None:
-        """Give a tagger that no validation has calibrated its sharpness from held-out examples."""
-        if self._featuriser is not None and self._calibrated() is None:
-            self._sharpness = sharpness_for(self._featuriser, self._run.held_out_scores(), self._options.objective)
+        """Give a model that no validation has calibrated the scores of held-out examples."""
+        if self._features is not None and self._calibrated() is None:
+            self._held_out = self._run.held_out_scores()
+            if not self._held_out:
+                self._sharpness = self._features.sharpness_for([], self._objective)
+
+    def _score(self, outputs: object) -> Structure:
+        """Run the scorer. Over a backbone it has no mixed precision."""
+        if self.backbone is None:
+            return self.scorer(outputs)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.scorer(outputs)
+
+    def _encode(self, inputs: object) -> object:
+        return without_half(super()._encode(inputs))
+
+    def _encode_for_run(self, inputs: object) -> object:
+        """Run the backbone in the trainer's precision, also outside a step."""
+        with self.trainer.precision_plugin.forward_context():
+            return self._encode(inputs)
 
     def _dev_cache(self) -> ValidationCache | None:
-        return self._run.training_set.dev_cache if self._is_training() and not self._run.network_has_moved else None
+        return self._run.training_set.dev_cache if self._is_training() else None
 
 
 class _Loader:

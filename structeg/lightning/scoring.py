@@ -1,63 +1,74 @@
-"""The half of `EGModule` that uses a scorer: prediction, validation and testing.
+"""What `EGModule` and `GradientModule` share: they predict, score dev data, and become a model in the same way."""
 
-Each structure's usual scores are ratios of counts, which add up over batches and processes.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import cast
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DistributedSampler
-from torchmetrics import Metric
 
 from structeg.errors import InputError
-from structeg.lightning import trainer_state
-from structeg.lightning.packages import LightningModule
-from structeg.models.custom.batches import Labelled, ValidationCache, inputs_of, labelled, without_half
-from structeg.models.custom.model import Featuriser, ModuleTagger, Scored, TaggedExamples, is_kept, sharpness_for
-from structeg.models.options import ModelOptions
+from structeg.io import migrations
+from structeg.io.state import Json
+from structeg.lightning import counts, trainer_state
+from structeg.lightning.data import TextDataModule
+from structeg.lightning.packages import PACKAGES, LightningModule
+from structeg.models.custom.batches import Labelled, ValidationCache, inputs_of, labelled
+from structeg.models.custom.examples import TextExamples
+from structeg.models.custom.model import OwnModel, Scored, model_of, restored_features, saved_features
+from structeg.models.custom.network import Network, plain_arguments
+from structeg.models.custom.tagger import OwnTagger
 from structeg.models.predictor import Predictor
-from structeg.nn.crf import CRF
-from structeg.structures.arcs.base import ArcStructure
-from structeg.structures.chain.base import Chain
+from structeg.report import Report
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.common.checks import IGNORED
+from structeg.structures.common.objectives import objective_named
 from structeg.structures.contract.base import Structure
-from structeg.structures.grammar.structure import WCFG
-from structeg.structures.nested.structure import NestedSpans
-from structeg.structures.segments.structure import SemiMarkov
-from structeg.structures.span_segments.structure import SpanSegments
-from structeg.structures.spans.structure import SpanTree
-from structeg.text.metrics import Scores, score_tags
-from structeg.text.tags import tagging_of_names
 
-Counts = dict[str, tuple[Tensor | float, Tensor | float]]  # by name: a numerator and a denominator
+_OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 
 
 class ScoringModule(LightningModule):
-    scorer: nn.Module
-    backbone: nn.Module | None
-    scores: nn.ModuleDict  # the metrics that it logs
-    _options: ModelOptions
-    _featuriser: Featuriser | None = None
-    _sharpness: float | None = None  # of its tagger, as far as that is known
-    _dev_scores: tuple[Scored, ...] = ()  # of the latest validation, until they have calibrated the tagger
-    _rows_seen = 0  # of the present validation or test loader
+    """A module whose `scorer` turns a batch's inputs, or what its `backbone` makes of them, into a structure."""
+
+    _has_gradient_steps = True  # If not, the last epoch is the best.
+
+    def __init__(self, scorer: nn.Module, backbone: nn.Module | None, objective: str, optimizer: object) -> None:
+        super().__init__()
+        for name, module in (("scorer", scorer), ("backbone", scorer if backbone is None else backbone)):
+            if not isinstance(module, nn.Module):
+                raise InputError(f"{name} must be a torch.nn.Module, got {type(module).__name__}")
+        if optimizer is not None and (isinstance(optimizer, Optimizer) or not callable(optimizer)):
+            raise InputError("optimizer must make one from parameters, as functools.partial(torch.optim.Adam) does")
+        self.scorer = scorer
+        self.backbone = backbone
+        self.scores = nn.ModuleDict()  # the metrics that it logs
+        self.report: Report | None = None  # the certificate of the scorer's present weights
+        self._objective = objective_named(objective).name
+        self._features: OwnModel | None = None  # the data module's, or a checkpoint's
+        self._sharpness: float | None = None  # of its model, as far as that is known
+        self._held_out: list[Scored] = []  # the latest, until they have calibrated the model
+        self._rows_seen = 0  # of the present validation or test loader
 
     def forward(self, inputs: object) -> Structure:
-        return self.scorer(inputs) if self.backbone is None else self._score(without_half(self.backbone(inputs)))
+        return self._score(inputs if self.backbone is None else self._encode(inputs))
 
     @property
     def tagger(self) -> Predictor:
-        """The module with the interface of `structeg.fit`'s model, after training on a `TaggingDataModule`.
+        """The module as a model like those of `structeg.fit`, after training on a `TaggingDataModule`.
 
-        Its `predict`, `entities`, `marginals`, `nbest` and `evaluate` take new text. To save it, save a checkpoint.
+        It follows the module's weights, and its `save` writes a folder for `structeg.load` and the command line.
         """
-        if self._featuriser is None:
-            raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
-        return ModuleTagger(self._featuriser, self, lambda: self.device, self._calibrated())
+        return self._predictor("TaggingDataModule", ("tagger", "nested"))
+
+    @property
+    def parser(self) -> Predictor:
+        """The module as a model like those of `structeg.fit`, after training on a `ParsingDataModule`."""
+        return self._predictor("ParsingDataModule", ("dependency", "parser"))
+
+    # Scoring and predicting.
 
     @property
     def validation_step(self) -> Callable[..., object]:  # type: ignore[override]
@@ -70,11 +81,11 @@ class ScoringModule(LightningModule):
         self._log_scores("test", self.trainer.test_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
     def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | list[list[str]]:
-        """Return the best labels. For a batch of a `TaggingDataModule`, those are each sentence's tags."""
+        """Return the best labels. For a tagger on a `TaggingDataModule`, those are each sentence's tags."""
         structure = self(inputs_of(batch))
-        if self._featuriser is None or not isinstance(structure, Chain):
-            return structure.argmax()
-        return self._featuriser.tags_of(structure.argmax(), structure.mask)
+        model = self._known_features()
+        is_tagger = isinstance(model, OwnTagger) and isinstance(structure, LinearChain)
+        return cast(OwnTagger, model).tags_of(structure) if is_tagger else structure.argmax()
 
     def _validation_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
@@ -84,146 +95,125 @@ class ScoringModule(LightningModule):
         loader = tree_leaves(loaders)[loader_number]
         if number == 0:
             self._rows_seen = 0
-        places = places_in(loader, self._rows_seen, len(batch.gold))
+        places = counts.places_in(loader, self._rows_seen, len(batch.gold))
         self._rows_seen += len(places)
         if (cache := self._dev_cache()) is None:
             structure = self(batch.inputs)
         else:
             structure = self._score(cache.outputs((loader_number, number), batch, self._encode))
         examples = getattr(loader, "dataset", None)
-        is_dev = split == "val" and loader_number == 0 and self.trainer.state.fn == "fit"
-        if is_dev and not self.trainer.sanity_checking:
-            self._keep_for_calibration(structure, examples, number, places)
-        counts = counts_of(structure, batch, places, examples, self.scorer, self._options.objective)
-        for name, (numerator, denominator) in counts.items():
+        if isinstance(examples, TextExamples) and (model := model_of(examples)) and model.can_read(structure):
+            found = counts.of_texts(model, structure, batch, examples, places, self._objective)
+            if split == "val" and loader_number == 0 and model.calibrates_on(examples, number):
+                self._keep_for_calibration(structure, examples, number, places)
+        else:
+            found = counts.of_any_batch(structure, batch, places, self.scorer, self._objective)
+        for name, (numerator, denominator) in found.items():
             key = f"{split}_{name}_{loader_number}"
             if key not in self.scores:
                 with torch.inference_mode(False):
-                    self.scores[key] = Ratio().to(self.device)
-            metric = cast(Ratio, self.scores[key])
+                    self.scores[key] = counts.Ratio().to(self.device)
+            metric = cast(counts.Ratio, self.scores[key])
             metric.update(numerator, denominator)
             self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=1, metric_attribute=f"scores.{key}")
 
-    def _keep_for_calibration(self, structure: Structure, examples: object, number: int, places: Tensor) -> None:
-        if isinstance(examples, TaggedExamples) and isinstance(structure, LinearChain) and is_kept(examples, number):
-            rows = (places >= 0).nonzero()[:, 0].tolist()
-            scored = Scored.of(structure[rows], [examples.sentences[place] for place in places[rows].tolist()])
-            self._dev_scores = (scored,) if number == 0 else (*self._dev_scores, scored)
-
-    def _calibrated(self) -> float | None:
-        """Return the tagger's sharpness, by the latest validation if there has been one."""
-        if self._dev_scores and self._featuriser is not None:
-            self._sharpness = sharpness_for(self._featuriser, self._dev_scores, self._options.objective)
-            self._dev_scores = ()
-        return self._sharpness
-
     def _score(self, outputs: object) -> Structure:
-        """Run the scorer on the backbone's outputs, without mixed precision."""
-        with torch.autocast(self.device.type, enabled=False):
-            return self.scorer(outputs)
+        return self.scorer(outputs)
 
     def _encode(self, inputs: object) -> object:
         assert self.backbone is not None
-        with self.trainer.precision_plugin.forward_context():
-            return without_half(self.backbone(inputs))
+        return self.backbone(inputs)
 
     def _dev_cache(self) -> ValidationCache | None:
         """Return the cache of the backbone's outputs, while those hold."""
         return None
 
+    # The model.
 
-def places_in(loader: object, before: int, count: int) -> Tensor:
-    """Return the places of a batch's rows in the data set, with −1 for those that DDP repeats to fill it."""
-    places = torch.arange(before, before + count)
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler):
-        return places
-    places = places * sampler.num_replicas + sampler.rank
-    return places.masked_fill(places >= len(sampler.dataset), -1)  # type: ignore[arg-type]
+    def _known_features(self) -> OwnModel | None:
+        """Return the features that it was trained with. A trainer that spawns leaves them only with its data."""
+        data = getattr(self._trainer, "datamodule", None)
+        return data.model if self._features is None and isinstance(data, TextDataModule) else self._features
 
+    def _predictor(self, data_name: str, kinds: tuple[str, ...]) -> Predictor:
+        features = self._known_features()
+        if features is None or features.kind not in kinds:
+            raise InputError(f"only a module that was trained on a {data_name} has that")
+        return Predictor(self._as_model())
 
-def counts_of(
-    structure: Structure, batch: Labelled, places: Tensor, examples: object, scorer: nn.Module, objective: str
-) -> Counts:
-    """Return a numerator and a denominator for each metric of a batch.
+    def _as_model(self, gathered: Mapping[str, Tensor] | None = None) -> OwnModel:
+        """Return the features with this module as their network. Its weights are `gathered` if it is sharded."""
+        model = copy.copy(self._known_features())
+        assert model is not None
+        obstacle = None if type(self).forward is ScoringModule.forward else "its module has a forward of its own"
+        model.network = Network(self, plain_arguments(self.hparams), gathered, obstacle)
+        sharpness = self._calibrated()
+        model.sharpness = sharpness or 1.0
+        figures = {} if self.report is None else self.report.as_dict()
+        model.training = {"objective": self._objective, "calibrated": sharpness is not None}
+        model.training |= {name: value for name, value in figures.items() if name != "seconds"}
+        return model
 
-    `places` are the rows' indices in the loader's data set, `examples`. Rows at −1 are left out.
-    """
-    counted = (places >= 0).to(batch.gold.device)
-    if not isinstance(structure, Chain):
-        return _loss(structure, batch, counted, objective) | of_structure(structure, batch.gold, counted)
-    is_whole = ((batch.gold >= 0) | ~structure.mask).all(1)
-    counts = _loss(structure, batch, counted & is_whole, objective)
-    predicted = structure.argmax()[counted]
-    mask = structure.mask[counted]
-    if isinstance(examples, TaggedExamples):
-        return counts | of_tags(examples.score(places[places >= 0].tolist(), predicted, mask))
-    count = structure._like.shape[2]
-    layers = [part for part in scorer.modules() if isinstance(part, CRF) and part.num_labels == count and part.labels]
-    names = layers[0].labels if len(layers) == 1 else None
-    if names is None:
-        is_known = mask & (batch.gold[counted] >= 0)
-        return counts | {"accuracy": (((predicted == batch.gold[counted]) & is_known).sum(), is_known.sum())}
-    gold, found = (tags_of(labels, mask, names) for labels in (batch.gold[counted], predicted))
-    return counts | of_tags(score_tags(gold, found, tagging_of_names(names, layers[0].scheme)))  # type: ignore[arg-type]
+    def _keep_for_calibration(self, structure: Structure, examples: TextExamples, number: int, places: Tensor) -> None:
+        if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
+            return
+        if number == 0:
+            self._held_out = []
+        if rows := (places >= 0).nonzero()[:, 0].tolist():
+            self._held_out.append(Scored.of(structure[rows], examples, places[rows].numpy()))
 
+    def _calibrate(self) -> None:
+        """Score held-out examples, if the model needs them and nothing has yet."""
 
-def _loss(structure: Structure, batch: Labelled, rows: Tensor, objective: str) -> Counts:
-    """Sum the weighted losses of these rows, and count the rows."""
-    losses = (structure if rows.all() else structure[rows]).loss(batch.gold[rows], objective)
-    return {"loss": ((losses if batch.weight is None else losses * batch.weight[rows]).sum(), len(losses))}
+    def _calibrated(self) -> float | None:
+        """Return the model's sharpness, by the latest held-out scores if there are any."""
+        held_out, self._held_out = self._held_out, []
+        if held_out and (model := model_of(held_out[0].examples)) and model.can_read(held_out[0].structure):
+            self._sharpness = model.sharpness_for(held_out, self._objective)
+        return self._sharpness
 
+    # Checkpoints.
 
-class Ratio(Metric):
-    full_state_update = False
-    counts: Tensor
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
+        """Give the `scorer`, and the `backbone` if there is one. A `LightningCLI`'s checkpoint can make both itself."""
+        if "scorer" in options:
+            options = dict.fromkeys([*_OBJECTS, "_instantiator"]) | options
+        else:  # This one is allowed for either package's checkpoints.
+            options = {"_instantiator": "pytorch_lightning.cli.instantiate_module"} | options
+        return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("counts", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
+    def on_save_checkpoint(self, checkpoint: Json) -> None:
+        """Add the model's features and its calibration."""
+        saved: Json = {"version": migrations.CHECKPOINT_VERSION}
+        if (features := self._known_features()) is not None:
+            saved |= {"features": saved_features(features), "sharpness": self._calibrated()}
+        checkpoint["eg_module"] = saved  # Both modules use this key.
 
-    def update(self, numerator: Tensor | float, denominator: Tensor | float) -> None:
-        self.counts[0] += numerator
-        self.counts[1] += denominator
+    def on_load_checkpoint(self, checkpoint: Json) -> None:
+        """Take the model's features and its calibration, and have the data module take the features too."""
+        migrations.upgrade_eg_module(checkpoint, 1)
+        saved = checkpoint.get("eg_module", {})
+        self._sharpness = saved.get("sharpness")
+        self._held_out = []
+        if "features" in saved:
+            self._features = restored_features(saved["features"])
+            if isinstance(data := getattr(self._trainer, "datamodule", None), TextDataModule):
+                data.adopt(self._features)
 
-    def compute(self) -> Tensor:
-        return (self.counts[0] / self.counts[1].clamp(min=1e-300)).float()
+    def get_extra_state(self) -> Json:
+        """Return the report and the sharpness, which belong to the weights and so travel with them."""
+        return ({} if self.report is None else self.report.as_dict()) | {"sharpness": self._calibrated()}
 
+    def set_extra_state(self, state: Json | None) -> None:
+        figures = dict(state or {})
+        self._sharpness = figures.pop("sharpness", None) or self._sharpness
+        self._held_out = []
+        self.report = Report(**figures) if figures else None
 
-def of_tags(scores: Scores) -> Counts:
-    """Turn the result of `score_tags` into counts."""
-    counts: Counts = {"accuracy": (round(scores["accuracy"] * scores["tokens"]), scores["tokens"])}
-    return counts | ({"f1": (2 * scores["correct"], scores["found"] + scores["gold"])} if "f1" in scores else {})
-
-
-def tags_of(labels: Tensor, mask: Tensor, names: Sequence[str]) -> list[list[str | None]]:
-    rows = zip(labels.tolist(), mask.tolist())
-    return [[names[label] if label >= 0 else None for label, kept in zip(*row) if kept] for row in rows]
-
-
-def of_structure(structure: Structure, gold: Tensor, counted: Tensor) -> Counts:
-    """Count the right predictions of any structure but a chain, in the rows that are `counted`."""
-    predicted = structure.argmax()
-    if isinstance(structure, ArcStructure):  # Its gold may have unknown heads.
-        gold = gold.masked_fill(predicted == IGNORED, IGNORED)
-    else:
-        wanted = structure.indicator(gold)
-        gold = structure.decode(wanted)  # It has −100 for padding.
-    is_known = (gold != IGNORED) & counted.view(-1, *[1] * (gold.dim() - 1))
-    is_right = (predicted == gold) & is_known
-    counts: Counts = {"accuracy": (is_right.sum(), is_known.sum())}
-    if isinstance(structure, ArcStructure) and gold.dim() == 2:
-        counts["uas"] = counts["accuracy"]
-    elif isinstance(structure, ArcStructure):
-        counts["uas"] = is_right[..., 0].sum(), is_known[..., 0].sum()
-        counts["las"] = is_right.all(2).sum(), is_known.all(2).sum()
-    elif isinstance(structure, SpanTree | WCFG | NestedSpans | SpanSegments | SemiMarkov):
-        true, found = (_spans(structure, parts)[counted] for parts in (wanted, structure._indicator(predicted)))
-        counts["f1"] = 2 * (true * found).sum(), true.sum() + found.sum()
-    return counts
-
-
-def _spans(structure: Structure, parts: tuple[Tensor | None, ...]) -> Tensor:
-    """Return the indicator of the labelled spans, less the empty ones."""
-    spans = cast(Tensor, getattr(parts, "spans", parts[0]))
-    return spans * ~structure._is_empty() if isinstance(structure, SpanTree) else spans
+    def _note_hyperparameters(self) -> None:
+        """Save the arguments of the calling constructor. Modules are among them only as a config names them."""
+        frame = sys._getframe(1)
+        for package in [each for each in PACKAGES if trainer_state.is_built_by_cli(each)] or PACKAGES[:1]:
+            ignored = [] if trainer_state.is_built_by_cli(package) else _OBJECTS
+            package.LightningModule.save_hyperparameters(self, ignore=ignored, frame=frame, logger=False)

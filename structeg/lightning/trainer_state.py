@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_STOCK_PACKAGES = ("pytorch_lightning", "lightning", "structeg")
 _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy"}
 
 
@@ -61,11 +62,16 @@ def is_built_by_cli(package: ModuleType) -> bool:
     return package.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
 
 
+def is_sharded(trainer: "Trainer") -> bool:
+    """Tell whether each process holds only a part of the module's weights."""
+    return not _SHARDING.isdisjoint(kind.__name__ for kind in type(trainer.strategy).__mro__)
+
+
 def check_flags(trainer: "Trainer", has_optimizer: bool) -> None:
     """Refuse the trainer's flags that cannot work with EG."""
     if trainer.precision not in _PRECISIONS:
         raise InputError(f"precision {trainer.precision} cannot work with EG; use {', '.join(_PRECISIONS)}")
-    if _SHARDING & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+    if is_sharded(trainer):
         raise InputError(f"the strategy {type(trainer.strategy).__name__} cannot work with EG; use ddp")
     if vars(trainer)["reload_dataloaders_every_n_epochs"]:
         raise InputError("reload_dataloaders_every_n_epochs cannot work, since EG keeps duals for the same examples")
@@ -99,3 +105,17 @@ def transferred(module: "LightningModule", batch: object) -> object:
     batch = hook("on_before_batch_transfer")(module.trainer.precision_plugin.convert_input(batch), 0)
     batch = hook("transfer_batch_to_device")(batch, module.device, 0)
     return hook("on_after_batch_transfer")(batch, 0)
+
+
+def why_stopped(trainer: "Trainer") -> tuple[str, str]:
+    """Name what has ended a fit, and say what lets it go on."""
+    if not trainer.should_stop:
+        limit = "max_steps" if 0 <= trainer.max_steps <= trainer.global_step else "max_epochs"
+        return limit, f"raise {limit}"
+    callbacks = vars(trainer)["callbacks"]
+    stopped = [each for each in callbacks if getattr(getattr(each, "stopping_reason", None), "value", 0)]
+    late = [each for each in callbacks if hasattr(each, "time_remaining") and (each.time_remaining() or 0) < 0]
+    own = [each for each in callbacks if type(each).__module__.partition(".")[0] not in _STOCK_PACKAGES]
+    if late and not stopped:
+        return "max_time", "raise max_time"
+    return " or ".join(type(each).__name__ for each in stopped or own) or "a callback", "leave it out"

@@ -209,7 +209,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def calibration_warning(self) -> str | None:
         """Why its confidences are not to be trusted."""
         message = (
-            "this model was saved before calibration, so its confidences are too low; train it again, or to the end"
+            "this model was saved before calibration, so its confidences may be off; train it again, or to the end"
         )
         return message if self.is_uncalibrated else None
 

@@ -77,16 +77,18 @@ def _save(path: PathLike, checkpoint: Json, kind: files.Kind) -> None:
         torch.serialization.set_crc32_options(had_checksums)
 
 
-def read(path: PathLike) -> Json:
-    """Read a built-in model's checkpoint in today's form. Other ranks' duals stay on disk until they are needed."""
+def read(path: PathLike, of_any_module: bool = False) -> Json:
+    """Read a built-in model's checkpoint in today's form. Other ranks' duals stay on disk until they are needed.
+
+    With `of_any_module`, that of a user's network is returned too, as it is.
+    """
     if not os.path.isfile(path):
         raise InputError(f"{path}: no such checkpoint")
     checkpoint = _load(path)
     if isinstance(checkpoint, dict) and "eg_module" in checkpoint:
-        raise InputError(
-            f"{path} is not a checkpoint of structeg's built-in models, but of an EGModule, which needs its own code; "
-            "use structeg predict or test with its config, or EGModule.load_from_checkpoint"
-        )
+        if of_any_module:
+            return checkpoint
+        raise InputError(f"{path} is a checkpoint of a module of your own; give the --config that it was trained with")
     if not isinstance(checkpoint, dict) or "structeg" not in checkpoint:
         raise InputError(f"{path} is not a checkpoint of structeg's built-in models")
     with opening(path):
@@ -135,7 +137,7 @@ def _is_checkpoint(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return b"structeg" in archive.read(index)
+            return any(mark in archive.read(index) for mark in (b"structeg", b"eg_module"))
     except zipfile.BadZipFile:
         with path.open("rb") as file:
             return b"PK".startswith(file.read(2))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from structeg.models.tagger.tokens import TokenModel
 from structeg.report import Report, outcome_of
 from structeg.text.sentences import Passage
 from structeg.text.tags import Span
+
+if TYPE_CHECKING:
+    from structeg.models.custom.network import Maker
 
 Given = Iterable[object] | None
 _SHOWN_LABELS = 12
@@ -266,14 +269,20 @@ def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Itera
         yield Entity(text[start:end], label, start, end, confidence)
 
 
-def load(folder: PathLike) -> Predictor:
-    """Open a saved model, or the one in a checkpoint. No code in it runs, and a sparse model imports no torch."""
-    return Predictor(open_model(folder))
+def load(folder: PathLike, *, scorer: "Maker | None" = None, backbone: "Maker | None" = None) -> Predictor:
+    """Open a saved model, or the one in a checkpoint. No code in it runs, and a sparse model imports no torch.
+
+    A network of your own needs its `scorer`, and its `backbone` unless that was a `WordEncoder`. Each is a class, which
+    gets the data's sizes and the arguments of its config by name; or a module, which gets the weights.
+    """
+    return Predictor(open_model(folder, scorer, backbone))
 
 
 def pickled(model: Model) -> Json:
     """Return a model as plain data, so that a pickle names no internal class."""
     state = model.state(np.float64)
+    if "network" in state.settings:
+        raise InputError("a model with a network of your own cannot be pickled; use its save, and structeg.load")
     return {"version": migrations.MODEL_VERSION, "settings": json.dumps(state.settings), "arrays": state.arrays}
 
 
@@ -343,10 +352,16 @@ def _is_span(item: object) -> bool:
     return is_triple and isinstance(item[0], Integral) and isinstance(item[1], Integral) and isinstance(item[2], str)  # type: ignore[index]
 
 
-def open_model(path: PathLike) -> Model:
-    """Open a model's folder, a checkpoint, or a model file of CRFsuite's."""
+def open_model(path: PathLike, scorer: "Maker | None" = None, backbone: "Maker | None" = None) -> Model:
+    """Open a model's folder, a checkpoint, or a model file of CRFsuite's. Only a user's network needs its classes."""
+    makers = {"scorer": scorer, "backbone": backbone}
     if not os.path.isfile(path):
-        return restore(storage.read(path), path)
+        state = storage.read(path)
+        if "network" not in state.settings:
+            return restore(state, path)
+        from structeg.models.custom.opening import from_folder
+
+        return from_folder(state, path, makers)
     if os.path.basename(path) == storage.HEADER:
         raise InputError(f"{path} is only a part of a model; give its folder")
     if crfsuite.is_model(path):
@@ -355,4 +370,9 @@ def open_model(path: PathLike) -> Model:
         return restore(state_of(crfsuite.read(path)), path)
     from structeg.models import checkpoints
 
-    return restore(checkpoints.model_state(checkpoints.read(path), path), path)
+    checkpoint = checkpoints.read(path, of_any_module=True)
+    if "eg_module" not in checkpoint:
+        return restore(checkpoints.model_state(checkpoint, path), path)
+    from structeg.models.custom.opening import from_checkpoint
+
+    return from_checkpoint(checkpoint, path, makers)

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from structeg.errors import InputError, option, printable
 from structeg.io import sources
@@ -24,12 +27,14 @@ from structeg.io.unknown_tags import hide_spacys_unknown, refuse_negated_tags, w
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.registry import ModelKind, kind_named
-from structeg.text.tags import OUTSIDE, scheme_named
+from structeg.text.tags import IOB2, OUTSIDE, guess_tagging, scheme_named
 from structeg.text.tokens import Cutting
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
 _UNTRAINED = Layout(unknown_label="")  # `with_unknown_label` decides, once all labels are read.
+_MOST_SOURCES = 1000
+_LIKE_A_PATH = re.compile(r"\S+[./:]\w+")
 _INPUT_KEYS = ("tokens", "features", "tree")
 
 
@@ -45,7 +50,7 @@ class DataOptions:
     """The data: files, folders, or corpora such as wnut17:train.
 
     Args:
-        train: the labelled data to train on.
+        train: the labelled data to train on, or a list of several sources.
         val: dev data, scored after each pass and by `validate`.
         test: for `test`.
         predict: for `predict`.
@@ -70,7 +75,7 @@ class DataOptions:
             to 512 on a GPU), and 16 by gradient.
     """
 
-    train: str | None = None
+    train: str | list[str] | None = None
     val: str | None = None
     test: str | None = None
     predict: str | None = None
@@ -103,19 +108,26 @@ class DataReader:
 
     def training(self, kind: ModelKind, data: Data, name: str = "train") -> LabelledData:
         """Read training data, and learn its layout. `name` stands for examples in memory, in messages."""
-        if isinstance(data, str | os.PathLike):
-            parts = list(self._from_files(kind, None, os.fspath(data)))
-            origin = Origin(os.fspath(data))
-        else:
-            parts = [self._from_memory(kind, None, Examples(name, data))]
-            origin = parts[0].origin
+        parts: list[LabelledData] = []
+        names = []
+        for source in _sources_in(data):
+            if isinstance(source, str | os.PathLike):
+                parts += self._from_files(kind, None, os.fspath(source))
+                origin = Origin(os.fspath(source))
+            else:
+                parts.append(self._from_memory(kind, None, Examples(name, source)))
+                origin = parts[-1].origin
+            names.append(origin.name)
+        if len(names) > 1:
+            origin = Origin(" and ".join(names))
+            parts = _as_one(parts, origin.name)
         sentences = [sentence for part in parts for sentence in part.sentences]
         last = parts[-1]
         layout = last.layout
         if len(layers := {part.layout.controls for part in parts if part.layout.format == "webanno"}) > 1:
-            names = " and ".join(sorted(".".join(layer) for layer in layers))
+            listed = " and ".join(sorted(".".join(layer) for layer in layers))
             raise InputError(
-                f"{origin.name}: its files have the layers {names}; choose one with {option('data.label_column')}"
+                f"{origin.name}: its files have the layers {listed}; choose one with {option('data.label_column')}"
             )
         if last.has_spans:
             _check_spans(sentences, layout, origin.name)
@@ -127,6 +139,19 @@ class DataReader:
         for sentence in sentences:
             sentence.source = None  # Nothing is written back.
         return LabelledData(sentences, layout, origin, last.has_spans)
+
+    def holds_brackets(self, data: Data) -> bool:
+        """Tell whether a treebank has bracketed trees, and not dependencies, by its first source."""
+        first = _sources_in(data)[0]
+        if not isinstance(first, str | os.PathLike):
+            example = next(iter(first), None)
+            return isinstance(example, str) or (isinstance(example, Mapping) and "tree" in example)
+        path, options = locate(os.fspath(first))
+        (file, *_), name = sources.files_of(path, (options | self._options()).get("format"))
+        if name in ("trees", "conllu"):
+            return name == "trees"
+        head = [line.lstrip() for line in Lines(file, self.encoding).head()]
+        return any(line.startswith(("(", '"(', '["(')) or '"tree"' in line for line in head if not line.startswith("#"))
 
     def held_out(self, model: Model, data: Data, longest: int | None = None, name: str = "val") -> list[Sentence]:
         """Read labelled sentences to score the model on. Those over `longest` are left out."""
@@ -241,6 +266,47 @@ class DataReader:
                 model.check_layout(layout)
             yield lines, layout
         notices.log()
+
+
+def _sources_in(data: Data) -> Sequence[Data]:
+    """Return the sources of training data. A list is one of sources if it holds a path, and else one of examples."""
+
+    def is_path(item: object) -> bool:
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        return os.path.exists(item) or bool(_LIKE_A_PATH.fullmatch(item))
+
+    def may_be_source(item: object) -> bool:
+        return not isinstance(item, Mapping) and not (isinstance(item, str) and item.lstrip().startswith("("))
+
+    is_short_list = isinstance(data, list | tuple) and len(data) <= _MOST_SOURCES
+    if is_short_list and all(map(may_be_source, data)) and any(map(is_path, data)):  # type: ignore[arg-type]
+        return list(data)  # type: ignore[arg-type]
+    return [data]
+
+
+def _as_one(parts: list[LabelledData], name: str) -> list[LabelledData]:
+    """Check that several sources can train one model, and give them one scheme and the first one's layout."""
+    first = parts[0]
+    shapes = {_shape_of(part.sentences[0].inputs) for part in parts}
+    if len(shapes) > 1:
+        raise InputError(f"{name} do not have the same inputs for each token: {' and '.join(sorted(shapes))}")
+    taggings = [guess_tagging([s.labels for s in part.sentences], part.layout.scheme) for part in parts]
+    chunked = [tagging for tagging in taggings if tagging.scheme is not None]
+    has_spans = any(part.has_spans for part in parts)
+    if len({tagging.scheme for tagging in chunked}) > 1 or (chunked and has_spans):
+        for part, tagging in zip(parts, taggings):
+            for sentence in part.sentences:
+                if tagging.scheme not in (None, "IOB2") and not sentence.is_incomplete:
+                    sentence.labels = list(IOB2.of_spans(tagging.spans(sentence.whole_tags), sentence.length))
+    return [*parts[:-1], parts[-1]._replace(layout=first.layout, has_spans=first.has_spans)]
+
+
+def _shape_of(inputs: Inputs) -> str:
+    """Say what each token of a sentence has, for a message."""
+    if isinstance(inputs, np.ndarray):
+        return f"{inputs.shape[1]} numbers"
+    return "attributes" if isinstance(inputs[0], Mapping) else f"{len(inputs)} columns"
 
 
 def _check_held_out(model: Model, sentences: Sequence[Sentence], spanned: Sequence[Sentence], name: str) -> None:

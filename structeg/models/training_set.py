@@ -26,7 +26,7 @@ from structeg.optim.batch import Closure
 from structeg.optim.fused.route import FusedRoute
 from structeg.optim.general.route import GeneralRoute
 from structeg.structures.contract.base import Structure
-from structeg.structures.contract.conditioning import incomplete_losses
+from structeg.structures.contract.conditioning import BatchEvidence, incomplete_losses
 from structeg.structures.evidence import Evidence
 from structeg.text.hints import NO_HINTS
 from structeg.text.tags import Span, ordered
@@ -131,7 +131,7 @@ class MatrixSet(TrainingSet):
         if whole:
             found.append(structure[whole].loss(gold[whole], objective, self.costs))
         if others:
-            evidence = [self.evidence[i] for i in ids[others].tolist()]
+            evidence = BatchEvidence.of([self.evidence[i] for i in ids[others].tolist()])
             found.append(incomplete_losses(structure[others], evidence, objective))
         return torch.cat(found)[np.argsort(whole + others).tolist()]
 

@@ -110,3 +110,10 @@ def _suit_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
             layer.sparse = False
             if layer.weight.grad is not None:
                 layer.weight.grad = layer.weight.grad.to_dense()
+
+
+def use_sparse_gradients(module: nn.Module, enabled: bool) -> None:
+    """Switch the sparse gradients of a module's `SparseLinear` layers on or off."""
+    for layer in module.modules():
+        if isinstance(layer, SparseLinear):
+            layer.sparse = enabled

@@ -70,7 +70,7 @@ class Batch:
         self.rows &= problem.ranks.owns(ids)
         self.given_scores = flatten(self.scored.potentials)  # with −inf, and anything for padding
         self.structure = self._with(self.given_scores)
-        self.mask = _flat_mask(self.structure)
+        self.mask = flat_mask(self.structure)
         if readable(self.mask):
             self._check()
 
@@ -249,7 +249,7 @@ class Batch:
         refuse(self.forbidden & (self.gold > 0), forbidden)
 
 
-def _flat_mask(structure: Structure) -> Tensor:
+def flat_mask(structure: Structure) -> Tensor:
     """Return a mask [B,P] of the structure's parts, which is false for padding."""
     masks = []
     true = None

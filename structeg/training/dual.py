@@ -33,7 +33,7 @@ _WORTH_REVISING = 0.1  # the violations' size, beside the gaps that the visits c
 
 
 class SolverRun(Run):
-    """A run in which a solver trains the head. Epochs by gradient on the network below take turns with its passes."""
+    """A run in which a solver trains the head. Some of its epochs may train the network below by gradient."""
 
     route: Route
     solver: Solver
@@ -75,23 +75,11 @@ class SolverRun(Run):
         else:
             self.solver.update(self.route, ids)
 
-    def _end_pass(self) -> None:
-        if self.turns.by_gradient:
-            self._refresh()
-            self.turns.after_gradient_epoch()
-        else:
-            self.turns.after_pass(self._certify().converged, self.options.finetune_epochs)
-
     def _certify(self) -> Report:
         """End the solver's pass, and record its report."""
         report = self.solver.end_pass(self.route)
         self._record(report)
         return report
-
-    def _refresh(self) -> None:
-        """Let the head go on from its duals, on the inputs that the tuned network gives."""
-        self._encode_again()
-        self._eg.refresh(self.route)
 
     def _keep_best(self) -> tuple[Report | None, float]:
         self.solver.set_parameters_to_certified()
@@ -186,6 +174,14 @@ class DualRun(SolverRun):
     def _tune(self, ids: Array) -> None:
         with self.descent.encoder_step():
             self.descent.set_gradients(ids, head=[])
+
+    def _end_pass(self) -> None:
+        if self.turns.by_gradient:  # The head goes on from its duals, on the tuned encoder's vectors.
+            self._encode_again()
+            self._eg.refresh(self.route)
+            self.turns.after_gradient_epoch()
+        else:
+            self.turns.after_pass(self._certify().converged, self.options.finetune_epochs)
 
     def _go_on_to_next_C(self) -> None:
         """Take the next C once this one has converged, but only as a pass begins.

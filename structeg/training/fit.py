@@ -57,7 +57,7 @@ def fit(
 
     Args:
         train: a path, a corpus by name, or examples in memory. For a tagger those are (tokens, tags) pairs, or rows as
-            JSON Lines has them, so a `datasets.Dataset` works.
+            JSON Lines has them, so a `datasets.Dataset` works. A list that holds a path is one of several sources.
         val: dev data, in the same forms.
         config: a YAML file, the name of one that comes with the package, or the same as a dict.
         run: a folder to save to, as the command line does. Without one, nothing is written.

@@ -119,9 +119,12 @@ class RunFolder:
         """Save the model, its history and its report. No report ever stands beside other weights."""
         with self._saving(outdated=[self.files.checkpoint]):
             storage.write(self.files.model, state)
-        files.write(self.files.history, json.dumps(history) + "\n", storage.HISTORIES)
+        self.save_history(history)
         if report is not None:
             files.write(self.files.report, json.dumps(report.as_dict(), indent=2) + "\n", storage.REPORTS)
+
+    def save_history(self, history: Json) -> None:
+        files.write(self.files.history, json.dumps(history) + "\n", storage.HISTORIES)
 
     @contextmanager
     def _saving(self, outdated: list[Path]) -> Iterator[None]:
@@ -135,13 +138,13 @@ class RunFolder:
         files.write(self.files.config, self.config, _CONFIGS)
         if self.files.config.name != "config.yaml":
             _LOG.info("%s is not from a run, so the options are in %s", self.root / "config.yaml", self.files.config)
-        if not self._continues():
+        if not self.continues():
             for path in outdated:
                 path.unlink(missing_ok=True)
 
-    def _continues(self) -> bool:
+    def continues(self) -> bool:
         """Tell whether this run goes on from the folder's checkpoint."""
-        return self.resumed_from is not None and self.resumed_from.resolve() == self.files.checkpoint.resolve()
+        return self.resumed_from is not None and self.resumed_from.resolve() == checkpoints.last_in(self.root).resolve()
 
     def _home_for_earlier_run(self) -> RunFiles | None:
         """Choose where the folder's earlier run is to be kept, or return None if this run could cost nothing."""
@@ -149,7 +152,7 @@ class RunFolder:
         kept_model = previous.model_header()
         if self.files.model_header() not in (None, kept_model):
             return previous
-        if self._continues() or not self.files.checkpoint.is_file() or previous.has_checkpoint_of(self.files):
+        if self.continues() or not self.files.checkpoint.is_file() or previous.has_checkpoint_of(self.files):
             return None
         is_finished = self.files.history.exists()  # A run without a model of its own must not push out one that has.
         return previous if is_finished or kept_model is None else RunFiles(previous.root / "unfinished")

@@ -75,15 +75,17 @@ class Schedule:
         if settings.keys() - {"scheduler", "interval", "monitor"} or self.interval not in ("epoch", "step"):
             raise InputError("lr_scheduler must give a scheduler, or a dict of scheduler, interval and monitor")
 
-    def after(self, interval: str, metrics: Callable[[], Mapping[str, float | Tensor]]) -> None:
-        """Step the scheduler if this is its interval, `step` or `epoch`."""
+    def after(
+        self, interval: str, metrics: Callable[[], Mapping[str, float | Tensor]], may_lack_dev: bool = False
+    ) -> None:
+        """Step the scheduler if this is its interval, `step` or `epoch`. It may have to wait for a first dev score."""
         if self.scheduler is None or interval != self.interval:
             return
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         elif self.monitor in metrics():
             self.scheduler.step(metrics()[self.monitor])
-        else:
+        elif not (may_lack_dev and self.monitor.startswith("val_")):
             raise InputError(f"lr_scheduler monitors {self.monitor}, which is none of {list(metrics())}")
 
 

@@ -202,11 +202,16 @@ class Run(ABC):
     def _gradient_batches(self) -> list[Array]:
         """Return this process's share of each step of an epoch by gradient. A share may be empty."""
         options = self.run_options
-        order = np.random.default_rng([options.seed, self.epoch]).permutation(len(self.training_set))
         size = (options.batch_size or _GRADIENT_BATCH) * options.accumulate_grad_batches * self.ranks.size
+        order = np.random.default_rng([options.seed, self.epoch]).permutation(len(self.training_set))
+        order = self._regrouped(order, size)
         steps = (order[begin : begin + size] for begin in range(0, len(order), size))
         shares = (ids[self.ranks.rank :: self.ranks.size] for ids in steps)
         return [ids[~np.isin(ids, self.unseen)] for ids in shares]
+
+    def _regrouped(self, order: Array, size: int) -> Array:
+        """Return the order of an epoch by gradient, in which each `size` examples are a step, given a random one."""
+        return order
 
     def _encode_again(self, ids: Array | None = None) -> None:
         """Renew the inputs of these examples, by default this process's, after the encoder has changed."""

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 _HELPER = ModelOptions(C=0.1, tol=0.1, route="fused")  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 12
 _NESTED_SHARE = 0.01
-_GRADIENT_EPOCHS = 10
+GRADIENT_EPOCHS = 10
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Setup:
     def max_epochs(self) -> int:
         if self.trainer.max_epochs is not None:
             return self.trainer.max_epochs
-        return MOST_PASSES if self.optimizer is None else self.model.finetune_epochs or _GRADIENT_EPOCHS
+        return MOST_PASSES if self.optimizer is None else self.model.finetune_epochs or GRADIENT_EPOCHS
 
     def prepare(self, config: str, ckpt_path: str | None, processes: int, has_dev: bool) -> None:
         """Check the options, and find the checkpoint to resume from and the folder to save to. No data is read yet."""
@@ -131,7 +131,7 @@ def start_run(
     elif options.task == "auto":
         options = replace(options, task=_task_for(options, data))
     check_model_options(options)  # The data may have shown another task.
-    training_set = _built(options, run_options, reader, data, val)
+    training_set = built_from(options, run_options, reader, data, val)
     longest = options.max_length if options.kind.limits_length else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":
@@ -144,7 +144,29 @@ def start_run(
 
 
 def build_training_set(options: ModelOptions, run_options: RunOptions, reader: DataReader, train: Data) -> MatrixSet:
-    return _built(options, run_options, reader, reader.training(options.kind, train), None)
+    return built_from(options, run_options, reader, reader.training(options.kind, train), None)
+
+
+def build_inputs(options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData) -> BuildInputs:
+    """Gather what a kind of model is built from: the sentences that can train it, the options and the encoder."""
+    sentences, layout, origin, has_spans = data
+    if run_options.recipe.drops_unlabelled:
+        sentences = _with_labels(sentences, origin.name)
+    if not any(sentence.weight for sentence in sentences):
+        raise InputError(f"{origin.name}: every example has the weight 0")
+    if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):
+        raise weighted[0].error("the solver counts takes no weights")
+    return BuildInputs(
+        sentences,
+        origin.name,
+        options,
+        train_helper=partial(_train_helper, run_options),
+        encoder=_encoder(options, run_options),
+        layout=layout,
+        encoding=reader.encoding,
+        has_spans=has_spans,
+        withstands_outliers=run_options.recipe.withstands_outliers,
+    )
 
 
 def _task_for(options: ModelOptions, data: LabelledData) -> Task:
@@ -165,29 +187,13 @@ def _task_for(options: ModelOptions, data: LabelledData) -> Task:
     return "nested"
 
 
-def _built(
+def built_from(
     options: ModelOptions, run_options: RunOptions, reader: DataReader, data: LabelledData, val: Data | None
 ) -> MatrixSet:
     """Build the kind's training set from the sentences, and log what the data was taken to be."""
-    sentences, layout, origin, has_spans = data
-    if run_options.recipe.drops_unlabelled:
-        sentences = _with_labels(sentences, origin.name)
-    if not any(sentence.weight for sentence in sentences):
-        raise InputError(f"{origin.name}: every example has the weight 0")
-    if options.solver == "counts" and (weighted := [sentence for sentence in sentences if sentence.weight != 1]):
-        raise weighted[0].error("the solver counts takes no weights")
+    given = build_inputs(options, run_options, reader, data)
+    sentences, layout, origin = given.sentences, data.layout, data.origin
     build: Callable[[BuildInputs], MatrixSet] = resolve_name(f"structeg.models.{options.kind.build}")
-    given = BuildInputs(
-        sentences,
-        origin.name,
-        options,
-        train_helper=partial(_train_helper, run_options),
-        encoder=_encoder(options, run_options),
-        layout=layout,
-        encoding=reader.encoding,
-        has_spans=has_spans,
-        withstands_outliers=run_options.recipe.withstands_outliers,
-    )
     if options.missed:
 
         def dev_of(model: Model) -> list[Sentence]:

@@ -15,12 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import MappingKey, PyTree, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io import files
+from structeg.models.custom.examples import Incomplete
 from structeg.structures.common.checks import IGNORED
+from structeg.structures.contract.base import Structure
+from structeg.structures.contract.conditioning import BatchEvidence, incomplete_losses
 
 _WHY = "EG keeps duals for each example, and visits the examples in its own order"
 _SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
@@ -33,10 +36,27 @@ class Labelled(NamedTuple):
     weight: Tensor | None
 
 
+def losses_of(structure: Structure, batch: Labelled, evidence: BatchEvidence | None, objective: str) -> Tensor:
+    """Return a scored batch's losses [B], under its `evidence` in the rows whose labels are incomplete."""
+    if not isinstance(structure, Structure):
+        raise InputError(f"the scorer must return a structure such as LinearChain, got {type(structure).__name__}")
+    losses = structure.loss(batch.gold, objective)
+    if evidence is None:
+        return losses
+    return incomplete_losses(structure, evidence, objective).to(losses.dtype).where(evidence.is_incomplete, losses)
+
+
+def evidence_in(batch: object) -> BatchEvidence | None:
+    """Return the evidence of a batch of a data module's, if some of its labels are incomplete."""
+    found = batch.get("evidence") if isinstance(batch, Mapping) else None
+    return found.evidence if isinstance(found, Incomplete) else None
+
+
 def labelled(batch: object) -> Labelled:
-    """Take a batch of any of the three forms apart."""
+    """Take a batch of any of the three forms apart. Where labels are incomplete, the gold is their stand-ins."""
     if isinstance(batch, Mapping) and "labels" in batch:
-        return Labelled(inputs_of(batch), batch["labels"], batch.get("weight"))
+        gold = batch["labels"] if evidence_in(batch) is None else batch["evidence"].stand_ins
+        return Labelled(inputs_of(batch), gold, batch.get("weight"))
     if isinstance(batch, tuple | list) and len(batch) in (2, 3):
         return Labelled(batch[0], batch[1], batch[2] if len(batch) == 3 else None)
     found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
@@ -47,7 +67,8 @@ def labelled(batch: object) -> Labelled:
 def inputs_of(batch: object) -> object:
     """Return the inputs of a batch that need have no labels."""
     if isinstance(batch, Mapping):
-        return {name: value for name, value in batch.items() if name not in ("labels", "weight")}
+        of_gold = ("labels", "weight") if evidence_in(batch) is None else ("labels", "weight", "evidence")
+        return {name: value for name, value in batch.items() if name not in of_gold}
     return batch[0] if isinstance(batch, tuple | list) else batch
 
 
@@ -116,7 +137,9 @@ def _indices(loader: DataLoader) -> tuple[Array, int]:
     """Return the data set's items that the loader's sampler gives, and its batch size."""
     by_size = loader.batch_size is not None
     sampler = loader.sampler if by_size else getattr(loader.batch_sampler, "sampler", None)
-    batch_size = loader.batch_size or max(map(len, loader.batch_sampler or ()), default=1)
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    if not isinstance(loader.batch_sampler, BatchSampler):
+        batch_size = max(map(len, loader.batch_sampler or ()), default=1)
     if isinstance(sampler, DistributedSampler):  # EG shares the examples out itself.
         first = second = list(range(len(loader.dataset)))  # type: ignore[arg-type]
     else:
@@ -129,7 +152,7 @@ def _indices(loader: DataLoader) -> tuple[Array, int]:
         raise InputError(f"{_WHY}, so it cannot use a sampler that draws a random set of them; use shuffle=True")
     if not first:
         raise InputError("the loader has no examples")
-    return np.array(first), batch_size
+    return np.array(first), batch_size or 1
 
 
 def _same(a: object, b: object) -> bool:
@@ -183,6 +206,7 @@ class _Kept:
         with_paths, self.nest = tree_flatten_with_path(outputs)
         leaves = [leaf for _, leaf in with_paths]
         self.paddings = [-1 if path[-1:] == (MappingKey("attributes"),) else 0 for path, _ in with_paths]
+        self.stays_on_cpu = [isinstance(leaf, Tensor) and leaf.device.type == "cpu" for leaf in leaves]
         for leaf in leaves:
             if leaf is not None and not (isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)):
                 found = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
@@ -191,7 +215,10 @@ class _Kept:
 
     def rebuilt(self, arrays: Sequence[Array | None], device: torch.device) -> PyTree:
         """Put copies of these arrays into the batch's nest, since a scorer may change its inputs in place."""
-        tensors = [None if array is None else torch.from_numpy(array).to(device, copy=True) for array in arrays]
+        tensors = [
+            None if array is None else torch.from_numpy(array).to("cpu" if stays else device, copy=True)
+            for array, stays in zip(arrays, self.stays_on_cpu)
+        ]
         return tree_unflatten(tensors, self.nest)
 
 

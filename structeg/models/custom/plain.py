@@ -27,7 +27,8 @@ from structeg.nn.sparse import SparseLinear, unpacked
 from structeg.optim.problem.problem import Problem
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
-from structeg.structures.contract.base import detached_double
+from structeg.structures.contract.base import Structure, detached_double
+from structeg.structures.evidence import Evidence
 
 _SAMPLE = 64  # sentences, on which the scorer must take a data module's attributes as they are
 
@@ -77,10 +78,10 @@ class _Piece(NamedTuple):
 class LayerSet(MatrixSet):
     """A plain scorer's examples as a feature matrix. The scorer's `layers` stand in the place of a model."""
 
-    def __init__(self, layers: Layers, scorer: Scorer, sample_weights: Array) -> None:
+    def __init__(self, layers: Layers, scorer: Scorer, sample_weights: Array, evidence: dict[int, Evidence]) -> None:
         self.layers = layers
         self.scorer = scorer
-        self.evidence = {}
+        self.evidence = evidence
         self.sample_weights = None if (sample_weights == 1).all() else sample_weights.astype(np.float64)
 
     @property
@@ -116,23 +117,34 @@ def recognise(examples: ScorerSet) -> LayerSet | None:
         ready = _ready_made(examples, layers, calls)
         (lacking,) = examples.ranks.totals(ready is None)
         if ready is not None and not lacking:
-            return _training_set(layers, [ready], examples.store)
+            return _training_set(layers, [ready], examples)
         shares = examples.ranks.gather(_pieces(scorer, layers, calls, examples.in_bulk(), examples.store))
     if any(share is None for share in shares):
         return None
-    return _training_set(layers, [piece for share in shares for piece in share or ()], examples.store)
+    return _training_set(layers, [piece for share in shares for piece in share or ()], examples)
 
 
 @torch.no_grad()
-def measured_primal(examples: ScorerSet, layers: Layers, problem: Problem) -> float:
-    """Return the objective that the scorer itself has at its present weights, from this process's examples."""
-    losses = 0.0
-    for _, (inputs, gold, weight) in examples.in_bulk():
-        found = detached_double(examples.network.scorer(inputs)).loss(gold, problem.objective.name)
-        losses += float(found.sum() if weight is None else found @ torch.as_tensor(weight).to(found))
-    (losses,) = problem.ranks.totals(losses)
-    weights = torch.cat(layers.rows()).flatten().double()
-    return float(weights @ weights / 2 + problem.weights.l1 * weights.abs().sum()) + problem.C * losses
+def measured_primal(examples: ScorerSet, shortcut: LayerSet, problem: Problem, reported: float) -> float:
+    """Return the objective that the scorer itself has at its present weights, from this process's examples.
+
+    With incomplete labels, it is the `reported` one, corrected by the two's difference on the labels' stand-ins.
+    """
+
+    def total(batches: Iterable[tuple[Structure, Tensor, Tensor | Array | None]]) -> float:
+        losses = 0.0
+        for structure, gold, weight in batches:
+            found = detached_double(structure).loss(gold, problem.objective.name)
+            losses += float(found.sum() if weight is None else found @ torch.as_tensor(weight).to(found))
+        return problem.C * problem.ranks.totals(losses)[0]
+
+    own = total((examples.network.scorer(inputs), gold, weight) for _, (inputs, gold, weight) in examples.in_bulk())
+    if shortcut.evidence:
+        given = shortcut.sample_weights
+        batches = shortcut.scored_batches(problem.own_ids())
+        return reported + own - total((one, gold, None if given is None else given[ids]) for one, gold, ids in batches)
+    weights = torch.cat(shortcut.layers.rows()).flatten().double()
+    return float(weights @ weights / 2 + problem.weights.l1 * weights.abs().sum()) + own
 
 
 Calls = dict[nn.Module, list[Tensor]]  # each layer's inputs
@@ -156,19 +168,22 @@ def _watching(layers: Layers) -> Iterator[Calls]:
 
 def _ready_made(examples: ScorerSet, layers: Layers, calls: Calls) -> _Piece | None:
     """Return the data module's own attributes, if a sample shows that one `SparseLinear` gets them unchanged."""
-    tagged = examples.tagged
-    if tagged is None or tagged.labels is None or examples.cache is not None or layers.dense or len(layers.sparse) > 1:
+    texts = examples.texts
+    if texts is None or texts.gold is None or texts.attributes is None:
         return None
-    gold = tagged.labels
+    if examples.cache is not None or layers.dense or len(layers.sparse) > 1:
+        return None
+    gold = texts.gold.whole_labels
+    attributes = texts.attributes
 
     def piece_of(ids: Array) -> _Piece:
         sentences = examples.examples.indices[ids]
-        lengths = np.diff(tagged.starts)[sentences]
-        words = ranges(tagged.starts[sentences], lengths)
-        counts = np.diff(tagged.pointers)[words]
-        numbers, values = unpacked(torch.from_numpy(tagged.attributes[ranges(tagged.pointers[words], counts)]))
+        lengths = np.diff(texts.starts)[sentences]
+        words = ranges(texts.starts[sentences], lengths)
+        counts = np.diff(texts.pointers)[words]
+        numbers, values = unpacked(torch.from_numpy(attributes[ranges(texts.pointers[words], counts)]))
         items = Items(counts, numbers.int().numpy(), values.numpy())
-        weights = np.ones(len(ids)) if tagged.weights is None else tagged.weights[sentences]
+        weights = np.ones(len(ids)) if texts.weights is None else texts.weights[sentences]
         return _Piece(ids, weights, lengths, gold[words], items, np.zeros((len(words), 0), np.float32))
 
     ids = np.arange(len(examples))
@@ -277,7 +292,7 @@ def _items(layers: Layers, tokens: dict[nn.Module, Tensor], count: int) -> Items
     return Items(is_given.sum(1), table[is_given].astype(np.int32), given)
 
 
-def _training_set(layers: Layers, pieces: list[_Piece], store: Store) -> LayerSet:
+def _training_set(layers: Layers, pieces: list[_Piece], examples: ScorerSet) -> LayerSet:
     """Join the captured pieces into one feature matrix, with the examples in the order of their ids."""
     ids, weights, lengths, labels = (np.concatenate(column) for column in list(zip(*pieces))[:4])
     counts, numbers, values = map(np.concatenate, zip(*[piece.items for piece in pieces]))
@@ -286,7 +301,7 @@ def _training_set(layers: Layers, pieces: list[_Piece], store: Store) -> LayerSe
     places = ranges(starts_of(counts)[tokens], counts[tokens])
     items = Items(counts[tokens], numbers[places], None if (values == 1).all() else values[places].astype(np.float64))
     starts = starts_of(lengths[order])
-    dense = store.empty((len(labels), pieces[0].dense.shape[1]), np.dtype(np.float32))
+    dense = examples.store.empty((len(labels), pieces[0].dense.shape[1]), np.dtype(np.float32))
     for piece in pieces:
         dense[ranges(starts[piece.ids], piece.lengths)] = piece.dense
 
@@ -302,4 +317,4 @@ def _training_set(layers: Layers, pieces: list[_Piece], store: Store) -> LayerSe
     legal = pad_columns(np.vstack([np.zeros(count), _legal(crf)]), -np.inf)
     chains = Chains(matrix.items[0], labels[tokens], legal, pad_columns(1 - np.eye(count), 0.0))
     table = np.zeros((sum(map(len, layers.rows())), count))
-    return LayerSet(layers, ChainScorer(matrix, chains, table), weights[order])
+    return LayerSet(layers, ChainScorer(matrix, chains, table), weights[order], examples.evidence)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.models.base import Model
 from structeg.models.custom.batches import (
     Labelled,
     LoaderExamples,
@@ -22,19 +21,21 @@ from structeg.models.custom.batches import (
     in_batches,
     labelled,
 )
-from structeg.models.custom.model import TaggedExamples, evaluating
+from structeg.models.custom.examples import TextExamples
+from structeg.models.custom.network import evaluating
 from structeg.models.training_set import TrainingSet
-from structeg.optim.batch import Closure
+from structeg.optim.batch import Closure, flat_mask
 from structeg.optim.ranks import Ranks
 from structeg.structures.contract.base import Structure
+from structeg.structures.contract.conditioning import BatchEvidence
 
 _CHECKED = 8  # examples, which the backbone sees a second time in other company
-_TAGGED_BATCH = 256  # sentences whose attributes are scored at once, where no backbone bounds a batch
+_TEXT_BATCH = 256  # sentences whose attributes are scored at once, where no backbone bounds a batch
 
 
 @dataclass
-class Network:
-    """A user's modules. EG trains the `head` among the scorer's parameters, and an optimizer may train the others."""
+class SplitNetwork:
+    """A user's modules. EG trains the `head` among the scorer's parameters, after an optimizer may have trained all."""
 
     scorer: nn.Module
     backbone: nn.Module | None
@@ -55,6 +56,11 @@ class Network:
         self.others: list[Tensor] = [parameter for name, parameter in named if name not in in_head]
         if self.backbone is not None:
             self.others += [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """All that gradient steps train. The head comes last."""
+        return [*self.others, *(parameter for _, parameter in self.head)]
 
     @contextmanager
     def held_fixed(self) -> Iterator[None]:
@@ -85,7 +91,7 @@ class ScorerSet(TrainingSet):
 
     def __init__(
         self,
-        network: Network,
+        network: SplitNetwork,
         examples: LoaderExamples,
         ranks: Ranks,
         transfer: Callable[[object], object],
@@ -98,23 +104,21 @@ class ScorerSet(TrainingSet):
         self.transfer = transfer
         self.new_store = new_store
         dataset = examples.loader.dataset
-        self.tagged = dataset if isinstance(dataset, TaggedExamples) else None
+        self.texts = dataset if isinstance(dataset, TextExamples) else None
+        evidence = {} if self.texts is None or self.texts.gold is None else self.texts.gold.evidence
+        self.evidence = {i: evidence[index] for i, index in enumerate(examples.indices.tolist()) if index in evidence}
         self.cache: TrainingCache | None = None
         self.dev_cache: ValidationCache | None = None
-        self.offered: list[Labelled] = []  # what the trainer has loaded for the coming step
+        self.offered: list[
+            tuple[Labelled, BatchEvidence | None]
+        ] = []  # what the trainer has loaded for the coming step
         self.take_weights: Callable[[Array, Tensor], None] | None = None  # It is told the examples' sample weights.
 
     def __len__(self) -> int:
         return len(self.examples)
 
-    @property
-    def model(self) -> Model:  # type: ignore[override]
-        if self.tagged is None:
-            raise InputError("only a module that was trained on a TaggingDataModule knows how to read text")
-        return self.tagged.featuriser
-
     def batch(self, ids: Array) -> tuple[Closure, Tensor]:
-        inputs, gold, weight = self.offered.pop() if self.offered else self.labelled(ids)
+        inputs, gold, weight = self.offered.pop()[0] if self.offered else self.labelled(ids)
         self._note_weights(ids, weight)
         return partial(self.network.scorer, inputs), gold
 
@@ -127,14 +131,19 @@ class ScorerSet(TrainingSet):
         """Return some of this process's examples as one batch."""
         return self._fetched(ids) if self.cache is None else self.cache.batch(ids)
 
+    def scored(self, ids: Array) -> Structure:
+        """Return the structure of some of this process's examples."""
+        inputs = self.labelled(ids).inputs
+        return self.network.forward(inputs) if self.cache is None else self.network.scorer(inputs)
+
     def all_batches(self) -> Iterator[tuple[Array, Labelled]]:
         """Give each of this process's examples once. Sentences of like length go together, where that is known."""
         return self._loaded(self.examples.batch_size) if self.cache is None else iter(self.cache)
 
     def in_bulk(self) -> Iterator[tuple[Array, Labelled]]:
         """Give each of this process's examples once, in larger batches where those are known to be small."""
-        is_small = self.cache is None and self.tagged is not None and self.tagged.ids is None
-        return self._loaded(_TAGGED_BATCH) if is_small else self.all_batches()
+        is_small = self.cache is None and self.texts is not None and self.texts.ids is None and not self.network.others
+        return self._loaded(_TEXT_BATCH) if is_small else self.all_batches()
 
     @torch.no_grad()
     def encode_again(self, ids: Array) -> None:
@@ -160,13 +169,21 @@ class ScorerSet(TrainingSet):
                 "cached; they must be batch first, with a mask that is 0 for padding, and the same at each call"
             )
 
+    @torch.no_grad()
+    def count_parts(self, ids: Array) -> Array:
+        """Count the parts of these examples' structures, by scoring them."""
+        counts = [np.zeros(0, np.int64)]
+        for batch in in_batches(ids, self.examples.batch_size):
+            counts.append(flat_mask(self.network.forward(self._fetched(batch).inputs)).sum(1).numpy(force=True))
+        return np.concatenate(counts)
+
     def _fetched(self, ids: Array) -> Labelled:
         return labelled(self.transfer(next(self.examples.fetch([ids]))))
 
     def _loaded(self, size: int) -> Iterator[tuple[Array, Labelled]]:
         ids = self.ranks.own(len(self))
-        if self.tagged is not None:
-            ids = ids[np.argsort(-self.tagged.lengths[self.examples.indices[ids]], kind="stable")]
+        if self.texts is not None:
+            ids = ids[np.argsort(-self.texts.lengths[self.examples.indices[ids]], kind="stable")]
         batches = in_batches(ids, size)
         for batch_ids, batch in zip(batches, self.examples.load(batches, "certificate")):
             yield batch_ids, labelled(self.transfer(batch))

@@ -88,9 +88,15 @@ def load_tokenizer(name: object, **options: object) -> "PreTrainedTokenizerBase 
 
 
 def from_config(config: "PreTrainedConfig") -> "PreTrainedModel":
-    from transformers import AutoModel
+    from transformers import AutoModel, AutoModelForTokenClassification
 
-    return AutoModel.from_config(config, trust_remote_code=False, attn_implementation=None)
+    kind = AutoModelForTokenClassification if is_classifier(config) else AutoModel
+    return kind.from_config(config, trust_remote_code=False, attn_implementation=None)
+
+
+def is_classifier(config: "PreTrainedConfig") -> bool:
+    """Tell whether the network is a whole token classifier, whose logits serve as its only hidden state."""
+    return getattr(config, "structeg_reads_logits", False)
 
 
 def longest_input(network: "PreTrainedModel", most: int) -> int:
@@ -119,6 +125,8 @@ def encoding_part(network: "PreTrainedModel") -> nn.Module:
 
 def hidden_states(network: "PreTrainedModel", ids: Tensor, attention_mask: Tensor) -> Sequence[Tensor]:
     """Run the network, and return the embeddings and then each layer's output [B,T,H]."""
+    if is_classifier(network.config):
+        return [network(input_ids=ids, attention_mask=attention_mask).logits]
     return encoding_part(network)(input_ids=ids, attention_mask=attention_mask, output_hidden_states=True).hidden_states
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Words = Sequence[Sequence[str]]
-_LONGEST_WINDOW = 512
+LONGEST_WINDOW = 512
 _SQUARED_NORM = 64.0  # On average; about twice that of a token's sparse features.
 _SAMPLE = 200  # sentences, for the centre and the scale
 _CHECKSUM_BYTES = 4
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
             subwords = Subwords.of(name, tokenizer)
             networks.check_loaded(name, network, loaded)
             assert tokenizer is not None
-            window = networks.longest_input(network, min(tokenizer.model_max_length, _LONGEST_WINDOW))
+            window = networks.longest_input(network, min(tokenizer.model_max_length, LONGEST_WINDOW))
             return cls(network, subwords, window, None, last_subword)
 
     def adapt(self, layers: Sequence[int] | None = None, middle: bool = False) -> Self:
@@ -119,13 +119,14 @@ class Encoder(nn.Module):
 
     # Saving and loading.
 
-    def state(self) -> ModelState:
+    def state(self, weights: Mapping[str, Array] | None = None) -> ModelState:
+        """Return the saved state, with these `weights` in place of its own if those are spread over processes."""
         config = json.loads(self.network.config.to_json_string(use_diff=False))
         config.pop("_name_or_path", None)
         settings = {"config": config, "window": self.frame.size, "unknown": self.subwords.unknown}
-        arrays = {
-            name: np.atleast_1d(tensor.contiguous().numpy(force=True)) for name, tensor in self.state_dict().items()
-        }
+        if weights is None:
+            weights = {name: tensor.contiguous().numpy(force=True) for name, tensor in self.state_dict().items()}
+        arrays = {name: np.atleast_1d(array) for name, array in weights.items()}
         arrays["tokenizer"] = np.frombuffer(self.subwords.tokenizer.to_str().encode(), np.uint8)
         return ModelState(settings | {"layers": self.layers, "last_subword": self.last_subword}, arrays)
 
@@ -271,5 +272,5 @@ def _checksum(vectors: Array) -> bytes:
 
 def _usable_window(network: "PreTrainedModel", saved: int) -> int:
     """Mend a saved window. The first release had −1 for relative positions, and too many for shifted ones."""
-    require(saved <= _LONGEST_WINDOW, "its window does not fit")
-    return networks.longest_input(network, _LONGEST_WINDOW if saved == -1 else saved)
+    require(saved <= LONGEST_WINDOW, "its window does not fit")
+    return networks.longest_input(network, LONGEST_WINDOW if saved == -1 else saved)

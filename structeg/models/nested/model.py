@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 NO_SPAN = -100
-_LEAST_MARGINAL = 1e-6
+LEAST_MARGINAL = 1e-6
 _MOST_CALIBRATED = 12_000  # tokens
 _RANKING = Calibration(4.0)  # by which calibration finds a sentence's likeliest spans
 _RIVALS = 50  # of those that count. With fewer, the unlikely spans get too much probability.
@@ -91,11 +91,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         """Featurise the inputs. With a `min_count`, attributes are learned first. `gold` must nest, and fit."""
         lengths, tokens, _ = self._templated(self.features, inputs, min_count)
         starts = starts_of(lengths)
-        labels = np.full((starts[-1], self.scores.widest), NO_SPAN, np.int16)
-        numbers = {label: number for number, label in enumerate(self.labels)}
-        for start, spans in zip(starts, gold or ()):
-            for begin, end, kind in spans:
-                labels[start + begin, end - begin - 1] = numbers[kind]
+        labels = self.span_labels(starts, gold or ())
         widths = np.minimum(lengths, self.scores.widest)
         extents = ranges(np.zeros_like(widths), widths).astype(np.int32)
         marks = np.ones_like(lengths) + (0 if gold is None else list(map(len, gold)))
@@ -108,6 +104,15 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         is_flat = self.scores.depth == 1
         texts = NestedTexts(starts, labels, len(self.labels), gold is not None, is_flat, self.scores.inside, 1.0)
         return SpanInputs(matrix, texts)
+
+    def span_labels(self, starts: Array, gold: Iterable[Sequence[Span]]) -> Array:
+        """Lay the sentences' spans out as labels [words, widest], by first word and width less one."""
+        labels = np.full((starts[-1], self.scores.widest), NO_SPAN, np.int16)
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        for start, spans in zip(starts, gold):
+            for begin, end, kind in spans:
+                labels[start + begin, end - begin - 1] = numbers[kind]
+        return labels
 
     # Prediction.
 
@@ -138,7 +143,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         for i, length in enumerate(np.diff(prepared.texts.starts)):
             places = self._all_places(length)
             probabilities = self._probabilities(prepared, i, places, self._given(prepared, i, known))
-            likely = probabilities > _LEAST_MARGINAL
+            likely = probabilities > LEAST_MARGINAL
             pairs = zip(places[likely].tolist(), probabilities[likely].tolist())
             found.append({(begin, begin + extent + 1, self.labels[k]): p for (begin, extent, k), p in pairs})
         return found
@@ -268,6 +273,10 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         """Return input i's distribution given what is known, or None if nothing is."""
         if known is None or (sentence := known[i]) is None or not sentence.length:
             return None
+        return self._conditioned(self._distribution(prepared, i), sentence)
+
+    def _conditioned(self, distribution: "Structure", sentence: Sentence) -> "Structure":
+        """Keep the sets of spans that agree with a sentence's known labels."""
         from structeg.structures.contract.conditioning import shifted
 
         spans = marked_spans(sentence, self.tagging)
@@ -279,7 +288,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
             if any(nesting.clash(span, other, self.scores.depth == 1) for other in spans[:number]):
                 raise sentence.error("two known spans overlap in a way that this model's entities cannot")
         scores = span_scores(sentence, spans, self.tagging, self.labels, self.scores.widest)
-        return shifted(self._distribution(prepared, i), [scores])
+        return shifted(distribution, [scores])
 
     def _calibrated(self, found: "Structure") -> "Structure":
         return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))

@@ -93,18 +93,24 @@ class Parser(Model[Prepared, Predicted]):
     def feature_settings(self) -> Json:
         return super().feature_settings() | {"features": self.features.settings()}
 
-    def _state_with_helpers(self, settings: Json, kept: dict[str, Array]) -> ModelState:
+    def _helpers_state(self, settings: Json) -> ModelState:
+        """Return a saved state with these settings, the tagger and the splitter."""
         state = ModelState(settings, {})
         state.nest("tagger", self.tagger.state())
-        state.nest("features", self.features.state(kept))
         if self.splitter is not None:
             state.nest("splitter", self.splitter.state())
         return state
 
+    def _state_with_helpers(self, settings: Json, kept: dict[str, Array]) -> ModelState:
+        state = self._helpers_state(settings)
+        state.nest("features", self.features.state(kept))
+        return state
+
     def _restore_helpers(self, state: ModelState) -> None:
         self.tagger = restore_helper(state.nested("tagger"), columns=1)
-        self.features = Features.restore(state.nested("features"), self.anchors, columns=2)
         self.splitter = Splitter.restore(state.nested("splitter")) if "splitter" in state.settings else None
+        if self.anchors:
+            self.features = Features.restore(state.nested("features"), self.anchors, columns=2)
 
 
 class TreeParser(Parser[Prepared, Tree]):

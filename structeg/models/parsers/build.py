@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -109,7 +109,7 @@ def root_wrapper(sentences: Sequence[Sentence]) -> str | None:
 
 def build_spans(given: BuildInputs) -> MatrixSet:
     tagger, sentences, tagged = tag_for_training(given, [tree.tags for tree in trees_of(given.sentences)])
-    chains, numbers = _chain_numbers([tree.spans() for tree in trees_of(sentences)])
+    chains, numbers = chain_numbers([tree.spans() for tree in trees_of(sentences)])
     parser = SpanParser(chains, root_wrapper(given.sentences))
     parser.tagger = tagger
     parser.features = span_features(built_in=given.options.features == "default")
@@ -120,7 +120,7 @@ def build_spans(given: BuildInputs) -> MatrixSet:
     return MatrixSet(parser, SpanScorer(matrix, corpus, parser.weights), sentences)
 
 
-def _chain_numbers(trees: Sequence[Spans]) -> tuple[list[Chain], dict[Chain, int]]:
+def chain_numbers(trees: Sequence[Spans]) -> tuple[list[Chain], dict[Chain, int]]:
     """Choose the labels, the empty one and then the commonest, and number every chain by its longest known part."""
     counts = Counter(chain.from_iterable(spans.values() for spans in trees)).most_common()
     covered = np.cumsum([count for _, count in counts] or [1])
@@ -166,9 +166,17 @@ def build_wcfg(given: BuildInputs) -> MatrixSet:
     return MatrixSet(parser, GrammarScorer(pruned, parser.grammar, parser.weights), sentences[:used])
 
 
-def build_dependency(given: BuildInputs) -> MatrixSet:
-    """Train the parser's taggers and its splitter, and make the training set of its arcs."""
-    parser = DependencyParser()
+class TrainingTrees(NamedTuple):
+    """These are the sentences on which a dependency parser trains."""
+
+    sentences: list[Sentence]
+    tagged: list[Tagged]
+    heads: list[list[int]]  # of trees that the parser can give. Where a head is unknown, any that fits stands in.
+    known: list[list[int | None]]  # the same, with None for those
+
+
+def training_trees(given: BuildInputs, parser: DependencyParser) -> TrainingTrees:
+    """Train the parser's tagger and its splitter, and lift the arcs that it cannot give."""
     parser.projective = given.options.projective
     tags = [[tag for _, _, tag in sentence.arcs] for sentence in given.sentences]
     if len({tag for row in tags for tag in row}) == 1:
@@ -183,13 +191,21 @@ def build_dependency(given: BuildInputs) -> MatrixSet:
     sentences, tagged = [sentences[n] for n in with_heads], [tagged[n] for n in with_heads]
     heads = [[head for head, _, _ in sentence.arcs] for sentence in sentences]
     trees = _training_heads(given, sentences, heads)
-    filled = [[head or 0 for head in row] for row in heads]  # A word without its head has no relation to learn.
+    known = [[b if a == b or None not in row else None for a, b in zip(row, tree)] for row, tree in zip(heads, trees)]
+    return TrainingTrees(sentences, tagged, trees, known)
+
+
+def build_dependency(given: BuildInputs) -> MatrixSet:
+    """Train the parser's taggers and its splitter, and make the training set of its arcs."""
+    parser = DependencyParser()
+    sentences, tagged, trees, known = training_trees(given, parser)
+    # A word without its head has no relation to learn.
+    filled = [[head or 0 for head, _, _ in sentence.arcs] for sentence in sentences]
     inputs = [relation_inputs(words, word_tags, row) for (words, word_tags), row in zip(tagged, filled)]
     relations = [[relation for _, relation, _ in sentence.arcs] for sentence in sentences]
     parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations, sentences)
     parser.features = arc_features()
     gold = np.array([head - 1 if head else t for row in trees for t, head in enumerate(row)])
-    known = [[a if a == b or None not in row else None for a, b in zip(row, tree)] for row, tree in zip(heads, trees)]
     is_known = np.array([head is not None for row in known for head in row])
     parser.encoder = given.encoder
     dense = None if given.encoder is None else given.encoder.training_vectors([words for words, _ in tagged])
@@ -207,11 +223,7 @@ def _training_heads(
     trees = []
     for sentence, row in zip(sentences, heads):
         check_acyclic(sentence, row)
-        if None in row:
-            trees.append(nearest_tree(row, given.options.projective))
-        else:
-            rooted = with_one_root(cast(list[int], row))
-            trees.append(projective(rooted) if given.options.projective else rooted)
+        trees.append(possible_tree(row, given.options.projective))
     pairs = zip(heads, trees)
     if changed := sum(any(a not in (None, b) for a, b in zip(before, after)) for before, after in pairs):
         message = "%s: %d trees have several roots; the others hang from the first for training"
@@ -222,6 +234,14 @@ def _training_heads(
             )
         logging.getLogger("structeg").warning(message, given.name, changed)
     return trees
+
+
+def possible_tree(heads: Heads, is_projective: bool) -> list[int]:
+    """Return a tree with one root, and projective if that is asked, that is close to these heads."""
+    if None in heads:
+        return nearest_tree(heads, is_projective)
+    rooted = with_one_root(cast(list[int], heads))
+    return projective(rooted) if is_projective else rooted
 
 
 def with_one_root(heads: Sequence[int]) -> list[int]:

@@ -154,7 +154,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
             ranked = [([], 1.0)] if tree is None else [(heads.tolist(), p) for heads, p in most_probable(tree, count)]
             parses = self._with_relations([tagged] * len(ranked), [heads for heads, _ in ranked])
             if sentence is not None:
-                parses = [list(map(_keeping, sentence.arcs, parse)) for parse in parses]
+                parses = [list(map(keeping, sentence.arcs, parse)) for parse in parses]
             found.append([(parse, p) for parse, (_, p) in zip(parses, ranked)])
         return found
 
@@ -224,18 +224,24 @@ class DependencyParser(Parser[ArcInputs, Parse]):
     def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, "Structure | None"]]:
         """Give each sentence with its distribution over trees, or None if it has no words. This needs torch."""
         from structeg.models.parsers.scorers import ArcScorer
-        from structeg.structures.contract.conditioning import shifted
 
         sentences, matrix, corpus = self.prepare(inputs)
         scorer = ArcScorer(matrix, corpus, self.weights)
         for i, tagged in enumerate(sentences):
             tree = scorer.example(i, self.sharpness) if tagged[0] else None
             if tree is not None and known is not None and (sentence := known[i]) is not None:
-                tree = shifted(tree, [arc_scores([head for head, _, _ in sentence.arcs])])
-                if tree.max_score()[0] == -np.inf:
-                    kind = "projective tree" if self.projective else "tree"
-                    raise sentence.error(f"no {kind} with one root has the known heads")
+                tree = self._conditioned(tree, sentence, arc_scores([head for head, _, _ in sentence.arcs]))
             yield tagged, tree
+
+    def _conditioned(self, tree: "Structure", sentence: Sentence, evidence: Array) -> "Structure":
+        """Keep the trees that agree with the evidence of a sentence's known arcs."""
+        from structeg.structures.contract.conditioning import shifted
+
+        tree = shifted(tree, [evidence])
+        if tree.max_score()[0] == -np.inf:
+            kind = "projective tree" if self.projective else "tree"
+            raise sentence.error(f"no {kind} with one root has the known heads")
+        return tree
 
     def _kind_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))
@@ -255,7 +261,8 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         """Check nothing, since the weights' shape follows from whether it has an encoder."""
 
 
-def _keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
+def keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
+    """Return the arc that was found, with the given relation and tag where those are known."""
     _, relation, tag = given
     return found[0], found[1] if relation in (None, "_") else str(relation), found[2] if tag == "_" else tag
 

@@ -119,15 +119,11 @@ class SpanParser(TreeParser[SpanInputs]):
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Tree, float]]]:
         from structeg.structures.contract.base import most_probable
 
-        def as_tree(tagged: Tagged, labels: Array) -> Tree:
-            spans = {(i, j): self.chains[labels[i, j]] for i, j in np.argwhere(labels > 0).tolist()}
-            return restored(tagged[0], tagged[1], spans, self.root)
-
         prepared = self.prepare(inputs)
         return [
             [(Tree([], [], []), 1.0)]
             if tree is None
-            else [(as_tree(tagged, labels.numpy()), p) for labels, p in most_probable(tree, count)]
+            else [(self._tree_of(tagged, labels.numpy()), p) for labels, p in most_probable(tree, count)]
             for tagged, tree in zip(prepared.sentences, self._distributions(prepared, self.sharpness))
         ]
 
@@ -145,6 +141,11 @@ class SpanParser(TreeParser[SpanInputs]):
     @property
     def _chart_chains(self) -> list[Chain]:
         return self.chains
+
+    def _tree_of(self, tagged: Tagged, labels: Array) -> Tree:
+        """Build a sentence's tree from a `SpanTree`'s labels [N,N]."""
+        spans = {(i, j): self.chains[labels[i, j]] for i, j in np.argwhere(labels > 0).tolist()}
+        return restored(tagged[0], tagged[1], spans, self.root)
 
     def _distributions(self, prepared: SpanInputs, sharpness: float) -> Iterator["Structure | None"]:
         from structeg.models.parsers.scorers import SpanScorer
