@@ -18,6 +18,7 @@ GROUPS = (
     "steps",
     "neural",
     "hybrid",
+    "own",
     "nested",
     "incomplete",
     "signals",

@@ -17,11 +17,11 @@ from structeg.examples.hybrid import Hybrid
 from structeg.lightning import EGModule, TaggingDataModule, WordEncoder
 
 
-def _fit(module: EGModule, *loaders: Any) -> tuple[pl.Trainer, float]:
+def quiet_fit(module: pl.LightningModule, *loaders: Any, **flags: Any) -> tuple[pl.Trainer, float]:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(accelerator="cpu", max_epochs=500, **quiet)
+    trainer = pl.Trainer(**{"accelerator": "cpu", "max_epochs": 500} | quiet | flags)
     began = time.perf_counter()
     trainer.fit(module, *loaders)
     return trainer, time.perf_counter() - began
@@ -45,7 +45,7 @@ def sparse() -> None:
         built_in = structeg.fit(train, enable_progress_bar=False)
         middle = time.perf_counter()
         tagging = TaggingDataModule(train)
-        _fit(module := EGModule(_Sparse(tagging.labels, tagging.num_attributes), 0.1, tol=1e-2), tagging)
+        quiet_fit(module := EGModule(_Sparse(tagging.labels, tagging.num_attributes), 0.1, tol=1e-2), tagging)
         ended = time.perf_counter()
     say(f"built in: {middle - began:.1f} s, test F1 {100 * built_in.evaluate(test)['f1']:.2f}")
     say(f"own module: {ended - middle:.1f} s, test F1 {100 * module.tagger.evaluate(test)['f1']:.2f}")
@@ -74,10 +74,10 @@ def dense() -> None:
         began = time.perf_counter()
         reports = eg(plain_set([v.numpy() for v in vectors], [s.labels for s in conll("train")]), 0.1, "log", 1e-3)
         fused = time.perf_counter() - began
-        _, seconds = _fit(module := EGModule(_Dense(), 0.1, "log"), loader)
+        _, seconds = quiet_fit(module := EGModule(_Dense(), 0.1, "log"), loader)
     say(f"fused route: {fused:.1f} s, {len(reports)} passes")
     say(f"EGModule: {seconds:.1f} s, {module.report.passes} passes, ratio {seconds / fused:.1f}")
-    _, seconds = _fit(module := EGModule(_Dense(), 0.1, "log", route="general"), loader)
+    _, seconds = quiet_fit(module := EGModule(_Dense(), 0.1, "log", route="general"), loader)
     say(f"EGModule, general route: {seconds:.1f} s, {module.report.passes} passes, ratio {seconds / fused:.1f}")
 
 
@@ -87,7 +87,7 @@ def adamw() -> None:
     tagging = TaggingDataModule(data("conll2003/train.txt"), data("conll2003/dev.txt"), encoder=MINILM)
     sizes = tagging.labels, tagging.num_attributes, tagging.vector_size
     backbone = WordEncoder(MINILM)
-    trainer, seconds = _fit(
+    trainer, seconds = quiet_fit(
         module := EGModule(Hybrid(*sizes), objective="softmax_margin", tol=1e-2, backbone=backbone), tagging
     )
     f1 = trainer.callback_metrics["val_f1"]
@@ -110,10 +110,8 @@ def adamw() -> None:
                 scorer(batches[number]).loss(batches[number]["labels"]).mean().backward()
                 optimizer.step()
                 schedule.step()
-            tags = [
-                row for batch in held_out for row in tagging.featuriser.tags_of(scorer(batch).argmax(), batch["mask"])
-            ]
-            best = max(best, tagging.featuriser.score(dev.dataset.sentences, tags)["f1"])
+            tags = [row for batch in held_out for row in tagging.model.tags_of(scorer(batch))]
+            best = max(best, tagging.model.score(dev.dataset.gold.sentences, tags)["f1"])
         say(f"  rate {rate:g}: dev F1 {100 * best:.2f}; {time.perf_counter() - began:.0f} s so far")
 
 

@@ -31,7 +31,9 @@ from structeg.models.custom.tagger import OwnTagger
 from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.labelling import Details, label, sentence_batches
 from structeg.models.options import ModelOptions, check_model_options
-from structeg.models.reading import DataOptions
+from structeg.models.reading import DataOptions, DataReader
+from structeg.nn.sparse import SparseLinear
+from structeg.structures.nested.corpus import FACTORS
 from structeg.training.options import RunOptions
 from structeg.training.start import build_inputs, built_from
 
@@ -96,17 +98,19 @@ class TextDataModule(LightningDataModule):
         if saved is None:
             raise InputError(f"{checkpoint_path} was not trained on a {cls.__name__}")
         data = cls.__new__(cls)
-        data._begin({}, batch_size, 0, {"val": val, "test": test, "predict": predict})
+        data._begin(DataReader(), batch_size, 0, {"val": val, "test": test, "predict": predict})
         data.model = restored_features(saved)
         return data
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer is not None:
-            for encoder in self.trainer.lightning_module.modules():
+            modules = list(self.trainer.lightning_module.modules())
+            has_attributes = any(isinstance(module, SparseLinear) for module in modules)
+            for encoder in modules:
                 if isinstance(encoder, WordEncoder):
                     sentences = self._sentences_of("train")
                     sample = [sentence.words for sentence in sentences[:: max(len(sentences) // _SAMPLE, 1)]]
-                    encoder.prepare(self.model.subwords, sample)
+                    encoder.prepare(self.model.subwords, sample, has_attributes)
 
     def train_dataloader(self) -> DataLoader:
         """Return the training batches, each of sentences of like length, in a new order for each epoch."""
@@ -135,7 +139,7 @@ class TextDataModule(LightningDataModule):
 
     def state_dict(self) -> Json:
         """Return the features for a checkpoint, unless the module is one that saves them itself."""
-        is_saved = self.trainer is not None and hasattr(self.trainer.lightning_module, "_known_features")
+        is_saved = self.trainer is not None and hasattr(self.trainer.lightning_module, "_as_model")
         return {} if is_saved else {"features": saved_features(self.model)}
 
     def load_state_dict(self, state_dict: Json) -> None:
@@ -152,14 +156,16 @@ class TextDataModule(LightningDataModule):
             self.model = model
             self._examples.clear()
 
-    def _begin(self, options: Json, batch_size: int, num_workers: int, data: Json) -> None:
-        """Check and keep what every data module takes. `data` has the sources of all but the training data."""
-        super().__init__()
+    def _check_names(self, options: Json) -> None:
         if unknown := options.keys() - {*LAYOUT_OPTIONS, "encoding"}:
             raise InputError(f"{type(self).__name__} has no option {', '.join(sorted(unknown))}")
+
+    def _begin(self, reader: DataReader, batch_size: int, num_workers: int, data: Json) -> None:
+        """Check and keep what every data module takes. `data` has the sources of all but the training data."""
+        super().__init__()
         self.batch_size = as_whole("batch_size", batch_size)
         self.num_workers = as_whole("num_workers", num_workers, 0)
-        self._text_reader = reader = DataOptions(**options).reader()
+        self._text_reader = reader
         is_raw = reader.given.get("format") == "raw"  # Such text has no labels, so the option is for new text alone.
         self._reader = replace(reader, given=reader.given | {"format": None}) if is_raw else reader
         self._data = data | {"train": None}
@@ -277,7 +283,10 @@ class TaggingDataModule(TextDataModule):
         num_workers: int = 0,
         **options: Any,
     ) -> None:
-        self._begin(options, batch_size, num_workers, {"val": val, "test": test, "predict": predict})
+        self._check_names(options)
+        self._begin(
+            DataOptions(**options).reader(), batch_size, num_workers, {"val": val, "test": test, "predict": predict}
+        )
         chosen = ModelOptions(
             task="nested" if nested else "tagger",
             features=features,
@@ -296,7 +305,7 @@ class TaggingDataModule(TextDataModule):
         self.model, gold = (OwnNestedTagger if nested else OwnTagger).of(built)
         self._learn_words(built.sentences, word_vectors, encoder)
         self._examples["train"] = examples = self.model.examples_of([sentence.inputs for sentence in built.sentences])
-        examples.add_attributes(built.scorer.matrix)
+        examples.add_attributes(built.scorer.matrix, FACTORS if nested else 1)
         examples.add_gold(gold)
 
     @property
@@ -352,7 +361,10 @@ class ParsingDataModule(TextDataModule):
         num_workers: int = 0,
         **options: Any,
     ) -> None:
-        self._begin(options, batch_size, num_workers, {"val": val, "test": test, "predict": predict})
+        self._check_names(options)
+        self._begin(
+            DataOptions(**options).reader(), batch_size, num_workers, {"val": val, "test": test, "predict": predict}
+        )
         train = train if isinstance(train, str | os.PathLike | Sized) else list(train)
         has_brackets = self._reader.holds_brackets(train)
         chosen = ModelOptions(task="parser" if has_brackets else "dependency", max_length=max_length)

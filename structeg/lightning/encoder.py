@@ -11,12 +11,15 @@ from structeg.models.encoder import Encoder
 from structeg.models.encoder import network as networks
 from structeg.models.encoder.network import Subwords
 
+_BESIDE_ATTRIBUTES = 0.35  # on the vectors' scale. Larger vectors fit the training data before the attributes can.
+
 
 class WordEncoder(AddsVectors):
     """Adds `vectors` [B,T,size] to a batch of a data module that has the same `encoder`.
 
-    The vectors are the built-in models': a mean of the last layers, centred and scaled on the training data when
-    `fit` begins. A sentence past the encoder's window is encoded in windows that overlap.
+    The vectors are a mean of the last layers, centred and scaled on the training data when `fit` begins. They are
+    smaller if the module also has a `SparseLinear`. A sentence past the encoder's window is encoded in windows that
+    overlap.
 
     Args:
         encoder: its name on the Hugging Face Hub, or its folder.
@@ -29,13 +32,15 @@ class WordEncoder(AddsVectors):
         super().__init__(Encoder.load(encoder).adapt(layers).train())
         self.register_buffer("is_scaled", torch.tensor(False))
 
-    def prepare(self, subwords: Subwords | None, sample: Sequence[Sequence[str]]) -> None:
+    def prepare(self, subwords: Subwords | None, sample: Sequence[Sequence[str]], beside_attributes: bool) -> None:
         """Check that the data has this encoder's tokenizer, and scale the vectors by a sample, once."""
         if subwords is None or subwords.tokenizer.get_vocab() != self.encoder.subwords.tokenizer.get_vocab():
             raise InputError("the data module and WordEncoder must have the same encoder")
         if not self.is_scaled:
             was_training = self.training
             self.encoder.standardise(list(map(list, sample)))
+            if beside_attributes:
+                self.encoder.scale.mul_(_BESIDE_ATTRIBUTES)
             self.is_scaled.fill_(True)
             self.train(was_training)
 

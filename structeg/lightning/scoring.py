@@ -83,7 +83,7 @@ class ScoringModule(LightningModule):
     def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | list[list[str]]:
         """Return the best labels. For a tagger on a `TaggingDataModule`, those are each sentence's tags."""
         structure = self(inputs_of(batch))
-        model = self._known_features()
+        model = self._features
         is_tagger = isinstance(model, OwnTagger) and isinstance(structure, LinearChain)
         return cast(OwnTagger, model).tags_of(structure) if is_tagger else structure.argmax()
 
@@ -130,20 +130,15 @@ class ScoringModule(LightningModule):
 
     # The model.
 
-    def _known_features(self) -> OwnModel | None:
-        """Return the features that it was trained with. A trainer that spawns leaves them only with its data."""
-        data = getattr(self._trainer, "datamodule", None)
-        return data.model if self._features is None and isinstance(data, TextDataModule) else self._features
-
     def _predictor(self, data_name: str, kinds: tuple[str, ...]) -> Predictor:
-        features = self._known_features()
+        features = self._features
         if features is None or features.kind not in kinds:
             raise InputError(f"only a module that was trained on a {data_name} has that")
         return Predictor(self._as_model())
 
     def _as_model(self, gathered: Mapping[str, Tensor] | None = None) -> OwnModel:
         """Return the features with this module as their network. Its weights are `gathered` if it is sharded."""
-        model = copy.copy(self._known_features())
+        model = copy.copy(self._features)
         assert model is not None
         obstacle = None if type(self).forward is ScoringModule.forward else "its module has a forward of its own"
         model.network = Network(self, plain_arguments(self.hparams), gathered, obstacle)
@@ -186,7 +181,7 @@ class ScoringModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         """Add the model's features and its calibration."""
         saved: Json = {"version": migrations.CHECKPOINT_VERSION}
-        if (features := self._known_features()) is not None:
+        if (features := self._features) is not None:
             saved |= {"features": saved_features(features), "sharpness": self._calibrated()}
         checkpoint["eg_module"] = saved  # Both modules use this key.
 
@@ -202,11 +197,20 @@ class ScoringModule(LightningModule):
                 data.adopt(self._features)
 
     def get_extra_state(self) -> Json:
-        """Return the report and the sharpness, which belong to the weights and so travel with them."""
-        return ({} if self.report is None else self.report.as_dict()) | {"sharpness": self._calibrated()}
+        """Return the report and the sharpness, which belong to the weights and so travel with them.
+
+        A process that the trainer has spawned hands back only its state, so that has the features too.
+        """
+        state: Json = {} if self.report is None else self.report.as_dict()
+        state["sharpness"] = self._calibrated()
+        if self._features is not None and self._trainer is not None and trainer_state.has_spawned(self.trainer):
+            state["features"] = saved_features(self._features)
+        return state
 
     def set_extra_state(self, state: Json | None) -> None:
         figures = dict(state or {})
+        if "features" in figures:
+            self._features = restored_features(figures.pop("features"))
         self._sharpness = figures.pop("sharpness", None) or self._sharpness
         self._held_out = []
         self.report = Report(**figures) if figures else None

@@ -67,6 +67,11 @@ def is_sharded(trainer: "Trainer") -> bool:
     return not _SHARDING.isdisjoint(kind.__name__ for kind in type(trainer.strategy).__mro__)
 
 
+def has_spawned(trainer: "Trainer") -> bool:
+    """Tell whether the trainer has finished its work in processes that it has spawned or forked."""
+    return trainer.state.finished and type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+
+
 def check_flags(trainer: "Trainer", has_optimizer: bool) -> None:
     """Refuse the trainer's flags that cannot work with EG."""
     if trainer.precision not in _PRECISIONS:

@@ -232,15 +232,16 @@ def test_accumulation_and_clipping_are_lightnings(has_scaler):
     from pytorch_lightning.plugins import MixedPrecision
 
     def moved(size, **flags):
+        torch.manual_seed(1)
         module = tuned(optimizer_epochs=1)
+        before = torch.nn.utils.parameters_to_vector(module.parameters())
         module.backbone.body[2].p = 0.0
-        module._options.tol = 1e-6
         if has_scaler:
             flags["plugins"] = [plugin := MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 128.0))]
             plugin.forward_context = lambda: torch.autocast("cpu", enabled=False)
-        trainer(**flags).fit(module, ragged(size))
-        pairs = zip(module.backbone.parameters(), Counted().parameters())
-        return torch.cat([(after - before).flatten() for after, before in pairs]).detach()
+        with pytest.warns(RuntimeWarning, match="max_epochs stopped training"):
+            trainer(max_epochs=1, **flags).fit(module, ragged(size))
+        return (torch.nn.utils.parameters_to_vector(module.parameters()) - before).detach()
 
     assert_close(moved(20, accumulate_grad_batches=2), moved(40), atol=2e-3, rtol=0.02)
     assert moved(40, gradient_clip_val=0.01).norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
@@ -342,8 +343,9 @@ def test_the_config_links_the_sizes_and_its_checkpoint_opens_alone(cli, encoder,
     (tmp_path / "new.txt").write_text("Ada saw the dog")
     printed = cli("predict", *given, "--data.predict", tmp_path / "new.txt", "--data.format", "raw").out
     assert [entity["text"] for entity in json.loads(printed)["entities"]] == ["Ada", "the dog"]
-    with pytest.raises(InputError, match="structeg predict"):
-        structeg.load(next(tmp_path.rglob("*.ckpt")))
+    assert structeg.load(tmp_path / "model").report.gap == module.report.gap
+    opened = structeg.load(tmp_path / "checkpoints/last.ckpt", scorer=Hybrid, backbone=WordEncoder)
+    assert opened.marginals([["Ada", "saw"]]) == module.tagger.marginals([["Ada", "saw"]])
 
 
 @pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])

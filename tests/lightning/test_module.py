@@ -77,7 +77,7 @@ def two_optimizers(epochs=4):
 
 
 def test_a_second_optimizer_trains_the_rest():
-    frozen, tuned = two_optimizers(0), two_optimizers()
+    frozen, tuned = two_optimizers(0), two_optimizers(15)
     for module in (frozen, tuned):
         trainer().fit(module, loader())
         assert module.report.converged

@@ -76,11 +76,11 @@ class TextExamples(Dataset[Json]):
         self._spellings = vocabulary.spellings(distinct)
         self._spelled_lengths = np.count_nonzero(self._spellings, axis=1)
 
-    def add_attributes(self, matrix: FeatureMatrix) -> None:
-        """Give the batches `attributes`, from a matrix whose first items are the words."""
+    def add_attributes(self, matrix: FeatureMatrix, height: int = 1) -> None:
+        """Give the batches `attributes`, from a matrix whose first items are the words, with so many rows for each."""
         self.pointers = matrix.pointers[: self.starts[-1] + 1]
         used = slice(self.pointers[-1])
-        self.attributes = packed(matrix.attributes[used], matrix.values[used] if len(matrix.values) else None)
+        self.attributes = packed(matrix.attributes[used] // height, matrix.values[used] if len(matrix.values) else None)
 
     def add_subwords(self, subwords: Subwords, as_positions: bool) -> None:
         """Give the batches an encoder's inputs. Unless subwords are the positions, `firsts` says where words begin."""

@@ -15,6 +15,7 @@ from structeg.models.custom.model import OwnModel, best_labels
 from structeg.models.nested.model import LEAST_MARGINAL, NestedTagger, marked_spans
 from structeg.models.training_set import MatrixSet
 from structeg.structures.contract.base import Structure, most_probable
+from structeg.structures.nested.corpus import FACTORS
 from structeg.structures.nested.structure import NestedSpans
 from structeg.text import nesting
 from structeg.text.tags import Span
@@ -41,7 +42,7 @@ class OwnNestedTagger(OwnModel[list[Span]], NestedTagger):  # type: ignore[misc]
     def prepare(self, inputs: Sequence[Inputs]) -> TextExamples:  # type: ignore[override]
         examples = self.examples_of(inputs)
         if inputs:
-            examples.add_attributes(NestedTagger.prepare(self, inputs).matrix)
+            examples.add_attributes(NestedTagger.prepare(self, inputs).matrix, FACTORS)
         return examples
 
     def gold_of(self, sentences: Sequence[Sentence]) -> Gold:

@@ -112,14 +112,17 @@ class ScorerSet(TrainingSet):
         self.offered: list[
             tuple[Labelled, BatchEvidence | None]
         ] = []  # what the trainer has loaded for the coming step
-        self.take_weights: Callable[[Array, Tensor], None] | None = None  # It is told the examples' sample weights.
+        self.take_weights: Callable[[Array, Tensor | Array], None] | None = None  # It is told the sample weights.
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def batch(self, ids: Array) -> tuple[Closure, Tensor]:
         inputs, gold, weight = self.offered.pop()[0] if self.offered else self.labelled(ids)
-        self._note_weights(ids, weight)
+        if self.texts is not None and self.texts.weights is not None:  # These are on the host, so a GPU need not wait.
+            self._note_weights(ids, self.texts.weights[self.examples.indices[ids]])
+        else:
+            self._note_weights(ids, weight)
         return partial(self.network.scorer, inputs), gold
 
     def scored_batches(self, ids: Array) -> Iterator[tuple[Structure, Tensor, Array]]:
@@ -188,6 +191,6 @@ class ScorerSet(TrainingSet):
         for batch_ids, batch in zip(batches, self.examples.load(batches, "certificate")):
             yield batch_ids, labelled(self.transfer(batch))
 
-    def _note_weights(self, ids: Array, weight: Tensor | None) -> None:
+    def _note_weights(self, ids: Array, weight: Tensor | Array | None) -> None:
         if weight is not None and self.take_weights is not None:
             self.take_weights(ids, weight)
