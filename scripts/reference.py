@@ -39,10 +39,18 @@ def _entry(name: str, value: Any, text: str | None) -> str:
     return "\n".join([head, *(f"    {line}".rstrip() for line in (text or "").splitlines())])
 
 
+def _is_hook(kind: type, name: str) -> bool:
+    """Tell whether a method is one that only Lightning calls."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("pytorch_lightning")]
+    return name != "load_from_checkpoint" and any(name in vars(base) for base in bases)
+
+
 def _members(kind: type, seen: set[object]) -> Iterator[str]:
     own = [item for base in kind.__mro__ if base.__module__.startswith("structeg") for item in vars(base).items()]
     # Once an optimizer has been built, torch has put a hooked `step` into its class.
-    for name in dict.fromkeys(name for name, member in own if not hasattr(member, "hooked")):
+    for name in dict.fromkeys(
+        name for name, member in own if not hasattr(member, "hooked") and not _is_hook(kind, name)
+    ):
         value = getattr(kind, name, None)
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         function = inspect.unwrap(function)

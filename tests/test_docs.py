@@ -59,7 +59,7 @@ def test_a_pages_examples_run(page, folder, cli, encoder, capsys):
             exec(compile(code, str(page), "exec"), names)
         if (before, language) == ("python", "text") and f"```\n\n```text\n{code}" in text:
             assert capsys.readouterr().out.rstrip().endswith(code.rstrip())
-        if language == "yaml":
+        if language == "yaml" or code.startswith("# mine.py"):
             Path(code.split()[1]).write_text(code)
         if language != "sh":
             continue

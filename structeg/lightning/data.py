@@ -133,20 +133,25 @@ class TextDataModule(LightningDataModule):
         return self._in_order("test" if self._data["predict"] is None else "predict")
 
     def transfer_batch_to_device(self, batch: object, device: torch.device, dataloader_idx: int) -> object:
-        """Move a batch, but leave its `lengths` on the CPU, where packing a sequence needs them."""
+        """Move a batch, but leave its `lengths` on the CPU, where packing a sequence needs them.
+
+        DDP and FSDP would move any tensor again, so our modules get them as an array and make the tensor themselves.
+        """
         moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
-        return moved | {"lengths": batch["lengths"]} if isinstance(batch, dict) and "lengths" in batch else moved
+        if not isinstance(batch, dict) or "lengths" not in batch:
+            return moved
+        is_wrapped = self._has_our_module() and self.trainer is not None and self.trainer.world_size > 1
+        return moved | {"lengths": batch["lengths"].numpy() if is_wrapped else batch["lengths"]}
 
     def state_dict(self) -> Json:
         """Return the features for a checkpoint, unless the module is one that saves them itself."""
-        is_saved = self.trainer is not None and hasattr(self.trainer.lightning_module, "_as_model")
-        return {} if is_saved else {"features": saved_features(self.model)}
+        return {} if self._has_our_module() else {"features": saved_features(self.model)}
 
     def load_state_dict(self, state_dict: Json) -> None:
         if "features" in state_dict:
-            self.adopt(restored_features(state_dict["features"]))
+            self._adopt(restored_features(state_dict["features"]))
 
-    def adopt(self, model: OwnModel) -> None:
+    def _adopt(self, model: OwnModel) -> None:
         """Take over a trained module's features, which differ from these if the data has changed since."""
         present, other = self.model.features_state(), model.features_state()
         if model.vocabulary is None:  # Those of an earlier release have none, and may still be these.
@@ -155,6 +160,9 @@ class TextDataModule(LightningDataModule):
         if json.dumps(present.settings) != json.dumps(other.settings) or not has_same_arrays:
             self.model = model
             self._examples.clear()
+
+    def _has_our_module(self) -> bool:
+        return self.trainer is not None and hasattr(self.trainer.lightning_module, "_as_model")
 
     def _check_names(self, options: Json) -> None:
         if unknown := options.keys() - {*LAYOUT_OPTIONS, "encoding"}:
@@ -216,7 +224,9 @@ class TextDataModule(LightningDataModule):
             sentences = self._sentences_of(split)
             self._examples[split] = self.model.prepare([sentence.inputs for sentence in sentences])
             if split != "predict":
-                self._examples[split].add_gold(self.model.gold_of(sentences))
+                self._examples[split].add_gold(gold := self.model.gold_of(sentences))
+                if split == "train" and not gold.is_whole.all():
+                    raise InputError("the data has changed since the checkpoint, and has new or incomplete labels")
         return self._examples[split]
 
     def _in_order(self, split: str) -> DataLoader:

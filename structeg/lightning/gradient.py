@@ -109,6 +109,8 @@ class GradientModule(ScoringModule):
         examples = sparing.dataset
         network = self.trainer.model if trainer_state.is_sharded(self.trainer) else self
         self._held_out = []
+        if not sparing.spared and self._features is not None:
+            self._sharpness = self._features.sharpness_for([], self._objective)
         with evaluating(self), self.trainer.precision_plugin.forward_context():
             for rows in sparing.spared:
                 inputs = inputs_of(trainer_state.transferred(self, examples.__getitems__(rows)))

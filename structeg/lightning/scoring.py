@@ -145,7 +145,7 @@ class ScoringModule(LightningModule):
         sharpness = self._calibrated()
         model.sharpness = sharpness or 1.0
         figures = {} if self.report is None else self.report.as_dict()
-        model.training = {"objective": self._objective, "calibrated": sharpness is not None}
+        model.training = {"objective": self._objective, "calibrated": sharpness is not None or self._objective == "log"}
         model.training |= {name: value for name, value in figures.items() if name != "seconds"}
         return model
 
@@ -194,7 +194,7 @@ class ScoringModule(LightningModule):
         if "features" in saved:
             self._features = restored_features(saved["features"])
             if isinstance(data := getattr(self._trainer, "datamodule", None), TextDataModule):
-                data.adopt(self._features)
+                data._adopt(self._features)
 
     def get_extra_state(self) -> Json:
         """Return the report and the sharpness, which belong to the weights and so travel with them.

@@ -68,7 +68,10 @@ def inputs_of(batch: object) -> object:
     """Return the inputs of a batch that need have no labels."""
     if isinstance(batch, Mapping):
         of_gold = ("labels", "weight") if evidence_in(batch) is None else ("labels", "weight", "evidence")
-        return {name: value for name, value in batch.items() if name not in of_gold}
+        inputs = {name: value for name, value in batch.items() if name not in of_gold}
+        if isinstance(inputs.get("lengths"), np.ndarray):  # Our data modules so keep DDP from moving them.
+            inputs["lengths"] = torch.from_numpy(inputs["lengths"])
+        return inputs
     return batch[0] if isinstance(batch, tuple | list) else batch
 
 

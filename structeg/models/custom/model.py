@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
@@ -177,6 +178,8 @@ class OwnModel(Model[TextExamples, Predicted]):
 
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         state = self.features_state()
+        if self.encoder_name is not None and os.path.isdir(self.encoder_name):  # Models get shared, so no path stays.
+            state.settings["encoder_name"] = os.path.basename(os.path.abspath(self.encoder_name))
         state.nest("network", self.network.state(None if self.vocabulary is None else self.vocabulary.vectors))
         return state
 
