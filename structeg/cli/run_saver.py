@@ -14,7 +14,7 @@ from structeg.cli.base import with_base
 from structeg.io import files
 from structeg.io.files import PathLike
 from structeg.io.state import Json
-from structeg.lightning.trainer_state import is_sharded
+from structeg.lightning.trainer_state import is_sharded, main_score
 from structeg.models import checkpoints
 from structeg.training.folder import RunFolder
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from structeg.lightning.scoring import ScoringModule
 else:
     Callback = object
-
-_DEV_SCORES = "val_las", "val_f1", "val_accuracy"  # The first that a run logs decides its best epoch.
 
 
 def best_in(root: PathLike) -> Path:
@@ -62,7 +60,7 @@ class RunSaver(Callback):
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         module = cast("ScoringModule", pl_module)
         metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-        metric = next((name for name in _DEV_SCORES if name in metrics), "")
+        metric = main_score(metrics)
         row = {
             "passes": trainer.current_epoch + 1,
             "seconds": time.monotonic() - self._began,

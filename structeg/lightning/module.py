@@ -1,5 +1,6 @@
 """`EGModule` drives a `ScorerRun` from Lightning's hooks."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,7 +20,7 @@ from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.scoring import ScoringModule
-from structeg.lightning.trainer_state import SolverSlot, check_flags
+from structeg.lightning.trainer_state import SolverSlot, check_flags, main_score
 from structeg.models.custom.batches import LoaderExamples, Store, ValidationCache, without_half
 from structeg.models.custom.model import model_of
 from structeg.models.custom.training_set import ScorerSet, SplitNetwork
@@ -29,6 +30,8 @@ from structeg.structures.contract.base import Structure
 from structeg.training.gradient import Schedule, clip_gradients
 from structeg.training.options import Recipe, RunOptions
 from structeg.training.scorer_run import Load, ScorerRun, Tuner
+
+_DEV_NOISE = 0.002  # EG's head stays unless its dev score is lower than the optimizer's by more.
 
 
 class EGModule(ScoringModule):
@@ -58,7 +61,8 @@ class EGModule(ScoringModule):
         head: the names of the scorer's submodules or parameters that EG owns; by default all. The scores must be linear
             in them, and they start at zero.
         optimizer: makes an optimizer, which trains all the parameters first. EG then trains the head again, from zero.
-            Without one, the backbone and the scorer's other parameters stay fixed.
+            If that is worse on the dev data, the optimizer's head is kept, and `report` is None. Without an optimizer,
+            the backbone and the scorer's other parameters stay fixed.
         optimizer_epochs: how many epochs that optimizer gets.
         lr_scheduler: makes a scheduler for it, which steps after each of those epochs. It may also make a dict of
             `scheduler`, `interval` and `monitor`, as `configure_optimizers` does.
@@ -161,6 +165,7 @@ class EGModule(ScoringModule):
         if saved is not None:
             run.load(saved["progress"], saved["optimizer_states"])
             self.report = run.report
+        self._tuned: Json | None = None if saved is None or run.turns.by_gradient else saved.get("tuned")
         self._has_started = False
         self._replace_loader()
         scheduler = None if run.tuner is None else run.tuner.schedule.scheduler
@@ -193,6 +198,21 @@ class EGModule(ScoringModule):
         if is_last:
             self._end_epoch()
 
+    def on_train_epoch_end(self) -> None:
+        """Note the optimizer's head and its dev scores once it is trained, and hold EG's against them at the end."""
+        run = self._run
+        if run.tuner is None or run.turns.by_gradient:
+            return
+        scores = {name: float(value) for name, value in self.trainer.callback_metrics.items() if name[:4] == "val_"}
+        metric = main_score(scores)
+        if not run.has_stepped:
+            head = [parameter.detach().to("cpu", copy=True) for _, parameter in run.network.head]
+            self._tuned = {"head": head, "scores": scores, "sharpness": self._calibrated(), "is_kept": False}
+        elif self._tuned is not None and metric in self._tuned["scores"]:
+            self._tuned["is_kept"] = scores[metric] < self._tuned["scores"][metric] - _DEV_NOISE
+            if run.done:
+                self._keep_better_head()
+
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clip here, since the trainer has now unscaled the gradients."""
         clip_gradients(self._run.network.parameters, self._run.run_options)
@@ -208,7 +228,12 @@ class EGModule(ScoringModule):
             self._finish()
             self.cpu()
         run.training_set.cache = run.training_set.dev_cache = None
-        if (self.report is None or not self.report.converged) and self.trainer.is_global_zero:
+        if not self.trainer.is_global_zero:
+            return
+        if self._tuned is not None and self._tuned["is_kept"]:
+            message = "EG's head is worse on the dev data, so the module keeps the optimizer's and has no certificate"
+            logging.getLogger("structeg").warning(message)
+        if run.turns.by_gradient or not run.solver.converged:
             reached = "with no certificate" if self.report is None else f"at a gap of {self.report.gap:.3g}"
             cause, remedy = trainer_state.why_stopped(self.trainer)
             message = f"{cause} stopped training after {run.epoch} passes, not converged to tol {self._options.tol:g}"
@@ -244,7 +269,7 @@ class EGModule(ScoringModule):
         trainer_state.set_progress(self.trainer, saved["progress"]["epoch"], checkpoint["global_step"])
 
     def __getstate__(self) -> Json:
-        of_a_fit = "_run", "_slot", "_loader", "_saved"
+        of_a_fit = "_run", "_slot", "_loader", "_saved", "_tuned"
         return {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
 
     # Internals.
@@ -261,7 +286,7 @@ class EGModule(ScoringModule):
         run = self._run
         spares = run.run_options.recipe.spares_held_out
         is_plain = run.shortcut is not None or (run.turns.by_gradient and run.options.route == "auto")
-        return {"progress": run.state(), "is_plain": is_plain, "spares": spares}
+        return {"progress": run.state(), "is_plain": is_plain, "spares": spares, "tuned": self._tuned}
 
     def _new_run(self, examples: LoaderExamples, saved: Json | None) -> ScorerRun:
         """Make the run for this trainer, on the route and with the recipe of a `saved` one."""
@@ -319,6 +344,21 @@ class EGModule(ScoringModule):
         self._run.keep_certified()
         self.report = self._run.report
         self._calibrate()
+        self._keep_better_head()
+
+    @torch.no_grad()
+    def _keep_better_head(self) -> None:
+        """Put the optimizer's head back, with its scores and its calibration, if EG's is worse on the dev data."""
+        if self._tuned is None or not self._tuned["is_kept"]:
+            return
+        for (_, parameter), value in zip(self._run.network.head, self._tuned["head"]):
+            parameter.copy_(value)
+        self.report = None
+        self._held_out = []
+        self._sharpness = self._tuned["sharpness"]
+        self.trainer.callback_metrics.update(
+            {name: torch.tensor(value) for name, value in self._tuned["scores"].items()}
+        )
 
     def _is_training(self) -> bool:
         """Tell whether a fit is under way, so that the training examples are at hand."""

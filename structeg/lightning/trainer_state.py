@@ -1,6 +1,6 @@
 """All that structeg needs of a trainer and that Lightning has no public hook for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -124,3 +124,8 @@ def why_stopped(trainer: "Trainer") -> tuple[str, str]:
     if late and not stopped:
         return "max_time", "raise max_time"
     return " or ".join(type(each).__name__ for each in stopped or own) or "a callback", "leave it out"
+
+
+def main_score(metrics: Mapping[str, object]) -> str:
+    """Name the dev score by which epochs are compared, or return "" if none is among the metrics."""
+    return next((name for name in ("val_las", "val_f1", "val_accuracy") if name in metrics), "")

@@ -104,6 +104,11 @@ class ScorerRun(SolverRun):
     def done(self) -> bool:
         return super().done and self.report is not None
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether EG has begun to train the head."""
+        return bool(self.solver.passes or self.solver.problem.duals.visited.any())
+
     def metrics(self) -> dict[str, float]:
         """Return the bounds. Before EG has any, the dual is 0 and the primal is C times the latest epoch's losses."""
         if (report := self.report) is not None:
@@ -144,7 +149,7 @@ class ScorerRun(SolverRun):
 
     def keep_certified(self) -> None:
         """Give the scorer the best weights so far, and check a shortcut's report against it."""
-        if self._has_stepped():
+        if self.has_stepped:
             self.solver.set_parameters_to_certified()
             self._update_layers()
             self.confirm()
@@ -179,7 +184,7 @@ class ScorerRun(SolverRun):
             return []
         scored = []
         with self._held_fixed(), torch.inference_mode(False), self.network.restoring_head():
-            if self.turns.by_gradient or not self._has_stepped():
+            if self.turns.by_gradient or not self.has_stepped:
                 held_out = unseen
             elif self.shortcut is None:
                 self._train_roughly(trained)
@@ -195,9 +200,6 @@ class ScorerRun(SolverRun):
         """Fit the head to these examples alone, on the general route."""
         solver = self._general_solver(ids, TRIAL_TOL)
         solve_roughly(solver, GeneralRoute(_Part(self.training_set, ids, solver)), _TRIAL_BATCH, _TRIAL_PASSES)
-
-    def _has_stepped(self) -> bool:
-        return bool(self.solver.passes or self.solver.problem.duals.visited.any())
 
     def _start_tuning(self) -> None:
         """Prepare the epochs by gradient. A solver stands by, so that a checkpoint always has one."""

@@ -306,6 +306,22 @@ def test_early_stopping_keeps_a_trained_network_and_is_named(tmp_path):
     assert kept.predict([SENTENCE]) == [WANTED["tagger"]]
 
 
+@pytest.mark.parametrize(("C", "keeps_eg"), [(1.0, True), (1e-6, False)])
+def test_eg_last_ends_no_worse_on_dev_data_than_the_optimizer_alone(C, keeps_eg, tmp_path):
+    data, dev = data_for("tagger", tmp_path)
+
+    def make():
+        head = ["dense", "sparse", "crf"]
+        return EGModule(NETWORKS["tagger"](data), C, "log", 0.05, head=head, optimizer=ADAM, optimizer_epochs=4)
+
+    fitting = trainer(enable_checkpointing=True, default_root_dir=tmp_path)
+    fitting.fit(module := make(), data)
+    trainer().fit(resumed := make(), data, ckpt_path=fitting.checkpoint_callback.best_model_path)
+    for trained in (module, resumed):
+        assert (trained.report is not None) == keeps_eg
+        assert trained.tagger.evaluate(dev)["f1"] == fitting.callback_metrics["val_f1"] == 1
+
+
 def test_a_signal_is_refused_by_that_name():
     with pytest.raises(InputError, match="holds a signal"):
         TaggingDataModule([(np.zeros((4, 2)), ["a", "a", "b", "b"])])
