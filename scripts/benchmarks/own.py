@@ -85,16 +85,15 @@ def _part(path: str, count: int, folder: str) -> Path:
 def _both_ways(source: Any, make: Any, head: list[str], metric: str, epochs: int) -> None:
     by_gradient = GradientModule(make(source), ADAMW)
     by_eg = EGModule(make(source), objective="log", tol=0.05, head=head, optimizer=ADAMW, optimizer_epochs=epochs)
-    for module, most in ((by_gradient, epochs), (by_eg, 100)):
+    for module, most in ((by_gradient, epochs), (by_eg, epochs + 12)):
         trainer, seconds = quiet_fit(module, source, max_epochs=most)
         score = 100 * trainer.callback_metrics[f"val_{metric}"]
-        say(
-            f"  {type(module).__name__}: dev {metric} {score:.2f} after {trainer.current_epoch} epochs, {seconds:.0f} s"
-        )
+        say(f"  {type(module).__name__}: dev {metric} {score:.2f}, {trainer.current_epoch} epochs, {seconds:.0f} s")
+    say(f"  EG's head was {'dropped' if by_eg.report is None else f'kept, at a gap of {by_eg.report.gap:.2g}'}")
 
 
 def eg_last() -> None:
-    """Ten epochs of AdamW, with and without EG on the head after them: 3,000 sentences to tag, and 1,500 to parse."""
+    """Ten epochs of AdamW, alone and before up to 12 passes of EG: 3,000 sentences to tag, and 700 to parse."""
 
     def biaffine(parsing: ParsingDataModule) -> Biaffine:
         torch.manual_seed(0)
@@ -106,7 +105,7 @@ def eg_last() -> None:
         _both_ways(tagging, _bilstm, ["dense", "sparse", "crf"], "f1", 10)
         say("parser")
         parts = (
-            _part(data(f"ud_en_ewt/{split}.conllu"), count, folder) for split, count in (("train", 1500), ("dev", 700))
+            _part(data(f"ud_en_ewt/{split}.conllu"), count, folder) for split, count in (("train", 700), ("dev", 500))
         )
         _both_ways(ParsingDataModule(*parts, max_length=40), biaffine, ["arc", "of_head", "of_dependent"], "las", 10)
 
