@@ -115,7 +115,7 @@ def _documents() -> tuple[list[str], list[list[tuple[int, int, str]]]]:
     texts: list[str] = []
     gold: list[list[tuple[int, int, str]]] = []
     for sentence in conll("test"):
-        if sentence.opens_document:
+        if sentence.opens_document or not texts:
             texts.append("")
             gold.append([])
         starts = [len(texts[-1])]
@@ -127,9 +127,10 @@ def _documents() -> tuple[list[str], list[list[tuple[int, int, str]]]]:
 
 
 def classifier() -> None:
-    """dslim/bert-base-NER on CoNLL-2003's whole test documents, beside the pipeline of transformers."""
+    """dslim/bert-base-NER on CoNLL-2003's whole test documents, beside transformers' pipeline, on both cores."""
     from transformers import pipeline
 
+    torch.set_num_threads(2)
     name = "dslim/bert-base-NER"
     texts, gold = _documents()
 
