@@ -83,7 +83,6 @@ def dense() -> None:
 
 def adamw() -> None:
     """The hybrid example on CoNLL-2003 with MiniLM: EG as it comes, and AdamW at five rates for five epochs each."""
-    torch.set_num_threads(2)
     tagging = TaggingDataModule(data("conll2003/train.txt"), data("conll2003/dev.txt"), encoder=MINILM)
     sizes = tagging.labels, tagging.num_attributes, tagging.vector_size
     backbone = WordEncoder(MINILM)
