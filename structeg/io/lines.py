@@ -59,6 +59,12 @@ class Origin:
         except InputError as error:
             raise self.error(str(error), number) from None
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out what it reads from, so that sentences can go to another process and still name their place."""
+        return {
+            name: value for name, value in vars(self).items() if name != "given" and not isinstance(value, Iterator)
+        }
+
     def notice(self, message: str, number: int | None = None) -> None:
         self.notices.add(message, self._here(number))
 

@@ -95,9 +95,7 @@ class GradientModule(ScoringModule):
         given = labelled(batch)
         losses = losses_of(self(given.inputs), given, evidence_in(batch), self._objective)
         loss = reduced(losses, "mean", given.weight, losses.detach)
-        self.log(
-            "train_loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(losses)
-        )
+        self._log_loss(loss, len(losses))
         return loss
 
     @torch.no_grad()
@@ -115,6 +113,10 @@ class GradientModule(ScoringModule):
             for rows in sparing.spared:
                 inputs = inputs_of(trainer_state.transferred(self, examples.__getitems__(rows)))
                 self._held_out.append(Scored.of(network(inputs), examples, rows))  # type: ignore[misc]
+
+    @torch.compiler.disable
+    def _log_loss(self, loss: Tensor, count: int) -> None:
+        self.log("train_loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=count)
 
     def _encoders(self) -> list[AddsVectors]:
         return [module for module in self.modules() if isinstance(module, AddsVectors)]

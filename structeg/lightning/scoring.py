@@ -75,7 +75,11 @@ class ScoringModule(LightningModule):
         """The hook for dev data. It exists only with a loader, since Lightning warns of a step without one."""
         if self._trainer is not None and not trainer_state.has_validation_loader(self.trainer):
             return super().validation_step
-        return self._validation_step
+        return vars(self).get("validation_step", self._validation_step)
+
+    @validation_step.setter
+    def validation_step(self, step: Callable[..., object]) -> None:
+        vars(self)["validation_step"] = step  # The trainer wraps the steps of a compiled module.
 
     def test_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._log_scores("test", self.trainer.test_dataloaders, labelled(batch), batch_idx, dataloader_idx)
@@ -90,6 +94,7 @@ class ScoringModule(LightningModule):
     def _validation_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
 
+    @torch.compiler.disable
     def _log_scores(self, split: str, loaders: object, batch: Labelled, number: int, loader_number: int) -> None:
         """Score a batch of a dev or test loader, and add its counts to the logged metrics."""
         loader = tree_leaves(loaders)[loader_number]

@@ -13,7 +13,7 @@ from structeg.errors import InputError, option, printable
 from structeg.io import sources
 from structeg.io.examples import Examples, holds_rows_of_steps
 from structeg.io.files import PathLike
-from structeg.io.formats import EXAMPLES, FORMATS
+from structeg.io.formats import EXAMPLES, FORMATS, format_by_name
 from structeg.io.formats.base import Format
 from structeg.io.formats.json_items import BLANK, JsonItems
 from structeg.io.formats.prose import ProseFormat
@@ -34,6 +34,7 @@ Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
 _UNTRAINED = Layout(unknown_label="")  # `with_unknown_label` decides, once all labels are read.
 _MOST_SOURCES = 1000
+_OPENS_TREE = re.compile(r'\s*(\[\s*)?"?\(|[^#].*"tree"\s*:')  # as text, or in JSON
 _LIKE_A_PATH = re.compile(r"\S+[./:]\w+")
 _INPUT_KEYS = ("tokens", "features", "tree")
 
@@ -148,10 +149,9 @@ class DataReader:
             return isinstance(example, str) or (isinstance(example, Mapping) and "tree" in example)
         path, options = locate(os.fspath(first))
         (file, *_), name = sources.files_of(path, (options | self._options()).get("format"))
-        if name in ("trees", "conllu"):
+        if (name := name or format_by_name(file)) in ("trees", "conllu") or not os.path.isfile(file):
             return name == "trees"
-        head = [line.lstrip() for line in Lines(file, self.encoding).head()]
-        return any(line.startswith(("(", '"(', '["(')) or '"tree"' in line for line in head if not line.startswith("#"))
+        return any(map(_OPENS_TREE.match, Lines(file, self.encoding).head()))
 
     def held_out(self, model: Model, data: Data, longest: int | None = None, name: str = "val") -> list[Sentence]:
         """Read labelled sentences to score the model on. Those over `longest` are left out."""

@@ -105,6 +105,13 @@ def test_training_batches_have_like_lengths_and_every_sentence_once():
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
+def test_a_data_module_can_go_to_a_spawned_process(kind, tmp_path):
+    data, _ = data_for(kind, tmp_path)
+    (wanted, *_), (found, *_) = (one.val_dataloader() for one in (data, pickle.loads(pickle.dumps(data))))
+    assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
 def test_a_trained_network_is_a_model_like_any_other(kind, tmp_path):
     data, dev = data_for(kind, tmp_path)
     torch.manual_seed(0)
@@ -291,6 +298,18 @@ def test_the_trainers_flags_apply_and_spared_sentences_calibrate(flags, tmp_path
     assert module.tagger._model.sharpness > 1.5
     assert module.tagger.entities([SENTENCE])[0][0].confidence > 0.9
     assert "calibration" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_module_or_scorer_trains_and_saves(whole, tmp_path):
+    data, _ = data_for("tagger", tmp_path)
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    scorer = Untyped(data.labels, data.num_words)
+    module = GradientModule(scorer if whole else compiled(scorer), ADAM)
+    trainer(max_epochs=8).fit(compiled(module) if whole else module, data)
+    module.tagger.save(tmp_path / "model")
+    assert structeg.load(tmp_path / "model", scorer=Untyped).predict([SENTENCE]) == [WANTED["tagger"]]
 
 
 def test_early_stopping_keeps_a_trained_network_and_is_named(tmp_path):
