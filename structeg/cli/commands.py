@@ -160,10 +160,13 @@ def _draw(run: Path, output: Path) -> None:
     if not series["passes"]:
         raise InputError(f"{run} has no passes to draw")
     figure = Figure(figsize=(12, 6.5), layout="constrained")
+    has_bounds = any(series["dual"])  # A gradient optimizer gives none.
     for (bounds, gap, dev), axis in zip(figure.subplots(2, 3), ("passes", "seconds")):
-        for name in ("primal", "dual"):
-            bounds.plot(series[axis], series[name], ".-", label=name)
+        lines = {"primal": "primal", "dual": "dual"} if has_bounds else {"primal": "training loss"}
+        for key, name in lines.items():
+            bounds.plot(series[axis], series[key], ".-", label=name)
         bounds.legend()
+        gap.set_visible(has_bounds)
         gap.semilogy(series[axis], [max(value, 1e-16) for value in series["gap"]], ".-")
         dev.plot(series[axis], series["dev"], ".-")
         for panel, title in ((bounds, "objective"), (gap, "relative gap"), (dev, f"dev {history['metric']}")):

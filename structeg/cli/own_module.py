@@ -16,6 +16,7 @@ from structeg.cli.run_saver import RunSaver, best_in, saver_for
 from structeg.errors import InputError
 from structeg.io import files
 from structeg.lightning.trainer_state import why_stopped
+from structeg.models.custom.network import check_needs_no_vectors
 from structeg.report import Report, outcome_of
 from structeg.training.options import MOST_PASSES
 from structeg.training.start import GRADIENT_EPOCHS
@@ -127,7 +128,18 @@ class _TextCLI(_OwnModuleCLI):
             given.callbacks = [*as_list(given.callbacks), self.saver]
         return super().instantiate_trainer(**settings)
 
+    def before_instantiate_classes(self) -> None:
+        super().before_instantiate_classes()
+        config = self.config[str(self.subcommand)]
+        scorer = config.get("model.init_args.scorer.class_path")
+        if scorer is not None and config.get("data.init_args.word_vectors") is None:
+            check_needs_no_vectors(resolve_name(scorer))
+
     def fit(self, **arguments: Any) -> None:
+        for callback in vars(self.trainer)["callbacks"]:
+            monitor = getattr(callback, "monitor", None) or ""
+            if monitor.startswith("val_") and self.datamodule.val_dataloader is None:
+                raise InputError(f"{type(callback).__name__} monitors {monitor}, which needs --data.val")
         with ExitStack() as stack:
             if self.saver is not None and self.trainer.is_global_zero:
                 stack.enter_context(self.saver.folder.claimed())

@@ -8,13 +8,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
+import torch
 from jsonargparse import Namespace
 
 from structeg.cli.base import with_base
+from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.files import PathLike
 from structeg.io.state import Json
-from structeg.lightning.trainer_state import is_sharded, main_score
+from structeg.lightning.trainer_state import is_sharded, main_score, trainer_seed
 from structeg.models import checkpoints
 from structeg.training.folder import RunFolder
 
@@ -53,6 +55,26 @@ class RunSaver(Callback):
     def load_state_dict(self, state_dict: Json) -> None:
         self.history = state_dict["history"]
         self.best = state_dict["best"] if self.folder.continues() else None  # Any other has no model here.
+
+    def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: Json) -> None:
+        """Let a new patience hold, and refuse other settings of the optimizer. Lightning would ignore both."""
+        states = checkpoint["callbacks"]
+        for callback in trainer.early_stopping_callbacks:
+            states.get(callback.state_key, {})["patience"] = callback.patience
+        for name in ("optimizer", "lr_scheduler"):
+            before, now = checkpoint.get("hyper_parameters", {}).get(name), pl_module.hparams.get(name)
+            if self.state_key in states and _differ(before, now):
+                raise InputError(f"the checkpoint has another {name}, or other arguments for it; a resume keeps those")
+
+    def on_train_batch_start(self, trainer: "Trainer", pl_module: object, batch: object, batch_idx: int) -> None:
+        """Seed each epoch, so that a resumed run repeats an unbroken one's dropout."""
+        if batch_idx == 0:
+            torch.manual_seed(hash((trainer_seed(), trainer.current_epoch, trainer.global_rank)) % 2**63)
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt) and self.folder.has_saved:
+            self.on_fit_end(trainer, pl_module)
+            logging.getLogger("structeg").info("--ckpt_path last goes on after epoch %d", self.history[-1]["passes"])
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._began = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0.0)
@@ -113,3 +135,10 @@ def _save_checkpoint(trainer: "Trainer", path: Path, weights_only: bool) -> None
         trainer.save_checkpoint(unfinished, weights_only=weights_only)
         if trainer.is_global_zero:
             os.replace(unfinished, path)
+
+
+def _differ(before: object, now: object) -> bool:
+    """Tell whether two configs differ. An argument that only one has came with another version of its library."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return any(_differ(before[name], now[name]) for name in before.keys() & now.keys())
+    return before != now

@@ -46,6 +46,7 @@ def of_texts(
     assert gold is not None
     rows = places.numpy()
     is_counted = rows >= 0
+    model.checked_structure(structure, examples, rows)
     predictions = list(compress(model.read_off(structure, examples, rows), is_counted))
     scores = model.score([gold.sentences[row] for row in rows[is_counted]], predictions)
     return _loss(structure, batch, torch.from_numpy(is_counted & gold.is_whole[rows]), objective) | _as_counts(scores)

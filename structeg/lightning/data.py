@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sampler
 
 from structeg.errors import InputError, as_whole
 from structeg.io.files import PathLike
@@ -21,6 +21,7 @@ from structeg.io.state import Json, ModelState
 from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
 from structeg.lightning.sampling import LikeLengths, Sparing
+from structeg.lightning.trainer_state import trainer_seed
 from structeg.linear.resources import WordVectors
 from structeg.models.base import Model
 from structeg.models.custom.examples import TextExamples
@@ -118,8 +119,10 @@ class TextDataModule(LightningDataModule):
         module = None if self.trainer is None else self.trainer.lightning_module
         if self._data["val"] is None and getattr(module, "_needs_held_out", False):
             examples = Sparing(self._examples_of("train"), self.batch_size)
-        sampler = LikeLengths(RandomSampler(examples), self.batch_size, drop_last=False)
-        return DataLoader(examples, batch_sampler=sampler, **self._loading())
+        order: Sampler[int] = RandomSampler(examples)
+        if (trainer := self.trainer) is not None:  # This one's order follows from the epoch, also after a resume.
+            order = DistributedSampler(examples, trainer.world_size, trainer.global_rank, seed=trainer_seed())
+        return DataLoader(examples, batch_sampler=LikeLengths(order, self.batch_size, False), **self._loading())
 
     @property
     def val_dataloader(self) -> Callable[[], DataLoader] | None:  # type: ignore[override]

@@ -11,7 +11,7 @@ from structeg.models.encoder import Encoder
 from structeg.models.encoder import network as networks
 from structeg.models.encoder.network import Subwords
 
-_BESIDE_ATTRIBUTES = 0.35  # on the vectors' scale. Larger vectors fit the training data before the attributes can.
+_BESIDE_ATTRIBUTES = 0.3  # on the vectors' scale. Larger vectors fit the training data before the attributes can.
 
 
 class WordEncoder(AddsVectors):

@@ -20,7 +20,8 @@ class LikeLengths(BatchSampler):
         examples = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
         lengths = cast(TextExamples, examples).lengths
         order = np.fromiter(sampler, np.int64)
-        return (batch.tolist() for batch in with_like_lengths(order, lengths, self.batch_size))
+        for batch in with_like_lengths(order, lengths, self.batch_size):
+            yield batch.tolist()
 
 
 class Sparing(Subset[Json]):

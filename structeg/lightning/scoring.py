@@ -16,7 +16,7 @@ from structeg.io.state import Json
 from structeg.lightning import counts, trainer_state
 from structeg.lightning.data import TextDataModule
 from structeg.lightning.packages import PACKAGES, LightningModule
-from structeg.models.custom.batches import Labelled, ValidationCache, inputs_of, labelled
+from structeg.models.custom.batches import Labelled, ValidationCache, as_structure, inputs_of, labelled
 from structeg.models.custom.examples import TextExamples
 from structeg.models.custom.model import OwnModel, Scored, model_of, restored_features, saved_features
 from structeg.models.custom.network import Network, plain_arguments
@@ -70,8 +70,8 @@ class ScoringModule(LightningModule):
 
     # Scoring and predicting.
 
-    @property
-    def validation_step(self) -> Callable[..., object]:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def validation_step(self) -> Callable[..., object]:
         """The hook for dev data. It exists only with a loader, since Lightning warns of a step without one."""
         if self._trainer is not None and not trainer_state.has_validation_loader(self.trainer):
             return super().validation_step
@@ -112,7 +112,7 @@ class ScoringModule(LightningModule):
             if split == "val" and loader_number == 0 and model.calibrates_on(examples, number):
                 self._keep_for_calibration(structure, examples, number, places)
         else:
-            found = counts.of_any_batch(structure, batch, places, self.scorer, self._objective)
+            found = counts.of_any_batch(as_structure(structure), batch, places, self.scorer, self._objective)
         for name, (numerator, denominator) in found.items():
             key = f"{split}_{name}_{loader_number}"
             if key not in self.scores:

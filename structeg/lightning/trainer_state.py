@@ -1,5 +1,6 @@
 """All that structeg needs of a trainer and that Lightning has no public hook for."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -129,3 +130,8 @@ def why_stopped(trainer: "Trainer") -> tuple[str, str]:
 def main_score(metrics: Mapping[str, object]) -> str:
     """Name the dev score by which epochs are compared, or return "" if none is among the metrics."""
     return next((name for name in ("val_las", "val_f1", "val_accuracy") if name in metrics), "")
+
+
+def trainer_seed() -> int:
+    """Return the seed that `seed_everything` has given to all processes, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", "0"))

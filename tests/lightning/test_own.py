@@ -269,7 +269,7 @@ def test_a_tuned_encoder_is_saved_and_only_a_linear_scorer_needs_no_class(kind, 
     assert 0 < (after - before).abs().max() < 0.01
     module.tagger.save(tmp_path / "model")
     if kind is Clamped:
-        with pytest.raises(InputError, match="give the class Clamped"):
+        with pytest.raises(InputError, match=r"give the class .*test_own\.Clamped"):
             structeg.load(tmp_path / "model")
     loaded = structeg.load(tmp_path / "model", scorer=kind)
     assert loaded.marginals([SENTENCE])[0] == [
@@ -346,6 +346,16 @@ def test_a_signal_is_refused_by_that_name():
         TaggingDataModule([(np.zeros((4, 2)), ["a", "a", "b", "b"])])
 
 
+@pytest.mark.parametrize(("returns_chain", "message"), [(True, r'must give batch\["mask"\]'), (False, "got Tensor")])
+def test_a_scorer_that_forgets_the_mask_or_the_crf_is_told(returns_chain, message, tmp_path):
+    data, _ = data_for("tagger", tmp_path)
+    scorer = Sparse(data)
+    last = scorer.crf if returns_chain else torch.clone
+    scorer.forward = lambda batch: last(scorer.linear(batch["attributes"]))
+    with pytest.raises(InputError, match=message):
+        trainer().fit(GradientModule(scorer), data)
+
+
 class Untyped(nn.Module):
     def __init__(self, labels, num_words, size=4):
         super().__init__()
@@ -354,7 +364,7 @@ class Untyped(nn.Module):
         self.crf = CRF(len(labels), labels=labels)
 
     def forward(self, batch):
-        return self.crf(self.out(self.words(batch["words"]).tanh()), batch["mask"])
+        return self.crf(self.out(nn.functional.dropout(self.words(batch["words"]), 0.1, self.training)), batch["mask"])
 
 
 def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monkeypatch):
@@ -365,7 +375,10 @@ def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monk
             "class_path": "structeg.lightning.EGModule",
             "init_args": {"scorer": {"class_path": "mine.Untyped", "init_args": {"size": 7}}, "head": []},
         },
-        "data": {"class_path": "structeg.lightning.TaggingDataModule", "init_args": {"train": train, "val": dev}},
+        "data": {
+            "class_path": "structeg.lightning.TaggingDataModule",
+            "init_args": {"train": train, "val": dev, "batch_size": 8},
+        },
         "optimizer": {"class_path": "Adam", "init_args": {"lr": 0.3}},
         "trainer": {"default_root_dir": str(run := tmp_path / "run")},
     }
@@ -382,6 +395,12 @@ def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monk
     new = "--data.predict", tmp_path / "new.txt", "--data.format", "raw"
     assert cli("predict", "--config", run / "config.yaml", *new).out == labelled
     assert "--scorer" in cli("label", run / "model", tmp_path / "new.txt", status=1).err
+
+    changed = "--config", run / "config.yaml", "--ckpt_path", "last", "--model.optimizer.lr", 0.1
+    assert "a resume keeps those" in cli("fit", *changed, status=1).err
+    whole = tmp_path / "whole"
+    cli("fit", "--config", tmp_path / "own.yaml", "--trainer.max_epochs", 6, "--trainer.default_root_dir", whole)
+    assert json.loads((whole / "history.json").read_text())["passes"][-1]["primal"] == passes[-1]["primal"]
 
     header = (run / "model/model.json").read_bytes()
     cli("fit", "--config", tmp_path / "own.yaml", "--trainer.max_epochs", 1)

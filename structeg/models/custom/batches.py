@@ -38,12 +38,17 @@ class Labelled(NamedTuple):
 
 def losses_of(structure: Structure, batch: Labelled, evidence: BatchEvidence | None, objective: str) -> Tensor:
     """Return a scored batch's losses [B], under its `evidence` in the rows whose labels are incomplete."""
-    if not isinstance(structure, Structure):
-        raise InputError(f"the scorer must return a structure such as LinearChain, got {type(structure).__name__}")
-    losses = structure.loss(batch.gold, objective)
+    losses = as_structure(structure).loss(batch.gold, objective)
     if evidence is None:
         return losses
     return incomplete_losses(structure, evidence, objective).to(losses.dtype).where(evidence.is_incomplete, losses)
+
+
+def as_structure(scored: object) -> Structure:
+    """Refuse what a scorer has returned, unless it is a structure."""
+    if not isinstance(scored, Structure):
+        raise InputError(f"the scorer must return a structure such as LinearChain, got {type(scored).__name__}")
+    return scored
 
 
 def evidence_in(batch: object) -> BatchEvidence | None:

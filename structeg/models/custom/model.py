@@ -27,6 +27,7 @@ from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.encoder.network import Subwords
 from structeg.models.registry import kind_named
 from structeg.models.weights import Weight
+from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED
 from structeg.structures.common.parts import map_parts, present
 from structeg.structures.contract.base import Structure
@@ -105,7 +106,7 @@ class OwnModel(Model[TextExamples, Predicted]):
         waiting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         while len(waiting):
             rows, waiting = np.split(waiting, [max(_BATCH_EFFORT // self.effort(examples.sentences[waiting[0]]), 1)])
-            structure = self.checked_structure(self.network(examples.__getitems__(rows)))
+            structure = self.checked_structure(self.network(examples.__getitems__(rows)), examples, rows)
             for row, result in zip(rows.tolist(), read(structure, rows), strict=True):
                 found[row] = result
         return found
@@ -126,12 +127,18 @@ class OwnModel(Model[TextExamples, Predicted]):
         shape = structure._like.shape
         return len(shape) == (3 if self.kind == "tagger" else 4) and shape[-1] == len(self.sizes()["labels"])
 
-    def checked_structure(self, structure: object) -> Structure:
-        """Refuse what a scorer has returned, unless this model can read it."""
+    def checked_structure(self, structure: object, examples: TextExamples, rows: Array) -> Structure:
+        """Refuse what a scorer has returned for these rows, unless this model can read it. Rows of −1 are skipped."""
         if not (isinstance(structure, Structure) and self.can_read(structure)):
             count = len(self.sizes()["labels"])
+            found = repr(structure) if isinstance(structure, Structure) else f"a {type(structure).__name__}"
+            raise InputError(f"for this data the scorer must return {self.wanted} of {count} labels, got {found}")
+        is_chain = isinstance(structure, LinearChain)
+        lengths = structure.mask.sum(1) if isinstance(structure, LinearChain) else vars(structure)["lengths"]
+        if ((lengths.numpy(force=True) != np.diff(examples.starts)[rows]) & (rows >= 0)).any():
+            key = "mask" if is_chain else "lengths"
             raise InputError(
-                f"for this data the scorer must return {self.wanted} of {count} labels, got {structure!r:.80}"
+                f'the scorer must give batch["{key}"] to its structure, which would else cover the padding'
             )
         return structure
 

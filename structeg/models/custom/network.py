@@ -110,7 +110,7 @@ class Network:
                 inner = {key.removeprefix("encoder."): array for key, array in arrays.items() if "." in key}
                 state.nest("encoder", part.encoder.state(inner))
             else:
-                settings = {"class": type(part).__name__, "arguments": self.arguments.get(name, {})}
+                settings = {"class": _class_path(part), "arguments": self.arguments.get(name, {})}
                 state.nest(name, ModelState(settings, arrays))
         if vectors is not None and all(array.shape != vectors.shape for array in state.arrays.values()):
             state.arrays["vectors"] = vectors
@@ -132,8 +132,9 @@ class Network:
             if name in saved and maker is None:
                 raise InputError(f"{path} needs your own code; give the class {classes[name]} as {option(name)}")
             if name in saved and maker is not None:
-                parts[name] = maker if isinstance(maker, nn.Module) else _made(name, maker, sizes | arguments[name])
-                _load(parts[name], saved[name].arrays, f"this {name} does not fit {path}")
+                failure = f"this {name} does not fit {path}, which was trained as {classes[name]}"
+                parts[name] = maker if isinstance(maker, nn.Module) else _made(maker, sizes | arguments[name], failure)
+                _load(parts[name], saved[name].arrays, failure)
             elif maker is not None and name not in parts:
                 raise InputError(f"{path} has no {name}; leave out {option(name)}")
         return cls(Stack(parts["scorer"], parts.get("backbone")).eval(), arguments)
@@ -173,6 +174,18 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
+def check_needs_no_vectors(maker: Callable[..., nn.Module]) -> None:
+    """Refuse a class that requires pretrained word vectors, where the data has none."""
+    parameter = inspect.signature(maker).parameters.get("vectors")
+    if parameter is not None and parameter.default is parameter.empty:
+        raise InputError("the scorer requires vectors, and the data has none without its option word_vectors")
+
+
+def _class_path(module: nn.Module) -> str:
+    kind = type(module)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("__main__.")
+
+
 def _is_plain(value: object) -> bool:
     """Tell whether a value is JSON that names no class."""
     try:
@@ -205,19 +218,21 @@ def _load(part: nn.Module, arrays: Mapping[str, Array], failure: str) -> None:
     part.load_state_dict({key: weights[key].view(tensor.shape) for key, tensor in present.items()})
 
 
-def _made(name: str, maker: Callable[..., nn.Module], arguments: Json) -> nn.Module:
+def _made(maker: Callable[..., nn.Module], arguments: Json, failure: str) -> nn.Module:
     """Call a class or a function with those of the arguments that it names."""
     if not callable(maker):
-        raise InputError(f"{name} must be a torch.nn.Module or its class, got {maker!r:.60}")
+        raise InputError(f"give a torch.nn.Module or its class, not {maker!r:.60}")
     signature = inspect.signature(maker)
     bound = maker.keywords if isinstance(maker, partial) else {}
     taken = {key: value for key, value in arguments.items() if key in signature.parameters and key not in bound}
+    if arguments["vectors"] is None:
+        check_needs_no_vectors(maker)
     try:
         signature.bind(**taken)
     except TypeError as error:
-        raise InputError(f"cannot make the {name}: {error}; give it by functools.partial, or a default") from None
+        raise InputError(f"{failure}: it is {error}") from None
     with torch.random.fork_rng([]):
         made = maker(**taken)
     if not isinstance(made, nn.Module):
-        raise InputError(f"{name} must make a torch.nn.Module, got {type(made).__name__}")
+        raise InputError(f"{failure}: it makes a {type(made).__name__}, and no torch.nn.Module")
     return made
