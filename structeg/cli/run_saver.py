@@ -1,7 +1,6 @@
 """Gives the run of a user's own network the folder that a built-in model's run has."""
 
 import logging
-import os
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -30,7 +29,7 @@ else:
 
 def best_in(root: PathLike) -> Path:
     """Return the path of the checkpoint that has the weights of a run's `model`, if those are not its last."""
-    return checkpoints.last_in(root).with_name("best.ckpt")
+    return checkpoints.last_in(root).with_name("best-weights.ckpt")
 
 
 class RunSaver(Callback):
@@ -129,12 +128,12 @@ def saver_for(package: ModuleType, trainer: Namespace, config: str, ckpt_path: s
 
 
 def _save_checkpoint(trainer: "Trainer", path: Path, weights_only: bool) -> None:
-    """Have the trainer write a checkpoint beside its place, and then move it there, so that one is always whole."""
-    unfinished = path.with_suffix(".unfinished")
-    with files.writing(path):
-        trainer.save_checkpoint(unfinished, weights_only=weights_only)
-        if trainer.is_global_zero:
-            os.replace(unfinished, path)
+    """Have the trainer write a checkpoint so that one is always whole. All processes call it, and the first writes."""
+    if not trainer.is_global_zero:
+        trainer.save_checkpoint(path, weights_only=weights_only)
+        return
+    with files.replacing(path, checkpoints.CHECKPOINTS) as file:
+        trainer.save_checkpoint(file.name, weights_only=weights_only)
 
 
 def _differ(before: object, now: object) -> bool:

@@ -49,7 +49,7 @@ def works(state, folder, cli, monkeypatch):
     except InputError as error:
         assert len(str(error).splitlines()) == 1  # noqa: PT017
         return False
-    monkeypatch.setattr("structeg.cli.commands.open_model", lambda path: model)
+    monkeypatch.setattr("structeg.cli.commands.open_model", lambda *_: model)
     cli("label", folder, next(folder.parent.glob("new.*")), status=(0, 1))
     cli("inspect", folder, status=(0, 1))
     return True
