@@ -8,4 +8,4 @@ model:
     lr_scheduler: {class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {gamma: 0.85}}
 data:
   class_path: structeg.lightning.TaggingDataModule
-  init_args: {nested: true, min_count: 2}
+  init_args: {train: train.jsonl, nested: true, min_count: 2}

@@ -7,3 +7,4 @@ model:
     lr_scheduler: {class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {gamma: 0.85}}
 data:
   class_path: structeg.lightning.ParsingDataModule
+  init_args: {train: train.conllu}

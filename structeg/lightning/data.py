@@ -38,6 +38,7 @@ from structeg.structures.nested.corpus import FACTORS
 from structeg.training.options import RunOptions
 from structeg.training.start import build_inputs, built_from
 
+Source = Any  # a path, a corpus by name, or examples in any form that `structeg.fit` takes
 _SAMPLE = 200  # sentences, by which a `WordEncoder` scales its vectors
 
 
@@ -88,8 +89,8 @@ class TextDataModule(LightningDataModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls,
         checkpoint_path: PathLike,
-        val: Any = None,
-        test: Any = None,
+        val: Source = None,
+        test: Source = None,
         batch_size: int = 32,
         predict: str | None = None,
     ) -> Self:
@@ -279,9 +280,9 @@ class TaggingDataModule(TextDataModule):
 
     def __init__(
         self,
-        train: Any,
-        val: Any = None,
-        test: Any = None,
+        train: Source,
+        val: Source = None,
+        test: Source = None,
         batch_size: int = 32,
         *,
         predict: str | None = None,
@@ -361,9 +362,9 @@ class ParsingDataModule(TextDataModule):
 
     def __init__(
         self,
-        train: Any,
-        val: Any = None,
-        test: Any = None,
+        train: Source,
+        val: Source = None,
+        test: Source = None,
         batch_size: int = 32,
         *,
         predict: str | None = None,
