@@ -84,6 +84,13 @@ class BaseCLI(LightningCLI):
         except (ValueError, RuntimeError) as error:
             raise InputError(str(error)) from None
 
+    def _shared_options(self) -> Namespace:
+        """Copy the options of `fit` without those that are its alone, so that other subcommands take them too."""
+        config = self.config["fit"].clone()
+        for name in self._subcommand_method_arguments["fit"]:
+            config.pop(name, None)
+        return config
+
 
 class _Bar(TQDMProgressBar):
     def get_metrics(self, trainer: "Trainer", pl_module: "LightningModule") -> dict[str, str]:  # type: ignore[override]

@@ -172,10 +172,8 @@ class _BuiltInCLI(BaseCLI):
         return hardware | {"strategy": with_base(_UnwrappedDDP, self.package.strategies.DDPStrategy)()}
 
     def _saved_config(self) -> str:
-        """Dump the config without the arguments of `fit` alone, so that other subcommands take it too."""
-        config = self.config["fit"].clone()
-        for name in self._subcommand_method_arguments["fit"]:
-            config.pop(name, None)
+        """Dump the config for the run's folder."""
+        config = self._shared_options()
         # Some callbacks, such as Timer, have a default that is an enum.
         yaml.SafeDumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_data(member.value))
         return self._parser("fit").dump(config, skip_unset=False)

@@ -164,10 +164,8 @@ class _TextCLI(_OwnModuleCLI):
         return {part: sizes | {"encoder"} if part == "backbone" else sizes for part in self.command.parts}
 
     def _saved_config(self) -> str:
-        """Dump the config without the arguments of `fit` alone, so that other subcommands take it too."""
-        config = self.config["fit"].clone()
-        for name in self._subcommand_method_arguments["fit"]:
-            config.pop(name, None)
+        """Dump the config for the run's folder."""
+        config = self._shared_options()
         return f"# structeg=={__version__}\n" + self._parser("fit").dump(config, skip_unset=False)
 
     def _dump_config(self) -> None:

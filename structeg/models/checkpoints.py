@@ -156,8 +156,12 @@ def packed_model(state: ModelState) -> Json:
     return {"version": migrations.MODEL_VERSION, "settings": json.dumps(state.settings), "arrays": arrays}
 
 
+def unpacked_model(saved: Json, path: PathLike) -> ModelState:
+    """Undo `packed_model`, and upgrade the state to today's form."""
+    arrays = {name: tensor.numpy(force=True) for name, tensor in saved["arrays"].items()}
+    return migrations.current_model(ModelState(json.loads(saved["settings"]), arrays), saved["version"], path)
+
+
 def model_state(checkpoint: Json, path: PathLike) -> ModelState:
     with opening(path):
-        saved = checkpoint["structeg"]["model"]
-        arrays = {name: tensor.numpy() for name, tensor in saved["arrays"].items()}
-        return migrations.current_model(ModelState(json.loads(saved["settings"]), arrays), saved["version"], path)
+        return unpacked_model(checkpoint["structeg"]["model"], path)

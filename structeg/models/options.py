@@ -1,6 +1,7 @@
 """Declares and checks the `--model.*` options. A checkpoint that lacks one resumes with its default."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal, get_args, get_origin
@@ -195,3 +196,8 @@ def _check_together(options: ModelOptions) -> None:
         raise InputError(f"the solver {solver} needs {option('model.step_size')}")
     if solver not in PRINTED and (options.step_size is not None or options.start):
         raise InputError(f"step_size and start are for the solvers {', '.join(PRINTED)}; eg needs neither")
+
+
+def shareable_name(encoder: str) -> str:
+    """Name an encoder for a saved model. A folder is named without the path to it, since models get shared."""
+    return os.path.basename(os.path.abspath(encoder)) if os.path.isdir(encoder) else encoder

@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -95,6 +95,10 @@ class MatrixSet(TrainingSet):
         """Whether it has dense inputs that no encoder has scaled."""
         return self.scorer.matrix.dense.size > 0 and self.model.encoder is None
 
+    def is_whole(self, ids: Iterable[int]) -> Array:
+        """Tell for each of these examples whether its labels are complete."""
+        return np.array([i not in self.evidence for i in ids])
+
     def allocate_weights(self) -> None:
         """Make a tagger's table of weights. It is built without one, since on the active route that may not fit."""
         if not len(self.scorer.weight):
@@ -125,7 +129,7 @@ class MatrixSet(TrainingSet):
         gold = self.scorer.gold(ids)
         if not self.evidence:
             return structure.loss(gold, objective, self.costs)
-        is_whole = np.array([i not in self.evidence for i in ids.tolist()])
+        is_whole = self.is_whole(ids.tolist())
         whole, others = np.flatnonzero(is_whole).tolist(), np.flatnonzero(~is_whole).tolist()
         found = []
         if whole:

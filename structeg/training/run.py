@@ -1,6 +1,5 @@
 """The one training loop. `structeg.fit`, the command line, the estimators and `EGModule` all drive it."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,7 +13,7 @@ from structeg.errors import InputError, option
 from structeg.io.sentences import Sentence
 from structeg.io.state import Json, require
 from structeg.models.base import Model
-from structeg.models.options import ModelOptions
+from structeg.models.options import ModelOptions, shareable_name
 from structeg.models.training_set import TrainingSet, left_unseen
 from structeg.report import Report
 from structeg.training.options import RunOptions
@@ -111,9 +110,8 @@ class Run(ABC):
         """Note in the model how its present weights were trained."""
         options = self.options
         training: Json = {"solver": options.solver, "data": PurePath(self.training_set.name).name}
-        if options.encoder is not None:  # A folder is named without the path to it, since models get shared.
-            local = os.path.isdir(options.encoder)
-            training["encoder"] = os.path.basename(os.path.abspath(options.encoder)) if local else options.encoder
+        if options.encoder is not None:
+            training["encoder"] = shareable_name(options.encoder)
             training["finetune_epochs"] = options.finetune_epochs
         if self.training_set.missed is not None:
             training["missed"] = self.training_set.missed

@@ -1,8 +1,6 @@
 """What every kind of model shares when a user's network gives its scores."""
 
-import json
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
@@ -15,16 +13,16 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
-from structeg.io import migrations
 from structeg.io.sentences import Inputs, Sentence
 from structeg.io.state import Json, ModelState, opening, require
 from structeg.models.base import Model, Predicted
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise
-from structeg.models.checkpoints import packed_model
+from structeg.models.checkpoints import packed_model, unpacked_model
 from structeg.models.custom.examples import Gold, TextExamples
 from structeg.models.custom.network import Network
 from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.encoder.network import Subwords
+from structeg.models.options import shareable_name
 from structeg.models.registry import kind_named
 from structeg.models.weights import Weight
 from structeg.structures.chain.structure import LinearChain
@@ -185,8 +183,8 @@ class OwnModel(Model[TextExamples, Predicted]):
 
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         state = self.features_state()
-        if self.encoder_name is not None and os.path.isdir(self.encoder_name):  # Models get shared, so no path stays.
-            state.settings["encoder_name"] = os.path.basename(os.path.abspath(self.encoder_name))
+        if self.encoder_name is not None:
+            state.settings["encoder_name"] = shareable_name(self.encoder_name)
         state.nest("network", self.network.state(None if self.vocabulary is None else self.vocabulary.vectors))
         return state
 
@@ -256,9 +254,7 @@ def saved_features(model: OwnModel) -> Json:
 def restored_features(saved: Json) -> OwnModel:
     """Make a model without its network from what `saved_features` gave."""
     with opening("the checkpoint"):
-        arrays = {name: tensor.numpy(force=True) for name, tensor in saved["arrays"].items()}
-        state = ModelState(json.loads(saved["settings"]), arrays)
-        return restored(migrations.current_model(state, saved["version"], "the checkpoint"))
+        return restored(unpacked_model(saved, "the checkpoint"))
 
 
 def restored(state: ModelState) -> OwnModel:

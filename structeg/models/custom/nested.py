@@ -33,7 +33,7 @@ class OwnNestedTagger(OwnModel[list[Span]], NestedTagger):  # type: ignore[misc]
         assert isinstance(built, NestedTagger)
         model = cls(built.labels, built.tagging, built.features, built.scores, built.resources)
         model.layout = built.layout
-        is_whole = np.array([i not in training_set.evidence for i in range(len(training_set))])
+        is_whole = training_set.is_whole(range(len(training_set)))
         return model, Gold(training_set.sentences, training_set.scorer.corpus.labels, is_whole, training_set.evidence)
 
     def sizes(self) -> Json:

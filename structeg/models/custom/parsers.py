@@ -48,9 +48,6 @@ class _OwnParser(OwnModel[Predicted], Parser[TextExamples, Predicted]):
         examples.by_word["tags"] = 1 + Numbering.of(self.tagger.labels).numbers(tags, grow=False)
         return examples
 
-    def feature_settings(self) -> Json:
-        return {"labels": self.labels}
-
 
 class OwnDependencyParser(_OwnParser[Parse], DependencyParser):  # type: ignore[misc]
     structures = ArcStructure

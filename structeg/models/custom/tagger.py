@@ -44,9 +44,9 @@ class OwnTagger(OwnModel[list[str]], Tagger):  # type: ignore[misc]
         model.layout = tagger.layout
         sentences = training_set.sentences
         labels = training_set.scorer.corpus.labels
-        if not training_set.evidence:
-            return model, Gold(sentences, labels, np.ones(len(sentences), bool))
-        is_whole = np.array([i not in training_set.evidence for i in range(len(sentences))])
+        is_whole = training_set.is_whole(range(len(sentences)))
+        if is_whole.all():
+            return model, Gold(sentences, labels, is_whole)
         known = labels.copy()
         starts = training_set.scorer.matrix.items[0]
         for i, evidence in training_set.evidence.items():
