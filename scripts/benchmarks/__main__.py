@@ -7,6 +7,7 @@ import torch
 GROUPS = (
     "values",
     "tagger",
+    "clock",
     "confidence",
     "labels",
     "serving",

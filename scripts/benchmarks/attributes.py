@@ -1,9 +1,20 @@
 """Our built-in features as strings, for peers."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from structeg.linear.templates import VIEWS, built_in
+from structeg.linear.templates import CLASSES, built_in
+
+VIEWS: dict[str, Callable[[str], str]] = {
+    "word": str,
+    "lower": str.lower,
+    "shape": lambda word: "".join([kind for kind, _ in groupby(word.translate(CLASSES))]),
+    "form": lambda word: re.sub(r"(.)\1{4,}", r"\1\1\1\1", word.translate(CLASSES)),
+    **{f"prefix{size}": lambda word, size=size: word.lower()[:size] for size in range(1, 6)},
+    **{f"suffix{size}": lambda word, size=size: word.lower()[-size:] for size in range(1, 6)},
+}
 
 
 def attribute_lists(features: str) -> Callable[[Sequence[str]], list[list[str]]]:

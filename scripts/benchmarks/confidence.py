@@ -7,6 +7,7 @@ import numpy as np
 
 import structeg
 from scripts.benchmarks.common import data, say
+from structeg.models.base import Extras
 from structeg.models.reading import DataReader
 from structeg.training import checkpointer
 
@@ -36,12 +37,12 @@ def taggers() -> None:
         model, added = _fit(train)
         sentences = DataReader().held_out(model, test)
         tokens, entities = [], []
-        for sentence, (path, posterior) in zip(sentences, model.posteriors([s.inputs for s in sentences])):
-            gold = model.state_tagging.convert(sentence.labels)
-            tokens += zip(model.confidences(path, posterior), np.array(model.states)[path] == gold)
+        predictions = model.annotate([s.inputs for s in sentences], None, Extras(entities=True, confidences=True))
+        for sentence, prediction in zip(sentences, predictions):
+            explicit = model.tagging.explicit().convert
+            tokens += zip(prediction.confidences, np.array(explicit(prediction.tags)) == explicit(sentence.labels))
             spans = model.tagging.spans(sentence.labels)
-            found = model.entities_of(sentence.inputs, path, posterior)
-            entities += [(entity.confidence, (entity.start, entity.end, entity.label) in spans) for entity in found]
+            entities += [(e.confidence, (e.start, e.end, e.label) in spans) for e in prediction.entities]
         means = "tokens {:.3f} and {:.3f}; entities {:.3f} and {:.3f}".format(
             *np.mean(tokens, 0), *np.mean(entities, 0)
         )

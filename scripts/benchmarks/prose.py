@@ -13,23 +13,31 @@ _OPENS = ("(", "[", "$")
 Gold = set[tuple[int, int, str]]
 
 
+def spaced(words: Sequence[str]) -> tuple[str, list[int]]:
+    """A sentence without the spaces that tokenising added, and where each word begins."""
+    text = ""
+    starts = []
+    joined = True
+    quoting = False
+    for word in words:
+        quoting ^= word == '"'
+        text += "" if joined or _CLOSES.fullmatch(word) or (word == '"' and not quoting) else " "
+        starts.append(len(text))
+        text += word
+        joined = word in _OPENS or (word == '"' and quoting)
+    return text, starts
+
+
 def written(sentences: Sequence[Sentence], between: Callable[[str], str]) -> tuple[str, Gold]:
-    """The text without the spaces that tokenising added, and its entities by character."""
+    """The sentences as one text, and its entities by character."""
     text = ""
     gold: Gold = set()
     for sentence in sentences:
         text += between(text) if text else ""
-        starts = []
-        joined = True
-        quoting = False
-        for word in (words := sentence.inputs[0]):
-            quoting ^= word == '"'
-            text += "" if joined or _CLOSES.fullmatch(word) or (word == '"' and not quoting) else " "
-            starts.append(len(text))
-            text += word
-            joined = word in _OPENS or (word == '"' and quoting)
+        own, starts = spaced(words := sentence.words)
         for begin, end, kind in Tagging("IOB2").spans(sentence.labels):
-            gold.add((starts[begin], starts[end - 1] + len(words[end - 1]), kind))
+            gold.add((len(text) + starts[begin], len(text) + starts[end - 1] + len(words[end - 1]), kind))
+        text += own
     return text, gold
 
 

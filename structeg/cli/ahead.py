@@ -32,6 +32,8 @@ from structeg.models.predictor import open_model
 from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.tokens import TokenModel
+from structeg.text.mentions import Documents, mentions_in
+from structeg.text.prose import cut_prose
 
 WORKS = ("tagger", "nested", "signal", "parser", "wcfg", "dependency", "classifier", "layers")
 _LOG = logging.getLogger("structeg")
@@ -91,14 +93,15 @@ def _serve(model: Model) -> None:
     inputs = model.checked(_sentence_for(model))
     model.predict([inputs])
     model.predict([inputs, inputs])
+    for prose in cut_prose([" ".join(_WORDS)], model.layout.cutting, in_documents=True):
+        mentions_in(Documents(prose.words, prose.traits, prose.firsts, prose.documents))
     if isinstance(model, Tagger):
         model.nbest([inputs], 2)
         ((path, posterior),) = model.posteriors([inputs])
         assert posterior is not None
         posterior.surprise(posterior.best_path())
         model.evidence.scores(Sentence(inputs, 0, len(path), labels=[None] * len(path)))
-        anything = np.ones(len(model.states), np.bool_)
-        posterior.span_probability(path, 0, 1, anything, anything)
+        model.entities([inputs])
     elif model.kind == "nested" or find_spec("torch"):
         model.marginals([inputs])
 

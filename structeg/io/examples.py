@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from numbers import Real
 from typing import Any
 
@@ -339,6 +340,7 @@ def tokens_of(sentence: object) -> list[object]:
 
 def words_of(sentence: object) -> list[str]:
     words = tokens_of(sentence)
-    if wrong := [word for word in words if not isinstance(word, str)]:
-        raise InputError(f"this model takes each token as a string, got {wrong[0]!r:.60}")
+    if not all(map(isinstance, words, repeat(str))):
+        wrong = next(word for word in words if not isinstance(word, str))
+        raise InputError(f"this model takes each token as a string, got {wrong!r:.60}")
     return words  # type: ignore[return-value]

@@ -6,16 +6,21 @@ A stream of sentences is grouped into documents for the models that read those, 
 import contextvars
 import queue
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.lines import Origin
 from structeg.limits import LONGEST_CONTEXT
 from structeg.text.hints import NO_HINTS, Hints
+from structeg.text.prose import Prose
 from structeg.text.splitting import Written
 from structeg.text.tags import IOB2, OUTSIDE, Span, Tagging
 from structeg.text.trees import Tree
@@ -25,8 +30,9 @@ Inputs = Sequence[list[str]] | Sequence[Mapping] | Array  # `Columns`, each toke
 Tags = list[str | None]  # None is unknown.
 Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
 Source = TypeVar("Source")
+Item = TypeVar("Item")
 _BATCH_TOKENS = 40_000
-_READ_AHEAD = 1024  # sentences of a stream
+_READ_AHEAD = 1024  # sentences or lines of a stream
 
 
 class Purpose(Enum):
@@ -118,6 +124,25 @@ class Entity(NamedTuple):
     confidence: float
 
 
+class EntityTable(NamedTuple):
+    """The entities of several sentences, in order. Their places count the tokens of all."""
+
+    begins: Array
+    ends: Array
+    labels: list[str]
+    confidences: Array
+
+    @classmethod
+    def joined(cls, tables: Sequence["EntityTable"], starts: Iterable[int]) -> "EntityTable":
+        """Join tables whose tokens begin at these places."""
+        if len(tables) == 1:
+            return tables[0]
+        places = [(table.begins + start, table.ends + start) for table, start in zip(tables, starts)]
+        labels = [label for table in tables for label in table.labels]
+        begins, ends = np.concatenate(places, 1)
+        return cls(begins, ends, labels, np.concatenate([table.confidences for table in tables]))
+
+
 @dataclass(slots=True)
 class Prediction:
     """What a model says of one sentence. It has one of `tags`, `nested`, `tree` and `arcs`, and the rest on request."""
@@ -159,6 +184,28 @@ class InDocument(list[str]):
 
     document: Document
     begin: int
+
+
+class ProseInputs(Sequence[Inputs]):
+    """The inputs of some prose's sentences. A model that can read the `prose` whole spares making each one's list."""
+
+    def __init__(self, prose: Prose, in_documents: bool) -> None:
+        self.prose = prose
+        self.in_documents = in_documents
+
+    def __len__(self) -> int:
+        return len(self.prose.firsts) - 1
+
+    def __getitem__(self, index: int) -> Inputs:  # type: ignore[override]
+        return self._inputs[index]
+
+    @cached_property
+    def _inputs(self) -> list[Inputs]:
+        words = self.prose.listed()
+        sentences = [Sentence([words[a:b]], 0, b - a) for a, b in pairwise(self.prose.firsts.tolist())]
+        for begin, end in pairwise(self.prose.documents.tolist() if self.in_documents else ()):
+            _link(sentences[begin:end])
+        return [sentence.inputs for sentence in sentences]
 
 
 def linked(inputs: Sequence[Inputs]) -> list[Inputs]:
@@ -206,18 +253,24 @@ def _link(sentences: list[Sentence]) -> list[Sentence]:
     return sentences
 
 
-def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
-    """Group sentences into batches by their tokens. Those before a bad one come before its error is raised."""
-    batch: list[Sentence] = []
-    tokens = 0
+def _tokens_in(sentence: Sentence) -> int:
+    return sentence.length + 1
+
+
+def file_batches(
+    items: Iterable[Item], size: Callable[..., int] = _tokens_in, most: int = _BATCH_TOKENS
+) -> Iterator[list[Item]]:
+    """Group sentences or lines into batches by their size. Those before a bad one come before its error is raised."""
+    batch: list[Item] = []
+    held = 0
     try:
-        for sentence in sentences:
-            batch.append(sentence)
-            tokens += sentence.length + 1
-            if tokens >= _BATCH_TOKENS:
+        for item in items:
+            batch.append(item)
+            held += size(item)
+            if held >= most:
                 yield batch
                 batch = []
-                tokens = 0
+                held = 0
     except InputError:
         if batch:
             yield batch
@@ -226,19 +279,19 @@ def file_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
         yield batch
 
 
-def stream_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
-    """Batch the sentences that have arrived, so that a pipe gets each answer at once. A thread does the waiting."""
-    arrived: queue.Queue[Sentence | Exception] = queue.Queue(_READ_AHEAD)
+def as_they_arrive(items: Iterable[Item]) -> Iterator[Iterator[Item]]:
+    """Group the items that have arrived, so that a pipe gets each answer at once. A thread does the waiting."""
+    arrived: queue.Queue[Item | Exception] = queue.Queue(_READ_AHEAD)
 
     def read() -> None:
         try:
-            for sentence in sentences:
-                arrived.put(sentence)
+            for item in items:
+                arrived.put(item)
             arrived.put(EOFError())
         except Exception as error:
             arrived.put(error)
 
-    def at_hand() -> Iterator[Sentence]:
+    def at_hand() -> Iterator[Item]:
         while not isinstance(item := arrived.get(), Exception):
             yield item
             if arrived.empty():
@@ -248,6 +301,6 @@ def stream_batches(sentences: Iterable[Sentence]) -> Iterator[list[Sentence]]:
     endings: list[Exception] = []
     threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True).start()
     while not endings:
-        yield from file_batches(at_hand())
+        yield at_hand()
     if not isinstance(endings[0], EOFError):
         raise endings[0]

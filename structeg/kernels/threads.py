@@ -7,13 +7,20 @@ After each of its parallel operations, torch's OpenMP threads spin for a while, 
 others. So the kernels run on those very threads where they can.
 """
 
+import contextvars
 import ctypes
 import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work that repay the hand-over.
 _FIRST_PROCESS = os.getpid()
@@ -39,6 +46,35 @@ def _openmp(process: int, library: str | None) -> Callable[..., None] | None:
         parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None
     return parallel
+
+
+def usable_threads() -> int:
+    """Count torch's threads if it is loaded. Else `OMP_NUM_THREADS` decides, or the cores that the process may use."""
+    if (torch := sys.modules.get("torch")) is not None and hasattr(torch, "get_num_threads"):
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(wanted), cores) if wanted.isdecimal() else cores
+
+
+def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Map the items on several threads, and read ahead by one item for each."""
+    items = iter(items)
+    yield from map(function, islice(items, 1))  # So a small input needs no thread.
+    if (threads := usable_threads()) <= 1:
+        yield from map(function, items)
+    waiting: deque[Future[Result]] = deque()
+    while True:
+        try:
+            item = next(items)
+        except Exception as ending:  # The items before a bad one come first.
+            yield from map(Future.result, waiting)
+            if isinstance(ending, StopIteration):
+                return
+            raise
+        waiting.append(_pool(os.getpid()).submit(contextvars.copy_context().run, function, item))
+        if len(waiting) > threads:
+            yield waiting.popleft().result()
 
 
 def spread(function: Callable[..., None], count: int, seconds: float, threads: int, *arguments: object) -> None:

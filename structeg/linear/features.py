@@ -1,54 +1,51 @@
 """Turns text into numbered attributes by templates."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import chain, compress, count, repeat
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain, compress
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from structeg.arrays import Array, ranges, starts_of
 from structeg.io.state import Json, ModelState, pack_strings, require
 from structeg.linear import interning
+from structeg.linear.interning import ATOMS, GROUP, SINGLE
 from structeg.linear.matrix import Items
-from structeg.linear.templates import FARTHEST, VIEWS, Template
+from structeg.linear.templates import FARTHEST, VIEWS, Template, views_of
+from structeg.text.numbering import Encoded, Memo, Numbering
 
 Columns = Sequence[Sequence[str | None]]  # One sentence: its tokens, then each feature column. None makes no attribute.
 _CHUNK = 1 << 18  # Attributes looked up in one call.
 
 
-class Numbering(dict[Any, int]):
-    """This dict gives each new key the next number."""
+class Column(NamedTuple):
+    """One or more columns of all the sentences' tokens."""
 
-    def __missing__(self, key: Hashable) -> int:
-        self[key] = number = len(self)
-        return number
-
-    def numbers(self, keys: Iterable[Hashable], grow: bool = True) -> Array:
-        """Return the keys' numbers. Unless `grow`, a new key is −1."""
-        return np.fromiter(map(self.__getitem__, keys) if grow else map(self.get, keys, repeat(-1)), np.int32)
-
-    @classmethod
-    def of(cls, keys: Iterable[Hashable]) -> "Numbering":
-        return cls(zip(keys, count()))
-
-    @classmethod
-    def restore(cls, state: ModelState, name: str) -> "Numbering":
-        strings = state.strings(name)
-        numbering = cls.of(strings)
-        require(len(numbering) == len(strings), f"{name} holds a string twice")
-        return numbering
+    strings: Sequence[str | None]
+    numbers: Array  # [tokens] or [tokens, columns]: places among the strings
+    shares_words: bool = False  # whether the first column's strings follow its own
 
 
 class Text(NamedTuple):
     """A text holds sentences as numbers. Each stands between margins, so that templates may look past its edges."""
 
-    views: Array  # [places, views]; −1 for a value that training never saw
-    firsts: Array  # the place of each sentence's first token
+    words: Array  # [places, columns]: rows of `views`
+    views: Array  # each word's strings in the vocabulary; −1 for one that training never saw
+    strings: int  # in the vocabulary
+    margin: int
     lengths: Array
+    tokens: Array  # the place of each token
 
-    def places(self, skip: int = 0, extra: int = 0) -> Array:
-        """Return anchors [items, 1] at each token but the first `skip`, and at `extra` places after a sentence."""
-        return ranges(self.firsts + skip, np.maximum(self.lengths - skip + extra, 0))[:, None]
+    @property
+    def firsts(self) -> Array:
+        """The place of each sentence's first token."""
+        return starts_of(self.lengths + 2 * self.margin)[:-1] + self.margin
+
+    def places(self, skip: int = 0) -> Array:
+        """Return anchors [items, 1] at each token but the first `skip` of a sentence."""
+        return (ranges(self.firsts + skip, np.maximum(self.lengths - skip, 0)) if skip else self.tokens)[:, None]
 
 
 class Anchors(NamedTuple):
@@ -61,14 +58,21 @@ class Anchors(NamedTuple):
 class Table:
     """A table holds the attributes that one set of templates has made."""
 
-    def __init__(self, templates: Sequence[Template], views: Sequence[tuple[int, str]]) -> None:
+    def __init__(self, templates: Sequence[Template], views: Sequence[str]) -> None:
         self.templates = list(templates)
         self._groups = Numbering().numbers(template.name for template in templates)
-        self._atoms = np.full((len(templates), max((len(t.atoms) for t in templates), default=0), 3), -1, np.int64)
-        for number, template in enumerate(templates):
-            for n, (view, offset, column, anchor) in enumerate(template.atoms):
-                self._atoms[number, n] = anchor, offset, -1 if view == "number" else views.index((column, view))
-        self.reset(np.empty((0, 1 + self._atoms.shape[1]), np.int32))
+        atoms = Numbering.of(dict.fromkeys(atom for template in templates for atom in template.atoms))
+        width = max((len(template.atoms) for template in templates), default=0)
+        rows = [(a.anchor, a.offset, a.column, -1 if a.view == "number" else views.index(a.view)) for a in atoms]
+        self._atoms = np.array(rows, np.int64).reshape(-1, 4)
+        self._plans = np.full((len(templates), ATOMS + width), -1)
+        for row, template in zip(self._plans, templates):
+            row[ATOMS : ATOMS + len(template.atoms)] = atoms.numbers(template.atoms)
+        singles = [n for n, t in enumerate(templates) if len(t.atoms) == 1 and t.atoms[0].view != "number"]
+        self._plans[singles, SINGLE] = range(len(singles))
+        self._plans[:, GROUP] = self._groups
+        self._singles = np.zeros((0, len(singles)), np.int32)
+        self.reset(np.empty((0, 1 + width), np.int32))
 
     def __len__(self) -> int:
         return self._count
@@ -79,13 +83,17 @@ class Table:
 
     def reset(self, keys: Array, spare: int = 0) -> None:
         self._count = len(keys)
-        self._keys = np.empty((len(keys) + spare, keys.shape[1]), np.int32)
+        self._keys = np.empty((len(keys) + max(spare, 1), keys.shape[1]), np.int32)
         self._keys[: len(keys)] = keys
-        self._slots = np.empty(1 << (2 * len(self._keys)).bit_length(), np.int32)
-        interning.index(self.keys, self._slots)
+        self._slots = np.full(1 << (2 * len(self._keys)).bit_length(), interning.EMPTY, np.int32)
+        self._singles = self._singles[:0]
+        if len(keys):
+            interning.index(self.keys, self._slots)
 
     def look_up(self, text: Text, anchors: Array, grow: bool = False) -> Items:
         """Return the attributes of items whose anchors are the rows of `anchors`."""
+        if grow:
+            self._singles = self._singles[:0]  # It may say that an attribute does not exist.
         width = len(self._groups)
         counts = np.empty(len(anchors), np.int32)
         out = np.empty(len(anchors) * width, np.int32)
@@ -95,9 +103,13 @@ class Table:
             chunk = np.ascontiguousarray(anchors[begin : begin + step], np.int64)
             if grow and self._count + len(chunk) * width > len(self._keys):
                 self.reset(self.keys, self._count + len(chunk) * width)
-            table = self._keys, self._count, self._slots
+            if len(singles := self._singles) <= text.strings:
+                singles = np.zeros((1 + text.strings, singles.shape[1]), np.int32)
+                singles[0] = interning.NO_SINGLE
+                self._singles = singles
+            table = self._keys, self._count, self._slots, singles
             self._count, added = interning.look_up(
-                self._groups, self._atoms, text.views, chunk, *table, grow, counts[begin:], out[used:]
+                self._atoms, self._plans, text.words, text.views, chunk, *table, grow, counts[begin:], out[used:]
             )
             used += added
         return Items(counts, out[:used])
@@ -119,7 +131,8 @@ class Table:
     def string_places(self, keys: Array) -> Array:
         """Return which entries of these keys stand for strings."""
         strings = np.zeros((len(self._groups), keys.shape[1]), np.bool_)
-        strings[self._groups, 1:] = self._atoms[..., 2] >= 0
+        reads_string = np.append(self._atoms[:, 3] >= 0, False)
+        strings[self._groups, 1:] = reads_string[self._plans[:, ATOMS:]]
         return strings[keys[:, 0]]
 
     def names(self, numbers: Array, strings: Sequence[str]) -> list[str]:
@@ -140,41 +153,48 @@ class Features:
 
     def __init__(self, templates: dict[str, list[Template]], numbered_margins: bool = False) -> None:
         atoms = [atom for group in templates.values() for t in group for atom in t.atoms if atom.view != "number"]
-        self._views = sorted({(atom.column, atom.view) for atom in atoms})
+        self._views = sorted({atom.view for atom in atoms})
         self._margin = 1 + max((abs(atom.offset) for atom in atoms), default=0)
         self._numbered_margins = numbered_margins
-        self.columns = 1 + max((column for column, _ in self._views), default=0)
+        self.columns = 1 + max((atom.column for atom in atoms), default=0)
         self.vocabulary = Numbering()
+        self._memo: Memo | None = None
         self.tables = {name: Table(group, self._views) for name, group in templates.items()}
 
     def read(self, sentences: Sequence[Columns], grow: bool = False) -> Text:
-        """Return the views of every token. Each is computed once for each distinct word."""
         lengths = np.array([len(sentence[0]) for sentence in sentences], np.int64)
-        margin = self._margin
-        steps = np.arange(1, self._margin + 1)
-        starts = starts_of(lengths + 2 * margin)
-        views = np.empty((starts[-1], len(self._views)), np.int32)
-        firsts = starts[:-1] + margin
-        markers = ["<s>"] * margin + ["</s>"] * margin
+        return self.read_columns(columns_of(sentences, self.columns), lengths, grow)
+
+    def read_columns(self, columns: Sequence[Column], lengths: Array, grow: bool = False) -> Text:
+        """Return the views of every token. They are computed once for each distinct word, and remembered."""
+        memo = self._new_memo(grow) if grow or self._memo is None else self._memo
+        self._memo = None if grow else memo
+        strings = chain.from_iterable([column.strings for column in columns])
+        rows, views = memo.look_up(strings, partial(self._describe, grow))
+        places = np.empty(len(columns[0].numbers), np.int64)
+        words = np.empty((len(places) + 2 * self._margin * len(lengths), self.columns), np.int32)
+        done = used = 0
+        for own, numbers, shares_words in columns:
+            own_rows = rows[used : used + len(own)]
+            own_rows = np.concatenate([own_rows, rows]) if shares_words else own_rows
+            numbers = numbers if numbers.ndim == 2 else numbers[:, None]
+            interning.lay_out(own_rows, numbers, lengths, self._margin, done, words, places)
+            done += numbers.shape[1]
+            used += len(own)
+        return Text(words, views, len(self.vocabulary), self._margin, lengths, places)
+
+    def _new_memo(self, grow: bool) -> Memo:
+        """Return a memo with rows for no word, for the places before a sentence, and for those after one."""
+        steps = range(1, self._margin + 1)
+        markers = ["<s>"] * self._margin + ["</s>"] * self._margin
         if self._numbered_margins:
-            markers = [f"_B{side}{step}" for side in "-+" for step in steps]
-        outside = self.vocabulary.numbers(markers, grow)[:, None]
-        views[firsts[:, None] - steps] = outside[:margin]
-        views[(firsts + lengths - 1)[:, None] + steps] = outside[margin:]
-        places = ranges(firsts, lengths)
-        done = 0
-        for column in range(self.columns):
-            functions = [VIEWS[view] for source, view in self._views if source == column]
-            words = Numbering()
-            kinds = words.numbers(chain.from_iterable(sentence[column] for sentence in sentences))
-            known = [word for word in words if word is not None]
-            values = self.vocabulary.numbers([function(word) for word in known for function in functions], grow)
-            values = values.reshape(len(known), len(functions))
-            if None in words:
-                values = np.insert(values, words[None], -1, axis=0)
-            views[places, done : done + len(functions)] = values[kinds]
-            done += len(functions)
-        return Text(views, firsts, lengths)
+            markers = [f"_B-{step}" for step in reversed(steps)] + [f"_B+{step}" for step in steps]
+        numbers = np.insert(self.vocabulary.numbers(markers, grow), 0, -1)
+        return Memo(numbers[:, None].repeat(len(self._views), 1))
+
+    def _describe(self, grow: bool, words: list[str]) -> Array:
+        strings = chain.from_iterable(views_of(words, self._views))
+        return self.vocabulary.numbers(strings, grow).reshape(-1, len(words)).T
 
     def names(self, table: str, numbers: Array) -> list[str]:
         return self.tables[table].names(numbers, list(self.vocabulary))
@@ -204,7 +224,7 @@ class Features:
             for template in group:
                 _check_template(template, anchors[name], columns)
         features = cls(templates, state.setting("numbered_margins", bool))
-        features.vocabulary = Numbering.restore(state, "strings")
+        features.vocabulary = saved_numbering(state, "strings")
         for name, table in features.tables.items():
             keys = state.array(name, np.int32, None, table.keys.shape[1])
             groups = len({template.name for template in table.templates})
@@ -213,6 +233,18 @@ class Features:
             require((strings < len(features.vocabulary)).all(), f"the keys of {name} do not fit its strings")
             table.reset(keys)
         return features
+
+
+def columns_of(sentences: Sequence[Columns], count: int) -> list[Column]:
+    """Join each of the sentences' first so many columns."""
+    return [Column(*Encoded.of(chain.from_iterable(map(itemgetter(n), sentences)))) for n in range(count)]
+
+
+def saved_numbering(state: ModelState, name: str) -> Numbering:
+    strings = state.strings(name)
+    numbering = Numbering.of(strings)
+    require(len(numbering) == len(strings), f"{name} holds a string twice")
+    return numbering
 
 
 def _check_template(template: Template, anchors: Anchors, columns: int) -> None:

@@ -1,7 +1,6 @@
 """Attributes of items, and their assembly into the `FeatureMatrix` that the kernels read."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -71,6 +70,12 @@ class Block(NamedTuple):
     base: int = 0
     height: int = 1
 
+    @property
+    def rows(self) -> Array:
+        """The first row of weights of each of the items' attributes."""
+        attributes = self.items.attributes
+        return attributes * np.int32(self.height) + np.int32(self.base) if self.base or self.height > 1 else attributes
+
 
 def assemble(
     blocks: Sequence[Block], columns: int | None, dense: Array | None = None, dense_sizes: Array | None = None
@@ -81,12 +86,8 @@ def assemble(
     """
     examples = len(blocks[0].sizes)
     item_starts = starts_of(np.concatenate([block.sizes for block in blocks]))
-    attributes = np.concatenate([block.items.attributes for block in blocks])
-    edges = starts_of([len(block.items.attributes) for block in blocks])
-    for block, (begin, end) in zip(blocks, pairwise(edges)):
-        if block.base or block.height > 1:
-            attributes[begin:end] *= block.height
-            attributes[begin:end] += block.base
+    items = np.array([item_starts[n * examples : (n + 1) * examples + 1] for n in range(len(blocks))])
+    attributes = blocks[0].rows if len(blocks) == 1 else np.concatenate([block.rows for block in blocks])
     values = _NO_VALUES
     if any(block.items.values is not None for block in blocks):
         values = np.concatenate(
@@ -94,17 +95,17 @@ def assemble(
         )
     return FeatureMatrix(
         heights=np.array([block.height for block in blocks]),
-        items=np.array([item_starts[n * examples : (n + 1) * examples + 1] for n in range(len(blocks))]),
+        items=items,
         pointers=starts_of(np.concatenate([block.items.counts for block in blocks])),
         attributes=attributes,
         values=values,
         dense=_NO_DENSE if dense is None else np.asarray(dense),
-        dense_starts=starts_of(blocks[0].sizes if dense_sizes is None else dense_sizes),
+        dense_starts=items[0] if dense_sizes is None else starts_of(dense_sizes),
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,
         packed=True if columns is None else None,
         precision=None if dense is None or not dense.shape[1] else _NO_VALUES,
-        least_usage=_NEGLIGIBLE / np.abs(values).max(initial=1.0),
+        least_usage=_NEGLIGIBLE / np.abs(values).max(initial=1.0) if len(values) else _NEGLIGIBLE,
     )
 
 

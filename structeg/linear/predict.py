@@ -27,12 +27,20 @@ def best(matrix: FeatureMatrix, corpus: Corpus, weights: Array, ids: Array) -> N
 
 
 @kernel
-def potentials(matrix: FeatureMatrix, corpus: Corpus, i: int, weights: Array) -> Array:
-    """Return the scores of example i's parts, with −inf for those that are forbidden."""
-    rows = count_rows(matrix, i)
-    parts = np.empty((rows, padded(matrix.columns)))
-    constraints = np.empty((rows, padded(matrix.columns)))
-    score(matrix, i, i, open_table(matrix, weights), 0.0, parts)
-    constrain(corpus, i, constraints)
-    combine(parts, 1.0, constraints, 1.0, parts)
+def potentials(matrix: FeatureMatrix, corpus: Corpus, begin: int, end: int, weights: Array) -> Array:
+    """Return the scores of these examples' parts, one after the other, with −inf for those that are forbidden."""
+    total = most = 0
+    for i in range(begin, end):
+        total += count_rows(matrix, i)
+        most = max(most, count_rows(matrix, i))
+    table = open_table(matrix, weights)
+    parts = np.empty((total, padded(matrix.columns)))
+    constraints = np.empty((most, padded(matrix.columns)))
+    row = 0
+    for i in range(begin, end):
+        own = parts[row : row + count_rows(matrix, i)]
+        score(matrix, i, min(i + 1, end - 1), table, 0.0, own)
+        constrain(corpus, i, constraints[: len(own)])
+        combine(own, 1.0, constraints, 1.0, own)
+        row += len(own)
     return parts

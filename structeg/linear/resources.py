@@ -13,7 +13,8 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.lines import Lines
 from structeg.io.state import ModelState, pack_strings, require
-from structeg.linear.features import Numbering
+from structeg.linear.features import saved_numbering
+from structeg.text.numbering import Numbering
 
 _NORM = 3.0  # about half that of a token's sparse features
 
@@ -101,7 +102,7 @@ class WordVectors:
 
     @classmethod
     def restore(cls, state: ModelState) -> Self:
-        words = Numbering.restore(state, "words")
+        words = saved_numbering(state, "words")
         table = state.array("table", np.float16, len(words) + 1, None)
         require(np.isfinite(table).all(), "its word vectors are not finite numbers")
         return cls(words, table)

@@ -11,8 +11,8 @@ order. As in CRF++, such a model has no start or end scores.
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from structeg.errors import InputError
@@ -22,7 +22,7 @@ FARTHEST = 100  # A template cannot look further than this from its token.
 
 
 class Atom(NamedTuple):
-    view: str  # a key of VIEWS, or "number" for the anchor's own value
+    view: str  # one of VIEWS, or "number" for the anchor's own value
     offset: int = 0
     column: int = 0  # 0 is the token, and the rest are the feature columns
     anchor: int = 0
@@ -42,25 +42,27 @@ class _Classes(dict[int, str]):
         return self[code]
 
 
-_CLASSES = _Classes()
-_LONG_RUNS = re.compile(r"(.)\1{4,}", re.DOTALL)
-
-
-def _affix(size: int) -> Callable[[str], str]:
-    part = slice(size) if size > 0 else slice(size, None)
-    return lambda word: word.lower()[part]
-
-
-VIEWS: dict[str, Callable[[str], str]] = {
-    "word": str,
-    "lower": str.lower,
-    "shape": lambda word: "".join([kind for kind, _ in groupby(word.translate(_CLASSES))]),
-    # A shape that keeps runs of up to four.
-    "form": lambda word: _LONG_RUNS.sub(lambda run: run[1] * 4, word.translate(_CLASSES)),
-    **{f"prefix{size}": _affix(size) for size in range(1, 6)},
-    **{f"suffix{size}": _affix(-size) for size in range(1, 6)},
-}
+CLASSES = _Classes()
+_REPEATED = re.compile(r"(.)(?=\1)", re.DOTALL)
+_LONG_RUNS = re.compile(r"(.)(?=\1{4})", re.DOTALL)
+_AFFIXES = {f"prefix{size}": itemgetter(slice(size)) for size in range(1, 6)}
+_AFFIXES |= {f"suffix{size}": itemgetter(slice(-size, None)) for size in range(1, 6)}
+VIEWS = "word", "lower", "shape", "form", *_AFFIXES  # A shape has one letter of each run, and a form up to four.
 _ATOM = re.compile(r"([a-z]+\d?)(?:@(\d+))?\[([a-z]?)([-+]?\d*)\]")
+
+
+def views_of(words: list[str], views: Sequence[str]) -> Iterator[Iterable[str]]:
+    """Give each of these views of the words. Affixes are in lower case."""
+    lower = list(map(str.lower, words))
+    classes = [word.translate(CLASSES) for word in words]
+    for view in views:
+        if view in _AFFIXES:
+            yield map(_AFFIXES[view], lower)
+        elif view in ("shape", "form"):
+            surplus = _REPEATED if view == "shape" else _LONG_RUNS
+            yield map({own: surplus.sub("", own) for own in set(classes)}.__getitem__, classes)
+        else:
+            yield words if view == "word" else lower
 
 
 def parse(text: str, anchors: str = "") -> list[Template]:

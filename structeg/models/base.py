@@ -2,21 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, NotRequired, Self, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from structeg.arrays import Array
+from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io.formats import open_format
 from structeg.io.formats.base import Format
 from structeg.io.layout import Layout
 from structeg.io.lines import Lines
-from structeg.io.sentences import Entity, Inputs, Prediction, Purpose, Sentence, Tags, words_in
+from structeg.io.sentences import Entity, EntityTable, Inputs, Prediction, Purpose, Sentence, Tags, words_in
 from structeg.io.state import Json, ModelState, pack_weights, require
+from structeg.kernels.threads import Item, Result, in_order
 from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
@@ -161,6 +163,16 @@ class Model(ABC, Generic[Prepared, Predicted]):
         """Whether its features need a sentence's whole document, which `in_documents` attaches."""
         return False
 
+    @property
+    def needs_torch(self) -> bool:
+        """Whether a network computes its scores. That has torch's threads to itself."""
+        return self.encoder is not None
+
+    def judge(self, sentences: Sequence[Sentence]) -> Callable[[], float]:
+        """Return a function that gives the present weights' `metric` on these sentences."""
+        prepared = self.prepare([sentence.inputs for sentence in sentences])
+        return lambda: self.score(sentences, self.decode(prepared))[self.metric]
+
     def effort(self, inputs: Inputs) -> int:
         """Estimate the memory that one sentence takes, in units of about a tagger's token."""
         return self.count_tokens(inputs) + 1
@@ -183,6 +195,15 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         """Return each input's entities, with places that count tokens."""
         raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
+
+    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
+        """Return all the inputs' entities, with no object for each."""
+        found = self.entities(inputs)
+        offsets = starts_of(list(map(self.count_tokens, inputs)))[:-1].repeat(list(map(len, found)))
+        _, labels, begins, ends, confidences = list(zip(*chain.from_iterable(found))) or [()] * 5
+        return EntityTable(
+            offsets + np.array(begins, int), offsets + np.array(ends, int), list(labels), np.array(confidences)
+        )
 
     def check_can_keep(self) -> None:
         """Raise unless its methods take `known`."""
@@ -243,7 +264,12 @@ class Model(ABC, Generic[Prepared, Predicted]):
             return [
                 ranked[0][0] for batch, held in self.batches(inputs, known) for ranked in self.nbest(batch, 1, held)
             ]
-        return [prediction for batch, _ in self.batches(inputs) for prediction in self.decode(self.prepare(batch))]
+        found = self.mapped(lambda batch: self.decode(self.prepare(batch[0])), self.batches(inputs))
+        return list(chain.from_iterable(found))
+
+    def mapped(self, function: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
+        """Apply a function of the model to each batch. A model that needs no torch takes several at a time."""
+        return map(function, batches) if self.needs_torch else in_order(function, batches)
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
         """Give batches of inputs, each with its share of `known`. A batch ends once it passes `_BATCH_EFFORT`."""

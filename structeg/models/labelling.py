@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +19,19 @@ from structeg.io.formats.column_checks import ColumnFormat
 from structeg.io.formats.json_items import json_line
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat
 from structeg.io.formats.records import JsonFormat
-from structeg.io.sentences import Purpose, Sentence, file_batches, in_documents, stream_batches
+from structeg.io.sentences import (
+    EntityTable,
+    Prediction,
+    ProseInputs,
+    Purpose,
+    Sentence,
+    as_they_arrive,
+    file_batches,
+    in_documents,
+)
 from structeg.models.base import Extras, Model, per_token
 from structeg.models.reading import DataReader, checked_for
+from structeg.text.prose import Prose
 from structeg.text.sentences import Passage
 from structeg.text.tokens import Token
 
@@ -65,14 +76,28 @@ class Labeller:
 
     def output(self) -> Iterator[Iterable[str]]:
         """Give the whole file's output, batch by batch."""
-        for sentences in sentence_batches(self.model, self.reader):
-            yield self.labelled(sentences)
+        model = self.model
+        reader = self.reader
+        mapped = map if reader.lines.is_stream else model.mapped  # A pipe must not wait for more input.
+        if isinstance(reader, RawFormat):
+            for prose, entities in mapped(partial(entities_in, model), reader.read_prose(model.reads_documents)):
+                yield [reader.write_prose(prose, entities)]
+            return
+        for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader)):
+            yield self._written(sentences, predictions)
         yield [self.ending()]
 
     def labelled(self, sentences: Sequence[Sentence]) -> Iterator[str]:
         """Give each sentence's output."""
+        return self._written(*self._predicted(sentences))
+
+    def _predicted(self, sentences: Sequence[Sentence]) -> tuple[Sequence[Sentence], Iterable[Prediction]]:
         inputs = [sentence.inputs for sentence in sentences]
         predictions = self.model.annotate(inputs, sentences if self.details.keep else None, self.extras)
+        is_large = self.details.nbest or self.details.keep  # Then they are made as they are written.
+        return sentences, predictions if is_large else list(predictions)
+
+    def _written(self, sentences: Sequence[Sentence], predictions: Iterable[Prediction]) -> Iterator[str]:
         for sentence, prediction in zip(sentences, predictions):
             prediction.shows_confidence = self.details.confidence
             if not self.as_json:
@@ -82,6 +107,11 @@ class Labeller:
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
+
+
+def entities_in(model: Model, prose: Prose) -> tuple[Prose, EntityTable]:
+    model.checked(prose.words.strings[:1])  # It may need more than words.
+    return prose, model.entity_table(ProseInputs(prose, model.reads_documents))
 
 
 def label(model: Model, data_reader: DataReader, source: str, details: Details, output: str | None = None) -> None:
@@ -147,7 +177,7 @@ def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
     sentences: Iterator[Sentence] = map(checked, reader.read())
     if model.reads_documents:
         sentences = in_documents(sentences)
-    return stream_batches(sentences) if reader.lines.is_stream else file_batches(sentences)
+    return chain.from_iterable(map(file_batches, as_they_arrive(sentences) if reader.lines.is_stream else [sentences]))
 
 
 class _Item(NamedTuple):

@@ -5,11 +5,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from structeg.arrays import starts_of
 from structeg.errors import InputError, as_whole, printable
 from structeg.io import crfsuite, migrations, pages, storage
 from structeg.io.examples import Examples, plain, read_arc
@@ -25,11 +28,12 @@ from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
 from structeg.models.base import Known, Model, per_token
 from structeg.models.evaluation import Evaluation
-from structeg.models.labelling import warn_if_uncalibrated
+from structeg.models.labelling import entities_in, warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
 from structeg.models.tagger.tokens import TokenModel
 from structeg.report import Report, outcome_of
+from structeg.text.prose import BLOCK, cut_prose, in_blocks
 from structeg.text.sentences import Passage
 from structeg.text.tags import Span
 
@@ -113,9 +117,14 @@ class Predictor:
         """
         model = self._probabilistic()
         prepared = self._texts(texts)
+        if known is None:
+            in_strings = iter(_entities_in_strings(model, [text for text in prepared if isinstance(text, str)]))
+            batches = model.batches([text for text in prepared if not isinstance(text, str)])
+            in_tokens = chain.from_iterable(model.mapped(lambda batch: model.entities(*batch), batches))
+            return [next(in_strings if isinstance(text, str) else in_tokens) for text in prepared]
         found: list[list[Entity]] = [[] for _ in prepared]
         for numbers, batch in self._batches(prepared, known):
-            held = None if known is None else [sentence if sentence.labels else None for sentence in batch]
+            held = [sentence if sentence.labels else None for sentence in batch]
             predicted = model.entities([sentence.inputs for sentence in batch], held)
             for number, sentence, entities in zip(numbers, batch, predicted):
                 text = prepared[number]
@@ -259,6 +268,26 @@ class Predictor:
             raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
         examples = Examples("the input", self._model.sentences_in(sentences))
         return [examples.checking(check, sentence) for sentence in examples]
+
+
+def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity]]:
+    """Find the entities of all the texts together, with a line break after each."""
+    edges = starts_of([len(text) + 1 for text in texts])
+    lines = (piece for text in texts for piece in in_blocks(text + "\n"))
+    blocks = map("".join, file_batches(lines, len, BLOCK))
+    found: list[list[Entity]] = [[] for _ in texts]
+    cut = cut_prose(blocks, model.layout.cutting, model.reads_documents, edges)
+    for prose, table in model.mapped(partial(entities_in, model), cut):
+        starts, ends = prose.starts[table.begins], prose.ends[table.ends - 1]
+        owners = edges.searchsorted(starts + prose.offset, "right") - 1
+        shifts = prose.offset - edges[owners]
+        places = (starts + shifts).tolist(), (ends + shifts).tolist()
+        entities = map(
+            Entity._make, zip(prose.between(starts, ends), table.labels, *places, table.confidences.tolist())
+        )
+        for owner, entity in zip(owners.tolist(), entities):
+            found[owner].append(entity)
+    return found
 
 
 def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Iterator[Entity]:

@@ -16,6 +16,8 @@ class Counting(NamedTuple):
     lf: bool  # whether a CRLF counts as one
 
     def size(self, text: str) -> int:
+        if not any(self):
+            return len(text)
         return len(text) + sum(map(self._excess, _UNUSUAL.findall(text)))
 
     def counted(self, text: str, places: Sequence[int]) -> list[int]:

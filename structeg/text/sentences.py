@@ -1,30 +1,21 @@
-"""Cuts running text into sentences, as it arrives.
+"""Gives running text sentence by sentence, and learns from training data where a sentence may end.
 
-The classes of characters are those of Unicode's sentence boundaries (UAX #29). Two rules differ, because a boundary
-inside a name loses the entity: a full stop after an initial or a title ends nothing, and nor does a wrapped line.
-For the same reason a model gives up each kind of boundary that one of its training spans runs over.
+A boundary inside a name loses the entity. So a model gives up each kind of boundary that a training span runs over.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
-import regex
-
 from structeg.limits import LONGEST_SENTENCE
+from structeg.text.numbering import Encoded
+from structeg.text.prose import LINE, PARAGRAPH, TEXT, TOO_LONG, begins_sentence, cut_prose, in_blocks, is_stop
 from structeg.text.tokens import Cutting, Token
+from structeg.text.traits import FLAGS, TERMINAL, traits_of
 
-_TERMINAL = regex.compile(r"[\p{SB=STerm}\p{SB=ATerm}]+")
-_CLOSING = regex.compile(r"(?V1)[\p{SB=Close}--[\p{Ps}\p{Pi}]]+")
-_CONTINUING = regex.compile(r"[\p{SB=SContinue}\p{SB=STerm}\p{SB=ATerm}]")
-_ABBREVIATION = regex.compile(
-    r"\p{Lu}|(\p{L}{1,2}\.)+\p{L}{1,2}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Gov|Sen|Rep|Lt|Col|Sgt|Rev|Inc|Corp|Co|Ltd|No|vs"
-)
-_LINE_BREAK = regex.compile("\r\n|[\n\r\f\x85\u2028\u2029]")
-_WRAPPED = range(50, 101)  # the lengths of a line that an editor has wrapped
-_FUNCTION_WORD = 3  # A line that ends in a lower-case word of up to so many letters, such as "of", goes on.
-_PARAGRAPH, _LINE, _LENGTH = "paragraph", "line", "length"  # the causes of a cut, beside a word with its stop
+Cause = str | int  # of a cut: a word with its stop, or a constant of `prose`
 _MOST_NEW_ABBREVIATIONS = 0.005  # for each span. With more that training saw just once, no list would cover new text.
 
 
@@ -34,54 +25,25 @@ class Passage(NamedTuple):
     tokens: list[Token]
     text: str
     gap: str  # what lies between it and the sentence before
-    cause: str  # of the cut before it
+    cause: Cause  # of the cut before it
 
     def between(self, start: int, end: int) -> str:
         first = self.tokens[0].start
         return self.text[start - first : end - first]
 
 
-class LineOpener(str):
-    """A word that follows a line break within its sentence. It equals the plain word."""
-
-    __slots__ = ()
-
-
 def passages(parts: Iterable[str], cutting: Cutting) -> Iterator[Passage]:
     """Cut a text into sentences. `parts` add up to it, and none ends inside a word. Lines with their endings do."""
-    tokens: list[Token] = []
-    strings: list[str] = []  # each token's gap, and then the token as it is written
-    stop = ""  # the mark that the sentence has so far ended with, after the word before it
-    opening_cause = ""
-    line_start = 0
-    for gap, written, token in _tokens_and_gaps(parts, cutting):
-        breaks = len(_LINE_BREAK.findall(gap)) if gap not in ("", " ") else 0
-        closes = bool(stop and not gap and _CLOSING.fullmatch(written))
-        if not tokens:
-            cause = ""
-        elif cutting.ends_at_paragraphs and (breaks > 1 or "\u2029" in gap):
-            cause = _PARAGRAPH
-        elif breaks and cutting.ends_at_lines and not _is_wrapped(tokens[-1], line_start, written):
-            cause = _LINE
-        elif stop and not closes and (breaks or _begins_sentence(stop[-1], gap, written)):
-            cause = stop
-        else:
-            cause = _LENGTH if len(tokens) >= cutting.longest else ""
-        if cause:
-            yield Passage(tokens, "".join(strings[1:]), strings[0], opening_cause)
-            tokens = []
-            strings = []
-            opening_cause = cause
-        if not closes:
-            stop = "" if written.isalnum() else _stop(tokens[-1].text if tokens else "", gap, written, cutting)
-        if breaks:
-            line_start = token.start
-            if tokens and not cutting.ends_at_lines:
-                token = token._replace(text=LineOpener(token.text))
-        tokens.append(token)
-        strings += gap, written
-    if tokens:
-        yield Passage(tokens, "".join(strings[1:]), strings[0], opening_cause)
+    cause: Cause = TEXT
+    for prose in cut_prose((block for part in parts for block in in_blocks(part)), cutting, in_documents=False):
+        starts, ends = ((places + prose.offset).tolist() for places in (prose.starts, prose.ends))
+        tokens = list(map(Token, prose.listed(), starts, ends))
+        done = 0
+        for number, (first, last) in enumerate(pairwise(prose.firsts.tolist()), 1):
+            start, end = starts[first] - prose.offset, ends[last - 1] - prose.offset
+            yield Passage(tokens[first:last], prose.text[start:end], prose.text[done:start], cause)
+            done = end
+            cause = prose.cause_of(number)
 
 
 def count_line_breaks(text: str) -> int:
@@ -117,58 +79,27 @@ def cutting_around(cutting: Cutting, texts: Sequence[tuple[str, Sequence[tuple[i
         cutting = sparing
 
 
-def stops_inside(words: Sequence[str]) -> Iterator[tuple[int, str]]:
+def stops_among(words: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Find the stops at which raw text with these tokens would be cut. Each comes with the next token's place."""
-    for t in range(1, len(words) - 1):
-        stop = "" if words[t].isalnum() else _stop(words[t - 1], "", words[t], Cutting())
-        if stop and words[t + 1] and _begins_sentence(stop[-1], " ", words[t + 1]):
-            yield t + 1, stop
+    flags = traits_of(Encoded.of(words))[:, FLAGS]
+    places = (flags[1:-1] & TERMINAL).nonzero()[0] + 1
+    for t, before, mark, after in zip(places.tolist(), *(flags[places + step].tolist() for step in (-1, 0, 1))):
+        if words[t + 1] and is_stop(before, False, mark) and begins_sentence(mark, True, after):
+            yield t + 1, words[t - 1] + words[t]
 
 
-def without_cuts(cutting: Cutting, causes: Counter[str], total: int) -> Cutting:
+def without_cuts(cutting: Cutting, causes: Counter[Cause], total: int) -> Cutting:
     """Return the cutting that has none of these cuts. They are counted inside the `total` spans of some data."""
-    stops = causes.keys() - {_PARAGRAPH, _LINE, _LENGTH}
+    stops = {cause for cause in causes if isinstance(cause, str)}
     seen_once = sum(causes[stop] == 1 for stop in stops)
     if seen_once > max(_MOST_NEW_ABBREVIATIONS * total, 1):
         cutting = replace(cutting, ends_at_stops=False)
     elif stops:
         cutting = replace(cutting, abbreviations=sorted(stops.union(cutting.abbreviations)))
-    if _PARAGRAPH in causes:
+    if PARAGRAPH in causes:
         cutting = replace(cutting, ends_at_paragraphs=False, ends_at_lines=False)
-    if _LINE in causes:
+    if LINE in causes:
         cutting = replace(cutting, ends_at_lines=False)
-    if _LENGTH in causes or not (cutting.ends_at_stops and cutting.ends_at_lines):
+    if TOO_LONG in causes or not (cutting.ends_at_stops and cutting.ends_at_lines):
         cutting = replace(cutting, longest=LONGEST_SENTENCE)
     return cutting
-
-
-def _stop(before: str, gap: str, mark: str, cutting: Cutting) -> str:
-    """Return the word before with this mark, if the mark may end a sentence, and else the empty string."""
-    if not (cutting.ends_at_stops and _TERMINAL.fullmatch(mark)) or before + mark in cutting.abbreviations:
-        return ""
-    return "" if mark == "." and not gap and _ABBREVIATION.fullmatch(before) else before + mark
-
-
-def _is_wrapped(last: Token, line_start: int, following: str) -> bool:
-    """Tell whether the sentence seems to go on after the line that ends with this token."""
-    dangles = last.text.islower() and len(last.text) <= _FUNCTION_WORD
-    return dangles or following[0].islower() or last.end - line_start in _WRAPPED
-
-
-def _begins_sentence(terminal: str, gap: str, word: str) -> bool:
-    """Tell whether a word begins a sentence after this stop. Only scripts without spaces need no gap."""
-    return bool(gap or not terminal.isascii()) and not word[0].islower() and not _CONTINUING.match(word)
-
-
-def _tokens_and_gaps(parts: Iterable[str], cutting: Cutting) -> Iterator[tuple[str, str, Token]]:
-    offset = 0
-    gaps: list[str] = []
-    for part in parts:
-        done = 0
-        for token in cutting.tokens(part, offset):
-            gaps.append(part[done : token.start - offset])
-            done = token.end - offset
-            yield "".join(gaps), part[token.start - offset : done], token
-            gaps.clear()
-        gaps.append(part[done:])
-        offset += len(part)

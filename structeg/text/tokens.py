@@ -2,14 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, Self
 
+import numpy as np
 import regex
 
-_RUN = regex.compile(r"[^\s\p{Cc}\u200b\ufeff]{1,10000}\p{M}{0,100}")  # between spaces
+from structeg.arrays import ranges, starts_of
+from structeg.text.numbering import MOST_REMEMBERED, Encoded
+
+SPACES = "".join(regex.findall(r"[\s\p{Cc}]", "".join(map(chr, range(0x3001))))) + "\u200b\ufeff"
+_RUN = regex.compile(f"[^{regex.escape(SPACES)}]" + r"{1,10000}\p{M}{0,100}")
+_LONG_TEXT = 2000  # characters, from which runs repeat enough to be numbered first
+_LONGEST_REMEMBERED = 24  # characters of a run
 _BOUNDARY = regex.compile(r"(?V1w)\b")  # UAX #29
 _KATAKANA = regex.compile(r"\p{Word_Break=Katakana}")  # The one script without spaces whose runs UAX #29 keeps whole.
 _CHARACTER = regex.compile(r"\X")
@@ -30,7 +37,7 @@ class Token(NamedTuple):
 class Cutting:
     """Where a corpus departs from Unicode's word boundaries, and where its sentences may end.
 
-    By default it only splits off a possessive, and a sentence may end wherever `text.sentences` finds an end.
+    By default it only splits off a possessive, and a sentence may end wherever `text.prose` finds an end.
     """
 
     joins: Sequence[str] = ()  # marks that join their neighbours, as "a-a" for letters and "9/9" for digits
@@ -56,27 +63,57 @@ class Cutting:
         by_rules = cls(joins, (), suffixes, prefixes)
         candidates = {word: pieces for word, pieces in compounds.items() if by_rules._cut(word) != [word]}
         wholes = _mostly_whole(words, counts, candidates)
-        curly = any(word != word.translate(_PLAIN_QUOTES) for word in counts if not word.isascii())
+        curly = any(word != with_plain_quotes(word) for word in counts)
         return cls(joins, wholes, suffixes, prefixes, plain_quotes=not curly)
 
-    def tokens(self, text: str, offset: int = 0) -> Iterator[Token]:
-        """Cut a text into tokens, whose places count from `offset`. Their quotation marks may be made plain."""
-        for run in _RUN.finditer(text):
-            start = offset + run.start()
-            for word in self._cut(run[0].translate(_PLAIN_QUOTES) if self.plain_quotes else run[0]):
-                yield Token(word, start, start + len(word))
-                start += len(word)
+    def written(self, text: str) -> Encoded:
+        """Cut a text into tokens, as they are written there. Together they are all of it but its `SPACES`."""
+        if len(text) < _LONG_TEXT:
+            words = list(chain.from_iterable(map(self._runs.__getitem__, text.split())))
+            return Encoded(words, np.arange(len(words), dtype=np.int32))
+        runs = Encoded.of(text.split())
+        pieces = list(map(self._runs.__getitem__, runs.strings))
+        counts = np.fromiter(map(len, pieces), np.int64)
+        numbers = ranges(starts_of(counts)[runs.numbers], counts[runs.numbers])
+        return Encoded(list(chain.from_iterable(pieces)), numbers.astype(np.int32))
+
+    def tokens(self, text: str) -> Iterator[Token]:
+        """Cut a text into tokens with their places. Their quotation marks may be made plain."""
+        end = 0
+        for word in self.written(text).decoded():
+            start = text.index(word, end)
+            end = start + len(word)
+            yield Token(with_plain_quotes(word) if self.plain_quotes else word, start, end)
+
+    @cached_property
+    def known_abbreviations(self) -> frozenset[str]:
+        return frozenset(self.abbreviations)
+
+    @cached_property
+    def _runs(self) -> "_Runs":
+        return _Runs(replace(self))  # A copy, so that no circle of references keeps the runs.
+
+    def _as_written(self, run: str) -> list[str]:
+        if run.isascii() and run.isprintable() and len(run) <= _LONGEST_REMEMBERED:
+            return self._cut(run)
+        words = []
+        for part in _RUN.findall(run):
+            lengths = map(len, self._cut(with_plain_quotes(part) if self.plain_quotes else part))
+            words += [part[begin:end] for begin, end in pairwise([0, *accumulate(lengths)])]
+        return words
 
     def _cut(self, run: str) -> list[str]:
-        if run.isascii() and run.isalnum() and not self.splits:
-            return [run]
-        return [part for word in self._joined(_pieces(run)) for part in self._split(word)]
+        words = self._joined(_pieces(run))
+        if self.splits or "'" in run or "’" in run:
+            return [part for word in words for part in self._split(word)]
+        return list(words)
 
     def _joined(self, pieces: list[str]) -> Iterator[str]:
         begin = 0
         while begin < len(pieces):
-            ends = range(min(len(pieces), begin + _MOST_PIECES), begin + 1, -1)
-            end = next((end for end in ends if "".join(pieces[begin:end]) in self._wholes), begin + 1)
+            end = min(len(pieces), begin + _MOST_PIECES)
+            while end > begin + 1 and "".join(pieces[begin:end]) not in self._wholes:
+                end -= 1
             if end == 1 < len(pieces) and _context(" ", *pieces[:2]) in self._joins:
                 end = 2
             while end + 1 < len(pieces) and _context(*pieces[end - 1 : end + 2]) in self._joins:
@@ -102,6 +139,26 @@ class Cutting:
         return frozenset(self.joins)
 
 
+class _Runs(dict[str, tuple[str, ...]]):
+    """This dict has the tokens of each run between spaces. It keeps those of short runs, until it is full."""
+
+    def __init__(self, cutting: Cutting) -> None:
+        self.cutting = cutting
+
+    def __missing__(self, run: str) -> tuple[str, ...]:
+        if len(run) > _LONGEST_REMEMBERED:
+            return tuple(self.cutting._as_written(run))
+        if len(self) >= MOST_REMEMBERED:
+            self.clear()
+        is_word = run.isascii() and run.isalnum() and run not in self.cutting.splits
+        self[run] = words = (run,) if is_word else tuple(self.cutting._as_written(run))
+        return words
+
+
+def with_plain_quotes(text: str) -> str:
+    return text if text.isascii() else text.translate(_PLAIN_QUOTES)
+
+
 def is_unspaced(text: str) -> bool:
     """Tell whether it has a letter of a script that is written without spaces."""
     return bool(_UNSPACED.search(text))
@@ -110,6 +167,8 @@ def is_unspaced(text: str) -> bool:
 def _pieces(run: str) -> list[str]:
     if run.isascii() and run.isalnum():
         return [run]
+    if run.isascii() and run[:-1].isalnum() and run[-1] in ",.;:)!?":  # the commonest case by far
+        return [run[:-1], run[-1]]
     pieces = filter(None, _BOUNDARY.split(run))
     if run.isascii():
         return list(pieces)

@@ -60,7 +60,7 @@ class Run(ABC):
         self.steps = 0
         self.cursor = 0  # the steps of this pass that are done
         self.planned = 0  # and all its steps; 0 if that is not known
-        self._prepared_dev: object = None
+        self._judge: Callable[[], float] | None = None  # of the dev data
         self.unseen = np.zeros(0, np.int64)  # the examples that gradient steps on an encoder leave out, to calibrate
         if options.finetune_epochs and not dev and run_options.recipe.spares_held_out:
             self.unseen = left_unseen(len(training_set), run_options.seed)
@@ -192,9 +192,8 @@ class Run(ABC):
         score = None
         if self.dev:
             self.training_set.update_model()
-            if self._prepared_dev is None:
-                self._prepared_dev = self.model.prepare([sentence.inputs for sentence in self.dev])
-            score = self.model.score(self.dev, self.model.decode(self._prepared_dev))[self.model.metric]
+            self._judge = self._judge or self.model.judge(self.dev)
+            score = self._judge()
         self.history.append(report.as_dict() | {"C": self.C, "dev": score})
 
     def _gradient_batches(self) -> list[Array]:
@@ -214,7 +213,7 @@ class Run(ABC):
     def _encode_again(self, ids: Array | None = None) -> None:
         """Renew the inputs of these examples, by default this process's, after the encoder has changed."""
         self.training_set.encode_again(self.ranks.own(len(self.training_set)) if ids is None else ids)
-        self._prepared_dev = None
+        self._judge = None
 
 
 class CountsRun(Run):

@@ -14,7 +14,8 @@ from structeg.io.lines import Origin
 from structeg.io.sentences import Entity, Purpose, Sentence
 from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
-from structeg.text.sentences import LineOpener, cutting_around, passages
+from structeg.text.prose import LineOpener
+from structeg.text.sentences import cutting_around, passages
 from structeg.text.tags import IOB2, OUTSIDE, CutSpan, Span
 from structeg.text.tokens import Cutting, Token
 

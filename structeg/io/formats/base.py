@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +19,7 @@ from structeg.io.state import Json
 from structeg.limits import LONGEST_SENTENCE
 from structeg.text import nesting
 from structeg.text.hints import NO_HINTS, Hints, as_types, split_choices
-from structeg.text.sentences import stops_inside, without_cuts
+from structeg.text.sentences import Cause, stops_among, without_cuts
 from structeg.text.tags import IOB2, OUTSIDE, Span, tagging_of_names
 from structeg.text.tokens import Cutting
 
@@ -195,21 +194,21 @@ def _runner_up(prediction: Prediction, probability: float) -> Json:
     return {"entities": list(map(entity_record, prediction.spans)), "probability": probability}
 
 
-def _stops_in_entities(sentences: Sequence[Sentence]) -> tuple[Counter[str], int]:
+def _stops_in_entities(sentences: Sequence[Sentence]) -> tuple[Counter[Cause], int]:
     """Count the stops that lie inside an entity, by the word that they follow, and count all entities."""
-    labels = set(chain.from_iterable(sentence.labels for sentence in sentences))
-    tagging = tagging_of_names(label for label in labels if isinstance(label, str))
-    stops: Counter[str] = Counter()
+    labels = [label for sentence in sentences for label in (*sentence.labels, None)]
+    tagging = tagging_of_names(label for label in set(labels) if isinstance(label, str))
+    stops: Counter[Cause] = Counter()
     if tagging.scheme is None:
         return stops, 0
-    for sentence in sentences:
-        for place, stop in stops_inside(sentence.words):
-            before, after = sentence.labels[place - 1 : place + 1]
-            if before and after and tagging.joins(before, after):
-                stops[stop] += 1
+    words = [word for sentence in sentences for word in (*sentence.words, "")]  # An empty word ends each sentence.
+    for place, stop in stops_among(words):
+        before, after = labels[place - 1 : place + 1]
+        if words[place - 2] and before and after and tagging.joins(before, after):
+            stops[stop] += 1
     if not stops:
         return stops, 0
-    return stops, sum(len(tagging.spans([tag or OUTSIDE for tag in sentence.labels])) for sentence in sentences)
+    return stops, len(tagging.spans([tag or OUTSIDE for tag in labels]))
 
 
 def _literal(cell: str, always: bool = False) -> object:

@@ -10,15 +10,20 @@ Of brat's annotations, the T lines are read. The parts of a discontinuous span c
 PubTator has an article's title and abstract, and then a line for each mention. Offsets run through both.
 """
 
+import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
+from json.encoder import encode_basestring as quoted
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
+from structeg.arrays import Array
 from structeg.errors import InputError, option
 from structeg.io.formats.annotations import (
     Excerpt,
@@ -37,10 +42,11 @@ from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json
 from structeg.io.formats.span_records import CluenerRecord, SpanRecord, as_span_record, span_record
 from structeg.io.layout import Layout, tidy_label
 from structeg.io.lines import Lines, Origin
-from structeg.io.sentences import Prediction, Purpose, Sentence
+from structeg.io.sentences import EntityTable, Prediction, Purpose, Sentence, as_they_arrive, file_batches
 from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
+from structeg.text.prose import BLOCK, Prose, cut_prose, in_blocks
 from structeg.text.sentences import Passage, count_line_breaks, passages
 from structeg.text.tokens import Cutting
 
@@ -100,32 +106,56 @@ class RawFormat(Format):
         self._offset = 0  # of the end of the last sentence that was written
 
     def read(self) -> Iterator[Sentence]:
-        if self.labelled:
-            hint = f"if the file has some, name its format with {option('data.format')}"
-            raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
         line = 1
-        for sentence in raw_sentences(self.lines.with_endings(), self.layout.cutting):
+        for sentence in raw_sentences(self._blocks(), self.layout.cutting):
             passage = sentence.source_as(Passage)
             sentence.line = line + count_line_breaks(passage.gap)
             line = sentence.line + count_line_breaks(passage.text)
             yield sentence
 
-    def write(self, sentence: Sentence, prediction: Prediction) -> str:
-        return json_line(self.as_json(sentence, prediction))
+    def read_prose(self, in_documents: bool) -> Iterator[Prose]:
+        blocks = (piece for block in self._blocks() for piece in in_blocks(block))
+        return cut_prose(blocks, self.layout.cutting, in_documents)
 
-    def as_json(self, sentence: Sentence, prediction: Prediction) -> Json:
-        passage = sentence.source_as(Passage)
-        labels = [in_characters(entity, passage.tokens) for entity in prediction.entities]
-        start = self._offset + self.counting.size(passage.gap)
-        self._offset = start + self.counting.size(passage.text)
-        first = passage.tokens[0].start
-        places = self.counting.counted(passage.text, [place - first for found in labels for place in found[:2]])
-        entities = [
-            entity_record((start + begin, start + end, found.label), passage.between(*found[:2]), found.confidence)
-            for found, begin, end in zip(labels, places[::2], places[1::2])
+    def write(self, sentence: Sentence, prediction: Prediction) -> str:
+        raise NotImplementedError("raw text is written by `write_prose`")
+
+    def write_prose(self, prose: Prose, entities: EntityTable) -> str:
+        """Return the lines of the next sentences. They are what `json_line` gives, in a third of its time."""
+        found = self._places(prose, entities.begins, entities.ends)
+        records = [
+            f'{{"start": {start}, "end": {end}, "type": {quoted(label)}, "text": {text}, "confidence": {confidence}}}'
+            for (start, end, text), label, confidence in zip(
+                found, entities.labels, entities.confidences.round(6).tolist()
+            )
         ]
-        place = {"file": self.lines.name, "start": start, "end": self._offset}
-        return place | {"sentence": passage.text, "entities": entities}
+        name = quoted(self.lines.name)
+        sentences = self._places(prose, prose.firsts[:-1], prose.firsts[1:])
+        owners = prose.firsts.searchsorted(entities.begins, "right")
+        shares = pairwise(np.bincount(owners, minlength=len(prose.firsts)).cumsum().tolist())
+        lines = [
+            f'{{"file": {name}, "start": {start}, "end": {end}, "sentence": {text}, '
+            f'"entities": [{", ".join(records[a:b])}]}}'
+            for (start, end, text), (a, b) in zip(sentences, shares)
+        ]
+        self._offset += self.counting.size(prose.text)
+        return "".join([line + "\n" if line.isprintable() else json_line(json.loads(line)) for line in lines])
+
+    def _places(self, prose: Prose, begins: Array, ends: Array) -> Iterator[tuple[int, int, str]]:
+        """Give the offsets and the quoted text of these runs of tokens."""
+        starts, ends = prose.starts[begins], prose.ends[ends - 1]
+        texts = map(quoted, prose.between(starts, ends))
+        if self.counting != CHARACTERS:
+            starts, ends = (np.array(self.counting.counted(prose.text, own.tolist()), int) for own in (starts, ends))
+        return zip((starts + self._offset).tolist(), (ends + self._offset).tolist(), texts)
+
+    def _blocks(self) -> Iterator[str]:
+        if self.labelled:
+            hint = f"if the file has some, name its format with {option('data.format')}"
+            raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
+        lines = self.lines.with_endings()
+        for group in as_they_arrive(lines) if self.lines.is_stream else [lines]:
+            yield from map("".join, file_batches(group, len, BLOCK))
 
 
 class BratFormat(ProseFormat):

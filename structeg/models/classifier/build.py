@@ -6,12 +6,12 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Numbering
 from structeg.linear.scorer import Scorer
 from structeg.models.classifier.model import Classifier, class_matrix, classes
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.multiclass.corpus import Classes
 from structeg.structures.multiclass.structure import Multiclass
+from structeg.text.numbering import Numbering
 
 
 def build(given: BuildInputs) -> MatrixSet:

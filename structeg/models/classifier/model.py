@@ -99,7 +99,7 @@ class Classifier(Model[FeatureMatrix, list[str]]):
     def _scores(self, inputs: Sequence[Inputs]) -> Array:
         matrix = self.prepare(inputs)
         corpus = classes(np.zeros(len(inputs)), len(self.labels))
-        rows = [predict.potentials(matrix, corpus, i, self.weights)[0] for i in range(len(inputs))]
+        rows = [predict.potentials(matrix, corpus, i, i + 1, self.weights)[0] for i in range(len(inputs))]
         return np.array(rows)[:, : len(self.labels)]
 
     def _kind_state(self) -> tuple[ModelState, Array]:

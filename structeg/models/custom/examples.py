@@ -12,7 +12,6 @@ from torch.utils.data import Dataset
 from structeg.arrays import Array, ranges, starts_of
 from structeg.io.sentences import Inputs, Sentence, words_in
 from structeg.io.state import Json
-from structeg.linear.features import Numbering
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Model
 from structeg.models.custom.vocabulary import Vocabulary
@@ -21,6 +20,7 @@ from structeg.nn.sparse import packed
 from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.conditioning import BatchEvidence
 from structeg.structures.evidence import Evidence
+from structeg.text.numbering import Numbering
 
 _POOL = 50  # batches
 

@@ -78,6 +78,10 @@ class OwnModel(Model[TextExamples, Predicted]):
             found["vectors"] = None if vocabulary.vectors is None else torch.from_numpy(vocabulary.vectors)
         return found
 
+    @property
+    def needs_torch(self) -> bool:
+        return True
+
     def examples_of(self, inputs: Sequence[Inputs]) -> TextExamples:
         """Make the examples of these sentences, with the inputs that every kind has."""
         examples = TextExamples(self, inputs, np.array(list(map(self.count_tokens, inputs)), np.int64))

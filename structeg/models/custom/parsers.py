@@ -9,7 +9,6 @@ import numpy as np
 from structeg.arrays import Array, starts_of
 from structeg.io.sentences import Inputs, Sentence
 from structeg.io.state import Json, ModelState
-from structeg.linear.features import Numbering
 from structeg.models.base import Known, Predicted, saved_labels
 from structeg.models.custom.examples import Gold, TextExamples
 from structeg.models.custom.model import OwnModel, best_labels
@@ -30,6 +29,7 @@ from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.base import Structure, most_probable
 from structeg.structures.evidence import Evidence
 from structeg.structures.spans.structure import SpanTree
+from structeg.text.numbering import Numbering
 from structeg.text.trees import Chain, Tree, binarised
 
 _NO_ROWS = np.zeros(0, bool)

@@ -11,7 +11,6 @@ from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io.sentences import Inputs, Sentence
 from structeg.io.state import Json, ModelState
-from structeg.linear.features import Numbering
 from structeg.linear.matrix import pad_columns
 from structeg.models.base import Known, Model
 from structeg.models.calibration import LogLoss
@@ -19,13 +18,14 @@ from structeg.models.custom.built_in import as_built_in
 from structeg.models.custom.examples import Gold, TextExamples
 from structeg.models.custom.model import OwnModel, Scored, best_labels
 from structeg.models.tagger.model import Tagger
-from structeg.models.tagger.posterior import Posterior
+from structeg.models.tagger.posterior import Posterior, Posteriors
 from structeg.models.training_set import MatrixSet
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.base import Structure
 from structeg.structures.evidence import Evidence
 from structeg.text.metrics import definite_tags
+from structeg.text.numbering import Numbering
 
 
 class OwnTagger(OwnModel[list[str]], Tagger):  # type: ignore[misc]
@@ -79,26 +79,30 @@ class OwnTagger(OwnModel[list[str]], Tagger):  # type: ignore[misc]
 
     def tags_of(self, structure: Structure) -> list[list[str]]:
         """Return each row's best tags, in the data's own scheme."""
-        return [self.tags(path.tolist()) for path in _best_paths(structure)]
+        return [self.tags(path) for path in _best_paths(structure)]
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
         return Model.predict(self, inputs) if known is None else super().predict(inputs, known)
 
     def log_loss_on(self, batch: Scored) -> LogLoss:
         assert batch.examples.gold is not None
-        posteriors = list(_posteriors(batch.structure))
+        groups = [posterior.as_group for posterior in _posteriors(batch.structure)]
         sentences = [batch.examples.gold.sentences[row] for row in batch.rows]
-        return self.log_loss_of(sentences, lambda i, sharpness: posteriors[i].sharpened(sharpness))
+        return self.log_loss_of(sentences, np.concatenate([group.best_paths() for group in groups]), lambda: groups)
 
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         """Return the saved state, which is a built-in tagger's if the network is one."""
         built_in = as_built_in(self, self.network)
         return super().state(dtype) if built_in is None else built_in.state(dtype)
 
-    def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+    def _free_groups(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posteriors]]:
         found = self.for_each(self.prepare(inputs), lambda one, _: list(zip(_best_paths(one), _posteriors(one))))
         for pair in found:
-            yield (np.zeros(0, np.int64), None) if pair is None else (pair[0], pair[1].sharpened(self.sharpness))
+            yield (
+                (np.zeros(0, np.int64), self._of_no_tokens)
+                if pair is None
+                else (pair[0], pair[1].as_group.sharpened(self.sharpness))
+            )
 
     def _kind_state(self) -> tuple[ModelState, Array]:
         self.weights = np.broadcast_to(np.int8(1), self.shape)  # So every attribute counts as used, and is saved.

@@ -188,7 +188,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         prepared = self.prepare([sentence.inputs for sentence in sentences])
         cases = []
         for i, (sentence, predicted) in enumerate(zip(sentences, self.decode(prepared))):
-            parts = predict.potentials(*prepared, i, self.weights)
+            parts = predict.potentials(*prepared, i, i + 1, self.weights)
             places = self._all_places(sentence.length)
             likeliest = np.argsort(-self._chances(prepared, i, parts, places, _RANKING))[:_RIVALS]
             rivals = [(begin, begin + extent + 1, self.labels[k]) for begin, extent, k in places[likeliest].tolist()]
@@ -296,7 +296,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
         if given is not None:
             return self._calibrated(given).marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
-        parts = predict.potentials(*prepared, i, self.weights)
+        parts = predict.potentials(*prepared, i, i + 1, self.weights)
         return self._chances(prepared, i, parts, places, Calibration(self.sharpness, self.offset))
 
     def _chances(self, prepared: SpanInputs, i: int, parts: Array, places: Array, calibration: Calibration) -> Array:

@@ -136,7 +136,7 @@ class GrammarParser(TreeParser[Pruned]):
                 found.append([(self._tree(tagged, nodes[:0]), 1.0)])
                 continue
             log_partition = float(grammar.log_partition())
-            parts = predict.potentials(pruned.matrix, pruned.corpus, i, self.weights).ravel() * self.sharpness
+            parts = predict.potentials(pruned.matrix, pruned.corpus, i, i + 1, self.weights).ravel() * self.sharpness
             best = best_in_forest(pruned.corpus, i, parts, count)
             found.append(
                 [(self._tree(tagged, nodes[chosen]), math.exp(score - log_partition)) for score, chosen in best]

@@ -85,7 +85,7 @@ class SignalTagger(Tagger):
         count = len(self.states)
         moves = self.weights[: count + 2] + self.legal[1:, :count]
         weights = self.weights[count + 2 :].astype(np.float32)
-        return [self.tags(self._best_path(steps_in(steps), moves, weights).tolist()) for steps in inputs]
+        return [self.tags(self._best_path(steps_in(steps), moves, weights)) for steps in inputs]
 
     def for_python(self, prediction: list[str]) -> list[str] | list[int]:
         if not are_numbered(self.labels, self.layout):

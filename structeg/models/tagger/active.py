@@ -199,7 +199,7 @@ class ActiveSet(MatrixSet):
         room = len(self.pairs) + most_new
         keys = np.empty((room, 2), np.int32)
         keys[: len(self.pairs)] = self.pairs
-        slots = np.empty(1 << int(1.3 * room + 1).bit_length(), np.int32)
+        slots = np.full(1 << int(1.3 * room + 1).bit_length(), interning.EMPTY, np.int32)
         interning.index(keys[: len(self.pairs)], slots)
         return active_kernels.PairTable(keys, slots, np.array([len(self.pairs)]), np.zeros(2, np.int32))
 

@@ -17,7 +17,7 @@ from structeg.io.lines import Lines
 from structeg.io.sentences import Inputs, Sentence, columns_in, in_documents, words_in
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Features, Numbering
+from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.resources import Lexicon, WordVectors
 from structeg.linear.scorer import Scorer
@@ -30,6 +30,7 @@ from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.corpus import DeviceInference
+from structeg.text.numbering import Numbering
 from structeg.text.tags import IOB2, PLAIN, Tagging, guess_tagging
 
 _LOG = logging.getLogger("structeg")

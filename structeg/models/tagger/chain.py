@@ -1,7 +1,7 @@
 """A tagger's linear chain: its states, its feature matrix, and its weights, which are dense or sparse."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import chain
@@ -16,19 +16,21 @@ from structeg.io.sentences import Inputs, steps_in
 from structeg.io.state import ModelState, require
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Features, Numbering
+from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
 from structeg.linear.sparse import SparseWeights
 from structeg.models.base import saved_labels
 from structeg.models.tagger import sparse_kernels
-from structeg.models.tagger.posterior import Posterior
+from structeg.models.tagger.posterior import Posteriors
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.chain.corpus import Chains
+from structeg.text.numbering import Numbering
 from structeg.text.tags import Span, Tagging
 
 MANY_STATES = 64  # from which most pairs of attribute and state are worth leaving out
+_GROUP_PARTS = 1 << 16
 _SPARSE_SHARE = 0.2  # of the weights. Where fewer are not 0, only those are held.
 
 
@@ -90,6 +92,11 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     def can_be_sparse(self) -> bool:
         return not (self.scores.inputs or self.scores.stepwise or self.step_attributes > 1)
 
+    @property
+    def has_chunks(self) -> bool:
+        """Whether an entity can have several tokens."""
+        return self.tagging.scheme is not None
+
     def nonzero(self, rows: slice) -> tuple[Array, Array, Array]:
         """Return the rows, columns and values of the weights in these rows that are not 0."""
         weights = SparseWeights.of(self.weights) if self.sparse is None else self.sparse
@@ -121,6 +128,8 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     @cached_property
     def separate(self) -> Array:
         """Whether no span covers both of two neighbouring states, as [K,K]."""
+        if not self.has_chunks:
+            return np.ones((len(self.states),) * 2, np.bool_)
         return np.array(
             [[all(end - begin == 1 for begin, end, _ in self.spans([a, b])) for b in self.states] for a in self.states]
         )
@@ -169,6 +178,31 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         starts = matrix.items[0]
         labels = np.zeros(starts[-1], np.int64) if gold is None else gold
         return Chains(starts, labels, self.legal, self.costs)
+
+    def best_paths(self, matrix: FeatureMatrix) -> Array:
+        """Return the best state of every token."""
+        if self.sparse is None:
+            return np.concatenate([group.best_paths() for group in self.scored(matrix)] or [np.zeros(0, np.int64)])
+        paths = np.zeros(matrix.items[0, -1], np.int64)
+        sparse_kernels.best(matrix, self._sparse_chains(self.sparse), paths)
+        return paths
+
+    def scored(self, matrix: FeatureMatrix) -> Iterator[Posteriors]:
+        """Give the sentences' distributions at a sharpness of 1, in groups that stay in the cache."""
+        starts = matrix.items[0]
+        rows = matrix.heights @ (matrix.items - matrix.items[:, :1])
+        chains = Chains(starts, starts[:0], self.legal, self.costs)
+        most_rows = 0 if self.sparse is not None else _GROUP_PARTS // self.legal.shape[1]
+        begin = 0
+        while begin < len(starts) - 1:
+            end = max(int(rows.searchsorted(rows[begin] + most_rows, "right")) - 1, begin + 1)
+            if self.sparse is None:
+                parts = predict.potentials(matrix, chains, begin, end, self.weights)
+            else:
+                parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), begin)
+            own = slice(begin, end + 1)
+            yield Posteriors(parts, rows[own] - rows[begin], starts[own] - starts[begin], len(self.states))
+            begin = end
 
     # Weights, saving and loading.
 
@@ -250,20 +284,6 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         if self._for_kernels is None or self._for_kernels[0] is not weights:
             self._for_kernels = weights, self.sparse_chains(weights)
         return self._for_kernels[1]
-
-    def _decode_into(self, matrix: FeatureMatrix, corpus: Chains) -> None:  # type: ignore[override]
-        if self.sparse is None:
-            super()._decode_into(matrix, corpus)
-        else:
-            sparse_kernels.best(matrix, self._sparse_chains(self.sparse), corpus.labels)
-
-    def _posterior(self, matrix: FeatureMatrix, chains: Chains, i: int, sharpness: float) -> Posterior:
-        if self.sparse is None:
-            parts = predict.potentials(matrix, chains, i, self.weights)
-        else:
-            parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), i)
-        parts *= sharpness
-        return Posterior(parts, int(chains.starts[i + 1] - chains.starts[i]), len(self.states))
 
     def _checked_vectors(self, sentence: object) -> Array:
         try:

@@ -1,14 +1,15 @@
 """A linear-chain tagger: its tags, entities and probabilities, and their scores against gold tags."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise, repeat
+from itertools import chain, islice, pairwise
 from typing import ClassVar, cast
 
 import numpy as np
 
-from structeg.arrays import Array
-from structeg.io.sentences import Entity, Inputs, Prediction, Sentence, words_in
+from structeg.arrays import Array, starts_of
+from structeg.io.sentences import Entity, EntityTable, Inputs, Prediction, Sentence, words_in
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
@@ -16,9 +17,11 @@ from structeg.models.base import Extras, Known
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
-from structeg.models.tagger.posterior import Posterior, best_chain
+from structeg.models.tagger.posterior import Posterior, Posteriors, best_chain
 from structeg.text import mistakes
-from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, score_tags
+from structeg.text.hints import NO_HINTS
+from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, rates, score_tags
+from structeg.text.numbering import Numbering
 
 _MOST_CALIBRATED_PAIRS = 2e9  # tokens × K², which bounds the time where labels are many
 
@@ -31,41 +34,51 @@ class Tagger(ChainModel):
     def metric(self) -> str:
         return "accuracy" if self.tagging.scheme is None else "f1"
 
-    @property
-    def has_chunks(self) -> bool:
-        """Whether an entity can have several tokens."""
-        return self.tagging.scheme is not None
-
     # Prediction.
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
         if known is not None:
-            paths = (path for batch in self.batches(inputs, known) for path, _ in self.posteriors(*batch))
-            return [self.tags(path.tolist()) for path in paths]
+            groups = (found for batch in self.batches(inputs, known) for found in self.groups(*batch))
+            return [tags for paths, group in groups for tags in self.tag_lists(paths, group.starts)]
         is_plain = self.sparse is None and not self.scores.stepwise
         if len(inputs) != 1 or not isinstance(self.features, NamedAttributes) or not is_plain:
             return super().predict(inputs)
-        path = best_chain(*self.features.look_up_few(cast(list, inputs[0])), self.weights, self.legal)
-        return [self.tags(path.tolist())]
+        return [self.tags(best_chain(*self.features.look_up_few(cast(list, inputs[0])), self.weights, self.legal))]
 
     def decode(self, prepared: FeatureMatrix) -> list[list[str]]:
-        chains = self.chains(prepared)
-        self._decode_into(prepared, chains)
-        numbers = chains.labels.tolist()
-        return [self.tags(numbers[begin:end]) for begin, end in pairwise(chains.starts.tolist())]
+        return self.tag_lists(self.best_paths(prepared), prepared.items[0])
 
-    def tags(self, path: list[int]) -> list[str]:
-        """Turn state numbers into tags in the user's scheme."""
-        tags = list(map(self.states.__getitem__, path))
-        return self.tagging.convert(tags) if self._converts else tags
+    def tags(self, path: Sequence[int] | Array) -> list[str]:
+        return self.tag_lists(np.asarray(path, np.int64), np.array([0, len(path)]))[0]
 
-    def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
-        """Give each input's best state numbers and its distribution, which is None if it has no tokens."""
-        for (path, posterior), sentence in zip(self._free_posteriors(inputs), known or repeat(None)):
+    def tag_lists(self, paths: Array, starts: Array) -> list[list[str]]:
+        """Turn the state numbers of sentences with these `starts` into tags in the user's scheme."""
+        tags = self._tags_by_state.take(paths)
+        if self.tagging.scheme in ("IOB1", "IOE1"):  # These mark an edge only between two chunks of one type.
+            kinds = self._kind_numbers[paths]
+            touches = np.zeros(len(paths) + 1, np.bool_)
+            touches[1:-1] = kinds[1:] == kinds[:-1]
+            touches[starts] = False
+            is_marked = touches[:-1] if self.tagging.scheme == "IOB1" else touches[1:]
+            tags = np.where(is_marked, tags, self._unmarked_by_state.take(paths))
+        listed = tags.tolist()
+        return [listed[begin:end] for begin, end in pairwise(starts.tolist())]
+
+    def groups(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posteriors]]:
+        """Give the inputs' best state numbers and their distributions, some sentences at a time."""
+        if known is None:
+            yield from self._free_groups(inputs)
+            return
+        for (path, posterior), sentence in zip(self.posteriors(inputs), known):
             if posterior is not None and sentence is not None:
                 posterior = posterior.given(self.evidence.to_hold(sentence))
                 path = posterior.best_path()
-            yield path, posterior
+            yield path, self._of_no_tokens if posterior is None else posterior.as_group
+
+    def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
+        """Give each input's best state numbers and its distribution, which is None if it has no tokens."""
+        for paths, group in self.groups(inputs, known):
+            yield from zip(_pieces(paths, group.starts), group.each())
 
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
         return [
@@ -78,20 +91,14 @@ class Tagger(ChainModel):
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[str, float]]]:
         return [
-            []
-            if posterior is None
-            else [dict(zip(self.labels, row)) for row in self.label_marginals(posterior).tolist()]
-            for _, posterior in self.posteriors(inputs, known)
+            [dict(zip(self.labels, row)) for row in rows.tolist()]
+            for _, group in self.groups(inputs, known)
+            for rows in _pieces(self.label_marginals(group), group.starts)
         ]
 
-    def label_marginals(self, posterior: Posterior) -> Array:
-        if not self.scores.bioes:
-            return posterior.marginals
-        return posterior.marginals @ (self.label_of[:, None] == np.arange(len(self.labels)))
-
-    def confidences(self, path: Sequence[int] | Array, posterior: Posterior) -> Array:
-        """Return the probability of each token's tag."""
-        return self.label_marginals(posterior)[np.arange(len(path)), self.label_of[path]]
+    def label_marginals(self, group: Posteriors) -> Array:
+        _, marginals = group.inferred()
+        return marginals @ (self.label_of[:, None] == np.arange(len(self.labels))) if self.scores.bioes else marginals
 
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
         return [
@@ -100,23 +107,44 @@ class Tagger(ChainModel):
         ]
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
-        return [
-            [] if posterior is None else self.entities_of(one, path, posterior)
-            for one, (path, posterior) in zip(inputs, self.posteriors(inputs, known))
-        ]
+        remaining = iter(inputs)
+        return [own for found in self.groups(inputs, known) for own in self._entity_lists(remaining, *found)]
 
-    def entities_of(self, inputs: Inputs, path: Array, posterior: Posterior) -> list[Entity]:
-        """Return a path's entities. A confidence is that the tags are these, and no neighbour carries it on."""
-        entities = []
-        for begin, end, label in self.spans(self.tags(path.tolist())):
-            if self.has_chunks:
-                before = np.ascontiguousarray(self.separate[:, path[begin]])
-                confidence = posterior.span_probability(path, begin, end, before, self.separate[path[end - 1]])
-            else:
-                confidence = float(posterior.marginals[begin, path[begin]])
-            text = " ".join(words_in(inputs)[begin:end]) if isinstance(self.features, Features) else ""
-            entities.append(Entity(text, label, begin, end, confidence))
-        return entities
+    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
+        tables = []
+        starts = [0]
+        for paths, group in self.groups(inputs):
+            tables.append(self._table(paths, group))
+            starts.append(starts[-1] + len(paths))
+        return EntityTable.joined(tables, starts)
+
+    def spans_in(self, paths: Array, starts: Array) -> tuple[Array, Array]:
+        """Return where the entities begin and end, in the state numbers of sentences with these `starts`."""
+        is_edge = np.empty(len(paths) + 1, np.bool_)
+        is_edge[1:-1] = self.separate[paths[:-1], paths[1:]]
+        is_edge[starts] = True
+        (edges,) = is_edge.nonzero()
+        (kept,) = self._is_in_entity[paths[edges[:-1]]].nonzero()
+        return edges[kept], edges[kept + 1]
+
+    def _table(self, paths: Array, group: Posteriors) -> EntityTable:
+        """Return the paths' entities. A confidence is that the tags are these, and no neighbour carries it on."""
+        begins, ends = self.spans_in(paths, group.starts)
+        confidences = group.span_probabilities(paths, begins, ends, self.separate)
+        return EntityTable(begins, ends, self._kinds.take(paths[begins]).tolist(), confidences)
+
+    def _entity_lists(self, inputs: Iterator[Inputs], paths: Array, group: Posteriors) -> list[list[Entity]]:
+        """Return the entities of each of the group's sentences, which are the next of the inputs."""
+        table = self._table(paths, group)
+        owners = group.starts.searchsorted(table.begins, "right") - 1
+        places = ((own - group.starts[owners]).tolist() for own in (table.begins, table.ends))
+        sentences = list(islice(inputs, len(group.starts) - 1))
+        found: list[list[Entity]] = [[] for _ in sentences]
+        has_words = isinstance(self.features, Features)
+        for owner, label, begin, end, chance in zip(owners.tolist(), table.labels, *places, table.confidences.tolist()):
+            text = " ".join(words_in(sentences[owner])[begin:end]) if has_words else ""
+            found[owner].append(Entity(text, label, begin, end, chance))
+        return found
 
     # Scores and calibration.
 
@@ -142,21 +170,58 @@ class Tagger(ChainModel):
         if not any(extras):
             yield from super().annotate(inputs, known, extras)
             return
-        for one, (path, posterior) in zip(inputs, self.posteriors(inputs, known)):
-            if posterior is None:
-                yield self.as_prediction([])
-                continue
-            prediction = self._path_as_prediction(path.tolist(), posterior, extras)
+        remaining = iter(inputs)
+        for paths, group in self.groups(inputs, known):
+            marginals = self.label_marginals(group) if extras.confidences else None
+            predictions = self._predictions(paths, group.starts, marginals)
             if extras.entities:
-                prediction.entities = self.entities_of(one, path, posterior)
-            if extras.nbest:
-                ranked = posterior.best(extras.nbest)
-                prediction.nbest = [(self._path_as_prediction(other, posterior, extras), p) for other, p in ranked]
-            yield prediction
+                for prediction, entities in zip(predictions, self._entity_lists(remaining, paths, group)):
+                    prediction.entities = entities
+            if not extras.nbest:
+                yield from predictions
+                continue
+            for prediction, posterior, start in zip(predictions, group.each(), group.starts.tolist()):
+                if posterior is not None:
+                    own = None if marginals is None else marginals[start : start + posterior.length]
+                    edges = np.array([0, posterior.length])
+                    ranked = posterior.best(extras.nbest)
+                    prediction = replace(
+                        prediction, nbest=[(self._predictions(np.array(path), edges, own)[0], p) for path, p in ranked]
+                    )
+                yield prediction
 
-    def _path_as_prediction(self, path: list[int], posterior: Posterior, extras: Extras) -> Prediction:
-        confidences = self.confidences(path, posterior) if extras.confidences else None
-        return Prediction(self.tags(path), self.tagging, confidences=confidences)
+    def _predictions(self, paths: Array, starts: Array, marginals: Array | None) -> list[Prediction]:
+        """Return each sentence's tags. Given the labels' `marginals`, those with tokens have their confidences."""
+        predictions = list(map(self.as_prediction, self.tag_lists(paths, starts)))
+        if marginals is not None:
+            for prediction, own in zip(
+                predictions, _pieces(marginals[np.arange(len(paths)), self.label_of[paths]], starts)
+            ):
+                prediction.confidences = own if len(own) else None
+        return predictions
+
+    def judge(self, sentences: Sequence[Sentence]) -> Callable[[], float]:
+        """Where every gold tag is known, count with arrays. That takes a tenth of the time of `score`."""
+        if any(s.is_incomplete or s.untagged or s.hints is not NO_HINTS for s in sentences) or self.needs_torch:
+            return super().judge(sentences)
+        matrix = self.prepare([sentence.inputs for sentence in sentences])
+        starts = matrix.items[0]
+        if self.tagging.scheme is None:
+            tags = Numbering.of(self.states).numbers(chain.from_iterable(s.labels for s in sentences), grow=False)
+            return lambda: float(np.mean(self.best_paths(matrix) == tags))
+        gold = {
+            (start + begin, start + end, kind)
+            for sentence, start in zip(sentences, starts.tolist())
+            for begin, end, kind in self.tagging.spans(sentence.whole_tags)
+        }
+
+        def f1() -> float:
+            paths = self.best_paths(matrix)
+            begins, ends = self.spans_in(paths, starts)
+            found = zip(begins.tolist(), ends.tolist(), self._kinds.take(paths[begins]).tolist())
+            return rates(sum(map(gold.__contains__, found)), len(begins), len(gold))["f1"]
+
+        return f1
 
     def unseen_labels(self, sentences: Sequence[Sentence]) -> list[str]:
         gold = {label for sentence in sentences for label in sentence.labels if label is not None}
@@ -167,39 +232,71 @@ class Tagger(ChainModel):
         return sorted(label for label, kind in kinds.items() if kind not in known or kind == label)
 
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
-        """Return the log loss of the predicted tags' confidences. It holds one sentence's scores at a time."""
+        """Return the log loss of the predicted tags' confidences. It holds a few sentences' scores at a time."""
         most = min(self.most_calibrated, _MOST_CALIBRATED_PAIRS / len(self.states) ** 2)
         sentences = evenly_spread(sentences, most)
         matrix = self.prepare([sentence.inputs for sentence in sentences])
-        return self.log_loss_of(sentences, partial(self._posterior, matrix, self.chains(matrix)))
+        return self.log_loss_of(sentences, self.best_paths(matrix), partial(self.scored, matrix))
 
-    def log_loss_of(self, sentences: Sequence[Sentence], posterior_at: Callable[[int, float], Posterior]) -> LogLoss:
-        """Return the log loss of the predicted tags' confidences, given sentence i's distribution at any sharpness."""
-        places = []
+    def log_loss_of(
+        self, sentences: Sequence[Sentence], paths: Array, groups: Callable[[], Iterable[Posteriors]]
+    ) -> LogLoss:
+        """Return the log loss of the best paths' confidences, given a function for the sentences' distributions."""
+        predicted = self.label_of[paths]
+        starts = starts_of([sentence.length for sentence in sentences])
+        judged = []
         shares = []
-        for i, sentence in enumerate(sentences):
-            predicted = self.label_of[posterior_at(i, 1.0).best_path()]
-            tokens, right = self.evidence.judged(sentence, [self.labels[label] for label in predicted.tolist()])
-            places.append((tokens, predicted[tokens]))
+        for sentence, start, own in zip(sentences, starts, _pieces(predicted, starts)):
+            tokens, right = self.evidence.judged(sentence, [self.labels[label] for label in own.tolist()])
+            judged.append(start + tokens)
             shares += right
+        places, truths = np.concatenate(judged), np.array(shares)
 
         def loss(calibration: Calibration) -> float:
-            posteriors = (posterior_at(i, calibration.sharpness) for i in range(len(places)))
-            confidences = [self.label_marginals(posterior)[place] for posterior, place in zip(posteriors, places)]
-            return binary_surprise(np.concatenate(confidences), np.array(shares))
+            confidences = np.empty(len(predicted))
+            done = 0
+            for group in groups():
+                marginals = self.label_marginals(group.sharpened(calibration.sharpness))
+                own = slice(done, done + len(marginals))
+                confidences[own] = marginals[np.arange(len(marginals)), predicted[own]]
+                done = own.stop
+            return binary_surprise(confidences[places], truths)
 
         return loss
 
     # Internals.
 
-    def _free_posteriors(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posterior | None]]:
+    def _free_groups(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Array, Posteriors]]:
         matrix = self.prepare(inputs)
-        chains = self.chains(matrix)
-        self._decode_into(matrix, chains)
-        for i, (begin, end) in enumerate(pairwise(chains.starts.tolist())):
-            posterior = self._posterior(matrix, chains, i, self.sharpness) if end > begin else None
-            yield chains.labels[begin:end], posterior
+        paths = None if self.sparse is None else _pieces(self.best_paths(matrix), matrix.items[0])
+        for group in self.scored(matrix):
+            yield group.best_paths() if paths is None else next(paths), group.sharpened(self.sharpness)
+
+    @property
+    def _of_no_tokens(self) -> Posteriors:
+        return Posteriors(self.legal[:0], np.zeros(2, np.int64), np.zeros(2, np.int64), len(self.states))
 
     @cached_property
-    def _converts(self) -> bool:
-        return self.state_tagging.scheme != self.tagging.scheme
+    def _tags_by_state(self) -> Array:
+        return np.array(self.labels, object)[self.label_of]
+
+    @cached_property
+    def _unmarked_by_state(self) -> Array:
+        return np.array(list(map(self.tagging.inside, self._tags_by_state)), object)
+
+    @cached_property
+    def _kinds(self) -> Array:
+        """Each state's type of entity, or None."""
+        return np.array([next((kind for *_, kind in self.spans([state])), None) for state in self.states], object)
+
+    @cached_property
+    def _kind_numbers(self) -> Array:
+        return Numbering().numbers(self._kinds)
+
+    @cached_property
+    def _is_in_entity(self) -> Array:
+        return np.array([kind is not None for kind in self._kinds])
+
+
+def _pieces(values: Array, starts: Array) -> Iterator[Array]:
+    return (values[begin:end] for begin, end in pairwise(starts.tolist()))

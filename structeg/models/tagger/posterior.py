@@ -1,19 +1,57 @@
-"""What a tagger believes about one sentence: probabilities and runners-up. It needs no torch.
+"""What a tagger believes about sentences: probabilities and runners-up. It needs no torch.
 
 A sentence's `parts` are laid out as `structures.chain.cpu` says.
 """
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from structeg.arrays import Array
-from structeg.kernels.jit import kernel
-from structeg.kernels.semirings import LOG, MAX
+from structeg.kernels.jit import allocating, helper, kernel
+from structeg.kernels.semirings import MAX
 from structeg.kernels.vectors import aligned
-from structeg.structures.chain.cpu import forward_backward, log_forward, path_score, scratch, step_row, viterbi
+from structeg.structures.chain.cpu import Scratch, label_marginals, log_forward, path_score, scratch, step_row, viterbi
 from structeg.structures.derivations import Edges, best_derivations, only
+
+
+class Posteriors(NamedTuple):
+    """The distributions of some sentences, whose parts lie one after the other. So do their tokens in all results."""
+
+    parts: Array
+    rows: Array  # where each sentence's parts begin
+    starts: Array  # and its tokens
+    labels: int
+
+    def each(self) -> Iterator["Posterior | None"]:
+        """Give each sentence's distribution, or None if it has no tokens."""
+        for (begin, end), length in zip(pairwise(self.rows.tolist()), np.diff(self.starts).tolist()):
+            yield Posterior(self.parts[begin:end], length, self.labels) if length else None
+
+    def sharpened(self, sharpness: float) -> "Posteriors":
+        """Return the distributions under the scores times `sharpness`."""
+        return self if sharpness == 1 else Posteriors(self.parts * sharpness, *self[1:])
+
+    def best_paths(self) -> Array:
+        paths = np.zeros(self.starts[-1], np.int64)
+        _best_paths(self, paths)
+        return paths
+
+    def inferred(self) -> tuple[Array, Array]:
+        """Return each sentence's log-partition, and each token's probabilities [T,K]."""
+        found = np.zeros(len(self.starts) - 1), np.empty((self.starts[-1], self.labels))
+        _marginals(self, *found)
+        return found
+
+    def span_probabilities(self, paths: Array, begins: Array, ends: Array, separate: Array) -> Array:
+        """Return for spans in order the chance of the paths' labels, with neighbours that are `separate` [K,K]."""
+        found = np.empty(len(begins))
+        _span_probabilities(self, paths, begins, ends, separate, found)
+        return found
 
 
 class Posterior:
@@ -25,8 +63,12 @@ class Posterior:
         self.labels = labels
 
     @property
+    def as_group(self) -> Posteriors:
+        return Posteriors(self.parts, np.array([0, len(self.parts)]), np.array([0, self.length]), self.labels)
+
+    @property
     def log_partition(self) -> float:
-        return self._inferred[0]
+        return float(self._inferred[0][0])
 
     @property
     def marginals(self) -> Array:
@@ -38,24 +80,16 @@ class Posterior:
         parts[: self.length, : self.labels] += evidence
         return Posterior(parts, self.length, self.labels)
 
-    def sharpened(self, sharpness: float) -> "Posterior":
-        """Return the distribution under the scores times `sharpness`."""
-        return Posterior(self.parts * sharpness, self.length, self.labels)
-
     def best_path(self) -> Array:
-        return _best_path(self.parts, self.length, self.labels)
+        return self.as_group.best_paths()
 
     def surprise(self, path: Array) -> float:
         """Return −log of the path's probability."""
         return max(self.log_partition - _score_of(self.parts, self.labels, path), 0.0)
 
-    def span_probability(self, path: Array, begin: int, end: int, before: Array, after: Array) -> float:
-        """Return the chance that these tokens have the path's labels, and neighbours in `before` and `after`."""
-        return _span_probability(self.parts, *self._forward, self.marginals, path, begin, end, before, after)
-
     def best(self, count: int) -> list[tuple[list[int], float]]:
         """Return up to `count` labellings with their probabilities, the best first."""
-        top, alphas, _ = _forward(self.parts, self.length, self.labels, MAX)
+        top, alphas = _best_prefixes(self.parts, self.length, self.labels)
         if top == -math.inf:
             return []
         labels = self.labels
@@ -75,13 +109,8 @@ class Posterior:
         ]
 
     @cached_property
-    def _inferred(self) -> tuple[float, Array]:
-        return _marginals(self.parts, self.length, self.labels)
-
-    @cached_property
-    def _forward(self) -> tuple[Array, Array]:
-        _, alphas, entries = _forward(self.parts, self.length, self.labels, LOG)
-        return alphas, entries
+    def _inferred(self) -> tuple[Array, Array]:
+        return self.as_group.inferred()
 
 
 @kernel
@@ -121,19 +150,37 @@ def best_chain(counts: Array, attributes: Array, values: Array, weights: Array, 
     return path
 
 
-@kernel
-def _marginals(parts: Array, length: int, labels: int) -> tuple[float, Array]:
-    """Return the log-partition, and the probabilities [T,K] of the labels."""
-    out = aligned(len(parts), parts.shape[1])
-    log_partition = forward_backward(parts, length, labels, scratch(len(parts), length, labels), out, True)
-    return log_partition, out[:length, :labels].copy()
+@allocating
+def _room(group: Posteriors) -> tuple[Scratch, Array]:
+    """Allocate what inference on any of the sentences needs, and room for its marginals."""
+    rows = length = 0
+    for i in range(len(group.starts) - 1):
+        rows = max(rows, group.rows[i + 1] - group.rows[i])
+        length = max(length, group.starts[i + 1] - group.starts[i])
+    return scratch(rows, length, group.labels), aligned(rows, group.parts.shape[1])
 
 
 @kernel
-def _best_path(parts: Array, length: int, labels: int) -> Array:
-    work = scratch(0, length, labels)
-    viterbi(parts, length, labels, work)
-    return work.path[:length]
+def _marginals(group: Posteriors, log_partitions: Array, marginals: Array) -> None:
+    parts, rows, starts, labels = group
+    work, out = _room(group)
+    for i in range(len(starts) - 1):
+        if length := starts[i + 1] - starts[i]:
+            log_partitions[i] = label_marginals(parts[rows[i] : rows[i + 1]], length, labels, work, out, True)[0]
+        for t in range(length):
+            for k in range(labels):
+                marginals[starts[i] + t, k] = out[t, k]
+
+
+@kernel
+def _best_paths(group: Posteriors, paths: Array) -> None:
+    parts, rows, starts, labels = group
+    work = _room(group)[0]
+    for i in range(len(starts) - 1):
+        length = starts[i + 1] - starts[i]
+        if length and viterbi(parts[rows[i] : rows[i + 1]], length, labels, work) > -math.inf:
+            for t in range(length):
+                paths[starts[i] + t] = work.path[t]
 
 
 @kernel
@@ -142,47 +189,55 @@ def _score_of(parts: Array, labels: int, path: Array) -> float:
 
 
 @kernel
-def _forward(parts: Array, length: int, labels: int, semiring: int) -> tuple[float, Array, Array]:
-    """Return the forward pass's value and tables: α_t, and the share of it that entered from position t − 1."""
+def _best_prefixes(parts: Array, length: int, labels: int) -> tuple[float, Array]:
+    """Return the best score, and that of the best way to each label at each position, less the position's best."""
     work = scratch(0, length, labels)
-    return log_forward(parts, length, labels, work, semiring), work.forward, work.backward
+    return log_forward(parts, length, labels, work, MAX), work.forward
 
 
 @kernel
-def _span_probability(
-    parts: Array,
-    alphas: Array,
-    entries: Array,
-    marginals: Array,
-    path: Array,
-    begin: int,
-    end: int,
-    before: Array,
-    after: Array,
-) -> float:
-    """Return the chance that a span has `path`'s labels, and neighbours among `before` and `after` [K].
+def _span_probabilities(
+    group: Posteriors, paths: Array, begins: Array, ends: Array, separate: Array, found: Array
+) -> None:
+    """Follow each span from right to left, from the marginals of the token after it."""
+    _, rows, starts, labels = group
+    work, marginals = _room(group)
+    n = 0
+    for i in range(len(starts) - 1):
+        if n == len(begins) or begins[n] >= starts[i + 1]:
+            continue
+        parts, path = group.parts[rows[i] : rows[i + 1]], paths[starts[i] : starts[i + 1]]
+        length = len(path)
+        is_rescaled = label_marginals(parts, length, labels, work, marginals, True)[1]
+        while n < len(begins) and begins[n] < starts[i + 1]:
+            begin, end = begins[n] - starts[i], ends[n] - starts[i]
+            probability = marginals[end - 1, path[end - 1]]
+            if probability and end < length:
+                probability = 0.0
+                for j in range(labels):
+                    if separate[path[end - 1], j] and marginals[end, j] > 0:
+                        _fill_sources(parts, length, labels, work, is_rescaled, end, j)
+                        probability += marginals[end, j] * work.flipped[0, path[end - 1]]
+            for t in range(end - 1, max(begin - 1, 0) if probability else end, -1):
+                _fill_sources(parts, length, labels, work, is_rescaled, t, path[t])
+                share = 0.0
+                for k in range(labels):
+                    share += work.flipped[0, k] * (separate[k, path[t]] if t == begin else k == path[t - 1])
+                probability *= share
+            found[n] = min(probability, 1.0)
+            n += 1
 
-    Read from right to left, p(y_{t−1} = i | y_t = j) is exp(α_{t−1}(i) + transition(i, j) − entry_t(j)).
-    """
-    length, labels = marginals.shape
 
-    def given(t: int, i: int, j: int) -> float:
-        return math.exp(alphas[t - 1, i] + parts[step_row(parts, length, labels, t) + i, j] - entries[t, j])
-
-    probability = marginals[end - 1, path[end - 1]]
-    if probability == 0:
-        return 0.0
-    if end < length:
-        probability = 0.0
-        for j in range(labels):
-            if after[j] and marginals[end, j] > 0:
-                probability += marginals[end, j] * given(end, path[end - 1], j)
-    for t in range(end - 1, begin, -1):
-        probability *= given(t, path[t - 1], path[t])
-    if begin:
-        share = 0.0
-        for i in range(labels):
-            if before[i]:
-                share += given(begin, i, path[begin])
-        probability *= share
-    return min(probability, 1.0)
+@helper
+def _fill_sources(parts: Array, length: int, labels: int, work: Scratch, is_rescaled: bool, t: int, j: int) -> None:
+    """Write p(y_{t−1} | y_t = j) to the first row of `work.flipped`, from the forward pass's tables."""
+    row = step_row(parts, length, labels, t)
+    mass = 0.0
+    for k in range(labels):
+        if is_rescaled:
+            work.flipped[0, k] = work.forward[t - 1, k] * work.factors[row + k, j]
+        else:
+            work.flipped[0, k] = math.exp(work.forward[t - 1, k] + parts[row + k, j] - work.backward[t, j])
+        mass += work.flipped[0, k]
+    for k in range(labels):
+        work.flipped[0, k] *= 1 / mass if mass else 0.0

@@ -9,18 +9,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from structeg.arrays import Array
+from structeg.arrays import Array, ranges
 from structeg.errors import InputError
-from structeg.io.sentences import Columns, Document, InDocument
+from structeg.io.sentences import Columns, Document, InDocument, Inputs, ProseInputs, words_in
 from structeg.io.state import Json, ModelState, pack_strings, require
 from structeg.linear import templates
-from structeg.linear.features import Table
+from structeg.linear.features import Column, Table
 from structeg.linear.matrix import Items
 from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
 from structeg.linear.resources import Lexicon, WordVectors
 from structeg.linear.templates import Template
 from structeg.text import mentions
-from structeg.text.sentences import LineOpener
+from structeg.text.numbering import Encoded
+from structeg.text.prose import LineOpener
+from structeg.text.traits import traits_of
 
 _LEXICON = "word@N[0] word@N[-1] word@N[1] word@N[0]|shape[0]"
 _LINES = "word@N[0] word@N[1] word@N[0]|shape[0] word@N[1]|shape[0] word@N[0]|lower[-1] word@N[0]|shape[-1]|shape[0]"
@@ -91,30 +93,18 @@ class Resources:
                 found.append(Template(name, templates.parse(numbered)[0].atoms))
         return found
 
-    def widened(
-        self, inputs: Sequence[Columns], given_columns: int, training: bool
-    ) -> Sequence[Sequence[Sequence[str | None]]]:
-        """Add the columns of the lexicons, line breaks and mentions to each sentence's own."""
-        if not self.added_columns:
-            return inputs
-        by_document: dict[Document, list[mentions.Column]] = {}
-
-        def from_document(words: list[str]) -> list[mentions.Column]:
-            if not isinstance(words, InDocument) or (training and zlib.crc32(ascii(words).encode()) % _ALONE == 0):
-                return [[None] * len(words)] * len(mentions.NAMES)
-            if (document := words.document) not in by_document:
-                by_document[document] = mentions.mention_columns(document.words, document.starts)
-            return [column[words.begin : words.begin + len(words)] for column in by_document[document]]
-
-        return [
-            [
-                *columns[:given_columns],
-                *(lexicon.column(columns[0]) for lexicon in self.lexicons),
-                *([_line_column(columns[0])] if self.line_breaks else ()),
-                *(from_document(columns[0]) if self.mentions else ()),
-            ]
-            for columns in inputs
+    def columns(self, inputs: Sequence[Inputs], training: bool) -> list[Column]:
+        """Return the columns of the lexicons, line breaks and mentions."""
+        columns = [
+            Column(*Encoded.of(chain.from_iterable(map(lexicon.column, map(words_in, inputs)))))
+            for lexicon in self.lexicons
         ]
+        if self.line_breaks:
+            opens = (isinstance(word, LineOpener) for word in chain.from_iterable(map(words_in, inputs)))
+            columns.append(Column(["continues", "opens"], np.fromiter(opens, np.int32)))
+        if self.mentions:
+            columns.append(_mentions(inputs, training))
+        return columns
 
     def with_numbers(self, tokens: Items, table: Table, inputs: Sequence[Columns]) -> Items:
         """Give the tokens' attributes of the numeric columns their values."""
@@ -161,8 +151,36 @@ class Resources:
         return arrays | ({} if self.vectors is None else self.vectors.state().arrays)
 
 
-def _line_column(words: Sequence[str]) -> list[str]:
-    return ["opens" if isinstance(word, LineOpener) else "continues" for word in words]
+def _mentions(inputs: Sequence[Inputs], training: bool) -> Column:
+    """Return what their documents say of the tokens."""
+    if isinstance(inputs, ProseInputs):
+        prose = inputs.prose
+        found = mentions.mentions_in(mentions.Documents(prose.words, prose.traits, prose.firsts, prose.documents))
+        return Column(mentions.CODES, found, shares_words=True)
+    words: list[str] = []
+    starts = [0]
+    firsts = [0]
+    begins: dict[Document, int] = {}
+    places = []  # each sentence's first token among the inputs' and among the documents', and its length
+    done = 0
+    for own in map(words_in, inputs):
+        if isinstance(own, InDocument) and not (training and zlib.crc32(ascii(own).encode()) % _ALONE == 0):
+            if own.document not in begins:
+                begins[own.document] = len(words)
+                starts += [len(words) + start for start in own.document.starts[1:]]
+                firsts.append(len(starts) - 1)
+                words += own.document.words
+            places.append((done, begins[own.document] + own.begin, len(own)))
+        done += len(own)
+    numbers = np.zeros((done, len(mentions.NAMES)), np.int32)
+    encoded = Encoded.of(words)
+    if places:
+        targets, sources, lengths = np.array(places).T
+        found = mentions.mentions_in(
+            mentions.Documents(encoded, traits_of(encoded), np.array(starts), np.array(firsts))
+        )
+        numbers[ranges(targets, lengths)] = found[ranges(sources, lengths)]
+    return Column([*mentions.CODES, *encoded.strings], numbers)
 
 
 def as_numbers(cells: Sequence[str]) -> Array:

@@ -1,6 +1,7 @@
 """What the tagger and the model of nested entities share: how they take tokens, and how gold tags mark spans."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -11,11 +12,11 @@ from structeg.io.examples import holds_rows_of_steps, read_frame, token_column_o
 from structeg.io.formats import FORMATS
 from structeg.io.layout import Layout, in_format
 from structeg.io.lines import Origin
-from structeg.io.sentences import Columns, Inputs, Purpose, Tags, columns_in, words_in
+from structeg.io.sentences import Columns, Inputs, ProseInputs, Purpose, Tags, columns_in, words_in
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
-from structeg.linear.features import Anchors, Features
+from structeg.linear.features import Anchors, Column, Features, columns_of
 from structeg.linear.matrix import Items
 from structeg.models.base import Model, Predicted, Prepared
 from structeg.models.tagger.resources import Resources, as_numbers
@@ -33,7 +34,7 @@ class TokenModel(Model[Prepared, Predicted]):
     features: Features | NamedAttributes | None
     resources: Resources
 
-    @property
+    @cached_property
     def columns(self) -> int:
         """The number of a token's columns, as users give it."""
         assert isinstance(self.features, Features)
@@ -107,7 +108,12 @@ class TokenModel(Model[Prepared, Predicted]):
         """Return the sentences' lengths, the tokens' attributes, and the steps' if there are edge features."""
         training = min_count is not None
         sentences = cast(Sequence[Columns], inputs)
-        text = features.read(self.resources.widened(sentences, self.columns, training), grow=training)
+        if isinstance(inputs, ProseInputs):
+            lengths, columns = inputs.prose.firsts[1:] - inputs.prose.firsts[:-1], [Column(*inputs.prose.words)]
+        else:
+            lengths = np.array([len(sentence[0]) for sentence in sentences], np.int64)
+            columns = columns_of(sentences, self.columns)
+        text = features.read_columns(columns + self.resources.columns(inputs, training), lengths, grow=training)
 
         def found(name: str, anchors: Array) -> Items:
             table = features.tables[name]

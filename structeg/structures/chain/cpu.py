@@ -245,16 +245,25 @@ def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out
 
 
 @helper
+def label_marginals(
+    parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool
+) -> tuple[float, bool]:
+    """Return what `forward_pass` does. `out` gets the emissions' marginals if they are `wanted`."""
+    value, is_rescaled = forward_pass(parts, length, label_count, work, out)
+    if wanted and not is_rescaled:
+        fill(out, 0, len(parts), 0.0)
+        if value > NEVER:
+            _log_backward(parts, length, label_count, work, out)
+    return value, is_rescaled
+
+
+@helper
 def forward_backward(parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool) -> float:
     """Return the log-partition. `out` gets the marginals if they are `wanted`, and is spoiled either way."""
     rows = len(parts)
-    value, is_rescaled = forward_pass(parts, length, label_count, work, out)
+    value, is_rescaled = label_marginals(parts, length, label_count, work, out, wanted)
     if wanted and is_rescaled:
         _rescaled_pairs(work.factors[:rows], length, label_count, work, out)
-    elif wanted:
-        fill(out, 0, rows, 0.0)
-        if value > NEVER:
-            _log_backward(parts, length, label_count, work, out)
     for k in range(0, label_count, LANES):
         store(out, (rows - 2, k), load(out, (0, k)))
         store(out, (rows - 1, k), load(out, (length - 1, k)))
