@@ -165,7 +165,8 @@ def _marginals(group: Posteriors, log_partitions: Array, marginals: Array) -> No
     parts, rows, starts, labels = group
     work, out = _room(group)
     for i in range(len(starts) - 1):
-        if length := starts[i + 1] - starts[i]:
+        length = starts[i + 1] - starts[i]
+        if length:
             log_partitions[i] = label_marginals(parts[rows[i] : rows[i + 1]], length, labels, work, out, True)[0]
         for t in range(length):
             for k in range(labels):
