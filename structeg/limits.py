@@ -1,5 +1,8 @@
 """Limits on input. Past one, the refusal is immediate. docs/formats.md lists them."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from structeg.errors import InputError, option
@@ -28,6 +31,18 @@ def memory() -> int:
     if container.is_file() and (text := container.read_text().strip()).isdecimal():
         caps.append(int(text))
     return min(cap for cap in caps if cap > 0)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the search for cycles while many lasting objects are made. Each search would walk all of torch's too."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def check_memory(duals: int, weights: int) -> None:

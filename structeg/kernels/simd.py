@@ -1,10 +1,11 @@
-"""A vector of 16 float64 lanes for numba kernels.
+"""A vector of 16 lanes for numba kernels.
 
 Label sets are too short for LLVM's loop vectoriser, so kernels name their vectors. LLVM splits each one into the
 registers that the processor has. `+ - * /` work lane by lane and spread a scalar over the lanes. A set of lanes is
 an integer with one bit for each.
 
-`like` can narrow a vector to float32. Arithmetic with such a vector stays in float32, and all else widens it.
+`like` and `load_halves` give a *narrow* vector, of float32, for an array of that type. Arithmetic with such a vector
+stays in float32, so a kernel can take its precision from its arrays.
 """
 
 import operator
@@ -19,6 +20,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+HALF = LANES // 2
 Vector = Any  # It exists only inside compiled code.
 Generator = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
 Intrinsic = tuple[Signature, Generator]  # what numba asks of an intrinsic, given its arguments' types
@@ -50,39 +52,48 @@ def _shuffle(builder: ir.IRBuilder, vector: ir.Value, order: list[int]) -> ir.Va
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, len(order)), order))
 
 
-def _spread(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
-    if kind == _VECTOR:
-        return value
-    if kind == _NARROW:
-        return builder.fpext(value, _DOUBLES)
-    scalar = context.cast(builder, value, kind, types.float64)
-    return _shuffle(builder, builder.insert_element(_DOUBLES(ir.Undefined), scalar, _INT(0)), [0] * LANES)
+def _spread(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, wanted: types.Type
+) -> ir.Value:
+    """Convert a number or a vector to the wanted kind of vector."""
+    vector = _FLOATS if wanted == _NARROW else _DOUBLES
+    if isinstance(kind, _VectorType):
+        return value if kind == wanted else (builder.fptrunc if wanted == _NARROW else builder.fpext)(value, vector)
+    scalar = context.cast(builder, value, kind, types.float32 if wanted == _NARROW else types.float64)
+    return _shuffle(builder, builder.insert_element(vector(ir.Undefined), scalar, _INT(0)), [0] * LANES)
 
 
 def _lanewise(emit: Callable[..., ir.Value]) -> Generator:
-    """Generate code for `emit(builder, *vectors)`, with scalar arguments spread first."""
+    """Generate code for `emit(builder, *vectors)`, with all arguments made vectors of one precision."""
     return lambda context, builder, signature, values: emit(
-        builder, *(_spread(context, builder, value, kind) for value, kind in zip(values, signature.args))
+        builder,
+        *(
+            _spread(context, builder, value, kind, _common(*signature.args))
+            for value, kind in zip(values, signature.args)
+        ),
     )
 
 
-def _in_result_precision(emit: Callable[..., ir.Value]) -> Generator:
-    """Generate lanewise code in the result's precision. LLVM drops a widening that is narrowed again."""
+def _converted(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+) -> ir.Value:
+    return _spread(context, builder, values[-1], signature.args[-1], signature.return_type)
 
-    def narrow(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
-        return emit(builder, *(builder.fptrunc(vector, _FLOATS) for vector in vectors))
 
-    return lambda context, builder, signature, values: _lanewise(narrow if signature.return_type == _NARROW else emit)(
-        context, builder, signature, values
-    )
+def _common(*operands: types.Type) -> types.Type:
+    return _NARROW if _NARROW in operands else _VECTOR
+
+
+def _of_array(array: types.Array) -> types.Type:
+    return _NARROW if array.dtype == types.float32 else _VECTOR
 
 
 def _result_type(*operands: types.Type) -> types.Type | None:
-    return _NARROW if _NARROW in operands else _VECTOR if _VECTOR in operands else None
+    return _common(*operands) if any(isinstance(operand, _VectorType) for operand in operands) else None
 
 
 def _define_operator(functions: tuple[object, ...], instruction: str) -> None:
-    generate = _in_result_precision(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    generate = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
     for function in functions:
         type_callable(function)(lambda context: lambda a, b: _result_type(a, b))
         for operands in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
@@ -103,7 +114,8 @@ def _fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[[ir.Value, 
     while (count := vector.type.count) > 1:
         lanes = list(range(count))
         vector = combine(_shuffle(builder, vector, lanes[: count // 2]), _shuffle(builder, vector, lanes[count // 2 :]))
-    return builder.extract_element(vector, _INT(0))
+    lane = builder.extract_element(vector, _INT(0))
+    return lane if lane.type == _DOUBLES.element else builder.fpext(lane, _DOUBLES.element)
 
 
 def _flags(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
@@ -112,32 +124,25 @@ def _flags(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
 
 @intrinsic
 def splat(typing: Context, value: types.Type) -> Intrinsic:
-    """Put the value in every lane."""
-    return _VECTOR(value), _lanewise(lambda builder, vector: vector)
+    """Put a number in every lane, or widen a vector."""
+    return _VECTOR(value), _converted
 
 
 @intrinsic
 def like(typing: Context, array: types.Array, value: types.Type) -> Intrinsic:
     """Return the value as a vector of the array's precision."""
-    convert = _in_result_precision(lambda builder, vector: vector)
-
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
-    ) -> ir.Value:
-        return convert(context, builder, signature.return_type(signature.args[1]), values[1:])
-
-    return (_NARROW if array.dtype == types.float32 else _VECTOR)(array, value), generate
+    return _of_array(array)(array, value), _converted
 
 
 @intrinsic
 def maximum(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
     """Return the larger value in each lane, and `b` where either is NaN."""
-    return _VECTOR(a, b), _lanewise(_larger)
+    return _common(a, b)(a, b), _lanewise(_larger)
 
 
 @intrinsic
 def minimum(typing: Context, a: types.Type, b: types.Type) -> Intrinsic:
-    return _VECTOR(a, b), _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
+    return _common(a, b)(a, b), _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
 
 
 @intrinsic
@@ -167,10 +172,11 @@ def where(typing: Context, lanes: types.Type, a: types.Type, b: types.Type) -> I
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
-        x, y = (_spread(context, builder, value, kind) for value, kind in zip(values[1:], signature.args[1:]))
+        pairs = zip(values[1:], signature.args[1:])
+        x, y = (_spread(context, builder, value, kind, signature.return_type) for value, kind in pairs)
         return builder.select(_flags(builder, values[0]), x, y)
 
-    return _VECTOR(types.int64, a, b), generate
+    return _common(a, b)(types.int64, a, b), generate
 
 
 @intrinsic
@@ -200,14 +206,16 @@ def _address(
 ) -> tuple[ir.Value, ir.Type]:
     """Return the pointer to `array[index]`, and the type of a vector stored there."""
     kind, index_kind = signature.args[:2]
+    stored = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    array = context.make_array(kind)(context, builder, values[0])
+    if isinstance(index_kind, types.Integer):
+        assert kind.layout == "C", "only a contiguous array has flat places"
+        return builder.bitcast(builder.gep(array.data, [values[1]]), stored.as_pointer()), stored
     index = [
         context.cast(builder, value, part, types.intp)
         for value, part in zip(cgutils.unpack_tuple(builder, values[1]), index_kind)
     ]
-    pointer = cgutils.get_item_pointer(
-        context, builder, kind, context.make_array(kind)(context, builder, values[0]), index
-    )
-    stored = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    pointer = cgutils.get_item_pointer(context, builder, kind, array, index)
     return builder.bitcast(pointer, stored.as_pointer()), stored
 
 
@@ -230,9 +238,8 @@ def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, val
 
 
 def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
-    pointer, stored = _address(context, builder, signature, values)
-    vector = _spread(context, builder, values[2], signature.args[2])
-    vector = vector if stored == _DOUBLES else builder.fptrunc(vector, stored)
+    pointer, _ = _address(context, builder, signature, values)
+    vector = _spread(context, builder, values[2], signature.args[2], _of_array(signature.args[0]))
     if len(values) == 3:
         builder.store(vector, pointer, align=1)
     elif _has_mask_registers(context):
@@ -274,19 +281,20 @@ def _masked_store(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, fl
 
 
 def _store_by_registers(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, lanes: ir.Value) -> None:
-    """Store four lanes at a time. Before AVX-512 a masked store is slow even if empty or full, unlike a branch."""
+    """Store a register at a time. Before AVX-512 a masked store is slow even if empty or full, unlike a branch."""
     elements = builder.bitcast(pointer, vector.type.element.as_pointer())
-    for begin in range(0, LANES, 4):
-        piece = _shuffle(builder, vector, list(range(begin, begin + 4)))
+    size = 4 if vector.type == _DOUBLES else 8
+    for begin in range(0, LANES, size):
+        piece = _shuffle(builder, vector, list(range(begin, begin + size)))
         first = builder.gep(elements, [_INT(begin)])
         target = builder.bitcast(first, piece.type.as_pointer())
-        bits = builder.trunc(builder.lshr(lanes, lanes.type(begin)), ir.IntType(4))
+        bits = builder.trunc(builder.lshr(lanes, lanes.type(begin)), ir.IntType(size))
         some, one, full, done = (builder.append_basic_block() for _ in range(4))
         switch = builder.switch(bits, some)
-        for pattern, block in ((0, done), (1, one), (15, full)):
+        for pattern, block in ((0, done), (1, one), (-1, full)):
             switch.add_case(bits.type(pattern), block)
         with builder.goto_block(some):
-            _masked_store(builder, piece, target, builder.bitcast(bits, ir.VectorType(ir.IntType(1), 4)))
+            _masked_store(builder, piece, target, builder.bitcast(bits, ir.VectorType(ir.IntType(1), size)))
             builder.branch(done)
         with builder.goto_block(one):
             builder.store(builder.extract_element(piece, _INT(0)), first)
@@ -299,7 +307,7 @@ def _store_by_registers(builder: ir.IRBuilder, vector: ir.Value, pointer: ir.Val
 
 @intrinsic
 def load(typing: Context, array: types.Type, index: types.Type) -> Intrinsic:
-    """Load the 16 values from `array[index]` on, along a contiguous last axis. `index` is a tuple."""
+    """Load the 16 values from `array[index]` on, along a contiguous last axis. `index` is a tuple or a flat place."""
     return _VECTOR(array, index), _read
 
 
@@ -319,6 +327,47 @@ def store_some(
     typing: Context, array: types.Type, index: types.Type, vector: types.Type, lanes: types.Type
 ) -> Intrinsic:
     return types.none(array, index, vector, types.int64), _write
+
+
+def _halves(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """Return the pointers to `array[index]`, and to the place that is the third argument further on."""
+    pointer, stored = _address(context, builder, signature, values)
+    elements = builder.bitcast(pointer, stored.element.as_pointer())
+    half = ir.VectorType(stored.element, HALF).as_pointer()
+    return [builder.bitcast(own, half) for own in (elements, builder.gep(elements, [values[2]]))]
+
+
+@intrinsic
+def load_halves(typing: Context, array: types.Type, index: types.Type, shift: types.Type) -> Intrinsic:
+    """Load 8 values from `array[index]` on, and 8 from `shift` further on. So a row of 8 to 16 needs no mask."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        half = ir.VectorType(context.get_data_type(signature.args[0].dtype), HALF)
+        low, high = (builder.load(own, align=1, typ=half) for own in _halves(context, builder, signature, values))
+        return builder.shuffle_vector(low, high, ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES))))
+
+    return _of_array(array)(array, index, types.int64), generate
+
+
+@intrinsic
+def store_halves(
+    typing: Context, array: types.Type, index: types.Type, shift: types.Type, vector: types.Type
+) -> Intrinsic:
+    """Store what `load_halves` loads. Where the halves overlap, they must agree."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        whole = _spread(context, builder, values[3], signature.args[3], _of_array(signature.args[0]))
+        for begin, pointer in zip((0, HALF), _halves(context, builder, signature, values)):
+            builder.store(_shuffle(builder, whole, list(range(begin, begin + HALF))), pointer, align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, index, types.int64, vector), generate
 
 
 @intrinsic

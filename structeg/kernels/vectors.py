@@ -98,17 +98,15 @@ def log(x: Vector) -> Vector:
 def peak(matrix: Array, begin: int, end: int) -> float:
     """Return the largest entry in rows `begin` to `end`."""
     best = splat(NEVER)
-    for row in range(begin, end):
-        for k in range(0, matrix.shape[1], LANES):
-            best = maximum(best, load(matrix, (row, k)))
+    for place in range(begin * matrix.shape[1], end * matrix.shape[1], LANES):
+        best = maximum(best, load(matrix, place))
     return largest(best)
 
 
 @helper
 def fill(matrix: Array, begin: int, end: int, value: float) -> None:
-    for row in range(begin, end):
-        for k in range(0, matrix.shape[1], LANES):
-            store(matrix, (row, k), splat(value))
+    for place in range(begin * matrix.shape[1], end * matrix.shape[1], LANES):
+        store(matrix, place, value)
 
 
 @helper
@@ -136,9 +134,8 @@ def multiply(left: Array, right: Array, out: Array) -> None:
 @helper
 def combine(a: Array, times_a: float, b: Array, times_b: float, out: Array) -> None:
     """Set out = times_a · a + times_b · b."""
-    for row in range(len(out)):
-        for k in range(0, out.shape[1], LANES):
-            store(out, (row, k), load(a, (row, k)) * times_a + load(b, (row, k)) * times_b)
+    for place in range(0, out.size, LANES):
+        store(out, place, load(a, place) * times_a + load(b, place) * times_b)
 
 
 @inline
@@ -149,9 +146,8 @@ def copy(source: Array, out: Array) -> None:
 @helper
 def dot(a: Array, b: Array) -> float:
     found = splat(0.0)
-    for row in range(len(a)):
-        for k in range(0, a.shape[1], LANES):
-            found += load(a, (row, k)) * load(b, (row, k))
+    for place in range(0, a.size, LANES):
+        found += load(a, place) * load(b, place)
     return total(found)
 
 

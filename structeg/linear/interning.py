@@ -173,7 +173,14 @@ def _find(
 
 @helper
 def _search(
-    template: Array, values: Array, waiting: int, keys: Array, slots: Array, absent: int, notes: Array, found: Array
+    template: Array,
+    values: Array,
+    waiting: np.uint64,
+    keys: Array,
+    slots: Array,
+    absent: int,
+    notes: Array,
+    found: Array,
 ) -> None:
     """Search for the keys of the first so many items in `notes[0]`. Each round tries one slot for all that wait."""
     wanted, places, differences = notes[0], notes[1], notes[2]

@@ -35,6 +35,7 @@ class FeatureMatrix(NamedTuple):
     least_usage: float  # A row of parts that is used less than this leaves the weights alone.
     stiffness: Array = _NO_VALUES  # [rows], by which `push` divides a row's change and threshold; empty if all are 1
     precision: Array | None = None  # empty, with the dtype of the products with `dense`; None if that has no columns
+    sums_roughly: bool = False  # whether scores are added up in the weights' own precision, as a step allows
 
 
 class Items(NamedTuple):

@@ -16,14 +16,18 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline, optional_allocating, optional_helper
 from structeg.kernels.simd import (
+    HALF,
     LANES,
     Vector,
     above,
+    like,
     load,
+    load_halves,
     load_some,
     prefetch,
     splat,
     store,
+    store_halves,
     store_some,
     total,
     where,
@@ -33,6 +37,7 @@ from structeg.linear import bilinear, dense
 from structeg.linear.dense import DenseMap, DenseWeights
 from structeg.linear.matrix import FeatureMatrix
 
+_NARROW_USAGE = 1e4  # times the least usage, for weights in float32, which would round such a change away
 _AHEAD = 48  # attributes, whose weights are on their way from memory while this one's are added
 
 
@@ -116,7 +121,39 @@ def _prefetch_ahead(matrix: FeatureMatrix, place: int, weights: Array, r: int, k
     later = min(np.uint64(place) + np.uint64(_AHEAD), np.uint64(len(matrix.attributes) - 1))
     row = np.uint32(matrix.attributes[later]) + r
     prefetch(weights, (row, k))
-    prefetch(weights, (row, k + LANES // 2))
+    prefetch(weights, (row, k + HALF))
+
+
+@inline
+def _halves_at(columns: int, k: int) -> tuple[int, int]:
+    """Return where the two halves of a row's block k begin, if both are to lie in the row: the first, and the shift."""
+    begin = min(k, columns - HALF)
+    return begin, min(k + HALF, columns - HALF) - begin
+
+
+@inline
+def _summed(
+    matrix: FeatureMatrix, item: int, weights: Array, r: int, begin: int, shift: int, precision: Array
+) -> Vector:
+    """Add up the halves of the weights of an item's attributes, in the precision of an array."""
+    found = like(precision, 0.0)
+    for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+        _prefetch_ahead(matrix, place, weights, r, begin)
+        weight = like(precision, load_halves(weights, (np.uint32(matrix.attributes[place]) + r, begin), shift))
+        found += weight * matrix.values[place] if len(matrix.values) else weight
+    return splat(found)
+
+
+@inline
+def _score_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, out: Array, row: int) -> None:
+    """Write one block of an item's scores, with no shrinking."""
+    begin, shift = _halves_at(matrix.columns, k)
+    if matrix.sums_roughly:
+        found = _summed(matrix, item, weights, r, begin, shift, weights)
+    else:
+        found = _summed(matrix, item, weights, r, begin, shift, out)
+    store(out, (row, k), 0.0)
+    store_halves(out, (row, begin), shift, found)
 
 
 @inline
@@ -141,19 +178,28 @@ def _add(matrix: FeatureMatrix, weights: Array, row: int, k: int, change: Vector
 
 
 @inline
-def _push_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, change: Vector) -> Vector:
+def _push_plainly(
+    matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, usage: Array, row: int, scale: float
+) -> Vector:
     """Add to the weights of all of an item's attributes, with no shrinking, support or stiffness."""
-    lanes = first(matrix.columns - k)
-    before = splat(0.0)  # Σ value × the old weights
-    squares = 0.0
+    begin, shift = _halves_at(matrix.columns, k)
+    low = first(HALF) & ~first(k - begin)  # The lanes before k belong to the block before.
+    high = (first(HALF) & ~first(max(k - begin - shift, 0))) << HALF
+    change = where(low | high, load_halves(usage, (row, begin), shift) * scale, 0.0)
+    added = like(weights, change)
+    before = like(weights, 0.0)  # Σ value × the old weights
+    squares = 0.0 if len(matrix.values) else float(matrix.pointers[item + 1] - matrix.pointers[item])
     for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
-        at = np.uint32(matrix.attributes[place]) + r, k
-        value = _value(matrix, place)
-        old = load_some(weights, at, lanes)
-        store_some(weights, at, old + change * value, lanes)
-        before += old * value
-        squares += value * value
-    return where(lanes, change * (before * 2.0 + change * squares), 0.0)
+        at = np.uint32(matrix.attributes[place]) + r, begin
+        old = load_halves(weights, at, shift)
+        if len(matrix.values):
+            store_halves(weights, at, shift, old + added * matrix.values[place])
+            before += old * matrix.values[place]
+            squares += matrix.values[place] ** 2
+        else:
+            store_halves(weights, at, shift, old + added)
+            before += old
+    return where(first(HALF) | ~first(LANES - shift), change * (splat(before) * 2.0 + change * squares), 0.0)
 
 
 @optional_helper
@@ -247,6 +293,9 @@ def score(matrix: FeatureMatrix, i: int, upcoming: int, table: Table, threshold:
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             for r in range(matrix.heights[block]):
                 for k in range(0, matrix.columns, LANES):
+                    if not threshold and matrix.columns >= HALF:
+                        _score_plainly(matrix, item, weights, r, k, out, row)
+                        continue
                     found = splat(0.0)
                     lanes = first(matrix.columns - k)
                     for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
@@ -270,16 +319,17 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
         return _push_packed(matrix.packed, matrix, i, usage, scale, weights, threshold) + of_dense
     row = 0
     growth = splat(0.0)
-    is_plain = not (threshold or len(matrix.support) or len(matrix.stiffness))
+    least = (matrix.least_usage * (_NARROW_USAGE if weights.itemsize == 4 else 1.0)) ** 2
+    is_plain = matrix.columns >= HALF and not (threshold or len(matrix.support) or len(matrix.stiffness))
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             for r in range(matrix.heights[block]):
                 for k in range(0, matrix.columns, LANES):
                     used = load(usage, (row, k))
-                    if not above(used * used, matrix.least_usage**2):
+                    if not above(used * used, least):
                         continue
                     if is_plain:
-                        growth += _push_plainly(matrix, item, weights, r, k, used * scale)
+                        growth += _push_plainly(matrix, item, weights, r, k, usage, row, scale)
                     else:
                         for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                             change = used * (scale * _value(matrix, place))

@@ -22,6 +22,7 @@ from structeg.io.sentences import Inputs, Purpose, Sentence, in_documents
 from structeg.io.sources import locate
 from structeg.io.state import Json
 from structeg.io.unknown_tags import hide_spacys_unknown, refuse_negated_tags, with_unknown_label
+from structeg.limits import collector_paused
 from structeg.linear.attributes import check_attributes
 from structeg.models.base import Model
 from structeg.models.example_files import ExampleFormat, FileExamples
@@ -105,6 +106,7 @@ class DataReader:
     given: Json = field(default_factory=dict)
     encoding: str = "utf-8"
 
+    @collector_paused()
     def training(self, kind: ModelKind, data: Data, name: str = "train") -> LabelledData:
         """Read training data, and learn its layout. `name` stands for examples in memory, in messages."""
         parts: list[LabelledData] = []
@@ -151,6 +153,7 @@ class DataReader:
             return name == "trees"
         return any(map(_OPENS_TREE.match, Lines(file, self.encoding).head()))
 
+    @collector_paused()
     def held_out(self, model: Model, data: Data, longest: int | None = None, name: str = "val") -> list[Sentence]:
         """Read labelled sentences to score the model on. Those over `longest` are left out."""
         if isinstance(data, str | os.PathLike):

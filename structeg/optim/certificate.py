@@ -18,7 +18,7 @@ from structeg.errors import InputError
 from structeg.io.state import Json, require
 from structeg.optim.problem.curvature import MOST_WEIGHTS
 from structeg.optim.problem.problem import Problem
-from structeg.optim.problem.weights import Weights, assign, lengthened, snapshot
+from structeg.optim.problem.weights import Weights, assign, distance, inner, lengthened, snapshot
 from structeg.optim.route import Measurement, Route
 from structeg.report import Report
 
@@ -29,6 +29,8 @@ _BUNDLED = 32  # passes
 _BUNDLED_RESPONSES = 128  # Duals that respond to w alone, as in whole-batch steps, err in more directions.
 _DEEPEST = 4  # averages of averages, where steps are large and w(α) swings
 _TRY_ZERO_EVERY = 8  # passes. The optimum may be w = 0, which EG only approaches.
+MOST_DRIFT = 1e-3  # Weights in float32 may leave w(α) so far from the duals' own. Every dual bound allows for it.
+_REFUSED_DRIFT = 0.02  # Beyond this, rounding is not the cause.
 _NUDGES = 1 - 2**-22, 1.0, 1 + 2**-22
 CHANGED = (
     "the inputs changed during training (EG.refresh allows for that), an example's scores depend on its batch or its "
@@ -77,7 +79,7 @@ class Certificate:
     def load_state_dict(self, state: Json) -> None:
         self.primal = state["primal"]
         self.dual = state["dual"]
-        self.best = snapshot(state["best"], self.weights.point.device)
+        self.best = self.weights.own(state["best"])
 
 
 class Averages:
@@ -120,9 +122,9 @@ class Averages:
         implied = [snapshot(vector) for vector in self.implied]
         return {"weights": snapshot(self.weights), "implied": implied, "linear": list(self.linear)}
 
-    def load_state_dict(self, state: Json, device: torch.device) -> None:
-        self.weights = snapshot(state["weights"], device)
-        self.implied = [vector.to(device, torch.float64, copy=True) for vector in state["implied"]]
+    def load_state_dict(self, state: Json, weights: Weights) -> None:
+        self.weights = weights.own(state["weights"])
+        self.implied = [vector.to(weights.point, copy=True) for vector in state["implied"]]
         self.linear = list(state["linear"])
 
 
@@ -242,6 +244,7 @@ class Bounds:
         self.averages = Averages()
         self.bundle = Bundle(problem.weights)
         self.noise = 0.0  # the most by which rounding has been seen to move the primal
+        self.drift = 0.0  # the share by which the steps' w(α) was off, when it was last rebuilt
         self._exact = problem.is_exact
         self._rounding = 1e-8 if self._exact else 1e-4
 
@@ -314,9 +317,10 @@ class Bounds:
             raise InputError("the objective overflows; lower C, or scale the inputs down")
         primal = self.certificate.offer_primal(iterate, loss)
         # Σ C_i⟨μ_i − gold_i, Φ_i w⟩ is −⟨w(α), w⟩, so a fixed offset in the scores need never be known.
-        overlap = float(iterate @ implied)
+        overlap = inner(iterate, implied)
         # Near the optimum the overlap is at most 2P. Far above that, it cancels with `linear` and leaves rounding.
         allowance = self._rounding * max(abs(overlap) - 2 * self.certificate.primal, 0.0)
+        allowance += _most_drift_in_dual(iterate, implied, overlap) if problem.weights.is_narrow else 0.0
         dual_linear = linear + problem.objective.temperature * entropy + overlap - allowance
         dual = self.certificate.offer_dual(implied, dual_linear)
         progress = Progress(
@@ -372,8 +376,11 @@ class Bounds:
         """Derive w(α) from the duals alone, and refuse it if it is far from `implied`, which the steps kept."""
         problem = self.problem
         rebuilt = route.implied(problem)
-        drift = float(torch.dist(rebuilt, implied)) / max(float(implied.norm()), 1e-3 * problem.C)
-        if not drift <= (1e-5 if self._exact else 2e-3):
+        weights = problem.weights
+        self.drift = drift = distance(rebuilt, implied) / max(math.sqrt(inner(implied, implied)), 1e-3 * problem.C)
+        if not drift <= (
+            _REFUSED_DRIFT if weights.is_narrow or weights.needs_rebuilding else 1e-5 if self._exact else 2e-3
+        ):
             raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {cause}")
         return rebuilt
 
@@ -381,12 +388,12 @@ class Bounds:
         """Lower the dual by what the rounding of all the updates may have added to it."""
         iterate, implied, *_ = evaluation.progress
         rebuilt = self.rebuilt(route, implied, CHANGED)
-        overlap_change = float(iterate @ rebuilt) - float(iterate @ implied)
+        overlap_change = inner(iterate, rebuilt) - inner(iterate, implied)
         corrected = evaluation.dual_linear + overlap_change - self.problem.weights.conjugate(rebuilt)
         # The best duals' w(α) is within √(2·gap) of w, which can be far nearer than this pass's.
         drift = self.problem.weights.distance(rebuilt, implied)
-        distance = math.sqrt(2 * max(self.certificate.primal - self.certificate.dual, 0.0))
-        self.certificate.dual -= min(abs(corrected - evaluation.dual), drift * (distance + drift / 2))
+        reach = math.sqrt(2 * max(self.certificate.primal - self.certificate.dual, 0.0))
+        self.certificate.dual -= min(abs(corrected - evaluation.dual), drift * (reach + drift / 2))
 
     def _allow_for_rounding(self, route: Route) -> None:
         """Lower the dual by what float32 scores may be off. Nudged by a few last digits, the weights round anew."""
@@ -402,3 +409,11 @@ class Bounds:
         scales = self.problem.C * self.problem.duals.sample_weights
         with np.errstate(over="ignore"):  # `evaluate` says so in its own words.
             return self.problem.ranks.totals(*((scales * column).sum() for column in columns))
+
+
+def _most_drift_in_dual(iterate: Tensor, implied: Tensor, overlap: float) -> float:
+    """Bound what an error δ in w(α) adds to D, which is ⟨w − w(α), δ⟩ + ½‖δ‖²."""
+    square = overlap if implied is iterate else inner(implied, implied)
+    lag = 0.0 if implied is iterate else math.sqrt(max(inner(iterate, iterate) - 2 * overlap + square, 0.0))
+    drift = MOST_DRIFT * math.sqrt(square)
+    return drift * (lag + drift / 2)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from structeg.arrays import Array
 from structeg.errors import check_positive
 from structeg.io import migrations
 from structeg.io.state import Json
-from structeg.optim.certificate import Certificate, PassBounds
+from structeg.optim.certificate import CHANGED, MOST_DRIFT, Certificate, PassBounds
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import JointSteps, Measurement, Route
 from structeg.optim.solver import PROCESSES, Solver
@@ -22,6 +23,7 @@ from structeg.report import Report
 
 _FAR = 0.2  # Above this gap, a round is one pass.
 _MOST_EARLY_ROUNDS = 20
+_DRIFT_EVERY = 12  # passes
 _LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
 
 
@@ -71,17 +73,39 @@ class EGSolver(Solver):
         if measured.inputs_changed:
             self.forget_progress()
         certificate = self.bounds.certificate
+        if self.problem.weights.is_narrow and self._has_drifted(route):
+            self.widen(route)
+            self.bounds.forget_duals()
+            measured = self.bounds.evaluate(route)
+            self.bounds.confirm(route, measured, self.tol)
         if self.rounds is not None:
             self.rounds.after_pass(route, certificate, self.tol)
-        self.strategy = self.strategy.advance(
-            FinishedPass(
-                route, measured, self.passes, certificate.gap, self.tol, self.seed, self.revisits, self.joint.largest
-            )
-        )
+        counts = self.passes, certificate.gap, self.tol, self.seed, self.revisits, self.joint.largest
+        self.strategy = self.strategy.advance(FinishedPass(route, measured, *counts, partial(self.widen, route)))
+
+    def widen(self, route: Route) -> None:
+        """Go on in float64 from the duals, if the weights have been in float32."""
+        weights = self.problem.weights
+        if weights.is_narrow or weights.needs_rebuilding:
+            weights.set_precision(torch.float64)
+            weights.needs_rebuilding = False
+            self.bounds.certificate.best = weights.own(self.bounds.certificate.best)
+            self.bounds.averages.forget()
+            self.strategy.suit_route(route)
+            weights.reset(route.implied(self.problem), weights.kappa)
+
+    def _has_drifted(self, route: Route) -> bool:
+        """Tell whether rounding has taken w(α) further than the bounds allow. A claim to converge has measured it."""
+        if (self.passes + 1) % _DRIFT_EVERY == 0:
+            self.bounds.rebuilt(route, self.problem.weights.implied(), CHANGED)
+            return self.bounds.drift > MOST_DRIFT / 2
+        return self.bounds.drift > MOST_DRIFT
 
     def audit_duals(self, route: Route) -> None:
         if not self.strategy.rebuilds_weights:
             super().audit_duals(route)
+        if self.problem.weights.needs_rebuilding:
+            self.widen(route)
         self.strategy.suit_route(route)
 
     def refresh(self, route: Route) -> None:

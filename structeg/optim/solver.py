@@ -3,7 +3,7 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -38,7 +38,7 @@ class Solver(ABC):
     name: str  # A saved state resumes only under the same.
     share_by_gap = 0.8  # of the visits; the rest are spread evenly
     hinge_only = False
-    sweeps = 1  # the visits of a pass, for each example
+    sweeps: Sequence[int] = (1,)  # the visits for each example in the first passes; the last holds from then on
 
     def __init__(self, problem: Problem, tol: float, seed: int | None) -> None:
         check_positive("tol", tol)
@@ -85,11 +85,12 @@ class Solver(ABC):
         """Return this process's batches of ids. All get equally many, of which the last may be empty."""
         ranks = self.problem.ranks
         examples = len(self.problem.duals)
-        count = math.ceil(self.sweeps * math.ceil(examples / ranks.size) / batch_size)
+        sweeps = self.sweeps[min(self.passes, len(self.sweeps) - 1)]
+        count = math.ceil(sweeps * math.ceil(examples / ranks.size) / batch_size)
         if self._steps_jointly and count == 1:
             return [ranks.own(examples)]
         random = np.random.default_rng([self.seed, self.passes, ranks.rank])
-        ids = np.concatenate([self.order(random) for _ in range(self.sweeps)])
+        ids = np.concatenate([self.order(random) for _ in range(sweeps)])
         return [ids[n * batch_size : (n + 1) * batch_size] for n in range(count)]
 
     def update(self, route: Route, ids: Array) -> None:
@@ -298,7 +299,7 @@ class Solver(ABC):
         """Load the certificate, and drop its dual if the checksum does not vouch for it."""
         bounds = self.bounds
         bounds.certificate.load_state_dict(state["certificate"])
-        bounds.averages.load_state_dict(state["averages"], self.problem.weights.point.device)
+        bounds.averages.load_state_dict(state["averages"], self.problem.weights)
         bounds.bundle.load_state_dict(state["bundle"])
         bounds.noise = abs(state["noise"])
         saved = state["report"]

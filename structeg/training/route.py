@@ -19,6 +19,7 @@ from structeg.optim.route import Route
 from structeg.optim.solver import Solver
 from structeg.solvers.marginals import FrankWolfeSolver, SMOSolver, SMOThenEGSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver
+from structeg.structures.chain.corpus import Chains
 from structeg.training.options import RunOptions
 
 _RIVALS: dict[str, type[Solver]] = {
@@ -29,7 +30,8 @@ _RIVALS: dict[str, type[Solver]] = {
     "smo_eg": SMOThenEGSolver,
     "frank_wolfe": FrankWolfeSolver,
 }
-_ACTIVE_SWEEPS = 3  # A visit to a lattice costs far less than its share of the certificate.
+_ACTIVE_SWEEPS = (3,)  # A visit to a lattice costs far less than its share of the certificate.
+_HINGE_SWEEPS = 1, 1, 1, 2, 2, 3, 3, 4  # The hinge's certificate costs as much as a sweep, and late sweeps gain little.
 _FUSED_BATCH = 2048  # The fused route updates examples one by one, so this only sets how often Python has a turn.
 SHARED_BATCH = 512  # For all ranks together. In longer steps they undo each other's work, and the gap stalls.
 _GENERAL_BATCH = 64
@@ -38,6 +40,8 @@ _GPU_PARTS = 2**22  # of a padded batch
 _FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
 _LEAST_SINGLE_TOL = 1e-5  # Many dense inputs are multiplied in float32, unless `tol` is near its rounding.
+_LEAST_NARROW_TOL = 1e-4  # The same for many sparse weights, which are also kept in float32.
+_MANY_WEIGHTS = 8192
 _BYTES_A_WEIGHT = 128  # w, its averages, the proximal term and the like
 _MOST_MEMORY = 0.7  # of what is free. The rest is for a step's own buffers, and for the encoder.
 _LARGEST_UNIT = 1e-9  # of the sums of features. With huge values among them, the small ones would be lost.
@@ -76,7 +80,10 @@ def new_solver(
         adapt_to_features(problem, training_set, is_fused, options.tolerance)
         is_active = isinstance(route, ActiveRoute)
         solver = EGSolver(problem, options.tolerance, run_options.seed, may_change_strategy=not is_active)
-        solver.sweeps = _ACTIVE_SWEEPS if is_active else 1
+        if is_active:
+            solver.sweeps = _ACTIVE_SWEEPS
+        elif is_fused and options.objective == "hinge" and _is_large_and_sparse(problem, training_set):
+            solver.sweeps = _HINGE_SWEEPS
     else:
         printed = (options.step_size, options.start) if options.solver in PRINTED else ()
         solver = _RIVALS[options.solver](problem, options.tolerance, run_options.seed, *printed)
@@ -86,7 +93,7 @@ def new_solver(
 
 
 def adapt_to_features(problem: Problem, training_set: MatrixSet, is_fused: bool, tol: float) -> None:
-    """Start the proximal term from the features' sizes, and choose the precision of dense products."""
+    """Start the proximal term from the features' sizes, and choose the precision of products and weights."""
     matrix = training_set.scorer.matrix
     rows, columns = training_set.scorer.weight.shape
     if rows and (by_row := attribute_stiffness(matrix, rows)) is not None:  # An active set has no such rows.
@@ -94,6 +101,20 @@ def adapt_to_features(problem: Problem, training_set: MatrixSet, is_fused: bool,
     problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
     problem.well_scaled = not (len(matrix.values) or training_set.has_raw_vectors)
     problem.single_precision = is_fused and matrix.dense.size >= MANY_INPUTS and tol >= _LEAST_SINGLE_TOL
+    is_chain = isinstance(training_set.scorer.corpus, Chains) and rows
+    if is_fused and is_chain and tol >= _LEAST_NARROW_TOL and _is_large_and_sparse(problem, training_set):
+        problem.weights.set_precision(torch.float32)
+
+
+def _is_large_and_sparse(problem: Problem, training_set: MatrixSet) -> bool:
+    """Tell whether one process trains many weights of attributes that have small values, on whole labels."""
+    is_sparse = not training_set.scorer.matrix.dense.size and problem.weights.scales is None
+    return (
+        is_sparse
+        and training_set.parameter.numel() > _MANY_WEIGHTS
+        and problem.ranks.size == 1
+        and not training_set.evidence
+    )
 
 
 def dual_sizes(training_set: MatrixSet, route: Route) -> Array:

@@ -15,6 +15,7 @@ from structeg.arrays import Array
 from structeg.errors import InputError, option, printable
 from structeg.io.lines import Lines
 from structeg.io.sentences import Inputs, Sentence, columns_in, in_documents, words_in
+from structeg.limits import collector_paused
 from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
@@ -68,6 +69,7 @@ def build(given: BuildInputs) -> MatrixSet:
     return training_set
 
 
+@collector_paused()
 def tags_for(given: BuildInputs) -> tuple[Tagging, list[Sequence[str | None]], list[str]]:
     """Return the data's scheme, each sentence's tags in the scheme to train in, and the labels."""
     sentences = given.sentences

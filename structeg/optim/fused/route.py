@@ -29,6 +29,7 @@ _SECONDS_A_PART = 1e-8
 _NOISE = 2**14  # random numbers, of which each example takes a run
 _SMALLEST_GROUP = 32
 _GROUPS_A_PASS = 16
+_NO_SUMS = np.empty((0, 0))
 
 
 class FusedRoute(Route):
@@ -61,6 +62,7 @@ class FusedRoute(Route):
         weights = problem.weights
         weights.parameters_are_iterate = False
         fused = self._for_kernels(problem, weights.point, weights.threshold)
+        fused = fused._replace(matrix=fused.matrix._replace(sums_roughly=True))
         if weights.stiffness is None or weights.curvature is not None:
             return fused
         by_row = self._as_table(weights.stiffness)[:, 0].copy()
@@ -120,7 +122,11 @@ class FusedRoute(Route):
         ids = problem.own_ids()
         fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
         out = np.zeros((4, len(self.sizes)))
-        sums, threads = (fused.weights, torch.get_num_threads()) if implied is None else (self._as_table(implied), 1)
+        sums, threads = (
+            (_NO_SUMS if problem.weights.is_narrow else fused.weights, torch.get_num_threads())
+            if implied is None
+            else (self._as_table(implied), 1)
+        )
         spread(evaluate, len(ids), self.sizes.sum() * _SECONDS_A_PART, threads, fused, ids, mode, out, sums)
         return out
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, kernel
 from structeg.kernels.semirings import LOG, MAX
-from structeg.kernels.simd import LANES, load, minimum, store
+from structeg.kernels.simd import LANES, load, minimum, splat, store, total
 from structeg.kernels.vectors import combine, copy, dot, fill
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push, score
@@ -23,6 +23,7 @@ from structeg.optim.fused.visit import (
     open_visits,
     pack,
     prefetch_example,
+    prefetch_places,
     score_example,
     store_trial,
     unpack,
@@ -42,6 +43,7 @@ def update(fused: FusedProblem, ids: Array, aim: float) -> None:
         buffers = buffers_in(memory, count_rows(matrix, i))
         score_example(matrix, corpus, i, following(ids, n), table, constants, buffers)
         prefetch_example(matrix, following(ids, n), duals)
+        prefetch_places(matrix, following(ids, n + 1), duals)
         visit(matrix, corpus, table, duals, constants, i, aim, buffers, work)
     close_table(matrix, table)
 
@@ -75,23 +77,22 @@ def visit(
     sample_weight = duals.sample_weights[i]
     scale = constants.weight_step * sample_weight
     growth = 0.0  # of ‖w‖²
-    copy(buffers.marginals, buffers.pushed)
+    pushed = buffers.marginals
     for _ in range(rules.MOST_TRIALS):
         propose_theta(buffers, step_size, temperature, bonus)
-        new_entropy = distribution(corpus, i, buffers.trial, buffers, work, buffers.new_marginals)
-        change = buffers.spare
-        combine(buffers.new_marginals, 1.0, buffers.pushed, -1.0, change)
+        log_partition = infer(corpus, i, buffers.spare, work, buffers.new_marginals, LOG, True)
+        energy, gain, overlap = _compare(buffers, pushed)
         if scale:
-            growth += push(matrix, i, change, -scale, table, constants.threshold)
-        combine(buffers.new_marginals, 1.0, buffers.marginals, -1.0, change)
-        lin = dot(change, buffers.augmented) + temperature * (new_entropy - entropy)
-        # ‖w‖² has grown by scale · (q − 2⟨Δμ, s⟩).
-        q = growth / scale + 2 * dot(change, buffers.scores) if scale else 0.0
+            growth += push(matrix, i, buffers.spare, -scale, table, constants.threshold)
+        new_entropy = log_partition - energy
+        lin = gain + temperature * (new_entropy - entropy)
+        q = growth / scale + 2 * overlap if scale else 0.0  # ‖w‖² has grown by scale · (q − 2⟨Δμ, s⟩).
         if rules.acceptable(sample_weight * lin, sample_weight * q):
             store_trial(matrix, i, buffers, new_entropy, duals)
             duals.step_sizes[i] = step_size if first_visit else rules.adapted(step_size, lin, q, aim, temperature)
             return
-        copy(buffers.new_marginals, buffers.pushed)
+        pushed = buffers.pushed
+        copy(buffers.new_marginals, pushed)
         if first_visit:
             bonus = rules.stronger(bonus)
         else:
@@ -103,13 +104,27 @@ def visit(
 
 @helper
 def propose_theta(buffers: Buffers, step_size: float, temperature: float, bonus: float) -> None:
-    """Fill `trial`."""
-    for row in range(len(buffers.trial)):
-        for k in range(0, buffers.trial.shape[1], LANES):
-            place = row, k
-            stepped = rules.proposed(load(buffers.theta, place), load(buffers.augmented, place), step_size, temperature)
-            is_gold = minimum(load(buffers.gold, place), 1.0)
-            store(buffers.trial, place, rules.favouring_gold(stepped, is_gold, bonus))
+    """Fill `trial`, and `spare` with that plus the constraints."""
+    for place in range(0, buffers.trial.size, LANES):
+        theta = rules.proposed(load(buffers.theta, place), load(buffers.augmented, place), step_size, temperature)
+        if bonus:
+            theta = rules.favouring_gold(theta, minimum(load(buffers.gold, place), 1.0), bonus)
+        store(buffers.trial, place, theta)
+        store(buffers.spare, place, theta + load(buffers.constraints, place))
+
+
+@helper
+def _compare(buffers: Buffers, pushed: Array) -> tuple[float, float, float]:
+    """Return ⟨μ, θ⟩ of the trial, ⟨Δμ, ℓ + s⟩ and ⟨Δμ, s⟩. `spare` gets what the weights have yet to answer to."""
+    energy = gain = overlap = splat(0.0)
+    for place in range(0, pushed.size, LANES):
+        new = load(buffers.new_marginals, place)
+        change = new - load(buffers.marginals, place)
+        energy += new * load(buffers.trial, place)
+        gain += change * load(buffers.augmented, place)
+        overlap += change * load(buffers.scores, place)
+        store(buffers.spare, place, new - load(pushed, place))
+    return total(energy), total(gain), total(overlap)
 
 
 class Trial(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
 from structeg.kernels.semirings import LOG
-from structeg.kernels.simd import LANES, above, load, load_some, prefetch, store, store_some, where
-from structeg.kernels.vectors import NEVER, aligned, combine, copy, dot, fill, first, padded
+from structeg.kernels.simd import LANES, above, load, load_some, prefetch, store, where
+from structeg.kernels.vectors import NEVER, aligned, combine, copy, dot, fill, first, padded, store_scores
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import Table, count_parts, most_rows, open_table, score
 from structeg.optim.problem.problem import Targets
@@ -92,7 +92,11 @@ def buffers_in(memory: Array, rows: int) -> Buffers:
 def open_visits(fused: FusedProblem, ids: Array) -> tuple[Table, Array, Workspace]:
     """Return what visits to these examples need: the weights' table, memory for `Buffers`, and room for inference."""
     rows = most_rows(fused.matrix, ids)
-    return open_table(fused.matrix, fused.weights), buffer_memory(fused.matrix, rows), workspace(fused.corpus, rows)
+    return (
+        open_table(fused.matrix, fused.weights),
+        buffer_memory(fused.matrix, rows),
+        workspace(fused.corpus, rows),
+    )
 
 
 @helper
@@ -118,11 +122,10 @@ def score_example(
         fill(augmented, 0, len(augmented), 0.0)
         annotate(corpus, i, buffers.gold, augmented)
     cost_weight = 1.0 if constants.has_cost else 0.0
-    for row in range(len(augmented)):
-        for k in range(0, matrix.columns, LANES):
-            value = load(buffers.scores, (row, k)) + load(augmented, (row, k)) * cost_weight
-            allowed = above(load(buffers.constraints, (row, k)), NEVER)
-            store(augmented, (row, k), where(allowed, value, 0.0))
+    for place in range(0, augmented.size, LANES):
+        value = load(buffers.scores, place) + load(augmented, place) * cost_weight
+        allowed = above(load(buffers.constraints, place), NEVER)
+        store(augmented, place, where(allowed, value, 0.0))
 
 
 @inline
@@ -138,10 +141,21 @@ def prefetch_attributes(matrix: FeatureMatrix, i: int) -> None:
         prefetch(matrix.attributes, (place,))
 
 
+@inline
+def prefetch_places(matrix: FeatureMatrix, i: int, duals: DualArrays) -> None:
+    """Start to fetch where example i lies, which `prefetch_example` will need."""
+    for block in range(len(matrix.heights)):
+        prefetch(matrix.items, (block, i))
+    prefetch(duals.offsets, (i,))
+
+
 @helper
 def prefetch_example(matrix: FeatureMatrix, i: int, duals: DualArrays) -> None:
     """Start to fetch what a later visit to example i reads in sequence. Visits come in random order."""
     prefetch_attributes(matrix, i)
+    prefetch(duals.step_sizes, (i,))
+    prefetch(duals.entropies, (i,))
+    prefetch(duals.sample_weights, (i,))
     for place in range(duals.offsets[i], duals.offsets[i] + min(count_parts(matrix, i), _PREFETCHED_PARTS), _LINE // 8):
         prefetch(duals.theta, (place,))
         if len(duals.marginals):
@@ -150,23 +164,27 @@ def prefetch_example(matrix: FeatureMatrix, i: int, duals: DualArrays) -> None:
 
 @helper
 def unpack(matrix: FeatureMatrix, i: int, flat: Array, offset: int, out: Array) -> None:
-    """Copy example i's parts from a vector without padding."""
+    """Copy example i's parts from a vector without padding. Only the last rows need a masked load, which is slower."""
     size = count_parts(matrix, i)
-    for row in range(len(out)):
-        for k in range(0, matrix.columns, LANES):
-            place = row * matrix.columns + k
-            lanes = first(min(matrix.columns - k, size - place))
-            store(out, (row, k), load_some(flat, (offset + place,), lanes))
+    columns = matrix.columns
+    for k in range(0, columns, LANES):
+        lanes = first(columns - k)
+        for row in range(len(out)):
+            place = row * columns + k
+            if place + LANES <= size:
+                store(out, (row, k), where(lanes, load(flat, offset + place), 0.0))
+            else:
+                store(out, (row, k), load_some(flat, (offset + place,), lanes & first(size - place)))
 
 
 @helper
 def pack(matrix: FeatureMatrix, i: int, parts: Array, flat: Array, offset: int) -> None:
+    """Do the reverse. Each row overwrites the padding of the one before."""
     size = count_parts(matrix, i)
     for row in range(len(parts)):
         for k in range(0, matrix.columns, LANES):
             place = row * matrix.columns + k
-            lanes = first(min(matrix.columns - k, size - place))
-            store_some(flat, (offset + place,), load(parts, (row, k)), lanes)
+            store_scores(flat, (offset + place,), load(parts, (row, k)), size - place)
 
 
 @helper

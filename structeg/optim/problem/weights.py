@@ -1,15 +1,19 @@
-"""The weights that the duals imply, kept as one float64 vector beside the model's parameters."""
+"""The weights that the duals imply, kept as one vector beside the model's parameters."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
+from structeg.arrays import Array
 from structeg.io.state import Json, require
+from structeg.kernels.jit import kernel
+from structeg.kernels.simd import LANES, load, splat, total
 from structeg.optim.problem.curvature import Curvature
 from structeg.structures.common.parts import long_zeros
 
@@ -38,12 +42,28 @@ class Weights:
         self.stiffness: Tensor | None = None  # (R + M)/(1 + κ)
         self.curvature: Curvature | None = None  # in place of κ and the stiffness
         self.parameters_are_iterate = False
+        self.needs_rebuilding = False  # whether w(α) has the rounding of float32, though the vectors are wider
         self._buffers: dict[str, Tensor] = {}
 
     @property
     def is_uniform(self) -> bool:
         """Whether a distance between weights has the same meaning along each of them."""
         return self.decay is None and self.scales is None and self.curvature is None
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the vectors are float32, which halves the memory that each step and each pass has to fetch."""
+        return self.point.dtype == torch.float32
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        if dtype != self.point.dtype:
+            self._buffers.clear()
+            self.point = long_zeros(len(self.point), self.point.device, dtype).copy_(self.point)
+            self.centre = self.own(self.centre)
+
+    def own(self, vector: Tensor | None) -> Tensor | None:
+        """Return a copy of a vector, in the precision and on the device of the others."""
+        return None if vector is None else long_zeros(len(vector), self.point.device, self.point.dtype).copy_(vector)
 
     def set_scales(self, scales: Tensor | None) -> None:
         self.scales = self.stiffness = scales
@@ -71,7 +91,7 @@ class Weights:
     def buffer(self, name: str) -> Tensor:
         """Return a scratch vector. Fresh memory of this size costs more than the arithmetic done in it."""
         if name not in self._buffers:
-            self._buffers[name] = long_zeros(len(self.point), self.point.device)
+            self._buffers[name] = long_zeros(len(self.point), self.point.device, self.point.dtype)
         return self._buffers[name]
 
     def iterate(self) -> Tensor:
@@ -100,6 +120,7 @@ class Weights:
     def reset(self, implied: Tensor, kappa: float) -> None:
         """Take a new w(α) and κ, around the present centre."""
         self._set_kappa(kappa)
+        implied = implied.to(self.point.dtype)
         if not self.is_uniform or self.strengths is not None:
             centre = self._centre_or_zero()
             residual = torch.sub(implied, self._decayed(centre), out=self.buffer("residual"))
@@ -130,12 +151,12 @@ class Weights:
 
     def penalty(self, vector: Tensor) -> float:
         """Return ½wᵀRw + λ‖w‖₁ of this vector."""
-        squares = float(vector @ (vector if self.decay is None else vector * self.decay))
-        return squares / 2 + (self.l1 * float(vector.norm(1)) if self.l1 else 0.0)
+        squares = inner(vector, vector if self.decay is None else vector * self.decay)
+        return squares / 2 + (self.l1 * float(vector.norm(1, dtype=torch.float64)) if self.l1 else 0.0)
 
     def distance(self, a: Tensor, b: Tensor) -> float:
         """Return the distance between two w(α), in the norm of `conjugate`."""
-        return float(torch.dist(a, b) if self.decay is None else ((a - b) / self.decay.sqrt()).norm())
+        return distance(a, b) if self.decay is None else float(((a - b) / self.decay.sqrt()).norm())
 
     def lag(self, implied: Tensor) -> float:
         """Return half the squared distance from w to w(α), with each direction weighed by how freely it moves."""
@@ -147,7 +168,7 @@ class Weights:
     def conjugate(self, implied: Tensor) -> float:
         """Return the penalty's conjugate at w(α): ½w(α)ᵀR⁻¹w(α), after shrinking by λ."""
         rest = softshrink(implied, self.l1, out=self.buffer("shrunk")) if self.l1 else implied  # type: ignore[call-arg]
-        return float(rest @ (rest if self.decay is None else rest / self.decay)) / 2
+        return inner(rest, rest if self.decay is None else rest / self.decay) / 2
 
     @torch.no_grad()
     def set_parameters(self, vector: Tensor) -> None:
@@ -199,12 +220,16 @@ class Weights:
 
     def load_state_dict(self, state: Json) -> None:
         require(0 <= state["kappa"] < math.inf, "its proximal term is no number")
+        is_rounded = state["point"].dtype != torch.float64
+        if not is_rounded:
+            self.set_precision(torch.float64)
+        self.needs_rebuilding = is_rounded and not self.is_narrow
         self.point.copy_(state["point"])
         for name in ("centre", "scales", "strengths", "implied"):
             require(state[name] is None or state[name].shape == self.point.shape, f"its {name} has the wrong shape")
-        self.centre = snapshot(state["centre"], self.point.device)
-        self.scales = snapshot(state["scales"], self.point.device)
-        self.strengths = snapshot(state["strengths"], self.point.device)
+        self.centre = self.own(state["centre"])
+        self.scales = self.own(state["scales"])
+        self.strengths = self.own(state["strengths"])
         self._set_kappa(state["kappa"])
         if state["implied"] is not None:
             self.set_implied(state["implied"])
@@ -230,12 +255,36 @@ class Weights:
         return vector if self.decay is None else self.decay * vector
 
 
+def inner(a: Tensor, b: Tensor) -> float:
+    """Return ⟨a, b⟩, summed in float64."""
+    return float(a @ b) if a.dtype == b.dtype == torch.float64 else _narrow_inner(a.numpy(), b.numpy())
+
+
+def distance(wide: Tensor, other: Tensor) -> float:
+    """Return ‖wide − other‖, without the copy that torch would make of a narrow vector."""
+    if wide.dtype == other.dtype:
+        return float(torch.dist(wide, other))
+    return math.sqrt(max(inner(wide, wide) - 2 * inner(other, wide) + inner(other, other), 0.0))
+
+
+@kernel
+def _narrow_inner(a: Array, b: Array) -> float:
+    whole = len(a) - len(a) % LANES
+    sums = splat(0.0)
+    for place in range(0, whole, LANES):
+        sums += load(a, place) * load(b, place)
+    found = total(sums)
+    for place in range(whole, len(a)):
+        found += np.float64(a[place]) * np.float64(b[place])
+    return found
+
+
 def shrunk(values: Tensor, threshold: Tensor | float) -> Tensor:
     return values - values.clamp(-threshold, threshold)  # type: ignore[arg-type]
 
 
 def lengthened(vector: Tensor, size: int) -> Tensor:
-    longer = long_zeros(size, vector.device)
+    longer = long_zeros(size, vector.device, vector.dtype)
     longer[: len(vector)] = vector
     return longer
 
@@ -243,7 +292,7 @@ def lengthened(vector: Tensor, size: int) -> Tensor:
 def snapshot(vector: Tensor | None, device: torch.device | str = "cpu") -> Tensor | None:
     if vector is None or _WITHOUT_COPIES.get():
         return vector
-    return long_zeros(len(vector), device).copy_(vector)
+    return long_zeros(len(vector), device, vector.dtype).copy_(vector)
 
 
 @contextmanager
@@ -258,4 +307,4 @@ def without_copies() -> Iterator[None]:
 
 def assign(target: Tensor | None, vector: Tensor) -> Tensor:
     """Copy `vector` into `target`, or into a new tensor if that is None."""
-    return (long_zeros(len(vector), vector.device) if target is None else target).copy_(vector)
+    return (long_zeros(len(vector), vector.device, vector.dtype) if target is None else target).copy_(vector)

@@ -75,11 +75,14 @@ class Plain(Strategy):
             return adapted
         if self.may_change_strategy and (turned := self._for_slow_progress(finished)):
             return turned
-        self._steer(finished.bounds.progress, np.repeat(self.problem.duals.step_sizes, finished.revisits))
+        if finished.bounds.progress.iterate.dtype == self.problem.weights.point.dtype:  # or else it was just widened
+            self._steer(finished.bounds.progress, np.repeat(self.problem.duals.step_sizes, finished.revisits))
         return self
 
     def suit_route(self, route: Route) -> None:
         weights = self.problem.weights
+        if self.previous is not None and self.previous.dtype != weights.point.dtype:
+            self.previous = weights.own(self.previous)
         if self.previous is not None and len(self.previous) < len(weights.point):
             self.previous = weights.lengthened(self.previous)
         if weights.strengths is not None and not route.can_apply(weights.strengths):
@@ -95,6 +98,7 @@ class Plain(Strategy):
         example_parts = parts / examples
         earlier, self.earlier_weights = self.earlier_weights, None
         if may_suit_whole_batch(problem, example_parts):
+            finished.widen()
             moments = route.moments(problem, True, finished.seed)
             if can_precondition(moments):
                 whole_batch = WholeBatch.begin(problem, moments)
@@ -104,6 +108,7 @@ class Plain(Strategy):
         step_parts = example_parts * batch_size
         if not may_need_strengths(problem, batch_size, step_parts):
             return None
+        finished.widen()
         found = strengths_for(problem, route.moments(problem, False, finished.seed).counts, step_parts)
         if found is None or not route.can_apply(found.by_weight):
             return None
@@ -119,6 +124,7 @@ class Plain(Strategy):
         if visited < len(problem.duals):
             return None
         self.may_change_strategy = False
+        finished.widen()
         following = FollowingCurvature(problem)
         return following if following.begin(finished.route, finished.random(problem.ranks.rank)) else None
 
@@ -184,7 +190,7 @@ class Plain(Strategy):
         return state | {name: getattr(self, name) for name in _COUNTS}
 
     def load_state_dict(self, state: Json) -> None:
-        self.previous = snapshot(state["previous"], self.problem.weights.point.device)
+        self.previous = self.problem.weights.own(state["previous"])
         self.gaps = list(state["gaps"])
         self.may_change_strategy &= state["may_turn"]
         for name in _COUNTS:

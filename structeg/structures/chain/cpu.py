@@ -26,6 +26,7 @@ from structeg.kernels.vectors import NEGLIGIBLE, NEVER, aligned, exp, fill, fini
 _MOST = 1e130
 _FLOOR = 1e-150
 _NOISE = 1e-100
+_HARMLESS = math.log(1e150)  # A bound on all worths together, under which no backward pass need look at them.
 
 
 class Scratch(NamedTuple):
@@ -60,12 +61,13 @@ def step_row(parts: Array, length: int, label_count: int, t: int) -> int:
 @inline
 def _product(vectors: Array, t: int, matrix: Array, row: int, label_count: int, k: int) -> Vector:
     """Return one block of vectors[t] @ matrix[row : row + label_count]."""
+    weights, rows = vectors[t], matrix[row:]
     even = odd = splat(0.0)
     for i in range(0, label_count - 1, 2):
-        even += load(matrix, (row + i, k)) * vectors[t, i]
-        odd += load(matrix, (row + i + 1, k)) * vectors[t, i + 1]
-    if label_count % 2:
-        even += load(matrix, (row + label_count - 1, k)) * vectors[t, label_count - 1]
+        even += load(rows, (i, k)) * weights[np.uint64(i)]
+        odd += load(rows, (i + 1, k)) * weights[np.uint64(i + 1)]
+    if label_count & 1:
+        even += load(rows, (label_count - 1, k)) * weights[np.uint64(label_count - 1)]
     return even + odd
 
 
@@ -74,7 +76,7 @@ def _best_entry(vectors: Array, t: int, matrix: Array, row: int, label_count: in
     """Return one block of vectors[t] @ matrix[row : row + label_count] in the max semiring."""
     best = splat(NEVER)
     for i in range(label_count):
-        best = maximum(load(matrix, (row + i, k)) + vectors[t, i], best)
+        best = maximum(load(matrix, (row + i, k)) + vectors[np.uint64(t), np.uint64(i)], best)
     return best
 
 
@@ -83,24 +85,29 @@ def _exponentiate(parts: Array, length: int, label_count: int, factors: Array) -
     """Write exp(parts), each emission row and each matrix divided by its largest. Returns the log of the divisors."""
     shift = 0.0
     row = 0
-    rows = len(parts)
+    rows, width = parts.shape
     while row < rows:
         matrix = length <= row < rows - 2
         end = row + (label_count if matrix else 1)
         top = peak(parts, row, end)
         top = top if top > NEVER else 0.0
         shift += top * (length - 1 if matrix and rows == length + label_count + 2 else 1)
-        for r in range(row, end):
-            for k in range(0, label_count, LANES):
-                store(factors, (r, k), exp(load(parts, (r, k)) - top))
+        for place in range(row * width, end * width, LANES):
+            store(factors, place, load(parts, place) - top)
         row = end
+    for place in range(0, parts.size, LANES):  # In a loop of its own, many rows are under way at once.
+        store(factors, place, exp(load(factors, place)))
     return shift
 
 
 @helper
 def _rescaled_forward(factors: Array, length: int, label_count: int, work: Scratch) -> float:
-    """Compute α_t = (α_{t−1} @ transitions) ∘ emissions_t, scaled to sum to 1. Return the scales' log, or NaN."""
-    forward = work.forward
+    """Compute α_t = (α_{t−1} @ transitions) ∘ emissions_t, scaled to sum to 1. Return the scales' log, or NaN.
+
+    So that no step waits for the sum and the division before it, it reads α_{t−1} unscaled, from `work.backward`.
+    """
+    unscaled = work.backward
+    inverse = 1.0
     rows = len(factors)
     logarithm = 0.0
     product = 1.0
@@ -108,18 +115,18 @@ def _rescaled_forward(factors: Array, length: int, label_count: int, work: Scrat
         row = step_row(factors, length, label_count, t)
         mass = splat(0.0)
         for k in range(0, label_count, LANES):
-            value = _product(forward, t - 1, factors, row, label_count, k) if t else load(factors, (rows - 2, k))
-            value *= load(factors, (t, k))
+            value = _product(unscaled, t - 1, factors, row, label_count, k) if t else load(factors, (rows - 2, k))
+            value = value * inverse * load(factors, (t, k))
             if t == length - 1:
                 value *= load(factors, (rows - 1, k))
-            store(forward, (t, k), value)
+            store(unscaled, (t, k), value)
             mass += value
         scale = total(mass)
         if not scale > 1 / _MOST:
             return math.nan
         inverse = work.scales[t] = 1 / scale
         for k in range(0, label_count, LANES):
-            store(forward, (t, k), load(forward, (t, k)) * inverse)
+            store(work.forward, (t, k), load(unscaled, (t, k)) * inverse)
         product *= scale
         if not 1 / _MOST < product < _MOST:
             logarithm = logarithm + math.log(product)
@@ -232,15 +239,21 @@ def _log_backward(parts: Array, length: int, label_count: int, work: Scratch, ou
 
 
 @helper
-def forward_pass(parts: Array, length: int, label_count: int, work: Scratch, out: Array) -> tuple[float, bool]:
+def forward_pass(
+    parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool
+) -> tuple[float, bool]:
     """Return the log-partition, and whether `work.forward` is rescaled and not in log space.
 
-    Only a backward pass shows that the rescaled one was exact. It leaves the emissions' marginals in `out`.
+    A backward pass shows that the rescaled one was exact, and leaves the emissions' marginals in `out`. Unless those
+    are `wanted`, it is spared where even all Kᵀ paths together could not be worth too much.
     """
     factors = work.factors[: len(parts)]
-    value = _exponentiate(parts, length, label_count, factors) + _rescaled_forward(factors, length, label_count, work)
-    if not math.isnan(value) and _rescaled_backward(factors, length, label_count, work, out):
-        return value, True
+    shift = _exponentiate(parts, length, label_count, factors)
+    rest = _rescaled_forward(factors, length, label_count, work)
+    if not wanted and length * math.log(label_count) - rest < _HARMLESS:
+        return shift + rest, True
+    if not math.isnan(rest) and _rescaled_backward(factors, length, label_count, work, out):
+        return shift + rest, True
     return log_forward(parts, length, label_count, work, LOG), False
 
 
@@ -249,7 +262,7 @@ def label_marginals(
     parts: Array, length: int, label_count: int, work: Scratch, out: Array, wanted: bool
 ) -> tuple[float, bool]:
     """Return what `forward_pass` does. `out` gets the emissions' marginals if they are `wanted`."""
-    value, is_rescaled = forward_pass(parts, length, label_count, work, out)
+    value, is_rescaled = forward_pass(parts, length, label_count, work, out, wanted)
     if wanted and not is_rescaled:
         fill(out, 0, len(parts), 0.0)
         if value > NEVER:

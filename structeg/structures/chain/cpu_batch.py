@@ -280,7 +280,7 @@ def walks(
         rows = length + step_count(potentials[1], length) * count + 2
         if length == 0 or not pack(potentials, b, positions, length, parts[:rows]):
             continue
-        value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses)
+        value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses, True)
         values[b] = value
         scores = work.factors if is_rescaled else parts
         chain = Forward(REAL if is_rescaled else LOG, scores[:rows], work.forward, length, count)
@@ -310,7 +310,7 @@ def covariances(
         if length == 0:
             continue
         if pack(potentials, b, positions, length, parts[:rows]):
-            value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses)
+            value, is_rescaled = forward_pass(parts[:rows], length, count, work, uses, True)
             if value == NEVER:
                 continue
             scores = work.factors if is_rescaled else parts

@@ -65,8 +65,8 @@ def as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
     return np.ascontiguousarray((tensor.data if is_tracked else tensor).numpy())
 
 
-def long_zeros(size: int, device: torch.device | str) -> Tensor:
-    """Return float64 zeros. NumPy asks for huge pages and torch does not, which makes access faster."""
+def long_zeros(size: int, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Return zeros. NumPy asks for huge pages and torch does not, which makes access faster."""
     if torch.device(device).type == "cpu":
-        return torch.from_numpy(np.zeros(size))
-    return torch.zeros(size, dtype=torch.float64, device=device)
+        return torch.from_numpy(np.zeros(size, f"f{dtype.itemsize}"))
+    return torch.zeros(size, dtype=dtype, device=device)
