@@ -25,7 +25,7 @@ def test_names_are_numbered_as_a_dict_would(train, test):
     assert attributes.names(np.arange(len(attributes))) == known
     attributes.keep(np.arange(len(known)) % 3 > 0)
     known = [name for n, name in enumerate(known) if n % 3]
-    for tokens in (train + test, [*train, *test, []]):  # A list among them takes the general path.
+    for tokens in (train + test, [*train, *test, ()]):  # A tuple among them takes the general path.
         counts, numbers, values = attributes.look_up_few(tokens)
         assert counts.tolist() == list(map(len, tokens))
         wanted = [(known.index(name) if name in known else -1, value) for name, value in spelled(train + test)]

@@ -1,11 +1,14 @@
 """The `structeg` command. Each subcommand imports only what it needs."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
 
 from structeg.cli.arguments import LIGHTNING_COMMANDS, parser
 from structeg.errors import InputError, Stopped, spelling_options, without_controls
+from structeg.limits import collector_paused
 
 
 class _Formatter(logging.Formatter):
@@ -21,6 +24,7 @@ def main() -> None:
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" else logging.ERROR)
+    atexit.register(gc.freeze)  # Python would search all of torch's objects for cycles as it ends, for about a second.
     try:
         _run()
     except Stopped as stop:
@@ -43,7 +47,8 @@ def main() -> None:
 def _run() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     if sys.argv[1:2] and sys.argv[1] in LIGHTNING_COMMANDS:
-        from structeg.cli.trainer import run
+        with collector_paused():
+            from structeg.cli.trainer import run
 
         with spelling_options("--{path}"):
             run()

@@ -14,6 +14,7 @@ from structeg.cli.base import prepare
 from structeg.cli.built_in import run_built_in
 from structeg.cli.own_module import run_own_module
 from structeg.errors import InputError
+from structeg.limits import collector_paused
 from structeg.training.messages import explaining_memory
 
 _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes: \[(.*)\] Errors: .* Given value: (.*)"
@@ -21,7 +22,9 @@ _UNION_MISMATCH = r"Does not validate against any of the Union subtypes Subtypes
 
 @explaining_memory()
 def run() -> None:
-    command = prepare(sys.argv[1:])
+    with collector_paused():
+        command = prepare(sys.argv[1:])
+        gc.freeze()  # The libraries' objects need no more scanning while a corpus is read.
     package = command.package
     sys.argv[1:] = command.arguments  # Further processes start from these.
     if command.has_own_module:
@@ -30,7 +33,6 @@ def run() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     # A notice to Lightning's authors, on which a user cannot act. The bound torch<2.17 covers it.
     warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated", FutureWarning)
-    gc.freeze()  # The libraries' objects need no more scanning while a corpus is read.
     try:
         if command.has_own_module:
             run_own_module(command)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from structeg.errors import InputError, option
 from structeg.limits import MOST_LABELS
-from structeg.text.sentences import always_cutting, never_cutting
-from structeg.text.tokens import Cutting
+from structeg.text.tokens import Cutting, always_cutting, never_cutting
 
 UNKNOWN = "?"
 CUTS = "auto", "sentences", "never"  # where texts are cut: around the training spans, at every sentence, or nowhere

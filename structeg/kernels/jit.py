@@ -129,12 +129,17 @@ def optional_allocating(function: Function) -> Function:
     return _internal(function, types.none, _nrt=True)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, nogil: bool = True) -> Function:
     """Compile a function that Python calls, and keep the result on disk where a folder is writable."""
-    compiled = numba.njit(_nrt=True, pipeline_class=_KernelCompiler, **_OPTIONS)(function)
+    compiled = numba.njit(_nrt=True, pipeline_class=_KernelCompiler, **_OPTIONS | {"nogil": nogil})(function)
     compiled._cache = KernelCache(function)
     KERNELS.append(compiled)
     return compiled
+
+
+def kernel_with_gil(function: Function) -> Function:
+    """Compile a kernel that reads Python's objects."""
+    return kernel(function, nogil=False)
 
 
 class _CompileWatch(event.Listener):

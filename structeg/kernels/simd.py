@@ -382,3 +382,16 @@ def prefetch(typing: Context, array: types.Type, index: types.Type) -> Intrinsic
         return context.get_dummy_value()
 
     return types.none(array, index), generate
+
+
+@intrinsic
+def eight_bytes(typing: Context, array: types.Type, place: types.Type) -> Intrinsic:
+    """Load eight bytes from a place in a contiguous array, as one number whose lowest byte is the first."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        pointer = builder.bitcast(_address(context, builder, signature, values)[0], _LONGS.element.as_pointer())
+        return builder.load(pointer, align=1, typ=_LONGS.element)
+
+    return types.uint64(array, place), generate

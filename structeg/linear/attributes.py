@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from itertools import chain, compress, islice, repeat
+from itertools import islice
 from numbers import Real
-from operator import not_
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +12,8 @@ from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.state import ModelState, pack_strings, require
 from structeg.linear.matrix import Items
-from structeg.linear.names import Joined, Names, joined
+from structeg.linear.names import Names, Strings
+from structeg.linear.objects import Entries, plain_entries
 
 _CHUNK = 512  # tokens, whose strings then stay in the cache
 
@@ -59,17 +58,7 @@ def _values(names: list[str], unusual: dict[int, float]) -> Array:
     return values
 
 
-class _Entries(NamedTuple):
-    """These arrays hold some tokens' attributes. A name is a key, and if it has a text, a colon and that."""
-
-    counts: list[int]
-    keys: Joined
-    has_text: Array
-    texts: Joined
-    values: Array
-
-
-def _of_any(tokens: list[object]) -> _Entries:
+def _of_any(tokens: list[object]) -> Entries:
     names: list[str] = []
     unusual: dict[int, float] = {}
     counts = []
@@ -77,29 +66,7 @@ def _of_any(tokens: list[object]) -> _Entries:
         before = len(names)
         _flatten(token, "", names, unusual)
         counts.append(len(names) - before)
-    return _Entries(counts, joined(names), np.zeros(len(names), np.bool_), joined(()), _values(names, unusual))
-
-
-def _of_flat_dicts(tokens: list[Any]) -> _Entries | None:
-    """Read the tokens with no loop in Python, if they are dicts from strings to strings and finite numbers."""
-    if not set(map(type, tokens)) <= {dict}:
-        return None
-    keys = list(chain.from_iterable(tokens))
-    given = list(chain.from_iterable(map(dict.values, tokens)))
-    if not set(map(type, keys)) <= {str}:
-        return None
-    counts = list(map(len, tokens))
-    values = np.ones(len(keys))
-    with suppress(TypeError):
-        return _Entries(counts, joined(keys), np.ones(len(keys), np.bool_), joined(given), values)
-    is_text = list(map(isinstance, given, repeat(str)))
-    numbers = list(compress(given, map(not_, is_text)))
-    if not all(issubclass(kind, Real | np.bool_) for kind in set(map(type, numbers))):
-        return None
-    has_text = np.array(is_text, np.bool_)
-    values[~has_text] = numbers
-    texts = joined(list(compress(given, is_text)))
-    return _Entries(counts, joined(keys), has_text, texts, values) if np.isfinite(values).all() else None
+    return Entries(np.array(counts, np.int32), Strings.of(names), _values(names, unusual))
 
 
 class NamedAttributes:
@@ -123,24 +90,19 @@ class NamedAttributes:
         return len(self._names)
 
     def look_up(self, tokens: Iterable[object], grow: bool = False) -> Items:
-        """Number the tokens' attributes. One that training never saw becomes attribute 0 with the value 0."""
+        """Number the tokens' attributes. One that training never saw is left out."""
         remaining = iter(tokens)
-        pieces = [self.look_up_few([])]
+        pieces = []
         while chunk := list(islice(remaining, _CHUNK)):
-            pieces.append(self.look_up_few(chunk, grow))
-        counts, numbers, values = map(np.concatenate, zip(*pieces))
-        if not len(self):
-            return Items.constant(len(counts), False)
-        if grow:
-            return Items(counts, numbers, None if (values == 1).all() else values)
-        return Items(counts, numbers.clip(min=0), values * (numbers >= 0))
+            counts, numbers, values = self.look_up_few(chunk, grow)
+            items = Items(counts, numbers, None if (values == 1).all() else values.copy())
+            pieces.append(items if grow else items.only(numbers >= 0))
+        return Items.joined(pieces)
 
     def look_up_few(self, tokens: list[Any], grow: bool = False) -> tuple[Array, Array, Array]:
         """Return how many attributes each token has, their numbers or −1, and their values, with little overhead."""
-        if (entries := _of_flat_dicts(tokens)) is None:
-            entries = _of_any(tokens)
-        numbers = self._names.numbers(entries.keys, entries.has_text, entries.texts, grow)
-        return np.array(entries.counts, np.int32), numbers, entries.values
+        counts, names, values = plain_entries(tokens) or _of_any(tokens)
+        return counts, self._names.numbers(names, grow), values
 
     def learn(self, tokens: Iterable[object], min_count: int = 1) -> Items:
         items = self.look_up(tokens, grow=True)

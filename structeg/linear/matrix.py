@@ -48,12 +48,28 @@ class Items(NamedTuple):
         """Return items that all have attribute 0 alone, or nothing."""
         return cls(np.full(count, present, np.int32), np.zeros(count if present else 0, np.int32))
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Items"]) -> "Items":
+        if len(pieces) <= 1:
+            return pieces[0] if pieces else cls.none(0)
+        counts, attributes = (np.concatenate([piece[n] for piece in pieces]) for n in range(2))
+        if all(piece.values is None for piece in pieces):
+            return cls(counts, attributes)
+        return cls(counts, attributes, np.concatenate([piece.all_values() for piece in pieces]))
+
+    def all_values(self) -> Array:
+        return np.ones(len(self.attributes)) if self.values is None else self.values
+
+    def only(self, found: Array) -> "Items":
+        """Keep the entries for which `found` is true."""
+        (kept,) = found.nonzero()
+        counts = np.diff(kept.searchsorted(starts_of(self.counts))).astype(np.int32)
+        return Items(counts, self.attributes[kept], None if self.values is None else self.values[kept])
+
     def renumbered(self, kept: Array) -> "Items":
         """Keep only the attributes for which `kept` is true, numbered in order."""
-        found = kept[self.attributes]
-        counts = np.diff(starts_of(found)[starts_of(self.counts)])
-        numbers = (np.cumsum(kept) - 1).astype(np.int32)
-        return Items(counts, numbers[self.attributes[found]], None if self.values is None else self.values[found])
+        items = self.only(kept[self.attributes])
+        return items._replace(attributes=(np.cumsum(kept) - 1).astype(np.int32)[items.attributes])
 
     @classmethod
     def none(cls, count: int) -> "Items":
@@ -91,9 +107,7 @@ def assemble(
     attributes = blocks[0].rows if len(blocks) == 1 else np.concatenate([block.rows for block in blocks])
     values = _NO_VALUES
     if any(block.items.values is not None for block in blocks):
-        values = np.concatenate(
-            [np.ones(len(b.items.attributes)) if b.items.values is None else b.items.values for b in blocks]
-        )
+        values = np.concatenate([block.items.all_values() for block in blocks])
     return FeatureMatrix(
         heights=np.array([block.height for block in blocks]),
         items=items,

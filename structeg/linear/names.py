@@ -1,4 +1,4 @@
-"""Numbers strings by the million. They are joined and encoded in one call each, and a kernel does the rest.
+"""Numbers strings by the million, from their bytes.
 
 A dict of them would spend most of its time on making, hashing and finding each string as an object of its own.
 """
@@ -9,26 +9,28 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from structeg.arrays import Array, starts_of
-from structeg.kernels.jit import inline, kernel
+from structeg.kernels.jit import helper, inline, kernel
+from structeg.kernels.simd import eight_bytes, prefetch
 
-_COLON = ord(":")
-_NEVER_IN_UTF8 = 255
+SLACK = 8  # bytes after the last string, since strings are read eight bytes at a time
 _EMPTY = -1
+_AHEAD = 6  # strings, by which each of a search's three fetches runs ahead of the next
 
 
-class Joined(NamedTuple):
-    """These bytes hold strings in UTF-8, with the separator between them."""
+class Strings(NamedTuple):
+    text: Array  # in UTF-8, one after the other
+    starts: Array
 
-    data: bytes
-    separator: int
+    @classmethod
+    def of(cls, strings: Sequence[str]) -> "Strings":
+        joined = "".join(strings)
+        sizes = map(len, strings if joined.isascii() else map(_encoded, strings))
+        text = np.frombuffer(bytearray(_encoded(joined) + bytes(SLACK)), np.uint8)
+        return cls(text, starts_of(np.fromiter(sizes, np.int64)))
 
 
-def joined(strings: Sequence[str]) -> Joined:
-    """Encode the strings as one run of bytes. Raise a `TypeError` if one is no string."""
-    data = "\0".join(strings).encode(errors="surrogatepass")
-    if len(data) - np.count_nonzero(np.frombuffer(data, np.uint8)) < max(len(strings), 1):  # `count` is slower.
-        return Joined(data, 0)
-    return Joined(b"\xff".join([string.encode(errors="surrogatepass") for string in strings]), _NEVER_IN_UTF8)
+def _encoded(string: str) -> bytes:
+    return string.encode(errors="surrogatepass")
 
 
 class Names:
@@ -38,24 +40,24 @@ class Names:
     _count: int
 
     def __init__(self) -> None:
-        self._set(np.empty(0, np.uint8), np.zeros(1, np.int64), count=0, room=0)
+        self._set(np.empty(SLACK, np.uint8), np.zeros(1, np.int64), count=0, room=0)
 
     @classmethod
     def of(cls, strings: Sequence[str]) -> Self:
         """Number these strings. One that comes twice counts once."""
         names = cls()
-        names.numbers(joined(strings), np.zeros(len(strings), np.bool_), joined(()), grow=True)
+        names.numbers(Strings.of(strings), grow=True)
         return names
 
     def __len__(self) -> int:
         return self._count
 
-    def numbers(self, keys: Joined, has_value: Array, values: Joined, grow: bool) -> Array:
-        """Number each key, or "key:value" with the next of the values. Unless `grow`, a new name is −1."""
-        out = np.empty(len(has_value), np.int32)
+    def numbers(self, strings: Strings, grow: bool) -> Array:
+        """Number each string. Unless `grow`, a new one is −1."""
+        out = np.empty(len(strings.starts) - 1, np.int32)
         if grow:
-            self._make_room(len(out), len(keys.data) + len(values.data) + len(out))
-        count = _number(*keys, has_value, *values, self._text, self._starts, self._slots, self._count, grow, out)
+            self._make_room(len(out), int(strings.starts[-1]))
+        count = _number(*strings, self._text, self._starts, self._slots, self._count, grow, out)
         if grow:
             self._count = count
         return out
@@ -67,14 +69,16 @@ class Names:
 
     def keep(self, kept: Array) -> None:
         """Forget the names for which `kept` is false, and number the others in order."""
+        if kept.all():
+            return
         sizes = np.diff(self._starts[: self._count + 1])
         text = self._text[: self._starts[self._count]][kept.repeat(sizes)]
-        self._set(text, starts_of(sizes[kept]), count=int(kept.sum()), room=0)
+        self._set(np.pad(text, (0, SLACK)), starts_of(sizes[kept]), count=int(kept.sum()), room=0)
 
     def _make_room(self, names: int, size: int) -> None:
         used = self._starts[self._count]
-        if used + size > len(self._text):
-            self._text = np.concatenate([self._text[:used], np.empty(used + size, np.uint8)])
+        if used + size + SLACK > len(self._text):
+            self._text = np.concatenate([self._text[:used], np.empty(used + size + SLACK, np.uint8)])
         if self._count + names >= len(self._starts):
             self._set(self._text, self._starts[: self._count + 1], self._count, room=self._count + names)
 
@@ -83,77 +87,62 @@ class Names:
         self._starts = np.concatenate([starts, np.zeros(room, np.int64)])
         self._count = count
         self._slots = np.full(1 << (2 * (count + room)).bit_length(), _EMPTY, np.int32)
-        if count:
-            _index(self._text, self._starts[: count + 1], self._slots)
+        if count:  # Each name is entered again, and copied onto itself.
+            _number(text, starts, text, self._starts, self._slots, 0, True, np.empty(count, np.int32))
+
+
+@inline
+def _piece(text: Array, place: int, end: int) -> np.uint64:
+    """Return the next eight bytes, or the fewer that are left."""
+    return eight_bytes(text, place) << np.uint64(8 * max(place + 8 - end, 0))
 
 
 @inline
 def _first_slot(text: Array, begin: int, end: int, slots: Array) -> int:
-    code = np.uint64(0)
-    for place in range(np.uint64(begin), np.uint64(end)):
-        code = (code ^ np.uint64(text[place])) * np.uint64(0x100000001B3)
+    code = np.uint64(end - begin)
+    for place in range(begin, end, 8):
+        code = (code ^ _piece(text, place, end)) * np.uint64(0x9E3779B97F4A7C15)
+        code ^= code >> np.uint64(32)
     return int(np.int64((code * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(33))) & (len(slots) - 1)
 
 
-@kernel
-def _index(text: Array, starts: Array, slots: Array) -> None:
-    for number in range(len(starts) - 1):
-        slot = _first_slot(text, starts[number], starts[number + 1], slots)
-        while slots[slot] != _EMPTY:
-            slot = (slot + 1) & (len(slots) - 1)
-        slots[slot] = number
-
-
 @inline
-def _append(source: bytes, separator: int, place: int, name: Array, size: int) -> tuple[int, int]:
-    """Copy one string. Returns the place of the next, and the name's new size."""
-    while place < len(source) and source[np.uint64(place)] != separator:
-        name[np.uint64(size)] = source[np.uint64(place)]
-        place += 1
-        size += 1
-    return place + 1, size
-
-
-@inline
-def _is_at(name: Array, size: int, text: Array, begin: int, end: int) -> bool:
-    if end - begin != size:
+def _is_at(given: Array, begin: int, end: int, text: Array, start: int, stop: int) -> bool:
+    if stop - start != end - begin:
         return False
     same = True
-    for n in range(np.uint64(size)):
-        same &= text[np.uint64(begin) + n] == name[n]
+    for offset in range(0, end - begin, 8):
+        same &= _piece(given, begin + offset, end) == _piece(text, start + offset, stop)
     return same
 
 
 @kernel
 def _number(
-    keys: bytes,
-    key_separator: int,
-    has_value: Array,
-    values: bytes,
-    value_separator: int,
-    text: Array,
-    starts: Array,
-    slots: Array,
-    count: int,
-    grow: bool,
-    out: Array,
+    given: Array, edges: Array, text: Array, starts: Array, slots: Array, count: int, grow: bool, out: Array
 ) -> int:
-    """Number the entries into `out`, and return the count of names. If `grow`, all must have room."""
-    name = np.empty(len(keys) + len(values) + 1, np.uint8)
-    key_place = value_place = 0
+    """Number the given strings into `out`, and return the count of names. If `grow`, all must have room."""
     for n in range(len(out)):
-        key_place, size = _append(keys, key_separator, key_place, name, 0)
-        if has_value[n]:
-            name[size] = _COLON
-            value_place, size = _append(values, value_separator, value_place, name, size + 1)
-        slot = _first_slot(name, 0, size, slots)
-        while slots[slot] != _EMPTY and not _is_at(name, size, text, starts[slots[slot]], starts[slots[slot] + 1]):
+        out[n] = _first_slot(given, edges[n], edges[n + 1], slots)
+    for n in range(len(out)):
+        _fetch_ahead(out, n, text, starts, slots)
+        begin, end, slot = edges[n], edges[n + 1], np.int64(out[n])
+        while slots[slot] != _EMPTY and not _is_at(
+            given, begin, end, text, starts[slots[slot]], starts[slots[slot] + 1]
+        ):
             slot = (slot + 1) & (len(slots) - 1)
         if grow and slots[slot] == _EMPTY:
-            for place in range(size):
-                text[starts[count] + place] = name[place]
-            starts[count + 1] = starts[count] + size
+            for place in range(end - begin):
+                text[starts[count] + place] = given[begin + place]
+            starts[count + 1] = starts[count] + end - begin
             slots[slot] = count
             count += 1
         out[n] = slots[slot]
     return count
+
+
+@helper
+def _fetch_ahead(first_slots: Array, n: int, text: Array, starts: Array, slots: Array) -> None:
+    if n + 3 * _AHEAD < len(first_slots):
+        prefetch(slots, (first_slots[n + 3 * _AHEAD],))
+        prefetch(starts, (slots[first_slots[n + 2 * _AHEAD]],))
+        prefetch(text, (starts[max(slots[first_slots[n + _AHEAD]], 0)],))

@@ -51,19 +51,6 @@ def count_line_breaks(text: str) -> int:
     return text.count("\n") + text.count("\r") - text.count("\r\n")
 
 
-def never_cutting(cutting: Cutting) -> Cutting:
-    """Return the cutting under which a text is one sentence, up to the limit on its length."""
-    return replace(
-        cutting, ends_at_stops=False, ends_at_lines=False, ends_at_paragraphs=False, longest=LONGEST_SENTENCE
-    )
-
-
-def always_cutting(cutting: Cutting) -> Cutting:
-    """Return the cutting under which every kind of boundary ends a sentence."""
-    ending = replace(cutting, ends_at_stops=True, ends_at_lines=True, ends_at_paragraphs=True)
-    return replace(ending, abbreviations=(), longest=Cutting.longest)
-
-
 def cutting_around(cutting: Cutting, texts: Sequence[tuple[str, Sequence[tuple[int, int]]]], total: int) -> Cutting:
     """Give up cuts until none lies inside a span of these texts. The data has `total` spans in all."""
     while True:

@@ -11,6 +11,7 @@ import numpy as np
 import regex
 
 from structeg.arrays import ranges, starts_of
+from structeg.limits import LONGEST_SENTENCE
 from structeg.text.numbering import MOST_REMEMBERED, Encoded
 
 SPACES = "".join(regex.findall(r"[\s\p{Cc}]", "".join(map(chr, range(0x3001))))) + "\u200b\ufeff"
@@ -137,6 +138,19 @@ class Cutting:
     @cached_property
     def _joins(self) -> frozenset[str]:
         return frozenset(self.joins)
+
+
+def never_cutting(cutting: Cutting) -> Cutting:
+    """Return the cutting under which a text is one sentence, up to the limit on its length."""
+    return replace(
+        cutting, ends_at_stops=False, ends_at_lines=False, ends_at_paragraphs=False, longest=LONGEST_SENTENCE
+    )
+
+
+def always_cutting(cutting: Cutting) -> Cutting:
+    """Return the cutting under which every kind of boundary ends a sentence."""
+    ending = replace(cutting, ends_at_stops=True, ends_at_lines=True, ends_at_paragraphs=True)
+    return replace(ending, abbreviations=(), longest=Cutting.longest)
 
 
 class _Runs(dict[str, tuple[str, ...]]):
