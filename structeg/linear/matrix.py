@@ -144,13 +144,19 @@ def with_support(matrix: FeatureMatrix, trainable: Array) -> FeatureMatrix:
 def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureMatrix, Array]:
     """Return a matrix for these examples alone, over the rows of weights that they use; and which rows those are."""
     used = np.arange(rows) >= matrix.attributes.max(initial=0)  # The dense inputs' rows come last.
+    places = []
     for items, height in zip(matrix.items, matrix.heights):
         begins = matrix.pointers[items[ids]]
-        firsts = np.unique(matrix.attributes[ranges(begins, matrix.pointers[items[ids + 1]] - begins)])
-        used[firsts[:, None] + np.arange(height)] = True
+        places.append(ranges(begins, matrix.pointers[items[ids + 1]] - begins))
+        is_first = np.zeros(rows, np.bool_)
+        is_first[matrix.attributes[places[-1]]] = True
+        used[is_first.nonzero()[0][:, None] + np.arange(height)] = True
     numbers = (np.cumsum(used) - used).astype(np.int32)
+    attributes = np.zeros(len(matrix.attributes), np.int32)  # The other examples' pages are never touched.
+    for own in places:
+        attributes[own] = numbers[matrix.attributes[own]]
     support = matrix.support[used] if len(matrix.support) else matrix.support
-    return matrix._replace(attributes=numbers[matrix.attributes], support=support), used
+    return matrix._replace(attributes=attributes, support=support), used
 
 
 def pad_columns(matrix: Array, value: float) -> Array:

@@ -157,6 +157,11 @@ def _score_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: 
 
 
 @inline
+def _least_usage(matrix: FeatureMatrix, weights: Array) -> float:
+    return matrix.least_usage * (_NARROW_USAGE if weights.itemsize == 4 else 1.0)
+
+
+@inline
 def _over_stiffness(matrix: FeatureMatrix, row: int | np.uint32, value: float) -> float:
     return value / matrix.stiffness[row] if len(matrix.stiffness) else value
 
@@ -207,14 +212,20 @@ def _score_packed(
     packed: bool | None, matrix: FeatureMatrix, i: int, weights: Array, threshold: float, out: Array
 ) -> float:
     fill(out, max(len(out) - 1, 0), len(out), 0.0)
+    flat = weights[:, 0]
     part = 0
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
+            places = range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1]))
             found = 0.0
-            for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
-                row = np.uint32(matrix.attributes[place])
-                weight = _shrunk_scalar(weights[row, 0], _over_stiffness(matrix, row, threshold) if threshold else 0.0)
-                found += weight * _value(matrix, place)
+            if threshold or len(matrix.values):
+                for place in places:
+                    row = np.uint32(matrix.attributes[place])
+                    own = _over_stiffness(matrix, row, threshold) if threshold else 0.0
+                    found += _shrunk_scalar(weights[row, 0], own) * _value(matrix, place)
+            else:
+                for place in places:
+                    found += flat[np.uint32(matrix.attributes[place])]
             out[part // LANES, part % LANES] = found
             part += 1
     return 0.0
@@ -224,13 +235,23 @@ def _score_packed(
 def _push_packed(
     packed: bool | None, matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float
 ) -> float:
+    least = _least_usage(matrix, weights)
+    is_plain = not (threshold or len(matrix.values) or len(matrix.stiffness))
     part = 0
     growth = 0.0
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):
             used = usage[part // LANES, part % LANES]
             part += 1
-            if abs(used) > matrix.least_usage:
+            if abs(used) > least and is_plain:
+                before = 0.0
+                for place in range(np.uint64(matrix.pointers[item]), np.uint64(matrix.pointers[item + 1])):
+                    before += weights[np.uint32(matrix.attributes[place]), 0]
+                    weights[np.uint32(matrix.attributes[place]), 0] += used * scale
+                growth += (
+                    used * scale * (2 * before + used * scale * (matrix.pointers[item + 1] - matrix.pointers[item]))
+                )
+            elif abs(used) > least:
                 for place in range(matrix.pointers[item], matrix.pointers[item + 1]):
                     row = matrix.attributes[place]
                     ease = _over_stiffness(matrix, row, 1.0)
@@ -319,7 +340,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
         return _push_packed(matrix.packed, matrix, i, usage, scale, weights, threshold) + of_dense
     row = 0
     growth = splat(0.0)
-    least = (matrix.least_usage * (_NARROW_USAGE if weights.itemsize == 4 else 1.0)) ** 2
+    least = _least_usage(matrix, weights) ** 2
     is_plain = matrix.columns >= HALF and not (threshold or len(matrix.support) or len(matrix.stiffness))
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):

@@ -19,7 +19,6 @@ from structeg.optim.route import Route
 from structeg.optim.solver import Solver
 from structeg.solvers.marginals import FrankWolfeSolver, SMOSolver, SMOThenEGSolver
 from structeg.solvers.printed import BatchSolver, CompactSolver, OnlineSolver
-from structeg.structures.chain.corpus import Chains
 from structeg.training.options import RunOptions
 
 _RIVALS: dict[str, type[Solver]] = {
@@ -101,8 +100,7 @@ def adapt_to_features(problem: Problem, training_set: MatrixSet, is_fused: bool,
     problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
     problem.well_scaled = not (len(matrix.values) or training_set.has_raw_vectors)
     problem.single_precision = is_fused and matrix.dense.size >= MANY_INPUTS and tol >= _LEAST_SINGLE_TOL
-    is_chain = isinstance(training_set.scorer.corpus, Chains) and rows
-    if is_fused and is_chain and tol >= _LEAST_NARROW_TOL and _is_large_and_sparse(problem, training_set):
+    if is_fused and rows and tol >= _LEAST_NARROW_TOL and _is_large_and_sparse(problem, training_set):
         problem.weights.set_precision(torch.float32)
 
 

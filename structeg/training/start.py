@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from structeg.models.encoder import Encoder
 
 _HELPER = ModelOptions(C=0.1, tol=0.1, route="fused")  # A loose gap is enough for a model that serves another.
-_HELPER_PASSES = 12
+_HELPER_PASSES = 7
 _NESTED_SHARE = 0.01
 GRADIENT_EPOCHS = 10
 
