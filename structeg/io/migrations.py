@@ -21,7 +21,7 @@ from structeg.text.tokens import Cutting
 
 MODEL_VERSION = 4
 CHECKPOINT_VERSION = 4
-OPTIMIZER_VERSION = 3
+OPTIMIZER_VERSION = 4
 
 # The `--model` options that release 0.1 lacked, at the values that give its behaviour.
 _OPTIONS_IN_1: Json = {
@@ -54,7 +54,7 @@ def current_optimizer(state: Json) -> Json:
     version = state.get("version")
     if version not in range(1, OPTIMIZER_VERSION + 1):
         raise InputError(f"the state is not EG's, or is from a newer structeg (version {version})")
-    return _upgraded(state, state["version"], {1: _optimizer_from_1, 2: _optimizer_from_2})
+    return _upgraded(state, state["version"], {1: _optimizer_from_1, 2: _optimizer_from_2, 3: _optimizer_from_3})
 
 
 def upgrade_eg_module(checkpoint: Json, accumulated: int) -> None:
@@ -232,6 +232,14 @@ def _optimizer_from_2(state: Json) -> Json:
     has_duals = averages["implied"] is not None
     averages = averages | {name: [averages[name]] if has_duals else [] for name in ("implied", "linear")}
     return state | {"version": 3, "weights": weights, "method": method, "averages": averages}
+
+
+def _optimizer_from_3(state: Json) -> Json:
+    """Upgrade an optimizer's state from version 3, whose whole-batch steps had no boldness."""
+    method = state["method"]
+    if search := method.get("whole_batch"):
+        method = method | {"whole_batch": search | {"inverse": search["inverse"] | {"boldness": 1.0}}}
+    return state | {"version": 4, "method": method}
 
 
 # The first release pickled `ChainTagger` with its inner objects, under these names.

@@ -10,7 +10,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.kernels.jit import allocating, helper, inline
-from structeg.kernels.simd import LANES, Vector, like, load, load_some, prefetch, store, total
+from structeg.kernels.simd import LANES, Vector, like, load, load_some, prefetch, store, total, where
 from structeg.kernels.vectors import first, on_cache_line, padded, shrunk
 from structeg.linear.matrix import FIXED_POINT_STEP, FeatureMatrix
 
@@ -74,6 +74,12 @@ def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshol
     for output in range(0, len(weights), _TILE):
         places = _places(linear, output)
         count = _count_outputs(linear) - output
+        if linear.inputs.shape[1] <= LANES and not threshold:  # Tiles would only spill the registers.
+            w = _weight(weights, output, 0), _weight(weights, output + 1, 0), _weight(weights, output + 2, 0)
+            for item in range(begin, end):
+                x = _inputs(linear, item, 0)
+                _add_totals((w[0] * x, w[1] * x, w[2] * x), linear.unit, count, out, (item - begin) * height, places)
+            continue
         for item in range(begin, end, _TILE):
             second = min(item + 1, end - 1)
             third = min(item + 2, end - 1)
@@ -84,10 +90,9 @@ def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshol
                 w = _weight(weights, output, d), _weight(weights, output + 1, d), _weight(weights, output + 2, d)
                 if threshold:
                     w = shrunk(w[0], threshold), shrunk(w[1], threshold), shrunk(w[2], threshold)
-                lanes = _lanes(linear, d)
-                a = _plus_product(a, w, load_some(linear.inputs, (item, d), lanes))
-                b = _plus_product(b, w, load_some(linear.inputs, (second, d), lanes))
-                c = _plus_product(c, w, load_some(linear.inputs, (third, d), lanes))
+                a = _plus_product(a, w, _inputs(linear, item, d))
+                b = _plus_product(b, w, _inputs(linear, second, d))
+                c = _plus_product(c, w, _inputs(linear, third, d))
             _add_totals(a, linear.unit, count, out, (item - begin) * height, places)
             if second > item:
                 _add_totals(b, linear.unit, count, out, (second - begin) * height, places)
@@ -101,29 +106,32 @@ def add_scores(linear: DenseMap, i: int, upcoming: int, weights: Array, threshol
 def add_usage(linear: DenseMap, i: int, usage: Array, scale: float, weights: DenseWeights, threshold: float) -> float:
     """Add scale · usageᵀ @ inputs to the weights, and return the growth of ‖S(weights)‖²."""
     values = weights.values
+    begin, end = linear.starts[i], linear.starts[i + 1]
     scale *= linear.unit
     zero = growth = like(values, 0.0)
     for output in range(0, len(values), _TILE):
-        (r0, k0), (r1, k1), (r2, k2) = _places(linear, output)
+        places = _places(linear, output)
         count = _count_outputs(linear) - output
         scales = scale, scale * (count > 1), scale * (count > 2)  # 0 past the last output, without a branch
         for d in range(0, values.shape[1], _TILE * LANES):
             lanes = _lanes(linear, d), _lanes(linear, d + LANES), _lanes(linear, d + 2 * LANES)
+            if not lanes[1]:  # One block's sums stay in the registers of any processor.
+                a = zero, zero, zero
+                for item in range(begin, end):
+                    a = _plus_product(
+                        a, _usages(values, usage, (item - begin) * linear.height, places), _inputs(linear, item, d)
+                    )
+                growth += _add_changes(a, lanes[0], scales, weights, output, d, threshold)
+                continue
             a = b = c = zero, zero, zero
-            row = 0
-            for item in range(linear.starts[i], linear.starts[i + 1]):
-                used = (
-                    _usage(values, usage, row + r0, k0),
-                    _usage(values, usage, row + r1, k1),
-                    _usage(values, usage, row + r2, k2),
-                )
-                a = _plus_product(a, used, load_some(linear.inputs, (item, d), lanes[0]))
-                b = _plus_product(b, used, load_some(linear.inputs, (item, d + LANES), lanes[1]))
-                c = _plus_product(c, used, load_some(linear.inputs, (item, d + 2 * LANES), lanes[2]))
-                row += linear.height
-            growth += _add_changes(a, scales, weights, output, d, threshold)
-            growth += _add_changes(b, scales, weights, output, d + LANES, threshold)
-            growth += _add_changes(c, scales, weights, output, d + 2 * LANES, threshold)
+            for item in range(begin, end):
+                used = _usages(values, usage, (item - begin) * linear.height, places)
+                a = _plus_product(a, used, _inputs(linear, item, d))
+                b = _plus_product(b, used, _inputs(linear, item, d + LANES))
+                c = _plus_product(c, used, _inputs(linear, item, d + 2 * LANES))
+            growth += _add_changes(a, lanes[0], scales, weights, output, d, threshold)
+            growth += _add_changes(b, lanes[1], scales, weights, output, d + LANES, threshold)
+            growth += _add_changes(c, lanes[2], scales, weights, output, d + 2 * LANES, threshold)
     return total(growth)
 
 
@@ -148,6 +156,15 @@ def _lanes(linear: DenseMap, d: int) -> int:
 
 
 @inline
+def _inputs(linear: DenseMap, item: int, d: int) -> Vector:
+    """Load an item's inputs from d on. Lanes past its last may hold the next item's, since a mask is slow."""
+    place = item * linear.inputs.shape[1] + d
+    if place + LANES <= linear.inputs.size:
+        return load(linear.inputs, (item, d))
+    return load_some(linear.inputs, (item, d), _lanes(linear, d))
+
+
+@inline
 def _places(linear: DenseMap, output: int) -> Places:
     """Return the row and column of a tile's outputs among an item's parts. Past the end, the last is repeated."""
     last = _count_outputs(linear) - 1
@@ -163,6 +180,16 @@ def _weight(weights: Array, output: int, d: int) -> Vector:
 @inline
 def _usage(weights: Array, usage: Array, row: int, k: int) -> Vector:
     return like(weights, usage[np.uint64(row), np.uint64(k)])  # Unsigned, an index needs no test for wrapping.
+
+
+@inline
+def _usages(weights: Array, usage: Array, row: int, places: Places) -> Three:
+    (r0, k0), (r1, k1), (r2, k2) = places
+    return (
+        _usage(weights, usage, row + r0, k0),
+        _usage(weights, usage, row + r1, k1),
+        _usage(weights, usage, row + r2, k2),
+    )
 
 
 @inline
@@ -182,11 +209,17 @@ def _add_totals(sums: Three, unit: float, count: int, out: Array, row: int, plac
 
 @inline
 def _add_changes(
-    sums: Three, scales: tuple[float, float, float], weights: DenseWeights, output: int, d: int, threshold: float
+    sums: Three,
+    lanes: int,
+    scales: tuple[float, float, float],
+    weights: DenseWeights,
+    output: int,
+    d: int,
+    threshold: float,
 ) -> Vector:
-    growth = _add_change(sums[0] * scales[0], weights, output, d, threshold)
-    growth += _add_change(sums[1] * scales[1], weights, output + 1, d, threshold)
-    return growth + _add_change(sums[2] * scales[2], weights, output + 2, d, threshold)
+    growth = _add_change(where(lanes, sums[0] * scales[0], 0.0), weights, output, d, threshold)
+    growth += _add_change(where(lanes, sums[1] * scales[1], 0.0), weights, output + 1, d, threshold)
+    return growth + _add_change(where(lanes, sums[2] * scales[2], 0.0), weights, output + 2, d, threshold)
 
 
 @inline

@@ -114,7 +114,7 @@ def assemble(
         pointers=starts_of(np.concatenate([block.items.counts for block in blocks])),
         attributes=attributes,
         values=values,
-        dense=_NO_DENSE if dense is None else np.asarray(dense),
+        dense=_NO_DENSE if dense is None else np.ascontiguousarray(dense),
         dense_starts=items[0] if dense_sizes is None else starts_of(dense_sizes),
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,

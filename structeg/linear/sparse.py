@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from structeg.arrays import Array, ranges, starts_of
+from structeg.arrays import Array, ranges
 from structeg.io.state import ModelState
 
 
@@ -34,8 +34,9 @@ class SparseWeights:
 
     @cached_property
     def rows(self) -> Rows:
-        rows, columns = np.divmod(self.places, self.shape[1])
-        return Rows(starts_of(np.bincount(rows, minlength=self.shape[0])), columns.astype(np.uint16), self.values)
+        firsts = np.arange(self.shape[0] + 1) * self.shape[1]
+        starts = self.places.searchsorted(firsts)
+        return Rows(starts, (self.places - firsts[:-1].repeat(np.diff(starts))).astype(np.uint16), self.values)
 
     def dense(self, begin: int, end: int) -> Array:
         """Return the rows from `begin` to `end` as a dense table."""

@@ -227,13 +227,13 @@ class ActiveRoute(FusedRoute):
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
         within = super().measure(problem, weights)
-        losses, self.nominees = self._over_all_labels(problem, weights)
+        losses, self.nominees = self._over_all_labels(problem, weights, len(self.training_set.lattices.nodes) - 1)
         self.violations = np.maximum(losses - within.loss, 0.0)
         self.gaps = within.smooth_loss - within.linear - problem.temperature * within.entropy
         return within._replace(loss=losses, smooth_loss=within.smooth_loss + self.violations)
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
-        return self._over_all_labels(problem, weights)[0]
+        return self._over_all_labels(problem, weights, 0)[0]
 
     def node_marginals(self, problem: Problem) -> Array:
         lattices = self.training_set.lattices
@@ -242,14 +242,15 @@ class ActiveRoute(FusedRoute):
         active_kernels.node_marginals(self.matrix, lattices, self._dual_arrays(problem), ids, marginals)
         return marginals
 
-    def _over_all_labels(self, problem: Problem, weights: Tensor) -> tuple[Array, Nominees]:
+    def _over_all_labels(self, problem: Problem, weights: Tensor, tokens: int) -> tuple[Array, Nominees]:
+        """Return the losses, and the nominees of so many tokens: all or none."""
         active = self.training_set
         chains = active.model.sparse_chains(active.as_sparse(weights))
         losses = np.zeros(len(active))
-        shape = len(active.lattices.nodes) - 1, _NOMINEES
+        shape = tokens, _NOMINEES
         nominees = Nominees(np.empty(shape, np.int16), np.empty(shape), np.empty(shape[0], np.int16))
         noise = np.random.default_rng(len(active.pairs)).gumbel(0.0, problem.temperature, 2**14)
-        seconds = shape[0] * chains.moves.size * 1e-10
+        seconds = len(active.lattices.nodes) * chains.moves.size * 1e-10
         arguments = active.scorer.matrix, chains, active.lattices, noise, losses, nominees
         spread(sparse_kernels.hinge_losses, len(losses), seconds, torch.get_num_threads(), *arguments)
         return losses, nominees

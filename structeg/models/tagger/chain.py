@@ -111,7 +111,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
 
     def sparse_chains(self, weights: SparseWeights) -> sparse_kernels.SparseChains:
         moves = pad_columns(weights.dense(self.token_attributes, weights.shape[0]), 0.0) + self.legal[1:]
-        return sparse_kernels.SparseChains(weights.rows, moves, moves.max(1))
+        return sparse_kernels.SparseChains.of(weights, moves)
 
     @cached_property
     def legal(self) -> Array:

@@ -3,20 +3,45 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from structeg.arrays import Array
+from structeg.arrays import Array, ranges
 from structeg.kernels.jit import allocating, helper, inline, kernel
-from structeg.kernels.simd import LANES, largest, load, maximum, splat, store, where
+from structeg.kernels.simd import LANES, above, largest, load, maximum, prefetch, splat, store, where
 from structeg.kernels.vectors import NEVER, add_to, aligned, fill, first, peak
-from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.sparse import Rows
+from structeg.linear.matrix import FeatureMatrix, pad_columns
+from structeg.linear.sparse import Rows, SparseWeights
 from structeg.structures.lattice.corpus import Lattices
+
+_FULL_SHARE = 1 / 6
+_MOST_FULL_ENTRIES = 2**20
+_AHEAD = 32  # attributes
 
 
 class SparseChains(NamedTuple):
     weights: Rows
+    full_places: Array  # each row's place in `full_rows`, or −1
+    full_rows: Array  # [rows, padded K]: the fullest rows again, since vectors add those up faster
     moves: Array  # [K + 2, padded K]: the transitions, start and end, with −inf for what is illegal and for padding
-    tops: Array  # each row's largest
+    entering: Array  # [K + 1, padded K]: the transitions by the label that they enter, and then a row of zeros
+    tops: Array  # [padded K]: each label's largest move
+    bottoms: Array  # and its least
+
+    @classmethod
+    def of(cls, weights: SparseWeights, moves: Array) -> "SparseChains":
+        rows = weights.rows
+        count = weights.shape[1]
+        sizes = np.diff(rows.starts)
+        full = np.flatnonzero(sizes > count * _FULL_SHARE)
+        full = full[np.argsort(-sizes[full], kind="stable")[: _MOST_FULL_ENTRIES // count]]
+        places = np.full(len(sizes), -1, np.int32)
+        places[full] = np.arange(len(full))
+        table = np.zeros((len(full), moves.shape[1]))
+        entries = ranges(rows.starts[full], sizes[full])
+        table[places[full].repeat(sizes[full]), rows.columns[entries]] = rows.values[entries]
+        entering = pad_columns(np.vstack([moves[:count, :count].T, np.zeros(count)]), NEVER)
+        tops = pad_columns(moves[None, :count].max(2), NEVER)[0]
+        return cls(rows, places, table, moves, entering, tops, moves[:, :count].min(1))
 
 
 class Nominees(NamedTuple):
@@ -44,18 +69,54 @@ def _scratch(matrix: FeatureMatrix, chains: SparseChains) -> Scratch:
 
 
 @helper
-def _emissions(matrix: FeatureMatrix, weights: Rows, i: int, out: Array) -> int:
+def _emissions(matrix: FeatureMatrix, chains: SparseChains, i: int, out: Array) -> int:
     """Write sentence i's scores of each label to `out`, and return its length."""
+    starts, columns, weights = chains.weights
     begin = matrix.items[0, i]
     length = matrix.items[0, i + 1] - begin
     fill(out, 0, length, 0.0)
     for t in range(length):
+        scores = out[t]
         for place in range(matrix.pointers[begin + t], matrix.pointers[begin + t + 1]):
+            later = matrix.attributes[min(place + _AHEAD, len(matrix.attributes) - 1)]
+            prefetch(starts, (later,))
+            prefetch(chains.full_places, (later,))
             row = matrix.attributes[place]
             value = matrix.values[place] if len(matrix.values) else 1.0
-            for entry in range(np.uint64(weights.starts[row]), np.uint64(weights.starts[row + 1])):
-                out[t, weights.columns[entry]] += weights.values[entry] * value
+            if chains.full_places[row] >= 0:
+                for k in range(0, len(scores), LANES):
+                    add_to(scores, (k,), load(chains.full_rows, (chains.full_places[row], k)) * value)
+            else:
+                for entry in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+                    scores[columns[entry]] += weights[entry] * value
     return length
+
+
+@inline
+def _first_largest(scores: Array, added: Array) -> int:
+    """Return the first label at which the sum of two padded rows is largest."""
+    best = splat(NEVER)
+    for k in range(0, len(scores), LANES):
+        best = maximum(load(scores, k) + load(added, k), best)
+    top = largest(best)
+    for k in range(0, len(scores), LANES):
+        lanes = first(LANES) & ~above(top, load(scores, k) + load(added, k))
+        if lanes:
+            return k + trailing_zeros(lanes)
+    return 0
+
+
+@inline
+def _list_above(scores: Array, added: Array, floor: float, labels: Array) -> int:
+    """List the labels at which the sum of two padded rows is above the floor, and count them."""
+    count = 0
+    for k in range(0, len(scores), LANES):
+        lanes = above(load(scores, k) + load(added, k), floor)
+        while lanes:
+            labels[count] = k + trailing_zeros(lanes)
+            count += 1
+            lanes &= lanes - 1
+    return count
 
 
 @helper
@@ -64,14 +125,8 @@ def _step(chains: SparseChains, t: int, work: Scratch) -> None:
     forward = work.forward
     moves = chains.moves
     count = len(moves) - 2
-    leader = 0
-    for i in range(count):
-        leader = i if forward[t - 1, i] > forward[t - 1, leader] else leader
-    sources = 0
-    floor = _least(moves, leader, count) + forward[t - 1, leader]
-    for i in range(count):
-        work.sources[sources] = i
-        sources += forward[t - 1, i] + chains.tops[i] > floor
+    leader = _first_largest(forward[t - 1], chains.entering[count])
+    sources = _list_above(forward[t - 1], chains.tops, chains.bottoms[leader] + forward[t - 1, leader], work.sources)
     for k in range(0, count, LANES):
         best = load(moves, (leader, k)) + forward[t - 1, leader]
         for n in range(sources):
@@ -81,17 +136,9 @@ def _step(chains: SparseChains, t: int, work: Scratch) -> None:
 
 
 @inline
-def _least(moves: Array, row: int, count: int) -> float:
-    lowest = splat(NEVER)
-    for k in range(0, count, LANES):
-        lowest = maximum(lowest, where(first(count - k), 0.0 - load(moves, (row, k)), NEVER))
-    return -largest(lowest)
-
-
-@inline
-def _through(chains: SparseChains, length: int, t: int, label: int, work: Scratch) -> float:
-    """Return the best score up to this label at t, with its move to the path's next label."""
-    return work.forward[t, label] + (chains.moves[label, work.path[t + 1]] if t < length - 1 else 0.0)
+def _next_label(chains: SparseChains, length: int, t: int, work: Scratch) -> int:
+    """Return the row of `entering` that leads on from position t along the path."""
+    return work.path[t + 1] if t < length - 1 else len(chains.entering) - 1
 
 
 @helper
@@ -104,12 +151,7 @@ def _viterbi(chains: SparseChains, length: int, work: Scratch) -> float:
     for t in range(1, length):
         _step(chains, t, work)
     for t in range(length - 1, -1, -1):
-        best = NEVER
-        work.path[t] = 0
-        for label in range(count):
-            if _through(chains, length, t, label, work) > best:
-                best = _through(chains, length, t, label, work)
-                work.path[t] = label
+        work.path[t] = _first_largest(work.forward[t], chains.entering[_next_label(chains, length, t, work)])
     return peak(work.forward, length - 1, length)
 
 
@@ -118,7 +160,7 @@ def best(matrix: FeatureMatrix, chains: SparseChains, labels: Array) -> None:
     """Decode every sentence into `labels`."""
     work = _scratch(matrix, chains)
     for i in range(matrix.items.shape[1] - 1):
-        length = _emissions(matrix, chains.weights, i, work.forward)
+        length = _emissions(matrix, chains, i, work.forward)
         if length:
             _viterbi(chains, length, work)
         for t in range(length):
@@ -130,7 +172,7 @@ def potentials(matrix: FeatureMatrix, chains: SparseChains, i: int) -> Array:
     """Return the scores of sentence i's parts, with −inf for those that are forbidden."""
     moves = chains.moves
     parts = np.empty((matrix.items[0, i + 1] - matrix.items[0, i] + len(moves), moves.shape[1]))
-    length = _emissions(matrix, chains.weights, i, parts)
+    length = _emissions(matrix, chains, i, parts)
     for row in range(len(parts)):
         for k in range(0, moves.shape[1], LANES):
             scores = load(parts, (row, k)) if row < length else load(moves, (row - length, k))
@@ -146,16 +188,14 @@ def _nominate(
 
     Many labels are nearly tied. Without noise all tokens would choose the same few, and the others a pass later.
     """
-    count = len(chains.moves) - 2
+    scores, onward = work.forward[t], chains.entering[_next_label(chains, length, t, work)]
     to_beat = NEVER
-    for n in range(len(active)):
-        to_beat = max(to_beat, _through(chains, length, t, active[n], work))
-        work.forward[t, active[n]] = NEVER
-    violators = 0
-    for label in range(count):
-        work.gains[label] = _through(chains, length, t, label, work) - to_beat
-        work.sources[violators] = label
-        violators += work.gains[label] > 0
+    for label in active:
+        to_beat = max(to_beat, scores[label] + onward[label])
+        scores[label] = NEVER
+    violators = _list_above(scores, onward, to_beat, work.sources)
+    for k in range(0, len(scores), LANES):
+        store(work.gains, k, load(scores, k) + load(onward, k) - to_beat)
     for n in range(len(labels)):
         chosen = -1
         if n == 0 and work.gains[work.path[t]] > NEVER:
@@ -183,11 +223,11 @@ def hinge_losses(
     losses: Array,
     nominees: Nominees,
 ) -> None:
-    """Write each sentence's loss over all labels, and each token's nominees."""
+    """Write each sentence's loss over all labels, and each token's nominees if there is room for them."""
     work = _scratch(matrix, chains)
     count = len(chains.moves) - 2
     for i in range(begin, end):
-        length = _emissions(matrix, chains.weights, i, work.forward)
+        length = _emissions(matrix, chains, i, work.forward)
         token = matrix.items[0, i]
         gold_score = 0.0
         before = count  # the row of the start scores
@@ -198,7 +238,7 @@ def hinge_losses(
             before = gold
         gold_score += chains.moves[count + 1, before]
         losses[i] = max(_viterbi(chains, length, work) + length - gold_score, 0.0)
-        for t in range(length):
+        for t in range(length if len(nominees.path) else 0):
             nominees.path[token + t] = work.path[t]
             active = lattices.labels[lattices.nodes[token + t] : lattices.nodes[token + t + 1]]
             _nominate(

@@ -28,6 +28,9 @@ _LONG = 1000  # gold parts of an example; a chain has two for each position
 _WEIGHTS_A_PART = 4  # With more, most weights are an example's own, and EG's steps solve for those at once.
 _MOST_PAIRS = 400  # A cold hinge needs a long memory.
 _FEWEST_PAIRS = 6
+_TIMID, _RASH = 0.1, -0.5  # shares of the slope that a step leaves
+_BOLDER = 1.15
+_BOLDEST = 32.0
 _SOFTEN_BELOW = 0.5
 _MOST_ENTRIES = 2**23  # of the steps, and again of the gradient's changes
 
@@ -119,6 +122,8 @@ class WholeBatch(Strategy):
             change = gradient - self.gradient
             self.inverse.soften(step, change, -self.length * float(step @ self.gradient))
             self.inverse.learn(step, change)
+            if slope := float(step @ self.gradient):
+                self.inverse.adapt_boldness(float(step @ gradient) / slope)
             # By convexity a falling slope proves a descent, also where rounding hides it in the values.
             accepted = progress.smooth_primal < self.primal or float(step @ gradient) <= 0
         if accepted:
@@ -183,6 +188,7 @@ class InverseHessian:
         self.weights = weights
         self.moments = moments
         self.scale = scale  # c
+        self.boldness = 1.0  # by which c is divided for a step
         self.steps = self.changes = weights.point.new_zeros(0, len(weights.point))
 
     def scale_losses(self, ratio: float) -> None:
@@ -197,6 +203,14 @@ class InverseHessian:
         if expected > max(found, 0.0):
             self._scale_pairs(max(found / expected, 0.5))
 
+    def adapt_boldness(self, slope_left: float) -> None:
+        """Grow bolder while steps end with much of their slope left, and less so once they overshoot.
+
+        On real signals the curvature along a new direction is far below that along the last steps, which sets c.
+        """
+        factor = _BOLDER if slope_left > _TIMID else 1 / _BOLDER if slope_left < _RASH else 1.0
+        self.boldness = min(max(self.boldness * factor, 1.0), _BOLDEST)
+
     def learn(self, step: Tensor, change: Tensor) -> None:
         """Add a step, and the change of the gradient along it, to the history."""
         if not step @ change > 0:  # The objective is strictly convex, so this is rounding.
@@ -205,13 +219,13 @@ class InverseHessian:
         self.steps = torch.cat([self.steps[-kept:], step[None]])
         self.changes = torch.cat([self.changes[-kept:], change[None]])
         # c moves toward the value at which the first estimate has the right size along this pair.
-        self.scale *= min(max(float(change @ self._first_estimate(change) / (step @ change)), 0.1), 10.0)
+        self.scale *= min(max(float(change @ self._first_estimate(change, self.scale) / (step @ change)), 0.1), 10.0)
 
     def times(self, gradient: Tensor) -> Tensor:
         """Multiply a gradient by the estimate. L-BFGS's two loops are done as triangular solves."""
         products = self.steps @ self.changes.T
         first = torch.linalg.solve_triangular(products, self.steps @ gradient[:, None], upper=True)[:, 0]
-        scaled = self._first_estimate(gradient - first @ self.changes)
+        scaled = self._first_estimate(gradient - first @ self.changes, self.scale / self.boldness)
         residual = products.diagonal() * first - self.changes @ scaled
         return scaled + torch.linalg.solve_triangular(products.T, residual[:, None], upper=False)[:, 0] @ self.steps
 
@@ -219,11 +233,11 @@ class InverseHessian:
         """Scale the losses' share of each remembered change of the gradient."""
         self.changes = torch.lerp(self.steps * self.weights.decays(), self.changes, ratio)
 
-    def _first_estimate(self, vector: Tensor) -> Tensor:
+    def _first_estimate(self, vector: Tensor, scale: float) -> Tensor:
         decays = self.weights.decays()
-        solved = vector / (decays + self.scale * self.moments.counts)
+        solved = vector / (decays + scale * self.moments.counts)
         for places, gram in self.moments.tables:
-            matrix = self.scale * gram
+            matrix = scale * gram
             matrix.diagonal().mul_(1 + 1e-11).add_(decays[places[:, 0]])  # Rounding must not make it indefinite.
             solved[places] = torch.cholesky_solve(vector[places], torch.linalg.cholesky(matrix))
         return solved
@@ -231,13 +245,14 @@ class InverseHessian:
     def state_dict(self) -> Json:
         tables = [[places.cpu(), gram.cpu()] for places, gram in self.moments.tables]
         vectors = {"counts": self.moments.counts.cpu(), "steps": self.steps.cpu(), "changes": self.changes.cpu()}
-        return vectors | {"tables": tables, "scale": self.scale}
+        return vectors | {"tables": tables, "scale": self.scale, "boldness": self.boldness}
 
     @classmethod
     def restore(cls, weights: Weights, state: Json) -> "InverseHessian":
         point = weights.point
         tables = [Table(places.to(point.device), gram.to(point)) for places, gram in state["tables"]]
         inverse = cls(weights, Moments(state["counts"].to(point), tables), state["scale"])
+        inverse.boldness = state["boldness"]
         inverse.steps = state["steps"].to(point)
         inverse.changes = state["changes"].to(point)
         fits = all(
