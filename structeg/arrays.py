@@ -13,8 +13,8 @@ Frame = Any  # a DataFrame or a Series of pandas, which is imported only by thos
 def starts_of(counts: Sequence[int] | Array) -> Array:
     """Return where each of several runs of these lengths begins, and where the last one ends."""
     starts = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, dtype=np.int64, out=starts[1:])
-    return starts
+    starts[1:] = counts
+    return np.add.accumulate(starts, out=starts)
 
 
 def ranges(begins: Array, counts: Array) -> Array:

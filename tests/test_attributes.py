@@ -1,9 +1,11 @@
 """Dicts of features, whose quick path must number them as the general one does."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from structeg.errors import InputError
 from structeg.linear.attributes import NamedAttributes
 
 TEXT = st.text(st.sampled_from("a:\0é😀\ud800"), max_size=3)
@@ -30,3 +32,17 @@ def test_names_are_numbered_as_a_dict_would(train, test):
         assert counts.tolist() == list(map(len, tokens))
         wanted = [(known.index(name) if name in known else -1, value) for name, value in spelled(train + test)]
         assert list(zip(numbers.tolist(), values.tolist())) == wanted
+
+
+def test_long_many_and_unusual_entries():
+    long = {"a" * 5000: "é" * 5000}
+    many = list(map(str, range(5000)))
+    attributes = NamedAttributes()
+    items = attributes.learn([long, many, {"n": 2**70}])
+    assert attributes.names(np.arange(len(attributes))) == ["a" * 5000 + ":" + "é" * 5000, *many, "n"]
+    assert items.values[-1] == 2.0**70
+    assert attributes.look_up([["7", "new"], ["new"]]).counts.tolist() == [1, 0]
+    with pytest.raises(InputError, match="'n' is NaN or infinite"):
+        attributes.look_up([{"n": float("nan")}])
+    with pytest.raises(InputError, match="'n' is NaN or infinite"):
+        attributes.look_up([{"n": 10**400}])

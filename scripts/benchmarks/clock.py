@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scripts.benchmarks.common import ONE_CORE, data, python, say, tagged
+from scripts.benchmarks.common import ALL_CORES, ONE_CORE, data, python, say, tagged
 from scripts.benchmarks.prose import spaced
 
 _RELEASE = "d20ff41"
@@ -55,8 +55,7 @@ def _compare(name: str, *command: str, threads: bool = False) -> None:
     folder = Path(_folder().name)
     found = []
     for version, code in (("now", _ROOT), ("release", folder / "release")):
-        environment = {key: value for key, value in ONE_CORE.items() if not (threads and key.endswith("_THREADS"))}
-        environment["PYTHONPATH"] = str(code)
+        environment = (ALL_CORES if threads else ONE_CORE) | {"PYTHONPATH": str(code)}
         arguments = [part.format(folder / version) for part in command]
         process = python(
             "-P", *arguments or [_ROOT / "scripts/benchmarks/calls.py", name, folder / version], environment=environment

@@ -30,6 +30,7 @@ from structeg.training.dual import DualRun
 from structeg.training.options import RunOptions
 
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+ALL_CORES = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
 say = functools.partial(print, flush=True)
 
 
@@ -130,9 +131,10 @@ def python(*arguments: Any, text: str = "", environment: Any = ONE_CORE) -> Proc
     return Process(*map(float, measures.split()), output)
 
 
-def fit(run: Any, train: str, *options: Any) -> tuple[Process, dict[str, Any]]:
+def fit(run: Any, train: str, *options: Any, environment: Any = ONE_CORE) -> tuple[Process, dict[str, Any]]:
     """`structeg fit` in a process of its own, and its report."""
-    process = python("-m", "structeg", "fit", "--data.train", train, "--trainer.default_root_dir", run, *options)
+    command = "-m", "structeg", "fit", "--data.train", train, "--trainer.default_root_dir", run
+    process = python(*command, *options, environment=environment)
     report = Path(run, "report.json")
     return process, json.loads(report.read_text()) if report.exists() else {}
 

@@ -60,7 +60,10 @@ def morphology() -> None:
             for algorithm, iterations in [("ap", 5), ("ap", _ITERATIONS), ("pa", 5), ("pa", _ITERATIONS), ("l2sgd", 5)]:
                 seconds, accuracy = _crfsuite(algorithm, iterations, train, test, folder)
                 ours = next((f"{row['seconds']:.1f} s" for row in history if row["dev"] >= accuracy), "never")
-                say(f"  {algorithm}, {iterations} iterations: {100 * accuracy:.2f} after {seconds:.1f} s; ours {ours}")
+                say(
+                    f"  {algorithm}, {iterations} iterations: {100 * accuracy:.2f} after {seconds:.1f} s; ours {ours}; "
+                    f"ratio to our whole command {seconds / process.seconds:.1f}"
+                )
 
 
 def thousand() -> None:

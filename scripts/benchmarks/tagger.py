@@ -10,6 +10,7 @@ import torch
 
 from scripts.benchmarks.attributes import attribute_lists
 from scripts.benchmarks.common import (
+    ALL_CORES,
     ONE_CORE,
     conll,
     conll_set,
@@ -111,7 +112,7 @@ def hinge() -> None:
 
 
 def default() -> None:
-    """The whole default fit, and labelling, beside python-crfsuite's defaults on the same features."""
+    """The whole default fit on all cores, and labelling, beside python-crfsuite's defaults on the same features."""
     import pycrfsuite
 
     import structeg
@@ -119,7 +120,7 @@ def default() -> None:
     train, dev, test = (data(f"conll2003/{split}.txt") for split in ("train", "dev", "test"))
     with tempfile.TemporaryDirectory() as folder:
         fit(folder, "sample:train", "--data.val", "sample:dev")  # This compiles.
-        ours, report = fit(folder, train, "--data.val", dev)
+        ours, report = fit(folder, train, "--data.val", dev, environment=ALL_CORES)
         theirs = python("-m", "scripts.benchmarks.crfsuite", train, f"{folder}/crfsuite")
         say(
             f"fit: {ours.seconds:.1f} s ({report['passes']} passes, {report['seconds']:.1f} s), {ours.gigabytes:.2f} GB"

@@ -1,4 +1,4 @@
-"""Tiny uses of every kind of model and layer, for `structeg compile`."""
+"""Small uses of every kind of model and layer, for `structeg compile`."""
 
 from collections.abc import Iterator
 
@@ -14,26 +14,31 @@ from structeg.training.start import start_run
 
 _WORDS = ["Ada", "saw", "Mei"]
 _TAGS = ["B-PER", "O", "B-PER"]
-_EXAMPLES: dict[str, Data] = {
-    "tagger": [(_WORDS, _TAGS)],
-    "nested": [(_WORDS, _TAGS)],
-    "signal": [([[0.0], [0.5], [2.0]], _TAGS)],
-    "parser": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
-    "wcfg": ["(S (NP (N Ada)) (VP (V saw) (NP (N Mei))))"],
-    "dependency": [(_WORDS, [(2, "nsubj", "N"), (0, "root", "V"), (2, "obj", "N")])],
-    "classifier": [({"a": 1.0}, "A"), ({"b": 0.5}, "B")],
-}
+_MANY = 300  # examples with words of their own, which have enough weights to be trained in float32
 
 
 def trained(task: Task) -> Iterator[Model]:
-    """Yield a tiny model for each way in which this task is trained by default."""
-    yield _train(ModelOptions(task), _EXAMPLES[task])
-    if task == "dependency":
-        yield _train(ModelOptions(task, projective=False), _EXAMPLES[task])
+    """Yield a small model for each way in which this task is trained by default."""
+    one = [_example(task, _WORDS), *([({"b": 0.5}, "B")] if task == "classifier" else [])]
+    many = [_example(task, [f"{word}{number}" for word in _WORDS]) for number in range(_MANY)]
+    for examples in (one, one + many):
+        yield _train(ModelOptions(task, min_count=None if task == "signal" else 1), examples)
+        if task == "dependency":
+            yield _train(ModelOptions(task, projective=False), examples)
     if task == "tagger":
         yield _train(ModelOptions(missed=0.1), [(_WORDS, _TAGS), (_WORDS, ["?", "O", {"B-PER": 1, "O": 1}])])
         yield _train(ModelOptions(route="active"), [(_WORDS, list("ABC")), (_WORDS[::-1], list("DEF"))])
         yield _train(ModelOptions(), [([{"word": word} for word in _WORDS], _TAGS)])
+
+
+def _example(task: Task, words: list[str]) -> object:
+    if task in ("parser", "wcfg"):
+        return "(S (NP (N {})) (VP (V {}) (NP (N {}))))".format(*words)
+    if task == "dependency":
+        return words, [(2, "nsubj", "N"), (0, "root", "V"), (2, "obj", "N")]
+    if task == "classifier":
+        return {f"{word}/{n}": 0.5 for word in words for n in range(5)}, "A"
+    return [[0.0], [0.5], [2.0]] if task == "signal" else words, _TAGS
 
 
 def _train(options: ModelOptions, examples: Data) -> Model:

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
 from numbers import Real
 from typing import Any
 
@@ -340,7 +339,9 @@ def tokens_of(sentence: object) -> list[object]:
 
 def words_of(sentence: object) -> list[str]:
     words = tokens_of(sentence)
-    if not all(map(isinstance, words, repeat(str))):
+    try:
+        "".join(words)  # type: ignore[arg-type]  # No other test of all their types is as fast.
+    except TypeError:
         wrong = next(word for word in words if not isinstance(word, str))
-        raise InputError(f"this model takes each token as a string, got {wrong!r:.60}")
+        raise InputError(f"this model takes each token as a string, got {wrong!r:.60}") from None
     return words  # type: ignore[return-value]

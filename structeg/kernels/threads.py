@@ -61,8 +61,6 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
     """Map the items on several threads, and read ahead by one item for each."""
     items = iter(items)
     yield from map(function, islice(items, 1))  # So a small input needs no thread.
-    if (threads := usable_threads()) <= 1:
-        yield from map(function, items)
     waiting: deque[Future[Result]] = deque()
     while True:
         try:
@@ -72,6 +70,9 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
             if isinstance(ending, StopIteration):
                 return
             raise
+        if (threads := usable_threads()) <= 1 and not waiting:
+            yield function(item)
+            continue
         waiting.append(_pool(os.getpid()).submit(contextvars.copy_context().run, function, item))
         if len(waiting) > threads:
             yield waiting.popleft().result()

@@ -1,6 +1,7 @@
 """Numbers attributes that come with their names: from CRFsuite's files, or as python-crfsuite takes them."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from numbers import Real
@@ -37,7 +38,9 @@ def _flatten(token: object, prefix: str, names: list[str], values: dict[int, flo
         key = key.decode(errors="replace") if type(key) is bytes else key
         if type(value) is bool or type(value) is float or isinstance(value, Real | np.bool_):
             if value != 1:
-                values[len(names)] = float(value)
+                values[len(names)] = (
+                    math.inf if type(value) is int and abs(value) > sys.float_info.max else float(value)
+                )
             names.append(f"{prefix}{key}")
         elif isinstance(value, str | bytes):
             _flatten([value], f"{prefix}{key}:", names, values)

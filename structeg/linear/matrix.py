@@ -115,7 +115,7 @@ def assemble(
         attributes=attributes,
         values=values,
         dense=_NO_DENSE if dense is None else np.ascontiguousarray(dense),
-        dense_starts=items[0] if dense_sizes is None else starts_of(dense_sizes),
+        dense_starts=items[0].copy() if dense_sizes is None else starts_of(dense_sizes),
         support=_NO_SUPPORT,
         columns=LANES if columns is None else columns,
         packed=True if columns is None else None,

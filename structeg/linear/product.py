@@ -37,7 +37,6 @@ from structeg.linear import bilinear, dense
 from structeg.linear.dense import DenseMap, DenseWeights
 from structeg.linear.matrix import FeatureMatrix
 
-_NARROW_USAGE = 1e4  # times the least usage, for weights in float32, which would round such a change away
 _AHEAD = 48  # attributes, whose weights are on their way from memory while this one's are added
 
 
@@ -157,11 +156,6 @@ def _score_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: 
 
 
 @inline
-def _least_usage(matrix: FeatureMatrix, weights: Array) -> float:
-    return matrix.least_usage * (_NARROW_USAGE if weights.itemsize == 4 else 1.0)
-
-
-@inline
 def _over_stiffness(matrix: FeatureMatrix, row: int | np.uint32, value: float) -> float:
     return value / matrix.stiffness[row] if len(matrix.stiffness) else value
 
@@ -235,7 +229,7 @@ def _score_packed(
 def _push_packed(
     packed: bool | None, matrix: FeatureMatrix, i: int, usage: Array, scale: float, weights: Array, threshold: float
 ) -> float:
-    least = _least_usage(matrix, weights)
+    least = matrix.least_usage
     is_plain = not (threshold or len(matrix.values) or len(matrix.stiffness))
     part = 0
     growth = 0.0
@@ -340,7 +334,7 @@ def push(matrix: FeatureMatrix, i: int, usage: Array, scale: float, table: Table
         return _push_packed(matrix.packed, matrix, i, usage, scale, weights, threshold) + of_dense
     row = 0
     growth = splat(0.0)
-    least = _least_usage(matrix, weights) ** 2
+    least = matrix.least_usage**2
     is_plain = matrix.columns >= HALF and not (threshold or len(matrix.support) or len(matrix.stiffness))
     for block in range(len(matrix.heights)):
         for item in range(matrix.items[block, i], matrix.items[block, i + 1]):

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from itertools import chain
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, NotRequired, Self, TypedDict, TypeVar
@@ -19,7 +20,7 @@ from structeg.io.lines import Lines
 from structeg.io.sentences import Entity, EntityTable, Inputs, Prediction, Purpose, Sentence, Tags, words_in
 from structeg.io.state import Json, ModelState, pack_weights, require
 from structeg.kernels.threads import Item, Result, in_order
-from structeg.limits import LONGEST_SENTENCE, MOST_LABELS
+from structeg.limits import LONGEST_SENTENCE, MOST_LABELS, collector_paused
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.models.calibration import LogLoss, best_calibration
@@ -270,6 +271,10 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def mapped(self, function: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
         """Apply a function of the model to each batch. A model that needs no torch takes several at a time."""
         return map(function, batches) if self.needs_torch else in_order(function, batches)
+
+    def making_objects(self) -> AbstractContextManager[None]:
+        """Pause the collector while predictions pile up, unless a network runs, which may leave cycles behind."""
+        return nullcontext() if self.needs_torch else collector_paused()
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
         """Give batches of inputs, each with its share of `known`. A batch ends once it passes `_BATCH_EFFORT`."""

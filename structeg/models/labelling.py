@@ -110,7 +110,8 @@ class Labeller:
 
 
 def entities_in(model: Model, prose: Prose) -> tuple[Prose, EntityTable]:
-    model.checked(prose.words.strings[:1])  # It may need more than words.
+    if not prose.offset:
+        model.checked(prose.words.strings[:1])  # It may need more than words.
     return prose, model.entity_table(ProseInputs(prose, model.reads_documents))
 
 

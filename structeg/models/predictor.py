@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, repeat
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from structeg.arrays import starts_of
 from structeg.errors import InputError, as_whole, printable
 from structeg.io import crfsuite, migrations, pages, storage
 from structeg.io.examples import Examples, plain, read_arc
@@ -81,7 +80,8 @@ class Predictor:
         each token, with "?" for unknown; or spans as (start, end, type). For a dependency parser it is a head, a
         (head, relation) or None for each word.
         """
-        return list(map(self._model.for_python, self._model.predict(*self._inputs(sentences, document, known))))
+        with self._model.making_objects():
+            return list(map(self._model.for_python, self._model.predict(*self._inputs(sentences, document, known))))
 
     def marginals(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
         """Return the probabilities of each sentence's parts.
@@ -117,6 +117,9 @@ class Predictor:
         """
         model = self._probabilistic()
         prepared = self._texts(texts)
+        if known is None and all(map(isinstance, prepared, repeat(str))):
+            with model.making_objects():
+                return _entities_in_strings(model, cast(list[str], prepared))
         if known is None:
             in_strings = iter(_entities_in_strings(model, [text for text in prepared if isinstance(text, str)]))
             batches = model.batches([text for text in prepared if not isinstance(text, str)])
@@ -226,6 +229,8 @@ class Predictor:
         return self._model
 
     def _texts(self, texts: Iterable[object]) -> list[str | Inputs]:
+        if type(texts) is list and all(map(isinstance, texts, repeat(str))):
+            return texts
         return self._checked(texts, lambda text: text if isinstance(text, str) else self._model.checked(text))
 
     def _batches(self, texts: list[str | Inputs], known: Given) -> Iterator[tuple[list[int], list[Sentence]]]:
@@ -272,21 +277,19 @@ class Predictor:
 
 def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity]]:
     """Find the entities of all the texts together, with a line break after each."""
-    edges = starts_of([len(text) + 1 for text in texts])
+    edges = [0, *accumulate(len(text) + 1 for text in texts)]
     lines = (piece for text in texts for piece in in_blocks(text + "\n"))
     blocks = map("".join, file_batches(lines, len, BLOCK))
     found: list[list[Entity]] = [[] for _ in texts]
-    cut = cut_prose(blocks, model.layout.cutting, model.reads_documents, edges)
+    cut = cut_prose(blocks, model.layout.cutting, model.reads_documents, np.array(edges))
+    owner = 0
     for prose, table in model.mapped(partial(entities_in, model), cut):
-        starts, ends = prose.starts[table.begins], prose.ends[table.ends - 1]
-        owners = edges.searchsorted(starts + prose.offset, "right") - 1
-        shifts = prose.offset - edges[owners]
-        places = (starts + shifts).tolist(), (ends + shifts).tolist()
-        entities = map(
-            Entity._make, zip(prose.between(starts, ends), table.labels, *places, table.confidences.tolist())
-        )
-        for owner, entity in zip(owners.tolist(), entities):
-            found[owner].append(entity)
+        starts, ends = prose.starts[table.begins].tolist(), prose.ends[table.ends - 1].tolist()
+        for start, end, label, confidence in zip(starts, ends, table.labels, table.confidences.tolist()):
+            while edges[owner + 1] <= prose.offset + start:
+                owner += 1
+            shift = prose.offset - edges[owner]
+            found[owner].append(Entity(prose.text[start:end], label, start + shift, end + shift, confidence))
     return found
 
 

@@ -24,6 +24,7 @@ from structeg.report import Report
 _FAR = 0.2  # Above this gap, a round is one pass.
 _MOST_EARLY_ROUNDS = 20
 _DRIFT_EVERY = 12  # passes
+_MOST_NARROW_KAPPA = 200.0  # The weights' rounding reaches w(α) times 1 + κ.
 _LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
 
 
@@ -96,6 +97,8 @@ class EGSolver(Solver):
 
     def _has_drifted(self, route: Route) -> bool:
         """Tell whether rounding has taken w(α) further than the bounds allow. A claim to converge has measured it."""
+        if self.problem.weights.kappa > _MOST_NARROW_KAPPA:
+            return True
         if (self.passes + 1) % _DRIFT_EVERY == 0:
             self.bounds.rebuilt(route, self.problem.weights.implied(), CHANGED)
             return self.bounds.drift > MOST_DRIFT / 2

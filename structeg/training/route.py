@@ -100,7 +100,13 @@ def adapt_to_features(problem: Problem, training_set: MatrixSet, is_fused: bool,
     problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
     problem.well_scaled = not (len(matrix.values) or training_set.has_raw_vectors)
     problem.single_precision = is_fused and matrix.dense.size >= MANY_INPUTS and tol >= _LEAST_SINGLE_TOL
-    if is_fused and rows and tol >= _LEAST_NARROW_TOL and _is_large_and_sparse(problem, training_set):
+    if (
+        is_fused
+        and rows
+        and not problem.weights.l1
+        and tol >= _LEAST_NARROW_TOL
+        and _is_large_and_sparse(problem, training_set)
+    ):
         problem.weights.set_precision(torch.float32)
 
 

@@ -55,7 +55,7 @@ def test_model_checkpoints_best_file_opens(only_weights, fit, cli, tmp_path):
     callback = {"class_path": "ModelCheckpoint", "init_args": settings | {"dirpath": str(tmp_path)}}
     fit(tmp_path, "sample:train", *DEV, "--trainer.callbacks+", json.dumps(callback))
     best = max(passes(tmp_path), key=lambda row: row["dev"])
-    assert best["dev"] > passes(tmp_path)[-1]["dev"]
+    assert best["primal"] > passes(tmp_path)[-1]["primal"]
     assert json.loads(cli("evaluate", tmp_path / "best.ckpt", "sample:dev", "--json").out)["f1"] == best["dev"]
     assert structeg.load(tmp_path / "best.ckpt").report.primal == best["primal"]
 

@@ -42,8 +42,9 @@ def test_many_labels_take_it_and_the_model_is_the_certified_one(tmp_path, monkey
     dense = tagger.predict(words), tagger.marginals(words[:3]), tagger.strongest(5), tagger.state().arrays
     np.testing.assert_equal(sparse, dense)
     matrix, total = tagger.prepare(words), (weights**2).sum() / 2
-    for i, (own, tags) in enumerate(examples):
-        parts = torch.from_numpy(list(tagger.scored(matrix))[i].parts[:, :70])
+    posteriors = (posterior for group in tagger.scored(matrix) for posterior in group.each())
+    for (own, tags), posterior in zip(examples, posteriors, strict=True):
+        parts = torch.from_numpy(posterior.parts[:, :70])
         chain = structeg.LinearChain(parts[None, : len(own)], parts[len(own) : -2], None, None, *parts[-2:])
         total += 0.1 * chain.loss(torch.tensor([[tagger.labels.index(tag) for tag in tags]]), "hinge").item()
     assert total == pytest.approx(model.report.primal, rel=1e-5)

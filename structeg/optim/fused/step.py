@@ -5,7 +5,7 @@ from typing import NamedTuple
 from structeg.arrays import Array
 from structeg.kernels.jit import helper, kernel
 from structeg.kernels.semirings import LOG, MAX
-from structeg.kernels.simd import LANES, load, minimum, splat, store, total
+from structeg.kernels.simd import LANES, above, load, minimum, splat, store, total, where
 from structeg.kernels.vectors import combine, copy, dot, fill
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import Table, close_table, count_rows, most_rows, open_table, push, score
@@ -29,6 +29,8 @@ from structeg.optim.fused.visit import (
     unpack,
 )
 from structeg.structures.corpus import Corpus, Workspace, infer
+
+_NARROW_USAGE = 1e4  # times the least usage, for weights in float32, which would round such a change away
 
 
 @kernel
@@ -77,11 +79,14 @@ def visit(
     sample_weight = duals.sample_weights[i]
     scale = constants.weight_step * sample_weight
     growth = 0.0  # of ‖w‖²
+    overlap = 0.0  # ⟨Δμ, s⟩
+    least = matrix.least_usage * (_NARROW_USAGE if table.rows.itemsize == 4 else 1.0)
     pushed = buffers.marginals
     for _ in range(rules.MOST_TRIALS):
         propose_theta(buffers, step_size, temperature, bonus)
         log_partition = infer(corpus, i, buffers.spare, work, buffers.new_marginals, LOG, True)
-        energy, gain, overlap = _compare(buffers, pushed)
+        energy, gain, more_overlap = _compare(buffers, pushed, least)
+        overlap += more_overlap
         if scale:
             growth += push(matrix, i, buffers.spare, -scale, table, constants.threshold)
         new_entropy = log_partition - energy
@@ -114,16 +119,20 @@ def propose_theta(buffers: Buffers, step_size: float, temperature: float, bonus:
 
 
 @helper
-def _compare(buffers: Buffers, pushed: Array) -> tuple[float, float, float]:
-    """Return ⟨μ, θ⟩ of the trial, ⟨Δμ, ℓ + s⟩ and ⟨Δμ, s⟩. `spare` gets what the weights have yet to answer to."""
+def _compare(buffers: Buffers, pushed: Array, least: float) -> tuple[float, float, float]:
+    """Fill `spare` with the changes over `least` that the weights have yet to answer to.
+
+    Return ⟨μ, θ⟩ of the trial, ⟨Δμ, ℓ + s⟩, and ⟨those changes, s⟩.
+    """
     energy = gain = overlap = splat(0.0)
     for place in range(0, pushed.size, LANES):
         new = load(buffers.new_marginals, place)
-        change = new - load(buffers.marginals, place)
+        change = new - load(pushed, place)
+        change = where(above(change * change, least * least), change, 0.0)
+        store(buffers.spare, place, change)
         energy += new * load(buffers.trial, place)
-        gain += change * load(buffers.augmented, place)
+        gain += (new - load(buffers.marginals, place)) * load(buffers.augmented, place)
         overlap += change * load(buffers.scores, place)
-        store(buffers.spare, place, new - load(pushed, place))
     return total(energy), total(gain), total(overlap)
 
 
