@@ -43,7 +43,7 @@ def _example(task: Task, words: list[str]) -> object:
 
 def _train(options: ModelOptions, examples: Data) -> Model:
     run = start_run(options, RunOptions(), DataReader(), examples, examples)
-    run.train(4)
+    run.train(12)  # By then the weights have been rebuilt from the duals.
     run.finish()
     calibrate(run)
     return run.model
