@@ -98,9 +98,10 @@ def plot(arguments: Namespace) -> None:
 
 
 def _model(arguments: Namespace) -> Model:
-    return open_model(
-        arguments.model, _own_class("scorer", arguments.scorer), _own_class("backbone", arguments.backbone)
-    )
+    makers = _own_class("scorer", arguments.scorer), _own_class("backbone", arguments.backbone)
+    model = open_model(arguments.model, *makers)
+    model.set_precision(arguments.precision)
+    return model
 
 
 def _own_class(name: str, path: str | None) -> "Maker | None":

@@ -1,5 +1,6 @@
 """The families of processors that kernels can be built for ahead of time."""
 
+import functools
 from collections.abc import Iterator
 
 _V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
@@ -20,3 +21,12 @@ def runnable_on(host: Target) -> Iterator[Target]:
     for name, needed in FAMILIES.items():
         if set(filter(None, needed.split(","))) <= set(features.split(",")):
             yield triple, name, needed
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Tell whether this processor multiplies matrices of bfloat16 by itself."""
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    return bool(features.get("avx512bf16") or features.get("amx-bf16"))

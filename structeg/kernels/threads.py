@@ -13,6 +13,7 @@ import functools
 import multiprocessing
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,13 +25,21 @@ Result = TypeVar("Result")
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work that repay the hand-over.
 _FIRST_PROCESS = os.getpid()
+_THREAD = threading.local()
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return this process's pool. A forked child inherits a pool but not its threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="structeg")
+    return ThreadPoolExecutor(
+        os.cpu_count(), thread_name_prefix="structeg", initializer=lambda: setattr(_THREAD, "is_pooled", True)
+    )
+
+
+def _is_pooled() -> bool:
+    """Tell whether this thread is the pool's. It must do its own work, or all could come to wait for one another."""
+    return getattr(_THREAD, "is_pooled", False)
 
 
 @functools.cache
@@ -70,7 +79,7 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
             if isinstance(ending, StopIteration):
                 return
             raise
-        if (threads := usable_threads()) <= 1 and not waiting:
+        if (threads := 1 if _is_pooled() else usable_threads()) <= 1 and not waiting:
             yield function(item)
             continue
         waiting.append(_pool(os.getpid()).submit(contextvars.copy_context().run, function, item))
@@ -81,7 +90,7 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
 def spread(function: Callable[..., None], count: int, seconds: float, threads: int, *arguments: object) -> None:
     """Call `function(begin, end, *arguments)` on ranges that cover `count` items, about `seconds` of work in all."""
     shares = min(threads, count, int(seconds / _WORTH_A_THREAD))
-    if shares <= 1:
+    if shares <= 1 or _is_pooled():
         function(0, count, *arguments)
         return
     waiting = iter(range(shares))

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 Prepared = TypeVar("Prepared")
 Predicted = TypeVar("Predicted")
 Known = Sequence[Sentence | None] | None  # for each input, a sentence with the labels to hold fixed
+PRECISIONS = "auto", "32-true", "bf16-mixed"
 _BATCH_EFFORT = 20_000
 
 
@@ -310,9 +311,18 @@ class Model(ABC, Generic[Prepared, Predicted]):
             from structeg.models.encoder import Encoder
 
             model.encoder = Encoder.restore(state.nested("encoder"))
+            model.encoder.may_round = True
         model._check_encoder()
         model._restore_weights(state)
         return model
+
+    def set_precision(self, precision: str) -> None:
+        """Say whether its encoder may compute in bfloat16."""
+        if precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
+        if self.encoder is not None:
+            self.encoder.may_round = precision == "auto"
+            self.encoder.half_precision = precision == "bf16-mixed"
 
     def count_weights(self) -> int:
         """Count the weights that are not 0."""

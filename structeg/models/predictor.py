@@ -301,13 +301,20 @@ def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Itera
         yield Entity(text[start:end], label, start, end, confidence)
 
 
-def load(folder: PathLike, *, scorer: "Maker | None" = None, backbone: "Maker | None" = None) -> Predictor:
+def load(
+    folder: PathLike, *, scorer: "Maker | None" = None, backbone: "Maker | None" = None, precision: str = "auto"
+) -> Predictor:
     """Open a saved model, or the one in a checkpoint. No code in it runs, and a sparse model imports no torch.
 
     A network of your own needs its `scorer`, and its `backbone` unless that was a `WordEncoder`. Each is a class, which
     gets the data's sizes and the arguments of its config by name; or a module, which gets the weights.
+
+    A built-in model's encoder takes many words at once in bfloat16, if the processor is faster with that. The
+    `precision` 32-true forbids this, and bf16-mixed asks for it in every call.
     """
-    return Predictor(open_model(folder, scorer, backbone))
+    model = open_model(folder, scorer, backbone)
+    model.set_precision(precision)
+    return Predictor(model)
 
 
 def pickled(model: Model) -> Json:

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -170,3 +172,17 @@ def test_tags_spans_and_dev_scores_by_arrays_are_those_by_strings(scheme, bioes,
     )
     dev = DataReader().held_out(tagger, examples)
     assert 0 < tagger.judge(dev)() == tagger.score(dev, predicted[:-1])["f1"] < 1
+
+
+def test_work_in_threads_may_ask_for_threads_again():
+    program = """
+import os, time, torch
+from structeg.kernels.threads import in_order
+torch.set_num_threads(os.cpu_count() + 1)
+def inner(n):
+    time.sleep(0.01)
+    return sum(in_order(abs, range(n)))
+print(sum(in_order(inner, range(40))))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert int(done.stdout) == sum(sum(range(n)) for n in range(40))

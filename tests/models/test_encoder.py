@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -214,3 +215,20 @@ def test_a_device_without_float64_serves_the_encoder_alone(monkeypatch):
     monkeypatch.setattr("structeg.training.options.widest", lambda device: torch.float32)
     options = RunOptions().on(torch.device("mps"))
     assert (options.encoder_device.type, options.ranks.device.type) == ("mps", "cpu")
+
+
+def test_only_many_words_are_served_in_bfloat16_and_only_where_that_is_allowed(encoder, train, tmp_path, monkeypatch):
+    train(toys.pairs(), encoder=encoder).save(tmp_path / "model")
+    few, many = [["Ada", "sings"]], [["Ada", "sings"]] * 1000
+
+    def vectors(sentences, precision):
+        return structeg.load(tmp_path / "model", precision=precision)._model.encoder.vectors(sentences)[:2]
+
+    exact, rounded = vectors(few, "32-true"), vectors(few, "bf16-mixed")
+    assert 1e-4 < np.abs(exact - rounded).max() < 0.2 * np.abs(exact).max()
+    for is_faster, sentences, precision in product((False, True), (few, many), ("auto", "32-true")):
+        monkeypatch.setattr("structeg.models.encoder.words.has_bfloat16", lambda is_faster=is_faster: is_faster)
+        is_rounded = np.abs(vectors(sentences, precision) - exact).max() > 1e-4
+        assert is_rounded == (is_faster and sentences is many and precision == "auto")
+    with pytest.raises(InputError, match="precision must be one of"):
+        vectors(few, "fp8")

@@ -18,6 +18,7 @@ from structeg.errors import InputError
 from structeg.io import files
 from structeg.io.sentences import InDocument
 from structeg.io.state import Damaged, ModelState, require
+from structeg.kernels.processors import has_bfloat16
 from structeg.linear.matrix import MANY_INPUTS, as_floats, as_stored
 from structeg.models.encoder import network as networks
 from structeg.models.encoder.network import Frame, Subwords, Window, encode_windows
@@ -29,6 +30,7 @@ Words = Sequence[Sequence[str]]
 LONGEST_WINDOW = 512
 _SQUARED_NORM = 64.0  # On average; about twice that of a token's sparse features.
 _SAMPLE = 200  # sentences, for the centre and the scale
+_MANY_WORDS = 2000
 _CHECKSUM_BYTES = 4
 _PROBE = ["The", "parcel", "came", "early"]
 
@@ -57,6 +59,7 @@ class Encoder(nn.Module):
         self.scales_dimensions = True  # whether each has a scale of its own
         self.stored_as = "int16"  # the type of `training_vectors`
         self.half_precision = False  # whether to compute in bfloat16
+        self.may_round = False  # whether it does so by itself for many words, on a processor that is faster with it
         self.cache: Path | None = None  # the folder for `training_vectors`
         self.register_buffer("centre", torch.zeros(self.size))
         self.register_buffer("scale", torch.ones(self.size))
@@ -248,8 +251,11 @@ class Encoder(nn.Module):
         centres = self.centre.view(-1, self.width)
         scales = self.scale.view(-1, self.width)
 
+        is_bulk = self.may_round and device.type == "cpu" and sum(map(len, sentences)) >= _MANY_WORDS
+        half_precision = self.half_precision or (is_bulk and has_bfloat16())
+
         def averaged(ids: Tensor, attention_mask: Tensor) -> Tensor:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.half_precision):
+            with torch.autocast(device.type, torch.bfloat16, enabled=half_precision):
                 states = networks.hidden_states(self.network, ids, attention_mask)
             return networks.mean_of_layers(states, self.layers, ids.shape[1])
 

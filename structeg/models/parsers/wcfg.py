@@ -7,7 +7,7 @@ is within a beam of its best tree. In training the gold tree always stays.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from structeg.arrays import Array, starts_of
 from structeg.io.sentences import Inputs
 from structeg.io.state import ModelState, require
+from structeg.kernels.threads import in_order
 from structeg.linear import predict
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, Items, assemble
@@ -44,6 +45,7 @@ _SPLITS = """
     lower[i] lower[i+1] word@1[i]|word@1[i+1] lower[i]|word@1[i+1] word@1[i]|lower[i+1] lower[i]|lower[i+1]
     word@1[i-1]|word@1[i]|word@1[i+1] word@1[i]|word@1[i+1]|word@1[i+2] suffix3[i]|lower[i+1]
 """
+_CHARTS_A_TURN = 16  # of one thread
 _NO_GOLD = np.empty((0, 3), np.int64)
 _TOP = -1  # the node above the roots
 
@@ -188,7 +190,12 @@ class GrammarParser(TreeParser[Pruned]):
 
     def _joined_charts(self, sentences: Sequence[Tagged], gold: Sequence[Array] | None) -> tuple[_Chart, _Chart]:
         """Return the sentences' charts as one, and for each of its fields how many rows each sentence has."""
-        charts = [self._chart(tags, _NO_GOLD if gold is None else gold[n]) for n, (_, tags) in enumerate(sentences)]
+
+        def charts_from(first: int) -> list[_Chart]:
+            numbers = range(first, min(first + _CHARTS_A_TURN, len(sentences)))
+            return [self._chart(sentences[n][1], _NO_GOLD if gold is None else gold[n]) for n in numbers]
+
+        charts = chain.from_iterable(in_order(charts_from, range(0, len(sentences), _CHARTS_A_TURN)))
         by_field = list(zip(*charts))
         return _Chart(*map(np.concatenate, by_field)), _Chart(*(np.array(list(map(len, field))) for field in by_field))
 
