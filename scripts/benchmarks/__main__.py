@@ -12,6 +12,7 @@ GROUPS = (
     "labels",
     "serving",
     "prose",
+    "rules",
     "layers",
     "structures",
     "launches",

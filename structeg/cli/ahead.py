@@ -29,11 +29,13 @@ from structeg.linear.features import Features
 from structeg.models.base import Model
 from structeg.models.options import Task
 from structeg.models.predictor import open_model
+from structeg.models.ruling import put_under
 from structeg.models.signal.model import SignalTagger
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.tokens import TokenModel
 from structeg.text.mentions import Documents, mentions_in
 from structeg.text.prose import cut_prose
+from structeg.text.rules import EVERY_TYPE
 
 WORKS = ("tagger", "nested", "signal", "parser", "wcfg", "dependency", "classifier", "layers")
 _LOG = logging.getLogger("structeg")
@@ -104,6 +106,10 @@ def _serve(model: Model) -> None:
         model.entities([inputs])
     elif model.kind == "nested" or find_spec("torch"):
         model.marginals([inputs])
+    if isinstance(model, TokenModel) and isinstance(model.features, Features):
+        sentence = Sentence(inputs, 0, len(_WORDS))
+        put_under(model.checked_rules({EVERY_TYPE: {"pattern": ".*"}}), [sentence], "")
+        model.entities([inputs], [sentence])
 
 
 def _sentence_for(model: Model) -> object:

@@ -17,6 +17,7 @@ LIGHTNING_COMMANDS = {
     "predict": "label --data.predict with a run or a checkpoint",
 }
 _MODEL = "a folder such as run/model, a checkpoint, or a CRFsuite model"
+_RULES = "a YAML file of rules for each text, in place of the model's own; or none"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -96,6 +97,7 @@ def parser() -> argparse.ArgumentParser:
         "--least-sure", "--least_sure", type=_positive, metavar="N", help="write only the N sentences to annotate next"
     )
     label.add_argument("--output", metavar="FOLDER", help="write a file there for each one that is read")
+    label.add_argument("--rules", metavar="FILE", help=_RULES)
     _add_layout(label)
     evaluate = add("evaluate", "score a model on a labelled file", "model", _MODEL)
     evaluate.add_argument("file", help="a file, a folder, or a corpus such as wnut17:test")
@@ -107,6 +109,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--confusion", action="store_true", help="count wrong types, wrong boundaries and the like")
     evaluate.add_argument("--html", metavar="FILE", help="write both as one page, with the entities highlighted")
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
+    evaluate.add_argument("--rules", metavar="FILE", help=_RULES)
     _add_layout(evaluate)
     inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", _MODEL)
     inspect.add_argument("--top", type=_count, default=15, metavar="N", help="the length of each list")

@@ -1,10 +1,12 @@
 """The subcommands that need no Lightning."""
 
 import json
+import logging
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -22,6 +24,7 @@ from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
+from structeg.text.rules import Rules
 
 if TYPE_CHECKING:
     from structeg.models.custom.network import Maker
@@ -34,9 +37,10 @@ def label(arguments: Namespace) -> None:
     details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json, arguments.keep)
     model = _model(arguments)
     if arguments.least_sure is None:
+        details = replace(details, rules=_rules(model, arguments))
         labelling.label(model, _reader(arguments), arguments.file, details, arguments.output)
         return
-    if arguments.output is not None or not details.is_plain:
+    if arguments.output is not None or arguments.rules is not None or not details.is_plain:
         raise InputError("--least-sure writes one list for an annotation tool, and goes only with --keep")
     labelling.warn_if_uncalibrated(model)
     readers = _reader(arguments).unlabelled(model, arguments.file, details.keep)
@@ -45,10 +49,11 @@ def label(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     model = _model(arguments)
+    rules = _rules(model, arguments)
     sentences = _reader(arguments).held_out(model, arguments.file, arguments.max_length)
     if not sentences:
         raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
-    evaluation = Evaluation(model, sentences, arguments.strict)
+    evaluation = Evaluation(model, sentences, arguments.strict, rules)
     result = evaluation.result(arguments.errors, arguments.confusion)
     if arguments.html is not None:
         evaluation.write_page(arguments.html, os.path.basename(arguments.file))
@@ -69,6 +74,8 @@ def inspect(arguments: Namespace) -> None:
     encoder = "" if model.encoder is None else ", and an encoder"
     print(f"{model.kind} with {model.count_weights():,} weights that are not zero{encoder}")
     print(f"labels: {' '.join(map(printable, model.labels))}")
+    if model.rules:
+        print(f"rules: {printable(json.dumps(model.rules.settings(), ensure_ascii=False))}")
     print("\ntraining and certificate")
     for name, value in (model.training or {}).items():
         print(f"  {name:<10}  {value:.8g}" if isinstance(value, float) else f"  {name:<10}  {printable(str(value))}")
@@ -81,7 +88,10 @@ def inspect(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from structeg.cli.export import export
 
-    export(_model(arguments), Path(arguments.out), arguments.format)
+    model = _model(arguments)
+    export(model, Path(arguments.out), arguments.format)
+    if model.rules:
+        logging.getLogger("structeg").warning("the export does not hold the model's rules, and will not obey them")
     print(arguments.out)
 
 
@@ -102,6 +112,12 @@ def _model(arguments: Namespace) -> Model:
     model = open_model(arguments.model, *makers)
     model.set_precision(arguments.precision)
     return model
+
+
+def _rules(model: Model, arguments: Namespace) -> Rules:
+    if arguments.rules is None:
+        return model.rules
+    return Rules() if arguments.rules == "none" else model.checked_rules(arguments.rules)
 
 
 def _own_class(name: str, path: str | None) -> "Maker | None":

@@ -175,7 +175,8 @@ class Learner(LightningModule):
     def predict_step(self, batch: int) -> int:
         """Print the predictions. Return the batch, because Lightning warns of a step that returns nothing."""
         if self.trainer.is_global_zero:
-            label(self._trained(), self.files.options.reader(), self.files.source("predict"), Details())
+            model = self._trained()
+            label(model, self.files.options.reader(), self.files.source("predict"), Details(rules=model.rules))
         return batch
 
     def _trained(self) -> Model:
@@ -187,7 +188,8 @@ class Learner(LightningModule):
 
     def _log_scores(self, split: str) -> None:
         model = self._trained()
-        scores = Evaluation(model, self.files.options.reader().held_out(model, self.files.source(split))).scores
+        sentences = self.files.options.reader().held_out(model, self.files.source(split))
+        scores = Evaluation(model, sentences, strict=False, rules=model.rules).scores
         rates = {f"{split}_{name}": score for name, score in scores.items() if isinstance(score, float)}
         self.log_dict(rates, batch_size=1, sync_dist=True)
 

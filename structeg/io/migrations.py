@@ -151,9 +151,10 @@ def _model_settings_from_3(old: Json) -> Json:
     new = {name: _model_settings_from_3(value) if isinstance(value, dict) else value for name, value in old.items()}
     if "kind" in old and "layout" in old:
         new["layout"] = old["layout"] | {"cut": "auto", "has_text_labels": False}
+        new["rules"] = {}
     if "kind" in old and "resources" in old:
         numeric = [[*column, 1e300, False] for column in old["resources"]["numeric"]]
-        new["resources"] = old["resources"] | {"numeric": numeric, "line_breaks": False}
+        new["resources"] = old["resources"] | {"numeric": numeric, "line_breaks": False, "patterns": []}
     return new
 
 
@@ -205,7 +206,7 @@ def _checkpoint_from_3(checkpoint: Json) -> Json:
     """Upgrade a checkpoint of version 3, which cut texts at every sentence and keeps its table's features."""
     old = checkpoint["structeg"]
     layout = json.loads(old["model"]["settings"])["layout"]
-    data = {"cut": "sentences"}
+    data = {"cut": "sentences", "keeps_addresses": False}
     if layout["format"] in ("table", "npz"):
         data |= {name: layout[name] for name in ("feature_columns", "sentence_column")}
     recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False}

@@ -21,6 +21,7 @@ from structeg.io.lines import Origin
 from structeg.limits import LONGEST_CONTEXT
 from structeg.text.hints import NO_HINTS, Hints
 from structeg.text.prose import Prose
+from structeg.text.rules import RuledText
 from structeg.text.splitting import Written
 from structeg.text.tags import IOB2, OUTSIDE, Span, Tagging
 from structeg.text.trees import Tree
@@ -63,6 +64,7 @@ class Sentence:
     untagged: Sequence[Span] = ()  # gold spans that tags cannot hold, as they overlap another or cut a token
     hints: Hints = NO_HINTS
     written: Written | None = None  # for a parser to learn how text is split
+    ruled: RuledText | None = None  # the text that it is in, if its prediction is to obey rules
 
     @property
     def words(self) -> list[str]:
@@ -157,6 +159,7 @@ class Prediction:
     shows_confidence: bool = False  # whether a format of spans is to write the entities' confidences
     confidences: Array | None = None  # of the tags
     nbest: Sequence[tuple["Prediction", float]] | None = None
+    broken: Sequence[str] = ()  # the rules that its text's prediction breaks
 
     @property
     def labels(self) -> object:

@@ -35,6 +35,7 @@ from structeg.models.options import ModelOptions, check_model_options
 from structeg.models.reading import DataOptions, DataReader
 from structeg.nn.sparse import SparseLinear
 from structeg.structures.nested.corpus import FACTORS
+from structeg.text.rules import Rules
 from structeg.training.options import RunOptions
 from structeg.training.start import build_inputs, built_from
 
@@ -212,7 +213,7 @@ class TextDataModule(LightningDataModule):
 
     def _new_sentences(self, source: str) -> list[Sentence]:
         readers = self._text_reader.unlabelled(self.model, source)
-        batches = (batch for reader in readers for batch in sentence_batches(self.model, reader))
+        batches = (batch for reader in readers for batch in sentence_batches(self.model, reader, Rules()))
         if not (found := [sentence for batch in batches for sentence in batch if sentence.length]):
             raise InputError(f"{source}: there are no sentences")
         return found
@@ -221,7 +222,7 @@ class TextDataModule(LightningDataModule):
         """Label the file to predict, and write it to standard output as `structeg label` does."""
         if (source := self._data["predict"] or self._data["test"]) is None:
             raise InputError("name the file to label as the data's predict")
-        label(model, self._text_reader, source, Details())
+        label(model, self._text_reader, source, Details(rules=model.rules))
 
     def _examples_of(self, split: str) -> TextExamples:
         if split not in self._examples:
@@ -269,6 +270,8 @@ class TaggingDataModule(TextDataModule):
         word_vectors: a text file of GloVe, word2vec or fastText. All its words get numbers.
         features: as `--model.features`.
         lexicons: as `--model.lexicons`.
+        patterns: as `--model.patterns`.
+        rules: as `--model.rules`. The module's `tagger` obeys them.
         min_count: how often an attribute must occur.
         context: as `--model.context`.
         encoder: a Hugging Face encoder's name or folder. Only its tokenizer and its config are loaded.
@@ -290,7 +293,9 @@ class TaggingDataModule(TextDataModule):
         max_width: int | None = None,
         word_vectors: str | None = None,
         features: str = "default",
-        lexicons: list[str] | None = None,
+        lexicons: list[str] | dict[str, list[str] | str] | None = None,
+        patterns: dict[str, str] | None = None,
+        rules: dict[str, dict[str, Any]] | str | None = None,
         min_count: int = 1,
         context: bool | None = None,
         encoder: str | None = None,
@@ -305,6 +310,8 @@ class TaggingDataModule(TextDataModule):
             task="nested" if nested else "tagger",
             features=features,
             lexicons=lexicons,
+            patterns=patterns,
+            rules=rules,
             min_count=as_whole("min_count", min_count),
             context=context,
             max_width=max_width,

@@ -1,9 +1,10 @@
-"""What a user brings beside the data: lists of names, and the word vectors of GloVe, word2vec or fastText."""
+"""What a user brings beside the data: lists of names, patterns, and the word vectors of GloVe, word2vec or fastText."""
 
 import unicodedata
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Self
 
@@ -15,6 +16,8 @@ from structeg.io.lines import Lines
 from structeg.io.state import ModelState, pack_strings, require
 from structeg.linear.features import saved_numbering
 from structeg.text.numbering import Numbering
+from structeg.text.prose import spelled_out
+from structeg.text.rules import Pattern
 
 _NORM = 3.0  # about half that of a token's sparse features
 
@@ -30,11 +33,13 @@ class Lexicon:
         self.keys = sorted(set(keys) - {""})
 
     @classmethod
-    def read(cls, lines: Lines) -> Self:
-        """Read a name from each line. What follows a tab, such as a count, is left out."""
-        lexicon = cls(PurePath(lines.name).stem, (_folded(line.strip().partition("\t")[0]) for line in lines))
+    def of(cls, title: str | None, names: Lines | Sequence[str]) -> Self:
+        """Take a list of names, or one from each line of a file. There, what follows a tab is left out."""
+        source = names.name if isinstance(names, Lines) else str(title)
+        listed = (line.strip().partition("\t")[0] for line in names) if isinstance(names, Lines) else names
+        lexicon = cls(PurePath(source).stem if title is None else title, map(_folded, listed))
         if not lexicon.keys:
-            raise InputError(f"{lines.name}: the lexicon has no names")
+            raise InputError(f"{source}: the lexicon has no names")
         return lexicon
 
     def column(self, words: Sequence[str]) -> list[str]:
@@ -42,8 +47,7 @@ class Lexicon:
         folded = list(map(_folded, words))
         places: list[str] = []
         while len(places) < len(words):
-            length = self._longest(folded, len(places))
-            places += "O" if length == 0 else "S" if length == 1 else "B" + "I" * (length - 2) + "E"
+            places += _places(self._longest(folded, len(places))) or "O"
         return [f"{self.title}:{place}" for place in places]
 
     def _longest(self, folded: list[str], begin: int) -> int:
@@ -57,6 +61,27 @@ class Lexicon:
             if self.keys[nearest] == text:
                 longest = end + 1 - begin
         return longest
+
+
+class PatternMarks:
+    """Marks the words in which a regular expression matches, as a lexicon marks a name's."""
+
+    def __init__(self, title: str, source: str) -> None:
+        self.title = title
+        self.pattern = Pattern(title, source)
+
+    def column(self, words: Sequence[str]) -> list[str]:
+        text, tokens = spelled_out(words)
+        places = ["O"] * len(words)
+        for start, end in self.pattern.places_in(text):
+            first = bisect_right(tokens, start, key=attrgetter("end"))
+            last = bisect_left(tokens, end, key=attrgetter("start"))
+            places[first:last] = _places(last - first)
+        return [f"{self.title}:{place}" for place in places]
+
+
+def _places(length: int) -> str:
+    return "S" * length if length < 2 else "B" + "I" * (length - 2) + "E"
 
 
 class WordVectors:

@@ -24,11 +24,13 @@ from structeg.limits import LONGEST_SENTENCE, MOST_LABELS, collector_paused
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.models.calibration import LogLoss, best_calibration
+from structeg.models.ruling import text_of
 from structeg.models.weights import Weight
 from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Confusion, Scores, definite_tags
 from structeg.text.mistakes import ComparedSentence
+from structeg.text.rules import GivenRules, Rules, read_rules
 from structeg.text.tags import Tagging
 
 if TYPE_CHECKING:
@@ -36,8 +38,9 @@ if TYPE_CHECKING:
 
 Prepared = TypeVar("Prepared")
 Predicted = TypeVar("Predicted")
-Known = Sequence[Sentence | None] | None  # for each input, a sentence with the labels to hold fixed
+Known = Sequence[Sentence | None] | None  # for each input, a sentence with the labels to hold fixed and the rules
 PRECISIONS = "auto", "32-true", "bf16-mixed"
+RankedEntities = list[tuple[list[Entity], float]]
 _BATCH_EFFORT = 20_000
 
 
@@ -72,6 +75,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
     weights: Array
     encoder: "Encoder | None" = None
     sharpness = 1.0  # Scores are multiplied by this to give probabilities.
+    rules = Rules()  # which predictions obey unless a call gives others
     training: Json | None = None  # the problem's settings and its certificate
 
     # What a kind supplies.
@@ -198,9 +202,19 @@ class Model(ABC, Generic[Prepared, Predicted]):
         """Return each input's entities, with places that count tokens."""
         raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
 
-    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
+    def ranked_entities(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[RankedEntities]:
+        """Return `nbest` with each prediction as its entities."""
+        raise InputError(f"only a tagger ranks the readings of raw text, and this model's task is {self.kind}")
+
+    def checked_rules(self, given: GivenRules) -> Rules:
+        """Return the rules, unless they do not suit this model."""
+        if read_rules(given):
+            raise InputError(f"rules are for taggers and nested entities, and this model's task is {self.kind}")
+        return Rules()
+
+    def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
         """Return all the inputs' entities, with no object for each."""
-        found = self.entities(inputs)
+        found = self.entities(inputs, known)
         offsets = starts_of(list(map(self.count_tokens, inputs)))[:-1].repeat(list(map(len, found)))
         _, labels, begins, ends, confidences = list(zip(*chain.from_iterable(found))) or [()] * 5
         return EntityTable(
@@ -278,11 +292,11 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return nullcontext() if self.needs_torch else collector_paused()
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
-        """Give batches of inputs, each with its share of `known`. A batch ends once it passes `_BATCH_EFFORT`."""
+        """Give batches of inputs, each with its share of `known`. None ends within a text under rules."""
         begin = effort = 0
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)
-            if effort > _BATCH_EFFORT or end == len(inputs):
+            if end == len(inputs) or (effort > _BATCH_EFFORT and not _is_within_text(known, end)):
                 yield inputs[begin:end], None if known is None else known[begin:end]
                 begin = end
                 effort = 0
@@ -290,6 +304,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def state(self, dtype: DTypeLike = np.float32) -> ModelState:
         particular, rows = self._kind_state()
         common = {"kind": self.kind, "labels": self.labels, "layout": asdict(self.layout)} | self.calibration_settings()
+        common["rules"] = self.rules.settings()
         state = ModelState(common | particular.settings, particular.arrays | self._packed_weights(rows, dtype))
         if self.encoder is not None:
             state.nest("encoder", self.encoder.state())
@@ -314,6 +329,8 @@ class Model(ABC, Generic[Prepared, Predicted]):
             model.encoder.may_round = True
         model._check_encoder()
         model._restore_weights(state)
+        if rules := state.setting("rules", dict[str, dict[str, object]]):
+            model.rules = model.checked_rules(rules)
         return model
 
     def set_precision(self, precision: str) -> None:
@@ -349,6 +366,12 @@ class _SavedReport(TypedDict):
     passes: int
     converged: bool
     method: NotRequired[str]
+
+
+def _is_within_text(known: Known, place: int) -> bool:
+    return (
+        known is not None and text_of(known[place]) is not None and text_of(known[place]) is text_of(known[place - 1])
+    )
 
 
 def saved_labels(state: ModelState, least: int) -> list[str]:

@@ -9,21 +9,28 @@ from structeg.io import files, pages
 from structeg.io.files import PathLike
 from structeg.io.sentences import Sentence
 from structeg.models.base import Model
+from structeg.models.ruling import broken_by_text, unlabelled_under, warn_of_broken
 from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores
+from structeg.text.rules import Rules
 
 
 class Evaluation:
-    def __init__(self, model: Model, sentences: Sequence[Sentence], strict: bool = False) -> None:
+    def __init__(self, model: Model, sentences: Sequence[Sentence], strict: bool, rules: Rules) -> None:
         if not sentences:
             raise InputError("no sentence is within max_length")
         self.model = model
         self.sentences = sentences
         self.strict = strict
-        self.predictions = model.predict([sentence.inputs for sentence in sentences])
+        ruled = unlabelled_under(rules, sentences, model.reads_documents) if rules else None
+        self.predictions = model.predict([sentence.inputs for sentence in sentences], ruled)
         self.scores: Scores = {"sentences": len(sentences)} | model.score(sentences, self.predictions, strict)
         if unknown := sum(map(model.count_unknown, sentences)):
             self.scores["unknown_tokens"] = unknown
+        if ruled:
+            broken = broken_by_text(ruled, (model.as_prediction(one).spans for one in self.predictions))
+            warn_of_broken((text.place, names) for text, names in broken.items())
+            self.scores["broken_texts"] = sum(map(bool, broken.values()))
 
     def result(self, errors: bool, confusion: bool) -> Scores:
         result = dict(self.scores)

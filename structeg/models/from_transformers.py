@@ -6,6 +6,7 @@ import numpy as np
 
 from structeg.errors import InputError
 from structeg.io.files import PathLike
+from structeg.io.layout import Layout
 from structeg.limits import MOST_LABELS
 from structeg.linear import templates
 from structeg.linear.features import Features
@@ -17,6 +18,7 @@ from structeg.models.predictor import Predictor
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
 from structeg.text.tags import Tagging, scheme_named, tagging_of_names
+from structeg.text.tokens import Cutting
 
 _FEWEST_CHUNKS = 3
 # Sentences with entities of many kinds, on which a classifier shows whether its chunks begin with B.
@@ -53,6 +55,7 @@ def from_transformers(name: PathLike, *, scheme: str | None = None, device: str 
     tagger = Tagger(labels, tagging, features, ChainScores(inputs=encoder.size))
     tagger.prepare([[["a"]]], min_count=1, dense=np.zeros((1, encoder.size), np.float32))
     tagger.encoder = encoder
+    tagger.layout = Layout(cutting=Cutting(keeps_addresses=True))
     tagger.weights = np.zeros(tagger.shape)
     tagger.weights[-encoder.size :] = np.array(names)[:, None] == np.array(labels)
     return Predictor(tagger)

@@ -5,19 +5,21 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from structeg.errors import InputError, option
 from structeg.io import files
-from structeg.io.formats.annotations import Excerpt, in_characters, usual_counting
+from structeg.io.formats.annotations import in_characters, usual_counting
 from structeg.io.formats.base import Format
 from structeg.io.formats.column_checks import ColumnFormat
-from structeg.io.formats.json_items import json_line
-from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat
+from structeg.io.formats.json_items import json_line, with_broken
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat, raw_sentences
 from structeg.io.formats.records import JsonFormat
 from structeg.io.sentences import (
     EntityTable,
@@ -28,12 +30,13 @@ from structeg.io.sentences import (
     as_they_arrive,
     file_batches,
     in_documents,
+    linked,
 )
 from structeg.models.base import Extras, Model, per_token
 from structeg.models.reading import DataReader, checked_for
-from structeg.text.prose import Prose
-from structeg.text.sentences import Passage
-from structeg.text.tokens import Token
+from structeg.models.ruling import as_text, broken_by_text, put_under, texts_of, warn_of_broken
+from structeg.text.prose import Prose, cut_prose
+from structeg.text.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Details:
     nbest: int | None = None
     json: bool = False
     keep: bool = False
+    rules: Rules = field(default_factory=Rules)
 
     @property
     def is_plain(self) -> bool:
@@ -79,11 +83,14 @@ class Labeller:
         model = self.model
         reader = self.reader
         mapped = map if reader.lines.is_stream else model.mapped  # A pipe must not wait for more input.
+        if isinstance(reader, RawFormat) and self.details.rules:
+            yield from self._ruled_prose(reader)
+            return
         if isinstance(reader, RawFormat):
             for prose, entities in mapped(partial(entities_in, model), reader.read_prose(model.reads_documents)):
                 yield [reader.write_prose(prose, entities)]
             return
-        for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader)):
+        for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader, self.details.rules)):
             yield self._written(sentences, predictions)
         yield [self.ending()]
 
@@ -93,6 +100,13 @@ class Labeller:
 
     def _predicted(self, sentences: Sequence[Sentence]) -> tuple[Sequence[Sentence], Iterable[Prediction]]:
         inputs = [sentence.inputs for sentence in sentences]
+        if self.details.rules:
+            ruled = list(self.model.annotate(inputs, sentences, self.extras))
+            broken = broken_by_text(sentences, (prediction.spans for prediction in ruled))
+            warn_of_broken((text.place, names) for text, names in broken.items())
+            for sentence, prediction in zip(sentences, ruled):
+                prediction.broken = () if sentence.ruled is None else broken[sentence.ruled]
+            return sentences, ruled
         predictions = self.model.annotate(inputs, sentences if self.details.keep else None, self.extras)
         is_large = self.details.nbest or self.details.keep  # Then they are made as they are written.
         return sentences, predictions if is_large else list(predictions)
@@ -103,7 +117,25 @@ class Labeller:
             if not self.as_json:
                 yield self.reader.write(sentence, prediction)
             elif (record := self.reader.as_json(sentence, prediction)) is not None:
-                yield json_line(record)
+                yield json_line(with_broken(record, prediction.broken))
+
+    def _ruled_prose(self, reader: RawFormat) -> Iterator[list[str]]:
+        """Give the output for a file of raw text, which the rules see whole."""
+        model = self.model
+        rules = self.details.rules
+        text = "".join(reader.blocks())
+        sentences = list(raw_sentences([text], model.layout.cutting))
+        put_under(rules, sentences, reader.lines.name)
+        inputs = [model.checked(sentence.words) for sentence in sentences]
+        entities = model.entity_table(linked(inputs) if model.reads_documents else inputs, sentences)
+        broken = rules.broken_by([], [])
+        lines = []
+        for prose in cut_prose([text], model.layout.cutting, False, np.array([0, len(text)])):
+            quotes = prose.between(prose.starts[entities.begins], prose.ends[entities.ends - 1])
+            broken = rules.broken_by(entities.labels, list(quotes))
+            lines.append(reader.write_prose(prose, entities, broken))
+        warn_of_broken([(reader.lines.name, broken)])
+        yield lines
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
@@ -163,8 +195,11 @@ def warn_if_uncalibrated(model: Model) -> None:
         logging.getLogger("structeg").warning(model.calibration_warning)
 
 
-def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
-    """Give a reader's sentences in batches, checked for the model, and with their labels if it keeps those."""
+def sentence_batches(model: Model, reader: Format, rules: Rules) -> Iterator[list[Sentence]]:
+    """Give a reader's sentences in batches, checked for the model, and with their labels if it keeps those.
+
+    Under rules, a batch holds whole texts.
+    """
     keeps = reader.purpose is Purpose.KEEP
     if keeps:
         model.check_can_keep()
@@ -178,7 +213,13 @@ def sentence_batches(model: Model, reader: Format) -> Iterator[list[Sentence]]:
     sentences: Iterator[Sentence] = map(checked, reader.read())
     if model.reads_documents:
         sentences = in_documents(sentences)
-    return chain.from_iterable(map(file_batches, as_they_arrive(sentences) if reader.lines.is_stream else [sentences]))
+    texts = texts_of(sentences, model.reads_documents) if rules else ([sentence] for sentence in sentences)
+    for arrived in as_they_arrive(texts) if reader.lines.is_stream else [texts]:
+        for batch in file_batches(arrived, lambda text: sum(sentence.length + 1 for sentence in text)):
+            for text in batch if rules else ():
+                if isinstance(reader, ProseFormat) or any(sentence.length for sentence in text):
+                    put_under(rules, text, text[0].place)
+            yield list(chain.from_iterable(batch))
 
 
 class _Item(NamedTuple):
@@ -211,7 +252,7 @@ def _items(model: Model, reader: Format) -> Iterator[_Item]:
         raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
     held: list[Sentence] = []
     surprise = 0.0
-    for batch in sentence_batches(model, reader):
+    for batch in sentence_batches(model, reader, Rules()):
         known = batch if reader.purpose is Purpose.KEEP else None
         for sentence, more in zip(batch, model.surprises([sentence.inputs for sentence in batch], known)):
             held.append(sentence)
@@ -226,25 +267,10 @@ def _items(model: Model, reader: Format) -> Iterator[_Item]:
 
 def _for_doccano(model: Model, item: _Item, details: Details) -> str:
     (sentence,) = item.sentences
-    text, tokens = _as_text(sentence)
+    text, tokens = as_text(sentence)
     (entities,) = model.entities([sentence.inputs], item.sentences if details.keep else None)
     found = [in_characters(entity, tokens) for entity in entities]
     counting = usual_counting(item.reader.layout)
     spans = [[*counting.counted(text, [start, end]), label] for start, end, label, _ in found]
     meta = {"file": item.reader.lines.name, "line": sentence.line, "uncertainty": round(item.uncertainty, 6)}
     return json_line({"text": text, "label": spans, "meta": meta})
-
-
-def _as_text(sentence: Sentence) -> tuple[str, list[Token]]:
-    """Return a sentence's text and tokens, as it was written or else with a space between its tokens."""
-    source = sentence.source
-    if isinstance(source, Passage | Excerpt):
-        first, last = source.tokens[0].start, source.tokens[-1].end
-        text = source.text if isinstance(source, Passage) else source.whole.text[first:last]
-        return text, [Token(word, start - first, end - first) for word, start, end in source.tokens]
-    tokens = []
-    start = 0
-    for word in sentence.words:
-        tokens.append(Token(word, start, start + len(word)))
-        start += len(word) + 1
-    return " ".join(sentence.words), tokens

@@ -4,11 +4,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from structeg.errors import InputError, check_positive, option
 from structeg.limits import LONGEST_PARSE, WIDEST_ENTITY
 from structeg.models.registry import KINDS, ModelKind, kind_named
+from structeg.text.rules import Pattern, read_rules
 
 Task = Literal["auto", "tagger", "nested", "signal", "parser", "wcfg", "dependency", "classifier"]
 ObjectiveName = Literal["hinge", "log", "softmax_margin"]
@@ -36,6 +37,11 @@ def _all_positive(name: str, value: float | list[float]) -> None:
         raise InputError(f"the list of {name} is empty")
     for number in value if isinstance(value, list) else [value]:
         check_positive(name, number)
+
+
+def _all_compile(name: str, patterns: dict[str, str]) -> None:
+    for title, source in patterns.items():
+        Pattern(title, source)
 
 
 def _shares_or_auto(name: str, value: object) -> None:
@@ -74,7 +80,10 @@ class ModelOptions:
         bioes: whether a tagger of chunks also learns which tokens end one. Its tags stay in the data's scheme.
         context: whether a tagger reads the document around a sentence; by default it does where the data marks
             documents and has chunks, with the default features and no fine-tuning.
-        lexicons: for a tagger, files with a name of one or several words on each line.
+        lexicons: for a tagger, files with a name of one or several words on each line; or a dict from a title to such a
+            file or to a list of names.
+        patterns: for a tagger, a dict from a title to a regular expression. The tokens that it matches get a feature.
+        rules: what the entities of each text must obey, as a YAML file or a dict. They are saved with the model.
         word_vectors: for a tagger, a text file of GloVe, word2vec or fastText.
         finetune_epochs: epochs in which AdamW trains the encoder; with 0 it stays frozen.
         encoder_lr: AdamW's first learning rate, which then falls linearly.
@@ -115,7 +124,9 @@ class ModelOptions:
     last_subword: bool = False
     bioes: bool = False
     context: bool | None = None
-    lexicons: list[str] | None = None
+    lexicons: list[str] | dict[str, list[str] | str] | None = None
+    patterns: Annotated[dict[str, str] | None, _all_compile] = None
+    rules: Annotated[dict[str, dict[str, Any]] | str | None, lambda _, rules: read_rules(rules)] = None
     word_vectors: str | None = None
     projective: bool = True
     max_width: Annotated[int | None, _between(1, WIDEST_ENTITY)] = None

@@ -1,45 +1,47 @@
 """A trained model as Python's users get it."""
 
 import json
+import math
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, repeat
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, cast
+from itertools import accumulate, chain, islice, repeat, starmap
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, TypeVar, cast
 
 import numpy as np
 
 from structeg.errors import InputError, as_whole, printable
 from structeg.io import crfsuite, migrations, pages, storage
-from structeg.io.examples import Examples, plain, read_arc
+from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats.annotations import Excerpt, Mark, Text, in_characters, located, sentences_of
-from structeg.io.formats.base import set_spans
+from structeg.io.formats.annotations import Excerpt, in_characters
 from structeg.io.formats.prose import raw_sentences
-from structeg.io.formats.records import RecordParser
-from structeg.io.layout import LAYOUT_OPTIONS, UNKNOWN, Layout, tidy_label
+from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.lines import Checked
-from structeg.io.sentences import Entity, Inputs, Purpose, Sentence, file_batches, in_documents, linked
+from structeg.io.sentences import Entity, Inputs, Sentence, file_batches, in_documents, linked
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
-from structeg.models.base import Known, Model, per_token
+from structeg.models.base import Known, Model, RankedEntities, per_token
 from structeg.models.evaluation import Evaluation
+from structeg.models.known import KnownReader
 from structeg.models.labelling import entities_in, warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
+from structeg.models.ruling import Ruled, broken_by_text, broken_in, put_under, text_of, warn_of_broken
 from structeg.models.tagger.tokens import TokenModel
 from structeg.report import Report, outcome_of
+from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.text.prose import BLOCK, cut_prose, in_blocks
+from structeg.text.rules import GivenRules, Rules, read_rules
 from structeg.text.sentences import Passage
-from structeg.text.tags import Span
 
 if TYPE_CHECKING:
     from structeg.models.custom.network import Maker
 
 Given = Iterable[object] | None
+Found = TypeVar("Found")
+_INPUT = "the input"
 _SHOWN_LABELS = 12
 
 
@@ -55,6 +57,7 @@ class Predictor:
         self._model = model
         self._seconds = seconds
         self._warned = False
+        self._latest_rules = "{}", Rules()
 
     @property
     def labels(self) -> list[str]:
@@ -67,7 +70,14 @@ class Predictor:
         report = self._model.report
         return None if report is None else replace(report, seconds=self._seconds)
 
-    def predict(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
+    def predict(
+        self,
+        sentences: Iterable[object],
+        *,
+        document: bool = False,
+        known: Given = None,
+        rules: GivenRules | None = None,
+    ) -> list[Any]:
         """Return a prediction for each sentence.
 
         A tagger gives a list of tags, a constituency parser a bracketed tree, a classifier a label, and a dependency
@@ -77,13 +87,26 @@ class Predictor:
         Each sentence stands alone, unless `document` says that they are one running text.
 
         `known` has an entry for each sentence, which is held fixed while the rest is decoded. It is None; or a tag for
-        each token, with "?" for unknown; or spans as (start, end, type). For a dependency parser it is a head, a
-        (head, relation) or None for each word.
-        """
-        with self._model.making_objects():
-            return list(map(self._model.for_python, self._model.predict(*self._inputs(sentences, document, known))))
+        each token, with "?" for unknown; or spans as (start, end, type), where the type "O" means no entity. For a
+        dependency parser it is a head, a (head, relation) or None for each word.
 
-    def marginals(self, sentences: Iterable[object], *, document: bool = False, known: Given = None) -> list[Any]:
+        `rules` are a dict or a YAML file, and take the place of those that the model was saved with. Under rules, each
+        result has `broken`, which names those that it breaks.
+        """
+        model = self._model
+        with model.making_objects():
+            inputs, held = self._inputs(sentences, document, known, rules)
+            predictions = model.predict(inputs, held)
+            return self._with_broken(map(model.for_python, predictions), held, lambda: predictions)
+
+    def marginals(
+        self,
+        sentences: Iterable[object],
+        *,
+        document: bool = False,
+        known: Given = None,
+        rules: GivenRules | None = None,
+    ) -> list[Any]:
         """Return the probabilities of each sentence's parts.
 
         A tagger gives a dict by tag for each token, and a classifier one by label. A dependency parser gives a dict by
@@ -91,48 +114,72 @@ class Predictor:
         last, label), without the spans below 1e-6.
         """
         model = self._probabilistic()
-        batches = model.batches(*self._inputs(sentences, document, known))
-        return [found for batch in batches for found in model.marginals(*batch)]
+        inputs, held = self._inputs(sentences, document, known, rules)
+        found = (one for batch in model.batches(inputs, held) for one in model.marginals(*batch))
+        return self._with_broken(found, held, lambda: model.predict(inputs, held))
 
     def nbest(
-        self, sentences: Iterable[object], n: int, *, document: bool = False, known: Given = None
+        self,
+        sentences: Iterable[object],
+        n: int,
+        *,
+        document: bool = False,
+        known: Given = None,
+        rules: GivenRules | None = None,
     ) -> list[list[tuple[Any, float]]]:
-        """Return up to n pairs of a prediction and its probability for each sentence, the best first."""
+        """Return up to n pairs of a prediction and its probability for each sentence, the best first.
+
+        For a string, a prediction is the list of the whole text's entities.
+        """
         if as_whole("n", n) > MOST_BEST:
             raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
         model = self._probabilistic()
-        return [
-            [(model.for_python(prediction), probability) for prediction, probability in ranked]
-            for batch, held in model.batches(*self._inputs(sentences, document, known))
-            for ranked in model.nbest(batch, n, held)
-        ]
+        sentences = list(sentences) if isinstance(sentences, Iterator) else sentences
+        if isinstance(model, TokenModel) and isinstance(next(iter(model.sentences_in(_as_list(sentences))), None), str):
+            return self._ranked_readings(self._texts(sentences), n, known, self._rules(rules))
+        inputs, held = self._inputs(sentences, document, known, rules)
+        rankings = [ranked for batch, own in model.batches(inputs, held) for ranked in model.nbest(batch, n, own)]
+        found = [[(model.for_python(prediction), p) for prediction, p in ranked] for ranked in rankings]
+        if not _is_ruled(held):
+            return found
+        for rank in range(max(map(len, rankings))):
+            broken = self._broken(held, [ranked[rank % len(ranked)][0] for ranked in rankings], warns=rank == 0)
+            for own, names in zip(found, broken):
+                own[rank : rank + 1] = [(Ruled(prediction, names), p) for prediction, p in own[rank : rank + 1]]
+        return [Ruled(own, own[0][0].broken) for own in found]
 
-    def entities(self, texts: Iterable[object], *, known: Given = None) -> list[list[Entity]]:
+    def entities(
+        self, texts: Iterable[object], *, known: Given = None, rules: GivenRules | None = None
+    ) -> list[list[Entity]]:
         """Find a tagger's entities in each text.
 
         A string may be a sentence or a book. It is cut into sentences and tokens as the training data was, and its
         entities' `start` and `end` count characters. A list of tokens is one sentence, and there they count tokens.
 
-        `known` has for each text the spans to hold fixed, as (start, end, type). Confidences are then given those.
+        `known` has for each text the spans to hold fixed, as (start, end, type). `rules` are as for `predict`.
+        Confidences are given both.
         """
         model = self._probabilistic()
         prepared = self._texts(texts)
-        if known is None and all(map(isinstance, prepared, repeat(str))):
+        if (obeyed := self._rules(rules)) or known is not None:
+            with model.making_objects():
+                found = [text.joined(own) for text, own in self._for_texts(model.entities, prepared, known, obeyed)]
+            return _warning_of_broken(found) if obeyed else found
+        if all(map(isinstance, prepared, repeat(str))):
             with model.making_objects():
                 return _entities_in_strings(model, cast(list[str], prepared))
-        if known is None:
-            in_strings = iter(_entities_in_strings(model, [text for text in prepared if isinstance(text, str)]))
-            batches = model.batches([text for text in prepared if not isinstance(text, str)])
-            in_tokens = chain.from_iterable(model.mapped(lambda batch: model.entities(*batch), batches))
-            return [next(in_strings if isinstance(text, str) else in_tokens) for text in prepared]
-        found: list[list[Entity]] = [[] for _ in prepared]
-        for numbers, batch in self._batches(prepared, known):
-            held = [sentence if sentence.labels else None for sentence in batch]
-            predicted = model.entities([sentence.inputs for sentence in batch], held)
-            for number, sentence, entities in zip(numbers, batch, predicted):
-                text = prepared[number]
-                found[number] += _in_text(entities, sentence, text) if isinstance(text, str) else entities
-        return found
+        in_strings = iter(_entities_in_strings(model, [text for text in prepared if isinstance(text, str)]))
+        batches = model.batches([text for text in prepared if not isinstance(text, str)])
+        in_tokens = chain.from_iterable(model.mapped(lambda batch: model.entities(*batch), batches))
+        return [next(in_strings if isinstance(text, str) else in_tokens) for text in prepared]
+
+    def tokens(self, text: str) -> list[list[str]]:
+        """Show how a tagger cuts a text: as a list of sentences, each a list of tokens."""
+        if not isinstance(text, str):
+            raise InputError(f"tokens takes one text as a string, got {text!r:.60}")
+        if not isinstance(self._model, TokenModel):
+            raise InputError(f"tokens is for taggers, and this model's task is {self._model.kind}")
+        return [sentence.words for sentence in raw_sentences([text], self._model.layout.cutting)]
 
     def parse(self, texts: Iterable[str]) -> list[str]:
         """Parse each raw text into one string: CoNLL-U, or a bracketed tree on each line.
@@ -153,13 +200,8 @@ class Predictor:
         It is −log of the probability of the best prediction, divided by the number of tokens.
         """
         model = self._probabilistic()
-        prepared = self._texts(texts)
-        totals = np.zeros((len(prepared), 2))
-        for numbers, batch in self._batches(prepared, None):
-            surprises = model.surprises([sentence.inputs for sentence in batch])
-            for number, sentence, surprise in zip(numbers, batch, surprises):
-                totals[number] += surprise, sentence.length
-        return [per_token(surprise, tokens) for surprise, tokens in totals.tolist()]
+        found = self._for_texts(lambda inputs, _: model.surprises(inputs), self._texts(texts), None, Rules())
+        return [per_token(sum(own), sum(sentence.length for sentence in text.sentences)) for text, own in found]
 
     def evaluate(
         self,
@@ -171,6 +213,7 @@ class Predictor:
         confusion: bool = False,
         html: PathLike | None = None,
         encoding: str = "utf-8",
+        rules: GivenRules | None = None,
         **layout: object,
     ) -> Json:
         """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does."""
@@ -179,8 +222,9 @@ class Predictor:
         if not isinstance(html, str | os.PathLike | None):
             raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
         longest = None if max_length is None else as_whole("max_length", max_length)
+        obeyed = self._rules(rules)
         sentences = DataReader(layout, encoding).held_out(self._model, data, longest, "data")
-        evaluation = Evaluation(self._model, sentences, strict)
+        evaluation = Evaluation(self._model, sentences, strict, obeyed)
         if html is not None:
             evaluation.write_page(
                 html, os.path.basename(data) if isinstance(data, str | os.PathLike) else "the examples"
@@ -233,46 +277,152 @@ class Predictor:
             return texts
         return self._checked(texts, lambda text: text if isinstance(text, str) else self._model.checked(text))
 
-    def _batches(self, texts: list[str | Inputs], known: Given) -> Iterator[tuple[list[int], list[Sentence]]]:
-        """Cut the texts into batches of sentences. Each batch comes with the number of each sentence's text."""
+    def _rules(self, given: GivenRules | None) -> Rules:
+        """Return the rules of a call. The latest are remembered, since a server gives the same ones again and again."""
+        if given is None:
+            return self._model.rules
+        entries = given if isinstance(given, Mapping) else read_rules(given)
+        key = repr(entries)
+        if (latest := self._latest_rules)[0] != key:
+            self._latest_rules = latest = key, self._model.checked_rules(entries)
+        return latest[1]
+
+    def _for_texts(
+        self,
+        method: Callable[[Sequence[Inputs], Known], Sequence[Found]],
+        texts: list[str | Inputs],
+        known: Given,
+        rules: Rules,
+    ) -> Iterator[tuple["_Text", list[Found]]]:
+        """Cut the texts into sentences, and give each with what a method of the model finds for those."""
         reader = None if known is None else KnownReader(self._model, known, len(texts))
-        numbers: deque[int] = deque()
+        cut = (self._cut(text, number, reader, rules) for number, text in enumerate(texts, 1))
+        for batch in file_batches(cut, lambda text: 1 + sum(sentence.length for sentence in text.sentences)):
+            sentences = [sentence for text in batch for sentence in text.sentences]
+            held = [sentence if sentence.labels or sentence.ruled else None for sentence in sentences]
+            smaller = self._model.batches([sentence.inputs for sentence in sentences], held)
+            found = chain.from_iterable(starmap(method, smaller))
+            yield from ((text, list(islice(found, len(text.sentences)))) for text in batch)
 
-        def sentences() -> Iterator[Sentence]:
-            for number, text in enumerate(texts):
-                for sentence in self._sentences(text, reader):
-                    numbers.append(number)
-                    yield sentence
-
-        for batch in file_batches(in_documents(sentences()) if self._model.reads_documents else sentences()):
-            yield [numbers.popleft() for _ in batch], batch
-
-    def _sentences(self, text: str | Inputs, reader: "KnownReader | None") -> Iterator[Sentence]:
-        if not isinstance(text, str):
-            length = self._model.count_tokens(text)
-            labelled = None if reader is None else reader.of_tokens(text, length)
-            sentence = labelled or Sentence(text, 0, length)
-            sentence.stands_alone = True
-            yield sentence
-            return
-        for sentence in reader.of_text(text) if reader else raw_sentences([text], self._model.layout.cutting):
-            sentence.inputs = self._model.checked(sentence.words)
-            yield sentence
-
-    def _inputs(self, sentences: Iterable[object], document: bool, known: Given) -> tuple[list[Inputs], Known]:
+    def _cut(self, text: str | Inputs, number: int, reader: KnownReader | None, rules: Rules) -> "_Text":
         model = self._model
+        if isinstance(text, str):
+            sentences = list(reader.of_text(text) if reader else raw_sentences([text], model.layout.cutting))
+            for sentence in sentences:
+                sentence.inputs = model.checked(sentence.words)
+            sentences = list(in_documents(sentences)) if model.reads_documents else sentences
+        else:
+            length = model.count_tokens(text)
+            sentences = [(reader and reader.of_tokens(text, length)) or Sentence(text, 0, length)]
+        if rules:
+            put_under(rules, sentences, _place(number))
+        return _Text(text, sentences, rules)
+
+    def _ranked_readings(self, texts: list[str | Inputs], n: int, known: Given, rules: Rules) -> list[Any]:
+        """Return the best n sets of entities of each text."""
+        model = self._model
+        found = []
+        for text, rankings in self._for_texts(
+            lambda *batch: model.ranked_entities(batch[0], n, batch[1]), texts, known, rules
+        ):
+            if rules and model.kind == "tagger" and any(sentence.length for sentence in text.sentences):
+                readings = [([entities for entities, _ in shares], shares[0][1]) for shares in zip(*rankings)]
+            else:
+                readings = _best_combinations(rankings, n)
+            ranked: list[Any] = [(text.joined(entities), probability) for entities, probability in readings]
+            found.append(Ruled(ranked, ranked[0][0].broken) if rules else ranked)
+        return _warning_of_broken(found) if rules else found
+
+    def _inputs(
+        self, sentences: Iterable[object], document: bool, known: Given, given_rules: GivenRules | None
+    ) -> tuple[list[Inputs], Known]:
+        model = self._model
+        rules = self._rules(given_rules)
         inputs = self._checked(sentences, model.checked)
         inputs = linked(inputs) if document and model.reads_documents else inputs
-        if known is None:
+        if known is None and not rules:
             return inputs, None
-        reader = KnownReader(model, known, len(inputs))
-        return inputs, [reader.of_tokens(one, model.count_tokens(one)) for one in inputs]
+        reader = KnownReader(model, [None] * len(inputs) if known is None else known, len(inputs))
+        held = [reader.of_tokens(one, model.count_tokens(one)) for one in inputs]
+        if not rules:
+            return inputs, held
+        ruled = [sentence or Sentence(one, 0, model.count_tokens(one)) for sentence, one in zip(held, inputs)]
+        for number, text in enumerate([ruled] if document else ([sentence] for sentence in ruled), 1):
+            put_under(rules, text, _place(number))
+        return inputs, ruled
+
+    def _with_broken(self, results: Iterable[Any], held: Known, predict: Callable[[], Sequence[object]]) -> list[Any]:
+        """List the sentences' results. Under rules, each list among them names those that its prediction breaks."""
+        if not _is_ruled(held):
+            return list(results)
+        pairs = zip(results, self._broken(held, predict(), warns=True))
+        return [Ruled(result, broken) if isinstance(result, list) else result for result, broken in pairs]
+
+    def _broken(self, sentences: Sequence[Sentence], predictions: Sequence[object], warns: bool) -> list[list[str]]:
+        """Name for each sentence the rules that its text breaks."""
+        broken = broken_by_text(sentences, (self._model.as_prediction(one).spans for one in predictions))
+        if warns:
+            warn_of_broken((text.place, names) for text, names in broken.items())
+        return [broken[sentence.ruled] for sentence in sentences if sentence.ruled]
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:
-        if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
-            raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
-        examples = Examples("the input", self._model.sentences_in(sentences))
+        examples = Examples(_INPUT, self._model.sentences_in(_as_list(sentences)))
         return [examples.checking(check, sentence) for sentence in examples]
+
+
+class _Text(NamedTuple):
+    """One of a call's texts, which is a string or a sentence's inputs."""
+
+    given: str | Inputs
+    sentences: list[Sentence]
+    rules: Rules
+
+    def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
+        """Join its sentences' entities. In a string their places then count characters."""
+        if isinstance(self.given, str):
+            entities = [one for pair in zip(found, self.sentences) for one in _in_text(*pair, self.given)]
+        else:
+            (entities,) = found
+        if not self.rules:
+            return entities
+        spans = [[(entity.start, entity.end, entity.label) for entity in own] for own in found]
+        return Ruled(entities, broken_in(self.rules, self.sentences, spans))
+
+
+def _as_list(sentences: Iterable[object]) -> Iterable[object]:
+    if isinstance(sentences, str | Mapping) or not isinstance(sentences, Iterable):
+        raise InputError(f"the model takes a list of sentences, got {sentences!r:.60}")
+    return sentences
+
+
+def _place(number: int) -> str:
+    return Examples(_INPUT, ()).place(number)
+
+
+def _is_ruled(held: Known) -> TypeGuard[Sequence[Sentence]]:
+    return bool(held and text_of(held[0]))
+
+
+def _warning_of_broken(found: list[Any]) -> list[Any]:
+    warn_of_broken((_place(number), own.broken) for number, own in enumerate(found, 1) if own.broken)
+    return found
+
+
+def _best_combinations(rankings: Sequence[RankedEntities], count: int) -> list[tuple[list[list[Entity]], float]]:
+    """Rank the readings of a text whose sentences are independent, from the ranking of each."""
+
+    def edges_of(node: tuple[int, int]) -> Edges:
+        """A node is a sentence and the rank of its reading, which is −1 while that is open."""
+        sentence, rank = node
+        if sentence < 0:
+            return only([(number, -1) for number in reversed(range(len(rankings)))])
+        if rank >= 0:
+            return only()
+        return Edges(np.log([max(p, 1e-300) for _, p in rankings[sentence]]), lambda rank: [(sentence, rank)])
+
+    derivations = best_derivations((-1, -1), edges_of, count)
+    chosen = ([rankings[sentence][rank] for sentence, rank in nodes if rank >= 0] for _, nodes in derivations)
+    return [([entities for entities, _ in own], math.prod(p for _, p in own)) for own in chosen]
 
 
 def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity]]:
@@ -328,67 +478,6 @@ def pickled(model: Model) -> Json:
 def unpickled(saved: Json) -> Model:
     state = ModelState(json.loads(saved["settings"]), saved["arrays"])
     return restore(migrations.current_model(state, saved["version"], "the pickle"), "the pickle")
-
-
-class KnownReader:
-    """Reads the argument `known` into labelled sentences, one entry for each input in order."""
-
-    def __init__(self, model: Model, known: Iterable[object], count: int) -> None:
-        if isinstance(known, str | Mapping) or not isinstance(known, Iterable) or len(known := list(known)) != count:
-            raise InputError(f"known must be a list with an entry for each of the {count} inputs, got {known!r:.60}")
-        self.model = model
-        self.origin = Examples("known", known)
-        self._entries = iter(self.origin)
-
-    def of_tokens(self, inputs: Inputs, length: int) -> Sentence | None:
-        """Read the next entry for a sentence of tokens: a tag or an arc for each, or spans."""
-        if not (entry := self._next()):
-            return None
-        sentence = Sentence(inputs, self.origin.number, length, origin=self.origin)
-        if not isinstance(self.model, TokenModel):
-            self.model.check_can_keep()
-            if len(entry) != length:
-                raise self.origin.error(f"there are {length} words but {len(entry)} arcs")
-            arcs = [arc if isinstance(arc, list) else [arc] for arc in entry]
-            sentence.arcs = [read_arc(self.origin, [*arc, None, None][:3], n, length) for n, arc in enumerate(arcs, 1)]
-        elif any(map(_is_span, entry)):
-            self._set_spans(sentence, self._spans(entry))
-        else:
-            layout = Layout(unknown_label="" if UNKNOWN in self.model.labels else UNKNOWN)
-            RecordParser(self.origin, layout, Purpose.KEEP).add_labels(sentence, {"tags": entry})
-        return sentence
-
-    def of_text(self, text: str) -> Iterator[Sentence]:
-        """Read the next entry's spans of characters, and give the text's sentences, cut around those."""
-        layout = replace(self.model.layout, offsets="characters")
-        whole = Text(text, is_open=True)
-        marks = located(whole, [Mark(*span) for span in self._spans(self._next())], layout, self.origin)
-        for sentence in sentences_of(whole, marks, layout, self.origin, Purpose.KEEP):
-            sentence.origin = self.origin
-            sentence.labels = self.model.in_scheme(sentence.labels)
-            yield sentence
-
-    def _next(self) -> list[object]:
-        entry = next(self._entries)
-        if isinstance(entry, Iterable) and not isinstance(entry, str | Mapping):
-            entry = [(item.start, item.end, item.label) if hasattr(item, "confidence") else item for item in entry]
-        return [] if entry is None else self.origin.as_list(plain(entry), "known labels")
-
-    def _spans(self, entry: list[object]) -> list[Span]:
-        if wrong := [item for item in entry if not _is_span(item)]:
-            raise self.origin.error(f'a span must be (start, end, type), such as (0, 3, "PER"), got {wrong[0]!r:.60}')
-        return [(start, end, tidy_label(kind)) for start, end, kind in entry]  # type: ignore[misc, has-type]
-
-    def _set_spans(self, sentence: Sentence, spans: list[Span]) -> None:
-        if wrong := [span for span in spans if not 0 <= span[0] < span[1] <= sentence.length]:
-            raise self.origin.error(f"the span {wrong[0]} does not lie within the {sentence.length} tokens")
-        set_spans(sentence, spans, is_open=True)
-        sentence.labels = self.model.in_scheme(sentence.labels)
-
-
-def _is_span(item: object) -> bool:
-    is_triple = isinstance(item, list) and len(item) == 3
-    return is_triple and isinstance(item[0], Integral) and isinstance(item[1], Integral) and isinstance(item[2], str)  # type: ignore[index]
 
 
 def open_model(path: PathLike, scorer: "Maker | None" = None, backbone: "Maker | None" = None) -> Model:

@@ -32,7 +32,9 @@ from structeg.text.tokens import Cutting
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
-_UNTRAINED = Layout(unknown_label="")  # `with_unknown_label` decides, once all labels are read.
+_UNTRAINED = Layout(
+    unknown_label="", cutting=Cutting(keeps_addresses=True)
+)  # `with_unknown_label` decides, once all labels are read.
 _MOST_SOURCES = 1000
 _OPENS_TREE = re.compile(r'\s*(\[\s*)?"?\(|[^#].*"tree"\s*:')  # as text, or in JSON
 _LIKE_A_PATH = re.compile(r"\S+[./:]\w+")
@@ -360,8 +362,9 @@ def _with_options(layout: Layout, options: Json) -> Layout:
         layout = replace(layout, width=None)
     if options.keys() & {"token_column", "feature_columns", "numeric_columns"}:
         layout = replace(layout, width=None)
-    layout = replace(layout, **options)
-    return with_cutting(layout, layout.cutting)
+    of_cutting = {name: value for name, value in options.items() if name == "keeps_addresses"}  # from a checkpoint
+    layout = replace(layout, **{name: value for name, value in options.items() if name not in of_cutting})
+    return with_cutting(layout, replace(layout.cutting, **of_cutting))
 
 
 def _with_learned_cutting(layout: Layout, parts: Sequence[LabelledData]) -> tuple[Layout, list[Sentence]]:

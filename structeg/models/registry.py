@@ -38,7 +38,17 @@ _OF_WORDS = (
     "columns", "webanno", "hipe", "pubtator", "conll2012", "conllu", "jsonl", "text", "raw", "spans", "brat", "gliner",
     "cluener",
 )  # fmt: skip
-_FOR_ENTITIES = "encoder", "backend", "context", "lexicons", "word_vectors", "missed", "missed_cost"
+_FOR_ENTITIES = (
+    "encoder",
+    "backend",
+    "context",
+    "lexicons",
+    "patterns",
+    "rules",
+    "word_vectors",
+    "missed",
+    "missed_cost",
+)
 _ALL = (
     ModelKind(
         "tagger",

@@ -19,6 +19,7 @@ class Hints:
     choices: Mapping[int, Choice] = field(default_factory=dict)  # by token. Its label is None.
     types: tuple[str, ...] | None = None  # the only ones that were marked, so that an O may be of another
     rejected: tuple[Span, ...] = ()  # among the unknown tokens
+    blank: tuple[int, ...] = ()  # unknown tokens that are in no entity
     exact: bool = False  # whether a chunk ends where its tags do, though the token beside it is unknown
 
     @property

@@ -17,7 +17,7 @@ from structeg.kernels.jit import inline, kernel
 from structeg.limits import LONGEST_CONTEXT
 from structeg.text import traits
 from structeg.text.numbering import Encoded
-from structeg.text.tokens import SPACES, Cutting, with_plain_quotes
+from structeg.text.tokens import SPACES, Cutting, Token, with_plain_quotes
 from structeg.text.traits import FLAGS, LENGTH
 
 BLOCK = 1 << 17  # characters, whose arrays stay in the cache
@@ -43,6 +43,25 @@ class LineOpener(str):
     __slots__ = ()
 
 
+class Attached(str):
+    """A word that follows the one before it with no space. It equals the plain word."""
+
+    __slots__ = ()
+
+
+def spelled_out(words: Sequence[str]) -> tuple[str, list[Token]]:
+    """Join words into a text, and give their places in it. There is a space before each, unless its type says more."""
+    pieces: list[str] = []
+    tokens = []
+    end = 0
+    for word in words:
+        gap = "" if isinstance(word, Attached) or not pieces else "\n" if isinstance(word, LineOpener) else " "
+        pieces += gap, word
+        end += len(gap) + len(word)
+        tokens.append(Token(word, end - len(word), end))
+    return "".join(pieces), tokens
+
+
 class Prose(NamedTuple):
     """Whole sentences. The `text` runs from the end of the one before them, and the tokens' places count from there."""
 
@@ -59,6 +78,8 @@ class Prose(NamedTuple):
 
     def listed(self) -> list[str]:
         words = self.words.decoded()
+        for t in (self.starts[1:] == self.ends[:-1]).nonzero()[0].tolist():
+            words[t + 1] = Attached(words[t + 1])
         for t in () if self.opens_line is None else self.opens_line.nonzero()[0].tolist():
             words[t] = LineOpener(words[t])
         return words

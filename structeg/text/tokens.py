@@ -25,6 +25,14 @@ _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Comple
 _SUFFIX = regex.compile(r"n't|'\p{L}{1,3}")
 _PREFIX = regex.compile(r"\p{L}{1,6}'")
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
+_LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]]"
+_IN_URL = rf"[{_LETTER}\-.~:/?#@!$&'*+,;=%]"
+_URL = rf"(?:(?:https?|ftp)://|www\.)(?:{_IN_URL}|\({_IN_URL}*+\))+(?<![.:?!',;*])"
+_EMAIL = rf"{_LETTER}[{_LETTER}.+%\-]{{0,63}}+@[{_LETTER}\-]++(?:\.[{_LETTER}\-]++)+"
+ADDRESS = regex.compile(rf"(?V1i)(?<!{_LETTER})({_URL}|{_EMAIL})")
+_CUT_ADDRESS = regex.compile(
+    r"(?i)\b(?:https?|ftp)(?: :|: /|:// )|\w (?:@ \w[\w-]* ?\. ?(?:com|org|net|edu|gov)|@ \w[\w-]*\.\w\w)"
+)
 _MOST_PIECES = 8  # of a token that is kept whole by name
 
 
@@ -52,6 +60,7 @@ class Cutting:
     ends_at_paragraphs: bool = True
     abbreviations: Sequence[str] = ()  # words with the stop after them, such as "Ave.", which then ends nothing
     longest: int = 500  # the tokens after which a sentence ends in any case
+    keeps_addresses: bool = False  # whether a URL or an e-mail address is one token
 
     @classmethod
     def learn(cls, sentences: Iterable[Sequence[str]]) -> Self:
@@ -61,11 +70,14 @@ class Cutting:
         compounds = {word: pieces for word in counts if len(pieces := _pieces(word)) > 1 and " " not in word}
         joins = _joins(words, counts, compounds)
         suffixes, prefixes = _clitics(counts)
-        by_rules = cls(joins, (), suffixes, prefixes)
+        whole_addresses = sum(counts[word] for word in compounds if is_address(word))
+        may_be_cut = any(word in counts for word in ("@", "http", "https", "http:", "https:", "http://", "https://"))
+        keeps_addresses = not may_be_cut or whole_addresses >= len(_CUT_ADDRESS.findall(" ".join(words)))
+        by_rules = cls(joins, (), suffixes, prefixes, keeps_addresses=keeps_addresses)
         candidates = {word: pieces for word, pieces in compounds.items() if by_rules._cut(word) != [word]}
         wholes = _mostly_whole(words, counts, candidates)
         curly = any(word != with_plain_quotes(word) for word in counts)
-        return cls(joins, wholes, suffixes, prefixes, plain_quotes=not curly)
+        return replace(by_rules, wholes=wholes, plain_quotes=not curly)
 
     def written(self, text: str) -> Encoded:
         """Cut a text into tokens, as they are written there. Together they are all of it but its `SPACES`."""
@@ -104,6 +116,13 @@ class Cutting:
         return words
 
     def _cut(self, run: str) -> list[str]:
+        if not (self.keeps_addresses and _may_hold_address(run)):
+            return self._cut_at_boundaries(run)
+        parts = ADDRESS.split(run)  # Every second one is an address.
+        cut = ([part] if number % 2 else self._cut_at_boundaries(part) for number, part in enumerate(parts))
+        return list(chain.from_iterable(cut))
+
+    def _cut_at_boundaries(self, run: str) -> list[str]:
         words = self._joined(_pieces(run))
         if self.splits or "'" in run or "’" in run:
             return [part for word in words for part in self._split(word)]
@@ -171,6 +190,15 @@ class _Runs(dict[str, tuple[str, ...]]):
 
 def with_plain_quotes(text: str) -> str:
     return text if text.isascii() else text.translate(_PLAIN_QUOTES)
+
+
+def is_address(word: str) -> bool:
+    """Tell whether it is a URL or an e-mail address."""
+    return _may_hold_address(word) and bool(ADDRESS.fullmatch(word))
+
+
+def _may_hold_address(run: str) -> bool:
+    return "@" in run or "://" in run or "www." in run.lower()
 
 
 def is_unspaced(text: str) -> bool:

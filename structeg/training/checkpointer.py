@@ -34,8 +34,9 @@ from structeg.training.run import Run
 
 _LOG = logging.getLogger("structeg")
 # These may change on a resume.
-_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend")
-_SETTING_NAMES = {"features": "templates", "resources": "lexicons, vectors, numeric columns or documents"}
+_FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend", "rules")
+_AMONG_FEATURES = ("lexicons", "patterns")  # What they hold is compared with the saved model's.
+_SETTING_NAMES = {"features": "templates", "resources": "lexicons, patterns, vectors, numeric columns or documents"}
 
 
 class Checkpointer:
@@ -210,7 +211,7 @@ def start_from_earlier(run: Run, earlier: str) -> None:
 def _fixed_settings(run: Run) -> Json:
     """Return what a resumed run must share with its checkpoint. A batch may shrink, where memory ran out."""
     by_gradient = isinstance(run, GradientRun)
-    options = {name: value for name, value in asdict(run.options).items() if name not in _FREE}
+    options = {name: value for name, value in asdict(run.options).items() if name not in _FREE + _AMONG_FEATURES}
     return options | {
         "task": run.options.kind.name,
         "C": run.options.C_values,

@@ -35,7 +35,7 @@ from structeg.training.run import Run
 from structeg.training.start import Setup
 from structeg.version import __version__
 
-_PLAIN = str | int | float | os.PathLike | list | tuple | None
+_PLAIN = str | int | float | os.PathLike | list | tuple | dict | None
 _PACKAGE = Path(__file__).parents[1]
 # Lightning's options that change what a run does, with the values at which they do nothing.
 _NEED_LIGHTNING: dict[str, list[object]] = {
@@ -204,7 +204,7 @@ def parse_config(config: PathLike | Json | None, options: Mapping[str, object]) 
         if section not in ("", homes.get(name)):
             raise InputError(f"there is no option {key!r}")
         if name in homes and not isinstance(value, _PLAIN) and not hasattr(value, "tolist"):
-            raise InputError(f"{name} must be a number, a string, a path or a list, got {value!r:.60}")
+            raise InputError(f"{name} must be a number, a string, a path, a list or a dict, got {value!r:.60}")
         if name in homes:
             given[homes[name]][name] = value
         elif name in defaults or name == "seed":

@@ -26,6 +26,7 @@ from structeg.models.base import Model
 from structeg.models.nested.model import marked_spans
 from structeg.models.options import ModelOptions, Task, check_model_options
 from structeg.models.reading import Data, DataOptions, DataReader, LabelledData
+from structeg.models.ruling import broken_in, texts_of, warn_of_broken
 from structeg.models.training_set import BuildInputs, MatrixSet
 from structeg.text.nesting import count_overlapping
 from structeg.text.tags import guess_tagging
@@ -218,7 +219,22 @@ def built_from(
         logging.getLogger("structeg").info("%s", training_set.summary)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
+    if options.rules:
+        training_set.model.rules = training_set.model.checked_rules(options.rules)
+        _count_breaking(training_set.model, sentences)
     return training_set
+
+
+def _count_breaking(model: Model, sentences: list[Sentence]) -> None:
+    """Warn of the training texts that break the model's rules. Those with incomplete labels cannot be judged."""
+    texts = (text for text in texts_of(sentences, model.reads_documents) if not any(s.is_incomplete for s in text))
+    warn_of_broken(
+        (
+            (text[0].place, broken_in(model.rules, text, [sorted(marked_spans(s, model.tagging)) for s in text]))
+            for text in texts
+        ),
+        "training examples break a rule",
+    )
 
 
 def _with_labels(sentences: list[Sentence], name: str) -> list[Sentence]:

@@ -1,5 +1,6 @@
 """The recipe for serving without torch, and kernels that are built ahead."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,7 +8,10 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 import structeg
+from structeg.kernels import cache
 from structeg.kernels.processors import FAMILIES, runnable_on
 from tests import toys
 
@@ -53,3 +57,12 @@ def test_a_processor_runs_only_its_own_families():
 def test_compile_uses_the_taggers_kernels_and_names_a_wrong_word(cli):
     assert Path(cli("compile", "tagger").out.strip()).is_dir()
     assert "neither a model nor" in cli("compile", "tager", status=1).err
+
+
+@pytest.mark.parametrize("task", ["tagger", "nested"])
+def test_rules_need_no_torch(task, train, tmp_path):
+    train([(["Ada", "saw", "Mei"], ["B-PER", "O", "B-PER"])], task=task).save(tmp_path / "model")
+    (tmp_path / "rules.yaml").write_text("PER: {one_of: [Mei]}")
+    arguments = "label", tmp_path / "model", "--format", "raw", "--rules", tmp_path / "rules.yaml"
+    done = lightly(*arguments, cache=cache.folders()[0], text="Ada saw Mei")
+    assert [entity["text"] for entity in json.loads(done.stdout)["entities"]] == ["Mei"]

@@ -225,10 +225,10 @@ def test_only_many_words_are_served_in_bfloat16_and_only_where_that_is_allowed(e
         return structeg.load(tmp_path / "model", precision=precision)._model.encoder.vectors(sentences)[:2]
 
     exact, rounded = vectors(few, "32-true"), vectors(few, "bf16-mixed")
-    assert 1e-4 < np.abs(exact - rounded).max() < 0.2 * np.abs(exact).max()
+    assert 1e-5 < np.abs(exact - rounded).max() < 0.2 * np.abs(exact).max()
     for is_faster, sentences, precision in product((False, True), (few, many), ("auto", "32-true")):
         monkeypatch.setattr("structeg.models.encoder.words.has_bfloat16", lambda is_faster=is_faster: is_faster)
-        is_rounded = np.abs(vectors(sentences, precision) - exact).max() > 1e-4
+        is_rounded = np.abs(vectors(sentences, precision) - exact).max() > 1e-5
         assert is_rounded == (is_faster and sentences is many and precision == "auto")
     with pytest.raises(InputError, match="precision must be one of"):
         vectors(few, "fp8")

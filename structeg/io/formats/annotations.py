@@ -14,14 +14,15 @@ from structeg.io.lines import Origin
 from structeg.io.sentences import Entity, Purpose, Sentence
 from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
-from structeg.text.prose import LineOpener
+from structeg.text.prose import Attached
 from structeg.text.sentences import cutting_around, passages
 from structeg.text.tags import IOB2, OUTSIDE, CutSpan, Span
-from structeg.text.tokens import Cutting, Token
+from structeg.text.tokens import ADDRESS, Cutting, Token, is_address
 
 _SPACES = "spans with white space at an edge are trimmed"
 _MISQUOTED = "spans whose quote differs from the text in case or punctuation are read by their offsets"
 _CUTS = "spans that cut a token split it"
+_SLIPS = 0.05  # of the addresses
 
 
 class Mark(NamedTuple):
@@ -64,6 +65,7 @@ class Text:
     found: list[Found] = field(default_factory=list)  # so far
     kept: Collection[tuple[int, int, str]] = ()  # its own marks, where a prediction keeps those
     marks: Sequence[Mark] = ()  # those of a training text, which may have to be cut again
+    broken: Sequence[str] = ()  # the rules that its prediction breaks
     is_crossed: bool = False  # whether an entity runs over a place where the text would be cut
 
     @property
@@ -126,6 +128,8 @@ def learned_cutting(layout: Layout, sentences: list[Sentence]) -> tuple[Layout, 
     firsts = [sentence for sentence in sentences if sentence.opens_document]
     texts: list[Text] = [sentence.source_as(Excerpt).whole for sentence in firsts]
     cutting = layout.cutting
+    if cutting.keeps_addresses and _cut_addresses(texts):
+        cutting = replace(cutting, keeps_addresses=False)
     if layout.cut == "auto":
         crossed = [(whole.text, _entity_places(whole)) for whole in texts if whole.is_crossed]
         cutting = cutting_around(cutting, crossed, sum(len(whole.marks) for whole in texts))
@@ -136,6 +140,12 @@ def learned_cutting(layout: Layout, sentences: list[Sentence]) -> tuple[Layout, 
     uncut = Counter(word for sentence in sentences for word in sentence.words) if splits else Counter()
     usual = {word: cuts for (word, cuts), count in splits.most_common()[::-1] if count > uncut[word]}
     return replace(layout, cutting=replace(cutting, splits=usual)), sentences
+
+
+def _cut_addresses(texts: Sequence[Text]) -> bool:
+    """Tell whether spans cut the URLs and e-mail addresses of these texts more often than a slip would."""
+    cut = sum(is_address(word) for whole in texts for word, _ in whole.splits)
+    return cut > 0 and cut > _SLIPS * sum(len(ADDRESS.findall(whole.text)) for whole in texts)
 
 
 def _entity_places(whole: Text) -> list[tuple[int, int]]:
@@ -332,8 +342,7 @@ def _split(whole: Text, tokens: list[Token], marks: Sequence[Mark], origin: Orig
         if not inside:
             yield token
             continue
-        whole.splits.append((token.text, tuple(inside)))
+        whole.splits.append((str(token.text), tuple(inside)))
         for begin, end in pairwise([0, *inside, len(token.text)]):
-            piece = token.text[begin:end]
-            opens_line = begin == 0 and isinstance(token.text, LineOpener)
-            yield Token(LineOpener(piece) if opens_line else piece, token.start + begin, token.start + end)
+            spacing = Attached if begin else type(token.text)
+            yield Token(spacing(token.text[begin:end]), token.start + begin, token.start + end)

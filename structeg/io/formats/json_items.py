@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from structeg.io.lines import Lines
 from structeg.io.state import Json
 from structeg.text.tags import Span
 
 BLANK = object()  # stands for an empty line
+_BROKEN = "broken_rules"
 _BETWEEN = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()
 
@@ -17,6 +18,14 @@ def json_line(record: object) -> str:
     line = json.dumps(record, ensure_ascii=False)
     # Lone surrogates cannot be written as they are, and some readers end a line at U+2028.
     return (line if line.isprintable() else json.dumps(record)) + "\n"
+
+
+def with_broken(record: object, broken: Sequence[str]) -> object:
+    """Name in a record the rules that its prediction breaks, in place of those of an earlier prediction."""
+    if not isinstance(record, dict):
+        return record
+    kept = {key: value for key, value in record.items() if key != _BROKEN} if _BROKEN in record else record
+    return kept | {_BROKEN: list(broken)} if broken else kept
 
 
 def entity_record(span: Span, text: str | None = None, confidence: float | None = None) -> Json:

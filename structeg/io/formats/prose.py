@@ -38,7 +38,7 @@ from structeg.io.formats.annotations import (
     usual_counting,
 )
 from structeg.io.formats.base import Format
-from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line
+from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line, with_broken
 from structeg.io.formats.span_records import CluenerRecord, SpanRecord, as_span_record, span_record
 from structeg.io.layout import Layout, tidy_label
 from structeg.io.lines import Lines, Origin
@@ -84,6 +84,7 @@ class ProseFormat(Format):
         """Add the sentence's entities to its text, and return the text if it ends here."""
         whole, tokens = sentence.source_as(Excerpt)
         whole.found += [in_characters(entity, tokens) for entity in prediction.entities]
+        whole.broken = prediction.broken
         return None if tokens else whole
 
     @classmethod
@@ -107,20 +108,20 @@ class RawFormat(Format):
 
     def read(self) -> Iterator[Sentence]:
         line = 1
-        for sentence in raw_sentences(self._blocks(), self.layout.cutting):
+        for sentence in raw_sentences(self.blocks(), self.layout.cutting):
             passage = sentence.source_as(Passage)
             sentence.line = line + count_line_breaks(passage.gap)
             line = sentence.line + count_line_breaks(passage.text)
             yield sentence
 
     def read_prose(self, in_documents: bool) -> Iterator[Prose]:
-        blocks = (piece for block in self._blocks() for piece in in_blocks(block))
+        blocks = (piece for block in self.blocks() for piece in in_blocks(block))
         return cut_prose(blocks, self.layout.cutting, in_documents)
 
     def write(self, sentence: Sentence, prediction: Prediction) -> str:
         raise NotImplementedError("raw text is written by `write_prose`")
 
-    def write_prose(self, prose: Prose, entities: EntityTable) -> str:
+    def write_prose(self, prose: Prose, entities: EntityTable, broken: Sequence[str] = ()) -> str:
         """Return the lines of the next sentences. They are what `json_line` gives, in a third of its time."""
         found = self._places(prose, entities.begins, entities.ends)
         records = [
@@ -139,7 +140,12 @@ class RawFormat(Format):
             for (start, end, text), (a, b) in zip(sentences, shares)
         ]
         self._offset += self.counting.size(prose.text)
-        return "".join([line + "\n" if line.isprintable() else json_line(json.loads(line)) for line in lines])
+        return "".join(
+            [
+                line + "\n" if line.isprintable() and not broken else json_line(with_broken(json.loads(line), broken))
+                for line in lines
+            ]
+        )
 
     def _places(self, prose: Prose, begins: Array, ends: Array) -> Iterator[tuple[int, int, str]]:
         """Give the offsets and the quoted text of these runs of tokens."""
@@ -149,7 +155,7 @@ class RawFormat(Format):
             starts, ends = (np.array(self.counting.counted(prose.text, own.tolist()), int) for own in (starts, ends))
         return zip((starts + self._offset).tolist(), (ends + self._offset).tolist(), texts)
 
-    def _blocks(self) -> Iterator[str]:
+    def blocks(self) -> Iterator[str]:
         if self.labelled:
             hint = f"if the file has some, name its format with {option('data.format')}"
             raise InputError(f"{self.lines.name}: raw text has no labels; {hint}")
@@ -347,7 +353,8 @@ class SpanFormat(ProseFormat):
         return None
 
     def _written(self, whole: Text, confidence: bool) -> str:
-        return self.items.written(cast(SpanRecord, whole.record).with_predictions(whole, confidence))
+        record = cast(SpanRecord, whole.record).with_predictions(whole, confidence)
+        return self.items.written(with_broken(record, whole.broken))
 
 
 class CluenerFormat(SpanFormat):

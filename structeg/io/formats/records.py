@@ -14,7 +14,7 @@ from typing import cast
 from structeg.errors import InputError, option
 from structeg.io.cells import is_signal
 from structeg.io.formats.base import NUMERIC_SHARE, Format, as_weight, check_length, depth_tags, inner_spans, set_spans
-from structeg.io.formats.json_items import BLANK, JsonItems
+from structeg.io.formats.json_items import BLANK, JsonItems, with_broken
 from structeg.io.layout import UNKNOWN, Layout, are_numbered, tidy_label
 from structeg.io.lines import Lines, Origin
 from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence
@@ -209,7 +209,9 @@ class JsonFormat(Format):
                 yield from self.read_row(item, self.lines, self.layout, self.purpose)
 
     def write(self, sentence: Sentence, prediction: Prediction) -> str:
-        return "\n" if sentence.source is None else self.items.written(self._labelled_record(sentence, prediction))
+        if sentence.source is None:
+            return "\n"
+        return self.items.written(with_broken(self._labelled_record(sentence, prediction), prediction.broken))
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         is_training = self.purpose is Purpose.TRAIN

@@ -53,6 +53,7 @@ def as_built_in(tagger: Tagger, network: Network) -> Tagger | None:
             start += _values(layer.bias)
     built_in.encoder = encoder
     built_in.layout = tagger.layout
+    built_in.rules = tagger.rules
     built_in.sharpness = tagger.sharpness
     built_in.training = tagger.training
     return built_in

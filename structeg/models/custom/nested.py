@@ -33,6 +33,7 @@ class OwnNestedTagger(OwnModel[list[Span]], NestedTagger):  # type: ignore[misc]
         assert isinstance(built, NestedTagger)
         model = cls(built.labels, built.tagging, built.features, built.scores, built.resources)
         model.layout = built.layout
+        model.rules = built.rules
         is_whole = training_set.is_whole(range(len(training_set)))
         return model, Gold(training_set.sentences, training_set.scorer.corpus.labels, is_whole, training_set.evidence)
 

@@ -42,6 +42,7 @@ class OwnTagger(OwnModel[list[str]], Tagger):  # type: ignore[misc]
             raise InputError("the features have templates for pairs of labels, which SparseLinear cannot score")
         model = cls(tagger.labels, tagger.tagging, tagger.features, tagger.scores, tagger.resources)
         model.layout = tagger.layout
+        model.rules = tagger.rules
         sentences = training_set.sentences
         labels = training_set.scorer.corpus.labels
         is_whole = training_set.is_whole(range(len(sentences)))

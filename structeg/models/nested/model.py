@@ -9,23 +9,27 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from structeg.arrays import Array, ranges, starts_of
+from structeg.errors import InputError
 from structeg.io.sentences import Entity, Inputs, Prediction, Sentence, words_in
 from structeg.io.state import Json, ModelState, require
 from structeg.kernels.jit import kernel
+from structeg.kernels.semirings import MAX
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear import predict
 from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
-from structeg.models.base import Extras, Known, saved_labels
+from structeg.models.base import Extras, Known, RankedEntities, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
+from structeg.models.ruling import as_text
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.evidence import REQUIRED
-from structeg.structures.nested import corpus
+from structeg.structures.nested import corpus, cpu
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
 from structeg.text.metrics import Scores, judged_spans, known_spans, score_spans
+from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
 
 if TYPE_CHECKING:
@@ -154,11 +158,27 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         prepared = self.prepare(inputs)
 
         def ranked(i: int) -> list[tuple[list[Span], float]]:
-            given = self._given(prepared, i, known)
-            found = self._calibrated(self._distribution(prepared, i) if given is None else given)
+            given = None if known is None else known[i]
+            found = self._distribution(prepared, i)
+            found = self._calibrated(found if given is None else self._conditioned(found, given))
             return [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
 
         return [ranked(i) if words_in(columns) else [([], 1.0)] for i, columns in enumerate(inputs)]
+
+    def ranked_entities(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[RankedEntities]:
+        def entities(words: list[str], spans: list[Span], chances: dict[Span, float]) -> list[Entity]:
+            return [Entity(" ".join(words[a:b]), kind, a, b, chances.get((a, b, kind), 0.0)) for a, b, kind in spans]
+
+        return [
+            [(entities(words_in(one), spans, chances), probability) for spans, probability in ranked]
+            for one, ranked, chances in zip(inputs, self.nbest(inputs, count, known), self.marginals(inputs, known))
+        ]
+
+    def checked_rules(self, given: GivenRules) -> Rules:
+        rules = Rules.of(given, self.labels)
+        if others := [rule for rule in rules if rule.form is None]:
+            raise InputError(f"nested entities take the rules pattern and one_of, and not {others[0].name}")
+        return rules
 
     def as_prediction(self, predicted: list[Span]) -> Prediction:
         return Prediction(nested=predicted, depth=self.scores.depth)
@@ -257,11 +277,16 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         places = np.argwhere(labels >= 0).tolist()
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
-    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], "Structure | None"]]:
-        """Give each input's best spans, with its distribution given what is known, if anything is."""
+    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], Array | None]]:
+        """Give each input's best spans, with its spans' scores given what is known, if anything is."""
         for i, spans in enumerate(self.decode(prepared)):
-            given = self._given(prepared, i, known)
-            yield spans if given is None else self._spans(given.argmax()[0].numpy()), given
+            if (given := self._given(prepared, i, known)) is None:
+                yield spans, None
+                continue
+            labels = np.full((1, *given.shape[:3]), NO_SPAN)
+            uniforms = np.zeros((1, 1, cpu.DRAWS * given.shape[1]))
+            cpu.walks(0, 1, self._layout_of(given), (given,), MAX, uniforms, np.empty(1), labels)
+            yield self._spans(labels[0, 0]), given
 
     def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
         """Return input i's distribution over sets of spans. This needs torch."""
@@ -269,33 +294,61 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
 
         return NestedScorer(*prepared, np.asarray(self.weights, np.float64)).example(i, self.sharpness)
 
-    def _given(self, prepared: SpanInputs, i: int, known: Known) -> "Structure | None":
-        """Return input i's distribution given what is known, or None if nothing is."""
+    def _given(self, prepared: SpanInputs, i: int, known: Known) -> Array | None:
+        """Return the scores [1,T,W,K] of input i's spans given what is known, or None if nothing is."""
         if known is None or (sentence := known[i]) is None or not sentence.length:
             return None
-        return self._conditioned(self._distribution(prepared, i), sentence)
+        length = sentence.length
+        parts = predict.potentials(*prepared, i, i + 1, self.weights)[:, : len(self.labels)]
+        firsts, lasts, inner = (parts[factor : FACTORS * length : FACTORS] for factor in range(FACTORS))
+        running = self.scores.inside * np.cumsum([np.zeros_like(inner[0]), *inner], 0)
+        begins, extents = (np.add.outer(range(length), range(self.scores.widest)) < length).nonzero()
+        ends = begins + extents + 1
+        own = firsts[begins] + lasts[ends - 1] + running[ends] - running[begins] + parts[FACTORS * length + extents]
+        scores = np.full((1, length, self.scores.widest, len(self.labels)), -math.inf)
+        scores[0, begins, extents] = own * self.sharpness + self._evidence(sentence)
+        return scores
+
+    def _layout_of(self, scores: Array) -> cpu.Layout:
+        return np.array([scores.shape[1]]), self.scores.depth == 1
 
     def _conditioned(self, distribution: "Structure", sentence: Sentence) -> "Structure":
-        """Keep the sets of spans that agree with a sentence's known labels."""
+        """Keep the sets of spans that agree with a sentence's known labels and its rules."""
         from structeg.structures.contract.conditioning import shifted
 
-        spans = marked_spans(sentence, self.tagging)
+        return shifted(distribution, [self._evidence(sentence)])
+
+    def _evidence(self, sentence: Sentence) -> Array:
+        """Return what a sentence's known labels and its rules add to the scores [spans, K]."""
+        widest = self.scores.widest
+        spans = marked_spans(sentence, self.tagging) if sentence.labels else []
         for number, span in enumerate(spans):
             if span[2] not in self.labels:
                 raise sentence.error(f"the model has no type {span[2]!r}")
-            if span[1] - span[0] > self.scores.widest:
-                raise sentence.error(f"a known span has over {self.scores.widest} tokens, the model's max_width")
+            if span[1] - span[0] > widest:
+                raise sentence.error(f"a known span has over {widest} tokens, the model's max_width")
             if any(nesting.clash(span, other, self.scores.depth == 1) for other in spans[:number]):
                 raise sentence.error("two known spans overlap in a way that this model's entities cannot")
-        scores = span_scores(sentence, spans, self.tagging, self.labels, self.scores.widest)
-        return shifted(distribution, [scores])
+        firsts = starts_of(np.minimum(np.arange(sentence.length, 0, -1), widest))  # of each word's spans
+        scores = np.zeros((firsts[-1], len(self.labels)))
+        if sentence.labels:
+            scores = span_scores(sentence, spans, self.tagging, self.labels, widest)
+        for rule in sentence.ruled.rules if sentence.ruled else ():
+            column = scores[:, self.labels.index(rule.kind)]
+            is_allowed = column == REQUIRED
+            allowed = rule.allowed_spans(*as_text(sentence), widest)
+            is_allowed[[firsts[begin] + end - begin - 1 for begin, end in allowed]] = True
+            column[~is_allowed] = -math.inf
+        return scores
 
     def _calibrated(self, found: "Structure") -> "Structure":
         return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))
 
-    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: "Structure | None") -> Array:
+    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: Array | None) -> Array:
         if given is not None:
-            return self._calibrated(given).marginals().spans[0].numpy()[tuple(places.T)].clip(max=1.0)
+            marginals = np.zeros_like(given)
+            cpu.marginals(0, 1, self._layout_of(given), (given + self.offset,), np.empty(1), (marginals,))
+            return marginals[0][tuple(places.T)].clip(max=1.0)
         parts = predict.potentials(*prepared, i, i + 1, self.weights)
         return self._chances(prepared, i, parts, places, Calibration(self.sharpness, self.offset))
 
@@ -351,7 +404,8 @@ def span_scores(
     is_near = unknown[np.minimum(ends + 1, length)] > unknown[np.maximum(begins - 1, 0)]
     if sentence.hints.exact:  # Within a given span, nothing is known about further ones.
         is_near = np.full_like(is_near, tagging.outside not in sentence.labels) | is_near
-    is_open = (is_near & (outside[ends] == outside[begins]))[..., None]
+    blank = starts_of(np.isin(np.arange(length), sentence.hints.blank))
+    is_open = (is_near & (outside[ends] == outside[begins]) & (blank[ends] == blank[begins]))[..., None]
     types = sentence.hints.types
     is_open = is_open | np.array([types is not None and label not in types for label in labels])
     scores = np.where(is_open, 0.0, -math.inf)

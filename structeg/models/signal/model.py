@@ -20,11 +20,12 @@ from structeg.io.table import as_vectors
 from structeg.kernels.jit import kernel
 from structeg.limits import LONGEST_SIGNAL
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.base import Known
+from structeg.models.base import Known, Model
 from structeg.models.calibration import LogLoss, evenly_spread
 from structeg.models.signal.scaling import Scaling, in_chunks
 from structeg.models.tagger.model import Tagger
 from structeg.models.weights import Weight, largest
+from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
 
 _STRETCH = 2000  # steps of a piece that calibrates. Evidence piles up along a sequence, so it must not be short.
@@ -51,6 +52,9 @@ class SignalTagger(Tagger):
 
     def checked(self, sentence: object) -> Inputs:
         return as_vectors(sentence, replace(self.layout, width=self.scaling.width))
+
+    def checked_rules(self, given: GivenRules) -> Rules:
+        return Model.checked_rules(self, given)
 
     def check_layout(self, layout: Layout) -> None:
         if not FORMATS[str(layout.format)].has_vectors:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import cast
 
@@ -20,7 +20,7 @@ from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.resources import Lexicon, WordVectors
+from structeg.linear.resources import Lexicon, PatternMarks, WordVectors
 from structeg.linear.scorer import Scorer
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger.chain import ChainScores
@@ -190,8 +190,10 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
     options = given.options
     layout = given.layout
     if isinstance(given.sentences[0].inputs[0], Mapping) or given.by_counts:
-        if options.context or options.lexicons or options.word_vectors or layout.numeric_columns:
-            raise InputError("context, lexicons, word_vectors and numeric_columns need words, and no solver counts")
+        if options.context or options.lexicons or options.patterns or options.word_vectors or layout.numeric_columns:
+            raise InputError(
+                "context, lexicons, patterns, word_vectors and numeric_columns need words, and no solver counts"
+            )
         return Resources()
     first_marked = next((n for n, sentence in enumerate(given.sentences) if sentence.opens_document), None)
     has_documents = first_marked is not None and not all(s.opens_document for s in given.sentences[first_marked:])
@@ -206,10 +208,16 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
         context = (
             has_documents and options.features == "default" and bool(tagging.scheme) and not options.finetune_epochs
         )
+    named = options.lexicons or {}
+    lexicons = named.items() if isinstance(named, Mapping) else [(None, path) for path in named]
     return Resources(
         context,
         mentions=context and has_templates,
-        lexicons=[Lexicon.read(Lines(path, given.encoding)) for path in options.lexicons or ()],
+        lexicons=[
+            Lexicon.of(title, Lines(names, given.encoding) if isinstance(names, str) else names)
+            for title, names in lexicons
+        ],
+        patterns=list(starmap(PatternMarks, (options.patterns or {}).items())),
         line_breaks=has_templates and given.has_spans and not layout.cutting.ends_at_lines,
         numeric=_numeric_columns(given),
         vectors=None if options.word_vectors is None else WordVectors.read(Lines(options.word_vectors, given.encoding)),

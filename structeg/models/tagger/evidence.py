@@ -48,6 +48,8 @@ class EvidenceReader:
             scores = np.array([self._row(sentence, t, opens_outside) for t in range(sentence.length)])
         for t, choice in hints.choices.items():
             scores[t] = self._of_choice(sentence, choice)
+        if hints.blank:
+            scores[list(hints.blank)] += self._of_label(sentence, self.tagging.outside)
         for begin, end, kind in hints.rejected:
             if sentence.labels[begin] is None:
                 first = self.tagger.state_tagging.of_spans([(0, end - begin, kind)], end - begin)[0]

@@ -3,32 +3,39 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise, repeat
 from typing import ClassVar, cast
 
 import numpy as np
 
 from structeg.arrays import Array, starts_of
+from structeg.errors import InputError
 from structeg.io.sentences import Entity, EntityTable, Inputs, Prediction, Sentence, words_in
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.base import Extras, Known
+from structeg.models.base import Extras, Known, RankedEntities
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
+from structeg.models.ruling import as_text, text_of
+from structeg.models.tagger.automata import Compiled
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.posterior import Posterior, Posteriors, best_chain
+from structeg.models.tagger.ruled import RuledChain
 from structeg.text import mistakes
 from structeg.text.hints import NO_HINTS
 from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, rates, score_tags
 from structeg.text.numbering import Numbering
+from structeg.text.rules import GivenRules, Rule, RuledText, Rules
 
 _MOST_CALIBRATED_PAIRS = 2e9  # tokens × K², which bounds the time where labels are many
+Group = Posteriors | RuledChain
 
 
 class Tagger(ChainModel):
     kind = "tagger"
     most_calibrated: ClassVar[int] = 20_000  # tokens
+    _compiled: Compiled | None = None  # the latest rules
 
     @property
     def metric(self) -> str:
@@ -64,26 +71,46 @@ class Tagger(ChainModel):
         listed = tags.tolist()
         return [listed[begin:end] for begin, end in pairwise(starts.tolist())]
 
-    def groups(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posteriors]]:
-        """Give the inputs' best state numbers and their distributions, some sentences at a time."""
+    def groups(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Group]]:
+        """Give the inputs' best state numbers and their distributions, some sentences or one ruled text at a time."""
         if known is None:
             yield from self._free_groups(inputs)
             return
-        for (path, posterior), sentence in zip(self.posteriors(inputs), known):
-            if posterior is not None and sentence is not None:
-                posterior = posterior.given(self.evidence.to_hold(sentence))
-                path = posterior.best_path()
-            yield path, self._of_no_tokens if posterior is None else posterior.as_group
+        for text, members in groupby(zip(self.posteriors(inputs, known), known), lambda pair: text_of(pair[1])):
+            found, sentences = zip(*members)
+            groups = [self._of_no_tokens if posterior is None else posterior.as_group for _, posterior in found]
+            if text is None or not any(sentence.length for sentence in sentences):
+                yield from zip((path for path, _ in found), groups)
+                continue
+            group = self._ruled(Posteriors.joined(groups), text, sentences)
+            yield group.best_paths(), group
 
     def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
-        """Give each input's best state numbers and its distribution, which is None if it has no tokens."""
-        for paths, group in self.groups(inputs, known):
-            yield from zip(_pieces(paths, group.starts), group.each())
+        """Give each input's best state numbers and its distribution, which is None if it has no tokens.
+
+        Both are given the known labels, and under no rules.
+        """
+        free = (
+            pair
+            for paths, group in self._free_groups(inputs)
+            for pair in zip(_pieces(paths, group.starts), group.each())
+        )
+        for (path, posterior), sentence in zip(free, known or repeat(None)):
+            if posterior is not None and sentence is not None and sentence.labels:
+                posterior = posterior.given(self.evidence.to_hold(sentence))
+                path = posterior.best_path()
+            yield path, posterior
 
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
         return [
             0.0 if posterior is None else posterior.surprise(path) for path, posterior in self.posteriors(inputs, known)
         ]
+
+    def checked_rules(self, given: GivenRules) -> Rules:
+        rules = Rules.of(given, [kind for kind in dict.fromkeys(self._kinds) if kind is not None])
+        if rules.forms and not isinstance(self.features, Features):
+            raise InputError(f"the rule {rules.forms[0]} needs words, and this model reads attributes or vectors")
+        return rules
 
     @cached_property
     def evidence(self) -> EvidenceReader:
@@ -96,24 +123,39 @@ class Tagger(ChainModel):
             for rows in _pieces(self.label_marginals(group), group.starts)
         ]
 
-    def label_marginals(self, group: Posteriors) -> Array:
-        _, marginals = group.inferred()
+    def label_marginals(self, group: Group) -> Array:
+        marginals = group.token_marginals()
         return marginals @ (self.label_of[:, None] == np.arange(len(self.labels))) if self.scores.bioes else marginals
 
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[str], float]]]:
         return [
-            [([], 1.0)] if posterior is None else [(self.tags(path), p) for path, p in posterior.best(count)]
-            for _, posterior in self.posteriors(inputs, known)
+            [(self.tags(path), probability) for path, probability in ranked]
+            for _, group in self.groups(inputs, known)
+            for ranked in group.ranked(count)
         ]
+
+    def ranked_entities(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[RankedEntities]:
+        found: list[RankedEntities] = []
+        for _, group in self.groups(inputs, known):
+            rankings = list(group.ranked(count))
+            sentences = inputs[len(found) : len(found) + len(rankings)]
+            by_rank = [
+                self._entity_lists(
+                    iter(sentences), np.concatenate([own[rank % len(own)][0] for own in rankings]), group
+                )
+                for rank in range(max(map(len, rankings)))
+            ]
+            found += [[(entities, p) for entities, (_, p) in zip(*pair)] for pair in zip(zip(*by_rank), rankings)]
+        return found
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         remaining = iter(inputs)
         return [own for found in self.groups(inputs, known) for own in self._entity_lists(remaining, *found)]
 
-    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
+    def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
         tables = []
         starts = [0]
-        for paths, group in self.groups(inputs):
+        for paths, group in self.groups(inputs, known):
             tables.append(self._table(paths, group))
             starts.append(starts[-1] + len(paths))
         return EntityTable.joined(tables, starts)
@@ -127,13 +169,13 @@ class Tagger(ChainModel):
         (kept,) = self._is_in_entity[paths[edges[:-1]]].nonzero()
         return edges[kept], edges[kept + 1]
 
-    def _table(self, paths: Array, group: Posteriors) -> EntityTable:
+    def _table(self, paths: Array, group: Group) -> EntityTable:
         """Return the paths' entities. A confidence is that the tags are these, and no neighbour carries it on."""
         begins, ends = self.spans_in(paths, group.starts)
         confidences = group.span_probabilities(paths, begins, ends, self.separate)
         return EntityTable(begins, ends, self._kinds.take(paths[begins]).tolist(), confidences)
 
-    def _entity_lists(self, inputs: Iterator[Inputs], paths: Array, group: Posteriors) -> list[list[Entity]]:
+    def _entity_lists(self, inputs: Iterator[Inputs], paths: Array, group: Group) -> list[list[Entity]]:
         """Return the entities of each of the group's sentences, which are the next of the inputs."""
         table = self._table(paths, group)
         owners = group.starts.searchsorted(table.begins, "right") - 1
@@ -180,14 +222,11 @@ class Tagger(ChainModel):
             if not extras.nbest:
                 yield from predictions
                 continue
-            for prediction, posterior, start in zip(predictions, group.each(), group.starts.tolist()):
-                if posterior is not None:
-                    own = None if marginals is None else marginals[start : start + posterior.length]
-                    edges = np.array([0, posterior.length])
-                    ranked = posterior.best(extras.nbest)
-                    prediction = replace(
-                        prediction, nbest=[(self._predictions(np.array(path), edges, own)[0], p) for path, p in ranked]
-                    )
+            for prediction, ranked, edges in zip(predictions, group.ranked(extras.nbest), pairwise(group.starts)):
+                if length := edges[1] - edges[0]:
+                    own = None if marginals is None else marginals[slice(*edges)]
+                    nbest = [(self._predictions(path, np.array([0, length]), own)[0], p) for path, p in ranked]
+                    prediction = replace(prediction, nbest=nbest)
                 yield prediction
 
     def _predictions(self, paths: Array, starts: Array, marginals: Array | None) -> list[Prediction]:
@@ -271,6 +310,19 @@ class Tagger(ChainModel):
         paths = None if self.sparse is None else _pieces(self.best_paths(matrix), matrix.items[0])
         for group in self.scored(matrix):
             yield group.best_paths() if paths is None else next(paths), group.sharpened(self.sharpness)
+
+    def _ruled(self, group: Posteriors, text: RuledText, sentences: Sequence[Sentence]) -> RuledChain:
+        if (compiled := self._compiled) is None or compiled.rules is not text.rules:
+            self._compiled = compiled = Compiled(text.rules, self._kinds.tolist(), self.separate)
+        spelled = [
+            (*as_text(sentence), start) for sentence, start in zip(sentences, group.starts.tolist()) if text.rules.forms
+        ]
+
+        def allowed(rule: Rule) -> Iterator[tuple[int, int]]:
+            for written, tokens, start in spelled:
+                yield from ((start + begin, start + end) for begin, end in rule.allowed_spans(written, tokens))
+
+        return RuledChain(group, compiled, allowed, text.place)
 
     @property
     def _of_no_tokens(self) -> Posteriors:

@@ -4,14 +4,14 @@ A sentence's `parts` are laid out as `structures.chain.cpu` says.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from structeg.arrays import Array
+from structeg.arrays import Array, starts_of
 from structeg.kernels.jit import allocating, helper, kernel
 from structeg.kernels.semirings import MAX
 from structeg.kernels.vectors import aligned
@@ -26,6 +26,14 @@ class Posteriors(NamedTuple):
     rows: Array  # where each sentence's parts begin
     starts: Array  # and its tokens
     labels: int
+
+    @classmethod
+    def joined(cls, groups: Sequence["Posteriors"]) -> "Posteriors":
+        """Join groups of one sentence each."""
+        if len(groups) == 1:
+            return groups[0]
+        rows, starts = (starts_of([group[field][-1] for group in groups]) for field in (1, 2))
+        return cls(np.concatenate([group.parts for group in groups]), rows, starts, groups[0].labels)
 
     def each(self) -> Iterator["Posterior | None"]:
         """Give each sentence's distribution, or None if it has no tokens."""
@@ -46,6 +54,17 @@ class Posteriors(NamedTuple):
         found = np.zeros(len(self.starts) - 1), np.empty((self.starts[-1], self.labels))
         _marginals(self, *found)
         return found
+
+    def token_marginals(self) -> Array:
+        return self.inferred()[1]
+
+    def ranked(self, count: int) -> Iterator[list[tuple[Array, float]]]:
+        """Give up to `count` paths of each sentence with their probabilities, the best first."""
+        for posterior in self.each():
+            yield [
+                (np.array(path, np.int64), p)
+                for path, p in ([([], 1.0)] if posterior is None else posterior.best(count))
+            ]
 
     def span_probabilities(self, paths: Array, begins: Array, ends: Array, separate: Array) -> Array:
         """Return for spans in order the chance of the paths' labels, with neighbours that are `separate` [K,K]."""

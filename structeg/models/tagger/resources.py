@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, starmap
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from structeg.linear import templates
 from structeg.linear.features import Column, Table
 from structeg.linear.matrix import Items
 from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
-from structeg.linear.resources import Lexicon, WordVectors
+from structeg.linear.resources import Lexicon, PatternMarks, WordVectors
 from structeg.linear.templates import Template
 from structeg.text import mentions
 from structeg.text.numbering import Encoded
@@ -64,7 +64,7 @@ class NumericColumn(NamedTuple):
 
 @dataclass
 class Resources:
-    """What templates read as further columns, after the user's: lexicons, line breaks and mentions."""
+    """What templates read as further columns, after the user's: lexicons, patterns, line breaks and mentions."""
 
     context: bool = False  # whether sentences are to come with their documents
     mentions: bool = False
@@ -72,32 +72,37 @@ class Resources:
     numeric: list[NumericColumn] = field(default_factory=list)
     vectors: WordVectors | None = None
     line_breaks: bool = False  # whether a column marks the words that open a line
+    patterns: list[PatternMarks] = field(default_factory=list)
+
+    @property
+    def markers(self) -> list[Lexicon | PatternMarks]:
+        return [*self.lexicons, *self.patterns]
 
     @property
     def added_columns(self) -> int:
-        return len(self.lexicons) + self.line_breaks + (len(mentions.NAMES) if self.mentions else 0)
+        return len(self.markers) + self.line_breaks + (len(mentions.NAMES) if self.mentions else 0)
 
     def templates(self, given_columns: int) -> list[Template]:
         """Return the templates that read the numeric columns and the added ones."""
         found = [Template(numeric.name, ()) for numeric in self.numeric]
-        for column in range(given_columns, given_columns + len(self.lexicons)):
+        for column in range(given_columns, given_columns + len(self.markers)):
             found += templates.parse(_LEXICON.replace("N", str(column)))
         if self.line_breaks:
-            numbered_lines = templates.parse(_LINES.replace("N", str(given_columns + len(self.lexicons))))
+            numbered_lines = templates.parse(_LINES.replace("N", str(given_columns + len(self.markers))))
             found += map(Template, _LINES.replace("N", "line").split(), (own.atoms for own in numbered_lines))
         if self.mentions:
             for name in _MENTIONS.split():
                 numbered = name
-                for column, source in enumerate(mentions.NAMES, given_columns + len(self.lexicons) + self.line_breaks):
+                for column, source in enumerate(mentions.NAMES, given_columns + len(self.markers) + self.line_breaks):
                     numbered = numbered.replace(f"@{source}[", f"@{column}[")
                 found.append(Template(name, templates.parse(numbered)[0].atoms))
         return found
 
     def columns(self, inputs: Sequence[Inputs], training: bool) -> list[Column]:
-        """Return the columns of the lexicons, line breaks and mentions."""
+        """Return the columns of the lexicons, patterns, line breaks and mentions."""
         columns = [
-            Column(*Encoded.of(chain.from_iterable(map(lexicon.column, map(words_in, inputs)))))
-            for lexicon in self.lexicons
+            Column(*Encoded.of(chain.from_iterable(map(marker.column, map(words_in, inputs)))))
+            for marker in self.markers
         ]
         if self.line_breaks:
             opens = (isinstance(word, LineOpener) for word in chain.from_iterable(map(words_in, inputs)))
@@ -127,7 +132,8 @@ class Resources:
         titles = [lexicon.title for lexicon in self.lexicons]
         flags = {"context": self.context, "mentions": self.mentions, "vectors": self.vectors is not None}
         flags["line_breaks"] = self.line_breaks
-        return flags | {"lexicons": titles, "numeric": self.numeric, "checksum": checksum}
+        patterns = [[marks.title, marks.pattern.source] for marks in self.patterns]
+        return flags | {"lexicons": titles, "patterns": patterns, "numeric": self.numeric, "checksum": checksum}
 
     def state(self) -> ModelState:
         return ModelState(self.settings(), self._arrays())
@@ -144,6 +150,7 @@ class Resources:
             numeric,
             WordVectors.restore(state) if state.setting("vectors", bool) else None,
             state.setting("line_breaks", bool),
+            list(starmap(PatternMarks, state.setting("patterns", list[tuple[str, str]]))),
         )
 
     def _arrays(self) -> dict[str, Array]:
