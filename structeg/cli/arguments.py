@@ -82,9 +82,7 @@ def parser() -> argparse.ArgumentParser:
                 "--scorer", metavar="CLASS", help="the class of a network of your own, such as mine.Net"
             )
             command.add_argument("--backbone", metavar="CLASS", help="the class of its backbone, if that is yours too")
-            command.add_argument(
-                "--precision", default="auto", metavar="X", help="of an encoder: 32-true or bf16-mixed"
-            )
+            command.add_argument("--encoder-precision", default="auto", metavar="X", help="32-true or bf16-mixed")
         return command
 
     label = add("label", "write a file with predictions to standard output", "model", _MODEL)

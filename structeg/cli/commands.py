@@ -110,7 +110,7 @@ def plot(arguments: Namespace) -> None:
 def _model(arguments: Namespace) -> Model:
     makers = _own_class("scorer", arguments.scorer), _own_class("backbone", arguments.backbone)
     model = open_model(arguments.model, *makers)
-    model.set_precision(arguments.precision)
+    model.set_precision(arguments.encoder_precision)
     return model
 
 

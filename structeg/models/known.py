@@ -87,10 +87,5 @@ class KnownReader:
 
 
 def _is_span(item: object) -> bool:
-    is_triple = isinstance(item, list) and len(item) == 3
-    return (
-        is_triple
-        and isinstance(item[0], Integral)
-        and isinstance(item[1], Integral)
-        and isinstance(item[2], str | None)
-    )  # type: ignore[index]
+    kinds = Integral, Integral, str | None
+    return isinstance(item, list) and len(item) == len(kinds) and all(map(isinstance, item, kinds))

@@ -1,13 +1,11 @@
 """A trained model as Python's users get it."""
 
 import json
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate, chain, islice, repeat, starmap
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, TypeVar, cast
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -15,33 +13,28 @@ from structeg.errors import InputError, as_whole, printable
 from structeg.io import crfsuite, migrations, pages, storage
 from structeg.io.examples import Examples
 from structeg.io.files import PathLike
-from structeg.io.formats.annotations import Excerpt, in_characters
 from structeg.io.formats.prose import raw_sentences
 from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.lines import Checked
-from structeg.io.sentences import Entity, Inputs, Sentence, file_batches, in_documents, linked
+from structeg.io.sentences import Entity, Inputs, Sentence, linked
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
-from structeg.models.base import Known, Model, RankedEntities, per_token
+from structeg.models.base import Known, Model
 from structeg.models.evaluation import Evaluation
 from structeg.models.known import KnownReader
-from structeg.models.labelling import entities_in, warn_if_uncalibrated
+from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
-from structeg.models.ruling import Ruled, broken_by_text, broken_in, put_under, text_of, warn_of_broken
+from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of, warn_of_broken
 from structeg.models.tagger.tokens import TokenModel
+from structeg.models.texts import INPUT, Texts, place_of
 from structeg.report import Report, outcome_of
-from structeg.structures.derivations import Edges, best_derivations, only
-from structeg.text.prose import BLOCK, cut_prose, in_blocks
 from structeg.text.rules import GivenRules, Rules, read_rules
-from structeg.text.sentences import Passage
 
 if TYPE_CHECKING:
     from structeg.models.custom.network import Maker
 
 Given = Iterable[object] | None
-Found = TypeVar("Found")
-_INPUT = "the input"
 _SHOWN_LABELS = 12
 
 
@@ -136,10 +129,12 @@ class Predictor:
         model = self._probabilistic()
         sentences = list(sentences) if isinstance(sentences, Iterator) else sentences
         if isinstance(model, TokenModel) and isinstance(next(iter(model.sentences_in(_as_list(sentences))), None), str):
-            return self._ranked_readings(self._texts(sentences), n, known, self._rules(rules))
+            return Texts(model, self._texts(sentences), known, self._rules(rules)).ranked(n)
         inputs, held = self._inputs(sentences, document, known, rules)
         rankings = [ranked for batch, own in model.batches(inputs, held) for ranked in model.nbest(batch, n, own)]
-        found = [[(model.for_python(prediction), p) for prediction, p in ranked] for ranked in rankings]
+        found: list[list[tuple[Any, float]]] = [
+            [(model.for_python(prediction), p) for prediction, p in ranked] for ranked in rankings
+        ]
         if not _is_ruled(held):
             return found
         for rank in range(max(map(len, rankings))):
@@ -159,19 +154,7 @@ class Predictor:
         `known` has for each text the spans to hold fixed, as (start, end, type). `rules` are as for `predict`.
         Confidences are given both.
         """
-        model = self._probabilistic()
-        prepared = self._texts(texts)
-        if (obeyed := self._rules(rules)) or known is not None:
-            with model.making_objects():
-                found = [text.joined(own) for text, own in self._for_texts(model.entities, prepared, known, obeyed)]
-            return _warning_of_broken(found) if obeyed else found
-        if all(map(isinstance, prepared, repeat(str))):
-            with model.making_objects():
-                return _entities_in_strings(model, cast(list[str], prepared))
-        in_strings = iter(_entities_in_strings(model, [text for text in prepared if isinstance(text, str)]))
-        batches = model.batches([text for text in prepared if not isinstance(text, str)])
-        in_tokens = chain.from_iterable(model.mapped(lambda batch: model.entities(*batch), batches))
-        return [next(in_strings if isinstance(text, str) else in_tokens) for text in prepared]
+        return Texts(self._probabilistic(), self._texts(texts), known, self._rules(rules)).entities()
 
     def tokens(self, text: str) -> list[list[str]]:
         """Show how a tagger cuts a text: as a list of sentences, each a list of tokens."""
@@ -199,9 +182,7 @@ class Predictor:
 
         It is −log of the probability of the best prediction, divided by the number of tokens.
         """
-        model = self._probabilistic()
-        found = self._for_texts(lambda inputs, _: model.surprises(inputs), self._texts(texts), None, Rules())
-        return [per_token(sum(own), sum(sentence.length for sentence in text.sentences)) for text, own in found]
+        return Texts(self._probabilistic(), self._texts(texts), None, Rules()).uncertainty()
 
     def evaluate(
         self,
@@ -287,52 +268,6 @@ class Predictor:
             self._latest_rules = latest = key, self._model.checked_rules(entries)
         return latest[1]
 
-    def _for_texts(
-        self,
-        method: Callable[[Sequence[Inputs], Known], Sequence[Found]],
-        texts: list[str | Inputs],
-        known: Given,
-        rules: Rules,
-    ) -> Iterator[tuple["_Text", list[Found]]]:
-        """Cut the texts into sentences, and give each with what a method of the model finds for those."""
-        reader = None if known is None else KnownReader(self._model, known, len(texts))
-        cut = (self._cut(text, number, reader, rules) for number, text in enumerate(texts, 1))
-        for batch in file_batches(cut, lambda text: 1 + sum(sentence.length for sentence in text.sentences)):
-            sentences = [sentence for text in batch for sentence in text.sentences]
-            held = [sentence if sentence.labels or sentence.ruled else None for sentence in sentences]
-            smaller = self._model.batches([sentence.inputs for sentence in sentences], held)
-            found = chain.from_iterable(starmap(method, smaller))
-            yield from ((text, list(islice(found, len(text.sentences)))) for text in batch)
-
-    def _cut(self, text: str | Inputs, number: int, reader: KnownReader | None, rules: Rules) -> "_Text":
-        model = self._model
-        if isinstance(text, str):
-            sentences = list(reader.of_text(text) if reader else raw_sentences([text], model.layout.cutting))
-            for sentence in sentences:
-                sentence.inputs = model.checked(sentence.words)
-            sentences = list(in_documents(sentences)) if model.reads_documents else sentences
-        else:
-            length = model.count_tokens(text)
-            sentences = [(reader and reader.of_tokens(text, length)) or Sentence(text, 0, length)]
-        if rules:
-            put_under(rules, sentences, _place(number))
-        return _Text(text, sentences, rules)
-
-    def _ranked_readings(self, texts: list[str | Inputs], n: int, known: Given, rules: Rules) -> list[Any]:
-        """Return the best n sets of entities of each text."""
-        model = self._model
-        found = []
-        for text, rankings in self._for_texts(
-            lambda *batch: model.ranked_entities(batch[0], n, batch[1]), texts, known, rules
-        ):
-            if rules and model.kind == "tagger" and any(sentence.length for sentence in text.sentences):
-                readings = [([entities for entities, _ in shares], shares[0][1]) for shares in zip(*rankings)]
-            else:
-                readings = _best_combinations(rankings, n)
-            ranked: list[Any] = [(text.joined(entities), probability) for entities, probability in readings]
-            found.append(Ruled(ranked, ranked[0][0].broken) if rules else ranked)
-        return _warning_of_broken(found) if rules else found
-
     def _inputs(
         self, sentences: Iterable[object], document: bool, known: Given, given_rules: GivenRules | None
     ) -> tuple[list[Inputs], Known]:
@@ -348,7 +283,7 @@ class Predictor:
             return inputs, held
         ruled = [sentence or Sentence(one, 0, model.count_tokens(one)) for sentence, one in zip(held, inputs)]
         for number, text in enumerate([ruled] if document else ([sentence] for sentence in ruled), 1):
-            put_under(rules, text, _place(number))
+            put_under(rules, text, place_of(number))
         return inputs, ruled
 
     def _with_broken(self, results: Iterable[Any], held: Known, predict: Callable[[], Sequence[object]]) -> list[Any]:
@@ -366,27 +301,8 @@ class Predictor:
         return [broken[sentence.ruled] for sentence in sentences if sentence.ruled]
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:
-        examples = Examples(_INPUT, self._model.sentences_in(_as_list(sentences)))
+        examples = Examples(INPUT, self._model.sentences_in(_as_list(sentences)))
         return [examples.checking(check, sentence) for sentence in examples]
-
-
-class _Text(NamedTuple):
-    """One of a call's texts, which is a string or a sentence's inputs."""
-
-    given: str | Inputs
-    sentences: list[Sentence]
-    rules: Rules
-
-    def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
-        """Join its sentences' entities. In a string their places then count characters."""
-        if isinstance(self.given, str):
-            entities = [one for pair in zip(found, self.sentences) for one in _in_text(*pair, self.given)]
-        else:
-            (entities,) = found
-        if not self.rules:
-            return entities
-        spans = [[(entity.start, entity.end, entity.label) for entity in own] for own in found]
-        return Ruled(entities, broken_in(self.rules, self.sentences, spans))
 
 
 def _as_list(sentences: Iterable[object]) -> Iterable[object]:
@@ -395,60 +311,8 @@ def _as_list(sentences: Iterable[object]) -> Iterable[object]:
     return sentences
 
 
-def _place(number: int) -> str:
-    return Examples(_INPUT, ()).place(number)
-
-
 def _is_ruled(held: Known) -> TypeGuard[Sequence[Sentence]]:
     return bool(held and text_of(held[0]))
-
-
-def _warning_of_broken(found: list[Any]) -> list[Any]:
-    warn_of_broken((_place(number), own.broken) for number, own in enumerate(found, 1) if own.broken)
-    return found
-
-
-def _best_combinations(rankings: Sequence[RankedEntities], count: int) -> list[tuple[list[list[Entity]], float]]:
-    """Rank the readings of a text whose sentences are independent, from the ranking of each."""
-
-    def edges_of(node: tuple[int, int]) -> Edges:
-        """A node is a sentence and the rank of its reading, which is −1 while that is open."""
-        sentence, rank = node
-        if sentence < 0:
-            return only([(number, -1) for number in reversed(range(len(rankings)))])
-        if rank >= 0:
-            return only()
-        return Edges(np.log([max(p, 1e-300) for _, p in rankings[sentence]]), lambda rank: [(sentence, rank)])
-
-    derivations = best_derivations((-1, -1), edges_of, count)
-    chosen = ([rankings[sentence][rank] for sentence, rank in nodes if rank >= 0] for _, nodes in derivations)
-    return [([entities for entities, _ in own], math.prod(p for _, p in own)) for own in chosen]
-
-
-def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity]]:
-    """Find the entities of all the texts together, with a line break after each."""
-    edges = [0, *accumulate(len(text) + 1 for text in texts)]
-    lines = (piece for text in texts for piece in in_blocks(text + "\n"))
-    blocks = map("".join, file_batches(lines, len, BLOCK))
-    found: list[list[Entity]] = [[] for _ in texts]
-    cut = cut_prose(blocks, model.layout.cutting, model.reads_documents, np.array(edges))
-    owner = 0
-    for prose, table in model.mapped(partial(entities_in, model), cut):
-        starts, ends = prose.starts[table.begins].tolist(), prose.ends[table.ends - 1].tolist()
-        for start, end, label, confidence in zip(starts, ends, table.labels, table.confidences.tolist()):
-            while edges[owner + 1] <= prose.offset + start:
-                owner += 1
-            shift = prose.offset - edges[owner]
-            found[owner].append(Entity(prose.text[start:end], label, start + shift, end + shift, confidence))
-    return found
-
-
-def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Iterator[Entity]:
-    """Give a sentence's entities with their places in the characters of its text."""
-    assert isinstance(sentence.source, Passage | Excerpt)
-    for entity in entities:
-        start, end, label, confidence = in_characters(entity, sentence.source.tokens)
-        yield Entity(text[start:end], label, start, end, confidence)
 
 
 def load(

@@ -78,7 +78,8 @@ class Prose(NamedTuple):
 
     def listed(self) -> list[str]:
         words = self.words.decoded()
-        for t in (self.starts[1:] == self.ends[:-1]).nonzero()[0].tolist():
+        touches = (self.starts[1:] == self.ends[:-1]) & (self.causes[1 : len(words)] == GOES_ON)
+        for t in touches.nonzero()[0].tolist():
             words[t + 1] = Attached(words[t + 1])
         for t in () if self.opens_line is None else self.opens_line.nonzero()[0].tolist():
             words[t] = LineOpener(words[t])

@@ -1,7 +1,7 @@
 """Turns options and data into a run that is ready for its first step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -225,7 +225,7 @@ def built_from(
     return training_set
 
 
-def _count_breaking(model: Model, sentences: list[Sentence]) -> None:
+def _count_breaking(model: Model, sentences: Sequence[Sentence]) -> None:
     """Warn of the training texts that break the model's rules. Those with incomplete labels cannot be judged."""
     texts = (text for text in texts_of(sentences, model.reads_documents) if not any(s.is_incomplete for s in text))
     warn_of_broken(

@@ -64,5 +64,5 @@ def test_rules_need_no_torch(task, train, tmp_path):
     train([(["Ada", "saw", "Mei"], ["B-PER", "O", "B-PER"])], task=task).save(tmp_path / "model")
     (tmp_path / "rules.yaml").write_text("PER: {one_of: [Mei]}")
     arguments = "label", tmp_path / "model", "--format", "raw", "--rules", tmp_path / "rules.yaml"
-    done = lightly(*arguments, cache=cache.folders()[0], text="Ada saw Mei")
+    done = lightly(*arguments, cache=next(cache.folders()), text="Ada saw Mei")
     assert [entity["text"] for entity in json.loads(done.stdout)["entities"]] == ["Mei"]

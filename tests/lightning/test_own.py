@@ -437,6 +437,12 @@ def test_a_token_classifier_gives_its_best_legal_sequence(encoder, tmp_path):
     for opened in (model, structeg.load(tmp_path / "model")):
         ((best, chance),) = opened.nbest([words], 1)[0]
         assert (best, chance) == ([tags[k] for k in paths[chances.argmax()]], pytest.approx(chances.max().item(), 1e-4))
+    twice = chances * torch.tensor([path.count(2) == 2 for path in paths])
+    ((best, chance),) = model.nbest([words], 1, rules={"X": {"at_least": 2, "at_most": 2}})[0]
+    assert (best, chance) == (
+        [tags[k] for k in paths[twice.argmax()]],
+        pytest.approx((twice.max() / twice.sum()).item(), 1e-4),
+    )
     assert len(model.predict([words * 30])[0]) == 120  # That is past its window.
     assert structeg.from_transformers(tmp_path / "hf", scheme="IOB1").labels == ["I-X", "O"]
     with pytest.raises(InputError, match="no fine-tuned token classifier"):

@@ -77,7 +77,7 @@ def test_blocks_threads_and_a_full_memo_change_no_entity(model, threads, monkeyp
     for module, name in [(numbering, "MOST_REMEMBERED"), (tokens, "MOST_REMEMBERED"), (prose, "BLOCK")]:
         monkeypatch.setattr(module, name, 50)
     model._model.layout.cutting._runs.clear()
-    monkeypatch.setattr("structeg.models.predictor.BLOCK", 3000)
+    monkeypatch.setattr("structeg.models.texts.BLOCK", 3000)
     monkeypatch.setattr(base, "_BATCH_EFFORT", 100)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert rounded(model.entities(texts)) == rounded(one_by_one)

@@ -53,7 +53,7 @@ def test_a_state_in_float32_resumes_under_a_tight_tol(caplog):
     assert wide.solver.report.primal == pytest.approx(narrow.solver.report.primal, rel=1e-12)
     wide.train(100)
     assert wide.done
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 @kernel

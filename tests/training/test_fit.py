@@ -109,7 +109,7 @@ def test_a_bad_example_is_named_by_its_number(kind, example, message, train):
         ({"lr_scheduler": "StepLR"}, "^the option lr_scheduler needs the option optimizer"),
         ({"gradient_clip_val": 1}, "EG takes no gradient steps"),
         ({"ckpt_path": "last"}, "needs the run's folder"),
-        ({"init_from": {}}, "init_from must be"),
+        ({"init_from": {}}, "init_from: expected str"),
         ({"seed": -1}, "seed must be"),
         ({"typo.C": 1}, "no option 'typo.C'"),
         ({"val": []}, "val: there are no examples"),

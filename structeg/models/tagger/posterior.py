@@ -32,7 +32,8 @@ class Posteriors(NamedTuple):
         """Join groups of one sentence each."""
         if len(groups) == 1:
             return groups[0]
-        rows, starts = (starts_of([group[field][-1] for group in groups]) for field in (1, 2))
+        rows = starts_of([len(group.parts) for group in groups])
+        starts = starts_of([group.starts[-1] for group in groups])
         return cls(np.concatenate([group.parts for group in groups]), rows, starts, groups[0].labels)
 
     def each(self) -> Iterator["Posterior | None"]:

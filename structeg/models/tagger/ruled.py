@@ -51,7 +51,7 @@ class RuledChain:
         self.labels = group.labels
         self._compiled = compiled
         self._chain = _chain_of(group, compiled, allowed, place)
-        conflicts = compiled.conflicts(self._chain.begins.any(1)) if compiled.forms else []
+        conflicts = compiled.conflicts(self._chain.begins.sum(1) > 0) if compiled.forms else []
         # If a path breaks just one automaton of each conflict, then no best path breaks any other automaton.
         for breakable, most_broken in (frozenset().union(*conflicts), len(conflicts)), (compiled.everything, math.inf):
             self._breakable = breakable
