@@ -6,9 +6,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from structeg.models.explanation import Explanation
 from structeg.models.options import ModelOptions
 from structeg.models.predictor import Predictor
 from structeg.models.reading import DataOptions
+from structeg.models.ruling import Ruled
+from structeg.models.suspects import Suspect
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 _MODULES = ("", ".nn", ".optim", ".lightning", ".estimators", ".hf", ".semirings", ".solvers")
@@ -83,6 +86,9 @@ def text() -> str:
                 sections.append(_section(f"{module.__name__}.{name}", name, value, seen))
             if name == "load":
                 sections.append(_section("The model that fit and load return", "model", Predictor, seen))
+                sections.append(
+                    _plain("What its methods return", [kind.__doc__ for kind in (Ruled, Explanation, Suspect)])
+                )
     sections += [_plain(title, [kind.__doc__]) for title, kind in _OPTIONS.items()]
     sections += [
         _plain(title, [import_module(f"structeg.{name}").__doc__ for name in names]) for title, names in _TOPICS.items()

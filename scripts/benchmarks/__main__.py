@@ -13,6 +13,7 @@ GROUPS = (
     "serving",
     "prose",
     "rules",
+    "trust",
     "layers",
     "structures",
     "launches",

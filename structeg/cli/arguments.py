@@ -95,6 +95,10 @@ def parser() -> argparse.ArgumentParser:
         "--least-sure", "--least_sure", type=_positive, metavar="N", help="write only the N sentences to annotate next"
     )
     label.add_argument("--output", metavar="FOLDER", help="write a file there for each one that is read")
+    label.add_argument("--explain", action="store_true", help="write JSON Lines, with the reasons for each entity")
+    label.add_argument(
+        "--min-confidence", "--min_confidence", type=float, metavar="P", help="write every span that is so likely"
+    )
     label.add_argument("--rules", metavar="FILE", help=_RULES)
     _add_layout(label)
     evaluate = add("evaluate", "score a model on a labelled file", "model", _MODEL)
@@ -105,8 +109,15 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--errors", action="store_true", help="list the wrong spans in their context")
     evaluate.add_argument("--confusion", action="store_true", help="count wrong types, wrong boundaries and the like")
-    evaluate.add_argument("--html", metavar="FILE", help="write both as one page, with the entities highlighted")
+    evaluate.add_argument("--html", metavar="FILE", help="write a page with the errors, their reasons and more")
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
+    evaluate.add_argument("--against", metavar="OTHER", help="compare with another model")
+    evaluate.add_argument("--thresholds", action="store_true", help="show precision and recall by confidence")
+    for measure in ("precision", "recall"):
+        evaluate.add_argument(f"--{measure}", type=float, metavar="P", help=f"find the confidence for this {measure}")
+    evaluate.add_argument(
+        "--suspects", type=_positive, metavar="N", help="write the N likeliest wrong labels for doccano"
+    )
     evaluate.add_argument("--rules", metavar="FILE", help=_RULES)
     _add_layout(evaluate)
     inspect = add("inspect", "show a model's labels, certificate and strongest weights", "model", _MODEL)

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from structeg.errors import InputError, printable
-from structeg.io import files
+from structeg.io import files, pages
 from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
 from structeg.io.state import opening
@@ -22,6 +22,8 @@ from structeg.models.evaluation import Evaluation
 from structeg.models.labelling import least_sure
 from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
+from structeg.models.suspects import suspects
+from structeg.models.thresholds import as_share, wanted_measure
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 from structeg.text.rules import Rules
@@ -34,7 +36,11 @@ _PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF 
 
 
 def label(arguments: Namespace) -> None:
-    details = labelling.Details(arguments.confidence, arguments.nbest, arguments.json, arguments.keep)
+    details = labelling.Details(
+        arguments.confidence, arguments.nbest, arguments.json, arguments.keep, explain=arguments.explain
+    )
+    if arguments.min_confidence is not None:
+        details = replace(details, min_confidence=as_share("--min-confidence", arguments.min_confidence))
     model = _model(arguments)
     if arguments.least_sure is None:
         details = replace(details, rules=_rules(model, arguments))
@@ -49,18 +55,34 @@ def label(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     model = _model(arguments)
-    rules = _rules(model, arguments)
-    sentences = _reader(arguments).held_out(model, arguments.file, arguments.max_length)
-    if not sentences:
-        raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
-    evaluation = Evaluation(model, sentences, arguments.strict, rules)
-    result = evaluation.result(arguments.errors, arguments.confusion)
+    wanted = (
+        None
+        if arguments.precision is arguments.recall is None
+        else wanted_measure(arguments.precision, arguments.recall)
+    )
+    printed = wanted, arguments.against, arguments.json, arguments.errors, arguments.confusion, arguments.thresholds
+    if arguments.suspects is not None and any(printed):
+        raise InputError("--suspects writes one list for an annotation tool, in place of the scores")
+    evaluation = _evaluation(model, arguments)
+    if arguments.against is not None:
+        evaluation.compare_with(_evaluation(_other_model(arguments), arguments))
+    result = evaluation.result(arguments.errors, arguments.confusion, arguments.thresholds)
+    if wanted is not None:
+        result["min_confidence"] = evaluation.curve.threshold(*wanted)
     if arguments.html is not None:
         evaluation.write_page(arguments.html, os.path.basename(arguments.file))
+    if arguments.suspects is not None:
+        doubted = suspects(model, evaluation.sentences, arguments.suspects)
+        sys.stdout.writelines(labelling.suspect_line(one, model.layout) for one in doubted)
+        return
     if arguments.json:
         print(json.dumps(result))
         return
-    _print_scores(result, model.units)
+    _print_scores(evaluation.scores, model.units)
+    if arguments.thresholds:
+        _print_table(pages.THRESHOLD_HEADER, pages.threshold_rows(result["thresholds"]))
+    if wanted is not None:
+        print(f"\nfor a {wanted[0]} of {wanted[1]:g} on new text, give --min-confidence {result['min_confidence']}")
     if arguments.confusion:
         _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
     for error in result.get("errors", ()):
@@ -114,6 +136,19 @@ def _model(arguments: Namespace) -> Model:
     return model
 
 
+def _other_model(arguments: Namespace) -> Model:
+    """Open the model to compare with, which takes the same classes if it has a network."""
+    return _model(Namespace(**vars(arguments) | {"model": arguments.against}))
+
+
+def _evaluation(model: Model, arguments: Namespace) -> Evaluation:
+    rules = _rules(model, arguments)
+    sentences = _reader(arguments).held_out(model, arguments.file, arguments.max_length)
+    if not sentences:
+        raise InputError(f"{arguments.file}: no sentence is within --max_length {arguments.max_length}")
+    return Evaluation(model, sentences, arguments.strict, rules)
+
+
 def _rules(model: Model, arguments: Namespace) -> Rules:
     if arguments.rules is None:
         return model.rules
@@ -141,6 +176,8 @@ def _print_scores(scores: Scores, units: tuple[str, str]) -> None:
     unknown = f" with a known label, {scores['unknown_tokens']:,} without" if "unknown_tokens" in scores else ""
     print(f"{counts(scores, units)}{unknown}")
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
+    for line in pages.interval_lines(scores):
+        print(line)
     if rows := scores.get("types"):
         width = max(4, *(len(printable(name)) for name in rows))
         print(f"\n{'type':{width}}  precision  recall      f1   found    gold")

@@ -17,7 +17,7 @@ h1 { font-size: 1.4em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #dde1e6; overflow-wrap: normal }
 td { white-space: nowrap } th:first-child, td:first-child, th:last-child, td:last-child { text-align: left }
-label { margin: 0 1em 0 .2em; white-space: nowrap }
+details { margin-top: 1.5em } label { margin: 0 1em 0 .2em; white-space: nowrap }
 section { display: none; grid-template-columns: 6em 1fr; gap: .1em .5em; padding: .6em 0; line-height: 1.9;
           border-top: 1px solid #dde1e6 }
 section:first-of-type { margin-top: 1em }
@@ -28,6 +28,9 @@ mark.correct { background: #e4e8ec } mark.wrong-type { background: #ffd9a0 } mar
 mark.missed { background: #ffc4c4 } mark.spurious { background: #e3ccff }
 """
 _MEASURES = ("precision", "recall", "f1")
+THRESHOLD_HEADER = "confidence", *_MEASURES, "found", ""
+_FOR, _AGAINST, _SHARED = "#9ccbf5", "#ffc48a", "#e4e8ec"
+_SHOWN_FEATURES = 10
 _LARGEST_MATRIX = 100  # labels
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 PAGES = files.marked("an earlier page of errors", b"section { display: none; grid-template-columns: 6em 1fr;")
@@ -39,6 +42,61 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
 
     head = row(header, "th") if header else ""
     return f"<table>{head}{''.join(row(cells, 'td') for cells in rows)}</table>"
+
+
+def explanation(
+    title: str,
+    words: Sequence[str],
+    reading: Sequence[Span],
+    rival: Sequence[Span],
+    features: Sequence[tuple[str, float]],
+) -> str:
+    """Draw two readings of a sentence, and a bar for each of the features that matter most. It needs no style sheet."""
+    shown = list(features[:_SHOWN_FEATURES])
+    if rest := features[_SHOWN_FEATURES:]:
+        shown.append((f"{len(rest)} others", sum(value for _, value in rest)))
+    longest = max((abs(value) for _, value in shown), default=0) or 1
+    bars = "".join(
+        f'<tr><td style="text-align: left">{escape(name)}</td><td>{value:+.2f}</td><td><div style="height: .8em; '
+        f'width: {10 * abs(value) / longest:.2f}em; background: {_FOR if value > 0 else _AGAINST}"></div></td></tr>'
+        for name, value in shown
+    )
+    readings = _readings(words, ("with it", reading), ("rival", rival))
+    return f'<div style="margin: 1em 0"><b>{escape(title)}</b>{readings}<table>{bars}</table></div>'
+
+
+def suspect(place: str, words: Sequence[str], given: Sequence[Span], suggested: Sequence[Span]) -> str:
+    readings = _readings(words, ("given", given), ("suggested", suggested))
+    return f'<div style="margin: 1em 0"><i>{escape(os.path.basename(place))}</i>{readings}</div>'
+
+
+def _readings(words: Sequence[str], *readings: tuple[str, Sequence[Span]]) -> str:
+    """Show a sentence twice. The spans that only one reading has are in colour."""
+    shared = set(readings[0][1]).intersection(readings[1][1])
+    lines = []
+    for (name, spans), colour in zip(readings, (_FOR, _AGAINST)):
+        marks = {span: f'style="color: #1c2026; background: {_SHARED if span in shared else colour}"' for span in spans}
+        lines.append(
+            f'<div style="display: flex"><small style="flex: 0 0 6em">{name}</small>{_highlighted(words, marks)}</div>'
+        )
+    return "".join(lines)
+
+
+def threshold_rows(curve: Sequence[Scores]) -> list[list[object]]:
+    """Turn the rates by threshold into rows under `THRESHOLD_HEADER`."""
+    return [
+        [row["min_confidence"], *(f"{100 * row[name]:.2f}" for name in _MEASURES), row["found"], ""] for row in curve
+    ]
+
+
+def interval_lines(scores: Scores) -> list[str]:
+    """Word the scores that have an interval."""
+    return [
+        f"{name.removesuffix('_interval')} {100 * scores[name.removesuffix('_interval')]:.2f}, "
+        f"95% interval {100 * ends[0]:.2f} to {100 * ends[1]:.2f}"
+        for name, ends in scores.items()
+        if name.endswith("_interval")
+    ]
 
 
 def confusion_rows(counts: Mapping[str, Mapping[str, object]]) -> list[list[object]]:
@@ -63,8 +121,12 @@ def mistakes_page(
     sentences: Sequence[ComparedSentence] | None,
     matrix: Confusion | None,
     units: tuple[str, str],
+    chapters: Mapping[str, str],
 ) -> bytes:
-    """Write one self-contained page with the scores, the confusions, and each sentence that has a mistake."""
+    """Write one self-contained page with the scores, the confusions, and each sentence that has a mistake.
+
+    `chapters` has further HTML by its title.
+    """
     outcomes = {kind: rest for kind, *rest in confusion_rows(confusion(sentences or ()))}
     rows = [
         [
@@ -87,7 +149,9 @@ def mistakes_page(
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(title)}</title><style>{_STYLE}{shown} {{ display: grid }}</style></head><body>",
         f"<h1>{escape(title)}</h1><p>{counts(scores, units)}: {overall}</p>",
+        *(f"<p>{escape(line)}</p>" for line in interval_lines(scores)),
         f'<div class="table">{table(header, rows)}</div>',
+        *(f"<details open><summary><b>{escape(name)}</b></summary>{html}</details>" for name, html in chapters.items()),
         *([_matrix(matrix)] if matrix and len(matrix) <= _LARGEST_MATRIX else ()),
         *(() if sentences is None else _mistakes(sentences)),
         "</body></html>\n",
@@ -117,8 +181,9 @@ def _class(outcome: str) -> str:
 
 
 def _section(sentence: ComparedSentence) -> str:
-    gold = {match.gold: match.outcome for match in sentence.matches if match.gold is not None}
-    predicted = {span: match.outcome for match in sentence.matches for span in match.predicted}
+    marked = [(match, f'class="{_class(match.outcome)}" title="{match.outcome}"') for match in sentence.matches]
+    gold = {match.gold: mark for match, mark in marked if match.gold is not None}
+    predicted = {span: mark for match, mark in marked for span in match.predicted}
     classes = " ".join(sorted({_class(match.outcome) for match in sentence.matches}))
     return (
         f'<section class="{classes}"><i>{escape(os.path.basename(sentence.place))}</i>'
@@ -127,11 +192,11 @@ def _section(sentence: ComparedSentence) -> str:
     )
 
 
-def _highlighted(words: Sequence[str], outcomes: Mapping[Span, str]) -> str:
+def _highlighted(words: Sequence[str], attributes: Mapping[Span, str]) -> str:
+    """Put each span into a `mark` with these attributes."""
     marked = list(map(escape, words))
-    for (begin, end, kind), outcome in sorted(
-        outcomes.items(), key=lambda item: item[0][1] - item[0][0]
-    ):  # inner first
-        marked[begin] = f'<mark class="{_class(outcome)}" title="{outcome}">{marked[begin]}'
+    inner_first = sorted(attributes, key=lambda span: span[1] - span[0])
+    for begin, end, kind in inner_first:
+        marked[begin] = f"<mark {attributes[begin, end, kind]}>{marked[begin]}"
         marked[end - 1] += f"<small>{escape(kind)}</small></mark>"
     return f'<div dir="auto">{" ".join(marked)}</div>'

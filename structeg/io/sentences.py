@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from structeg.arrays import Array
+from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io.lines import Origin
 from structeg.limits import LONGEST_CONTEXT
@@ -135,6 +135,13 @@ class EntityTable(NamedTuple):
     confidences: Array
 
     @classmethod
+    def of(cls, found: Sequence[Sequence[Entity]], lengths: Sequence[int]) -> "EntityTable":
+        """Make the table from the entities of sentences of these lengths."""
+        offsets = starts_of(lengths)[:-1].repeat(list(map(len, found)))
+        _, labels, begins, ends, confidences = list(zip(*chain.from_iterable(found))) or [()] * 5
+        return cls(offsets + np.array(begins, int), offsets + np.array(ends, int), list(labels), np.array(confidences))
+
+    @classmethod
     def joined(cls, tables: Sequence["EntityTable"], starts: Iterable[int]) -> "EntityTable":
         """Join tables whose tokens begin at these places."""
         if len(tables) == 1:
@@ -159,6 +166,7 @@ class Prediction:
     shows_confidence: bool = False  # whether a format of spans is to write the entities' confidences
     confidences: Array | None = None  # of the tags
     nbest: Sequence[tuple["Prediction", float]] | None = None
+    reasons: Sequence[Mapping[str, object]] = ()  # what `label --explain` adds to each entity's record
     broken: Sequence[str] = ()  # the rules that its text's prediction breaks
 
     @property

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from itertools import chain
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, NotRequired, Self, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, NotRequired, Self, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from structeg.arrays import Array, starts_of
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.formats import open_format
 from structeg.io.formats.base import Format
@@ -24,6 +24,7 @@ from structeg.limits import LONGEST_SENTENCE, MOST_LABELS, collector_paused
 from structeg.linear import predict
 from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.models.calibration import LogLoss, best_calibration
+from structeg.models.explanation import Asked, Explanation
 from structeg.models.ruling import text_of
 from structeg.models.weights import Weight
 from structeg.report import Report, saved_report
@@ -165,6 +166,11 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return "f1"
 
     @property
+    def main_score(self) -> str:
+        """The name of the score that gets an interval."""
+        return self.metric
+
+    @property
     def reads_documents(self) -> bool:
         """Whether its features need a sentence's whole document, which `in_documents` attaches."""
         return False
@@ -200,11 +206,29 @@ class Model(ABC, Generic[Prepared, Predicted]):
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         """Return each input's entities, with places that count tokens."""
-        raise InputError(f"only a tagger has entities, and this model's task is {self.kind}")
+        raise self._has_no_entities()
+
+    def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
+        """Return every span whose probability is at least `least`. They may overlap."""
+        raise self._has_no_entities()
+
+    def explanations(
+        self, inputs: Sequence[Inputs], asked: Sequence[Sequence[Asked]], known: Known = None
+    ) -> list[list[Explanation]]:
+        """Explain each of the spans that are asked about in each input."""
+        raise self._has_no_entities()
+
+    def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Any, float]]:
+        """Return the probabilities from `least` up of what precision and recall count, such as entities or arcs."""
+        raise InputError(f"thresholds are for taggers, signals and parsers, and this model's task is {self.kind}")
+
+    def judged_parts(self, sentence: Sentence, parts: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Return a sentence's gold parts, and those of `parts` that its labels can judge."""
+        raise NotImplementedError
 
     def ranked_entities(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[RankedEntities]:
         """Return `nbest` with each prediction as its entities."""
-        raise InputError(f"only a tagger ranks the readings of raw text, and this model's task is {self.kind}")
+        raise self._has_no_entities()
 
     def checked_rules(self, given: GivenRules) -> Rules:
         """Return the rules, unless they do not suit this model."""
@@ -214,12 +238,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
 
     def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
         """Return all the inputs' entities, with no object for each."""
-        found = self.entities(inputs, known)
-        offsets = starts_of(list(map(self.count_tokens, inputs)))[:-1].repeat(list(map(len, found)))
-        _, labels, begins, ends, confidences = list(zip(*chain.from_iterable(found))) or [()] * 5
-        return EntityTable(
-            offsets + np.array(begins, int), offsets + np.array(ends, int), list(labels), np.array(confidences)
-        )
+        return EntityTable.of(self.entities(inputs, known), list(map(self.count_tokens, inputs)))
 
     def check_can_keep(self) -> None:
         """Raise unless its methods take `known`."""
@@ -344,6 +363,9 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def count_weights(self) -> int:
         """Count the weights that are not 0."""
         return int(np.count_nonzero(self.weights))
+
+    def _has_no_entities(self) -> InputError:
+        return InputError(f"only a tagger has entities, and this model's task is {self.kind}")
 
     def _packed_weights(self, rows: Array, dtype: DTypeLike) -> dict[str, Array]:
         return pack_weights(self.weights[rows], dtype)

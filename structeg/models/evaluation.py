@@ -1,18 +1,31 @@
-"""Scores a model on labelled sentences, and shows its mistakes."""
+"""Scores a model on labelled sentences, and shows its mistakes and how sure the scores are."""
 
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.util import find_spec
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
+import numpy as np
+
+from structeg.arrays import Array, starts_of
 from structeg.errors import InputError
 from structeg.io import files, pages
 from structeg.io.files import PathLike
 from structeg.io.sentences import Sentence
+from structeg.models import statistics
 from structeg.models.base import Model
-from structeg.models.ruling import broken_by_text, unlabelled_under, warn_of_broken
+from structeg.models.explanation import Asked, Explanations
+from structeg.models.ruling import broken_by_text, texts_of, unlabelled_under, warn_of_broken
+from structeg.models.suspects import suspects
+from structeg.models.tagger.tokens import TokenModel
+from structeg.models.thresholds import Curve
 from structeg.text import mistakes
 from structeg.text.metrics import Confusion, Scores
 from structeg.text.rules import Rules
+
+_MOST_GROUPS = 200  # of documents, which are scored one by one for an interval
+_SHOWN = 25  # suspects and explanations on a page
 
 
 class Evaluation:
@@ -22,7 +35,7 @@ class Evaluation:
         self.model = model
         self.sentences = sentences
         self.strict = strict
-        ruled = unlabelled_under(rules, sentences, model.reads_documents) if rules else None
+        self.ruled = ruled = unlabelled_under(rules, sentences, model.reads_documents) if rules else None
         self.predictions = model.predict([sentence.inputs for sentence in sentences], ruled)
         self.scores: Scores = {"sentences": len(sentences)} | model.score(sentences, self.predictions, strict)
         if unknown := sum(map(model.count_unknown, sentences)):
@@ -31,9 +44,31 @@ class Evaluation:
             broken = broken_by_text(ruled, (model.as_prediction(one).spans for one in self.predictions))
             warn_of_broken((text.place, names) for text, names in broken.items())
             self.scores["broken_texts"] = sum(map(bool, broken.values()))
+        if len(self._edges) > 2 and find_spec("scipy"):  # A server may lack it.
+            self.scores[f"{model.main_score}_interval"] = statistics.interval(*self._tallies)
 
-    def result(self, errors: bool, confusion: bool) -> Scores:
+    def compare_with(self, other: "Evaluation") -> None:
+        """Add to the scores how far the main one is above another model's on the same data."""
+        name = self.model.main_score
+        if other.model.main_score != name:
+            raise InputError(f"the model is scored by {name}, and the one to compare with by {other.model.main_score}")
+        if len(other._edges) != len(self._edges):
+            raise InputError("the two models cut this data into different sentences; give several texts")
+        self.scores["difference"] = difference = self.scores[name] - other.scores[name]
+        if len(self._edges) > 2:
+            self.scores["difference_interval"] = statistics.difference_interval(
+                self._tallies, other._tallies, difference
+            )
+
+    @cached_property
+    def curve(self) -> Curve:
+        sizes = np.diff(self._edges)
+        return Curve(self.model, self.sentences, np.arange(len(sizes)).repeat(sizes), self.ruled)
+
+    def result(self, errors: bool, confusion: bool, thresholds: bool) -> Scores:
         result = dict(self.scores)
+        if thresholds:
+            result["thresholds"] = self.curve.table()
         if confusion:
             result["confusion"] = mistakes.confusion(self._compared)
             if self._matrix is not None:
@@ -44,9 +79,60 @@ class Evaluation:
 
     def write_page(self, path: PathLike, source: str) -> None:
         """Write the scores and the mistakes as a page of HTML. A signal's plain labels get only their matrix."""
-        compared = None if self.model.kind == "signal" and self._matrix else self._compared
-        page = pages.mistakes_page(f"Errors on {source}", self.scores, compared, self._matrix, self.model.units)
+        model = self.model
+        compared = None if model.kind == "signal" and self._matrix else self._compared
+        rows = pages.threshold_rows(self.curve.table())
+        chapters = {"Precision and recall by confidence": pages.table(pages.THRESHOLD_HEADER, rows)}
+        if model.kind != "signal":
+            doubted = Explanations(one for one in suspects(model, self.sentences, _SHOWN) if one.doubt > 0)
+            chapters["Labels that may be wrong"] = doubted._repr_html_()
+            chapters["Why the first mistakes were made"] = self._explained_mistakes()._repr_html_()
+        title = f"Errors on {source}"
+        page = pages.mistakes_page(title, self.scores, compared, self._matrix, model.units, chapters)
         files.write(Path(path), page, pages.PAGES)
+
+    def _explained_mistakes(self) -> Explanations:
+        """Explain each wrong span, or else the one that was missed."""
+        assert isinstance(self.model, TokenModel)
+        asked: list[list[Asked]] = [[] for _ in self.sentences]
+        matches = ((n, match) for n, sentence in enumerate(self._compared) for match in sentence.matches)
+        spans = ((n, match.spans[-1]) for n, match in matches if match.outcome != mistakes.CORRECT)
+        possible = (
+            (n, span) for n, span in spans if span[2] in self.model.types and span[1] <= self.sentences[n].length
+        )
+        for n, (begin, end, kind) in islice(possible, _SHOWN):
+            asked[n].append((begin, end, kind))
+        found = Explanations()
+        done = 0
+        for inputs, known in self.model.batches([sentence.inputs for sentence in self.sentences], self.ruled):
+            if any(own := asked[done : done + len(inputs)]):
+                found += chain.from_iterable(self.model.explanations(inputs, own, known))
+            done += len(inputs)
+        return found
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        """Where groups of whole documents begin, and then where they end. One document alone counts by sentences."""
+        edges = starts_of(list(map(len, texts_of(self.sentences, reads_documents=False))))
+        edges = edges if len(edges) > 2 else np.arange(len(self.sentences) + 1)
+        return edges[np.linspace(0, len(edges) - 1, min(len(edges), _MOST_GROUPS + 1)).round().astype(int)].tolist()
+
+    @cached_property
+    def _tallies(self) -> tuple[Array, Array]:
+        """The numerator and the denominator of the main score, for each group of documents."""
+        name = self.model.main_score
+        groups = (
+            self.model.score(self.sentences[a:b], self.predictions[a:b], self.strict) for a, b in pairwise(self._edges)
+        )
+        right, total = np.transpose(
+            [
+                (2 * own["correct"], own["found"] + own["gold"])
+                if name == "f1"
+                else (own[name] * own["tokens"], own["tokens"])
+                for own in groups
+            ]
+        )
+        return right, total
 
     @cached_property
     def _matrix(self) -> Confusion | None:

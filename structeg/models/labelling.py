@@ -4,9 +4,8 @@ import heapq
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +14,17 @@ import numpy as np
 
 from structeg.errors import InputError, option
 from structeg.io import files
-from structeg.io.formats.annotations import in_characters, usual_counting
+from structeg.io.formats.annotations import usual_counting
 from structeg.io.formats.base import Format
 from structeg.io.formats.column_checks import ColumnFormat
 from structeg.io.formats.json_items import json_line, with_broken
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat, raw_sentences
 from structeg.io.formats.records import JsonFormat
+from structeg.io.layout import Layout
 from structeg.io.sentences import (
+    Entity,
     EntityTable,
+    Inputs,
     Prediction,
     ProseInputs,
     Purpose,
@@ -32,11 +34,15 @@ from structeg.io.sentences import (
     in_documents,
     linked,
 )
-from structeg.models.base import Extras, Model, per_token
+from structeg.io.state import Json
+from structeg.models.base import Extras, Known, Model, per_token
+from structeg.models.explanation import spans_of
 from structeg.models.reading import DataReader, checked_for
-from structeg.models.ruling import as_text, broken_by_text, put_under, texts_of, warn_of_broken
+from structeg.models.ruling import as_text, broken_by_text, broken_in, put_under, texts_of, warn_of_broken
+from structeg.models.suspects import Suspect
 from structeg.text.prose import Prose, cut_prose
 from structeg.text.rules import Rules
+from structeg.text.tags import Span
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,12 @@ class Details:
     json: bool = False
     keep: bool = False
     rules: Rules = field(default_factory=Rules)
+    explain: bool = False
+    min_confidence: float | None = None
 
     @property
     def is_plain(self) -> bool:
-        return not (self.confidence or self.nbest or self.json)
+        return not (self.confidence or self.nbest or self.json or self.explain or self.min_confidence)
 
 
 class Labeller:
@@ -62,16 +70,23 @@ class Labeller:
         self.model = model
         self.reader = reader
         self.details = details
+        self._reasons: list[Mapping[str, object]] = []  # of the entities that have yet to be written
         name = reader.layout.format
         is_prose = isinstance(reader, RawFormat | ProseFormat)
         has_records = isinstance(reader, JsonFormat) and not details.is_plain
-        self.as_json = details.json or has_records or isinstance(reader, RawFormat)
+        self.as_json = details.json or details.explain or has_records or isinstance(reader, RawFormat)
         self.extras = Extras(self.as_json or is_prose, details.confidence and not is_prose, details.nbest)
         if any(self.extras) and not model.has_extras:
-            raise InputError(f"--confidence, --nbest and --json are for taggers, and this model's task is {model.kind}")
+            raise InputError(
+                f"--confidence, --nbest, --json and the like are for taggers, and this model's task is {model.kind}"
+            )
         if is_prose and details.nbest:
             raise InputError(f"--nbest needs tokens, which the format {name} does not have")
         if self.as_json or details.is_plain:
+            return
+        if details.min_confidence and not is_prose:
+            raise InputError(f"the format {name} has no place for the spans of --min-confidence; add --json")
+        if details.min_confidence:
             return
         if model.kind == "nested" and not is_prose:
             raise InputError(f"for nested entities, the format {name} has no place for that; add --json")
@@ -84,11 +99,11 @@ class Labeller:
         reader = self.reader
         mapped = map if reader.lines.is_stream else model.mapped  # A pipe must not wait for more input.
         if isinstance(reader, RawFormat) and self.details.rules:
-            yield from self._ruled_prose(reader)
+            yield [self._ruled_prose(reader)]
             return
         if isinstance(reader, RawFormat):
-            for prose, entities in mapped(partial(entities_in, model), reader.read_prose(model.reads_documents)):
-                yield [reader.write_prose(prose, entities)]
+            for prose, found in mapped(self._in_prose, reader.read_prose(model.reads_documents)):
+                yield [reader.write_prose(prose, *found)]
             return
         for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader, self.details.rules)):
             yield self._written(sentences, predictions)
@@ -99,43 +114,74 @@ class Labeller:
         return self._written(*self._predicted(sentences))
 
     def _predicted(self, sentences: Sequence[Sentence]) -> tuple[Sequence[Sentence], Iterable[Prediction]]:
+        details = self.details
         inputs = [sentence.inputs for sentence in sentences]
-        if self.details.rules:
-            ruled = list(self.model.annotate(inputs, sentences, self.extras))
-            broken = broken_by_text(sentences, (prediction.spans for prediction in ruled))
+        known = sentences if details.keep or details.rules else None
+        annotated = self.model.annotate(inputs, known, self.extras)
+        if (details.nbest or details.keep) and not (details.rules or self._revises):
+            return sentences, annotated  # These are large, so they are made as they are written.
+        predictions = list(annotated)
+        if details.rules:
+            broken = broken_by_text(sentences, (prediction.spans for prediction in predictions))
             warn_of_broken((text.place, names) for text, names in broken.items())
-            for sentence, prediction in zip(sentences, ruled):
+            for sentence, prediction in zip(sentences, predictions):
                 prediction.broken = () if sentence.ruled is None else broken[sentence.ruled]
-            return sentences, ruled
-        predictions = self.model.annotate(inputs, sentences if self.details.keep else None, self.extras)
-        is_large = self.details.nbest or self.details.keep  # Then they are made as they are written.
-        return sentences, predictions if is_large else list(predictions)
+        if self._revises:
+            for prediction, entities, reasons in zip(predictions, *self._revised(inputs, known)):
+                prediction.entities = entities
+                prediction.reasons = reasons
+        return sentences, predictions
+
+    @property
+    def _revises(self) -> bool:
+        return self.details.explain or self.details.min_confidence is not None
+
+    def _revised(self, inputs: Sequence[Inputs], known: Known) -> tuple[list[list[Entity]], list[list[Json]]]:
+        """Return each sentence's entities under `min_confidence`, and their explanations if those are wanted."""
+        model, least = self.model, self.details.min_confidence
+        found = model.entities(inputs, known) if least is None else model.likely_entities(inputs, least, known)
+        if not self.details.explain:
+            return found, [[] for _ in found]
+        return found, [
+            [why.as_json() for why in own] for own in model.explanations(inputs, list(map(spans_of, found)), known)
+        ]
 
     def _written(self, sentences: Sequence[Sentence], predictions: Iterable[Prediction]) -> Iterator[str]:
         for sentence, prediction in zip(sentences, predictions):
             prediction.shows_confidence = self.details.confidence
+            self._reasons += prediction.reasons
             if not self.as_json:
                 yield self.reader.write(sentence, prediction)
             elif (record := self.reader.as_json(sentence, prediction)) is not None:
+                for entity, reason in zip(record["entities"] if self._reasons else (), self._reasons):
+                    entity |= reason
+                self._reasons.clear()
                 yield json_line(with_broken(record, prediction.broken))
 
-    def _ruled_prose(self, reader: RawFormat) -> Iterator[list[str]]:
-        """Give the output for a file of raw text, which the rules see whole."""
+    def _in_prose(self, prose: Prose) -> tuple[Prose, tuple[EntityTable, list[Json]]]:
+        if not self._revises:
+            return prose, (entities_in(self.model, prose)[1], [])
+        self.model.checked(prose.words.strings[:1])  # It may need more than words.
+        return prose, self._table(list(ProseInputs(prose, self.model.reads_documents)), None)
+
+    def _table(self, inputs: Sequence[Inputs], known: Known) -> tuple[EntityTable, list[Json]]:
+        found, reasons = self._revised(inputs, known)
+        return EntityTable.of(found, list(map(self.model.count_tokens, inputs))), list(chain.from_iterable(reasons))
+
+    def _ruled_prose(self, reader: RawFormat) -> str:
+        """Return the output for a file of raw text, which the rules see whole."""
         model = self.model
         rules = self.details.rules
         text = "".join(reader.blocks())
         sentences = list(raw_sentences([text], model.layout.cutting))
         put_under(rules, sentences, reader.lines.name)
         inputs = [model.checked(sentence.words) for sentence in sentences]
-        entities = model.entity_table(linked(inputs) if model.reads_documents else inputs, sentences)
-        broken = rules.broken_by([], [])
-        lines = []
-        for prose in cut_prose([text], model.layout.cutting, False, np.array([0, len(text)])):
-            quotes = prose.between(prose.starts[entities.begins], prose.ends[entities.ends - 1])
-            broken = rules.broken_by(entities.labels, list(quotes))
-            lines.append(reader.write_prose(prose, entities, broken))
+        inputs = linked(inputs) if model.reads_documents else inputs
+        best = [model.as_prediction(one).spans for one in model.predict(inputs, sentences)]
+        broken = broken_in(rules, sentences, best)
         warn_of_broken([(reader.lines.name, broken)])
-        yield lines
+        whole = cut_prose([text], model.layout.cutting, False, np.array([0, len(text)]))  # one block, or none
+        return "".join(reader.write_prose(prose, *self._table(inputs, sentences), broken) for prose in whole)
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
@@ -267,10 +313,30 @@ def _items(model: Model, reader: Format) -> Iterator[_Item]:
 
 def _for_doccano(model: Model, item: _Item, details: Details) -> str:
     (sentence,) = item.sentences
-    text, tokens = as_text(sentence)
     (entities,) = model.entities([sentence.inputs], item.sentences if details.keep else None)
-    found = [in_characters(entity, tokens) for entity in entities]
-    counting = usual_counting(item.reader.layout)
-    spans = [[*counting.counted(text, [start, end]), label] for start, end, label, _ in found]
+    text, spans = _in_offsets(sentence, item.reader.layout, spans_of(entities))
     meta = {"file": item.reader.lines.name, "line": sentence.line, "uncertainty": round(item.uncertainty, 6)}
     return json_line({"text": text, "label": spans, "meta": meta})
+
+
+def suspect_line(suspect: Suspect, layout: Layout) -> str:
+    """Write a suspect for doccano, with the suggested spans as its labels and the given ones in its `meta`."""
+    sentence = suspect._source
+    if not isinstance(sentence.inputs[0], list):  # It has attributes, and no words.
+        sentence = replace(sentence, inputs=[list(suspect.words)])
+    _, given, suggested = suspect._picture
+    text, spans = _in_offsets(sentence, layout, suggested)
+    meta = {
+        "place": sentence.place,
+        "line": suspect.line,
+        "sentence": suspect.sentence,
+        "doubt": round(suspect.doubt, 3),
+    }
+    return json_line({"text": text, "label": spans, "meta": meta | {"given": _in_offsets(sentence, layout, given)[1]}})
+
+
+def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
+    """Return a sentence's text, and these spans with the offsets that its tool counts."""
+    text, tokens = as_text(sentence)
+    counted = usual_counting(layout).counted
+    return text, [[*counted(text, [tokens[begin].start, tokens[end - 1].end]), kind] for begin, end, kind in spans]

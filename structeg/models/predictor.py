@@ -21,13 +21,16 @@ from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
 from structeg.models.base import Known, Model
 from structeg.models.evaluation import Evaluation
+from structeg.models.explanation import Explanation
 from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
 from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of, warn_of_broken
+from structeg.models.suspects import Suspect, suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.texts import INPUT, Texts, place_of
+from structeg.models.thresholds import as_share, wanted_measure
 from structeg.report import Report, outcome_of
 from structeg.text.rules import GivenRules, Rules, read_rules
 
@@ -144,7 +147,12 @@ class Predictor:
         return [Ruled(own, own[0][0].broken) for own in found]
 
     def entities(
-        self, texts: Iterable[object], *, known: Given = None, rules: GivenRules | None = None
+        self,
+        texts: Iterable[object],
+        *,
+        known: Given = None,
+        rules: GivenRules | None = None,
+        min_confidence: float | None = None,
     ) -> list[list[Entity]]:
         """Find a tagger's entities in each text.
 
@@ -153,8 +161,24 @@ class Predictor:
 
         `known` has for each text the spans to hold fixed, as (start, end, type). `rules` are as for `predict`.
         Confidences are given both.
+
+        With `min_confidence`, it returns every span that has at least this confidence. Such spans may overlap.
         """
-        return Texts(self._probabilistic(), self._texts(texts), known, self._rules(rules)).entities()
+        prepared = Texts(self._probabilistic(), self._texts(texts), known, self._rules(rules))
+        return (
+            prepared.entities()
+            if min_confidence is None
+            else prepared.likely(as_share("min_confidence", min_confidence))
+        )
+
+    def explain(
+        self, texts: Iterable[object], spans: Given = None, *, rules: GivenRules | None = None
+    ) -> list[list[Explanation]]:
+        """Explain each entity of each text by the best rival reading, and the features that decide between the two.
+
+        `spans` asks about other spans. It has a list for each text, of (start, end) or (start, end, type).
+        """
+        return Texts(self._probabilistic(), self._texts(texts), None, self._rules(rules)).explained(spans)
 
     def tokens(self, text: str) -> list[list[str]]:
         """Show how a tagger cuts a text: as a list of sentences, each a list of tokens."""
@@ -195,22 +219,62 @@ class Predictor:
         html: PathLike | None = None,
         encoding: str = "utf-8",
         rules: GivenRules | None = None,
+        against: "Predictor | PathLike | None" = None,
+        thresholds: bool = False,
         **layout: object,
     ) -> Json:
-        """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does."""
-        if unknown := layout.keys() - set(LAYOUT_OPTIONS):
-            raise InputError(f"evaluate has no option {', '.join(sorted(unknown))}")
+        """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does.
+
+        The main score has a 95% interval, such as `f1_interval`. `against` is another model, and adds `difference` and
+        `difference_interval`. `thresholds` adds precision and recall by confidence.
+        """
         if not isinstance(html, str | os.PathLike | None):
             raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
+        if not isinstance(against, Predictor | str | os.PathLike | None):
+            raise InputError(f"against must be a model or its folder, got {against!r:.60}")
         longest = None if max_length is None else as_whole("max_length", max_length)
-        obeyed = self._rules(rules)
-        sentences = DataReader(layout, encoding).held_out(self._model, data, longest, "data")
-        evaluation = Evaluation(self._model, sentences, strict, obeyed)
+        reader = _reader("evaluate", layout, encoding)
+        data = list(data) if isinstance(data, Iterator) else data
+
+        def evaluated(predictor: Predictor) -> Evaluation:
+            obeyed = predictor._rules(rules)
+            return Evaluation(
+                predictor._model, reader.held_out(predictor._model, data, longest, "data"), strict, obeyed
+            )
+
+        evaluation = evaluated(self)
+        if against is not None:
+            evaluation.compare_with(evaluated(against if isinstance(against, Predictor) else load(against)))
         if html is not None:
             evaluation.write_page(
                 html, os.path.basename(data) if isinstance(data, str | os.PathLike) else "the examples"
             )
-        return evaluation.result(errors, confusion)
+        return evaluation.result(errors, confusion, thresholds)
+
+    def threshold(
+        self,
+        data: Data,
+        *,
+        precision: float | None = None,
+        recall: float | None = None,
+        rules: GivenRules | None = None,
+        encoding: str = "utf-8",
+        **layout: object,
+    ) -> float:
+        """Find a `min_confidence` at which this precision or recall holds on new text, nine times in ten.
+
+        `data` must be of the same kind as that text, and must not have trained the model. If it cannot support the
+        wish, an `InputError` says what it can.
+        """
+        wanted = wanted_measure(precision, recall)
+        model, obeyed = self._probabilistic(), self._rules(rules)
+        sentences = _reader("threshold", layout, encoding).held_out(model, data, name="data")
+        return Evaluation(model, sentences, False, obeyed).curve.threshold(*wanted)
+
+    def suspects(self, data: Data, *, encoding: str = "utf-8", **layout: object) -> list[Suspect]:
+        """Rank labelled sentences, such as the training data, by how likely their labels are wrong, the worst first."""
+        model = self._probabilistic()
+        return suspects(model, _reader("suspects", layout, encoding).held_out(model, data, name="data"))
 
     def save(self, path: PathLike) -> None:
         """Write a folder for `structeg.load` and the command line. A model that is there is replaced."""
@@ -303,6 +367,12 @@ class Predictor:
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:
         examples = Examples(INPUT, self._model.sentences_in(_as_list(sentences)))
         return [examples.checking(check, sentence) for sentence in examples]
+
+
+def _reader(method: str, layout: Json, encoding: str) -> DataReader:
+    if unknown := layout.keys() - set(LAYOUT_OPTIONS):
+        raise InputError(f"{method} has no option {', '.join(sorted(unknown))}")
+    return DataReader(layout, encoding)
 
 
 def _as_list(sentences: Iterable[object]) -> Iterable[object]:

@@ -19,7 +19,7 @@ _SHOWN_RULES = 5
 
 
 class Ruled(list[Any]):
-    """A result under rules. `broken` names those that it breaks, which it does only if every other result would too."""
+    """A result under rules is a list, whose `broken` names the rules that it breaks. No other result breaks fewer."""
 
     def __init__(self, items: Iterable[Any], broken: Sequence[str]) -> None:
         super().__init__(items)

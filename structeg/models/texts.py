@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, islice, repeat, starmap
+from itertools import accumulate, chain, islice, pairwise, repeat, starmap
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from structeg.errors import InputError
 from structeg.io.examples import Examples
 from structeg.io.formats.annotations import Excerpt, in_characters
 from structeg.io.formats.prose import raw_sentences
 from structeg.io.sentences import Entity, Inputs, Sentence, file_batches, in_documents
 from structeg.models.base import Known, Model, RankedEntities, per_token
+from structeg.models.explanation import Asked, Explanation, Explanations, spans_of
 from structeg.models.known import KnownReader
 from structeg.models.labelling import entities_in
 from structeg.models.ruling import Ruled, broken_in, put_under, warn_of_broken
+from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.text.prose import BLOCK, cut_prose, in_blocks
 from structeg.text.rules import Rules
@@ -50,6 +55,35 @@ class Texts(NamedTuple):
             batches = model.batches([text for text in texts if not isinstance(text, str)])
             in_tokens = chain.from_iterable(model.mapped(lambda batch: model.entities(*batch), batches))
             return [next(in_strings if isinstance(text, str) else in_tokens) for text in texts]
+
+    def likely(self, least: float) -> list[list[Entity]]:
+        """Return the spans that are likely enough. Under rules, `broken` is that of the best prediction."""
+        call = self._replace(known=list(self.known)) if isinstance(self.known, Iterator) else self
+        results = call._with_results(lambda inputs, held: self.model.likely_entities(inputs, least, held))
+        found = [text.placed(own) for text, own in results]
+        return (
+            [Ruled(own, cast(Ruled, best).broken) for own, best in zip(found, call.entities())] if self.rules else found
+        )
+
+    def explained(self, spans: Iterable[object] | None) -> list[list[Explanation]]:
+        """Explain the spans that are asked about in each text, or else its entities."""
+        model = self.model
+        if spans is not None and (not isinstance(spans, Sequence) or len(spans) != len(self.texts)):
+            raise InputError(f"spans must be a list with an entry for each of the {len(self.texts)} texts")
+        found = Explanations()
+        for number, (text, entities) in enumerate(self._with_results(model.entities)):
+            wanted: list[tuple[int, Asked]] = [(n, span) for n, own in enumerate(entities) for span in spans_of(own)]
+            if spans is not None:
+                wanted = Examples("spans", ()).checking(partial(text.asked, model), spans[number], number + 1)
+            asked: list[list[Asked]] = [[] for _ in text.sentences]
+            for n, span in wanted:
+                asked[n].append(span)
+            results: list[Iterator[Explanation]] = []
+            held = [sentence if sentence.ruled else None for sentence in text.sentences]
+            for inputs, known in model.batches([sentence.inputs for sentence in text.sentences], held):
+                results += map(iter, model.explanations(inputs, asked[len(results) :][: len(inputs)], known))
+            found.append(Explanations(text.placed_explanation(n, next(results[n])) for n, _ in wanted))
+        return found
 
     def ranked(self, count: int) -> list[Any]:
         """Return the best sets of entities of each text, with their probabilities."""
@@ -107,16 +141,61 @@ class _Text(NamedTuple):
     def length(self) -> int:
         return sum(sentence.length for sentence in self.sentences)
 
-    def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
+    def placed(self, found: Sequence[list[Entity]]) -> list[Entity]:
         """Join its sentences' entities. In a string their places then count characters."""
-        if isinstance(self.given, str):
-            entities = [one for pair in zip(found, self.sentences) for one in _in_text(*pair, self.given)]
-        else:
-            (entities,) = found
+        return [self._placed(n, entity) for n, own in enumerate(found) for entity in own]
+
+    def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
+        """Return a prediction's entities in their places, with the rules that they break."""
         if not self.rules:
-            return entities
-        spans = [[(entity.start, entity.end, entity.label) for entity in own] for own in found]
-        return Ruled(entities, broken_in(self.rules, self.sentences, spans))
+            return self.placed(found)
+        return Ruled(self.placed(found), broken_in(self.rules, self.sentences, list(map(spans_of, found))))
+
+    def placed_explanation(self, sentence: int, why: Explanation) -> Explanation:
+        rival = [self._placed(sentence + shift, entity) for shift, entity in zip(why._sentences, why.rival)]
+        return replace(why, entity=self._placed(sentence, why.entity), rival=rival)
+
+    def asked(self, model: Model, spans: object) -> list[tuple[int, Asked]]:
+        """Return each of a user's spans as its sentence's number and the tokens that it touches there."""
+        if not isinstance(spans, list | tuple):
+            raise InputError(f"each text needs a list of (start, end) or (start, end, type), got {spans!r:.60}")
+        assert isinstance(model, TokenModel)
+        found = []
+        for span in spans:
+            span = spans_of([span])[0] if isinstance(span, Entity) else span
+            if not (
+                isinstance(span, list | tuple)
+                and len(span) in (2, 3)
+                and all(isinstance(x, Integral) for x in span[:2])
+            ):
+                raise InputError(f"a span must be (start, end) or (start, end, type), got {span!r:.60}")
+            start, end = span[:2]
+            kind = span[2] if len(span) == 3 else None
+            if kind is not None and kind not in model.types:
+                raise InputError(f"the model has no type {kind!r:.40}")
+            touched = [
+                (n, t)
+                for n, sentence in enumerate(self.sentences)
+                for t, (first, last) in enumerate(self._places(sentence))
+                if max(first, start) < min(last, end)
+            ]
+            size = len(self.given) if isinstance(self.given, str) else self.length
+            if not touched or touched[0][0] != touched[-1][0] or start < 0 or end > size:
+                raise InputError(f"the span from {start} to {end} must have tokens, and lie within one sentence")
+            found.append((touched[0][0], (touched[0][1], touched[-1][1] + 1, kind)))
+        return found
+
+    def _places(self, sentence: Sentence) -> Iterable[tuple[int, int]]:
+        if isinstance(sentence.source, Passage | Excerpt):
+            return [token[1:] for token in sentence.source.tokens]
+        return pairwise(range(sentence.length + 1))
+
+    def _placed(self, sentence: int, entity: Entity) -> Entity:
+        source = self.sentences[sentence].source
+        if not (isinstance(self.given, str) and isinstance(source, Passage | Excerpt)):
+            return entity
+        start, end, label, confidence = in_characters(entity, source.tokens)
+        return Entity(self.given[start:end], label, start, end, confidence)
 
 
 def _warning_of_broken(found: list[Any]) -> list[Any]:
@@ -157,11 +236,3 @@ def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity
             shift = prose.offset - edges[owner]
             found[owner].append(Entity(prose.text[start:end], label, start + shift, end + shift, confidence))
     return found
-
-
-def _in_text(entities: Sequence[Entity], sentence: Sentence, text: str) -> Iterator[Entity]:
-    """Give a sentence's entities with their places in the characters of its text."""
-    assert isinstance(sentence.source, Passage | Excerpt)
-    for entity in entities:
-        start, end, label, confidence = in_characters(entity, sentence.source.tokens)
-        yield Entity(text[start:end], label, start, end, confidence)

@@ -23,10 +23,10 @@ from structeg.io.state import opening
 from structeg.linear.templates import BUILT_IN
 from structeg.models import checkpoints
 from structeg.models.base import Model
-from structeg.models.nested.model import marked_spans
 from structeg.models.options import ModelOptions, Task, check_model_options
 from structeg.models.reading import Data, DataOptions, DataReader, LabelledData
 from structeg.models.ruling import broken_in, texts_of, warn_of_broken
+from structeg.models.tagger.tokens import marked_spans
 from structeg.models.training_set import BuildInputs, MatrixSet
 from structeg.text.nesting import count_overlapping
 from structeg.text.tags import guess_tagging

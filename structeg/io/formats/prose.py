@@ -121,7 +121,9 @@ class RawFormat(Format):
     def write(self, sentence: Sentence, prediction: Prediction) -> str:
         raise NotImplementedError("raw text is written by `write_prose`")
 
-    def write_prose(self, prose: Prose, entities: EntityTable, broken: Sequence[str] = ()) -> str:
+    def write_prose(
+        self, prose: Prose, entities: EntityTable, reasons: Sequence[Json], broken: Sequence[str] = ()
+    ) -> str:
         """Return the lines of the next sentences. They are what `json_line` gives, in a third of its time."""
         found = self._places(prose, entities.begins, entities.ends)
         records = [
@@ -130,6 +132,10 @@ class RawFormat(Format):
                 found, entities.labels, entities.confidences.round(6).tolist()
             )
         ]
+        if reasons:
+            records = [
+                json.dumps(json.loads(own) | reason, ensure_ascii=False) for own, reason in zip(records, reasons)
+            ]
         name = quoted(self.lines.name)
         sentences = self._places(prose, prose.firsts[:-1], prose.firsts[1:])
         owners = prose.firsts.searchsorted(entities.begins, "right")

@@ -12,7 +12,8 @@ from structeg.io.state import Json, ModelState
 from structeg.models.base import Known, Model
 from structeg.models.custom.examples import Gold, TextExamples
 from structeg.models.custom.model import OwnModel, best_labels
-from structeg.models.nested.model import LEAST_MARGINAL, NestedTagger, marked_spans
+from structeg.models.nested.model import LEAST_MARGINAL, NestedTagger, SpanTable
+from structeg.models.tagger.tokens import NamedTokens, marked_spans
 from structeg.models.training_set import MatrixSet
 from structeg.structures.contract.base import Structure, most_probable
 from structeg.structures.nested.corpus import FACTORS
@@ -82,6 +83,17 @@ class OwnNestedTagger(OwnModel[list[Span]], NestedTagger):  # type: ignore[misc]
             return [(self._spans(labels.numpy()), p) for labels, p in most_probable(spans, count) if p]
 
         return [[([], 1.0)] if spans is None else ranked(spans) for spans in self._given_known(inputs, known)]
+
+    def named_tokens(self, inputs: Sequence[Inputs]) -> NamedTokens:
+        return NamedTokens(list(map(self.words_for_display, inputs)), None, {}, "network")
+
+    def span_tables(self, inputs: Sequence[Inputs], known: Known) -> list[SpanTable | None]:
+        def table(spans: Structure, length: int) -> SpanTable:
+            assert isinstance(spans, NestedSpans)
+            return SpanTable(spans.potentials.spans[:, :length].double().contiguous().numpy(), spans.flat)
+
+        pairs = zip(self._given_known(inputs, known), map(self.count_tokens, inputs))
+        return [None if spans is None else table(spans, length) for spans, length in pairs]
 
     def _given_known(self, inputs: Sequence[Inputs], known: Known) -> list[Structure | None]:
         """Return each input's distribution given what is known of it, or None if it has no words."""

@@ -19,6 +19,7 @@ from structeg.models.custom.examples import Gold, TextExamples
 from structeg.models.custom.model import OwnModel, Scored, best_labels
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.posterior import Posterior, Posteriors
+from structeg.models.tagger.tokens import NamedTokens
 from structeg.models.training_set import MatrixSet
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED
@@ -84,6 +85,9 @@ class OwnTagger(OwnModel[list[str]], Tagger):  # type: ignore[misc]
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
         return Model.predict(self, inputs) if known is None else super().predict(inputs, known)
+
+    def named_tokens(self, inputs: Sequence[Inputs]) -> NamedTokens:
+        return NamedTokens(list(map(self.words_for_display, inputs)), None, {}, "network")
 
     def log_loss_on(self, batch: Scored) -> LogLoss:
         assert batch.examples.gold is not None

@@ -9,10 +9,11 @@ from structeg.io.lines import Notices
 from structeg.io.sentences import Sentence, in_documents
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
-from structeg.models.nested.model import NestedTagger, SpanScores, marked_spans, span_scores
+from structeg.models.nested.model import NestedTagger, SpanScores, span_scores
 from structeg.models.nested.scorer import NestedScorer, count_spans
 from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
 from structeg.models.tagger.evidence import check_types
+from structeg.models.tagger.tokens import marked_spans
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.evidence import Evidence
 from structeg.text import nesting

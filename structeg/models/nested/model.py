@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -20,15 +20,17 @@ from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.models.base import Extras, Known, RankedEntities, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
+from structeg.models.explanation import Asked, Explanation
+from structeg.models.nested import explain
 from structeg.models.ruling import as_text
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import TokenModel
+from structeg.models.tagger.tokens import LEAST_RIVAL, Choice, TokenModel, marked_spans
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.evidence import REQUIRED
 from structeg.structures.nested import corpus, cpu
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
-from structeg.text.metrics import Scores, judged_spans, known_spans, score_spans
+from structeg.text.metrics import Scores, score_spans
 from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
 
@@ -56,6 +58,17 @@ class SpanInputs(NamedTuple):
     texts: NestedTexts
 
 
+class SpanTable(NamedTuple):
+    """The scores [1,T,W,K] of one sentence's spans."""
+
+    scores: Array
+    is_flat: bool
+
+    @property
+    def layout(self) -> cpu.Layout:
+        return np.array([self.scores.shape[1]]), self.is_flat
+
+
 class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     """The weights' rows are: three for each token attribute, one for each width, three for each dense input.
 
@@ -78,6 +91,10 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     @property
     def shape(self) -> tuple[int, int]:
         return FACTORS * (self.token_attributes + self.scores.inputs) + self.scores.widest, len(self.labels)
+
+    @property
+    def types(self) -> list[str]:
+        return self.labels
 
     @property
     def width_rows(self) -> slice:
@@ -173,6 +190,49 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
             [(entities(words_in(one), spans, chances), probability) for spans, probability in ranked]
             for one, ranked, chances in zip(inputs, self.nbest(inputs, count, known), self.marginals(inputs, known))
         ]
+
+    def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
+        return [{span: p for span, p in own.items() if p >= least} for own in self.marginals(inputs, known)]
+
+    def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
+        return [
+            [
+                Entity(" ".join(words_in(one)[a:b]), kind, a, b, own[a, b, kind])
+                for a, b, kind in nesting.outer_first(own)
+            ]
+            for one, own in zip(inputs, self.likely_parts(inputs, least, known))
+        ]
+
+    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
+        found = []
+        for sentence, chances in zip(sentences, self.likely_parts([s.inputs for s in sentences], LEAST_RIVAL)):
+            gold, judged = self.judged_parts(sentence, list(chances))
+            given = {(begin, end): "" for begin, end, _ in judged} | {(begin, end): kind for begin, end, kind in gold}
+            choices = []
+            for (begin, end), kind in given.items():
+                shares = {label: chances.get((begin, end, label), 0.0) for label in self.labels}
+                shares[""] = max(1 - sum(shares.values()), 0.0)
+                rivals = [(other, p, bool(kind and other)) for other, p in shares.items() if other != kind and p]
+                choices.append(Choice(" ".join(sentence.words[begin:end]), kind, shares.get(kind, 0.0), rivals))
+            found.append(choices)
+        return found
+
+    def explanations(
+        self, inputs: Sequence[Inputs], asked: Sequence[Sequence[Asked]], known: Known = None
+    ) -> list[list[Explanation]]:
+        return explain.explanations(self, inputs, asked, known)
+
+    def span_tables(self, inputs: Sequence[Inputs], known: Known) -> list[SpanTable | None]:
+        """Return the scores of each input's spans given what is known of it, or None if it has no words."""
+        prepared = self.prepare(inputs)
+        pairs = enumerate(zip(inputs, known or repeat(None)))
+        return [self._table(prepared, i, sentence) if words_in(one) else None for i, (one, sentence) in pairs]
+
+    def best_spans(self, table: SpanTable) -> list[Span]:
+        labels = np.full((1, *table.scores.shape[:3]), NO_SPAN)
+        uniforms = np.zeros((1, 1, cpu.DRAWS * table.scores.shape[1]))
+        cpu.walks(0, 1, table.layout, (table.scores,), MAX, uniforms, np.empty(1), labels)
+        return self._spans(labels[0, 0])
 
     def checked_rules(self, given: GivenRules) -> Rules:
         rules = Rules.of(given, self.labels)
@@ -277,16 +337,14 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         places = np.argwhere(labels >= 0).tolist()
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
-    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], Array | None]]:
+    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], SpanTable | None]]:
         """Give each input's best spans, with its spans' scores given what is known, if anything is."""
         for i, spans in enumerate(self.decode(prepared)):
-            if (given := self._given(prepared, i, known)) is None:
-                yield spans, None
-                continue
-            labels = np.full((1, *given.shape[:3]), NO_SPAN)
-            uniforms = np.zeros((1, 1, cpu.DRAWS * given.shape[1]))
-            cpu.walks(0, 1, self._layout_of(given), (given,), MAX, uniforms, np.empty(1), labels)
-            yield self._spans(labels[0, 0]), given
+            given = self._given(prepared, i, known)
+            yield spans if given is None else self.best_spans(given), given
+
+    def _attributes_of(self, inputs: Sequence[Inputs]) -> FeatureMatrix:
+        return self.prepare(inputs, dense=np.zeros((0, 0), np.float32)).matrix
 
     def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
         """Return input i's distribution over sets of spans. This needs torch."""
@@ -294,11 +352,13 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
 
         return NestedScorer(*prepared, np.asarray(self.weights, np.float64)).example(i, self.sharpness)
 
-    def _given(self, prepared: SpanInputs, i: int, known: Known) -> Array | None:
-        """Return the scores [1,T,W,K] of input i's spans given what is known, or None if nothing is."""
-        if known is None or (sentence := known[i]) is None or not sentence.length:
-            return None
-        length = sentence.length
+    def _given(self, prepared: SpanInputs, i: int, known: Known) -> SpanTable | None:
+        """Return the scores of input i's spans given what is known, or None if nothing is."""
+        sentence = None if known is None else known[i]
+        return None if sentence is None or not sentence.length else self._table(prepared, i, sentence)
+
+    def _table(self, prepared: SpanInputs, i: int, sentence: Sentence | None) -> SpanTable:
+        length = int(prepared.texts.starts[i + 1] - prepared.texts.starts[i])
         parts = predict.potentials(*prepared, i, i + 1, self.weights)[:, : len(self.labels)]
         firsts, lasts, inner = (parts[factor : FACTORS * length : FACTORS] for factor in range(FACTORS))
         running = self.scores.inside * np.cumsum([np.zeros_like(inner[0]), *inner], 0)
@@ -306,11 +366,8 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         ends = begins + extents + 1
         own = firsts[begins] + lasts[ends - 1] + running[ends] - running[begins] + parts[FACTORS * length + extents]
         scores = np.full((1, length, self.scores.widest, len(self.labels)), -math.inf)
-        scores[0, begins, extents] = own * self.sharpness + self._evidence(sentence)
-        return scores
-
-    def _layout_of(self, scores: Array) -> cpu.Layout:
-        return np.array([scores.shape[1]]), self.scores.depth == 1
+        scores[0, begins, extents] = own * self.sharpness + (0.0 if sentence is None else self._evidence(sentence))
+        return SpanTable(scores, self.scores.depth == 1)
 
     def _conditioned(self, distribution: "Structure", sentence: Sentence) -> "Structure":
         """Keep the sets of spans that agree with a sentence's known labels and its rules."""
@@ -344,10 +401,10 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     def _calibrated(self, found: "Structure") -> "Structure":
         return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))
 
-    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: Array | None) -> Array:
+    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: SpanTable | None) -> Array:
         if given is not None:
-            marginals = np.zeros_like(given)
-            cpu.marginals(0, 1, self._layout_of(given), (given + self.offset,), np.empty(1), (marginals,))
+            marginals = np.zeros_like(given.scores)
+            cpu.marginals(0, 1, given.layout, (given.scores + self.offset,), np.empty(1), (marginals,))
             return marginals[0][tuple(places.T)].clip(max=1.0)
         parts = predict.potentials(*prepared, i, i + 1, self.weights)
         return self._chances(prepared, i, parts, places, Calibration(self.sharpness, self.offset))
@@ -367,24 +424,12 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         places = np.argwhere(np.ones((length, self.scores.widest, len(self.labels)), bool))
         return places[places[:, 0] + places[:, 1] < length]
 
-    def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
-        """Return the gold spans, and those of the predicted ones that the labels can judge."""
-        gold = marked_spans(sentence, self.tagging, strict)
-        return gold, judged_spans(prediction, gold, sentence.labels, self.tagging, sentence.hints)
-
 
 @kernel
 def _probabilities(texts: NestedTexts, i: int, parts: Array, places: Array) -> Array:
     out = np.empty(len(places))
     corpus.probabilities(texts, i, parts, corpus.workspace(texts, len(parts)), places, out)
     return out
-
-
-def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
-    """Return the sentence's gold spans that are known in full."""
-    read = tagging.strict_spans if strict else tagging.spans
-    tagged = read([tag or tagging.outside for tag in sentence.labels])
-    return [*known_spans(tagged, sentence.labels, tagging, sentence.hints), *sentence.untagged]
 
 
 def span_scores(

@@ -21,6 +21,7 @@ from structeg.models.calibration import Calibration, LogLoss, binary_surprise, e
 from structeg.models.parsers.splitter import RawToParse, Splitter, TextToParse, raw_sentences
 from structeg.models.tagger.model import Tagger
 from structeg.text.metrics import Scores, score_trees
+from structeg.text.tags import Span
 from structeg.text.trees import Chain, Tree, escaped
 
 if TYPE_CHECKING:
@@ -136,6 +137,13 @@ class TreeParser(Parser[Prepared, Tree]):
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[Constituents]:
         trees = self._distributions(self.prepare(inputs), self.sharpness)
         return [{} if tree is None else self._constituents(self._chart_of(tree)) for tree in trees]
+
+    def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[Constituents]:
+        return [{span: p for span, p in own.items() if p >= least} for own in self.marginals(inputs)]
+
+    def judged_parts(self, sentence: Sentence, parts: list[Span]) -> tuple[list[Span], list[Span]]:
+        (tree,) = trees_of([sentence])
+        return [(i, j + 1, label) for (i, j), chain in tree.spans().items() for label in dict.fromkeys(chain)], parts
 
     def log_loss(self, sentences: Sequence[Sentence]) -> LogLoss:
         from structeg.structures.contract.conditioning import sharpened

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 
 Heads = Sequence[int | None]
+Link = tuple[int, int]  # a word from 0, and its head from 1
 Parse = list[tuple[int, str, str]]  # each word's head, relation and tag
 # `word@1` is the tag. h is the head, d the dependent, and c the landmarks between them. Each template comes once with
 # the arc's direction, s, and once with its length too, n.
@@ -94,6 +95,10 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         return "uas"
 
     @property
+    def main_score(self) -> str:
+        return "las"
+
+    @property
     def shape(self) -> tuple[int, int]:
         size = 0 if self.encoder is None else self.encoder.size
         return len(self.features.tables["arcs"]) + size * (size + 2 * bilinear.OFFSETS), 1
@@ -145,6 +150,16 @@ class DependencyParser(Parser[ArcInputs, Parse]):
             by_word = [] if tree is None else tree.marginals().arcs[0].T.tolist()
             found.append([{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(by_word)])
         return found
+
+    def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Link, float]]:
+        return [
+            {(t, head): p for t, row in enumerate(rows) for head, p in row.items() if p >= least}
+            for rows in self.marginals(inputs, known)
+        ]
+
+    def judged_parts(self, sentence: Sentence, parts: list[Link]) -> tuple[list[Link], list[Link]]:
+        gold = [(t, head) for t, (head, _, _) in enumerate(sentence.arcs) if head is not None]
+        return gold, [part for part in parts if sentence.arcs[part[0]][0] is not None]
 
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Parse, float]]]:
         from structeg.structures.contract.base import most_probable

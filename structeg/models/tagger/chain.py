@@ -217,10 +217,8 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
                 self.sparse = self.sparse[rows]
             self.features.keep(kept)
 
-    def attribute_names(self, numbers: Array) -> list[str]:
-        if isinstance(self.features, Features):
-            return self.features.names("tokens", numbers)
-        return [] if self.features is None else self.features.names(numbers)
+    def weights_of(self, row: int) -> Array:
+        return self.weights[row] if self.sparse is None else self.sparse.dense(row, row + 1)[0]
 
     def strongest(self, count: int) -> dict[str, list[Weight]]:
         rows, columns, values = self.nonzero(slice(self.token_attributes))
@@ -268,6 +266,9 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
             super()._restore_weights(state)
 
     # Internals.
+
+    def _attributes_of(self, inputs: Sequence[Inputs]) -> FeatureMatrix:
+        return self.prepare(inputs, dense=np.zeros((0, 0), np.float32))
 
     def _moves(self) -> Array:
         """Return the weights' rows after the token attributes."""

@@ -16,17 +16,22 @@ from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Extras, Known, RankedEntities
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
+from structeg.models.explanation import Asked, Explanation, spans_of
 from structeg.models.ruling import as_text, text_of
+from structeg.models.tagger import explain
 from structeg.models.tagger.automata import Compiled
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
+from structeg.models.tagger.likely import likely_spans
 from structeg.models.tagger.posterior import Posterior, Posteriors, best_chain
 from structeg.models.tagger.ruled import RuledChain
+from structeg.models.tagger.tokens import LEAST_RIVAL, Choice
 from structeg.text import mistakes
 from structeg.text.hints import NO_HINTS
-from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, rates, score_tags
+from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, definite_tags, rates, score_tags
 from structeg.text.numbering import Numbering
 from structeg.text.rules import GivenRules, Rule, RuledText, Rules
+from structeg.text.tags import BARE, Span
 
 _MOST_CALIBRATED_PAIRS = 2e9  # tokens × K², which bounds the time where labels are many
 Group = Posteriors | RuledChain
@@ -40,6 +45,10 @@ class Tagger(ChainModel):
     @property
     def metric(self) -> str:
         return "accuracy" if self.tagging.scheme is None else "f1"
+
+    @cached_property
+    def types(self) -> list[str]:
+        return [kind for kind in dict.fromkeys(self._kinds) if kind is not None]
 
     # Prediction.
 
@@ -62,7 +71,7 @@ class Tagger(ChainModel):
         """Turn the state numbers of sentences with these `starts` into tags in the user's scheme."""
         tags = self._tags_by_state.take(paths)
         if self.tagging.scheme in ("IOB1", "IOE1"):  # These mark an edge only between two chunks of one type.
-            kinds = self._kind_numbers[paths]
+            kinds = self.kind_numbers[paths]
             touches = np.zeros(len(paths) + 1, np.bool_)
             touches[1:-1] = kinds[1:] == kinds[:-1]
             touches[starts] = False
@@ -107,7 +116,7 @@ class Tagger(ChainModel):
         ]
 
     def checked_rules(self, given: GivenRules) -> Rules:
-        rules = Rules.of(given, [kind for kind in dict.fromkeys(self._kinds) if kind is not None])
+        rules = Rules.of(given, self.types)
         if rules.forms and not isinstance(self.features, Features):
             raise InputError(f"the rule {rules.forms[0]} needs words, and this model reads attributes or vectors")
         return rules
@@ -140,9 +149,7 @@ class Tagger(ChainModel):
             rankings = list(group.ranked(count))
             sentences = inputs[len(found) : len(found) + len(rankings)]
             by_rank = [
-                self._entity_lists(
-                    iter(sentences), np.concatenate([own[rank % len(own)][0] for own in rankings]), group
-                )
+                self.entity_lists(iter(sentences), np.concatenate([own[rank % len(own)][0] for own in rankings]), group)
                 for rank in range(max(map(len, rankings)))
             ]
             found += [[(entities, p) for entities, (_, p) in zip(*pair)] for pair in zip(zip(*by_rank), rankings)]
@@ -150,7 +157,7 @@ class Tagger(ChainModel):
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         remaining = iter(inputs)
-        return [own for found in self.groups(inputs, known) for own in self._entity_lists(remaining, *found)]
+        return [own for found in self.groups(inputs, known) for own in self.entity_lists(remaining, *found)]
 
     def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
         tables = []
@@ -159,6 +166,62 @@ class Tagger(ChainModel):
             tables.append(self._table(paths, group))
             starts.append(starts[-1] + len(paths))
         return EntityTable.joined(tables, starts)
+
+    def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
+        remaining = iter(inputs)
+        return [
+            own
+            for paths, group in self.groups(inputs, known)
+            for own in self._listed(
+                remaining, likely_spans(self, group, self._table(paths, group), least), group.starts
+            )
+        ]
+
+    def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
+        """Return the entities' probabilities. With plain labels, each token's label is one, also in a signal."""
+        if self.tagging.scheme is not None:
+            found = self.likely_entities(inputs, least, known)
+            return [{span: entity.confidence for span, entity in zip(spans_of(own), own)} for own in found]
+        is_counted = np.array(self.labels) != self.tagging.outside
+        return [
+            {(t, t + 1, self.labels[k]): rows[t, k] for t, k in np.argwhere((rows >= least) & is_counted).tolist()}
+            for _, group in self.groups(inputs, known)
+            for rows in _pieces(self.label_marginals(group), group.starts)
+        ]
+
+    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
+        numbers = Numbering.of(self.labels)
+        roles = list(map(self.tagging.role, self.labels))
+        groups = self.groups([sentence.inputs for sentence in sentences])
+        marginals = (rows for _, group in groups for rows in _pieces(self.label_marginals(group), group.starts))
+        found = []
+        for sentence, rows in zip(sentences, marginals):
+            tags = definite_tags(sentence.labels, self.tagging, sentence.hints)
+            explicit = self.tagging.explicit().convert([tag or self.tagging.outside for tag in tags])
+            words = sentence.words if isinstance(self.features, Features) else repeat("")
+            choices = []
+            for word, tag, label, row in zip(words, tags, explicit, rows):
+                if tag is None:
+                    continue
+                prefix, kind = self.tagging.role(label)
+                given = numbers.get(label, -1)
+                likely = [k for k in (row > LEAST_RIVAL).nonzero()[0].tolist() if k != given]
+                rivals = [(roles[k][1], float(row[k]), roles[k][0] == prefix) for k in likely]
+                choices.append(Choice(word, kind, float(row[given]) if given >= 0 else 0.0, rivals))
+            found.append(choices)
+        return found
+
+    def explanations(
+        self, inputs: Sequence[Inputs], asked: Sequence[Sequence[Asked]], known: Known = None
+    ) -> list[list[Explanation]]:
+        return explain.explanations(self, inputs, asked, known)
+
+    def states_of_span(self, kind: str, length: int) -> list[int] | None:
+        """Return the states that make a span an entity of this type, or None if the model lacks one."""
+        is_chunk = self.tagging.scheme == BARE or (self.tagging.scheme is not None and kind not in self.states)
+        tags = self.state_tagging.of_spans([(0, length, kind)], length) if is_chunk else [kind] * length
+        is_possible = set(tags) <= set(self.states) and self.spans(tags) == [(0, length, kind)]
+        return list(map(self.states.index, tags)) if is_possible else None
 
     def spans_in(self, paths: Array, starts: Array) -> tuple[Array, Array]:
         """Return where the entities begin and end, in the state numbers of sentences with these `starts`."""
@@ -175,12 +238,14 @@ class Tagger(ChainModel):
         confidences = group.span_probabilities(paths, begins, ends, self.separate)
         return EntityTable(begins, ends, self._kinds.take(paths[begins]).tolist(), confidences)
 
-    def _entity_lists(self, inputs: Iterator[Inputs], paths: Array, group: Group) -> list[list[Entity]]:
+    def entity_lists(self, inputs: Iterator[Inputs], paths: Array, group: Group) -> list[list[Entity]]:
         """Return the entities of each of the group's sentences, which are the next of the inputs."""
-        table = self._table(paths, group)
-        owners = group.starts.searchsorted(table.begins, "right") - 1
-        places = ((own - group.starts[owners]).tolist() for own in (table.begins, table.ends))
-        sentences = list(islice(inputs, len(group.starts) - 1))
+        return self._listed(inputs, self._table(paths, group), group.starts)
+
+    def _listed(self, inputs: Iterator[Inputs], table: EntityTable, starts: Array) -> list[list[Entity]]:
+        owners = starts.searchsorted(table.begins, "right") - 1
+        places = ((own - starts[owners]).tolist() for own in (table.begins, table.ends))
+        sentences = list(islice(inputs, len(starts) - 1))
         found: list[list[Entity]] = [[] for _ in sentences]
         has_words = isinstance(self.features, Features)
         for owner, label, begin, end, chance in zip(owners.tolist(), table.labels, *places, table.confidences.tolist()):
@@ -196,8 +261,7 @@ class Tagger(ChainModel):
         return score_tags(gold, predictions, self.tagging, strict, untagged, [sentence.hints for sentence in sentences])
 
     def compare(self, sentence: Sentence, prediction: list[str], strict: bool) -> mistakes.ComparedSentence:
-        has_words = isinstance(self.features, Features)
-        words = sentence.words if has_words else [f"#{t}" for t in range(1, sentence.length + 1)]
+        words = self.words_for_display(sentence.inputs)
         gold, predicted = counted_spans(sentence.labels, prediction, self.tagging, strict, sentence.hints)
         matches = mistakes.compare([*gold, *sentence.untagged], predicted)
         return mistakes.ComparedSentence(sentence.line, sentence.place, words, matches)
@@ -217,7 +281,7 @@ class Tagger(ChainModel):
             marginals = self.label_marginals(group) if extras.confidences else None
             predictions = self._predictions(paths, group.starts, marginals)
             if extras.entities:
-                for prediction, entities in zip(predictions, self._entity_lists(remaining, paths, group)):
+                for prediction, entities in zip(predictions, self.entity_lists(remaining, paths, group)):
                     prediction.entities = entities
             if not extras.nbest:
                 yield from predictions
@@ -342,7 +406,7 @@ class Tagger(ChainModel):
         return np.array([next((kind for *_, kind in self.spans([state])), None) for state in self.states], object)
 
     @cached_property
-    def _kind_numbers(self) -> Array:
+    def kind_numbers(self) -> Array:
         return Numbering().numbers(self._kinds)
 
     @cached_property

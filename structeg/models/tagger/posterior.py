@@ -4,7 +4,7 @@ A sentence's `parts` are laid out as `structures.chain.cpu` says.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -56,6 +56,18 @@ class Posteriors(NamedTuple):
         _marginals(self, *found)
         return found
 
+    def masked(self, allowed: Mapping[int, Array]) -> "Posteriors":
+        """Return the distributions in which these tokens have only the labels that are true for them."""
+        parts = self.parts.copy()
+        for t, labels in allowed.items():
+            sentence = self.starts.searchsorted(t, "right") - 1
+            parts[self.rows[sentence] + t - self.starts[sentence], : self.labels][~labels] = -math.inf
+        return self._replace(parts=parts)
+
+    def score(self, paths: Array) -> float:
+        pairs = zip(self.each(), self.starts.tolist())
+        return sum(_score_of(one.parts, self.labels, paths[start : start + one.length]) for one, start in pairs if one)
+
     def token_marginals(self) -> Array:
         return self.inferred()[1]
 
@@ -102,6 +114,12 @@ class Posterior:
 
     def best_path(self) -> Array:
         return self.as_group.best_paths()
+
+    def move(self, t: int, before: int, after: int) -> float:
+        """Return the score of the transition into token t. The first is from the start, and the last to the end."""
+        if t in (0, self.length):
+            return self.parts[-2, after] if t == 0 else self.parts[-1, before]
+        return self.parts[step_row(self.parts, self.length, self.labels, t) + before, after]
 
     def surprise(self, path: Array) -> float:
         """Return −log of the path's probability."""

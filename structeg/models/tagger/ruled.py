@@ -46,6 +46,8 @@ class RuledChain:
     """
 
     def __init__(self, group: Posteriors, compiled: Compiled, allowed: Allowed, place: str) -> None:
+        self.scores = group
+        self._allowed = allowed
         self._place = place
         self.starts = group.starts
         self.labels = group.labels
@@ -66,6 +68,11 @@ class RuledChain:
         paths = np.empty(self.starts[-1], np.int64)
         kernels.best_path(self._best.lattice, paths)
         return paths
+
+    def best_among(self, scores: Posteriors) -> Array | None:
+        """Return the best path under scores that forbid more, unless it breaks more rules than this one's best."""
+        other = RuledChain(scores, self._compiled, self._allowed, self._place)
+        return other.best_paths() if other._best.total > self._best.total - PENALTY / 2 else None
 
     def token_marginals(self) -> Array:
         return self._inferred[3]

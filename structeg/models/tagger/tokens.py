@@ -1,8 +1,10 @@
 """What the tagger and the model of nested entities share: how they take tokens, and how gold tags mark spans."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import cast
+from itertools import repeat
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -12,19 +14,55 @@ from structeg.io.examples import holds_rows_of_steps, read_frame, token_column_o
 from structeg.io.formats import FORMATS
 from structeg.io.layout import Layout, in_format
 from structeg.io.lines import Origin
-from structeg.io.sentences import Columns, Inputs, ProseInputs, Purpose, Tags, columns_in, words_in
+from structeg.io.sentences import Columns, Inputs, ProseInputs, Purpose, Sentence, Tags, columns_in, words_in
 from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Anchors, Column, Features, columns_of
-from structeg.linear.matrix import Items
+from structeg.linear.matrix import FeatureMatrix, Items
 from structeg.models.base import Model, Predicted, Prepared
 from structeg.models.tagger.resources import Resources, as_numbers
-from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Tagging, scheme_named
+from structeg.text.metrics import judged_spans, known_spans
+from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Span, Tagging, scheme_named
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
+LEAST_RIVAL = 1e-5  # probability
 _MOST_COLUMNS = 1000
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
+
+
+class Choice(NamedTuple):
+    """A token's or a span's given label, with the model's probabilities of it and of its rivals."""
+
+    text: str
+    kind: str  # The empty one is no entity.
+    probability: float
+    rivals: list[tuple[str, float, bool]]  # each has its type, its probability, and whether only the type differs
+
+
+class NamedTokens(NamedTuple):
+    """The tokens of some sentences with their attributes' names, for explanations."""
+
+    words: list[list[str]]
+    matrix: FeatureMatrix | None  # None if a user's network gives the scores
+    names: dict[int, str]  # by row of the weights
+    rest: str | None  # what else the tokens' scores come from
+
+    def attributes(self, sentence: int, t: int) -> list[tuple[str, float, int]]:
+        """Return the name, the value and the first row of weights of each of a token's attributes."""
+        if (matrix := self.matrix) is None:
+            return []
+        item = matrix.items[0, sentence] + t
+        own = slice(*matrix.pointers[item : item + 2])
+        values = matrix.values[own].tolist() if len(matrix.values) else repeat(1.0)
+        word = self.words[sentence][t]
+        return [
+            (f"{word}: {self.names[row]}", value, row) for row, value in zip(matrix.attributes[own].tolist(), values)
+        ]
+
+    def with_rest(self, named: list[tuple[str, float]], whole: float) -> list[tuple[str, float]]:
+        """Add one entry for what the named contributions leave of a score, if anything else has a part in it."""
+        return named if self.rest is None else [*named, (self.rest, whole - sum(value for _, value in named))]
 
 
 class TokenModel(Model[Prepared, Predicted]):
@@ -95,12 +133,52 @@ class TokenModel(Model[Prepared, Predicted]):
         tags = self.tagging.of_spans(IOB2.spans([tag or OUTSIDE for tag in iob2]), len(iob2))
         return [None if given is None else converted for given, converted in zip(iob2, tags)]
 
+    @property
+    @abstractmethod
+    def types(self) -> list[str]:
+        """The types of its entities."""
+
+    @abstractmethod
+    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
+        """Return the choices that each sentence's known labels have made."""
+
+    def judged_parts(self, sentence: Sentence, parts: list[Span]) -> tuple[list[Span], list[Span]]:
+        return self._counted(sentence, parts, strict=False)
+
+    def words_for_display(self, inputs: Inputs) -> list[str]:
+        """Return a sentence's words, or else its tokens' numbers."""
+        return words_in(inputs) if isinstance(self.features, Features) else [f"#{t + 1}" for t in range(len(inputs))]
+
+    def named_tokens(self, inputs: Sequence[Inputs]) -> NamedTokens:
+        words = list(map(self.words_for_display, inputs))
+        if self.features is None:
+            return NamedTokens(words, None, {}, "inputs")
+        matrix = self._attributes_of(inputs)
+        rows = np.unique(matrix.attributes[: matrix.pointers[matrix.items[0, -1]]])
+        names = dict(zip(rows.tolist(), self.attribute_names(rows // matrix.heights[0])))
+        rest = "encoder" if self.encoder is not None else None if self.resources.vectors is None else "word vectors"
+        return NamedTokens(words, matrix, names, rest)
+
+    def attribute_names(self, numbers: Array) -> list[str]:
+        if isinstance(self.features, Features):
+            return self.features.names("tokens", numbers)
+        return [] if self.features is None else self.features.names(numbers)
+
     def check_can_keep(self) -> None:
         pass
 
     def feature_settings(self) -> Json:
         templates = {"features": self.features.settings()} if isinstance(self.features, Features) else {}
         return super().feature_settings() | {"resources": self.resources.settings()} | templates
+
+    @abstractmethod
+    def _attributes_of(self, inputs: Sequence[Inputs]) -> FeatureMatrix:
+        """Return the feature matrix, for which no encoder runs."""
+
+    def _counted(self, sentence: Sentence, prediction: list[Span], strict: bool) -> tuple[list[Span], list[Span]]:
+        """Return the gold spans, and those of the predicted ones that the labels can judge."""
+        gold = marked_spans(sentence, self.tagging, strict)
+        return gold, judged_spans(prediction, gold, sentence.labels, self.tagging, sentence.hints)
 
     def _templated(
         self, features: Features, inputs: Sequence[Inputs], min_count: int | None
@@ -166,3 +244,10 @@ class TokenModel(Model[Prepared, Predicted]):
         else:
             fits = (self.features is None) == (size > 0)
         require(fits, "its dense inputs do not fit its features")
+
+
+def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
+    """Return the sentence's gold spans that are known in full."""
+    read = tagging.strict_spans if strict else tagging.spans
+    tagged = read([tag or tagging.outside for tag in sentence.labels])
+    return [*known_spans(tagged, sentence.labels, tagging, sentence.hints), *sentence.untagged]
