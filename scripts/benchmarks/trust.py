@@ -106,7 +106,7 @@ def thresholds() -> None:
         say(f"{count} documents: the interval covers {np.mean([low <= truth <= high for low, high in intervals]):.1%}")
     for name in ("conll2003/test.txt", "noisebench/test.txt"):
         with_interval = timed(lambda name=name: predictor.evaluate(data(name)), 3)
-        with mock.patch.object(evaluation, "find_spec", lambda _: None):
+        with mock.patch.object(evaluation, "find_spec", return_value=None):
             without = timed(lambda name=name: predictor.evaluate(data(name)), 3)
         say(f"{name}: the interval adds {with_interval / without - 1:.0%} to {without:.2f} s")
 
