@@ -140,6 +140,8 @@ def _model_from_3(state: ModelState) -> ModelState:
     if "scaling.centre" in arrays:
         arrays["scaling.reach"] = np.full_like(arrays["scaling.centre"], 1e4)
         arrays["scaling.repeated"] = np.empty(0, np.int64)
+        arrays["scaling.reaches"] = np.empty((0, 2), np.int64)
+        arrays["scaling.window_centre"] = arrays["scaling.window_factor"] = np.empty(0, np.float32)
     return ModelState(_model_settings_from_3(state.settings), arrays)
 
 
@@ -211,6 +213,9 @@ def _checkpoint_from_3(checkpoint: Json) -> Json:
         data |= {name: layout[name] for name in ("feature_columns", "sentence_column")}
     recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False}
     recipe["data"] = data | recipe["data"]
+    if old["settings"]["task"] == "signal":
+        recipe["model"] = recipe.get("model", {}) | {"windows": "none"}
+        old = old | {"settings": old["settings"] | {"windows": "none"}}
     return checkpoint | {"structeg": old | {"format_version": 4, "recipe": recipe}}
 
 

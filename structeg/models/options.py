@@ -64,6 +64,8 @@ class ModelOptions:
         tol: the relative duality gap at which to stop; by default 1e-2 for hinge and 1e-3 for the others.
         l1: the weight of an L1 term, which makes the model sparse.
         features: default, basic, none, or a CRF++ template file. For a signal, basic leaves out the squares.
+        windows: whether a signal's model sees the means and spreads of the steps around each, or of the past ones, or
+            none. The default is around, or none with the features basic.
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
         max_length: a parser trains on the sentences of up to so many words.
@@ -130,6 +132,7 @@ class ModelOptions:
     word_vectors: str | None = None
     projective: bool = True
     max_width: Annotated[int | None, _between(1, WIDEST_ENTITY)] = None
+    windows: Literal["around", "past", "none"] | None = None
     missed_cost: Annotated[float | None, check_positive] = None
     missed: Annotated[float | list[float] | str | None, _shares_or_auto] = None
 
@@ -162,8 +165,11 @@ def check_choice(name: str, value: object) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
-def check_model_options(options: ModelOptions) -> None:
-    """Hold the options against their own declarations, against those of their kind of model, and against each other."""
+def check_model_options(options: ModelOptions, is_final: bool = True) -> None:
+    """Hold the options against their own declarations, against those of their kind of model, and against each other.
+
+    Until the task `is_final`, the data may yet show a signal.
+    """
     kind = options.kind
     for field in fields(options):
         value = getattr(options, field.name)
@@ -173,7 +179,8 @@ def check_model_options(options: ModelOptions) -> None:
         for check in getattr(field.type, "__metadata__", ()):
             check(field.name, value)
         takers = [name for name, other in KINDS.items() if field.name in other.options]
-        if takers and kind.name not in takers and bool(value) != bool(field.default):
+        may_be_signal = options.task in ("auto", "tagger") and takers == ["signal"] and not is_final
+        if takers and kind.name not in takers and bool(value) != bool(field.default) and not may_be_signal:
             raise InputError(f"{field.name} is for {_tasks(takers)} only, and the task here is {kind.name}")
     takers = [name for name, other in KINDS.items() if options.solver in other.solvers]
     if takers and kind.name not in takers:

@@ -79,7 +79,7 @@ _ALL = (
         formats=("table", "npz"),
         read_examples=examples.read_tagged,
         default_C=0.1,
-        options=("backend", "missed_cost"),
+        options=("backend", "missed_cost", "windows"),
         features=("default", "basic"),
     ),
     ModelKind(

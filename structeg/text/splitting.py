@@ -79,3 +79,33 @@ def expanded(form: str, rule: str, has_space_after: bool) -> list[SurfaceToken]:
     if is_multiword:
         return [SurfaceToken(form, tuple(words), has_space_after)]
     return [SurfaceToken(word, (word,), has_space_after and n == len(words)) for n, word in enumerate(words, 1)]
+
+
+class Division(NamedTuple):
+    """A multiword token as a rule that takes words off its front, and one for the end of the `stem` that is left."""
+
+    front: str
+    stem: str
+    rule: str
+
+
+def divisions(form: str, words: Sequence[str]) -> Iterator[Division]:
+    """Give the ways to divide a multiword token, from the one with no prefix on. A prefix's word may be unwritten."""
+    yield Division(WHOLE, form, rule_of(form, words, is_multiword=True))
+    place = 0
+    for count, word in enumerate(words[:-1], 1):
+        place += len(word) * form[place:].lower().startswith(word.lower())
+        if 0 < place < len(form):
+            front = json.dumps([form[:place].lower(), *map(str.lower, words[:count])], ensure_ascii=False)
+            if count < len(words) - 1 or form[place:].lower() == words[-1].lower():
+                yield Division(front, form[place:], rule_of(form[place:], words[count:], is_multiword=True))
+
+
+def without_front(form: str, front: str) -> tuple[list[str], str]:
+    """Apply a rule to a token's front, which gives its first words and its stem. One that does not fit gives none."""
+    written, *words = [""] if front == WHOLE else json.loads(front)
+    if not (words and form[: len(written)].lower() == written and len(form) > len(written)):
+        return [], form
+    if form[:1].lower() == words[0][:1]:  # The first word keeps its case.
+        words[0] = form[:1] + words[0][1:]
+    return words, form[len(written) :]

@@ -106,7 +106,7 @@ def device_type(accelerator: object, options: ModelOptions, by_gradient: bool) -
 
 def check_options(options: ModelOptions, run: RunOptions, processes: int, has_dev: bool) -> None:
     """Refuse what cannot work, before any data is read."""
-    check_model_options(options)
+    check_model_options(options, is_final=False)
     by_gradient = run.optimizer is not None
     is_rival = options.solver != "eg"
     if by_gradient and is_rival:

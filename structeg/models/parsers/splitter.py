@@ -1,8 +1,9 @@
 """Splits raw text as a treebank does, and gives it to a parser.
 
-One chain finds sentences and tokens, and another expands tokens into words.
+One chain finds sentences and tokens. A second takes prefixes off the tokens, and a third expands their ends.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,18 @@ from structeg.limits import LONGEST_PARSE
 from structeg.linear.features import Features
 from structeg.models.tagger.model import Tagger
 from structeg.text.sentences import passages
-from structeg.text.splitting import WHOLE, SurfaceToken, Written, expanded, paragraphs, pieces, rule_of
+from structeg.text.splitting import (
+    WHOLE,
+    Division,
+    SurfaceToken,
+    Written,
+    divisions,
+    expanded,
+    paragraphs,
+    pieces,
+    rule_of,
+    without_front,
+)
 from structeg.text.tokens import Cutting, is_unspaced
 
 # The columns are a piece, whether a gap comes before it, and the run between gaps that it is in.
@@ -38,8 +50,15 @@ _WORD_TEMPLATES = """
     bias lower[0] suffix1[0] suffix2[0] suffix3[0] suffix4[0] shape[0]|suffix2[0] lower[0]|lower[1] lower[0]|suffix2[1]
     lower[-1]|lower[0]
 """
+_FRONT_TEMPLATES = """
+    bias lower[0] prefix1[0] prefix2[0] prefix3[0] prefix4[0] prefix1[0]|suffix1[0] prefix1[0]|suffix2[0]
+    prefix1[0]|suffix3[0] prefix1[0]|suffix4[0] prefix2[0]|suffix2[0] prefix1[0]|word@1[0] prefix2[0]|word@1[0]
+    prefix1[0]|word@1[0]|suffix1[0] prefix1[0]|word@1[0]|suffix2[0] prefix1[0]|lower[-1] prefix1[0]|prefix1[-1]
+    prefix1[0]|suffix1[-1] prefix1[0]|prefix1[1] prefix1[0]|lower[1] prefix1[0]|shape[0]
+"""  # The second column is the token's length.
 _SENTENCE, _TOKEN, _INSIDE = "sentence", "token", "inside"  # what a piece begins
 _MOST_RULES = 50
+_LONG_FORM = 8  # characters
 _MOST_JOINED = 20  # sentences of a paragraph in training
 
 Train = Callable[[str, Sequence[Inputs], list[list[str]]], Tagger]  # from templates, inputs and tags
@@ -50,16 +69,17 @@ class _Example(NamedTuple):
     pieces: list[tuple[str, str]]
     boundaries: list[str]
     forms: list[str]
-    rules: list[str]
+    ways: list[list[Division]]  # to turn each form into its words
 
 
 class Splitter(NamedTuple):
     boundaries: Tagger
     words: Tagger
+    fronts: Tagger | None = None  # for a language with prefixes
 
     @classmethod
     def learn(cls, sentences: Sequence[Written], train: Train) -> Self | None:
-        """Train the two chains, or return None if no sentence's tokens fit its text."""
+        """Train the chains, or return None if no sentence's tokens fit its text."""
         groups: list[list[_Example]] = []
         for sentence in sentences:
             if (example := _example(sentence)) is not None:
@@ -71,34 +91,37 @@ class Splitter(NamedTuple):
         inputs = [_columns(_paragraph(group)) for group in groups]
         tags = [[tag for example in group for tag in example.boundaries] for group in groups]
         examples = [example for group in groups for example in group]
-        common = dict(Counter(rule for example in examples for rule in example.rules).most_common(_MOST_RULES))
-        rules = [[rule if rule in common else WHOLE for rule in example.rules] for example in examples]
-        forms = [[example.forms] for example in examples]
-        return cls(train(_BOUNDARY_TEMPLATES, inputs, tags), train(_WORD_TEMPLATES, forms, rules))
+        chosen = _most_general([example.ways for example in examples])
+        fronts = _commonest([[way.front for way in ways] for ways in chosen])
+        rules = _commonest([[way.rule for way in ways] for ways in chosen])
+        has_prefixes = any(front != WHOLE for own in fronts for front in own)
+        return cls(
+            train(_BOUNDARY_TEMPLATES, inputs, tags),
+            train(_WORD_TEMPLATES, [[[way.stem for way in ways]] for ways in chosen], rules),
+            train(_FRONT_TEMPLATES, [_with_lengths(example.forms) for example in examples], fronts)
+            if has_prefixes
+            else None,
+        )
 
     def split(self, texts: Sequence[str]) -> Iterator[list[list[SurfaceToken]]]:
         """Give each paragraph's sentences."""
         cut = list(map(pieces, texts))
         found = [list(_sentences(*pair)) for pair in zip(cut, self.boundaries.predict(list(map(_columns, cut))))]
-        rules = iter(
-            self.words.predict([[[form for form, _ in tokens]] for paragraph in found for tokens in paragraph])
-        )
-        for paragraph in found:
-            yield [
-                [token for (form, space), rule in zip(tokens, expansions) for token in expanded(form, rule, space)]
-                for tokens, expansions in zip(paragraph, islice(rules, len(paragraph)))
-            ]
+        sentences = self._expanded([tokens for paragraph in found for tokens in paragraph])
+        return (list(islice(sentences, len(paragraph))) for paragraph in found)
 
     def state(self) -> ModelState:
         state = ModelState({}, {})
         for name, tagger in self._asdict().items():
-            state.nest(name, tagger.state())
+            if tagger is not None:
+                state.nest(name, tagger.state())
         return state
 
     @classmethod
     def restore(cls, state: ModelState) -> Self:
-        taggers = [Tagger.restore(state.nested(name)) for name in cls._fields]
-        for tagger, columns in zip(taggers, (len(_columns([])), 1)):
+        names = cls._fields if "fronts" in state.settings else cls._fields[:-1]
+        taggers = [Tagger.restore(state.nested(name)) for name in names]
+        for tagger, columns in zip(taggers, (len(_columns([])), 1, len(_with_lengths([])))):
             require(
                 isinstance(tagger.features, Features) and tagger.features.columns <= columns,
                 "its splitter does not fit",
@@ -106,9 +129,51 @@ class Splitter(NamedTuple):
         try:
             for rule in taggers[1].labels:
                 expanded("", rule, True)
+            for front in taggers[2].labels if len(taggers) > 2 else ():
+                without_front("", front)
         except (ValueError, TypeError, IndexError):
             require(False, "its splitter has a rule that is none")
         return cls(*taggers)
+
+    def _expanded(self, sentences: list[list[tuple[str, bool]]]) -> Iterator[list[SurfaceToken]]:
+        """Turn the sentences' forms, each with whether a gap follows it, into tokens with their words."""
+        forms = [[form for form, _ in tokens] for tokens in sentences]
+        fronts = (
+            [[WHOLE] * len(own) for own in forms]
+            if self.fronts is None
+            else self.fronts.predict(list(map(_with_lengths, forms)))
+        )
+        divided = [list(map(without_front, *pair)) for pair in zip(forms, fronts)]
+        rules = self.words.predict([[[stem for _, stem in own]] for own in divided])
+        for sentence in zip(sentences, divided, rules):
+            found = []
+            for (form, has_space), (prefixes, stem), rule in zip(*sentence):
+                tokens = expanded(stem, rule, has_space)
+                words = *prefixes, *(word for token in tokens for word in token.words)
+                found += [SurfaceToken(form, words, has_space)] if prefixes else tokens
+            yield found
+
+
+def _most_general(sentences: list[list[list[Division]]]) -> list[list[Division]]:
+    """Choose for each token the way whose rarer rule serves the most other stems."""
+    distinct = {way for tokens in sentences for ways in tokens if len(ways) > 1 for way in ways}
+    fronts = Counter(way.front for way in distinct)
+    rules = Counter(way.rule for way in distinct)
+
+    def support(way: Division) -> float:
+        return min(math.inf if rule == WHOLE else uses[rule] for rule, uses in ((way.front, fronts), (way.rule, rules)))
+
+    return [[max(ways, key=support) for ways in tokens] for tokens in sentences]
+
+
+def _commonest(sentences: list[list[str]]) -> list[list[str]]:
+    """Leave the tokens whole whose rules are rare."""
+    common = dict(Counter(rule for rules in sentences for rule in rules).most_common(_MOST_RULES))
+    return [[rule if rule in common else WHOLE for rule in rules] for rules in sentences]
+
+
+def _with_lengths(forms: list[str]) -> list[list[str]]:
+    return [forms, [str(min(len(form), _LONG_FORM)) for form in forms]]
 
 
 def _paragraph(examples: Sequence[_Example]) -> list[tuple[str, str]]:
@@ -177,7 +242,10 @@ def _example(sentence: Written) -> _Example | None:
         form = "".join(token.form for token in tokens)
         words = tokens[0].words if len(tokens) == 1 else [token.form for token in tokens]
         example.forms.append(form)
-        example.rules.append(rule_of(form, words, is_multiword=len(tokens) == 1))
+        is_multiword = len(tokens) == 1
+        example.ways.append(
+            list(divisions(form, words)) if is_multiword else [Division(WHOLE, form, rule_of(form, words, False))]
+        )
     return example
 
 

@@ -13,6 +13,7 @@ from structeg.io.sentences import Sentence, steps_in
 from structeg.limits import LONGEST_SENTENCE
 from structeg.models.signal.model import SignalTagger, pieces
 from structeg.models.signal.scaling import Scaling
+from structeg.models.signal.windows import widths_for
 from structeg.models.tagger.build import labelled_set, tags_for
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.training_set import BuildInputs, MatrixSet, Trial
@@ -41,9 +42,15 @@ def build(given: BuildInputs) -> MatrixSet:
     scaling = Scaling.learn(
         [steps_in(sentence.inputs) for sentence in sentences], with_squares, given.withstands_outliers
     )
+    if (options.windows or ("around" if with_squares else "none")) != "none":
+        sequences = [steps_in(sentence.inputs) for sentence in sentences]
+        if chosen := widths_for([sentence.labels for sentence in whole], scaling.width):
+            scaling = scaling.with_windows(sequences, chosen, looks_ahead=options.windows != "past")
     model = SignalTagger(labels, tagging, None, ChainScores(ends=len(sentences) == len(whole), inputs=scaling.size))
     model.scaling = scaling
-    found = _training_set(model, given, sentences)
+    found = _training_set(model, given, sentences, None)
+    if scaling.widths:
+        found.labels_summary += f"; windows of {', '.join(map(str, scaling.widths))} steps"
     return SignalSet(**{field.name: getattr(found, field.name) for field in fields(found)}, given=given)
 
 
@@ -70,7 +77,8 @@ class SignalSet(MatrixSet):
             held_out = [block for block in blocks[fold::_FOLDS] if seen.issuperset(block.labels)]
             if trained and held_out:
                 steps += sum(stretch.length for stretch in held_out)
-                small = _training_set(copy.copy(self.model), self.given, [_joined(trained)])
+                dense = self.model.dense_inputs([stretch.inputs for stretch in trained])
+                small = _training_set(copy.copy(self.model), self.given, [_joined(trained)], dense)
                 small.allocate_weights()
                 yield Trial(small, np.arange(1), held_out, has_all_features=True)
 
@@ -84,5 +92,7 @@ def _joined(stretches: Sequence[Sentence]) -> Sentence:
     return replace(stretches[0], inputs=inputs, labels=labels, length=starts[-1], hints=Hints(choices), weight=1.0)
 
 
-def _training_set(model: SignalTagger, given: BuildInputs, sentences: Sequence[Sentence]) -> MatrixSet:
-    return labelled_set(model, replace(given, sentences=sentences), [sentence.labels for sentence in sentences], None)
+def _training_set(
+    model: SignalTagger, given: BuildInputs, sentences: Sequence[Sentence], dense: Array | None
+) -> MatrixSet:
+    return labelled_set(model, replace(given, sentences=sentences), [sentence.labels for sentence in sentences], dense)

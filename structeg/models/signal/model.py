@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, Self
 
 import numpy as np
 
-from structeg.arrays import Array, starts_of
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.examples import read_frame
 from structeg.io.formats import FORMATS
@@ -22,13 +22,14 @@ from structeg.limits import LONGEST_SIGNAL
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Known, Model
 from structeg.models.calibration import LogLoss, evenly_spread
-from structeg.models.signal.scaling import Scaling, in_chunks
+from structeg.models.signal.scaling import Scaling
 from structeg.models.tagger.model import Tagger
 from structeg.models.weights import Weight, largest
 from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
 
 _STRETCH = 2000  # steps of a piece that calibrates. Evidence piles up along a sequence, so it must not be short.
+_WINDOWS_A_STRETCH = 4
 
 
 class SignalTagger(Tagger):
@@ -77,11 +78,15 @@ class SignalTagger(Tagger):
     def prepare(
         self, inputs: Sequence[Inputs], min_count: int | None = None, dense: Array | None = None
     ) -> FeatureMatrix:
-        starts = starts_of([len(steps) for steps in inputs])
-        dense = np.empty((starts[-1], self.scaling.size), np.float32)
-        for steps, begin in zip(inputs, starts):
-            self.scaling.inputs(steps_in(steps), dense[begin:])
-        return super().prepare(inputs, dense=dense)
+        return super().prepare(inputs, dense=self.dense_inputs(inputs) if dense is None else dense)
+
+    def dense_inputs(self, inputs: Sequence[Inputs]) -> Array:
+        dense = np.empty((sum(map(len, inputs)), self.scaling.size), np.float32)
+        done = 0
+        for chunk in chain.from_iterable(self.scaling.inputs(steps_in(steps)) for steps in inputs):
+            dense[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return dense
 
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[str]]:
         if known is not None:
@@ -104,7 +109,11 @@ class SignalTagger(Tagger):
         return super().log_loss(self.stretches(sentences, _STRETCH, math.inf))
 
     def stretches(self, sentences: Sequence[Sentence], length: int, most_steps: float) -> Sequence[Sentence]:
-        """Cut labelled sequences into stretches of this length, and take about so many steps of them from all over."""
+        """Cut labelled sequences into stretches of this length, and take about so many steps of them from all over.
+
+        They are longer where a window would else run over their ends too often.
+        """
+        length = max(length, _WINDOWS_A_STRETCH * max(self.scaling.widths, default=0))
         return evenly_spread(
             [piece for sentence in sentences for piece in pieces(sentence, length, self.tagging)], most_steps
         )
@@ -122,8 +131,8 @@ class SignalTagger(Tagger):
         best = np.zeros(len(self.states))
         origins = np.empty((len(steps), len(best)), np.uint16)
         begin = 0
-        for chunk in in_chunks(steps):
-            _advance(self.scaling.inputs(chunk) @ weights, moves, not begin, best, origins[begin:])
+        for chunk in self.scaling.inputs(steps):
+            _advance(chunk @ weights, moves, not begin, best, origins[begin:])
             begin += len(chunk)
         return _trace(origins, int((best + moves[-1]).argmax()))
 

@@ -9,13 +9,16 @@ from structeg.arrays import Array
 from structeg.io.state import ModelState, require
 from structeg.kernels.jit import kernel
 from structeg.linear.outliers import FARTHEST, FEW_OUTLIERS, usual_range
+from structeg.models.signal.windows import MEASURES, WIDEST, fill_windows
 
 _STEPS = 2048  # at a time, which stay in the cache
 _SAMPLE = 100_000  # steps, which show each feature's usual range
+_NO_WINDOWS = np.zeros((0, 2), np.int64)
+_LEAST_DEVIATION = 0.1  # of a window's input. One that hardly varies is not magnified further.
 
 
 class Scaling(NamedTuple):
-    """The inputs are each feature's standard score; some of their squares; marks of what is missing; and a 1.
+    """The inputs are each feature's standard score; some of their squares; marks of what is missing; a 1; and windows.
 
     With the squares, the model covers a Gaussian HMM whose labels differ in their variance. Outliers have no part in a
     feature's centre and scale. A feature with many of them is repeated at its whole scale, which tells them apart.
@@ -27,6 +30,9 @@ class Scaling(NamedTuple):
     gappy: Array  # and of those that training saw missing
     reach: Array  # the standard score beyond which a feature's grows only by its logarithm
     repeated: Array  # the features that come again after the others; the arrays above cover them too
+    reaches: Array = _NO_WINDOWS  # how many steps each window looks back and ahead
+    window_centre: Array = np.zeros(0, np.float32)  # of the windows' inputs
+    window_factor: Array = np.zeros(0, np.float32)
 
     @classmethod
     def learn(cls, sequences: Sequence[Array], with_squares: bool, withstands_outliers: bool) -> Self:
@@ -66,6 +72,28 @@ class Scaling(NamedTuple):
         reach = np.where(outliers > 0, (1 + np.abs(mean)) / deviation, FARTHEST).clip(max=FARTHEST)
         return cls(middle + half * mean, scale, squared, gappy, reach, repeated)
 
+    def with_windows(self, sequences: Sequence[Array], widths: Sequence[int], looks_ahead: bool) -> Self:
+        """Add windows of these widths, whose inputs are standardised on the sequences."""
+        ahead = np.array(widths, np.int64) // 2 * looks_ahead
+        count = len(widths) * len(MEASURES) * self.width
+        raw = self._replace(
+            reaches=np.column_stack([np.array(widths, np.int64) - 1 - ahead, ahead]),
+            window_centre=np.zeros(count, np.float32),
+            window_factor=np.ones(count, np.float32),
+        )
+        chunks = [(steps, begin) for steps in sequences for begin in range(0, len(steps), self._chunk)]
+        spread = chunks[:: sum(map(len, sequences)) // _SAMPLE + 1]
+        sample = np.concatenate([raw._inputs_from(*chunk)[:, self.size :] for chunk in spread])
+        deviation = sample.std(0, dtype=np.float64).clip(min=_LEAST_DEVIATION)
+        return raw._replace(
+            window_centre=sample.mean(0, np.float64).astype(np.float32),
+            window_factor=(1 / deviation).astype(np.float32),
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        return (self.reaches.sum(1) + 1).tolist()
+
     @property
     def width(self) -> int:
         """The number of features that a step must have."""
@@ -73,20 +101,19 @@ class Scaling(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.centre) + len(self.squared) + len(self.gappy) + 1
+        return len(self.centre) + len(self.squared) + len(self.gappy) + 1 + len(self.window_centre)
 
     def names(self, features: Sequence[str]) -> list[str]:
+        windows = [
+            f"{name}: {measure} over {width}" for width in self.widths for measure in MEASURES for name in features
+        ]
         features = [*features, *(f"{features[n]} at its whole scale" for n in self.repeated)]
         squares = [f"{features[n]} squared" for n in self.squared]
-        return [*features, *squares, *(f"{features[n]} missing" for n in self.gappy), "bias"]
+        return [*features, *squares, *(f"{features[n]} missing" for n in self.gappy), "bias", *windows]
 
-    def inputs(self, steps: Array, out: Array | None = None) -> Array:
-        """Return the model's inputs [T, size] in float32. A missing value counts as the mean."""
-        out = np.empty((len(steps), self.size), np.float32) if out is None else out
-        for begin in range(0, len(steps), _STEPS):
-            chunk = np.ascontiguousarray(_with_repeats(steps[begin : begin + _STEPS], self.repeated), np.float64)
-            standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, self.reach, out[begin:])
-        return out
+    def inputs(self, steps: Array) -> Iterator[Array]:
+        """Give a sequence's inputs [T, size] in float32, a chunk at a time. A missing value counts as the mean."""
+        return (self._inputs_from(steps, begin) for begin in range(0, len(steps), self._chunk))
 
     def state(self) -> ModelState:
         return ModelState({}, self._asdict())
@@ -101,7 +128,34 @@ class Scaling(NamedTuple):
         are_inside &= bool(((repeated >= 0) & (repeated < len(centre) - len(repeated))).all())
         are_positive = (scale > 0).all() and (reach > 0).all()
         require(are_inside and are_positive and np.isfinite(centre).all(), "its scaling is out of range")
-        return cls(centre, scale, squared, gappy, reach, repeated)
+        reaches = state.array("reaches", np.int64, None, 2)
+        count = len(reaches) * len(MEASURES) * (len(centre) - len(repeated))
+        standards = [state.array(name, np.float32, count) for name in ("window_centre", "window_factor")]
+        require(
+            ((reaches >= 0) & (reaches < WIDEST)).all() and np.isfinite(standards).all(), "its windows are out of range"
+        )
+        return cls(centre, scale, squared, gappy, reach, repeated, reaches, *standards)
+
+    @property
+    def _chunk(self) -> int:
+        return max(_STEPS, 4 * max(self.widths, default=0))
+
+    def _inputs_from(self, steps: Array, begin: int) -> Array:
+        """Return the inputs of one chunk of a sequence. Its windows read the steps around it too."""
+        back, ahead = self.reaches.max(0, initial=0).tolist()
+        first = max(begin - back, 0)
+        given = steps[first : begin + self._chunk + ahead]
+        out = np.empty((len(given), self.size), np.float32)
+        chunk = np.ascontiguousarray(_with_repeats(given, self.repeated), np.float64)
+        standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, self.reach, out)
+        own = out[begin - first :][: self._chunk]
+        if len(self.reaches):
+            scores = np.where(np.isnan(chunk[:, : self.width]), np.float32(np.nan), out[:, : self.width])
+            windows = np.empty((len(own), len(self.reaches), len(MEASURES), self.width), np.float32)
+            fill_windows(scores, begin - first, self.reaches, windows)
+            centred = windows.reshape(len(own), -1) - self.window_centre
+            np.multiply(centred, self.window_factor, out=own[:, -len(self.window_centre) :])
+        return own
 
 
 def in_chunks(steps: Array) -> Iterator[Array]:
@@ -116,7 +170,7 @@ def _with_repeats(steps: Array, repeated: Array) -> Array:
 def standardise(
     steps: Array, centre: Array, factor: Array, squared: Array, gappy: Array, reach: Array, out: Array
 ) -> None:
-    """Write the inputs that `Scaling` describes to `out`."""
+    """Write the inputs that `Scaling` describes to `out`, but for the windows."""
     count = steps.shape[1]
     for t in range(len(steps)):
         row = out[t]
@@ -129,4 +183,4 @@ def standardise(
             row[count + n] = (row[np.uint64(squared[n])] ** 2 - np.float32(1)) / np.float32(2)
         for n in range(len(gappy)):
             row[count + len(squared) + n] = np.isnan(steps[t, gappy[n]])
-        row[-1] = 1.0
+        row[count + len(squared) + len(gappy)] = 1.0
