@@ -56,6 +56,7 @@ def _obstacle(model: Model) -> str | None:
         return "it has sparse features beside its encoder; train with --config frozen or finetune"
     options = {
         "last_subword": model.encoder.last_subword,
+        "word_vectors": model.resources.vectors is not None,
         "bioes": model.scores.bioes,
         "context": model.reads_documents,
     }

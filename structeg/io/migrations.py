@@ -213,6 +213,8 @@ def _checkpoint_from_3(checkpoint: Json) -> Json:
         data |= {name: layout[name] for name in ("feature_columns", "sentence_column")}
     recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False}
     recipe["data"] = data | recipe["data"]
+    if old["settings"]["task"] == "dependency":
+        recipe["model"] = recipe.get("model", {}) | {"max_length": old["settings"]["max_length"]}
     if old["settings"]["task"] == "signal":
         recipe["model"] = recipe.get("model", {}) | {"windows": "none"}
         old = old | {"settings": old["settings"] | {"windows": "none"}}

@@ -15,14 +15,12 @@ from structeg.errors import InputError, as_whole
 from structeg.io.files import PathLike
 from structeg.io.formats import FORMATS
 from structeg.io.layout import LAYOUT_OPTIONS
-from structeg.io.lines import Lines
 from structeg.io.sentences import Sentence
 from structeg.io.state import Json, ModelState
 from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
 from structeg.lightning.sampling import LikeLengths, Sparing
 from structeg.lightning.trainer_state import trainer_seed
-from structeg.linear.resources import WordVectors
 from structeg.models.base import Model
 from structeg.models.custom.examples import TextExamples
 from structeg.models.custom.model import OwnModel, restored_features, saved_features
@@ -33,6 +31,7 @@ from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.labelling import Details, label, sentence_batches
 from structeg.models.options import ModelOptions, check_model_options
 from structeg.models.reading import DataOptions, DataReader
+from structeg.models.tagger.build import read_word_vectors
 from structeg.nn.sparse import SparseLinear
 from structeg.structures.nested.corpus import FACTORS
 from structeg.text.rules import Rules
@@ -192,9 +191,7 @@ class TextDataModule(LightningDataModule):
             if word_vectors is not None or encoder is not None:
                 raise InputError("an encoder or word_vectors need words, and this data has attributes in their place")
             return
-        pretrained = (
-            None if word_vectors is None else WordVectors.read(Lines(os.fspath(word_vectors), self._reader.encoding))
-        )
+        pretrained = read_word_vectors(word_vectors and os.fspath(word_vectors), self._reader.encoding)
         self.model.vocabulary = Vocabulary.learn((sentence.words for sentence in sentences), pretrained)
         if encoder is not None:
             self.model.encoder_name = os.fspath(encoder)
@@ -267,7 +264,7 @@ class TaggingDataModule(TextDataModule):
             the tags of each of its sentences.
         nested: whether entities may lie in one another. `labels` are then [B,T,max_width], for `NestedSpans`.
         max_width: as `--model.max_width`, for nested entities.
-        word_vectors: a text file of GloVe, word2vec or fastText. All its words get numbers.
+        word_vectors: as `--model.word_vectors`. All the words of the file get numbers, or all that are one piece.
         features: as `--model.features`.
         lexicons: as `--model.lexicons`.
         patterns: as `--model.patterns`.
@@ -359,7 +356,7 @@ class ParsingDataModule(TextDataModule):
         predict: a file of new text, in any form that `label` reads; by default the test data.
         projective: whether crossing arcs are lifted, as a `DependencyTree` needs. Give False for a `SpanningTree`.
         max_length: longer sentences do not train the network.
-        word_vectors: a text file of GloVe, word2vec or fastText. All its words get numbers.
+        word_vectors: as `--model.word_vectors`. All the words of the file get numbers, or all that are one piece.
         encoder: a Hugging Face encoder's name or folder. Only its tokenizer and its config are loaded.
         num_workers: the processes that load batches.
         options: any of `--data.*`, such as `label_column`. The format `raw` applies to `predict` alone.

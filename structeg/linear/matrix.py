@@ -124,6 +124,10 @@ def assemble(
     )
 
 
+def without_dense(matrix: FeatureMatrix) -> FeatureMatrix:
+    return matrix._replace(dense=_NO_DENSE, precision=None)
+
+
 def as_stored(inputs: Array, dtype: np.dtype) -> Array:
     """Convert dense inputs to one of the types that a feature matrix holds."""
     if dtype != np.int16:

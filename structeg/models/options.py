@@ -68,7 +68,7 @@ class ModelOptions:
             none. The default is around, or none with the features basic.
         edge_features: whether a tagger's transitions see the words around them.
         min_count: how often an attribute must occur; by default 1, or 3 for the constituency parsers.
-        max_length: a parser trains on the sentences of up to so many words.
+        max_length: a parser trains on the sentences of up to so many words; by default 200 for dependencies, else 40.
         max_width: the most tokens of a nested entity; by default enough for 99.5% of those in training, from 8 to 32.
         missed_cost: what the margin charges for a miss, where any other mistake costs 1. More raises recall. By default
             1 for a tagger, and from 1 to 6 for nested entities, by how rare they are among all spans.
@@ -86,7 +86,8 @@ class ModelOptions:
             file or to a list of names.
         patterns: for a tagger, a dict from a title to a regular expression. The tokens that it matches get a feature.
         rules: what the entities of each text must obey, as a YAML file or a dict. They are saved with the model.
-        word_vectors: for a tagger, a text file of GloVe, word2vec or fastText.
+        word_vectors: a text file of GloVe, word2vec or fastText; or an encoder's name or folder, of which only the
+            table of pieces is used. A parser's tagger reads them.
         finetune_epochs: epochs in which AdamW trains the encoder; with 0 it stays frozen.
         encoder_lr: AdamW's first learning rate, which then falls linearly.
         vector_cache: the folder for the encoder's vectors; by default `vectors` in the run's folder.
@@ -109,7 +110,7 @@ class ModelOptions:
     features: str = "default"
     edge_features: bool = False
     min_count: Annotated[int | None, _between(1)] = None
-    max_length: Annotated[int, _between(1, LONGEST_PARSE)] = 40
+    max_length: Annotated[int | None, _between(1, LONGEST_PARSE)] = None
     encoder: str | None = None
     finetune_epochs: Annotated[int, _between(0)] = 0
     encoder_lr: Annotated[float, check_positive] = 5e-5
@@ -147,6 +148,11 @@ class ModelOptions:
             usual = (self.kind.encoder_C if self.encoder else None) or self.kind.default_C
             return [usual * (1 if self.objective == "hinge" else 10)]
         return sorted(set(self.C)) if isinstance(self.C, list) else [self.C]
+
+    @property
+    def longest(self) -> int:
+        """The most words of a sentence that trains a parser."""
+        return self.max_length or (200 if self.task == "dependency" else 40)
 
     @property
     def tolerance(self) -> float:
@@ -200,8 +206,8 @@ def _check_together(options: ModelOptions) -> None:
     for name in ("encoder_layers", "last_subword", "finetune_epochs"):
         if getattr(options, name) and not options.encoder:
             raise InputError(f"{name} needs an encoder; give {option('model.encoder')}")
-    if options.word_vectors and options.encoder:
-        raise InputError(f"an encoder brings its own vectors; leave out {option('model.word_vectors')}")
+    if options.word_vectors and (options.finetune_epochs or solver == "counts"):
+        raise InputError("word_vectors need a frozen encoder or none, and no solver counts")
     if options.missed_cost and (options.objective == "log" or options.route == "active"):
         raise InputError("missed_cost needs hinge or softmax_margin, and cannot take the active route")
     if solver == "counts" and (options.encoder or options.missed_cost or options.missed is not None):

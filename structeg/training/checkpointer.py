@@ -214,6 +214,7 @@ def _fixed_settings(run: Run) -> Json:
     options = {name: value for name, value in asdict(run.options).items() if name not in _FREE + _AMONG_FEATURES}
     return options | {
         "task": run.options.kind.name,
+        "max_length": run.options.longest,
         "C": run.options.C_values,
         "route": run.saved_route,
         "optimizer": type(run.optimizers[0]).__name__ if by_gradient else None,

@@ -46,7 +46,7 @@ def build_with_missed(given: BuildInputs, build: Build, dev_of: Callable[[Model]
     _train(first, options, "log", _C_SHARE * replace(options, C=None, objective="log").C_values[0])
     finder = (SpanFinder if options.kind.name == "nested" else ChunkFinder)(first, given.sentences)
     if given.encoder is not None:
-        given = replace(given, vectors=first.scorer.matrix.dense)
+        given = replace(given, vectors=first.scorer.matrix.dense[:, : given.encoder.size])
 
     def dev_f1(share: float) -> float:
         trial = build(replace(given, sentences=_completed(finder, share), is_quiet=True))

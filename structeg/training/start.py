@@ -20,13 +20,14 @@ from structeg.io.files import PathLike
 from structeg.io.formats import FORMATS
 from structeg.io.sentences import Sentence
 from structeg.io.state import opening
+from structeg.linear.features import Features
 from structeg.linear.templates import BUILT_IN
 from structeg.models import checkpoints
 from structeg.models.base import Model
 from structeg.models.options import ModelOptions, Task, check_model_options
 from structeg.models.reading import Data, DataOptions, DataReader, LabelledData
 from structeg.models.ruling import broken_in, texts_of, warn_of_broken
-from structeg.models.tagger.tokens import marked_spans
+from structeg.models.tagger.tokens import TokenModel, marked_spans
 from structeg.models.training_set import BuildInputs, MatrixSet
 from structeg.text.nesting import count_overlapping
 from structeg.text.tags import guess_tagging
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
 
 _HELPER = ModelOptions(C=0.1, tol=0.1, route="fused")  # A loose gap is enough for a model that serves another.
 _HELPER_PASSES = 7
+_SCARCE = 100_000  # tokens
 _NESTED_SHARE = 0.01
 GRADIENT_EPOCHS = 10
 
@@ -133,7 +135,7 @@ def start_run(
         options = replace(options, task=_task_for(options, data))
     check_model_options(options)  # The data may have shown another task.
     training_set = built_from(options, run_options, reader, data, val)
-    longest = options.max_length if options.kind.limits_length else None
+    longest = options.longest if options.kind.limits_length else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":
         return CountsRun(training_set, options, run_options, dev)
@@ -216,6 +218,9 @@ def built_from(
         sizes += f", labelled by {layout.label_column!r}"
     if training_set.labels_summary:
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
+        if _could_use_vectors(options, training_set.model, sentences):
+            hint = f"{option('model.word_vectors')} FacebookAI/roberta-base"
+            training_set.summary += f"\nwith so little data, pretrained vectors often add several points: try {hint}"
         logging.getLogger("structeg").info("%s", training_set.summary)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
@@ -223,6 +228,13 @@ def built_from(
         training_set.model.rules = training_set.model.checked_rules(options.rules)
         _count_breaking(training_set.model, sentences)
     return training_set
+
+
+def _could_use_vectors(options: ModelOptions, model: Model, sentences: Sequence[Sentence]) -> bool:
+    """Tell whether a model of words has little data, and nothing pretrained."""
+    has_words = isinstance(model, TokenModel) and isinstance(model.features, Features) and options.solver != "counts"
+    is_scarce = sum(sentence.length for sentence in sentences) < _SCARCE
+    return has_words and is_scarce and options.features == "default" and not (options.word_vectors or options.encoder)
 
 
 def _count_breaking(model: Model, sentences: Sequence[Sentence]) -> None:

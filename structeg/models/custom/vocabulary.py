@@ -10,7 +10,7 @@ import numpy as np
 
 from structeg.arrays import Array
 from structeg.io.state import ModelState, pack_strings, require
-from structeg.linear.resources import WordVectors
+from structeg.linear.word_vectors import Vectors
 
 PADDING = 0
 UNKNOWN = 1
@@ -28,11 +28,11 @@ class Vocabulary:
     vectors: Array | None = None  # pretrained, [num_words, D]
 
     @classmethod
-    def learn(cls, sentences: Iterable[Sequence[str]], pretrained: WordVectors | None) -> Self:
+    def learn(cls, sentences: Iterable[Sequence[str]], pretrained: Vectors | None) -> Self:
         """Keep the words and the characters that come twice, and every word that has a pretrained vector."""
         words = Counter(chain.from_iterable(sentences))
         characters = Counter("".join(word * min(uses, _LEAST_COUNT) for word, uses in words.items()))
-        kept = dict.fromkeys(chain(_frequent(words), () if pretrained is None else pretrained.words))
+        kept = dict.fromkeys(chain(_frequent(words), () if pretrained is None else pretrained.known_words))
         vocabulary = cls(_numbered(kept), _numbered(_frequent(characters)))
         if pretrained is not None:
             vocabulary.vectors = np.pad(pretrained.vectors(kept), ((_FIRST, 0), (0, 0)))

@@ -20,6 +20,7 @@ from structeg.io.sentences import InDocument
 from structeg.io.state import Damaged, ModelState, require
 from structeg.kernels.processors import has_bfloat16
 from structeg.linear.matrix import MANY_INPUTS, as_floats, as_stored
+from structeg.linear.word_vectors import PieceVectors
 from structeg.models.encoder import network as networks
 from structeg.models.encoder.network import Frame, Subwords, Window, encode_windows
 
@@ -262,6 +263,20 @@ class Encoder(nn.Module):
         for slots, states in encode_windows(averaged, self._windows(sentences), device):
             side = torch.tensor(slots, device=device) % len(centres)
             yield slots, (states - centres[side]) * scales[side]
+
+
+def piece_vectors(name: str) -> PieceVectors:
+    """Make word vectors of an encoder's tokenizer and its table of pieces. The encoder does not run."""
+    transformers = networks.quiet_transformers()
+    with networks.loading(name):
+        network, loaded = transformers.AutoModel.from_pretrained(name, output_loading_info=True, **networks.NO_HUB_CODE)
+        subwords = Subwords.of(name, networks.load_tokenizer(name, add_prefix_space=True))
+        networks.check_loaded(name, network, loaded)
+        embeddings = network.get_input_embeddings().weight.float().numpy(force=True)
+    subwords.restore_spaces()
+    if max(subwords.tokenizer.get_vocab().values()) >= len(embeddings):
+        raise InputError(f"the tokenizer of {name!r} has more pieces than its table")
+    return PieceVectors.of(subwords.tokenizer, embeddings)
 
 
 def _is_whole(path: Path, size: int) -> bool:

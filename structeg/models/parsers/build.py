@@ -17,6 +17,7 @@ from structeg.io.sentences import Inputs, Sentence
 from structeg.kernels.vectors import padded
 from structeg.linear.features import Features
 from structeg.linear.templates import parse
+from structeg.linear.word_vectors import Vectors
 from structeg.models.parsers.base import Tagged, trees_of
 from structeg.models.parsers.dependency import (
     RELATION_TEMPLATES,
@@ -31,9 +32,10 @@ from structeg.models.parsers.scorers import ArcScorer, GrammarScorer, SpanScorer
 from structeg.models.parsers.spans import MOST_CHAINS, SpanParser, span_features
 from structeg.models.parsers.splitter import Splitter
 from structeg.models.parsers.wcfg import GrammarParser, grammar_features
-from structeg.models.tagger.build import tagging_set
+from structeg.models.tagger.build import read_word_vectors, tagging_set
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.model import Tagger
+from structeg.models.tagger.resources import Resources
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.arcs.structure import DependencyTree
 from structeg.structures.evidence import Evidence
@@ -57,22 +59,23 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
     """Train the parser's tagger. Return it, the sentences to train on, and tags as faulty as new text's."""
     sentences = given.sentences
     options = given.options
-    kept = [n for n, sentence in enumerate(sentences) if sentence.length <= options.max_length]
+    kept = [n for n, sentence in enumerate(sentences) if sentence.length <= options.longest]
     if not kept:
-        raise InputError(f"{given.name}: every sentence has over {options.max_length} words; raise max_length")
+        raise InputError(f"{given.name}: every sentence has over {options.longest} words; raise max_length")
     if len(kept) < len(sentences):
         message = "%s: %d of %d sentences have over %d words (max_length) and do not train the parser"
         left_out = len(sentences) - len(kept)
-        logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.max_length)
+        logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.longest)
     inputs = [[sentence.words] for sentence in sentences]
-    tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags, sentences)
+    vectors = read_word_vectors(options.word_vectors, given.encoding)
+    tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags, sentences, vectors=vectors)
     predicted = list(map(list, tags))
     if len(sentences) >= _SMALL and not given.by_counts:
         for fold in range(_FOLDS):
             begin = fold * len(inputs) // _FOLDS
             end = (fold + 1) * len(inputs) // _FOLDS
             rest = inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], [*sentences[:begin], *sentences[end:]]
-            blind = train_helper(given, _TAG_TEMPLATES, *rest, is_kept=False)
+            blind = train_helper(given, _TAG_TEMPLATES, *rest, is_kept=False, vectors=vectors)
             predicted[begin:end] = blind.predict(inputs[begin:end])
     return tagger, [sentences[n] for n in kept], [[inputs[n][0], predicted[n]] for n in kept]
 
@@ -84,10 +87,12 @@ def train_helper(
     tags: Sequence[Sequence[str | None]],
     sentences: Sequence[Sentence],
     is_kept: bool = True,
+    vectors: Vectors | None = None,
 ) -> Tagger:
     """Train a tagger that serves a parser. The `sentences`, if any, give the weights."""
     features = Features({"tokens": parse(templates), "steps": []})
-    tagger = Tagger(label_set(tags, given.name), Tagging(None), features, ChainScores())
+    scores = ChainScores(inputs=0 if vectors is None else vectors.inputs_size)
+    tagger = Tagger(label_set(tags, given.name), Tagging(None), features, scores, Resources(vectors=vectors))
     training_set = tagging_set(tagger, inputs, tags, min_count=1 if len(inputs) < _SMALL else 2)
     training_set.sentences = sentences
     incomplete = {

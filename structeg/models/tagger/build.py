@@ -20,13 +20,15 @@ from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.resources import Lexicon, PatternMarks, WordVectors
+from structeg.linear.resources import Lexicon, PatternMarks
 from structeg.linear.scorer import Scorer
+from structeg.linear.word_vectors import Vectors, WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.evidence import check_types
 from structeg.models.tagger.model import Tagger
 from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
+from structeg.models.tagger.tokens import with_word_vectors
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.chain.corpus import Chains
 from structeg.structures.chain.structure import LinearChain
@@ -37,6 +39,7 @@ from structeg.text.tags import IOB2, PLAIN, Tagging, guess_tagging
 _LOG = logging.getLogger("structeg")
 _DECIMAL = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 _SHOWN_TYPES = 12
+_VECTOR_FILES = ".txt", ".vec", ".gz", ".tsv"
 _HMM_TEMPLATES = "word[0] shape[0]|suffix3[0]"  # a word, and its class
 
 
@@ -119,11 +122,23 @@ def tagging_set(
 
 
 def dense_inputs(given: BuildInputs, resources: Resources, inputs: Sequence[Inputs]) -> tuple[int, Array | None]:
-    """Return the size of the dense inputs, and an encoder's vectors. A model looks word vectors up itself."""
-    if given.encoder is not None:
-        words = list(map(words_in, inputs))
-        return given.encoder.size, given.encoder.training_vectors(words) if given.vectors is None else given.vectors
-    return 0 if resources.vectors is None else resources.vectors.size, None
+    """Return the size of the dense inputs, and those inputs."""
+    encoded = given.vectors
+    if given.encoder is not None and encoded is None:
+        encoded = given.encoder.training_vectors(list(map(words_in, inputs)))
+    dense = with_word_vectors(encoded, resources, inputs)
+    return 0 if dense is None else dense.shape[1], dense
+
+
+def read_word_vectors(source: str | None, encoding: str) -> Vectors | None:
+    """Read a file of vectors, or else the table of pieces of the encoder that has this name or folder."""
+    if source is None:
+        return None
+    if Path(source).is_file() or Path(source).suffix in _VECTOR_FILES:
+        return WordVectors.read(Lines(source, encoding))
+    from structeg.models.encoder.words import piece_vectors
+
+    return piece_vectors(source)
 
 
 def tagging_for(given: BuildInputs) -> Tagging:
@@ -220,7 +235,7 @@ def resources_for(given: BuildInputs, tagging: Tagging) -> Resources:
         patterns=list(starmap(PatternMarks, (options.patterns or {}).items())),
         line_breaks=has_templates and given.has_spans and not layout.cutting.ends_at_lines,
         numeric=_numeric_columns(given),
-        vectors=None if options.word_vectors is None else WordVectors.read(Lines(options.word_vectors, given.encoding)),
+        vectors=read_word_vectors(options.word_vectors, given.encoding),
     )
 
 

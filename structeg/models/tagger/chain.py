@@ -10,20 +10,21 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from structeg.arrays import Array, unmasked
+from structeg.arrays import Array, ranges, unmasked
 from structeg.errors import InputError
 from structeg.io.sentences import Inputs, steps_in
 from structeg.io.state import ModelState, require
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
-from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns
+from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns, without_dense
 from structeg.linear.sparse import SparseWeights
+from structeg.linear.word_vectors import Folded
 from structeg.models.base import saved_labels
 from structeg.models.tagger import sparse_kernels
 from structeg.models.tagger.posterior import Posteriors
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import TokenModel
+from structeg.models.tagger.tokens import TokenModel, encoded_words
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.chain.corpus import Chains
 from structeg.text.numbering import Numbering
@@ -54,6 +55,7 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
     """
 
     sparse: SparseWeights | None = None  # in place of `weights`
+    _folded: Folded | None = None  # With it, a feature matrix has its word vectors' scores in place of dense inputs.
     missed_cost = 1.0  # in training, of a chunk's token that is tagged as outside
 
     def __init__(
@@ -151,7 +153,11 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         steps = None
         if isinstance(self.features, Features):
             lengths, tokens, steps = self._templated(self.features, inputs, min_count)
-            dense = self._vectors(inputs, dense)
+            dense = (
+                self._folded.scores(*encoded_words(inputs))
+                if self._folded and dense is None
+                else self._vectors(inputs, dense)
+            )
         else:
             lengths = np.array([len(sentence) for sentence in inputs])
             if self.features is None:
@@ -193,6 +199,8 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
         rows = matrix.heights @ (matrix.items - matrix.items[:, :1])
         chains = Chains(starts, starts[:0], self.legal, self.costs)
         most_rows = 0 if self.sparse is not None else _GROUP_PARTS // self.legal.shape[1]
+        folded = None if self._folded is None else matrix.dense
+        matrix = matrix if folded is None else without_dense(matrix)
         begin = 0
         while begin < len(starts) - 1:
             end = max(int(rows.searchsorted(rows[begin] + most_rows, "right")) - 1, begin + 1)
@@ -201,6 +209,9 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
             else:
                 parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), begin)
             own = slice(begin, end + 1)
+            if folded is not None:
+                tokens = ranges(rows[begin:end] - rows[begin], np.diff(starts[own]))
+                parts[tokens, : len(self.states)] += folded[starts[begin] : starts[end]]
             yield Posteriors(parts, rows[own] - rows[begin], starts[own] - starts[begin], len(self.states))
             begin = end
 
@@ -264,6 +275,8 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
             self.sparse = SparseWeights.restore(state, rows, count)
         else:
             super()._restore_weights(state)
+        if self.resources.vectors is not None and self.encoder is None and count < MANY_STATES:
+            self._folded = Folded(self.resources.vectors, self.weights[-self.scores.inputs :])
 
     # Internals.
 

@@ -17,8 +17,9 @@ from structeg.linear import templates
 from structeg.linear.features import Column, Table
 from structeg.linear.matrix import Items
 from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
-from structeg.linear.resources import Lexicon, PatternMarks, WordVectors
+from structeg.linear.resources import Lexicon, PatternMarks
 from structeg.linear.templates import Template
+from structeg.linear.word_vectors import Vectors, restored_vectors
 from structeg.text import mentions
 from structeg.text.numbering import Encoded
 from structeg.text.prose import LineOpener
@@ -70,7 +71,7 @@ class Resources:
     mentions: bool = False
     lexicons: list[Lexicon] = field(default_factory=list)
     numeric: list[NumericColumn] = field(default_factory=list)
-    vectors: WordVectors | None = None
+    vectors: Vectors | None = None
     line_breaks: bool = False  # whether a column marks the words that open a line
     patterns: list[PatternMarks] = field(default_factory=list)
 
@@ -148,7 +149,7 @@ class Resources:
             state.setting("mentions", bool),
             [Lexicon(title, state.strings(f"lexicon{number}")) for number, title in enumerate(titles)],
             numeric,
-            WordVectors.restore(state) if state.setting("vectors", bool) else None,
+            restored_vectors(state) if state.setting("vectors", bool) else None,
             state.setting("line_breaks", bool),
             list(starmap(PatternMarks, state.setting("patterns", list[tuple[str, str]]))),
         )

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -19,10 +19,11 @@ from structeg.io.state import Damaged, Json, ModelState, require
 from structeg.limits import LONGEST_SENTENCE
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Anchors, Column, Features, columns_of
-from structeg.linear.matrix import FeatureMatrix, Items
+from structeg.linear.matrix import FeatureMatrix, Items, as_stored
 from structeg.models.base import Model, Predicted, Prepared
 from structeg.models.tagger.resources import Resources, as_numbers
 from structeg.text.metrics import judged_spans, known_spans
+from structeg.text.numbering import Encoded
 from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Span, Tagging, scheme_named
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
@@ -156,7 +157,8 @@ class TokenModel(Model[Prepared, Predicted]):
         matrix = self._attributes_of(inputs)
         rows = np.unique(matrix.attributes[: matrix.pointers[matrix.items[0, -1]]])
         names = dict(zip(rows.tolist(), self.attribute_names(rows // matrix.heights[0])))
-        rest = "encoder" if self.encoder is not None else None if self.resources.vectors is None else "word vectors"
+        sources = {"encoder": self.encoder, "word vectors": self.resources.vectors}
+        rest = " and ".join(name for name, source in sources.items() if source is not None) or None
         return NamedTokens(words, matrix, names, rest)
 
     def attribute_names(self, numbers: Array) -> list[str]:
@@ -202,12 +204,11 @@ class TokenModel(Model[Prepared, Predicted]):
         return text.lengths, tokens, steps
 
     def _vectors(self, inputs: Sequence[Inputs], given: Array | None) -> Array | None:
-        """Return the words' dense inputs, if the model has any. Training has `given` an encoder's."""
-        if self.resources.vectors is not None:
-            return self.resources.vectors.vectors(word for columns in inputs for word in words_in(columns))
-        if self.encoder is not None and given is None:
-            return self.encoder.vectors(list(map(words_in, inputs)))
-        return given
+        """Return the words' dense inputs, if the model has any. Training has `given` them."""
+        if given is not None:
+            return given
+        encoded = None if self.encoder is None else self.encoder.vectors(list(map(words_in, inputs)))
+        return with_word_vectors(encoded, self.resources, inputs)
 
     def _token_state(self, tokens: Array, steps: Array) -> ModelState:
         """Return the saved state of the scheme, the resources, and the attributes that these masks keep."""
@@ -238,12 +239,30 @@ class TokenModel(Model[Prepared, Predicted]):
         return tagging, features, resources
 
     def _check_inputs(self, size: int) -> None:
-        """Check that the size of the dense inputs matches the encoder or the word vectors."""
-        if sources := [source for source in (self.encoder, self.resources.vectors) if source is not None]:
-            fits = isinstance(self.features, Features) and [size] == [source.size for source in sources]
+        """Check that the size of the dense inputs matches the encoder and the word vectors."""
+        sizes = [] if self.encoder is None else [self.encoder.size]
+        sizes += [] if self.resources.vectors is None else [self.resources.vectors.inputs_size]
+        if sizes:
+            fits = isinstance(self.features, Features) and size == sum(sizes)
         else:
             fits = (self.features is None) == (size > 0)
         require(fits, "its dense inputs do not fit its features")
+
+
+def encoded_words(inputs: Sequence[Inputs]) -> tuple[Encoded, Array]:
+    """Return all the sentences' words, and how many each has."""
+    if isinstance(inputs, ProseInputs):
+        return inputs.prose.words, np.diff(inputs.prose.firsts)
+    sentences = list(map(words_in, inputs))
+    return Encoded.of(chain.from_iterable(sentences)), np.array(list(map(len, sentences)), np.int64)
+
+
+def with_word_vectors(encoded: Array | None, resources: Resources, inputs: Sequence[Inputs]) -> Array | None:
+    """Put the inputs from any word vectors beside those from any encoder."""
+    if resources.vectors is None:
+        return encoded
+    own = resources.vectors.inputs(*encoded_words(inputs))
+    return own if encoded is None else np.hstack([encoded, as_stored(own, encoded.dtype)])
 
 
 def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:
