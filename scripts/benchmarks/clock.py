@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import structeg
 from scripts.benchmarks.common import ALL_CORES, ONE_CORE, data, python, say, tagged
 from scripts.benchmarks.prose import spaced
 
@@ -84,4 +85,20 @@ def others() -> None:
         _compare(name)
 
 
-BENCHMARKS = [tagger, others]
+def table() -> None:
+    """Taggers with roberta-base's table of pieces and without it: test F1, and the last one's size and time on prose."""
+    folder = Path(_folder().name)
+    for corpus in ("wnut17/{}.conll", "crossner_music/{}.txt", "crossner_ai/{}.txt", "conll2003/{}.txt"):
+        train, dev, test = (data(corpus.format(split)) for split in ("train", "dev", "test"))
+        for vectors in (None, "FacebookAI/roberta-base"):
+            model = structeg.fit(train, dev, word_vectors=vectors, enable_progress_bar=False)
+            say(f"{corpus.partition('/')[0]}, {vectors}: F1 {100 * model.evaluate(test)['f1']:.1f}")
+            if corpus.startswith("conll"):
+                model.save(saved := folder / "now/tagger")
+                seconds = float(python(_ROOT / "scripts/benchmarks/calls.py", "entities", folder / "now").output)
+                say(
+                    f"  {seconds:.2f} s on the prose; {sum(file.stat().st_size for file in saved.iterdir()) / 1e6:.0f} MB"
+                )
+
+
+BENCHMARKS = [tagger, others, table]

@@ -56,14 +56,15 @@ def dependency() -> None:
 
 
 def encoder() -> None:
-    """The dependency parser with and without a frozen bert-base-cased, trained on EWT's dev file."""
-    for config in ("dependency", "dependency_encoder"):
+    """The dependency parser on all of EWT, with a table of pieces and with a frozen bert-base-cased."""
+    table = "dependency", "--model.word_vectors", "FacebookAI/roberta-base"
+    for options in (table, ("dependency_encoder", "--trainer.precision", "bf16-mixed")):
         with tempfile.TemporaryDirectory() as folder:
-            process, report = fit(folder, data("ud_en_ewt/dev.conllu"), "--config", config)
+            process, report = fit(folder, data("ud_en_ewt/train.conllu"), "--config", *options)
             scores = evaluate(folder, data("ud_en_ewt/test.conllu"))
             say(
-                f"{config}: test UAS {100 * scores['uas']:.2f}, LAS {100 * scores['las']:.2f}; "
-                f"gap {report['gap']:.2g} after {report['passes']} passes, {process.seconds:.0f} s in all"
+                f"{options[-1]}: test UAS {100 * scores['uas']:.2f}, LAS {100 * scores['las']:.2f}; "
+                f"{report['passes']} passes, {process.seconds:.0f} s and {process.gigabytes:.1f} GB in all"
             )
 
 
@@ -74,12 +75,21 @@ def log() -> None:
 
 
 def raw() -> None:
-    """Trained on EWT's dev file, and scored on its test text by udtools."""
+    """Trained on all of EWT, and scored on its test text by udtools."""
+    _from_raw_text("ud_en_ewt", "train")
+
+
+def hebrew() -> None:
+    """The same for the Hebrew treebank, trained on its dev file."""
+    _from_raw_text("ud_he_htb", "dev")
+
+
+def _from_raw_text(treebank: str, split: str) -> None:
     from udtools import udeval
 
     logging.disable(logging.WARNING)
-    parser = structeg.fit(data("ud_en_ewt/dev.conllu"), config="dependency", enable_progress_bar=False)
-    test = data("ud_en_ewt/test.conllu")
+    parser = structeg.fit(data(f"{treebank}/{split}.conllu"), config="dependency", enable_progress_bar=False)
+    test = data(f"{treebank}/test.conllu")
     gold = Path(test).read_text()
     texts = re.findall(r"^# (?:(newpar|newdoc)|text = (.*))", gold, re.MULTILINE)
     running = "".join("\n\n" if mark else text + " " for mark, text in texts)
@@ -97,4 +107,4 @@ def raw() -> None:
     say(f"given tokens {given:.2f} s, raw text {whole:.2f} s: {whole / given:.2f} x")
 
 
-BENCHMARKS = [raw, spans, grammar, pcfg, dependency, encoder, log]
+BENCHMARKS = [raw, hebrew, spans, grammar, pcfg, dependency, encoder, log]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import structeg
-from scripts.benchmarks.common import ocr, say, timed
+from scripts.benchmarks.common import data, ocr, say, timed
 
 
 def simulated(steps: int, seed: int) -> tuple[Any, Any]:
@@ -89,4 +89,13 @@ def accuracy() -> None:
         )
 
 
-BENCHMARKS = [training, decoding, accuracy]
+def windows() -> None:
+    """A phone's sensors, and 100,000 simulated steps, under each kind of window."""
+    sources = {"hapt": (data("hapt/train.npz"), data("hapt/test.npz"))}
+    for name, (train, test) in (sources | {"simulated": [[simulated(100_000, seed)] for seed in (1, 2)]}).items():
+        for kind in ("around", "past", "none"):
+            model = structeg.fit(train, windows=kind, enable_progress_bar=False)
+            say(f"{name}, {kind}: {100 * model.evaluate(test)['accuracy']:.1f} after {model.report.passes} passes")
+
+
+BENCHMARKS = [training, decoding, accuracy, windows]

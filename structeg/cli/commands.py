@@ -65,7 +65,8 @@ def evaluate(arguments: Namespace) -> None:
         raise InputError("--suspects writes one list for an annotation tool, in place of the scores")
     evaluation = _evaluation(model, arguments)
     if arguments.against is not None:
-        evaluation.compare_with(_evaluation(_other_model(arguments), arguments))
+        other = Namespace(**vars(arguments) | {"model": arguments.against, "rules": None})
+        evaluation.compare_with(_evaluation(_model(other), other))
     result = evaluation.result(arguments.errors, arguments.confusion, arguments.thresholds)
     if wanted is not None:
         result["min_confidence"] = evaluation.curve.threshold(*wanted)
@@ -82,7 +83,8 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.thresholds:
         _print_table(pages.THRESHOLD_HEADER, pages.threshold_rows(result["thresholds"]))
     if wanted is not None:
-        print(f"\nfor a {wanted[0]} of {wanted[1]:g} on new text, give --min-confidence {result['min_confidence']}")
+        advice = "give --min-confidence" if model.kind in ("tagger", "nested") else "keep the marginals from"
+        print(f"\nfor a {wanted[0]} of {wanted[1]:g} on new data, {advice} {result['min_confidence']}")
     if arguments.confusion:
         _print_table(["type", *OUTCOMES, "taken for"], confusion_rows(result["confusion"]))
     for error in result.get("errors", ()):
@@ -134,11 +136,6 @@ def _model(arguments: Namespace) -> Model:
     model = open_model(arguments.model, *makers)
     model.set_precision(arguments.encoder_precision)
     return model
-
-
-def _other_model(arguments: Namespace) -> Model:
-    """Open the model to compare with, which takes the same classes if it has a network."""
-    return _model(Namespace(**vars(arguments) | {"model": arguments.against}))
 
 
 def _evaluation(model: Model, arguments: Namespace) -> Evaluation:

@@ -211,7 +211,7 @@ def _checkpoint_from_3(checkpoint: Json) -> Json:
     data = {"cut": "sentences", "keeps_addresses": False}
     if layout["format"] in ("table", "npz"):
         data |= {name: layout[name] for name in ("feature_columns", "sentence_column")}
-    recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False}
+    recipe = old["recipe"] | {"withstands_outliers": False, "spares_held_out": False, "has_finer_templates": False}
     recipe["data"] = data | recipe["data"]
     if old["settings"]["task"] == "dependency":
         recipe["model"] = recipe.get("model", {}) | {"max_length": old["settings"]["max_length"]}

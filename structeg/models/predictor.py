@@ -225,8 +225,9 @@ class Predictor:
     ) -> Json:
         """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does.
 
-        The main score has a 95% interval, such as `f1_interval`. `against` is another model, and adds `difference` and
-        `difference_interval`. `thresholds` adds precision and recall by confidence.
+        The main score has a 95% interval, such as `f1_interval`. `against` is another model, which obeys its own
+        rules. It adds `difference` and `difference_interval`.
+        `thresholds` adds precision and recall by confidence.
         """
         if not isinstance(html, str | os.PathLike | None):
             raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
@@ -236,15 +237,15 @@ class Predictor:
         reader = _reader("evaluate", layout, encoding)
         data = list(data) if isinstance(data, Iterator) else data
 
-        def evaluated(predictor: Predictor) -> Evaluation:
-            obeyed = predictor._rules(rules)
+        def evaluated(predictor: Predictor, given: GivenRules | None) -> Evaluation:
+            obeyed = predictor._rules(given)
             return Evaluation(
                 predictor._model, reader.held_out(predictor._model, data, longest, "data"), strict, obeyed
             )
 
-        evaluation = evaluated(self)
+        evaluation = evaluated(self, rules)
         if against is not None:
-            evaluation.compare_with(evaluated(against if isinstance(against, Predictor) else load(against)))
+            evaluation.compare_with(evaluated(against if isinstance(against, Predictor) else load(against), None))
         if html is not None:
             evaluation.write_page(
                 html, os.path.basename(data) if isinstance(data, str | os.PathLike) else "the examples"

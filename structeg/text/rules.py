@@ -20,6 +20,9 @@ from structeg.text.tokens import Token
 
 GivenRules = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str]  # or a YAML file
 EVERY_TYPE = "*"
+# With these, a pattern may match a text and yet reject its beginning.
+_NOT_BY_PREFIXES = regex.compile(r"\(\?(?:!|\(|\w*r)|\\[BmM]")
+_NULLS = "", "~", "null", "None"
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_COUNTED)]
 
 
@@ -39,6 +42,7 @@ class Pattern:
     def __init__(self, name: str, source: str) -> None:
         self.name = name
         self.source = source
+        self._may_match_later = bool(_NOT_BY_PREFIXES.search(source))
         try:
             self._compiled = regex.compile(source)
         except (regex.error, ValueError, RecursionError, OverflowError) as error:
@@ -50,7 +54,9 @@ class Pattern:
             match = self._compiled.fullmatch(text, partial=True, timeout=max(deadline - time.monotonic(), 0))
         except TimeoutError:
             raise self._too_slow(text) from None
-        return None if match is None else not match.partial
+        if match is None:
+            return False if self._may_match_later else None
+        return not match.partial
 
     def places_in(self, text: str) -> list[tuple[int, int]]:
         try:
@@ -169,10 +175,13 @@ def read_rules(given: GivenRules) -> dict[str, dict[str, Any]]:
     found = {}
     for kind, entry in entries.items():
         try:
-            checked = msgspec.convert(entry, _Entry, strict=False)
+            checked = msgspec.convert(msgspec.to_builtins(entry, enc_hook=_as_builtin), _Entry, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace("`$.", "").replace("`", "")
-            raise InputError(f"the rules of {kind!r:.40}: {problem}; there are {_names()}") from None
+            hint = "; in YAML, put it in quotes" if "one_of[" in problem else ""
+            if "unknown field" in problem or "object" in problem:
+                hint = f"; a type's rules are {', '.join(_Entry.__struct_fields__)}"
+            raise InputError(f"the rules of {kind!r:.40}: {problem}{hint}") from None
         if isinstance(checked.after, str):
             checked.after = [checked.after]
         if checked.pattern is not None:
@@ -181,8 +190,10 @@ def read_rules(given: GivenRules) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _names() -> str:
-    return "the rules " + ", ".join(_Entry.__struct_fields__)
+def _as_builtin(value: object) -> object:
+    if not hasattr(value, "tolist"):
+        raise InputError(f"a rule must be a number, a string or a list, got {value!r:.60}")
+    return value.tolist()
 
 
 def _rules_of(kind: str, entry: Mapping[str, Any], kinds: Sequence[str]) -> list[Rule]:
@@ -216,7 +227,7 @@ def _from_yaml(path: str | os.PathLike[str]) -> object:
             for key, count in Counter(key.value for key, _ in node.value).items():
                 if count > 1:
                     raise InputError(f"{path} has {key!r:.40} twice in one place")
-            return mapping
+            return mapping | {key.value: None for key, own in node.value if own.value in _NULLS and not own.style}
 
     try:
         loaded = yaml.load(Path(path).read_bytes(), Loader)

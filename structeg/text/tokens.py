@@ -28,7 +28,7 @@ _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]]"
 _IN_URL = rf"[{_LETTER}\-.~:/?#@!$&'*+,;=%]"
 _URL = rf"(?:(?:https?|ftp)://|www\.)(?:{_IN_URL}|\({_IN_URL}*+\))+(?<![.:?!',;*])"
-_EMAIL = rf"{_LETTER}[{_LETTER}.+%\-]{{0,63}}+@[{_LETTER}\-]++(?:\.[{_LETTER}\-]++)+"
+_EMAIL = rf"{_LETTER}[{_LETTER}.+%'\-]{{0,63}}+@[{_LETTER}\-]++(?:\.[{_LETTER}\-]++)+"
 ADDRESS = regex.compile(rf"(?V1i)(?<!{_LETTER})({_URL}|{_EMAIL})")
 _CUT_ADDRESS = regex.compile(
     r"(?i)\b(?:https?|ftp)(?: :|: /|:// )|\w (?:@ \w[\w-]* ?\. ?(?:com|org|net|edu|gov)|@ \w[\w-]*\.\w\w)"

@@ -169,6 +169,7 @@ def build_inputs(options: ModelOptions, run_options: RunOptions, reader: DataRea
         encoding=reader.encoding,
         has_spans=has_spans,
         withstands_outliers=run_options.recipe.withstands_outliers,
+        has_finer_templates=run_options.recipe.has_finer_templates,
     )
 
 

@@ -8,7 +8,7 @@ import structeg
 from structeg import InputError
 from structeg.linear.resources import PatternMarks
 
-ADDRESSES = "https://a.org/x_(y)?q=1&r=2", "www.b.de/c", "ada.m+x@mail-box.co.uk"
+ADDRESSES = "https://a.org/x_(y)?q=1&r=2", "www.b.de/c", "ada.o'm+x@mail-box.co.uk"
 
 
 def rows_with(values, label_of, seed):

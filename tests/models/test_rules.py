@@ -24,7 +24,7 @@ WORDS = ["a", "b", "1", "22"]
 EACH = {
     "at_most": [0, 1, 1, 2],
     "at_least": [1, 1, 2],
-    "pattern": [r"\d+", r"[a-z] \d+", r"a( b)*", r"\S+ \S+", "zzz"],
+    "pattern": [r"\d+", r"[a-z] \d+", r"a( b)*", r"\S+ \S+", "zzz", r"(?!\w$).+", r"(?r)\w \d+"],
     "one_of": [["a", "1 22"], ["b a", "b a 1", "22"]],
 }
 INVOICES = [
@@ -62,7 +62,7 @@ def broken(rules, entities):
         holds = {
             "at_most": len(texts) <= own.get("at_most", math.inf),
             "at_least": len(texts) >= own.get("at_least", 0),
-            "pattern": all(re.fullmatch(own.get("pattern", ".*"), text) for text in texts),
+            "pattern": all(re.fullmatch(own.get("pattern", ".*").removeprefix("(?r)"), text) for text in texts),
             "one_of": all(text in own.get("one_of", texts) for text in texts),
             "after": (kind, own.get("after")) not in itertools.combinations([label for label, _ in entities], 2),
         }
@@ -227,7 +227,7 @@ def test_saved_rules_hold_until_a_call_gives_others(invoices, caplog):
         assert "example 2 (index 1): some texts cannot obey every rule (2 in all): NUMBER.at_least" in caplog.text
         assert labels_of(model.entities([TWICE], rules={})[0]).count("TOTAL") == 2
         assert "TOTAL" not in labels_of(
-            model.entities([TWICE], rules={"*": {"at_most": 0}, "NUMBER": {"at_most": None}})[0]
+            model.entities([TWICE], rules={"*": {"at_most": np.int64(0)}, "NUMBER": {"at_most": None}})[0]
         )
     for blank in ("O", None):
         (entities,) = model.entities([TWICE], known=[[(17, 22, blank)]])
@@ -292,7 +292,8 @@ def test_the_command_line_obeys_rules_in_every_form(invoices, cli, tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "a.txt").write_text(TWICE)
     (tmp_path / "rules.yaml").write_text(
-        "\ufeffCURRENCY:\r\n  one_of: [NO, CHF, 010]\r\n  at_least: 1\r\n'*': {at_most: 1}\r\n"
+        "\ufeffCURRENCY:\r\n  one_of: [NO, CHF, 010]\r\n  at_least: 1\r\n  pattern: ~\r\n"
+        "'*': {at_most: 1, pattern: '[^A-Z]+'}\r\n"
     )
 
     def labelled(*arguments):

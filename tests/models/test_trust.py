@@ -159,6 +159,11 @@ def test_spans_to_explain_are_checked_and_the_picture_keeps_text_as_text(sample)
     ):
         with pytest.raises(InputError, match=f"spans, example 1 .*{message}"):
             model.explain([text], [[span]])
+    assert spans_in(model.entities(["Ada Marsh moved to Leeds."], known=[[(0, 9, "PER")]], min_confidence=1)[0])[0] == (
+        0,
+        9,
+        "PER",
+    )
     with pytest.raises(InputError, match="min_confidence must be a number from"):
         model.entities([text], min_confidence=90)
 
@@ -226,6 +231,7 @@ def test_evaluate_gives_intervals_by_documents_and_a_paired_difference(sample, t
     assert (
         0 < scores["difference_interval"][0] < scores["difference"] == scores["f1"] - weak.evaluate("sample:test")["f1"]
     )
+    assert model.evaluate("sample:test", rules={"PER": {"at_most": 0}}, against=model)["difference"] < 0
     assert json.loads(cli("evaluate", sample, "sample:test", "--against", sample, "--json").out)[
         "difference_interval"
     ] == [0, 0]

@@ -192,7 +192,9 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         ]
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
-        return [{span: p for span, p in own.items() if p >= least} for own in self.marginals(inputs, known)]
+        return [
+            {span: p for span, p in own.items() if p >= least * (1 - 1e-9)} for own in self.marginals(inputs, known)
+        ]
 
     def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
         return [

@@ -48,6 +48,10 @@ _TAG_TEMPLATES = """
     bias word[0] lower[-2] lower[-1] lower[0] lower[1] lower[2] shape[-1] shape[0] shape[1] prefix2[0] prefix3[0]
     suffix1[0] suffix2[0] suffix3[0] suffix4[0] suffix3[-1] suffix3[1]
 """
+_FINER_TAG_TEMPLATES = """
+    lower[-1]|lower[0] lower[0]|lower[1] form[0] prefix1[0] prefix4[0] suffix5[0] suffix2[-1] suffix2[1]
+    shape[-1]|shape[0]|shape[1] lower[-1]|suffix2[0] suffix2[0]|lower[1] lower[-2]|lower[-1] lower[1]|lower[2]
+"""
 _FOLDS = 3
 _SMALL = 300  # sentences; below this, every attribute is kept and the parser trains on the gold tags
 _COVERED = 0.998  # The share of constituents that keep their own label.
@@ -68,14 +72,15 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
         logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.longest)
     inputs = [[sentence.words] for sentence in sentences]
     vectors = read_word_vectors(options.word_vectors, given.encoding)
-    tagger = train_helper(given, _TAG_TEMPLATES, inputs, tags, sentences, vectors=vectors)
+    templates = _TAG_TEMPLATES + _FINER_TAG_TEMPLATES * (given.has_finer_templates and options.task == "dependency")
+    tagger = train_helper(given, templates, inputs, tags, sentences, vectors=vectors)
     predicted = list(map(list, tags))
     if len(sentences) >= _SMALL and not given.by_counts:
         for fold in range(_FOLDS):
             begin = fold * len(inputs) // _FOLDS
             end = (fold + 1) * len(inputs) // _FOLDS
             rest = inputs[:begin] + inputs[end:], [*tags[:begin], *tags[end:]], [*sentences[:begin], *sentences[end:]]
-            blind = train_helper(given, _TAG_TEMPLATES, *rest, is_kept=False, vectors=vectors)
+            blind = train_helper(given, templates, *rest, is_kept=False, vectors=vectors)
             predicted[begin:end] = blind.predict(inputs[begin:end])
     return tagger, [sentences[n] for n in kept], [[inputs[n][0], predicted[n]] for n in kept]
 
@@ -209,7 +214,7 @@ def build_dependency(given: BuildInputs) -> MatrixSet:
     inputs = [relation_inputs(words, word_tags, row) for (words, word_tags), row in zip(tagged, filled)]
     relations = [[relation for _, relation, _ in sentence.arcs] for sentence in sentences]
     parser.relations = train_helper(given, RELATION_TEMPLATES, inputs, relations, sentences)
-    parser.features = arc_features()
+    parser.features = arc_features(given.has_finer_templates)
     gold = np.array([head - 1 if head else t for row in trees for t, head in enumerate(row)])
     is_known = np.array([head is not None for row in known for head in row])
     parser.encoder = given.encoder

@@ -47,29 +47,59 @@ _ARCS = """
     word@1[h]|word@1[h+1]|word@1[d] word@1[h-1]|word@1[h]|word@1[d] word@1[h]|word@1[d-1]|word@1[d]
     word@1[h]|word@1[d]|word@1[d+1] word@1[h]|word@1[d-2]|word@1[d-1]|word@1[d]
 """
-# The columns are the word, its tag, its head, the head's tag, the head's side, and its own first dependent.
+# These come with the direction alone.
+_FINER_ARCS = """
+    suffix3[h]|word@1[h]|word@1[d] word@1[h]|suffix3[d]|word@1[d] shape[h]|shape[d]|word@1[h]|word@1[d]
+    lower[h-1]|word@1[h]|word@1[d] word@1[h]|lower[h+1]|word@1[d] word@1[h]|word@1[d]|lower[d-2]
+    word@1[h-2]|word@1[h-1]|word@1[h]|word@1[d] word@1[h]|word@1[h+1]|word@1[h+2]|word@1[d]
+    word@1[h]|word@1[d]|word@1[d+1]|word@1[d+2] word@1[h]|lower[d]|number[c] lower[h]|word@1[h]|lower[d]|word@1[d]
+"""
+# `relation_inputs` lists the columns.
 RELATION_TEMPLATES = """
     bias lower[0] word@1[0] lower[-1] lower[1] lower@2[0] word@4[0] lower@5[0] lower[0]|word@3[0] word@1[0]|lower@2[0]
     word@1[0]|word@3[0]|word@4[0] word@1[0]|word@3[0]|lower@5[0] lower[0]|lower@2[0] lower@2[0]|lower@5[0]
     word@1[-1]|word@1[0]|word@1[1] lower[0]|word@4[0] suffix3[0]|word@3[0]
+    lower@6[0]|word@1[0] word@1[0]|word@3[0]|word@7[0] word@1[0]|word@3[0]|word@4[0]|word@8[0]
+    word@1[0]|word@3[0]|word@4[0]|word@9[0] word@1[0]|word@3[0]|word@10[0] lower@11[0]|word@1[0]|word@3[0]
+    lower@11[0]|lower@2[0] suffix2@2[0]|word@1[0]|word@4[0] shape[0]|shape@2[0]|word@4[0]
+    word@1[0]|word@4[0]|lower@2[0] suffix3[0]|word@1[0]|word@4[0]
 """
+_FUNCTION_WORDS = {"ADP", "SCONJ", "PART", "CCONJ", "AUX", "IN", "TO", "CC", "MD"}
+_LEFT_DEPENDENTS = 4  # whose tags are read
 _MOST_CALIBRATED = 5000  # words
 _DISTANCES = [1, 2, 3, 4, 5, 7, 10]
 
 
-def arc_features() -> Features:
-    return Features(
-        {"arcs": parse(" ".join(f"{name}|number[{side}]" for name in _ARCS.split() for side in "sn"), "hdcsn")}
-    )
+def arc_features(with_finer: bool) -> Features:
+    names = [f"{name}|number[{side}]" for name in _ARCS.split() for side in "sn"]
+    names += [f"{name}|number[s]" for name in _FINER_ARCS.split() if with_finer]
+    return Features({"arcs": parse(" ".join(names), "hdcsn")})
 
 
 def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> list[list[str]]:
     """Return the columns that `RELATION_TEMPLATES` read. Heads count from 1."""
-    head_words = [words[head - 1] if head else "" for head in heads]
+    dependents: list[list[int]] = [[] for _ in range(len(words) + 1)]
+    for t, head in enumerate(heads):
+        dependents[head].append(t)
+    left = [[k for k in own if k < t] for t, own in enumerate(dependents[1:])]
+    siblings = [pair for own in dependents for pair in pairwise(own)]
+    elder = {later: tags[earlier] for earlier, later in siblings}
+    younger = {earlier: tags[later] for earlier, later in siblings}
     head_tags = [tags[head - 1] if head else "" for head in heads]
-    sides = [str(max(-2, min(head - 1 - t, 2))) if head else "root" for t, head in enumerate(heads)]
-    first_dependents = {head - 1: words[t] for t, head in reversed(list(enumerate(heads)))}
-    return [words, tags, head_words, head_tags, sides, [first_dependents.get(t, "") for t in range(len(words))]]
+    return [
+        words,
+        tags,
+        [words[head - 1] if head else "" for head in heads],
+        head_tags,
+        [str(max(-2, min(head - 1 - t, 2))) if head else "root" for t, head in enumerate(heads)],  # the head's side
+        [words[own[0]] if own else "" for own in dependents[1:]],
+        [words[own[-1]] if own else "" for own in dependents[1:]],
+        [" ".join(tags[k] for k in own[:_LEFT_DEPENDENTS]) for own in left],
+        [elder.get(t, "") for t in range(len(words))],
+        [younger.get(t, "") for t in range(len(words))],
+        [head_tags[head - 1] if head else "" for head in heads],
+        [next((words[k] for k in reversed(own) if tags[k] in _FUNCTION_WORDS), "") for own in left],
+    ]
 
 
 class ArcInputs(NamedTuple):

@@ -16,8 +16,9 @@ _ROUNDING = 1 - 1e-9
 
 def likely_spans(tagger: "Tagger", group: "Group", best: EntityTable, least: float) -> EntityTable:
     """Return in order the spans with a probability of at least `least`. `best` has those of the best paths."""
+    least *= _ROUNDING
     found = dict(zip(zip(best.begins.tolist(), best.ends.tolist(), best.labels), best.confidences.tolist()))
-    waiting = sorted(span for span in _candidates(tagger, group, least * _ROUNDING) if span[:3] not in found)
+    waiting = sorted(span for span in _candidates(tagger, group, least) if span[:3] not in found)
     while waiting:  # Each round takes spans that one path can hold.
         path = np.zeros(group.starts[-1], np.int64)
         taken: list[Span] = []
