@@ -86,7 +86,7 @@ def others() -> None:
 
 
 def table() -> None:
-    """Taggers with roberta-base's table of pieces and without it: test F1, and the last one's size and time on prose."""
+    """Taggers with and without roberta-base's table of pieces, and the last one's size and time on prose."""
     folder = Path(_folder().name)
     for corpus in ("wnut17/{}.conll", "crossner_music/{}.txt", "crossner_ai/{}.txt", "conll2003/{}.txt"):
         train, dev, test = (data(corpus.format(split)) for split in ("train", "dev", "test"))
