@@ -96,9 +96,8 @@ def table() -> None:
             if corpus.startswith("conll"):
                 model.save(saved := folder / "now/tagger")
                 seconds = float(python(_ROOT / "scripts/benchmarks/calls.py", "entities", folder / "now").output)
-                say(
-                    f"  {seconds:.2f} s on the prose; {sum(file.stat().st_size for file in saved.iterdir()) / 1e6:.0f} MB"
-                )
+                size = sum(file.stat().st_size for file in saved.iterdir())
+                say(f"  {seconds:.2f} s on the prose; {size / 1e6:.0f} MB")
 
 
 BENCHMARKS = [tagger, others, table]

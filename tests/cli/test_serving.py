@@ -66,3 +66,10 @@ def test_rules_need_no_torch(task, train, tmp_path):
     arguments = "label", tmp_path / "model", "--format", "raw", "--rules", tmp_path / "rules.yaml"
     done = lightly(*arguments, cache=next(cache.folders()), text="Ada saw Mei")
     assert [entity["text"] for entity in json.loads(done.stdout)["entities"]] == ["Mei"]
+
+
+def test_a_table_of_pieces_needs_only_its_tokenizer(train, encoder, tmp_path, monkeypatch):
+    train(toys.pairs(), word_vectors=encoder).save(tmp_path / "model")
+    monkeypatch.setattr(sys.modules[__name__], "LISTED", LISTED | {"tokenizers"})
+    done = lightly("label", tmp_path / "model", "--format", "raw", cache=next(cache.folders()), text="Ada saw the dog.")
+    assert '"text": "Ada"' in done.stdout

@@ -124,3 +124,25 @@ def test_a_real_treebank(tmp_path):
     (found,) = train(tmp_path / "a.conllu", config="dependency", tol=0.2).parse([" ".join(texts_of(gold))])
     assert scores(gold, found)["Words"].f1 > 0.96
     assert_valid(found, tmp_path)
+
+
+def test_a_parser_takes_prefixes_off_new_stems(train, tmp_path):
+    def sentence(form, *words):
+        rows = [f"{n}\t{word}\t_\tX\t_\t_\t{n - 1}\tdep\t_\t_" for n, word in enumerate(["Ada", *words], 1)]
+        rows[1:1] = [f"2-{len(words) + 1}\t{form}" + "\t_" * 8] * (len(words) > 1)
+        return "\n".join([f"# text = Ada {form}", *rows]) + "\n\n"
+
+    def tokens(stem):
+        return [
+            (stem, stem),
+            (f"Ba{stem}", "Ba", stem),
+            (f"vu{stem}", "vu", "ha_", stem),
+            (f"weba{stem}ko", "we", "ba", stem, "ko"),
+        ]
+
+    *stems, new = ["".join(letters) for letters in itertools.product("dmnrst", "aiu", "lpz")]
+    (tmp_path / "a.conllu").write_text("".join(sentence(*token) for stem in stems for token in tokens(stem)))
+    train(tmp_path / "a.conllu", task="dependency").save(tmp_path / "model")
+    for form, *words in tokens(new):
+        rows = structeg.load(tmp_path / "model").parse([f"Ada {form}"])[0].splitlines()
+        assert [row.split("\t")[1] for row in rows if row.partition("\t")[0].isdecimal()] == ["Ada", *words]

@@ -1,8 +1,11 @@
 """Lexicons, word vectors, numeric columns, documents and BIOES. Each alone must decide some unseen word's tag."""
 
+import numpy as np
 import pytest
 
 import structeg
+from structeg.lightning import TaggingDataModule
+from structeg.text.numbering import Encoded
 from tests import toys
 
 QUIET = {"enable_progress_bar": False}
@@ -70,3 +73,62 @@ def test_bioes_stays_inside(tmp_path):
     assert len({tuple(tags) for tags, _ in every}) == len(every)
     for t, marginals in enumerate(model.marginals([words])[0]):
         assert marginals == pytest.approx({k: sum(p for tags, p in every if tags[t] == k) for k in model.labels})
+
+
+def test_a_words_vector_comes_from_the_encoders_table_and_the_encoder_never_runs(encoder, monkeypatch):
+    from transformers import AutoModel, AutoTokenizer, BertModel
+
+    monkeypatch.setattr(BertModel, "forward", None)
+    table = AutoModel.from_pretrained(encoder).get_input_embeddings().weight.detach().numpy()
+    words = ["the", "Zebra", "near", "ox", "[SEP]x"]
+    pieces = AutoTokenizer.from_pretrained(encoder)(words, add_special_tokens=False, split_special_tokens=True)
+    means = np.array([(table - table.mean(0))[own].mean(0) for own in pieces["input_ids"]])
+    means /= np.linalg.norm(means, axis=1, keepdims=True)
+    vectors = structeg.fit(examples(), word_vectors=encoder, **QUIET)._model.resources.vectors
+    found = vectors.vectors(words)
+    np.testing.assert_allclose(found @ found.T / 16, means @ means.T, atol=0.02)  # The table is rotated and rounded.
+    assert np.isfinite(vectors.vectors(["", "\u200b", "\ud800", "x" * 10_000])).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"task": "nested"}, {"edge_features": True}, {"encoder": True, "missed": 0.1}])
+def test_a_saved_model_with_a_table_scores_as_training_did(encoder, options, tmp_path):
+    options = options | {"encoder": encoder} if "encoder" in options else options
+    model = reopened(structeg.fit(toys.pairs(), word_vectors=encoder, **options, **QUIET), tmp_path)
+    sentences = [words for words, _ in toys.pairs(8, 1)] + [["zebra"], []]
+    texts = [" ".join(words) for words in sentences]
+    folded = [[entity.confidence for entity in own] for own in model.entities([*sentences, *texts])]
+    assert (getattr(model._model, "_folded", None) is not None) == (options.keys() <= {"edge_features"})
+    model._model._folded = None
+    for own, entities in zip(folded, model.entities([*sentences, *texts])):
+        assert own == pytest.approx([entity.confidence for entity in entities], abs=1e-5)
+    assert model.evaluate(toys.pairs())["f1"] > 0.9
+
+
+def test_a_tokens_inputs_hold_its_neighbours_and_never_another_sentences(encoder):
+    vectors = structeg.fit(examples(), word_vectors=encoder, **QUIET)._model.resources.vectors
+    a, b, c = vectors.vectors(["the", "ox", "near"])
+    nothing, mean = 0 * a, 1.5 * (a + b) / 2
+    wanted = [[a, nothing, 0.6 * b, mean], [b, 0.6 * a, nothing, mean], [c, nothing, nothing, 1.5 * c]]
+    found = vectors.inputs(Encoded.of(["the", "ox", "near"]), np.array([2, 0, 1]))
+    np.testing.assert_allclose(found, np.reshape(wanted, (3, -1)), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["dependency", "parser", "wcfg"])
+def test_a_parsers_tagger_reads_the_table(encoder, kind, tmp_path):
+    train = toys.write(kind, tmp_path)
+    model = structeg.fit(train, config=kind, word_vectors=encoder, **QUIET)
+    model.save(tmp_path / "model")
+    opened = structeg.load(tmp_path / "model")
+    assert np.abs(opened._model.tagger.weights[-64:]).max() > 0
+    assert opened.evaluate(train)["las" if kind == "dependency" else "f1"] > 0.8
+
+
+def test_a_data_module_has_a_table_by_word_and_fit_names_the_option(encoder, capsys):
+    data = TaggingDataModule(examples() * 2, word_vectors=encoder)
+    assert data.vectors.shape == (data.num_words, 16)
+    assert data.vectors[data.model.vocabulary.numbers(["near", "aa"])].norm(dim=1).tolist() == pytest.approx([4, 4])
+    for options, hints in ({}, True), ({"word_vectors": encoder}, False):
+        structeg.fit(examples(), **options)
+        assert ("word_vectors" in capsys.readouterr().out) == hints
+    with pytest.raises(structeg.InputError, match=r"glove\.txt: No such file"):
+        structeg.fit(examples(), word_vectors="glove.txt", **QUIET)

@@ -183,3 +183,40 @@ def test_a_column_that_names_the_sequences_is_not_the_only_feature(name, tmp_pat
     with pytest.raises(InputError, match="no column of tokens or features"):
         train(tmp_path / "data.csv")
     assert train(table, feature_columns=[name]).labels == sorted(STAGES)
+
+
+def quiet_and_loud(steps, seed):
+    """Two labels that last 64 steps, and differ a little in the spread of the first feature."""
+    labels = np.arange(steps) // 64 % 2
+    return np.random.default_rng(seed).normal(0, 1 + labels[:, None] * [1, 0], (steps, 2)), labels
+
+
+@pytest.mark.parametrize("kind", ["around", "past"])
+def test_windows_are_the_rolling_measures_of_pandas(train, kind):
+    steps, labels = quiet_and_loud(5000, 0)
+    steps[np.random.default_rng(0).random(steps.shape) < 0.1] = np.nan
+    steps[2040:2060] = np.nan
+    tagger = train([(steps, labels)], windows=kind, allow_nan=True, tol=0.5)._model
+    scaling = tagger.scaling
+    assert scaling.widths == [4, 16, 64]
+    inputs = tagger.dense_inputs([steps, steps[:100] + 50])[:5000, -12:]
+    found = (inputs / scaling.window_factor + scaling.window_centre).reshape(5000, 3, 2, 2)
+    scores = pd.DataFrame((steps - scaling.centre) / scaling.scale)
+    for number, width in enumerate(scaling.widths):
+        rolling = scores[:: -1 if kind == "around" else 1].rolling(width, min_periods=1, center=kind == "around")
+        np.testing.assert_allclose(found[:, number, 0], rolling.mean().sort_index().fillna(0), atol=1e-4)
+        np.testing.assert_allclose(
+            found[:, number, 1], np.log(rolling.var(ddof=0).sort_index().fillna(1) + 1e-4), atol=1e-3
+        )
+
+
+def test_windows_are_named_and_can_be_turned_off_and_need_labels_that_last(train):
+    data = [quiet_and_loud(2000, 0)]
+    model = train(data)
+    assert any("spread over" in weight.feature for weight in model._model.strongest(5)["features"])
+    assert model.evaluate([quiet_and_loud(2000, 1)])["accuracy"] > 0.9
+    changing = [(data[0][0], np.arange(2000) // 3 % 2)]
+    for examples, options in (data, {"windows": "none"}), (data, {"features": "basic"}), (changing, {}):
+        assert train(examples, tol=0.5, **options)._model.scaling.widths == []
+    with pytest.raises(InputError, match="windows is for the task signal"):
+        train("sample:train", windows="past")
