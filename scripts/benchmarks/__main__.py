@@ -29,6 +29,17 @@ GROUPS = (
     "rivals",
     "processes",
 )
+# These make the README's figures and its picture.
+HEADLINE = (
+    "tagger.log",
+    "tagger.default",
+    "clock.tagger",
+    "layers.chain",
+    "layers.trees",
+    "structures",
+    "signals.decoding",
+    "rivals.liblinear",
+)
 
 
 def main() -> None:
@@ -36,7 +47,8 @@ def main() -> None:
     for group in GROUPS:
         module = import_module(f"scripts.benchmarks.{group}")
         found |= {f"{group}.{function.__name__}": function for function in module.BENCHMARKS}
-    chosen = [name for wanted in sys.argv[1:] for name in found if wanted in (name, name.partition(".")[0], "all")]
+    asked = [name for given in sys.argv[1:] for name in (HEADLINE if given == "headline" else [given])]
+    chosen = [name for wanted in asked for name in found if wanted in (name, name.partition(".")[0], "all")]
     if not chosen:
         sys.exit("\n".join(f"{name:24}{inspect.getdoc(function)}" for name, function in found.items()))
     for name in chosen:

@@ -11,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from structeg.cli.annotating import least_sure, suspect_line
 from structeg.errors import InputError, printable
 from structeg.io import files, pages
 from structeg.io.layout import LAYOUT_OPTIONS
@@ -19,7 +20,6 @@ from structeg.io.state import opening
 from structeg.models import labelling
 from structeg.models.base import Model
 from structeg.models.evaluation import Evaluation
-from structeg.models.labelling import least_sure
 from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
 from structeg.models.suspects import suspects
@@ -74,7 +74,7 @@ def evaluate(arguments: Namespace) -> None:
         evaluation.write_page(arguments.html, os.path.basename(arguments.file))
     if arguments.suspects is not None:
         doubted = suspects(model, evaluation.sentences, arguments.suspects)
-        sys.stdout.writelines(labelling.suspect_line(one, model.layout) for one in doubted)
+        sys.stdout.writelines(suspect_line(one, model.layout) for one in doubted)
         return
     if arguments.json:
         print(json.dumps(result))

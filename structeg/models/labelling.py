@@ -1,26 +1,22 @@
-"""`structeg label` reads a batch of sentences, predicts and writes, in constant memory. Or it picks the least sure."""
+"""`structeg label` reads a batch of sentences, predicts and writes, in constant memory."""
 
-import heapq
 import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from structeg.errors import InputError, option
 from structeg.io import files
-from structeg.io.formats.annotations import usual_counting
 from structeg.io.formats.base import Format
 from structeg.io.formats.column_checks import ColumnFormat
 from structeg.io.formats.json_items import json_line, with_broken
-from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, SpanFormat, raw_sentences
+from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, raw_sentences
 from structeg.io.formats.records import JsonFormat
-from structeg.io.layout import Layout
 from structeg.io.sentences import (
     Entity,
     EntityTable,
@@ -35,14 +31,12 @@ from structeg.io.sentences import (
     linked,
 )
 from structeg.io.state import Json
-from structeg.models.base import Extras, Known, Model, per_token
+from structeg.models.base import Extras, Known, Model
 from structeg.models.explanation import spans_of
 from structeg.models.reading import DataReader, checked_for
-from structeg.models.ruling import as_text, broken_by_text, broken_in, put_under, texts_of, warn_of_broken
-from structeg.models.suspects import Suspect
+from structeg.models.ruling import broken_by_text, broken_in, put_under, texts_of, warn_of_broken
 from structeg.text.prose import Prose, cut_prose
 from structeg.text.rules import Rules
-from structeg.text.tags import Span
 
 
 @dataclass(frozen=True)
@@ -266,77 +260,3 @@ def sentence_batches(model: Model, reader: Format, rules: Rules) -> Iterator[lis
                 if isinstance(reader, ProseFormat) or any(sentence.length for sentence in text):
                     put_under(rules, text, text[0].place)
             yield list(chain.from_iterable(batch))
-
-
-class _Item(NamedTuple):
-    """A sentence, or all the sentences of a tool's record."""
-
-    uncertainty: float
-    reader: Format
-    sentences: list[Sentence]
-
-
-def least_sure(model: Model, readers: Iterable[Format], count: int, details: Details) -> Iterator[str]:
-    """Give the output for the `count` least sure items, the least sure first. It holds no more at a time."""
-    items = chain.from_iterable(_items(model, reader) for reader in readers)
-    writer = None
-    for item in heapq.nlargest(count, items, key=lambda item: item.uncertainty):
-        if model.has_extras and item.reader.has_words and not isinstance(item.reader, SpanFormat):
-            yield _for_doccano(model, item, details)
-            continue
-        if writer is None or not hasattr(item.reader, "items"):  # The items of JSON files share one array.
-            writer = Labeller(model, item.reader, details)
-        text = "".join(writer.labelled(item.sentences))
-        yield text.rstrip("\n") + "\n\n" if item.reader.layout.format in ("conllu", "crfsuite") else text
-    if writer is not None:
-        yield writer.ending()
-
-
-def _items(model: Model, reader: Format) -> Iterator[_Item]:
-    """Give a reader's sentences, or a tool's whole records, each with its uncertainty."""
-    if reader.has_vectors:
-        raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
-    held: list[Sentence] = []
-    surprise = 0.0
-    for batch in sentence_batches(model, reader, Rules()):
-        known = batch if reader.purpose is Purpose.KEEP else None
-        for sentence, more in zip(batch, model.surprises([sentence.inputs for sentence in batch], known)):
-            held.append(sentence)
-            surprise += more
-            if isinstance(reader, SpanFormat) and not sentence.closes_document:
-                continue
-            if length := sum(sentence.length for sentence in held):
-                yield _Item(per_token(surprise, length), reader, held)
-            held = []
-            surprise = 0.0
-
-
-def _for_doccano(model: Model, item: _Item, details: Details) -> str:
-    (sentence,) = item.sentences
-    (entities,) = model.entities([sentence.inputs], item.sentences if details.keep else None)
-    text, spans = _in_offsets(sentence, item.reader.layout, spans_of(entities))
-    meta = {"file": item.reader.lines.name, "line": sentence.line, "uncertainty": round(item.uncertainty, 6)}
-    return json_line({"text": text, "label": spans, "meta": meta})
-
-
-def suspect_line(suspect: Suspect, layout: Layout) -> str:
-    """Write a suspect for doccano, with the suggested spans as its labels and the given ones in its `meta`."""
-    sentence = suspect._source
-    if not isinstance(sentence.inputs[0], list):  # It has attributes, and no words.
-        sentence = replace(sentence, inputs=[list(suspect.words)])
-    _, given, suggested = suspect._picture
-    text, spans = _in_offsets(sentence, layout, suggested)
-    meta = {
-        "place": sentence.place,
-        "line": suspect.line,
-        "sentence": suspect.sentence,
-        "doubt": round(suspect.doubt, 3),
-    }
-    return json_line({"text": text, "label": spans, "meta": meta | {"given": _in_offsets(sentence, layout, given)[1]}})
-
-
-def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
-    """Return a sentence's text, and these spans with the offsets that its tool counts."""
-    text, tokens = as_text(sentence)
-    counted = usual_counting(layout).counted
-    return text, [[*counted(text, [tokens[begin].start, tokens[end - 1].end]), kind] for begin, end, kind in spans]

@@ -221,7 +221,7 @@ def built_from(
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
         if _could_use_vectors(options, training_set.model, sentences):
             hint = f"{option('model.word_vectors')} FacebookAI/roberta-base"
-            training_set.summary += f"\nwith so little data, pretrained vectors often add several points: try {hint}"
+            training_set.summary += f"; with so little data, try {hint}"
         logging.getLogger("structeg").info("%s", training_set.summary)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend

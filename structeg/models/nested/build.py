@@ -9,7 +9,8 @@ from structeg.io.lines import Notices
 from structeg.io.sentences import Sentence, in_documents
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
-from structeg.models.nested.model import NestedTagger, SpanScores, span_scores
+from structeg.models.nested.evidence import span_scores
+from structeg.models.nested.model import NestedTagger, SpanScores
 from structeg.models.nested.scorer import NestedScorer, count_spans
 from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
 from structeg.models.tagger.evidence import check_types

@@ -22,11 +22,10 @@ from structeg.models.base import Extras, Known, RankedEntities, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
 from structeg.models.explanation import Asked, Explanation
 from structeg.models.nested import explain
-from structeg.models.ruling import as_text
+from structeg.models.nested.evidence import evidence_of
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import LEAST_RIVAL, Choice, TokenModel, marked_spans
+from structeg.models.tagger.tokens import LEAST_RIVAL, Choice, TokenModel
 from structeg.models.weights import Weight, in_use, largest
-from structeg.structures.evidence import REQUIRED
 from structeg.structures.nested import corpus, cpu
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
@@ -378,27 +377,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         return shifted(distribution, [self._evidence(sentence)])
 
     def _evidence(self, sentence: Sentence) -> Array:
-        """Return what a sentence's known labels and its rules add to the scores [spans, K]."""
-        widest = self.scores.widest
-        spans = marked_spans(sentence, self.tagging) if sentence.labels else []
-        for number, span in enumerate(spans):
-            if span[2] not in self.labels:
-                raise sentence.error(f"the model has no type {span[2]!r}")
-            if span[1] - span[0] > widest:
-                raise sentence.error(f"a known span has over {widest} tokens, the model's max_width")
-            if any(nesting.clash(span, other, self.scores.depth == 1) for other in spans[:number]):
-                raise sentence.error("two known spans overlap in a way that this model's entities cannot")
-        firsts = starts_of(np.minimum(np.arange(sentence.length, 0, -1), widest))  # of each word's spans
-        scores = np.zeros((firsts[-1], len(self.labels)))
-        if sentence.labels:
-            scores = span_scores(sentence, spans, self.tagging, self.labels, widest)
-        for rule in sentence.ruled.rules if sentence.ruled else ():
-            column = scores[:, self.labels.index(rule.kind)]
-            is_allowed = column == REQUIRED
-            allowed = rule.allowed_spans(*as_text(sentence), widest)
-            is_allowed[[firsts[begin] + end - begin - 1 for begin, end in allowed]] = True
-            column[~is_allowed] = -math.inf
-        return scores
+        return evidence_of(sentence, self.tagging, self.labels, self.scores.widest, self.scores.depth == 1)
 
     def _calibrated(self, found: "Structure") -> "Structure":
         return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))
@@ -432,34 +411,3 @@ def _probabilities(texts: NestedTexts, i: int, parts: Array, places: Array) -> A
     out = np.empty(len(places))
     corpus.probabilities(texts, i, parts, corpus.workspace(texts, len(parts)), places, out)
     return out
-
-
-def span_scores(
-    sentence: Sentence, spans: Sequence[Span], tagging: Tagging, labels: Sequence[str], widest: int
-) -> Array:
-    """Return the evidence [spans, K], by first word and then width. The given `spans` are required.
-
-    Another span is open if its type was not marked, or if it touches an unknown token and covers none that is outside.
-    """
-    if sentence.hints.choices:
-        raise sentence.error("lists and probabilities of tags are for the config tagger, and not for nested entities")
-    length = sentence.length
-    begins, extents = np.indices((length, widest))
-    ends = np.minimum(begins + extents + 1, length)
-    unknown = starts_of(np.array([label is None for label in sentence.labels]))
-    outside = starts_of(np.array([label == tagging.outside for label in sentence.labels]))
-    is_near = unknown[np.minimum(ends + 1, length)] > unknown[np.maximum(begins - 1, 0)]
-    if sentence.hints.exact:  # Within a given span, nothing is known about further ones.
-        is_near = np.full_like(is_near, tagging.outside not in sentence.labels) | is_near
-    blank = starts_of(np.isin(np.arange(length), sentence.hints.blank))
-    is_open = (is_near & (outside[ends] == outside[begins]) & (blank[ends] == blank[begins]))[..., None]
-    types = sentence.hints.types
-    is_open = is_open | np.array([types is not None and label not in types for label in labels])
-    scores = np.where(is_open, 0.0, -math.inf)
-    for begin, end, kind in sentence.hints.rejected:
-        if kind in labels and end - begin <= widest:
-            scores[begin, end - begin - 1, labels.index(kind)] = -math.inf
-    for begin, end, kind in spans:
-        scores[begin, end - begin - 1] = -math.inf
-        scores[begin, end - begin - 1, labels.index(kind)] = REQUIRED
-    return scores[begins + extents < length]

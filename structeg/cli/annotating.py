@@ -1,0 +1,99 @@
+"""Writes the sentences that a person should look at next: those that the model is least sure of, and the suspects."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+from structeg.errors import InputError
+from structeg.io.formats.annotations import usual_counting
+from structeg.io.formats.base import Format
+from structeg.io.formats.json_items import json_line
+from structeg.io.formats.prose import SpanFormat
+from structeg.io.layout import Layout
+from structeg.io.sentences import (
+    Purpose,
+    Sentence,
+)
+from structeg.models.base import Model, per_token
+from structeg.models.explanation import spans_of
+from structeg.models.labelling import Details, Labeller, sentence_batches
+from structeg.models.ruling import as_text
+from structeg.models.suspects import Suspect
+from structeg.text.rules import Rules
+from structeg.text.tags import Span
+
+
+class _Item(NamedTuple):
+    """A sentence, or all the sentences of a tool's record."""
+
+    uncertainty: float
+    reader: Format
+    sentences: list[Sentence]
+
+
+def least_sure(model: Model, readers: Iterable[Format], count: int, details: Details) -> Iterator[str]:
+    """Give the output for the `count` least sure items, the least sure first. It holds no more at a time."""
+    items = chain.from_iterable(_items(model, reader) for reader in readers)
+    writer = None
+    for item in heapq.nlargest(count, items, key=lambda item: item.uncertainty):
+        if model.has_extras and item.reader.has_words and not isinstance(item.reader, SpanFormat):
+            yield _for_doccano(model, item, details)
+            continue
+        if writer is None or not hasattr(item.reader, "items"):  # The items of JSON files share one array.
+            writer = Labeller(model, item.reader, details)
+        text = "".join(writer.labelled(item.sentences))
+        yield text.rstrip("\n") + "\n\n" if item.reader.layout.format in ("conllu", "crfsuite") else text
+    if writer is not None:
+        yield writer.ending()
+
+
+def _items(model: Model, reader: Format) -> Iterator[_Item]:
+    """Give a reader's sentences, or a tool's whole records, each with its uncertainty."""
+    if reader.has_vectors:
+        raise InputError("--least-sure ranks sentences; for signals, use the model's uncertainty in Python")
+    held: list[Sentence] = []
+    surprise = 0.0
+    for batch in sentence_batches(model, reader, Rules()):
+        known = batch if reader.purpose is Purpose.KEEP else None
+        for sentence, more in zip(batch, model.surprises([sentence.inputs for sentence in batch], known)):
+            held.append(sentence)
+            surprise += more
+            if isinstance(reader, SpanFormat) and not sentence.closes_document:
+                continue
+            if length := sum(sentence.length for sentence in held):
+                yield _Item(per_token(surprise, length), reader, held)
+            held = []
+            surprise = 0.0
+
+
+def _for_doccano(model: Model, item: _Item, details: Details) -> str:
+    (sentence,) = item.sentences
+    (entities,) = model.entities([sentence.inputs], item.sentences if details.keep else None)
+    text, spans = _in_offsets(sentence, item.reader.layout, spans_of(entities))
+    meta = {"file": item.reader.lines.name, "line": sentence.line, "uncertainty": round(item.uncertainty, 6)}
+    return json_line({"text": text, "label": spans, "meta": meta})
+
+
+def suspect_line(suspect: Suspect, layout: Layout) -> str:
+    """Write a suspect for doccano, with the suggested spans as its labels and the given ones in its `meta`."""
+    sentence = suspect._source
+    if not isinstance(sentence.inputs[0], list):  # It has attributes, and no words.
+        sentence = replace(sentence, inputs=[list(suspect.words)])
+    _, given, suggested = suspect._picture
+    text, spans = _in_offsets(sentence, layout, suggested)
+    meta = {
+        "place": sentence.place,
+        "line": suspect.line,
+        "sentence": suspect.sentence,
+        "doubt": round(suspect.doubt, 3),
+    }
+    return json_line({"text": text, "label": spans, "meta": meta | {"given": _in_offsets(sentence, layout, given)[1]}})
+
+
+def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
+    """Return a sentence's text, and these spans with the offsets that its tool counts."""
+    text, tokens = as_text(sentence)
+    counted = usual_counting(layout).counted
+    return text, [[*counted(text, [tokens[begin].start, tokens[end - 1].end]), kind] for begin, end, kind in spans]
