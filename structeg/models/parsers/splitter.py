@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, count, groupby, islice
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, Self
 
 from structeg.errors import InputError
@@ -58,6 +59,8 @@ _FRONT_TEMPLATES = """
 """  # The second column is the token's length.
 _SENTENCE, _TOKEN, _INSIDE = "sentence", "token", "inside"  # what a piece begins
 _MOST_RULES = 50
+_LEAST_PREFIXED = 0.002  # of the tokens. Fewer are mostly slips, such as two words that lack their space.
+_RAREST = 2e-5  # of the tokens, that a rule must serve
 _LONG_FORM = 8  # characters
 _MOST_JOINED = 20  # sentences of a paragraph in training
 
@@ -92,9 +95,11 @@ class Splitter(NamedTuple):
         tags = [[tag for example in group for tag in example.boundaries] for group in groups]
         examples = [example for group in groups for example in group]
         chosen = _most_general([example.ways for example in examples])
+        has_prefixes = fmean(way.front != WHOLE for ways in chosen for way in ways) >= _LEAST_PREFIXED
+        if not has_prefixes:
+            chosen = [[ways[0] for ways in example.ways] for example in examples]
         fronts = _commonest([[way.front for way in ways] for ways in chosen])
         rules = _commonest([[way.rule for way in ways] for ways in chosen])
-        has_prefixes = any(front != WHOLE for own in fronts for front in own)
         return cls(
             train(_BOUNDARY_TEMPLATES, inputs, tags),
             train(_WORD_TEMPLATES, [[[way.stem for way in ways]] for ways in chosen], rules),
@@ -168,7 +173,8 @@ def _most_general(sentences: list[list[list[Division]]]) -> list[list[Division]]
 
 def _commonest(sentences: list[list[str]]) -> list[list[str]]:
     """Leave the tokens whole whose rules are rare."""
-    common = dict(Counter(rule for rules in sentences for rule in rules).most_common(_MOST_RULES))
+    counts = Counter(rule for rules in sentences for rule in rules)
+    common = {rule for rule, count in counts.most_common(_MOST_RULES) if count >= _RAREST * counts.total()}
     return [[rule if rule in common else WHOLE for rule in rules] for rules in sentences]
 
 
