@@ -35,7 +35,7 @@ from structeg.training.run import Run
 _LOG = logging.getLogger("structeg")
 # These may change on a resume.
 _FREE = ("tol", "dual_storage", "checkpoint_seconds", "init_from", "vector_cache", "backend", "rules")
-_AMONG_FEATURES = ("lexicons", "patterns")  # What they hold is compared with the saved model's.
+_AMONG_FEATURES = ("lexicons", "patterns", "word_vectors")  # What they hold is compared with the saved model's.
 _SETTING_NAMES = {"features": "templates", "resources": "lexicons, patterns, vectors, numeric columns or documents"}
 
 

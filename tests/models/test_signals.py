@@ -200,14 +200,15 @@ def test_windows_are_the_rolling_measures_of_pandas(train, kind):
     scaling = tagger.scaling
     assert scaling.widths == [4, 16, 64]
     inputs = tagger.dense_inputs([steps, steps[:100] + 50])[:5000, -12:]
-    found = (inputs / scaling.window_factor + scaling.window_centre).reshape(5000, 3, 2, 2)
+    found = inputs.reshape(5000, 3, 2, 2)
+    centre, factor = (one.reshape(3, 2, 2) for one in (scaling.window_centre, scaling.window_factor))
     scores = pd.DataFrame((steps - scaling.centre) / scaling.scale)
     for number, width in enumerate(scaling.widths):
         rolling = scores[:: -1 if kind == "around" else 1].rolling(width, min_periods=1, center=kind == "around")
-        np.testing.assert_allclose(found[:, number, 0], rolling.mean().sort_index().fillna(0), atol=1e-4)
-        np.testing.assert_allclose(
-            found[:, number, 1], np.log(rolling.var(ddof=0).sort_index().fillna(1) + 1e-4), atol=1e-3
-        )
+        trust = ((rolling.count() - 1) / (width / 2 - 1)).clip(0, 1)
+        for n, measure in enumerate([rolling.mean(), np.log(rolling.var(ddof=0) + 1e-4)]):
+            wanted = (measure - centre[number, n]) * factor[number, n] * trust**n
+            np.testing.assert_allclose(found[:, number, n], wanted.sort_index().fillna(0), atol=2e-3)
 
 
 def test_windows_are_named_and_can_be_turned_off_and_need_labels_that_last(train):
@@ -215,6 +216,9 @@ def test_windows_are_named_and_can_be_turned_off_and_need_labels_that_last(train
     model = train(data)
     assert any("spread over" in weight.feature for weight in model._model.strongest(5)["features"])
     assert model.evaluate([quiet_and_loud(2000, 1)])["accuracy"] > 0.9
+    sparse = [(data[0][0], [label if t % 20 == 0 else None for t, label in enumerate(data[0][1].tolist())])]
+    assert train(sparse, tol=0.5)._model.scaling.widths == [8, 32]
+    assert model.predict([np.array([[6.0, 0.0]])]) == [[1]]  # One step says nothing of the spread around it.
     changing = [(data[0][0], np.arange(2000) // 3 % 2)]
     for examples, options in (data, {"windows": "none"}), (data, {"features": "basic"}), (changing, {}):
         assert train(examples, tol=0.5, **options)._model.scaling.widths == []

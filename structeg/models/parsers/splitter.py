@@ -59,7 +59,7 @@ _FRONT_TEMPLATES = """
 """  # The second column is the token's length.
 _SENTENCE, _TOKEN, _INSIDE = "sentence", "token", "inside"  # what a piece begins
 _MOST_RULES = 50
-_LEAST_PREFIXED = 0.002  # of the tokens. Fewer are mostly slips, such as two words that lack their space.
+_LEAST_PREFIXED = 0.02  # of the tokens. Fewer are slips or contractions, which rules for the end serve better.
 _RAREST = 2e-5  # of the tokens, that a rule must serve
 _LONG_FORM = 8  # characters
 _MOST_JOINED = 20  # sentences of a paragraph in training

@@ -1,6 +1,7 @@
 """Builds a tagger of numeric signals."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -46,6 +47,9 @@ def build(given: BuildInputs) -> MatrixSet:
         sequences = [steps_in(sentence.inputs) for sentence in sentences]
         if chosen := widths_for([sentence.labels for sentence in whole], scaling.width):
             scaling = scaling.with_windows(sequences, chosen, looks_ahead=options.windows != "past")
+        elif options.windows and not given.is_quiet:
+            message = "%s: there are no windows, since the labels last under four steps or there are too many features"
+            logging.getLogger("structeg").warning(message, given.name)
     model = SignalTagger(labels, tagging, None, ChainScores(ends=len(sentences) == len(whole), inputs=scaling.size))
     model.scaling = scaling
     found = _training_set(model, given, sentences, None)

@@ -132,7 +132,9 @@ class Scaling(NamedTuple):
         count = len(reaches) * len(MEASURES) * (len(centre) - len(repeated))
         standards = [state.array(name, np.float32, count) for name in ("window_centre", "window_factor")]
         require(
-            ((reaches >= 0) & (reaches < WIDEST)).all() and np.isfinite(standards).all(), "its windows are out of range"
+            ((reaches >= 0) & (reaches < WIDEST) & (reaches.sum(1, keepdims=True) > 1)).all()
+            and np.isfinite(standards).all(),
+            "its windows are out of range",
         )
         return cls(centre, scale, squared, gappy, reach, repeated, reaches, *standards)
 
@@ -152,9 +154,9 @@ class Scaling(NamedTuple):
         if len(self.reaches):
             scores = np.where(np.isnan(chunk[:, : self.width]), np.float32(np.nan), out[:, : self.width])
             windows = np.empty((len(own), len(self.reaches), len(MEASURES), self.width), np.float32)
-            fill_windows(scores, begin - first, self.reaches, windows)
-            centred = windows.reshape(len(own), -1) - self.window_centre
-            np.multiply(centred, self.window_factor, out=own[:, -len(self.window_centre) :])
+            standards = (one.reshape(windows.shape[1:]) for one in (self.window_centre, self.window_factor))
+            fill_windows(scores, begin - first, self.reaches, *standards, windows)
+            own[:, -len(self.window_centre) :] = windows.reshape(len(own), -1)
         return own
 
 
