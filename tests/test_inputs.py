@@ -92,7 +92,7 @@ def test_numbered_tags_are_scored_by_accuracy(train, tmp_path, caplog):
     path = jsonl(tmp_path / "a.jsonl", rows)
     model = train(path, path, run=tmp_path / "run")
     assert "label_names" in caplog.text
-    assert model.evaluate(path).keys() == {"sentences", "tokens", "accuracy", "macro_f1", "types"}
+    assert model.evaluate(path).keys() == {"sentences", "tokens", "accuracy", "accuracy_interval", "macro_f1", "types"}
     assert json.loads((tmp_path / "run/history.json").read_text())["metric"] == "accuracy"
     assert train(path, label_names=names).evaluate(path)["f1"] == 1
 

@@ -151,7 +151,7 @@ def mistakes_page(
         f"<h1>{escape(title)}</h1><p>{counts(scores, units)}: {overall}</p>",
         *(f"<p>{escape(line)}</p>" for line in interval_lines(scores)),
         f'<div class="table">{table(header, rows)}</div>',
-        *(f"<details open><summary><b>{escape(name)}</b></summary>{html}</details>" for name, html in chapters.items()),
+        *(f"<details><summary><b>{escape(name)}</b></summary>{html}</details>" for name, html in chapters.items()),
         *([_matrix(matrix)] if matrix and len(matrix) <= _LARGEST_MATRIX else ()),
         *(() if sentences is None else _mistakes(sentences)),
         "</body></html>\n",
@@ -196,7 +196,8 @@ def _highlighted(words: Sequence[str], attributes: Mapping[Span, str]) -> str:
     """Put each span into a `mark` with these attributes."""
     marked = list(map(escape, words))
     inner_first = sorted(attributes, key=lambda span: span[1] - span[0])
-    for begin, end, kind in inner_first:
-        marked[begin] = f"<mark {attributes[begin, end, kind]}>{marked[begin]}"
+    for span in inner_first:
+        begin, end, kind = span
+        marked[begin] = f"<mark {attributes[span]}>{marked[begin]}"
         marked[end - 1] += f"<small>{escape(kind)}</small></mark>"
     return f'<div dir="auto">{" ".join(marked)}</div>'

@@ -47,6 +47,7 @@ class TrainingSet(ABC):
     name = ""  # of the data
     hashes: Array  # a number for each example, which changes when it does
     summary = ""  # what the data was taken to be
+    advice = ""  # on what may give a better model
     missed: float | None = None  # the share of its entities that were taken to be unmarked
 
     @abstractmethod

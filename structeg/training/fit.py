@@ -104,6 +104,8 @@ def _train(run: Run, setup: Setup) -> Predictor:
 
     if run.training_set.summary and shows_progress:
         print(run.training_set.summary, flush=True)
+    if run.training_set.advice and shows_progress:
+        print(run.training_set.advice, file=sys.stderr)
 
     def after_step() -> None:
         if run.cursor == 0 and shows_progress:

@@ -219,10 +219,11 @@ def built_from(
         sizes += f", labelled by {layout.label_column!r}"
     if training_set.labels_summary:
         training_set.summary = f"{origin.name}: {sizes}; {training_set.labels_summary}"
-        if _could_use_vectors(options, training_set.model, sentences):
-            hint = f"{option('model.word_vectors')} FacebookAI/roberta-base"
-            training_set.summary += f"; with so little data, try {hint}"
         logging.getLogger("structeg").info("%s", training_set.summary)
+    if _could_use_vectors(options, training_set.model, sentences):
+        remedy = f"{option('model.word_vectors')} FacebookAI/roberta-base"
+        training_set.advice = f"with so little data, pretrained vectors often add several points; try {remedy}"
+        logging.getLogger("structeg").info("%s", training_set.advice)
     training_set.model.layout = layout
     training_set.scorer.backend = options.backend
     if options.rules:

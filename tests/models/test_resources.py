@@ -129,6 +129,6 @@ def test_a_data_module_has_a_table_by_word_and_fit_names_the_option(encoder, cap
     assert data.vectors[data.model.vocabulary.numbers(["near", "aa"])].norm(dim=1).tolist() == pytest.approx([4, 4])
     for options, hints in ({}, True), ({"word_vectors": encoder}, False):
         structeg.fit(examples(), **options)
-        assert ("word_vectors" in capsys.readouterr().out) == hints
+        assert ("word_vectors" in capsys.readouterr().err) == hints
     with pytest.raises(structeg.InputError, match=r"glove\.txt: No such file"):
         structeg.fit(examples(), word_vectors="glove.txt", **QUIET)

@@ -154,8 +154,8 @@ class Scaling(NamedTuple):
         if len(self.reaches):
             scores = np.where(np.isnan(chunk[:, : self.width]), np.float32(np.nan), out[:, : self.width])
             windows = np.empty((len(own), len(self.reaches), len(MEASURES), self.width), np.float32)
-            standards = (one.reshape(windows.shape[1:]) for one in (self.window_centre, self.window_factor))
-            fill_windows(scores, begin - first, self.reaches, *standards, windows)
+            centre, factor = (one.reshape(windows.shape[1:]) for one in (self.window_centre, self.window_factor))
+            fill_windows(scores, begin - first, self.reaches, centre, factor, windows)
             own[:, -len(self.window_centre) :] = windows.reshape(len(own), -1)
         return own
 
