@@ -24,7 +24,7 @@ from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.likely import likely_spans
 from structeg.models.tagger.posterior import Posterior, Posteriors, best_chain
-from structeg.models.tagger.ruled import RuledChain
+from structeg.models.tagger.ruled import RuledChain, check_size
 from structeg.models.tagger.tokens import LEAST_RIVAL, Choice
 from structeg.text import mistakes
 from structeg.text.hints import NO_HINTS
@@ -85,13 +85,18 @@ class Tagger(ChainModel):
         if known is None:
             yield from self._free_groups(inputs)
             return
-        for text, members in groupby(zip(self.posteriors(inputs, known), known), lambda pair: text_of(pair[1])):
-            found, sentences = zip(*members)
-            groups = [self._of_no_tokens if posterior is None else posterior.as_group for _, posterior in found]
-            if text is None or not any(sentence.length for sentence in sentences):
-                yield from zip((path for path, _ in found), groups)
+        found = self.posteriors(inputs, known)
+        for text, members in groupby(known, text_of):
+            sentences = cast(list[Sentence], list(members))
+            groups = (
+                (path, self._of_no_tokens if posterior is None else posterior.as_group)
+                for path, posterior in islice(found, len(sentences))
+            )
+            if text is None or not (length := sum(sentence.length for sentence in sentences)):
+                yield from groups
                 continue
-            group = self._ruled(Posteriors.joined(groups), text, sentences)
+            check_size(text.place, length, len(sentences), len(self.states))
+            group = self._ruled(Posteriors.joined([group for _, group in groups]), text, sentences)
             yield group.best_paths(), group
 
     def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:

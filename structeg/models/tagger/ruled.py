@@ -169,6 +169,12 @@ def _lack_of_a_path(found: _Found) -> float:
     return math.inf if found.total == -math.inf else 0.0
 
 
+def check_size(place: str, length: int, sentences: int, labels: int) -> None:
+    """Refuse a text whose scores alone are past the limit. Each sentence has a matrix of transitions."""
+    if length > MOST_RULE_STATES or (length + sentences * labels) * labels > _BOUNDS_A_STATE * MOST_RULE_STATES:
+        raise _too_many_states(place, length)
+
+
 def _too_many_states(place: str, length: int) -> InputError:
     return InputError(
         f"{place}: under these rules its {length:,} tokens need more states than the limit of {MOST_RULE_STATES:,}; "
@@ -178,8 +184,6 @@ def _too_many_states(place: str, length: int) -> InputError:
 
 def _chain_of(group: Posteriors, compiled: Compiled, allowed: Allowed, place: str) -> Chain:
     length = int(group.starts[-1])
-    if length > MOST_RULE_STATES or length * group.labels > _BOUNDS_A_STATE * MOST_RULE_STATES:
-        raise _too_many_states(place, length)
     marks = np.zeros((2, compiled.events if compiled.forms else 0, length), np.bool_)
     keys = []
     for event, rule in compiled.form_events:
