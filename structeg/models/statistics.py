@@ -4,9 +4,12 @@ The counts come as arrays [documents, ...]. How much documents differ gives an e
 interval is that of Clopper and Pearson. This is the method of Korn and Graubard (1998).
 """
 
+from types import ModuleType
+
 import numpy as np
 
 from structeg.arrays import Array
+from structeg.errors import InputError
 
 LEVEL = 0.95
 _TAIL = (1 - LEVEL) / 2
@@ -22,8 +25,7 @@ def lower_bound(right: Array, total: Array, risk: float, samples: int = 1) -> Ar
 
     With 2 `samples`, it is one for the ratio in another sample of this size, which has its own luck.
     """
-    from scipy import special  # `scipy.stats` has the same functions, and takes longer to import than most evaluations.
-
+    special = _special()
     count = np.maximum(total.sum(0), 1)
     ratio = right.sum(0) / count
     independent = ratio * (1 - ratio) / count
@@ -36,11 +38,18 @@ def lower_bound(right: Array, total: Array, risk: float, samples: int = 1) -> Ar
 
 def difference_interval(ours: tuple[Array, Array], theirs: tuple[Array, Array], difference: float) -> list[float]:
     """Return the interval of the difference of two ratios on the same documents."""
-    from scipy import special
-
     error = np.sqrt(_variance(_influences(*ours) - _influences(*theirs)))
-    reach = float(special.stdtrit(len(ours[0]) - 1, 1 - _TAIL) * error)
+    reach = float(_special().stdtrit(len(ours[0]) - 1, 1 - _TAIL) * error)
     return [max(difference - reach, -1.0), min(difference + reach, 1.0)]
+
+
+def _special() -> ModuleType:
+    """Import SciPy's functions. `scipy.stats` has them too, and takes longer to import than most evaluations."""
+    try:
+        from scipy import special
+    except ImportError:
+        raise InputError("thresholds and comparisons need SciPy: pip install scipy") from None
+    return special
 
 
 def _influences(right: Array, total: Array) -> Array:
