@@ -218,6 +218,16 @@ class Model(ABC, Generic[Prepared, Predicted]):
         """Explain each of the spans that are asked about in each input."""
         raise self._has_no_entities()
 
+    def explained_in_batches(
+        self, inputs: Sequence[Inputs], asked: Sequence[Sequence[Asked]], known: Known
+    ) -> list[list[Explanation]]:
+        """Return `explanations` for any number of inputs. A batch of which nothing is asked is not scored."""
+        found: list[list[Explanation]] = []
+        for batch, held in self.batches(inputs, known):
+            own = asked[len(found) : len(found) + len(batch)]
+            found += self.explanations(batch, own, held) if any(own) else [[] for _ in own]
+        return found
+
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Any, float]]:
         """Return the probabilities from `least` up of what precision and recall count, such as entities or arcs."""
         raise InputError(f"thresholds are for taggers, signals and parsers, and this model's task is {self.kind}")
@@ -236,9 +246,9 @@ class Model(ABC, Generic[Prepared, Predicted]):
             raise InputError(f"rules are for taggers and nested entities, and this model's task is {self.kind}")
         return Rules()
 
-    def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
+    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
         """Return all the inputs' entities, with no object for each."""
-        return EntityTable.of(self.entities(inputs, known), list(map(self.count_tokens, inputs)))
+        return EntityTable.of(self.entities(inputs), list(map(self.count_tokens, inputs)))
 
     def check_can_keep(self) -> None:
         """Raise unless its methods take `known`."""

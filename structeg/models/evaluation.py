@@ -16,7 +16,7 @@ from structeg.io.sentences import Sentence
 from structeg.models import statistics
 from structeg.models.base import Model
 from structeg.models.explanation import Asked, Explanations
-from structeg.models.ruling import broken_by_text, texts_of, unlabelled_under, warn_of_broken
+from structeg.models.ruling import broken_by_text, texts_of, unlabelled_under
 from structeg.models.suspects import suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.thresholds import Curve
@@ -42,7 +42,6 @@ class Evaluation:
             self.scores["unknown_tokens"] = unknown
         if ruled:
             broken = broken_by_text(ruled, (model.as_prediction(one).spans for one in self.predictions))
-            warn_of_broken((text.place, names) for text, names in broken.items())
             self.scores["broken_texts"] = sum(map(bool, broken.values()))
         if len(self._edges) > 2 and find_spec("scipy"):  # A server may lack it.
             self.scores[f"{model.main_score}_interval"] = statistics.interval(*self._tallies)
@@ -102,13 +101,8 @@ class Evaluation:
         )
         for n, (begin, end, kind) in islice(possible, _SHOWN):
             asked[n].append((begin, end, kind))
-        found = Explanations()
-        done = 0
-        for inputs, known in self.model.batches([sentence.inputs for sentence in self.sentences], self.ruled):
-            if any(own := asked[done : done + len(inputs)]):
-                found += chain.from_iterable(self.model.explanations(inputs, own, known))
-            done += len(inputs)
-        return found
+        inputs = [sentence.inputs for sentence in self.sentences]
+        return Explanations(chain.from_iterable(self.model.explained_in_batches(inputs, asked, self.ruled)))
 
     @cached_property
     def _edges(self) -> list[int]:

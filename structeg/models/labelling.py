@@ -117,7 +117,6 @@ class Labeller:
         predictions = list(annotated)
         if details.rules:
             broken = broken_by_text(sentences, (prediction.spans for prediction in predictions))
-            warn_of_broken((text.place, names) for text, names in broken.items())
             for sentence, prediction in zip(sentences, predictions):
                 prediction.broken = () if sentence.ruled is None else broken[sentence.ruled]
         if self._revises:

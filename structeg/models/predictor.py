@@ -26,7 +26,7 @@ from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
-from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of, warn_of_broken
+from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of
 from structeg.models.suspects import Suspect, suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.texts import INPUT, Texts, place_of
@@ -360,9 +360,7 @@ class Predictor:
 
     def _broken(self, sentences: Sequence[Sentence], predictions: Sequence[object], warns: bool) -> list[list[str]]:
         """Name for each sentence the rules that its text breaks."""
-        broken = broken_by_text(sentences, (self._model.as_prediction(one).spans for one in predictions))
-        if warns:
-            warn_of_broken((text.place, names) for text, names in broken.items())
+        broken = broken_by_text(sentences, (self._model.as_prediction(one).spans for one in predictions), warns)
         return [broken[sentence.ruled] for sentence in sentences if sentence.ruled]
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:

@@ -32,9 +32,8 @@ from structeg.text.tokens import Cutting
 
 Data = PathLike | Iterable[object]  # a path, a corpus by name, or examples
 _LOG = logging.getLogger("structeg")
-_UNTRAINED = Layout(
-    unknown_label="", cutting=Cutting(keeps_addresses=True)
-)  # `with_unknown_label` decides, once all labels are read.
+# `with_unknown_label` decides on the unknown label, once all labels are read.
+_UNTRAINED = Layout(unknown_label="", cutting=Cutting(keeps_addresses=True))
 _MOST_SOURCES = 1000
 _OPENS_TREE = re.compile(r'\s*(\[\s*)?"?\(|[^#].*"tree"\s*:')  # as text, or in JSON
 _LIKE_A_PATH = re.compile(r"\S+[./:]\w+")

@@ -81,9 +81,9 @@ def as_text(sentence: Sentence) -> tuple[str, list[Token]]:
         return spelled_out(sentence.words)
     first, last = source.tokens[0].start, source.tokens[-1].end
     text = source.text if isinstance(source, Passage) else source.whole.text[first:last]
-    return text, [
-        Token(word, start - first, end - first) for word, start, end in source.tokens
-    ] if first else source.tokens
+    if not first:
+        return text, source.tokens
+    return text, [Token(word, start - first, end - first) for word, start, end in source.tokens]
 
 
 def broken_in(rules: Rules, sentences: Sequence[Sentence], spans: Sequence[Sequence[Span]]) -> list[str]:
@@ -96,12 +96,16 @@ def broken_in(rules: Rules, sentences: Sequence[Sentence], spans: Sequence[Seque
     return rules.broken_by([kind for own in spans for _, _, kind in own], quotes)
 
 
-def broken_by_text(sentences: Sequence[Sentence], spans: Iterable[Sequence[Span]]) -> dict[RuledText, list[str]]:
-    """Name the rules that each of these sentences' texts breaks."""
+def broken_by_text(
+    sentences: Sequence[Sentence], spans: Iterable[Sequence[Span]], warns: bool = True
+) -> dict[RuledText, list[str]]:
+    """Name the rules that each of these sentences' texts breaks, and by default warn of them."""
     found = {}
     for text, members in groupby(zip(sentences, spans), lambda pair: pair[0].ruled):
         if text is not None:
             found[text] = broken_in(text.rules, *zip(*members))
+    if warns:
+        warn_of_broken((text.place, names) for text, names in found.items())
     return found
 
 

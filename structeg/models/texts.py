@@ -78,10 +78,9 @@ class Texts(NamedTuple):
             asked: list[list[Asked]] = [[] for _ in text.sentences]
             for n, span in wanted:
                 asked[n].append(span)
-            results: list[Iterator[Explanation]] = []
+            inputs = [sentence.inputs for sentence in text.sentences]
             held = [sentence if sentence.ruled else None for sentence in text.sentences]
-            for inputs, known in model.batches([sentence.inputs for sentence in text.sentences], held):
-                results += map(iter, model.explanations(inputs, asked[len(results) :][: len(inputs)], known))
+            results = [iter(own) for own in model.explained_in_batches(inputs, asked, held)]
             found.append(Explanations(text.placed_explanation(n, next(results[n])) for n, _ in wanted))
         return found
 

@@ -21,6 +21,16 @@ from structeg.text.tags import Tagging
 from tests import toys
 
 WORDS = ["a", "b", "1", "22"]
+TAGGERS = [
+    ("IOB2", {}),
+    ("IOB2", {"edge_features": True}),
+    ("IOB2", {"bioes": True}),
+    ("BIOES", {}),
+    ("IO", {}),
+    ("IOE2", {}),
+    ("IOB1", {}),
+    (None, {}),
+]
 EACH = {
     "at_most": [0, 1, 1, 2],
     "at_least": [1, 1, 2],
@@ -116,19 +126,7 @@ def assert_equal_to_enumeration(model, tagging, r, rules, tolerance):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(
-    ("scheme", "options"),
-    [
-        ("IOB2", {}),
-        ("IOB2", {"edge_features": True}),
-        ("IOB2", {"bioes": True}),
-        ("BIOES", {}),
-        ("IO", {}),
-        ("IOE2", {}),
-        ("IOB1", {}),
-        (None, {}),
-    ],
-)
+@pytest.mark.parametrize(("scheme", "options"), TAGGERS)
 def test_every_rule_alone_and_combined_equals_enumeration(train, scheme, options):
     model, tagging = random_tagger(train, scheme, **options)
     r = random.Random(0)

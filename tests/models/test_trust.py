@@ -17,7 +17,7 @@ from structeg.models import statistics
 from structeg.models.reading import DataReader
 from structeg.nn import SparseLinear
 from tests import toys
-from tests.models.test_rules import EACH, WORDS, Net, enumerated, random_rules, random_tagger
+from tests.models.test_rules import EACH, TAGGERS, WORDS, Net, enumerated, random_rules, random_tagger
 
 NESTED = [{"text": "a b 1 22", "label": [[0, 5, "X"], [2, 3, "Y"], [6, 8, "Y"]]}]
 
@@ -62,18 +62,7 @@ def assert_explained_as_by_enumeration(model, spans_of, sentences, rules=None):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(
-    ("scheme", "options"),
-    [
-        ("IOB2", {"edge_features": True}),
-        ("IOB2", {"bioes": True}),
-        ("BIOES", {}),
-        ("IO", {}),
-        ("IOE2", {}),
-        ("IOB1", {}),
-        (None, {}),
-    ],
-)
+@pytest.mark.parametrize(("scheme", "options"), TAGGERS)
 def test_a_taggers_explanations_and_likely_spans_equal_enumeration(train, scheme, options):
     model, tagging = random_tagger(train, scheme, **options)
     r = random.Random(0)

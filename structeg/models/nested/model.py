@@ -24,7 +24,7 @@ from structeg.models.explanation import Asked, Explanation
 from structeg.models.nested import explain
 from structeg.models.nested.evidence import evidence_of
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import LEAST_RIVAL, Choice, TokenModel
+from structeg.models.tagger.tokens import LEAST_RIVAL, ROUNDING, Choice, TokenModel
 from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.nested import corpus, cpu
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
@@ -191,9 +191,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         ]
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
-        return [
-            {span: p for span, p in own.items() if p >= least * (1 - 1e-9)} for own in self.marginals(inputs, known)
-        ]
+        return [{span: p for span, p in own.items() if p >= least * ROUNDING} for own in self.marginals(inputs, known)]
 
     def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
         return [

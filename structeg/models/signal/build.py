@@ -40,11 +40,9 @@ def build(given: BuildInputs) -> MatrixSet:
     # A long sequence trains in pieces, since a chain's inference takes 2 kB a step.
     sentences = [piece for sentence in whole for piece in pieces(sentence, LONGEST_SENTENCE, tagging)]
     with_squares = options.features == "default"
-    scaling = Scaling.learn(
-        [steps_in(sentence.inputs) for sentence in sentences], with_squares, given.withstands_outliers
-    )
+    sequences = [steps_in(sentence.inputs) for sentence in sentences]
+    scaling = Scaling.learn(sequences, with_squares, given.withstands_outliers)
     if (options.windows or ("around" if with_squares else "none")) != "none":
-        sequences = [steps_in(sentence.inputs) for sentence in sentences]
         if chosen := widths_for([sentence.labels for sentence in whole], scaling.width):
             scaling = scaling.with_windows(sequences, chosen, looks_ahead=options.windows != "past")
         elif options.windows and not given.is_quiet:

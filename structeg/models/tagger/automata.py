@@ -32,8 +32,9 @@ class Compiled:
         self.rules = rules
         self.events = len(types) + len(rules.forms)
         self.form_events = list(enumerate(rules.forms, len(types)))
-        self._each = [self._counter(types.index(kind), limits) for kind, limits in _limits_in(rules).items()]
-        counters = {kind: number for number, kind in enumerate(_limits_in(rules))}
+        limits = _limits_in(rules)
+        self._each = [self._counter(types.index(kind), own) for kind, own in limits.items()]
+        counters = {kind: number for number, kind in enumerate(limits)}
         self._each += [self._order(rule, types) for rule in rules if rule.name == "after"]
         self.forms = tuple(range(len(self._each), len(self._each) + len(rules.forms)))  # among the automata
         self._each += [self._counter(event, {"at_most": 0}) for event, _ in self.form_events]

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from structeg.io.sentences import EntityTable
+from structeg.models.tagger.tokens import ROUNDING
 from structeg.text.tags import Span
 
 if TYPE_CHECKING:
     from structeg.models.tagger.model import Group, Tagger
 
-_ROUNDING = 1 - 1e-9
-
 
 def likely_spans(tagger: "Tagger", group: "Group", best: EntityTable, least: float) -> EntityTable:
     """Return in order the spans with a probability of at least `least`. `best` has those of the best paths."""
-    least *= _ROUNDING
+    least *= ROUNDING
     found = dict(zip(zip(best.begins.tolist(), best.ends.tolist(), best.labels), best.confidences.tolist()))
     waiting = sorted(span for span in _candidates(tagger, group, least) if span[:3] not in found)
     while waiting:  # Each round takes spans that one path can hold.

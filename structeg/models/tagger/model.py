@@ -164,10 +164,10 @@ class Tagger(ChainModel):
         remaining = iter(inputs)
         return [own for found in self.groups(inputs, known) for own in self.entity_lists(remaining, *found)]
 
-    def entity_table(self, inputs: Sequence[Inputs], known: Known = None) -> EntityTable:
+    def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
         tables = []
         starts = [0]
-        for paths, group in self.groups(inputs, known):
+        for paths, group in self.groups(inputs):
             tables.append(self._table(paths, group))
             starts.append(starts[-1] + len(paths))
         return EntityTable.joined(tables, starts)

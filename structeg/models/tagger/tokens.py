@@ -28,6 +28,7 @@ from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Span, Tagging, scheme_named
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 LEAST_RIVAL = 1e-5  # probability
+ROUNDING = 1 - 1e-9  # A span reaches a wanted confidence if it has this share of it.
 _MOST_COLUMNS = 1000
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
 
