@@ -99,12 +99,14 @@ def _serve(model: Model) -> None:
         mentions_in(Documents(prose.words, prose.traits, prose.firsts, prose.documents))
     if isinstance(model, Tagger):
         model.nbest([inputs], 2)
-        ((path, posterior),) = model.posteriors([inputs])
-        assert posterior is not None
-        posterior.surprise(posterior.best_path())
-        model.evidence.scores(Sentence(inputs, 0, len(path), labels=[None] * len(path)))
+        model.surprises([inputs])
+        length = model.count_tokens(inputs)
+        model.evidence.scores(Sentence(inputs, 0, length, labels=[None] * length))
         model.entities([inputs])
-    elif model.kind == "nested" or find_spec("torch"):
+    elif isinstance(model, TokenModel):  # Its kernel for confidences runs here even if it finds no entity.
+        model.log_loss([Sentence(inputs, 0, len(_WORDS), labels=[None] * len(_WORDS))])
+        model.marginals([inputs])
+    elif find_spec("torch"):
         model.marginals([inputs])
     if isinstance(model, TokenModel) and isinstance(model.features, Features):
         sentence = Sentence(inputs, 0, len(_WORDS))

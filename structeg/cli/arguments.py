@@ -112,6 +112,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--html", metavar="FILE", help="write a page with the errors, their reasons and more")
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
     evaluate.add_argument("--against", metavar="OTHER", help="compare with another model")
+    evaluate.add_argument("--against-scorer", metavar="CLASS", help="its network's class, if that is another")
     evaluate.add_argument("--thresholds", action="store_true", help="show precision and recall by confidence")
     for measure in ("precision", "recall"):
         evaluate.add_argument(f"--{measure}", type=float, metavar="P", help=f"find the confidence for this {measure}")

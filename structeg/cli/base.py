@@ -91,6 +91,9 @@ class BaseCLI(LightningCLI):
             config.pop(name, None)
         return config
 
+    def _parse_ckpt_path(self) -> None:
+        """Do nothing. Lightning would replace the command's options by the checkpoint's, and fail on a damaged file."""
+
 
 class _Bar(TQDMProgressBar):
     def get_metrics(self, trainer: "Trainer", pl_module: "LightningModule") -> dict[str, str]:  # type: ignore[override]

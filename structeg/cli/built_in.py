@@ -114,9 +114,6 @@ class _BuiltInCLI(BaseCLI):
         arguments["return_predictions"] = False
         self.trainer.predict(**self._with_checkpoint(arguments))
 
-    def _parse_ckpt_path(self) -> None:
-        """Do nothing. Lightning would look for options that ours lack, and fail on a damaged file."""
-
     def _with_checkpoint(self, arguments: Json) -> Json:
         folder = self.trainer.default_root_dir
         given = arguments["ckpt_path"]

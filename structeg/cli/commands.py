@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from structeg.cli.annotating import least_sure, suspect_line
 from structeg.errors import InputError, printable
-from structeg.io import files, pages
+from structeg.io import files, pages, storage
 from structeg.io.layout import LAYOUT_OPTIONS
 from structeg.io.pages import confusion_rows, counts
 from structeg.io.state import opening
@@ -66,6 +66,7 @@ def evaluate(arguments: Namespace) -> None:
     evaluation = _evaluation(model, arguments)
     if arguments.against is not None:
         other = Namespace(**vars(arguments) | {"model": arguments.against, "rules": None})
+        other.scorer = arguments.against_scorer or arguments.scorer
         evaluation.compare_with(_evaluation(_model(other), other))
     result = evaluation.result(arguments.errors, arguments.confusion, arguments.thresholds)
     if wanted is not None:
@@ -198,7 +199,7 @@ def _draw(run: Path, output: Path) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("plot needs the plot extra: pip install 'structeg[plot]'") from None
-    prefixed = run / "structeg-history.json"  # where another program has the usual name
+    prefixed = run / f"{storage.BESIDE_ANOTHER}history.json"  # where another program has the usual name
     path = prefixed if prefixed.is_file() else run / "history.json"
     if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no history.json")

@@ -96,12 +96,9 @@ class _OwnModuleCLI(BaseCLI):
             warnings.filterwarnings("ignore", "The dirpath has changed")
         return None if chosen is None else str(chosen)
 
-    def _parse_ckpt_path(self) -> None:
-        """Do nothing. Lightning would replace the command's options by the checkpoint's."""
-
 
 class _TextCLI(_OwnModuleCLI):
-    """This is for a module on one of our data modules, which so becomes a model and leaves a run's folder."""
+    """The command line for a module on one of structeg's data modules. It also saves a model's folder."""
 
     saver: RunSaver | None = None
 
@@ -124,8 +121,13 @@ class _TextCLI(_OwnModuleCLI):
     def instantiate_trainer(self, **settings: object) -> "Trainer":
         given = self.given.trainer
         if self.subcommand == "fit" and self._has_our_module() and not (given.fast_dev_run or given.barebones):
-            self.saver = saver_for(self.package, given, self._saved_config(), self.given.ckpt_path)
-            given.callbacks = [*as_list(given.callbacks), self.saver]
+            if self.model._can_be_saved():
+                self.saver = saver_for(self.package, given, self._saved_config(), self.given.ckpt_path)
+                given.callbacks = [*as_list(given.callbacks), self.saver]
+            else:
+                _LOG.warning(
+                    "the module has a forward or a state of its own, so the run saves checkpoints and no model"
+                )
         return super().instantiate_trainer(**settings)
 
     def before_instantiate_classes(self) -> None:
@@ -189,7 +191,7 @@ def _choose_module(config: Namespace) -> None:
     if not (is_eg or _is_a(model, "GradientModule")):
         return
     arguments = model.init_args
-    is_by_gradient = config.get("optimizer") is not None or (arguments.get("head") == [] and arguments.get("optimizer"))
+    is_by_gradient = config.get("optimizer") is not None
     for name in ("optimizer", "lr_scheduler"):
         if config.get(name) is not None:
             arguments[name] = config[name]

@@ -30,6 +30,7 @@ Columns = list[list[str]]  # the tokens, and then each feature column
 Inputs = Sequence[list[str]] | Sequence[Mapping] | Array  # `Columns`, each token's attributes, or a signal [T,D]
 Tags = list[str | None]  # None is unknown.
 Arc = tuple[int | None, str | None, str]  # a word's head, relation and part of speech. None is unknown.
+Reason = Mapping[str, object]  # what `label --explain` adds to an entity's record
 Source = TypeVar("Source")
 Item = TypeVar("Item")
 _BATCH_TOKENS = 40_000
@@ -166,7 +167,7 @@ class Prediction:
     shows_confidence: bool = False  # whether a format of spans is to write the entities' confidences
     confidences: Array | None = None  # of the tags
     nbest: Sequence[tuple["Prediction", float]] | None = None
-    reasons: Sequence[Mapping[str, object]] = ()  # what `label --explain` adds to each entity's record
+    reasons: Sequence[Reason] = ()  # for each entity
     broken: Sequence[str] = ()  # the rules that its text's prediction breaks
 
     @property
@@ -214,8 +215,9 @@ class ProseInputs(Sequence[Inputs]):
     def _inputs(self) -> list[Inputs]:
         words = self.prose.listed()
         sentences = [Sentence([words[a:b]], 0, b - a) for a, b in pairwise(self.prose.firsts.tolist())]
-        for begin, end in pairwise(self.prose.documents.tolist() if self.in_documents else ()):
-            _link(sentences[begin:end])
+        if self.in_documents:
+            for begin, end in pairwise(self.prose.documents.tolist()):
+                _link(sentences[begin:end])
         return [sentence.inputs for sentence in sentences]
 
 
@@ -264,13 +266,7 @@ def _link(sentences: list[Sentence]) -> list[Sentence]:
     return sentences
 
 
-def _tokens_in(sentence: Sentence) -> int:
-    return sentence.length + 1
-
-
-def file_batches(
-    items: Iterable[Item], size: Callable[..., int] = _tokens_in, most: int = _BATCH_TOKENS
-) -> Iterator[list[Item]]:
+def file_batches(items: Iterable[Item], size: Callable[[Item], int], most: int = _BATCH_TOKENS) -> Iterator[list[Item]]:
     """Group sentences or lines into batches by their size. Those before a bad one come before its error is raised."""
     batch: list[Item] = []
     held = 0

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from structeg.models.custom.batches import Labelled
 from structeg.models.custom.examples import TextExamples
-from structeg.models.custom.model import OwnModel
+from structeg.models.custom.model import NetworkModel
 from structeg.nn.crf import CRF
 from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.chain.base import Chain
@@ -22,7 +22,7 @@ from structeg.structures.nested.structure import NestedSpans
 from structeg.structures.segments.structure import SemiMarkov
 from structeg.structures.span_segments.structure import SpanSegments
 from structeg.structures.spans.structure import SpanTree
-from structeg.text.metrics import Scores, score_tags
+from structeg.text.metrics import Scores, as_ratio, score_tags
 from structeg.text.tags import tagging_of_names
 
 Counts = dict[str, tuple[Tensor | float, Tensor | float]]  # by name: a numerator and a denominator
@@ -39,7 +39,7 @@ def places_in(loader: object, before: int, count: int) -> Tensor:
 
 
 def of_texts(
-    model: OwnModel, structure: Structure, batch: Labelled, examples: TextExamples, places: Tensor, objective: str
+    model: NetworkModel, structure: Structure, batch: Labelled, examples: TextExamples, places: Tensor, objective: str
 ) -> Counts:
     """Score a data module's batch as `evaluate` does. `places` are its rows' indices in `examples`, or −1 to skip."""
     gold = examples.gold
@@ -79,10 +79,7 @@ def _loss(structure: Structure, batch: Labelled, rows: Tensor, objective: str) -
 
 
 def _as_counts(scores: Scores) -> Counts:
-    """Turn a model's scores back into counts."""
-    rates = [name for name in ("accuracy", "uas", "las") if name in scores]
-    counts: Counts = {name: (scores[name] * scores["tokens"], scores["tokens"]) for name in rates}
-    return counts | ({"f1": (2 * scores["correct"], scores["found"] + scores["gold"])} if "f1" in scores else {})
+    return {name: as_ratio(scores, name) for name in ("accuracy", "uas", "las", "f1") if name in scores}
 
 
 class Ratio(Metric):

@@ -23,10 +23,10 @@ from structeg.lightning.sampling import LikeLengths, Sparing
 from structeg.lightning.trainer_state import trainer_seed
 from structeg.models.base import Model
 from structeg.models.custom.examples import TextExamples
-from structeg.models.custom.model import OwnModel, restored_features, saved_features
-from structeg.models.custom.nested import OwnNestedTagger
-from structeg.models.custom.parsers import OwnDependencyParser, OwnSpanParser
-from structeg.models.custom.tagger import OwnTagger
+from structeg.models.custom.model import NetworkModel, restored_features, saved_features
+from structeg.models.custom.nested import NetworkNestedTagger
+from structeg.models.custom.parsers import NetworkDependencyParser, NetworkSpanParser
+from structeg.models.custom.tagger import NetworkTagger
 from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.labelling import Details, label, sentence_batches
 from structeg.models.options import ModelOptions, check_model_options
@@ -45,7 +45,7 @@ _SAMPLE = 200  # sentences, by which a `WordEncoder` scales its vectors
 class TextDataModule(LightningDataModule):
     """This is what `TaggingDataModule` and `ParsingDataModule` share. Its `model` makes the batches."""
 
-    model: OwnModel
+    model: NetworkModel
     sizes: ClassVar[tuple[str, ...]] = (
         "labels", "num_labels", "num_words", "num_characters", "vectors", "vector_size",
     )  # fmt: skip
@@ -155,7 +155,7 @@ class TextDataModule(LightningDataModule):
         if "features" in state_dict:
             self._adopt(restored_features(state_dict["features"]))
 
-    def _adopt(self, model: OwnModel) -> None:
+    def _adopt(self, model: NetworkModel) -> None:
         """Take over a trained module's features, which differ from these if the data has changed since."""
         present, other = self.model.features_state(), model.features_state()
         if model.vocabulary is None:  # Those of an earlier release have none, and may still be these.
@@ -320,7 +320,7 @@ class TaggingDataModule(TextDataModule):
                 f"{data.origin.name} holds a signal, and TaggingDataModule reads tokens; give a DataLoader"
             )
         built = built_from(chosen, RunOptions(), self._reader, data, None)
-        self.model, gold = (OwnNestedTagger if nested else OwnTagger).of(built)
+        self.model, gold = (NetworkNestedTagger if nested else NetworkTagger).of(built)
         self._learn_words(built.sentences, word_vectors, encoder)
         self._examples["train"] = examples = self.model.examples_of([sentence.inputs for sentence in built.sentences])
         examples.add_attributes(built.scorer.matrix, FACTORS if nested else 1)
@@ -390,7 +390,7 @@ class ParsingDataModule(TextDataModule):
         check_model_options(chosen)
         data = self._reader.training(chosen.kind, train)
         given = build_inputs(chosen, RunOptions(), self._reader, data)
-        parser, tagged, gold = (OwnSpanParser if has_brackets else OwnDependencyParser).build(given)
+        parser, tagged, gold = (NetworkSpanParser if has_brackets else NetworkDependencyParser).build(given)
         parser.layout = data.layout
         self.model = parser
         self._learn_words(gold.sentences, word_vectors, encoder)

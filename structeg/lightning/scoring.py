@@ -18,9 +18,9 @@ from structeg.lightning.data import TextDataModule
 from structeg.lightning.packages import PACKAGES, LightningModule
 from structeg.models.custom.batches import Labelled, ValidationCache, as_structure, inputs_of, labelled
 from structeg.models.custom.examples import TextExamples
-from structeg.models.custom.model import OwnModel, Scored, model_of, restored_features, saved_features
+from structeg.models.custom.model import NetworkModel, Scored, model_of, restored_features, saved_features
 from structeg.models.custom.network import Network, plain_arguments
-from structeg.models.custom.tagger import OwnTagger
+from structeg.models.custom.tagger import NetworkTagger
 from structeg.models.predictor import Predictor
 from structeg.report import Report
 from structeg.structures.chain.structure import LinearChain
@@ -33,7 +33,7 @@ _OBJECTS = ["scorer", "backbone", "optimizer", "lr_scheduler"]
 class ScoringModule(LightningModule):
     """A module whose `scorer` turns a batch's inputs, or what its `backbone` makes of them, into a structure."""
 
-    _has_gradient_steps = True  # If not, the last epoch is the best.
+    _has_gradient_steps = True  # whether a run saves the epoch with the best dev score, and not the last
 
     def __init__(self, scorer: nn.Module, backbone: nn.Module | None, objective: str, optimizer: object) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class ScoringModule(LightningModule):
         self.scores = nn.ModuleDict()  # the metrics that it logs
         self.report: Report | None = None  # the certificate of the scorer's present weights
         self._objective = objective_named(objective).name
-        self._features: OwnModel | None = None  # the data module's, or a checkpoint's
+        self._features: NetworkModel | None = None  # the data module's, or a checkpoint's
         self._sharpness: float | None = None  # of its model, as far as that is known
         self._held_out: list[Scored] = []  # the latest, until they have calibrated the model
         self._rows_seen = 0  # of the present validation or test loader
@@ -88,8 +88,9 @@ class ScoringModule(LightningModule):
         """Return the best labels. For a tagger on a `TaggingDataModule`, those are each sentence's tags."""
         structure = self(inputs_of(batch))
         model = self._features
-        is_tagger = isinstance(model, OwnTagger) and isinstance(structure, LinearChain)
-        return cast(OwnTagger, model).tags_of(structure) if is_tagger else structure.argmax()
+        if isinstance(model, NetworkTagger) and isinstance(structure, LinearChain):
+            return model.tags_of(structure)
+        return structure.argmax()
 
     def _validation_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._log_scores("val", self.trainer.val_dataloaders, labelled(batch), batch_idx, dataloader_idx)
@@ -141,12 +142,21 @@ class ScoringModule(LightningModule):
             raise InputError(f"only a module that was trained on a {data_name} has that")
         return Predictor(self._as_model())
 
-    def _as_model(self, gathered: Mapping[str, Tensor] | None = None) -> OwnModel:
+    @property
+    def _has_custom_forward(self) -> bool:
+        return type(self).forward is not ScoringModule.forward
+
+    def _can_be_saved(self) -> bool:
+        """Tell whether a model's folder could hold all that gives its scores."""
+        parts = (part for part in (self.scorer, self.backbone) if part is not None)
+        are_tensors = all(isinstance(value, Tensor) for part in parts for value in part.state_dict().values())
+        return are_tensors and not self._has_custom_forward
+
+    def _as_model(self, gathered: Mapping[str, Tensor] | None = None) -> NetworkModel:
         """Return the features with this module as their network. Its weights are `gathered` if it is sharded."""
         model = copy.copy(self._features)
         assert model is not None
-        obstacle = None if type(self).forward is ScoringModule.forward else "its module has a forward of its own"
-        model.network = Network(self, plain_arguments(self.hparams), gathered, obstacle)
+        model.network = Network(self, plain_arguments(self.hparams), gathered, self._has_custom_forward)
         sharpness = self._calibrated()
         model.sharpness = sharpness or 1.0
         figures = {} if self.report is None else self.report.as_dict()
@@ -179,13 +189,13 @@ class ScoringModule(LightningModule):
         """Give the `scorer`, and the `backbone` if there is one. A `LightningCLI`'s checkpoint can make both itself."""
         if "scorer" in options:
             options = dict.fromkeys([*_OBJECTS, "_instantiator"]) | options
-        else:  # This one is allowed for either package's checkpoints.
+        else:  # Lightning allows this instantiator for the checkpoints of both its packages.
             options = {"_instantiator": "pytorch_lightning.cli.instantiate_module"} | options
         return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
 
     def on_save_checkpoint(self, checkpoint: Json) -> None:
         """Add the model's features and its calibration."""
-        saved: Json = {"version": migrations.CHECKPOINT_VERSION}
+        saved: Json = {"version": migrations.CHECKPOINT_VERSION, "has_custom_forward": self._has_custom_forward}
         if (features := self._features) is not None:
             saved |= {"features": saved_features(features), "sharpness": self._calibrated()}
         checkpoint["eg_module"] = saved  # Both modules use this key.

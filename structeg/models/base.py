@@ -69,6 +69,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
     longest: ClassVar[int] = LONGEST_SENTENCE
     units: ClassVar[tuple[str, str]] = "sentence", "token"  # what messages call an input and a position
     has_extras: ClassVar[bool] = False  # whether `annotate` gives any
+    ranks_whole_texts: ClassVar[bool] = False  # whether under rules `nbest` ranks all a text's sentences together
 
     labels: list[str]
     tagging = Tagging(None)  # the user's scheme

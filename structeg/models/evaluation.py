@@ -21,7 +21,7 @@ from structeg.models.suspects import suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.thresholds import Curve
 from structeg.text import mistakes
-from structeg.text.metrics import Confusion, Scores
+from structeg.text.metrics import Confusion, Scores, as_ratio
 from structeg.text.rules import Rules
 
 _MOST_GROUPS = 200  # of documents, which are scored one by one for an interval
@@ -51,7 +51,7 @@ class Evaluation:
         name = self.model.main_score
         if other.model.main_score != name:
             raise InputError(f"the model is scored by {name}, and the one to compare with by {other.model.main_score}")
-        if len(other._edges) != len(self._edges):
+        if len(other._units) != len(self._units):
             raise InputError("the two models cut this data into different sentences; give several texts")
         self.scores["difference"] = difference = self.scores[name] - other.scores[name]
         if len(self._edges) > 2:
@@ -105,27 +105,23 @@ class Evaluation:
         return Explanations(chain.from_iterable(self.model.explained_in_batches(inputs, asked, self.ruled)))
 
     @cached_property
-    def _edges(self) -> list[int]:
-        """Where groups of whole documents begin, and then where they end. One document alone counts by sentences."""
+    def _units(self) -> Array:
+        """Where the documents begin, and then where they end. One document alone counts by sentences."""
         edges = starts_of(list(map(len, texts_of(self.sentences, reads_documents=False))))
-        edges = edges if len(edges) > 2 else np.arange(len(self.sentences) + 1)
-        return edges[np.linspace(0, len(edges) - 1, min(len(edges), _MOST_GROUPS + 1)).round().astype(int)].tolist()
+        return edges if len(edges) > 2 else np.arange(len(self.sentences) + 1)
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        """The same for at most `_MOST_GROUPS` groups of those units."""
+        count = len(self._units)
+        return self._units[np.linspace(0, count - 1, min(count, _MOST_GROUPS + 1)).round().astype(int)].tolist()
 
     @cached_property
     def _tallies(self) -> tuple[Array, Array]:
         """The numerator and the denominator of the main score, for each group of documents."""
-        name = self.model.main_score
-        groups = (
-            self.model.score(self.sentences[a:b], self.predictions[a:b], self.strict) for a, b in pairwise(self._edges)
-        )
-        right, total = np.transpose(
-            [
-                (2 * own["correct"], own["found"] + own["gold"])
-                if name == "f1"
-                else (own[name] * own["tokens"], own["tokens"])
-                for own in groups
-            ]
-        )
+        groups = (slice(*edges) for edges in pairwise(self._edges))
+        scores = (self.model.score(self.sentences[group], self.predictions[group], self.strict) for group in groups)
+        right, total = np.transpose([as_ratio(one, self.model.main_score) for one in scores])
         return right, total
 
     @cached_property

@@ -28,7 +28,8 @@ class Explanation:
 
     `rival` lists that reading's entities. `margin` is the log of how many times likelier the first is. `features` are
     pairs of a name and a contribution, the largest first, and they sum to the margin. If one of the readings is
-    impossible, the margin is infinite and there are no features.
+    impossible, the margin is infinite and there are no features. A model of nested entities predicts with a lean toward
+    recall, which its margins have too and its confidences do not.
     """
 
     entity: Entity
@@ -65,5 +66,14 @@ def summed(contributions: Iterable[tuple[str, float]]) -> list[tuple[str, float]
     )
 
 
+def span_of(entity: Entity) -> Span:
+    return entity.start, entity.end, entity.label
+
+
 def spans_of(entities: Iterable[Entity]) -> list[Span]:
-    return [(entity.start, entity.end, entity.label) for entity in entities]
+    return list(map(span_of, entities))
+
+
+def entity_at(words: Sequence[str], span: Span, confidence: float) -> Entity:
+    begin, end, kind = span
+    return Entity(" ".join(words[begin:end]), kind, begin, end, confidence)

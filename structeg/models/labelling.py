@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -18,23 +18,21 @@ from structeg.io.formats.json_items import json_line, with_broken
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, raw_sentences
 from structeg.io.formats.records import JsonFormat
 from structeg.io.sentences import (
-    Entity,
     EntityTable,
-    Inputs,
     Prediction,
     ProseInputs,
     Purpose,
+    Reason,
     Sentence,
     as_they_arrive,
     file_batches,
     in_documents,
-    linked,
+    words_in,
 )
-from structeg.io.state import Json
-from structeg.models.base import Extras, Known, Model
+from structeg.models.base import Extras, Model
 from structeg.models.explanation import spans_of
 from structeg.models.reading import DataReader, checked_for
-from structeg.models.ruling import broken_by_text, broken_in, put_under, texts_of, warn_of_broken
+from structeg.models.ruling import broken_by_text, put_under, texts_of
 from structeg.text.prose import Prose, cut_prose
 from structeg.text.rules import Rules
 
@@ -64,13 +62,14 @@ class Labeller:
         self.model = model
         self.reader = reader
         self.details = details
-        self._reasons: list[Mapping[str, object]] = []  # of the entities that have yet to be written
+        self._reasons: list[Reason] = []  # of the entities that have yet to be written
         name = reader.layout.format
         is_prose = isinstance(reader, RawFormat | ProseFormat)
         has_records = isinstance(reader, JsonFormat) and not details.is_plain
         self.as_json = details.json or details.explain or has_records or isinstance(reader, RawFormat)
-        self.extras = Extras(self.as_json or is_prose, details.confidence and not is_prose, details.nbest)
-        if any(self.extras) and not model.has_extras:
+        wants_best_entities = (self.as_json or is_prose) and not details.min_confidence
+        self.extras = Extras(wants_best_entities, details.confidence and not is_prose, details.nbest)
+        if (any(self.extras) or details.min_confidence) and not model.has_extras:
             raise InputError(
                 f"--confidence, --nbest, --json and the like are for taggers, and this model's task is {model.kind}"
             )
@@ -92,16 +91,15 @@ class Labeller:
         model = self.model
         reader = self.reader
         mapped = map if reader.lines.is_stream else model.mapped  # A pipe must not wait for more input.
-        if isinstance(reader, RawFormat) and self.details.rules:
+        if not isinstance(reader, RawFormat):
+            for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader, self.details.rules)):
+                yield self._written(sentences, predictions)
+            yield [self.ending()]
+        elif self.details.rules:
             yield [self._ruled_prose(reader)]
-            return
-        if isinstance(reader, RawFormat):
-            for prose, found in mapped(self._in_prose, reader.read_prose(model.reads_documents)):
-                yield [reader.write_prose(prose, *found)]
-            return
-        for sentences, predictions in mapped(self._predicted, sentence_batches(model, reader, self.details.rules)):
-            yield self._written(sentences, predictions)
-        yield [self.ending()]
+        else:
+            for prose, table, reasons in mapped(self._in_prose, reader.read_prose(model.reads_documents)):
+                yield [reader.write_prose(prose, table, reasons)]
 
     def labelled(self, sentences: Sequence[Sentence]) -> Iterator[str]:
         """Give each sentence's output."""
@@ -111,33 +109,23 @@ class Labeller:
         details = self.details
         inputs = [sentence.inputs for sentence in sentences]
         known = sentences if details.keep or details.rules else None
+        least = details.min_confidence
         annotated = self.model.annotate(inputs, known, self.extras)
-        if (details.nbest or details.keep) and not (details.rules or self._revises):
+        if (details.nbest or details.keep) and not (details.rules or details.explain or least):
             return sentences, annotated  # These are large, so they are made as they are written.
         predictions = list(annotated)
         if details.rules:
             broken = broken_by_text(sentences, (prediction.spans for prediction in predictions))
             for sentence, prediction in zip(sentences, predictions):
                 prediction.broken = () if sentence.ruled is None else broken[sentence.ruled]
-        if self._revises:
-            for prediction, entities, reasons in zip(predictions, *self._revised(inputs, known)):
+        if least:
+            for prediction, entities in zip(predictions, self.model.likely_entities(inputs, least, known)):
                 prediction.entities = entities
-                prediction.reasons = reasons
+        if details.explain:
+            asked = [spans_of(prediction.entities) for prediction in predictions]
+            for prediction, explanations in zip(predictions, self.model.explanations(inputs, asked, known)):
+                prediction.reasons = [why.as_json() for why in explanations]
         return sentences, predictions
-
-    @property
-    def _revises(self) -> bool:
-        return self.details.explain or self.details.min_confidence is not None
-
-    def _revised(self, inputs: Sequence[Inputs], known: Known) -> tuple[list[list[Entity]], list[list[Json]]]:
-        """Return each sentence's entities under `min_confidence`, and their explanations if those are wanted."""
-        model, least = self.model, self.details.min_confidence
-        found = model.entities(inputs, known) if least is None else model.likely_entities(inputs, least, known)
-        if not self.details.explain:
-            return found, [[] for _ in found]
-        return found, [
-            [why.as_json() for why in own] for own in model.explanations(inputs, list(map(spans_of, found)), known)
-        ]
 
     def _written(self, sentences: Sequence[Sentence], predictions: Iterable[Prediction]) -> Iterator[str]:
         for sentence, prediction in zip(sentences, predictions):
@@ -146,38 +134,46 @@ class Labeller:
             if not self.as_json:
                 yield self.reader.write(sentence, prediction)
             elif (record := self.reader.as_json(sentence, prediction)) is not None:
-                for entity, reason in zip(record["entities"] if self._reasons else (), self._reasons):
-                    entity |= reason
+                for number, reason in enumerate(self._reasons):
+                    record["entities"][number] |= reason
                 self._reasons.clear()
                 yield json_line(with_broken(record, prediction.broken))
 
-    def _in_prose(self, prose: Prose) -> tuple[Prose, tuple[EntityTable, list[Json]]]:
-        if not self._revises:
-            return prose, (entities_in(self.model, prose)[1], [])
+    def _in_prose(self, prose: Prose) -> tuple[Prose, EntityTable, list[Reason]]:
+        """Find the entities in a block of raw text, and their reasons if those are wanted."""
+        if not (self.details.explain or self.details.min_confidence):
+            return *entities_in(self.model, prose), []
         self.model.checked(prose.words.strings[:1])  # It may need more than words.
-        return prose, self._table(list(ProseInputs(prose, self.model.reads_documents)), None)
-
-    def _table(self, inputs: Sequence[Inputs], known: Known) -> tuple[EntityTable, list[Json]]:
-        found, reasons = self._revised(inputs, known)
-        return EntityTable.of(found, list(map(self.model.count_tokens, inputs))), list(chain.from_iterable(reasons))
+        inputs = ProseInputs(prose, self.model.reads_documents)
+        sentences, predictions = self._predicted([Sentence(one, 0, len(words_in(one))) for one in inputs])
+        return prose, *_as_table(sentences, list(predictions))
 
     def _ruled_prose(self, reader: RawFormat) -> str:
         """Return the output for a file of raw text, which the rules see whole."""
-        model = self.model
-        rules = self.details.rules
         text = "".join(reader.blocks())
-        sentences = list(raw_sentences([text], model.layout.cutting))
-        put_under(rules, sentences, reader.lines.name)
-        inputs = [model.checked(sentence.words) for sentence in sentences]
-        inputs = linked(inputs) if model.reads_documents else inputs
-        best = [model.as_prediction(one).spans for one in model.predict(inputs, sentences)]
-        broken = broken_in(rules, sentences, best)
-        warn_of_broken([(reader.lines.name, broken)])
-        whole = cut_prose([text], model.layout.cutting, False, np.array([0, len(text)]))  # one block, or none
-        return "".join(reader.write_prose(prose, *self._table(inputs, sentences), broken) for prose in whole)
+        sentences = sentences_for(self.model, raw_sentences([text], self.model.layout.cutting))
+        if not sentences:
+            return ""
+        put_under(self.details.rules, sentences, reader.lines.name)
+        predictions = list(self._predicted(sentences)[1])
+        (prose,) = cut_prose([text], self.model.layout.cutting, False, np.array([0, len(text)]))
+        return reader.write_prose(prose, *_as_table(sentences, predictions), predictions[0].broken)
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()
+
+
+def _as_table(sentences: Sequence[Sentence], predictions: Sequence[Prediction]) -> tuple[EntityTable, list[Reason]]:
+    table = EntityTable.of([one.entities for one in predictions], [sentence.length for sentence in sentences])
+    return table, [reason for one in predictions for reason in one.reasons]
+
+
+def sentences_for(model: Model, cut: Iterable[Sentence]) -> list[Sentence]:
+    """Check the sentences of one raw text for the model, and give them their document if it reads that."""
+    sentences = list(cut)
+    for sentence in sentences:
+        sentence.inputs = model.checked(sentence.words)
+    return list(in_documents(sentences)) if model.reads_documents else sentences
 
 
 def entities_in(model: Model, prose: Prose) -> tuple[Prose, EntityTable]:
@@ -255,7 +251,7 @@ def sentence_batches(model: Model, reader: Format, rules: Rules) -> Iterator[lis
     texts = texts_of(sentences, model.reads_documents) if rules else ([sentence] for sentence in sentences)
     for arrived in as_they_arrive(texts) if reader.lines.is_stream else [texts]:
         for batch in file_batches(arrived, lambda text: sum(sentence.length + 1 for sentence in text)):
-            for text in batch if rules else ():
-                if isinstance(reader, ProseFormat) or any(sentence.length for sentence in text):
+            for text in batch:
+                if rules and (isinstance(reader, ProseFormat) or any(sentence.length for sentence in text)):
                     put_under(rules, text, text[0].place)
             yield list(chain.from_iterable(batch))

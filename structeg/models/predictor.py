@@ -53,7 +53,7 @@ class Predictor:
         self._model = model
         self._seconds = seconds
         self._warned = False
-        self._latest_rules = "{}", Rules()
+        self._latest_rules: tuple[Json, Rules] = {}, Rules()
 
     @property
     def labels(self) -> list[str]:
@@ -130,11 +130,14 @@ class Predictor:
         if as_whole("n", n) > MOST_BEST:
             raise InputError(f"n must be at most {MOST_BEST:,}, got {n}")
         model = self._probabilistic()
-        sentences = list(sentences) if isinstance(sentences, Iterator) else sentences
-        if isinstance(model, TokenModel) and isinstance(next(iter(model.sentences_in(_as_list(sentences))), None), str):
+        sentences = list(model.sentences_in(_as_list(sentences)))
+        are_strings = [isinstance(sentence, str) for sentence in sentences]
+        if isinstance(model, TokenModel) and any(are_strings):
+            if not all(are_strings):
+                raise InputError("nbest gives entities for strings and tags for lists of tokens; give only one kind")
             return Texts(model, self._texts(sentences), known, self._rules(rules)).ranked(n)
         inputs, held = self._inputs(sentences, document, known, rules)
-        rankings = [ranked for batch, own in model.batches(inputs, held) for ranked in model.nbest(batch, n, own)]
+        rankings = [ranked for batch, fixed in model.batches(inputs, held) for ranked in model.nbest(batch, n, fixed)]
         found: list[list[tuple[Any, float]]] = [
             [(model.for_python(prediction), p) for prediction, p in ranked] for ranked in rankings
         ]
@@ -142,9 +145,10 @@ class Predictor:
             return found
         for rank in range(max(map(len, rankings))):
             broken = self._broken(held, [ranked[rank % len(ranked)][0] for ranked in rankings], warns=rank == 0)
-            for own, names in zip(found, broken):
-                own[rank : rank + 1] = [(Ruled(prediction, names), p) for prediction, p in own[rank : rank + 1]]
-        return [Ruled(own, own[0][0].broken) for own in found]
+            for ranked, names in zip(found, broken):
+                if rank < len(ranked):
+                    ranked[rank] = Ruled(ranked[rank][0], names), ranked[rank][1]
+        return [Ruled(ranked, ranked[0][0].broken) for ranked in found]
 
     def entities(
         self,
@@ -327,10 +331,9 @@ class Predictor:
         """Return the rules of a call. The latest are remembered, since a server gives the same ones again and again."""
         if given is None:
             return self._model.rules
-        entries = given if isinstance(given, Mapping) else read_rules(given)
-        key = repr(entries)
-        if (latest := self._latest_rules)[0] != key:
-            self._latest_rules = latest = key, self._model.checked_rules(entries)
+        entries = read_rules(given)
+        if (latest := self._latest_rules)[0] != entries:
+            self._latest_rules = latest = entries, self._model.checked_rules(entries)
         return latest[1]
 
     def _inputs(

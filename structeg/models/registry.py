@@ -24,7 +24,7 @@ class ModelKind:
     options: tuple[str, ...] = ()  # those that it takes, of the ones that not every kind takes
     features: tuple[str, ...] | None = None  # the values of that option; None if it takes template files too
     solvers: tuple[str, ...] = ()  # those that it takes, of the ones that not every kind takes
-    own_model: str | None = None  # its class in `custom/`, for a user's network
+    network_model: str | None = None  # its class in `custom/`, for a user's network
     encoder_C: float | None = None  # in place of `default_C`, with an encoder
     middle_layers: bool = False  # whether it takes an encoder's middle layers, unless told otherwise
     limits_length: bool = False  # whether it trains on, and is tuned on, the sentences of up to `max_length` words
@@ -59,7 +59,7 @@ _ALL = (
         default_C=0.1,
         options=(*_FOR_ENTITIES, "bioes", "edge_features"),
         solvers=("counts", "smo", "smo_eg"),
-        own_model="tagger:OwnTagger",
+        network_model="tagger:NetworkTagger",
     ),
     ModelKind(
         "nested",
@@ -69,7 +69,7 @@ _ALL = (
         read_examples=examples.read_tagged,
         default_C=0.15,
         options=(*_FOR_ENTITIES, "max_width"),
-        own_model="nested:OwnNestedTagger",
+        network_model="nested:NetworkNestedTagger",
         encoder_C=0.04,
     ),
     ModelKind(
@@ -90,7 +90,7 @@ _ALL = (
         read_examples=examples.read_bracketed,
         default_C=0.02,
         options=("encoder", "backend", "word_vectors"),
-        own_model="parsers:OwnSpanParser",
+        network_model="parsers:NetworkSpanParser",
         features=("default", "none"),
         limits_length=True,
     ),
@@ -115,7 +115,7 @@ _ALL = (
         default_C=0.03,
         options=("encoder", "projective", "word_vectors"),
         features=("default", "none"),
-        own_model="parsers:OwnDependencyParser",
+        network_model="parsers:NetworkDependencyParser",
         middle_layers=True,
         limits_length=True,
     ),

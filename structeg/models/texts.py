@@ -14,17 +14,18 @@ from structeg.errors import InputError
 from structeg.io.examples import Examples
 from structeg.io.formats.annotations import Excerpt, in_characters
 from structeg.io.formats.prose import raw_sentences
-from structeg.io.sentences import Entity, Inputs, Sentence, file_batches, in_documents
+from structeg.io.sentences import Entity, Inputs, Sentence, file_batches
 from structeg.models.base import Known, Model, RankedEntities, per_token
-from structeg.models.explanation import Asked, Explanation, Explanations, spans_of
+from structeg.models.explanation import Asked, Explanation, Explanations, span_of, spans_of
 from structeg.models.known import KnownReader
-from structeg.models.labelling import entities_in
+from structeg.models.labelling import entities_in, sentences_for
 from structeg.models.ruling import Ruled, broken_in, put_under, warn_of_broken
 from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.text.prose import BLOCK, cut_prose, in_blocks
 from structeg.text.rules import Rules
 from structeg.text.sentences import Passage
+from structeg.text.tags import Span
 
 Found = TypeVar("Found")
 INPUT = "the input"
@@ -47,7 +48,7 @@ class Texts(NamedTuple):
         model, texts, known, rules = self
         with model.making_objects():
             if rules or known is not None:
-                found = [text.joined(own) for text, own in self._with_results(model.entities)]
+                found = [text.joined(entities) for text, entities in self._with_results(model.entities)]
                 return _warning_of_broken(found) if rules else found
             if all(map(isinstance, texts, repeat(str))):
                 return _entities_in_strings(model, cast(list[str], texts))
@@ -58,12 +59,20 @@ class Texts(NamedTuple):
 
     def likely(self, least: float) -> list[list[Entity]]:
         """Return the spans that are likely enough. Under rules, `broken` is that of the best prediction."""
-        call = self._replace(known=list(self.known)) if isinstance(self.known, Iterator) else self
-        results = call._with_results(lambda inputs, held: self.model.likely_entities(inputs, least, held))
-        found = [text.placed(own) for text, own in results]
-        return (
-            [Ruled(own, cast(Ruled, best).broken) for own, best in zip(found, call.entities())] if self.rules else found
-        )
+        model = self.model
+
+        def with_best(inputs: Sequence[Inputs], known: Known) -> list[tuple[list[Entity], Sequence[Span]]]:
+            best = (model.as_prediction(one).spans for one in model.predict(inputs, known))
+            return list(zip(model.likely_entities(inputs, least, known), best))
+
+        if not self.rules:
+            results = self._with_results(lambda inputs, known: model.likely_entities(inputs, least, known))
+            return [text.placed(entities) for text, entities in results]
+        found = []
+        for text, pairs in self._with_results(with_best):
+            broken = broken_in(self.rules, text.sentences, [best for _, best in pairs])
+            found.append(Ruled(text.placed([entities for entities, _ in pairs]), broken))
+        return _warning_of_broken(found)
 
     def explained(self, spans: Iterable[object] | None) -> list[list[Explanation]]:
         """Explain the spans that are asked about in each text, or else its entities."""
@@ -72,15 +81,17 @@ class Texts(NamedTuple):
             raise InputError(f"spans must be a list with an entry for each of the {len(self.texts)} texts")
         found = Explanations()
         for number, (text, entities) in enumerate(self._with_results(model.entities)):
-            wanted: list[tuple[int, Asked]] = [(n, span) for n, own in enumerate(entities) for span in spans_of(own)]
-            if spans is not None:
+            wanted: list[tuple[int, Asked]]
+            if spans is None:
+                wanted = [(n, span_of(entity)) for n, row in enumerate(entities) for entity in row]
+            else:
                 wanted = Examples("spans", ()).checking(partial(text.asked, model), spans[number], number + 1)
             asked: list[list[Asked]] = [[] for _ in text.sentences]
             for n, span in wanted:
                 asked[n].append(span)
             inputs = [sentence.inputs for sentence in text.sentences]
             held = [sentence if sentence.ruled else None for sentence in text.sentences]
-            results = [iter(own) for own in model.explained_in_batches(inputs, asked, held)]
+            results = list(map(iter, model.explained_in_batches(inputs, asked, held)))
             found.append(Explanations(text.placed_explanation(n, next(results[n])) for n, _ in wanted))
         return found
 
@@ -88,7 +99,7 @@ class Texts(NamedTuple):
         """Return the best sets of entities of each text, with their probabilities."""
         found = []
         for text, rankings in self._with_results(lambda inputs, held: self.model.ranked_entities(inputs, count, held)):
-            if self.rules and self.model.kind == "tagger" and text.length:  # It has ranked the text as a whole.
+            if self.rules and self.model.ranks_whole_texts and text.length:
                 readings = [([entities for entities, _ in shares], shares[0][1]) for shares in zip(*rankings)]
             else:
                 readings = _best_combinations(rankings, count)
@@ -116,10 +127,8 @@ class Texts(NamedTuple):
     def _cut(self, text: str | Inputs, number: int, reader: KnownReader | None) -> "_Text":
         model = self.model
         if isinstance(text, str):
-            sentences = list(reader.of_text(text) if reader else raw_sentences([text], model.layout.cutting))
-            for sentence in sentences:
-                sentence.inputs = model.checked(sentence.words)
-            sentences = list(in_documents(sentences)) if model.reads_documents else sentences
+            cut = reader.of_text(text) if reader else raw_sentences([text], model.layout.cutting)
+            sentences = sentences_for(model, cut)
         else:
             length = model.count_tokens(text)
             labelled = None if reader is None else reader.of_tokens(text, length)
@@ -142,7 +151,7 @@ class _Text(NamedTuple):
 
     def placed(self, found: Sequence[list[Entity]]) -> list[Entity]:
         """Join its sentences' entities. In a string their places then count characters."""
-        return [self._placed(n, entity) for n, own in enumerate(found) for entity in own]
+        return [self._placed(n, entity) for n, entities in enumerate(found) for entity in entities]
 
     def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
         """Return a prediction's entities in their places, with the rules that they break."""
@@ -161,7 +170,7 @@ class _Text(NamedTuple):
         assert isinstance(model, TokenModel)
         found = []
         for span in spans:
-            span = spans_of([span])[0] if isinstance(span, Entity) else span
+            span = span_of(span) if isinstance(span, Entity) else span
             if not (
                 isinstance(span, list | tuple)
                 and len(span) in (2, 3)
@@ -198,7 +207,7 @@ class _Text(NamedTuple):
 
 
 def _warning_of_broken(found: list[Any]) -> list[Any]:
-    warn_of_broken((place_of(number), own.broken) for number, own in enumerate(found, 1) if own.broken)
+    warn_of_broken((place_of(number), result.broken) for number, result in enumerate(found, 1) if result.broken)
     return found
 
 
@@ -216,7 +225,7 @@ def _best_combinations(rankings: Sequence[RankedEntities], count: int) -> list[t
 
     derivations = best_derivations((-1, -1), edges_of, count)
     chosen = ([rankings[sentence][rank] for sentence, rank in nodes if rank >= 0] for _, nodes in derivations)
-    return [([entities for entities, _ in own], math.prod(p for _, p in own)) for own in chosen]
+    return [([entities for entities, _ in readings], math.prod(p for _, p in readings)) for readings in chosen]
 
 
 def _entities_in_strings(model: Model, texts: Sequence[str]) -> list[list[Entity]]:

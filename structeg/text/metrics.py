@@ -28,6 +28,13 @@ def rates(correct: int, found: int, gold: int) -> Scores:
     }
 
 
+def as_ratio(scores: Scores, name: str) -> tuple[float, float]:
+    """Return the numerator and the denominator of F1 or of a share of the tokens, which add up over sentences."""
+    if name == "f1":
+        return 2 * scores["correct"], scores["found"] + scores["gold"]
+    return scores[name] * scores["tokens"], scores["tokens"]
+
+
 def summary(correct: Counter[str], found: Counter[str], gold: Counter[str]) -> Scores:
     """Turn counts by type into the rates over all types, with those of each type under `types`."""
     types = {kind: rates(correct[kind], found[kind], gold[kind]) for kind in sorted(found | gold)}

@@ -141,7 +141,7 @@ class ScorerRun(SolverRun):
         return loads
 
     def offer(self, batch: object, ids: Array) -> None:
-        """Keep a batch that the trainer has loaded for the coming step. A stand-in for no ids weighs nothing."""
+        """Keep a loaded batch for the next step. Where this process has no examples, its filler gets the weight 0."""
         if self.turns.by_gradient or len(ids):
             given = labelled(batch)
             given = given if len(ids) else given._replace(weight=given.gold.new_zeros(1))
@@ -262,7 +262,9 @@ class ScorerRun(SolverRun):
     def _solver_batches(self) -> list[Array]:
         batches = self.solver.plan(self._examples_per_step())
         if self.route.takes_whole_pass:
-            return [np.concatenate(batches), *[_NO_IDS] * (len(batches) - 1)]
+            return [np.concatenate(batches), *[_NO_IDS] * (self.count_loads() - 1)]
+        if len(batches) > self.count_loads():  # A pass of several sweeps must fit the trainer's epoch.
+            return np.array_split(np.concatenate(batches), self.count_loads())
         return batches
 
     def _update(self, ids: Array) -> None:

@@ -373,7 +373,7 @@ def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monk
     config = {
         "model": {
             "class_path": "structeg.lightning.EGModule",
-            "init_args": {"scorer": {"class_path": "mine.Untyped", "init_args": {"size": 7}}, "head": []},
+            "init_args": {"scorer": {"class_path": "mine.Untyped", "init_args": {"size": 7}}},
         },
         "data": {
             "class_path": "structeg.lightning.TaggingDataModule",
@@ -467,3 +467,56 @@ def test_a_teachers_probabilities_train_beside_a_file(train, cli, tmp_path):
     assert structeg.load(tmp_path / "run/model").report == train([*toys.pairs(6), *toys.pairs(9, 1)]).report
     with pytest.raises(InputError, match="do not have the same inputs"):
         train([path, [([{"a": 1}], ["O"])]])
+
+
+class WithOptionalWords(nn.Module):
+    def __init__(self, labels, num_attributes, num_words):
+        super().__init__()
+        self.sparse = structeg.nn.SparseLinear(num_attributes, len(labels))
+        self.words = nn.Embedding(num_words, len(labels))
+        self.crf = CRF(len(labels), labels=labels)
+
+    def forward(self, batch):
+        scores = self.sparse(batch["attributes"])
+        return self.crf(scores + self.words(batch["words"]) if "words" in batch else scores, batch["mask"])
+
+
+def test_a_scorer_that_asks_for_a_key_is_not_saved_as_a_linear_one(tmp_path):
+    data = TaggingDataModule(toys.pairs(20))
+    module = GradientModule(WithOptionalWords(data.labels, data.num_attributes, data.num_words))
+    trainer(max_epochs=1).fit(module, data)
+    module.tagger.save(tmp_path)
+    with pytest.raises(InputError, match="needs your own code"):
+        structeg.load(tmp_path)
+    assert structeg.load(tmp_path, scorer=WithOptionalWords).marginals([SENTENCE]) == module.tagger.marginals(
+        [SENTENCE]
+    )
+
+
+class Blindfolded(GradientModule):
+    def forward(self, batch):
+        return self.scorer(batch | {"words": batch["words"].clamp(max=1)})
+
+
+def test_a_module_with_its_own_forward_leaves_checkpoints_that_load_refuses(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    config = {
+        "model": {"class_path": "mine.Blindfolded", "init_args": {"scorer": {"class_path": "mine.Untyped"}}},
+        "data": {"class_path": "structeg.lightning.TaggingDataModule", "init_args": {"train": "sample:dev"}},
+        "trainer": {"default_root_dir": str(run := tmp_path / "run"), "max_epochs": 2},
+    }
+    (tmp_path / "own.yaml").write_text(json.dumps(config))
+    assert "saves checkpoints and no model" in cli("fit", "--config", tmp_path / "own.yaml").err
+    (checkpoint,) = run.rglob("*.ckpt")
+    with pytest.raises(InputError, match="forward of its own"):
+        structeg.load(checkpoint, scorer=Untyped)
+
+
+def test_a_pass_of_several_sweeps_fits_the_trainers_epoch():
+    data = TaggingDataModule("sample:train")
+    module = EGModule(Sparse(data), tol=1e-4)
+    with pytest.warns(RuntimeWarning, match="not converged"):
+        (fitter := trainer(max_epochs=6)).fit(module, data)
+    loads = module._loader.loads
+    assert len(loads) == fitter.num_training_batches
+    assert sum(len(load.step) for load in loads) == 3 * len(module._run.training_set)

@@ -356,3 +356,17 @@ def test_other_tasks_refuse_rules(train):
         train([([[0.0], [1.0]], ["A", "B"])]).predict([[[0.0]]], rules={"A": {"at_most": 1}})
     with pytest.raises(InputError, match="needs words"):
         train([([{"a": 1}], ["B-X"])]).predict([[{"a": 1}]], rules={"X": {"pattern": "a"}})
+
+
+def test_long_lists_that_differ_in_the_middle_are_other_rules(invoices):
+    model = structeg.load(invoices)
+    for currency in "EUR", "USD":
+        listed = np.array([*["X"] * 1000, currency, *["Y"] * 1000])
+        (found,) = model.entities([INVOICES[0]["text"]], rules={"CURRENCY": {"one_of": listed}})
+        assert ("CURRENCY" in [entity.label for entity in found]) == (currency == "EUR")
+
+
+def test_nbest_refuses_strings_beside_tokens(invoices):
+    for mixed in itertools.permutations(["Total 1.50 EUR", ["Total"]]):
+        with pytest.raises(InputError, match="give only one kind"):
+            structeg.load(invoices).nbest(mixed, 2)

@@ -303,3 +303,11 @@ def test_the_flags_of_label_and_the_report(sample, cli, tmp_path):
     page = (tmp_path / "a.html").read_text()
     assert all(part in page for part in ("95% interval", "by confidence", "suggested", "Omar as PER: margin"))
     assert "Omar <i>" not in page
+
+
+def test_models_that_cut_one_long_text_differently_are_not_paired(train):
+    rows = [{"text": "Ada sings. Mei\ndances.", "label": [[0, 3, "PER"], [11, 14, "PER"]]}]
+    crossing = [{"text": "Ada\nMarsh sings. Go.", "label": [[0, 9, "PER"]]}]
+    long = [{"text": "Ada sings.\nMei\nDances. " * 210, "label": [[0, 3, "PER"]]}]
+    with pytest.raises(InputError, match="into different sentences"):
+        train(rows).evaluate(long, against=train(crossing))

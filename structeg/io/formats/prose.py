@@ -42,7 +42,7 @@ from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json
 from structeg.io.formats.span_records import CluenerRecord, SpanRecord, as_span_record, span_record
 from structeg.io.layout import Layout, tidy_label
 from structeg.io.lines import Lines, Origin
-from structeg.io.sentences import EntityTable, Prediction, Purpose, Sentence, as_they_arrive, file_batches
+from structeg.io.sentences import EntityTable, Prediction, Purpose, Reason, Sentence, as_they_arrive, file_batches
 from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
@@ -122,7 +122,7 @@ class RawFormat(Format):
         raise NotImplementedError("raw text is written by `write_prose`")
 
     def write_prose(
-        self, prose: Prose, entities: EntityTable, reasons: Sequence[Json], broken: Sequence[str] = ()
+        self, prose: Prose, entities: EntityTable, reasons: Sequence[Reason], broken: Sequence[str] = ()
     ) -> str:
         """Return the lines of the next sentences. They are what `json_line` gives, in a third of its time."""
         found = self._places(prose, entities.begins, entities.ends)
@@ -133,9 +133,8 @@ class RawFormat(Format):
             )
         ]
         if reasons:
-            records = [
-                json.dumps(json.loads(own) | reason, ensure_ascii=False) for own, reason in zip(records, reasons)
-            ]
+            pairs = zip(map(json.loads, records), reasons)
+            records = [json.dumps(record | reason, ensure_ascii=False) for record, reason in pairs]
         name = quoted(self.lines.name)
         sentences = self._places(prose, prose.firsts[:-1], prose.firsts[1:])
         owners = prose.firsts.searchsorted(entities.begins, "right")
@@ -158,7 +157,8 @@ class RawFormat(Format):
         starts, ends = prose.starts[begins], prose.ends[ends - 1]
         texts = map(quoted, prose.between(starts, ends))
         if self.counting != CHARACTERS:
-            starts, ends = (np.array(self.counting.counted(prose.text, own.tolist()), int) for own in (starts, ends))
+            starts = np.array(self.counting.counted(prose.text, starts.tolist()), int)
+            ends = np.array(self.counting.counted(prose.text, ends.tolist()), int)
         return zip((starts + self._offset).tolist(), (ends + self._offset).tolist(), texts)
 
     def blocks(self) -> Iterator[str]:

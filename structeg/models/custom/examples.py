@@ -57,7 +57,7 @@ class TextExamples(Dataset[Json]):
     gold: Gold | None = None
 
     def __init__(self, model: Model, sentences: Sequence[Inputs], lengths: Array) -> None:
-        self.model = model  # the `OwnModel` that has made them
+        self.model = model  # the `NetworkModel` that has made them
         self.sentences = sentences
         self.starts = starts_of(lengths)  # of each sentence's words
         self.lengths = lengths  # in positions

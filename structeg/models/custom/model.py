@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
-from typing import ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.encoder.network import Subwords
 from structeg.models.options import shareable_name
 from structeg.models.registry import kind_named
+from structeg.models.tagger.tokens import NamedTokens, TokenModel
 from structeg.models.weights import Weight
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED
@@ -36,14 +37,16 @@ _BATCH_EFFORT = 4096  # padding included, in the units of `Model.effort`
 _LIKELY = 0.05  # A part of this probability counts in calibration, though it is not predicted.
 
 
-class OwnModel(Model[TextExamples, Predicted]):
-    """It turns sentences into batches, and a network's structures into predictions. A data module holds one.
+class NetworkModel(Model[TextExamples, Predicted]):
+    """A model whose scores come from a user's network. It makes batches, and reads predictions off structures.
 
-    It predicts and saves as any model does once it has a `network`.
+    A data module holds one. Once it has a `network`, it predicts and saves as any model does.
     """
 
     structures: ClassVar[type[Structure] | tuple[type[Structure], ...]]  # what the scorer may return
-    wanted: ClassVar[str]  # the same, for a message
+    structure_name: ClassVar[str]  # the same, for a message
+    dimensions: ClassVar[int] = 4  # of that structure's first scores, whose last is the labels
+    skips_subwords: ClassVar[bool] = False  # whether the structure runs over an encoder's subwords, and masks some
     calibrated_words: ClassVar[int] = 3000  # Every checkpoint is calibrated, so this must take little of an epoch.
 
     vocabulary: Vocabulary | None = None
@@ -56,7 +59,7 @@ class OwnModel(Model[TextExamples, Predicted]):
 
     @abstractmethod
     def sizes(self) -> Json:
-        """Return what a scorer may take by name, of what is particular to this kind."""
+        """Return this kind's sizes that a scorer's constructor may take, such as `labels`."""
 
     @abstractmethod
     def gold_of(self, sentences: Sequence[Sentence]) -> Gold:
@@ -88,7 +91,7 @@ class OwnModel(Model[TextExamples, Predicted]):
         if self.vocabulary is not None:
             examples.add_words(self.vocabulary)
         if self.subwords is not None and inputs:
-            examples.add_subwords(self.subwords, as_positions=self.kind == "tagger")  # Only a chain can skip some.
+            examples.add_subwords(self.subwords, as_positions=self.skips_subwords)
         return examples
 
     def decode(self, prepared: TextExamples) -> list[Predicted]:
@@ -127,14 +130,16 @@ class OwnModel(Model[TextExamples, Predicted]):
         if not isinstance(structure, self.structures):
             return False
         shape = structure._like.shape
-        return len(shape) == (3 if self.kind == "tagger" else 4) and shape[-1] == len(self.sizes()["labels"])
+        return len(shape) == self.dimensions and shape[-1] == len(self.sizes()["labels"])
 
     def checked_structure(self, structure: object, examples: TextExamples, rows: Array) -> Structure:
         """Refuse what a scorer has returned for these rows, unless this model can read it. Rows of −1 are skipped."""
         if not (isinstance(structure, Structure) and self.can_read(structure)):
             count = len(self.sizes()["labels"])
             found = repr(structure) if isinstance(structure, Structure) else f"a {type(structure).__name__}"
-            raise InputError(f"for this data the scorer must return {self.wanted} of {count} labels, got {found}")
+            raise InputError(
+                f"for this data the scorer must return {self.structure_name} of {count} labels, got {found}"
+            )
         is_chain = isinstance(structure, LinearChain)
         lengths = structure.mask.sum(1) if isinstance(structure, LinearChain) else vars(structure)["lengths"]
         if ((lengths.numpy(force=True) != np.diff(examples.starts)[rows]) & (rows >= 0)).any():
@@ -219,6 +224,28 @@ class OwnModel(Model[TextExamples, Predicted]):
         """Restore nothing, since the network has the weights."""
 
 
+class NetworkTokenModel(NetworkModel[Predicted], TokenModel[TextExamples, Predicted]):
+    """What a network's tagger and its model of nested entities share. They keep the built-in models' features."""
+
+    calibrated_words = 8000
+
+    @property
+    def weights(self) -> Array:  # type: ignore[override]
+        """Ones in place of the network's weights, so that every attribute counts as used and is saved."""
+        return np.broadcast_to(np.int8(1), self.shape)
+
+    @classmethod
+    def like(cls, built_in: Any) -> Self:
+        """Take over the labels, the features, the layout and the rules of a built-in model of the same kind."""
+        model = cls(built_in.labels, built_in.tagging, built_in.features, built_in.scores, built_in.resources)  # type: ignore[call-arg]
+        model.layout = built_in.layout
+        model.rules = built_in.rules
+        return model
+
+    def named_tokens(self, inputs: Sequence[Inputs]) -> NamedTokens:
+        return NamedTokens(list(map(self.words_for_display, inputs)), None, {}, "network")
+
+
 class Scored(NamedTuple):
     """This is a network's structure for some rows of labelled examples."""
 
@@ -232,9 +259,9 @@ class Scored(NamedTuple):
         return cls(_copied_to_cpu(structure), examples, rows)
 
 
-def model_of(examples: object) -> OwnModel | None:
+def model_of(examples: object) -> NetworkModel | None:
     """Return the model that has made a loader's data set, if one has."""
-    return cast(OwnModel, examples.model) if isinstance(examples, TextExamples) else None
+    return cast(NetworkModel, examples.model) if isinstance(examples, TextExamples) else None
 
 
 def _copied_to_cpu(structure: Structure) -> Structure:
@@ -250,26 +277,33 @@ def _padded_to(labels: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.nn.functional.pad(labels, padding, value=IGNORED)
 
 
-def saved_features(model: OwnModel) -> Json:
+def saved_features(model: NetworkModel) -> Json:
     """Return a model's state without its network, in the types that a checkpoint takes."""
     return packed_model(model.features_state())
 
 
-def restored_features(saved: Json) -> OwnModel:
+def restored_features(saved: Json) -> NetworkModel:
     """Make a model without its network from what `saved_features` gave."""
     with opening("the checkpoint"):
         return restored(unpacked_model(saved, "the checkpoint"))
 
 
-def restored(state: ModelState) -> OwnModel:
+def restored(state: ModelState) -> NetworkModel:
     """Make a model of any kind from its saved state, without its network."""
-    name = kind_named(state.setting("kind", str)).own_model
+    name = kind_named(state.setting("kind", str)).network_model
     require(name, "no network serves its kind")
     return resolve_name(f"structeg.models.custom.{name}").restore(state)
 
 
-def best_labels(structure: Structure) -> Array:
-    """Return a structure's best labels, and refuse scores under which some row has none."""
+def check_scores(structure: Structure) -> None:
+    """Refuse scores under which some row has no best structure."""
     if not structure.max_score().isfinite().all():
         raise InputError("the scorer gave scores that hold NaN, or that forbid every structure")
-    return structure.argmax().numpy(force=True)
+
+
+def best_labels(structure: Structure) -> Array:
+    """Return a structure's best labels. Only a row that has none at all can come from bad scores."""
+    labels = structure.argmax()
+    if (labels.flatten(1) == IGNORED).all(1).any():
+        check_scores(structure)
+    return labels.numpy(force=True)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ class AddsVectors(nn.Module):
         self.size = encoder.size
 
     def freeze(self, wholly: bool) -> None:
-        """Freeze the parameters that the vectors do not depend on, on which DDP would fail; or else all."""
+        """Freeze all the encoder's parameters, or only the unused ones, on which DDP would fail."""
         encoder = self.encoder
         used: set[Tensor] = set()
         if not wholly:
@@ -63,6 +64,11 @@ class AddsVectors(nn.Module):
         return {**batch, "vectors": ((states - encoder.centre) * encoder.scale).to(encoder.scale.dtype)}
 
 
+def only_adds_vectors(module: nn.Module) -> TypeGuard[AddsVectors]:
+    """Tell whether a backbone is an encoder and no more, so that it can be saved without its class."""
+    return type(module).forward is AddsVectors.forward
+
+
 class Stack(nn.Module):
     """This runs a scorer on what a backbone gives, if there is one."""
 
@@ -82,7 +88,7 @@ class Network:
     module: nn.Module
     arguments: dict[str, Json] = field(default_factory=dict)  # by part: those that a config gave to its class
     gathered: Mapping[str, Tensor] | None = None  # the module's weights, where it holds only a shard of them
-    obstacle: str | None = None  # why the two parts alone would not give the module's scores
+    has_custom_forward: bool = False  # whether the two parts alone would not give the module's scores
 
     @torch.no_grad()
     def __call__(self, batch: Json) -> object:
@@ -98,15 +104,15 @@ class Network:
 
     def state(self, vectors: Array | None) -> ModelState:
         """Return the parts' weights. Pretrained `vectors` are saved too, unless a weight has their shape."""
-        if self.obstacle is not None:
-            raise InputError(f"this model cannot be saved, since {self.obstacle}; save a checkpoint")
+        if self.has_custom_forward:
+            raise InputError("this model cannot be saved, since its module has a forward of its own; save a checkpoint")
         weights = self.module.state_dict() if self.gathered is None else self.gathered
         state = ModelState({}, {})
         for name in PARTS:
             if (part := self.part(name)) is None:
                 continue
             arrays = {key: as_array(key, value) for key, value in weights_of(name, weights).items()}
-            if isinstance(part, AddsVectors) and type(part).forward is AddsVectors.forward and name == "backbone":
+            if name == "backbone" and only_adds_vectors(part):
                 inner = {key.removeprefix("encoder."): array for key, array in arrays.items() if "." in key}
                 state.nest("encoder", part.encoder.state(inner))
             else:

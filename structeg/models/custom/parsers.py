@@ -1,17 +1,17 @@
 """Parsers whose trees' scores come from a user's network. They keep the built-in parsers' tagger and splitter."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain
 from typing import ClassVar, Self, cast
 
 import numpy as np
 
 from structeg.arrays import Array, starts_of
-from structeg.io.sentences import Inputs, Sentence
+from structeg.io.sentences import Arc, Inputs, Sentence
 from structeg.io.state import Json, ModelState
-from structeg.models.base import Known, Predicted, saved_labels
+from structeg.models.base import Predicted, saved_labels
 from structeg.models.custom.examples import Gold, TextExamples
-from structeg.models.custom.model import OwnModel, best_labels
+from structeg.models.custom.model import NetworkModel, best_labels
 from structeg.models.parsers.base import Parser, Tagged, trees_of
 from structeg.models.parsers.build import (
     chain_numbers,
@@ -21,12 +21,12 @@ from structeg.models.parsers.build import (
     tag_for_training,
     training_trees,
 )
-from structeg.models.parsers.dependency import DependencyParser, Heads, Parse, arc_scores, keeping
+from structeg.models.parsers.dependency import DependencyParser, Heads, Parse, arc_scores
 from structeg.models.parsers.spans import SpanParser
 from structeg.models.training_set import BuildInputs, label_set
 from structeg.structures.arcs.base import ArcStructure
 from structeg.structures.common.checks import IGNORED
-from structeg.structures.contract.base import Structure, most_probable
+from structeg.structures.contract.base import Structure
 from structeg.structures.evidence import Evidence
 from structeg.structures.spans.structure import SpanTree
 from structeg.text.numbering import Numbering
@@ -35,7 +35,7 @@ from structeg.text.trees import Chain, Tree, binarised
 _NO_ROWS = np.zeros(0, bool)
 
 
-class _OwnParser(OwnModel[Predicted], Parser[TextExamples, Predicted]):
+class _NetworkParser(NetworkModel[Predicted], Parser[TextExamples, Predicted]):
     anchors: ClassVar = {}
 
     def sizes(self) -> Json:
@@ -49,9 +49,9 @@ class _OwnParser(OwnModel[Predicted], Parser[TextExamples, Predicted]):
         return examples
 
 
-class OwnDependencyParser(_OwnParser[Parse], DependencyParser):  # type: ignore[misc]
+class NetworkDependencyParser(_NetworkParser[Parse], DependencyParser):  # type: ignore[misc]
     structures = ArcStructure
-    wanted = "a DependencyTree or a SpanningTree of arcs [B,N,N,L]"
+    structure_name = "a DependencyTree or a SpanningTree of arcs [B,N,N,L]"
 
     def __init__(self, relations: list[str] | None = None) -> None:
         self._relations = relations or []
@@ -87,31 +87,16 @@ class OwnDependencyParser(_OwnParser[Parse], DependencyParser):  # type: ignore[
     def read_off(self, structure: Structure, examples: TextExamples, rows: Array) -> list[Parse]:
         return [self._parse_of(examples.sentences[row], labels) for row, labels in zip(rows, best_labels(structure))]
 
-    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[int, float]]]:
-        found = []
-        for (words, _), tree in self._distributions(inputs, known):
-            count = len(words)
-            by_word = [] if tree is None else tree.marginals().arcs[0, :count, :count].sum(2).T.tolist()
-            found.append([{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(by_word)])
-        return found
-
-    def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Parse, float]]]:
-        found: list[list[tuple[Parse, float]]] = []
-        for (tagged, tree), sentence in zip(self._distributions(inputs, known), known or repeat(None)):
-            best = [] if tree is None else most_probable(tree, count)
-            ranked = [(self._parse_of(tagged, labels.numpy()), p) for labels, p in best]
-            if sentence is not None:
-                ranked = [(list(map(keeping, sentence.arcs, parse)), p) for parse, p in ranked]
-            found.append(ranked or [([], 1.0)])
-        return found
-
-    def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, Structure | None]]:
+    def _free_trees(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, Structure | None]]:
         examples = self.prepare(inputs)
-        for tagged, tree, sentence in zip(examples.sentences, self.distributions(examples), known or repeat(None)):
-            if tree is not None and sentence is not None:
-                heads, relations, _ = zip(*sentence.arcs)
-                tree = self._conditioned(tree, sentence, self._evidence(self._labels_of(heads, relations)))
-            yield cast(Tagged, tagged), tree
+        return zip(cast(Sequence[Tagged], examples.sentences), self.distributions(examples))
+
+    def _evidence_of(self, arcs: Sequence[Arc]) -> Array:
+        heads, relations, _ = zip(*arcs)
+        return self._evidence(self._labels_of(heads, relations))
+
+    def _parses_of(self, tagged: Tagged, trees: Sequence[Array]) -> list[Parse]:
+        return [self._parse_of(tagged, labels) for labels in trees]
 
     def _labels_of(self, heads: Heads, relations: Sequence[str | None]) -> Array:
         """Return a sentence's heads and its relations' numbers [n,2], with −100 for what is unknown."""
@@ -140,9 +125,9 @@ class OwnDependencyParser(_OwnParser[Parse], DependencyParser):  # type: ignore[
         return parser
 
 
-class OwnSpanParser(_OwnParser[Tree], SpanParser):  # type: ignore[misc]
+class NetworkSpanParser(_NetworkParser[Tree], SpanParser):  # type: ignore[misc]
     structures = SpanTree
-    wanted = "a SpanTree"
+    structure_name = "a SpanTree"
 
     @classmethod
     def build(cls, given: BuildInputs) -> tuple[Self, list[Tagged], Gold]:

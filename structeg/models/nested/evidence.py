@@ -28,7 +28,9 @@ def evidence_of(sentence: Sentence, tagging: Tagging, labels: Sequence[str], wid
     scores = np.zeros((firsts[-1], len(labels)))
     if sentence.labels:
         scores = span_scores(sentence, spans, tagging, labels, widest)
-    for rule in sentence.ruled.rules if sentence.ruled else ():
+    if sentence.ruled is None:
+        return scores
+    for rule in sentence.ruled.rules:
         column = scores[:, labels.index(rule.kind)]
         is_allowed = column == REQUIRED
         allowed = rule.allowed_spans(*as_text(sentence), widest)

@@ -9,7 +9,7 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.io.sentences import Entity, Inputs
 from structeg.models.base import Known
-from structeg.models.explanation import Asked, Explanation, Picture, summed
+from structeg.models.explanation import Asked, Explanation, Picture, entity_at, summed
 from structeg.models.tagger.tokens import NamedTokens
 from structeg.structures.evidence import REQUIRED
 from structeg.text.tags import Span
@@ -44,7 +44,7 @@ def _explained(
         return model.best_spans(table._replace(scores=scores))
 
     def entity_of(span: Span) -> Entity:
-        return Entity(" ".join(words[span[0] : span[1]]), span[2], *span[:2], chances.get(span, 0.0))
+        return entity_at(words, span, chances.get(span, 0.0))
 
     span = begin, end, kind or ""
     fits = end - begin <= table.scores.shape[2]
@@ -56,11 +56,11 @@ def _explained(
     if span not in reading or score_of(span) > REQUIRED / 2:  # It cannot be, or it is known.
         margin, features = math.inf if span in reading else -math.inf, []
     else:
-        margin = sum(sign * score_of(own) for own, sign in signs.items())
+        margin = sum(sign * score_of(differing) for differing, sign in signs.items())
         features = summed(
             (name, sign * value)
-            for own, sign in sorted(signs.items())
-            for name, value in tokens.with_rest(list(_contributions(model, tokens, i, own)), score_of(own))
+            for differing, sign in sorted(signs.items())
+            for name, value in tokens.with_rest(list(_contributions(model, tokens, i, differing)), score_of(differing))
         )
     picture = Picture(words, reading, rival)
     return Explanation(entity_of(span), list(map(entity_of, rival)), margin, features, picture, [0] * len(rival))

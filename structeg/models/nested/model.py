@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import pairwise, repeat
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.models.base import Extras, Known, RankedEntities, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
-from structeg.models.explanation import Asked, Explanation
+from structeg.models.explanation import Asked, Explanation, entity_at, spans_of
 from structeg.models.nested import explain
 from structeg.models.nested.evidence import evidence_of
 from structeg.models.tagger.resources import Resources
@@ -32,10 +33,6 @@ from structeg.text import mistakes, nesting
 from structeg.text.metrics import Scores, score_spans
 from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
-
-if TYPE_CHECKING:
-    from structeg.structures.contract.base import Structure
-
 
 NO_SPAN = -100
 LEAST_MARGINAL = 1e-6
@@ -142,64 +139,54 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         self._decode_into(matrix, texts)
         return [self._spans(texts.labels[begin:end]) for begin, end in pairwise(texts.starts.tolist())]
 
-    def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
-        prepared = self.prepare(inputs)
-        found = []
-        for i, (spans, given) in enumerate(self._best(prepared, known)):
-            confidences = self._probabilities(prepared, i, self._places_of(spans), given).tolist() if spans else []
-            words = words_in(inputs[i])
-            found.append([Entity(" ".join(words[a:b]), kind, a, b, p) for (a, b, kind), p in zip(spans, confidences)])
-        return found
-
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Span]]:
         if known is None:
             return super().predict(inputs)
-        batches = self.batches(inputs, known)
-        return [spans for batch, held in batches for spans, _ in self._best(self.prepare(batch), held)]
+        tables = (table for batch in self.batches(inputs, known) for table in self.span_tables(*batch))
+        return [[] if table is None else self.best_spans(table) for table in tables]
 
-    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[Span, float]]:
-        prepared = self.prepare(inputs)
-        found = []
-        for i, length in enumerate(np.diff(prepared.texts.starts)):
-            places = self._all_places(length)
-            probabilities = self._probabilities(prepared, i, places, self._given(prepared, i, known))
-            likely = probabilities > LEAST_MARGINAL
-            pairs = zip(places[likely].tolist(), probabilities[likely].tolist())
-            found.append({(begin, begin + extent + 1, self.labels[k]): p for (begin, extent, k), p in pairs})
+    def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
+        if known is not None:
+            return self._entities_by_tables(inputs, known)
+        prepared = self.prepare(inputs)  # The corpus's kernels need no table of all spans, and are faster.
+        calibration = Calibration(self.sharpness, self.offset)
+        found: list[list[Entity]] = [[] for _ in inputs]
+        for i, spans in enumerate(self.decode(prepared)):
+            if spans:
+                parts = predict.potentials(*prepared, i, i + 1, self.weights)
+                chances = self._chances(prepared, i, parts, self._places_of(spans), calibration)
+                found[i] = list(map(partial(entity_at, words_in(inputs[i])), spans, chances.tolist()))
         return found
 
+    def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[dict[Span, float]]:
+        return [{} if table is None else self._likely_in(table) for table in self.span_tables(inputs, known)]
+
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[list[Span], float]]]:
+        import torch
+
         from structeg.structures.contract.base import most_probable
+        from structeg.structures.nested.structure import NestedSpans
 
-        prepared = self.prepare(inputs)
+        def ranked(table: SpanTable) -> list[tuple[list[Span], float]]:
+            spans = NestedSpans(torch.from_numpy(table.scores + self.offset), flat=table.is_flat)
+            return [(self._spans(labels.numpy()), p) for labels, p in most_probable(spans, count) if p]
 
-        def ranked(i: int) -> list[tuple[list[Span], float]]:
-            given = None if known is None else known[i]
-            found = self._distribution(prepared, i)
-            found = self._calibrated(found if given is None else self._conditioned(found, given))
-            return [(self._spans(labels.numpy()), p) for labels, p in most_probable(found, count) if p or given is None]
-
-        return [ranked(i) if words_in(columns) else [([], 1.0)] for i, columns in enumerate(inputs)]
+        return [[([], 1.0)] if table is None else ranked(table) for table in self.span_tables(inputs, known)]
 
     def ranked_entities(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[RankedEntities]:
-        def entities(words: list[str], spans: list[Span], chances: dict[Span, float]) -> list[Entity]:
-            return [Entity(" ".join(words[a:b]), kind, a, b, chances.get((a, b, kind), 0.0)) for a, b, kind in spans]
-
         return [
-            [(entities(words_in(one), spans, chances), probability) for spans, probability in ranked]
+            [([entity_at(words_in(one), span, chances.get(span, 0.0)) for span in spans], p) for spans, p in ranked]
             for one, ranked, chances in zip(inputs, self.nbest(inputs, count, known), self.marginals(inputs, known))
         ]
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
-        return [{span: p for span, p in own.items() if p >= least * ROUNDING} for own in self.marginals(inputs, known)]
+        marginals = self.marginals(inputs, known)
+        return [{span: p for span, p in chances.items() if p >= least * ROUNDING} for chances in marginals]
 
     def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
         return [
-            [
-                Entity(" ".join(words_in(one)[a:b]), kind, a, b, own[a, b, kind])
-                for a, b, kind in nesting.outer_first(own)
-            ]
-            for one, own in zip(inputs, self.likely_parts(inputs, least, known))
+            [entity_at(words_in(one), span, chances[span]) for span in nesting.outer_first(chances)]
+            for one, chances in zip(inputs, self.likely_parts(inputs, least, known))
         ]
 
     def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
@@ -221,11 +208,13 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
     ) -> list[list[Explanation]]:
         return explain.explanations(self, inputs, asked, known)
 
-    def span_tables(self, inputs: Sequence[Inputs], known: Known) -> list[SpanTable | None]:
-        """Return the scores of each input's spans given what is known of it, or None if it has no words."""
-        prepared = self.prepare(inputs)
-        pairs = enumerate(zip(inputs, known or repeat(None)))
-        return [self._table(prepared, i, sentence) if words_in(one) else None for i, (one, sentence) in pairs]
+    def span_tables(self, inputs: Sequence[Inputs], known: Known) -> Iterator[SpanTable | None]:
+        """Give the scores of each input's spans given what is known of it, or None if it has no words."""
+        for table, sentence in zip(self._free_tables(inputs), known or repeat(None)):
+            if table is not None and sentence is not None:
+                evidence = evidence_of(sentence, self.tagging, self.labels, self.scores.widest, table.is_flat)
+                table.scores[0][self._fitting(sentence.length)] += evidence
+            yield table
 
     def best_spans(self, table: SpanTable) -> list[Span]:
         labels = np.full((1, *table.scores.shape[:3]), NO_SPAN)
@@ -243,12 +232,12 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         return Prediction(nested=predicted, depth=self.scores.depth)
 
     def annotate(self, inputs: Sequence[Inputs], known: Known, extras: Extras) -> Iterable[Prediction]:
-        if not extras.entities:
+        if not any(extras):
             return super().annotate(inputs, known, extras)
-        predictions = []
-        for entities in self.entities(inputs, known):
-            predictions.append(self.as_prediction([(entity.start, entity.end, entity.label) for entity in entities]))
-            predictions[-1].entities = entities
+        predictions = [
+            replace(self.as_prediction(spans_of(entities)), entities=entities)
+            for entities in self.entities(inputs, known)
+        ]
         if extras.nbest:
             for prediction, ranked in zip(predictions, self.nbest(inputs, extras.nbest, known)):
                 prediction.nbest = [(self.as_prediction(spans), probability) for spans, probability in ranked]
@@ -336,57 +325,50 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         places = np.argwhere(labels >= 0).tolist()
         return nesting.outer_first((i, i + extent + 1, self.labels[labels[i, extent]]) for i, extent in places)
 
-    def _best(self, prepared: SpanInputs, known: Known) -> Iterator[tuple[list[Span], SpanTable | None]]:
-        """Give each input's best spans, with its spans' scores given what is known, if anything is."""
-        for i, spans in enumerate(self.decode(prepared)):
-            given = self._given(prepared, i, known)
-            yield spans if given is None else self.best_spans(given), given
-
     def _attributes_of(self, inputs: Sequence[Inputs]) -> FeatureMatrix:
         return self.prepare(inputs, dense=np.zeros((0, 0), np.float32)).matrix
 
-    def _distribution(self, prepared: SpanInputs, i: int) -> "Structure":
-        """Return input i's distribution over sets of spans. This needs torch."""
-        from structeg.models.nested.scorer import NestedScorer
+    def _free_tables(self, inputs: Sequence[Inputs]) -> Iterator[SpanTable | None]:
+        """Give each input's table of scores, with nothing known. It sums as `NestedScorer` does, but without torch."""
+        prepared = self.prepare(inputs)
+        for i, length in enumerate(np.diff(prepared.texts.starts).tolist()):
+            if not length:
+                yield None
+                continue
+            parts = predict.potentials(*prepared, i, i + 1, self.weights)[:, : len(self.labels)] * self.sharpness
+            firsts, lasts, inner = (parts[factor : FACTORS * length : FACTORS] for factor in range(FACTORS))
+            running = self.scores.inside * np.pad(inner.cumsum(0), [(1, 0), (0, 0)])
+            begins, extents = self._fitting(length)
+            ends = begins + extents + 1
+            of_words = firsts[begins] + lasts[ends - 1] + running[ends] - running[begins]
+            scores = np.full((1, length, self.scores.widest, len(self.labels)), -math.inf)
+            scores[0, begins, extents] = of_words + parts[FACTORS * length + extents]
+            yield SpanTable(scores, self.scores.depth == 1)
 
-        return NestedScorer(*prepared, np.asarray(self.weights, np.float64)).example(i, self.sharpness)
+    def _fitting(self, length: int) -> tuple[Array, ...]:
+        """Return the first word and the width less one of every span in a sentence of this length."""
+        return (np.add.outer(range(length), range(self.scores.widest)) < length).nonzero()
 
-    def _given(self, prepared: SpanInputs, i: int, known: Known) -> SpanTable | None:
-        """Return the scores of input i's spans given what is known, or None if nothing is."""
-        sentence = None if known is None else known[i]
-        return None if sentence is None or not sentence.length else self._table(prepared, i, sentence)
+    def _likely_in(self, table: SpanTable) -> dict[Span, float]:
+        """Return the probabilities of a table's spans, but for the tiny ones."""
+        chances = self._chances_in(table)
+        is_likely = chances > LEAST_MARGINAL
+        pairs = zip(np.argwhere(is_likely).tolist(), chances[is_likely].tolist())
+        return {(begin, begin + extent + 1, self.labels[k]): p for (begin, extent, k), p in pairs}
 
-    def _table(self, prepared: SpanInputs, i: int, sentence: Sentence | None) -> SpanTable:
-        length = int(prepared.texts.starts[i + 1] - prepared.texts.starts[i])
-        parts = predict.potentials(*prepared, i, i + 1, self.weights)[:, : len(self.labels)]
-        firsts, lasts, inner = (parts[factor : FACTORS * length : FACTORS] for factor in range(FACTORS))
-        running = self.scores.inside * np.cumsum([np.zeros_like(inner[0]), *inner], 0)
-        begins, extents = (np.add.outer(range(length), range(self.scores.widest)) < length).nonzero()
-        ends = begins + extents + 1
-        own = firsts[begins] + lasts[ends - 1] + running[ends] - running[begins] + parts[FACTORS * length + extents]
-        scores = np.full((1, length, self.scores.widest, len(self.labels)), -math.inf)
-        scores[0, begins, extents] = own * self.sharpness + (0.0 if sentence is None else self._evidence(sentence))
-        return SpanTable(scores, self.scores.depth == 1)
+    def _chances_in(self, table: SpanTable) -> Array:
+        """Return the probabilities [T,W,K] of all a table's spans."""
+        marginals = np.zeros_like(table.scores)
+        cpu.marginals(0, 1, table.layout, (table.scores + self.offset,), np.empty(1), (marginals,))
+        return marginals[0].clip(max=1.0)
 
-    def _conditioned(self, distribution: "Structure", sentence: Sentence) -> "Structure":
-        """Keep the sets of spans that agree with a sentence's known labels and its rules."""
-        from structeg.structures.contract.conditioning import shifted
-
-        return shifted(distribution, [self._evidence(sentence)])
-
-    def _evidence(self, sentence: Sentence) -> Array:
-        return evidence_of(sentence, self.tagging, self.labels, self.scores.widest, self.scores.depth == 1)
-
-    def _calibrated(self, found: "Structure") -> "Structure":
-        return found.with_potentials(found.potentials._replace(spans=found.potentials.spans + self.offset))
-
-    def _probabilities(self, prepared: SpanInputs, i: int, places: Array, given: SpanTable | None) -> Array:
-        if given is not None:
-            marginals = np.zeros_like(given.scores)
-            cpu.marginals(0, 1, given.layout, (given.scores + self.offset,), np.empty(1), (marginals,))
-            return marginals[0][tuple(places.T)].clip(max=1.0)
-        parts = predict.potentials(*prepared, i, i + 1, self.weights)
-        return self._chances(prepared, i, parts, places, Calibration(self.sharpness, self.offset))
+    def _entities_by_tables(self, inputs: Sequence[Inputs], known: Known) -> list[list[Entity]]:
+        found: list[list[Entity]] = [[] for _ in inputs]
+        for i, table in enumerate(self.span_tables(inputs, known)):
+            if table is not None and (spans := self.best_spans(table)):
+                chances = self._chances_in(table)[tuple(self._places_of(spans).T)]
+                found[i] = list(map(partial(entity_at, words_in(inputs[i])), spans, chances.tolist()))
+        return found
 
     def _chances(self, prepared: SpanInputs, i: int, parts: Array, places: Array, calibration: Calibration) -> Array:
         """Return the probabilities of the spans at these places, from sentence i's uncalibrated scores."""

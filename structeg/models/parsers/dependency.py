@@ -81,8 +81,8 @@ def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> 
     dependents: list[list[int]] = [[] for _ in range(len(words) + 1)]
     for t, head in enumerate(heads):
         dependents[head].append(t)
-    left = [[k for k in own if k < t] for t, own in enumerate(dependents[1:])]
-    siblings = [pair for own in dependents for pair in pairwise(own)]
+    left = [[k for k in family if k < t] for t, family in enumerate(dependents[1:])]
+    siblings = [pair for family in dependents for pair in pairwise(family)]
     elder = {later: tags[earlier] for earlier, later in siblings}
     younger = {earlier: tags[later] for earlier, later in siblings}
     head_tags = [tags[head - 1] if head else "" for head in heads]
@@ -92,13 +92,13 @@ def relation_inputs(words: list[str], tags: list[str], heads: Sequence[int]) -> 
         [words[head - 1] if head else "" for head in heads],
         head_tags,
         [str(max(-2, min(head - 1 - t, 2))) if head else "root" for t, head in enumerate(heads)],  # the head's side
-        [words[own[0]] if own else "" for own in dependents[1:]],
-        [words[own[-1]] if own else "" for own in dependents[1:]],
-        [" ".join(tags[k] for k in own[:_LEFT_DEPENDENTS]) for own in left],
+        [words[family[0]] if family else "" for family in dependents[1:]],
+        [words[family[-1]] if family else "" for family in dependents[1:]],
+        [" ".join(tags[k] for k in family[:_LEFT_DEPENDENTS]) for family in left],
         [elder.get(t, "") for t in range(len(words))],
         [younger.get(t, "") for t in range(len(words))],
         [head_tags[head - 1] if head else "" for head in heads],
-        [next((words[k] for k in reversed(own) if tags[k] in _FUNCTION_WORDS), "") for own in left],
+        [next((words[k] for k in reversed(family) if tags[k] in _FUNCTION_WORDS), "") for family in left],
     ]
 
 
@@ -175,11 +175,12 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         return [(head, relation) for head, relation, _ in prediction]
 
     def marginals(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[dict[int, float]]]:
-        found = []
-        for _, tree in self._distributions(inputs, known):
-            by_word = [] if tree is None else tree.marginals().arcs[0].T.tolist()
-            found.append([{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(by_word)])
-        return found
+        def by_word(tree: "Structure", count: int) -> list[dict[int, float]]:
+            arcs = tree.marginals().arcs[0, :count, :count].reshape(count, count, -1).sum(2)  # over any relations
+            return [{0 if h == t else h + 1: p for h, p in enumerate(row)} for t, row in enumerate(arcs.T.tolist())]
+
+        trees = self._distributions(inputs, known)
+        return [[] if tree is None else by_word(tree, len(words)) for (words, _), tree in trees]
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Link, float]]:
         return [
@@ -194,12 +195,15 @@ class DependencyParser(Parser[ArcInputs, Parse]):
     def nbest(self, inputs: Sequence[Inputs], count: int, known: Known = None) -> list[list[tuple[Parse, float]]]:
         from structeg.structures.contract.base import most_probable
 
-        found = []
+        found: list[list[tuple[Parse, float]]] = []
         for (tagged, tree), sentence in zip(self._distributions(inputs, known), known or repeat(None)):
-            ranked = [([], 1.0)] if tree is None else [(heads.tolist(), p) for heads, p in most_probable(tree, count)]
-            parses = self._with_relations([tagged] * len(ranked), [heads for heads, _ in ranked])
+            if tree is None:
+                found.append([([], 1.0)])
+                continue
+            ranked = most_probable(tree, count)
+            parses = self._parses_of(tagged, [labels.numpy() for labels, _ in ranked])
             if sentence is not None:
-                parses = [list(map(keeping, sentence.arcs, parse)) for parse in parses]
+                parses = [list(map(_keeping, sentence.arcs, parse)) for parse in parses]
             found.append([(parse, p) for parse, (_, p) in zip(parses, ranked)])
         return found
 
@@ -266,27 +270,33 @@ class DependencyParser(Parser[ArcInputs, Parse]):
             relations = [second if first == root else first for first, second in zip(relations, runners_up)]
         return [relation if head else root for head, relation in zip(heads, relations)]
 
-    def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, "Structure | None"]]:
+    def _parses_of(self, tagged: Tagged, trees: Sequence[Array]) -> list[Parse]:
+        """Turn the labels of some of a sentence's trees into parses."""
+        return self._with_relations([tagged] * len(trees), [heads.tolist() for heads in trees])
+
+    def _free_trees(self, inputs: Sequence[Inputs]) -> Iterator[tuple[Tagged, "Structure | None"]]:
         """Give each sentence with its distribution over trees, or None if it has no words. This needs torch."""
         from structeg.models.parsers.scorers import ArcScorer
 
         sentences, matrix, corpus = self.prepare(inputs)
         scorer = ArcScorer(matrix, corpus, self.weights)
         for i, tagged in enumerate(sentences):
-            tree = scorer.example(i, self.sharpness) if tagged[0] else None
-            if tree is not None and known is not None and (sentence := known[i]) is not None:
-                tree = self._conditioned(tree, sentence, arc_scores([head for head, _, _ in sentence.arcs]))
-            yield tagged, tree
+            yield tagged, scorer.example(i, self.sharpness) if tagged[0] else None
 
-    def _conditioned(self, tree: "Structure", sentence: Sentence, evidence: Array) -> "Structure":
-        """Keep the trees that agree with the evidence of a sentence's known arcs."""
+    def _evidence_of(self, arcs: Sequence[Arc]) -> Array:
+        return arc_scores([head for head, _, _ in arcs])
+
+    def _distributions(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Tagged, "Structure | None"]]:
+        """Give what `_free_trees` does, with only the trees that agree with the known arcs."""
         from structeg.structures.contract.conditioning import shifted
 
-        tree = shifted(tree, [evidence])
-        if tree.max_score()[0] == -np.inf:
-            kind = "projective tree" if self.projective else "tree"
-            raise sentence.error(f"no {kind} with one root has the known heads")
-        return tree
+        for (tagged, tree), sentence in zip(self._free_trees(inputs), known or repeat(None)):
+            if tree is not None and sentence is not None:
+                tree = shifted(tree, [self._evidence_of(sentence.arcs)])
+                if tree.max_score()[0] == -np.inf:
+                    kind = "projective tree" if self.projective else "tree"
+                    raise sentence.error(f"no {kind} with one root has the known heads")
+            yield tagged, tree
 
     def _kind_state(self) -> tuple[ModelState, Array]:
         kept = in_use(self.weights, 0, len(self.features.tables["arcs"]))
@@ -306,7 +316,7 @@ class DependencyParser(Parser[ArcInputs, Parse]):
         """Check nothing, since the weights' shape follows from whether it has an encoder."""
 
 
-def keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
+def _keeping(given: Arc, found: tuple[int, str, str]) -> tuple[int, str, str]:
     """Return the arc that was found, with the given relation and tag where those are known."""
     _, relation, tag = given
     return found[0], found[1] if relation in (None, "_") else str(relation), found[2] if tag == "_" else tag

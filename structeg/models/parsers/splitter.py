@@ -16,7 +16,7 @@ from structeg.errors import InputError
 from structeg.io.formats.records import TextFormat
 from structeg.io.layout import Layout
 from structeg.io.lines import Lines
-from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence
+from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence, file_batches
 from structeg.io.state import ModelState, require
 from structeg.limits import LONGEST_PARSE
 from structeg.linear.features import Features
@@ -131,25 +131,27 @@ class Splitter(NamedTuple):
                 isinstance(tagger.features, Features) and tagger.features.columns <= columns,
                 "its splitter does not fit",
             )
+        splitter = cls(*taggers)
         try:
-            for rule in taggers[1].labels:
+            for rule in splitter.words.labels:
                 expanded("", rule, True)
-            for front in taggers[2].labels if len(taggers) > 2 else ():
-                without_front("", front)
+            if splitter.fronts is not None:
+                for front in splitter.fronts.labels:
+                    without_front("", front)
         except (ValueError, TypeError, IndexError):
             require(False, "its splitter has a rule that is none")
-        return cls(*taggers)
+        return splitter
 
     def _expanded(self, sentences: list[list[tuple[str, bool]]]) -> Iterator[list[SurfaceToken]]:
         """Turn the sentences' forms, each with whether a gap follows it, into tokens with their words."""
         forms = [[form for form, _ in tokens] for tokens in sentences]
         fronts = (
-            [[WHOLE] * len(own) for own in forms]
+            [[WHOLE] * len(tokens) for tokens in sentences]
             if self.fronts is None
             else self.fronts.predict(list(map(_with_lengths, forms)))
         )
         divided = [list(map(without_front, *pair)) for pair in zip(forms, fronts)]
-        rules = self.words.predict([[[stem for _, stem in own]] for own in divided])
+        rules = self.words.predict([[[stem for _, stem in pairs]] for pairs in divided])
         for sentence in zip(sentences, divided, rules):
             found = []
             for (form, has_space), (prefixes, stem), rule in zip(*sentence):
@@ -160,7 +162,7 @@ class Splitter(NamedTuple):
 
 
 def _most_general(sentences: list[list[list[Division]]]) -> list[list[Division]]:
-    """Choose for each token the way whose rarer rule serves the most other stems."""
+    """Choose each token's division into prefix and stem: that whose rarer rule is in most distinct divisions."""
     distinct = {way for tokens in sentences for ways in tokens if len(ways) > 1 for way in ways}
     fronts = Counter(way.front for way in distinct)
     rules = Counter(way.rule for way in distinct)
@@ -310,7 +312,8 @@ def raw_sentences(
 ) -> Iterator[tuple[str, Sentence]]:
     """Give each sentence with its text's name. About `size` characters are split at a time."""
     numbers: dict[str, Iterator[int]] = {}
-    for batch in _batches(((name, text) for name, lines in texts for text in paragraphs(lines)), size):
+    named = ((name, text) for name, lines in texts for text in paragraphs(lines))
+    for batch in file_batches(named, lambda pair: len(pair[1]), size):
         found = (
             [_by_rules(text, cutting) for _, text in batch]
             if splitter is None
@@ -337,19 +340,6 @@ def conllu_of(surface: Surface, rows: Sequence[str]) -> str:
             lines.append(f"{done + 1}\t{word}\t{rows[done]}\t{'_' if len(token.words) > 1 else misc}")
             done += 1
     return "\n".join(lines) + "\n\n"
-
-
-def _batches(texts: Iterable[tuple[str, str]], size: int) -> Iterator[list[tuple[str, str]]]:
-    batch = []
-    held = 0
-    for text in texts:
-        batch.append(text)
-        if (held := held + len(text[1])) >= size:
-            yield batch
-            batch = []
-            held = 0
-    if batch:
-        yield batch
 
 
 def _by_rules(text: str, cutting: Cutting) -> list[list[SurfaceToken]]:

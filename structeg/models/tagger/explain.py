@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.io.sentences import Entity, Inputs
 from structeg.models.base import Known
-from structeg.models.explanation import Asked, Explanation, Picture, spans_of, summed
+from structeg.models.explanation import Asked, Explanation, Picture, entity_at, spans_of, summed
+from structeg.models.tagger.posterior import Posteriors
 from structeg.models.tagger.ruled import RuledChain
 from structeg.models.tagger.tokens import NamedTokens
 
@@ -26,9 +27,9 @@ def explanations(
     tokens = tagger.named_tokens(inputs)
     found: list[list[Explanation]] = []
     for best, group in tagger.groups(inputs, known or [None] * len(inputs)):
-        own = slice(len(found), len(found) + len(group.starts) - 1)
-        explainer = _Explainer(tagger, inputs[own], group, best, tokens, own.start)
-        found += [[explainer.explain(n, span) for span in spans] for n, spans in enumerate(asked[own])]
+        members = slice(len(found), len(found) + len(group.starts) - 1)
+        explainer = _Explainer(tagger, inputs[members], group, best, tokens, members.start)
+        found += [[explainer.explain(n, span) for span in spans] for n, spans in enumerate(asked[members])]
     return found
 
 
@@ -61,7 +62,7 @@ class _Explainer:
             reading, rival = self._best_under(self._masks_with(begin, end, kinds)), self.best
         ours, theirs = self._entities(reading), self._entities(rival)
         words = self.tokens.words[self.first + sentence]
-        impossible = Entity(" ".join(words[asked[0] : asked[1]]), asked[2] or "", *asked[:2], 0.0)
+        impossible = entity_at(words, (asked[0], asked[1], asked[2] or ""), 0.0)
         entity = next((e for e in ours[sentence] if (e.start, e.end) == asked[:2]), impossible)
         if reading is None or rival is None:
             margin, features = math.inf if same else -math.inf, []
@@ -69,7 +70,7 @@ class _Explainer:
             margin = self.scores.score(reading) - self.scores.score(rival)
             features = summed(self._contributions(reading, rival))
         picture = Picture(words, spans_of(ours[sentence]), spans_of(theirs[sentence]))
-        owners = [n - sentence for n, own in enumerate(theirs) for _ in own]
+        owners = [n - sentence for n, entities in enumerate(theirs) for _ in entities]
         return Explanation(entity, list(chain.from_iterable(theirs)), margin, features, picture, owners)
 
     def _entities(self, path: Array | None) -> list[list[Entity]]:
@@ -109,7 +110,7 @@ class _Explainer:
         for mask in masks:
             masked = self.scores.masked(mask)
             free = masked.best_paths()
-            if masked.score(free) <= top:  # No rule could raise that.
+            if masked.score(free) <= top:  # Rules can only lower the score, so this mask cannot win.
                 continue
             path = self.group.best_among(masked) if isinstance(self.group, RuledChain) else free
             if path is not None and (score := masked.score(path)) > top:
@@ -118,21 +119,25 @@ class _Explainer:
         return best
 
     def _contributions(self, reading: Array, rival: Array) -> Iterator[tuple[str, float]]:
-        states = self.tagger.states
-        starts = self.group.starts.tolist()
-        for n, posterior in enumerate(self.scores.each()):
-            ours, theirs = (path[starts[n] : starts[n + 1]].tolist() for path in (reading, rival))
-            if posterior is None or ours == theirs:
-                continue
-            names = [*states, "start", "end"]
-            for t, pair in enumerate(zip([-2, *ours], [*ours, -1], [-2, *theirs], [*theirs, -1])):
-                for sign, (before, after) in ((1, pair[:2]), (-1, pair[2:])) if pair[:2] != pair[2:] else ():
-                    yield f"{names[before]} → {names[after]}", sign * posterior.move(t, before, after)
-            for t, (own, other) in enumerate(zip(ours, theirs)):
-                if own != other:
-                    named = [
-                        (name, self.tagger.sharpness * value * (weights[own] - weights[other]))
-                        for name, value, row in self.tokens.attributes(self.first + n, t)
-                        for weights in [self.tagger.weights_of(row)]
-                    ]
-                    yield from self.tokens.with_rest(named, posterior.parts[t, own] - posterior.parts[t, other])
+        """Give the named parts of the difference between two paths' scores."""
+        edges = pairwise(self.group.starts.tolist())
+        for n, (sentence, (begin, end)) in enumerate(zip(self.scores.each(), edges)):
+            ours, theirs = reading[begin:end].tolist(), rival[begin:end].tolist()
+            yield from self._of_transitions(sentence, ours, theirs)
+            for t, (state, other) in enumerate(zip(ours, theirs)):
+                if state == other:
+                    continue
+                named = []
+                for name, value, row in self.tokens.attributes(self.first + n, t):
+                    weights = self.tagger.weights_of(row)
+                    named.append((name, self.tagger.sharpness * value * (weights[state] - weights[other])))
+                yield from self.tokens.with_rest(named, sentence.parts[t, state] - sentence.parts[t, other])
+
+    def _of_transitions(self, sentence: Posteriors, ours: list[int], theirs: list[int]) -> Iterator[tuple[str, float]]:
+        """Give the scores of the transitions in which two paths through one sentence differ."""
+        names = [*self.tagger.states, "start", "end"]
+        steps = zip(pairwise([-2, *ours, -1]), pairwise([-2, *theirs, -1]))
+        for t, (our_step, their_step) in enumerate(steps):
+            if our_step != their_step:
+                for sign, (before, after) in (1, our_step), (-1, their_step):
+                    yield f"{names[before]} → {names[after]}", sign * sentence.transition(t, before, after)

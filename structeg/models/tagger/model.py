@@ -16,14 +16,14 @@ from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Extras, Known, RankedEntities
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
-from structeg.models.explanation import Asked, Explanation, spans_of
+from structeg.models.explanation import Asked, Explanation, span_of
 from structeg.models.ruling import as_text, text_of
 from structeg.models.tagger import explain
 from structeg.models.tagger.automata import Compiled
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.likely import likely_spans
-from structeg.models.tagger.posterior import Posterior, Posteriors, best_chain
+from structeg.models.tagger.posterior import Posteriors, best_chain
 from structeg.models.tagger.ruled import RuledChain, check_size
 from structeg.models.tagger.tokens import LEAST_RIVAL, Choice
 from structeg.text import mistakes
@@ -40,6 +40,7 @@ Group = Posteriors | RuledChain
 class Tagger(ChainModel):
     kind = "tagger"
     most_calibrated: ClassVar[int] = 20_000  # tokens
+    ranks_whole_texts = True
     _compiled: Compiled | None = None  # the latest rules
 
     @property
@@ -85,40 +86,19 @@ class Tagger(ChainModel):
         if known is None:
             yield from self._free_groups(inputs)
             return
-        found = self.posteriors(inputs, known)
+        remaining = self._given_labels(inputs, known)
         for text, members in groupby(known, text_of):
             sentences = cast(list[Sentence], list(members))
-            groups = (
-                (path, self._of_no_tokens if posterior is None else posterior.as_group)
-                for path, posterior in islice(found, len(sentences))
-            )
+            singles = islice(remaining, len(sentences))
             if text is None or not (length := sum(sentence.length for sentence in sentences)):
-                yield from groups
+                yield from singles
                 continue
             check_size(text.place, length, len(sentences), len(self.states))
-            group = self._ruled(Posteriors.joined([group for _, group in groups]), text, sentences)
+            group = self._ruled(Posteriors.joined([single for _, single in singles]), text, sentences)
             yield group.best_paths(), group
 
-    def posteriors(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Array, Posterior | None]]:
-        """Give each input's best state numbers and its distribution, which is None if it has no tokens.
-
-        Both are given the known labels, and under no rules.
-        """
-        free = (
-            pair
-            for paths, group in self._free_groups(inputs)
-            for pair in zip(_pieces(paths, group.starts), group.each())
-        )
-        for (path, posterior), sentence in zip(free, known or repeat(None)):
-            if posterior is not None and sentence is not None and sentence.labels:
-                posterior = posterior.given(self.evidence.to_hold(sentence))
-                path = posterior.best_path()
-            yield path, posterior
-
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
-        return [
-            0.0 if posterior is None else posterior.surprise(path) for path, posterior in self.posteriors(inputs, known)
-        ]
+        return [single.surprise(path) for path, single in self._given_labels(inputs, known)]
 
     def checked_rules(self, given: GivenRules) -> Rules:
         rules = Rules.of(given, self.types)
@@ -153,16 +133,17 @@ class Tagger(ChainModel):
         for _, group in self.groups(inputs, known):
             rankings = list(group.ranked(count))
             sentences = inputs[len(found) : len(found) + len(rankings)]
-            by_rank = [
-                self.entity_lists(iter(sentences), np.concatenate([own[rank % len(own)][0] for own in rankings]), group)
-                for rank in range(max(map(len, rankings)))
-            ]
-            found += [[(entities, p) for entities, (_, p) in zip(*pair)] for pair in zip(zip(*by_rank), rankings)]
+            by_rank = []
+            for rank in range(max(map(len, rankings))):  # A sentence with fewer paths repeats them, unused.
+                paths = np.concatenate([ranked[rank % len(ranked)][0] for ranked in rankings])
+                by_rank.append(self.entity_lists(iter(sentences), paths, group))
+            for readings, ranked in zip(zip(*by_rank), rankings):
+                found.append([(entities, probability) for entities, (_, probability) in zip(readings, ranked)])
         return found
 
     def entities(self, inputs: Sequence[Inputs], known: Known = None) -> list[list[Entity]]:
         remaining = iter(inputs)
-        return [own for found in self.groups(inputs, known) for own in self.entity_lists(remaining, *found)]
+        return [entities for found in self.groups(inputs, known) for entities in self.entity_lists(remaining, *found)]
 
     def entity_table(self, inputs: Sequence[Inputs]) -> EntityTable:
         tables = []
@@ -174,19 +155,17 @@ class Tagger(ChainModel):
 
     def likely_entities(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[list[Entity]]:
         remaining = iter(inputs)
-        return [
-            own
-            for paths, group in self.groups(inputs, known)
-            for own in self._listed(
-                remaining, likely_spans(self, group, self._table(paths, group), least), group.starts
-            )
-        ]
+        found = []
+        for paths, group in self.groups(inputs, known):
+            table = likely_spans(self, group, self._table(paths, group), least)
+            found += self._listed(remaining, table, group.starts)
+        return found
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Span, float]]:
         """Return the entities' probabilities. With plain labels, each token's label is one, also in a signal."""
         if self.tagging.scheme is not None:
             found = self.likely_entities(inputs, least, known)
-            return [{span: entity.confidence for span, entity in zip(spans_of(own), own)} for own in found]
+            return [{span_of(entity): entity.confidence for entity in entities} for entities in found]
         is_counted = np.array(self.labels) != self.tagging.outside
         return [
             {(t, t + 1, self.labels[k]): rows[t, k] for t, k in np.argwhere((rows >= least) & is_counted).tolist()}
@@ -238,7 +217,7 @@ class Tagger(ChainModel):
         return edges[kept], edges[kept + 1]
 
     def _table(self, paths: Array, group: Group) -> EntityTable:
-        """Return the paths' entities. A confidence is that the tags are these, and no neighbour carries it on."""
+        """Return the paths' entities. A confidence is the probability of exactly that span and type."""
         begins, ends = self.spans_in(paths, group.starts)
         confidences = group.span_probabilities(paths, begins, ends, self.separate)
         return EntityTable(begins, ends, self._kinds.take(paths[begins]).tolist(), confidences)
@@ -249,7 +228,7 @@ class Tagger(ChainModel):
 
     def _listed(self, inputs: Iterator[Inputs], table: EntityTable, starts: Array) -> list[list[Entity]]:
         owners = starts.searchsorted(table.begins, "right") - 1
-        places = ((own - starts[owners]).tolist() for own in (table.begins, table.ends))
+        places = ((edges - starts[owners]).tolist() for edges in (table.begins, table.ends))
         sentences = list(islice(inputs, len(starts) - 1))
         found: list[list[Entity]] = [[] for _ in sentences]
         has_words = isinstance(self.features, Features)
@@ -293,8 +272,8 @@ class Tagger(ChainModel):
                 continue
             for prediction, ranked, edges in zip(predictions, group.ranked(extras.nbest), pairwise(group.starts)):
                 if length := edges[1] - edges[0]:
-                    own = None if marginals is None else marginals[slice(*edges)]
-                    nbest = [(self._predictions(path, np.array([0, length]), own)[0], p) for path, p in ranked]
+                    of_sentence = None if marginals is None else marginals[slice(*edges)]
+                    nbest = [(self._predictions(path, np.array([0, length]), of_sentence)[0], p) for path, p in ranked]
                     prediction = replace(prediction, nbest=nbest)
                 yield prediction
 
@@ -302,10 +281,9 @@ class Tagger(ChainModel):
         """Return each sentence's tags. Given the labels' `marginals`, those with tokens have their confidences."""
         predictions = list(map(self.as_prediction, self.tag_lists(paths, starts)))
         if marginals is not None:
-            for prediction, own in zip(
-                predictions, _pieces(marginals[np.arange(len(paths)), self.label_of[paths]], starts)
-            ):
-                prediction.confidences = own if len(own) else None
+            on_paths = marginals[np.arange(len(paths)), self.label_of[paths]]
+            for prediction, confidences in zip(predictions, _pieces(on_paths, starts)):
+                prediction.confidences = confidences if len(confidences) else None
         return predictions
 
     def judge(self, sentences: Sequence[Sentence]) -> Callable[[], float]:
@@ -354,8 +332,8 @@ class Tagger(ChainModel):
         starts = starts_of([sentence.length for sentence in sentences])
         judged = []
         shares = []
-        for sentence, start, own in zip(sentences, starts, _pieces(predicted, starts)):
-            tokens, right = self.evidence.judged(sentence, [self.labels[label] for label in own.tolist()])
+        for sentence, start, labels in zip(sentences, starts, _pieces(predicted, starts)):
+            tokens, right = self.evidence.judged(sentence, [self.labels[label] for label in labels.tolist()])
             judged.append(start + tokens)
             shares += right
         places, truths = np.concatenate(judged), np.array(shares)
@@ -365,9 +343,9 @@ class Tagger(ChainModel):
             done = 0
             for group in groups():
                 marginals = self.label_marginals(group.sharpened(calibration.sharpness))
-                own = slice(done, done + len(marginals))
-                confidences[own] = marginals[np.arange(len(marginals)), predicted[own]]
-                done = own.stop
+                rows = slice(done, done + len(marginals))
+                confidences[rows] = marginals[np.arange(len(marginals)), predicted[rows]]
+                done = rows.stop
             return binary_surprise(confidences[places], truths)
 
         return loss
@@ -379,6 +357,16 @@ class Tagger(ChainModel):
         paths = None if self.sparse is None else _pieces(self.best_paths(matrix), matrix.items[0])
         for group in self.scored(matrix):
             yield group.best_paths() if paths is None else next(paths), group.sharpened(self.sharpness)
+
+    def _given_labels(self, inputs: Sequence[Inputs], known: Known) -> Iterator[tuple[Array, Posteriors]]:
+        """Give each input's best state numbers and its distribution, given its known labels and under no rules."""
+        groups = self._free_groups(inputs)
+        singles = chain.from_iterable(zip(_pieces(paths, group.starts), group.each()) for paths, group in groups)
+        for (path, single), sentence in zip(singles, known or repeat(None)):
+            if sentence is not None and sentence.labels:
+                single = single.given(self.evidence.to_hold(sentence))
+                path = single.best_paths()
+            yield path, single
 
     def _ruled(self, group: Posteriors, text: RuledText, sentences: Sequence[Sentence]) -> RuledChain:
         if (compiled := self._compiled) is None or compiled.rules is not text.rules:
@@ -392,10 +380,6 @@ class Tagger(ChainModel):
                 yield from ((start + begin, start + end) for begin, end in rule.allowed_spans(written, tokens))
 
         return RuledChain(group, compiled, allowed, text.place)
-
-    @property
-    def _of_no_tokens(self) -> Posteriors:
-        return Posteriors(self.legal[:0], np.zeros(2, np.int64), np.zeros(2, np.int64), len(self.states))
 
     @cached_property
     def _tags_by_state(self) -> Array:

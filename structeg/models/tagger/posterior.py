@@ -5,7 +5,6 @@ A sentence's `parts` are laid out as `structures.chain.cpu` says.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,6 +27,10 @@ class Posteriors(NamedTuple):
     labels: int
 
     @classmethod
+    def of_one(cls, parts: Array, length: int, labels: int) -> "Posteriors":
+        return cls(parts, np.array([0, len(parts)]), np.array([0, length]), labels)
+
+    @classmethod
     def joined(cls, groups: Sequence["Posteriors"]) -> "Posteriors":
         """Join groups of one sentence each."""
         if len(groups) == 1:
@@ -36,10 +39,10 @@ class Posteriors(NamedTuple):
         starts = starts_of([group.starts[-1] for group in groups])
         return cls(np.concatenate([group.parts for group in groups]), rows, starts, groups[0].labels)
 
-    def each(self) -> Iterator["Posterior | None"]:
-        """Give each sentence's distribution, or None if it has no tokens."""
+    def each(self) -> Iterator["Posteriors"]:
+        """Give each sentence as a group of its own."""
         for (begin, end), length in zip(pairwise(self.rows.tolist()), np.diff(self.starts).tolist()):
-            yield Posterior(self.parts[begin:end], length, self.labels) if length else None
+            yield self.of_one(self.parts[begin:end], length, self.labels)
 
     def sharpened(self, sharpness: float) -> "Posteriors":
         """Return the distributions under the scores times `sharpness`."""
@@ -65,19 +68,22 @@ class Posteriors(NamedTuple):
         return self._replace(parts=parts)
 
     def score(self, paths: Array) -> float:
-        pairs = zip(self.each(), self.starts.tolist())
-        return sum(_score_of(one.parts, self.labels, paths[start : start + one.length]) for one, start in pairs if one)
+        """Return the total score of a path through each sentence."""
+        sentences = zip(pairwise(self.rows.tolist()), pairwise(self.starts.tolist()))
+        return sum(_score_of(self.parts[a:b], self.labels, paths[c:d]) for (a, b), (c, d) in sentences if d > c)
+
+    def surprise(self, paths: Array) -> float:
+        """Return −log of the probability of all these paths."""
+        return max(float(self.inferred()[0].sum()) - self.score(paths), 0.0)
 
     def token_marginals(self) -> Array:
         return self.inferred()[1]
 
     def ranked(self, count: int) -> Iterator[list[tuple[Array, float]]]:
         """Give up to `count` paths of each sentence with their probabilities, the best first."""
-        for posterior in self.each():
-            yield [
-                (np.array(path, np.int64), p)
-                for path, p in ([([], 1.0)] if posterior is None else posterior.best(count))
-            ]
+        for sentence, log_partition in zip(self.each(), self.inferred()[0].tolist()):
+            best = _ranked_paths(sentence.parts, int(sentence.starts[-1]), self.labels, count)
+            yield [(np.array(path, np.int64), math.exp(score - log_partition)) for path, score in best]
 
     def span_probabilities(self, paths: Array, begins: Array, ends: Array, separate: Array) -> Array:
         """Return for spans in order the chance of the paths' labels, with neighbours that are `separate` [K,K]."""
@@ -85,70 +91,39 @@ class Posteriors(NamedTuple):
         _span_probabilities(self, paths, begins, ends, separate, found)
         return found
 
-
-class Posterior:
-    """The distribution over the labellings of a sentence, which must have tokens. All is linear in its length."""
-
-    def __init__(self, parts: Array, length: int, labels: int) -> None:
-        self.parts = parts
-        self.length = length
-        self.labels = labels
-
-    @property
-    def as_group(self) -> Posteriors:
-        return Posteriors(self.parts, np.array([0, len(self.parts)]), np.array([0, self.length]), self.labels)
-
-    @property
-    def log_partition(self) -> float:
-        return float(self._inferred[0][0])
-
-    @property
-    def marginals(self) -> Array:
-        return self._inferred[1]
-
-    def given(self, evidence: Array) -> "Posterior":
-        """Return the distribution with this log-evidence [T,K] added to the scores."""
+    def given(self, evidence: Array) -> "Posteriors":
+        """Add log-evidence [T,K] to the scores of a group of one sentence."""
         parts = self.parts.copy()
-        parts[: self.length, : self.labels] += evidence
-        return Posterior(parts, self.length, self.labels)
+        parts[: len(evidence), : self.labels] += evidence
+        return self._replace(parts=parts)
 
-    def best_path(self) -> Array:
-        return self.as_group.best_paths()
-
-    def move(self, t: int, before: int, after: int) -> float:
-        """Return the score of the transition into token t. The first is from the start, and the last to the end."""
-        if t in (0, self.length):
+    def transition(self, t: int, before: int, after: int) -> float:
+        """Return the score of entering token t in a group of one sentence. Token 0 has the start's, and T the end's."""
+        length = int(self.starts[-1])
+        if t in (0, length):
             return self.parts[-2, after] if t == 0 else self.parts[-1, before]
-        return self.parts[step_row(self.parts, self.length, self.labels, t) + before, after]
+        return self.parts[step_row(self.parts, length, self.labels, t) + before, after]
 
-    def surprise(self, path: Array) -> float:
-        """Return −log of the path's probability."""
-        return max(self.log_partition - _score_of(self.parts, self.labels, path), 0.0)
 
-    def best(self, count: int) -> list[tuple[list[int], float]]:
-        """Return up to `count` labellings with their probabilities, the best first."""
-        top, alphas = _best_prefixes(self.parts, self.length, self.labels)
-        if top == -math.inf:
-            return []
-        labels = self.labels
-        steps = self.parts[self.length : -2, :labels].reshape(-1, labels, labels)
+def _ranked_paths(parts: Array, length: int, labels: int, count: int) -> list[tuple[list[int], float]]:
+    """Return up to `count` paths of one sentence with their scores, the best first."""
+    if not length:
+        return [([], 0.0)]
+    top, alphas = _best_prefixes(parts, length, labels)
+    if top == -math.inf:
+        return []
+    steps = parts[length:-2, :labels].reshape(-1, labels, labels)
 
-        def edges_of(node: int) -> Edges:
-            """A node is position × K + label. The root lies past the last position."""
-            t, label = divmod(node, labels)
-            if t == 0:
-                return only()
-            moves = steps[(t - 1) % len(steps), :, label] if t < self.length else 0.0
-            return Edges(alphas[t - 1, :labels] + moves, lambda before: [(t - 1) * labels + before])
+    def edges_of(node: int) -> Edges:
+        """A node is position × K + label. The root lies past the last position."""
+        t, label = divmod(node, labels)
+        if t == 0:
+            return only()
+        moves = steps[(t - 1) % len(steps), :, label] if t < length else 0.0
+        return Edges(alphas[t - 1, :labels] + moves, lambda before: [(t - 1) * labels + before])
 
-        return [
-            ([node % labels for node in nodes[:0:-1]], math.exp(top - loss - self.log_partition))
-            for loss, nodes in best_derivations(self.length * labels, edges_of, count)
-        ]
-
-    @cached_property
-    def _inferred(self) -> tuple[Array, Array]:
-        return self.as_group.inferred()
+    best = best_derivations(length * labels, edges_of, count)
+    return [([node % labels for node in nodes[:0:-1]], top - loss) for loss, nodes in best]
 
 
 @kernel
