@@ -9,8 +9,8 @@ from scripts.benchmarks.common import dual_run, passes, tagged
 from structeg import InputError
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
+from structeg.training.build import build_training_set
 from structeg.training.options import RunOptions
-from structeg.training.start import build_training_set
 
 STEPS, STARTS = (0.3, 0.6, 1.2), (3.0, 5.0)  # ηC, and θ on the gold parts
 

@@ -117,9 +117,9 @@ def conll(device: str) -> None:
     from scripts.benchmarks.common import data
     from structeg.models.options import ModelOptions
     from structeg.models.reading import DataReader
+    from structeg.training.build import build_training_set
     from structeg.training.dual import dual_run
     from structeg.training.options import RunOptions
-    from structeg.training.start import build_training_set
 
     options = ModelOptions()
     training_set = build_training_set(options, RunOptions(), DataReader(), data("conll2003/train.txt"))

@@ -34,3 +34,7 @@ def unmasked(values: Any) -> Array:
     if not hasattr(first, "filled"):
         return np.asarray(values)
     return np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)
+
+
+def in_batches(ids: Array, size: int) -> list[Array]:
+    return [ids[first : first + size] for first in range(0, len(ids), size)]

@@ -1,4 +1,4 @@
-"""Limits on input. Past one, the refusal is immediate. docs/formats.md lists them."""
+"""Limits on input, which docs/formats.md lists, and the process's memory. Past a limit, the refusal is immediate."""
 
 import gc
 from collections.abc import Iterator

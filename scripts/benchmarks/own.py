@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 import structeg
 from scripts.benchmarks.common import conll, data, evaluate, python, say
 from scripts.benchmarks.hybrid import quiet_fit
-from structeg.examples.biaffine import Biaffine
-from structeg.examples.bilstm import BiLSTM
+from structeg.examples.networks import Biaffine, BiLSTM
 from structeg.lightning import EGModule, GradientModule, ParsingDataModule, TaggingDataModule
 from structeg.text.metrics import score_spans
 from structeg.text.tags import IOB2
@@ -26,7 +25,7 @@ def _by_config(config: str, scorer: str, corpus: str, suffix: str) -> None:
     with tempfile.TemporaryDirectory() as run:
         files = "--data.train", train, "--data.val", dev, "--trainer.default_root_dir", run
         process = python("-m", "structeg", "fit", "--config", config, *files)
-        scores = evaluate(run, test, "--scorer", f"structeg.examples.{scorer}")
+        scores = evaluate(run, test, "--scorer", f"structeg.examples.networks.{scorer}")
         size = sum(file.stat().st_size for file in Path(run, "model").iterdir())
     shown = ", ".join(f"{name} {100 * scores[name]:.2f}" for name in ("f1", "uas", "las") if name in scores)
     say(f"test {shown}; {process.seconds:.0f} s; the model takes {size / 1e6:.0f} MB")
@@ -34,17 +33,17 @@ def _by_config(config: str, scorer: str, corpus: str, suffix: str) -> None:
 
 def tagger() -> None:
     """The config own_tagger on CoNLL-2003."""
-    _by_config("own_tagger", "bilstm.BiLSTM", "conll2003", "txt")
+    _by_config("own_tagger", "BiLSTM", "conll2003", "txt")
 
 
 def parser() -> None:
     """The config own_parser on all of EWT, with gold tokens."""
-    _by_config("own_parser", "biaffine.Biaffine", "ud_en_ewt", "conllu")
+    _by_config("own_parser", "Biaffine", "ud_en_ewt", "conllu")
 
 
 def nested() -> None:
     """The config own_nested on LitBank."""
-    _by_config("own_nested", "spans.SpanScorer", "litbank", "jsonl")
+    _by_config("own_nested", "SpanScorer", "litbank", "jsonl")
 
 
 def _bilstm(tagging: TaggingDataModule) -> BiLSTM:

@@ -59,7 +59,11 @@ def compile_ahead(works: Sequence[str], processor: str | None) -> Path:
             _LOG.setLevel(level)
     if processor is not None:
         _LOG.info("building them again for %s", processor)
-        used = [(own.py_func.__module__, own.py_func.__name__, own.signatures) for own in KERNELS if own.signatures]
+        used = [
+            (kernel.py_func.__module__, kernel.py_func.__name__, kernel.signatures)
+            for kernel in KERNELS
+            if kernel.signatures
+        ]
         environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": FAMILIES[processor]}
         if subprocess.run([sys.executable, "-m", __name__], input=pickle.dumps(used), env=environment).returncode:
             raise InputError(f"the kernels could not be built for {processor}")

@@ -139,10 +139,10 @@ def prepare(arguments: list[str]) -> Command:
     """Resolve the configs that come with structeg, and take all of Lightning's classes from one package."""
     options = list(_options(arguments))
     class_paths = [found for option in options for found in _class_paths(option.name, option.parsed())]
-    own = [path for _, path in class_paths if "." in path and not _STOCK.match(path)]
-    if own and os.getcwd() not in sys.path:
+    of_user = [path for _, path in class_paths if "." in path and not _STOCK.match(path)]
+    if of_user and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    name = "lightning.pytorch" if any(map(_needs_other_package, own)) else "pytorch_lightning"
+    name = "lightning.pytorch" if any(map(_needs_other_package, of_user)) else "pytorch_lightning"
     prepared = list(arguments)
     for option in options:
         renamed = _STOCK.sub(f"{name}.", option.text())

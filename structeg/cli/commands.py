@@ -19,11 +19,10 @@ from structeg.io.pages import confusion_rows, counts
 from structeg.io.state import opening
 from structeg.models import labelling
 from structeg.models.base import Model
-from structeg.models.evaluation import Evaluation
+from structeg.models.evaluation import Evaluation, as_share, wanted_measure
 from structeg.models.predictor import open_model
 from structeg.models.reading import DataReader
 from structeg.models.suspects import suspects
-from structeg.models.thresholds import as_share, wanted_measure
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 from structeg.text.rules import Rules

@@ -53,7 +53,7 @@ class RunSaver(Callback):
 
     def load_state_dict(self, state_dict: Json) -> None:
         self.history = state_dict["history"]
-        self.best = state_dict["best"] if self.folder.continues() else None  # Any other has no model here.
+        self.best = state_dict["best"] if self.folder.continues() else None  # Another run's model is not here.
 
     def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: Json) -> None:
         """Let a new patience hold, and refuse other settings of the optimizer. Lightning would ignore both."""

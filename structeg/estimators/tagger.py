@@ -180,8 +180,8 @@ class ChainTagger(BaseEstimator):
         """The weights that are not zero, by (attribute, label). A dense input's attribute is its index."""
         tagger = self._fitted()
         dense = tagger.features is None
-        own = slice(-tagger.scores.inputs, None) if dense else slice(tagger.token_attributes)
-        rows, columns, values = tagger.nonzero(own)
+        wanted = slice(-tagger.scores.inputs, None) if dense else slice(tagger.token_attributes)
+        rows, columns, values = tagger.nonzero(wanted)
         names = rows.tolist() if dense else tagger.attribute_names(rows)
         labels = map(self.classes_.__getitem__, columns.tolist())
         return dict(zip(zip(names, labels), values.tolist()))
@@ -249,15 +249,15 @@ class ChainTagger(BaseEstimator):
         tagger = self._tagger_for(sequences, label_set(tags, "y"), tagging)
         examples = Examples("X", sequences)
         inputs = []
-        for tokens, own in zip(examples, tags):
+        for tokens, row in zip(examples, tags):
             checked = examples.checking(tagger.checked, tokens)
-            if len(tokens) != len(own):
-                raise InputError(f"sequence {examples.number - 1} has {len(tokens)} tokens and {len(own)} labels")
-            if own:
+            if len(tokens) != len(row):
+                raise InputError(f"sequence {examples.number - 1} has {len(tokens)} tokens and {len(row)} labels")
+            if row:
                 inputs.append(checked)
         is_restricted = self.min_freq or False in (self.all_possible_states, self.all_possible_transitions)
         try:
-            training_set = tagging_set(tagger, inputs, [own for own in tags if own])
+            training_set = tagging_set(tagger, inputs, [row for row in tags if row])
         except InputError:
             for tokens in examples:  # Only now, since it reads every token again.
                 examples.checking(check_attributes, tokens)

@@ -52,8 +52,8 @@ def load_encoder(name: PathLike, source: PreTrainedConfig, options: Json) -> tup
     if has_classifier:
         encoder.config.update(names)
     implementation = encoder.config._attn_implementation
-    own: Json = {key: options[key] for key in OWN_OPTIONS if key in options}
-    config = CRFConfig(encoder.config, has_classifier, **own, **names, attn_implementation=implementation)
+    of_crf: Json = {key: options[key] for key in OWN_OPTIONS if key in options}
+    config = CRFConfig(encoder.config, has_classifier, **of_crf, **names, attn_implementation=implementation)
     return config, encoder, info
 
 
@@ -108,8 +108,8 @@ def relabel(model: Any, labels: list[str]) -> None:
     for name, parameter in list(crf.named_parameters()):
         setattr(crf, name, _taken(parameter, origins, *range(parameter.dim())))
     crf.num_labels = len(labels)
-    for own in (config, config.encoder_config, model.encoder.config) if config.has_classifier else (config,):
-        own.update({"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}})
+    for each in (config, config.encoder_config, model.encoder.config) if config.has_classifier else (config,):
+        each.update({"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}})
 
 
 def rename_crf(_: nn.Module, state: Json, prefix: str, *__: object) -> None:

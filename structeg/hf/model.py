@@ -7,9 +7,10 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from pathlib import Path
 from types import FrameType, MethodType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,6 @@ from transformers.modeling_outputs import TokenClassifierOutput
 from structeg.errors import InputError
 from structeg.hf import loading
 from structeg.hf.config import CRFConfig
-from structeg.hf.words import WordStarts
 from structeg.io.files import PathLike
 from structeg.io.state import Json
 from structeg.models.encoder import network as networks
@@ -36,6 +36,7 @@ from structeg.structures.common.checks import IGNORED, as_mask, check_tensor, re
 from structeg.structures.common.deferred import reading_once
 from structeg.structures.common.objectives import objective_named
 from structeg.text.tags import OUTSIDE, Tagging, tagging_of_names
+from structeg.text.tokens import is_unspaced
 
 _FRAMES = 40  # between `Trainer.compute_loss` and `forward`, at most
 UNKNOWN = -1  # the label of a word that takes one which is not known
@@ -43,6 +44,8 @@ _LONGEST_WINDOW = 8192
 _SHOWN = "hidden_states", "attentions"
 _LEAD = 1e-3  # of the best path's label over the others, in the logits
 _LEAST_PROBABILITY = 1e-30
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class with_encoders_arguments:
@@ -57,8 +60,8 @@ class with_encoders_arguments:
 
 @functools.cache
 def _named(forward: Callable[..., object], encoder: Any) -> Callable[..., object]:
-    *own, rest = inspect.signature(forward).parameters.values()
-    names = {parameter.name for parameter in own}
+    *declared, rest = inspect.signature(forward).parameters.values()
+    names = {parameter.name for parameter in declared}
     more = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
         for name, parameter in inspect.signature(encoder.forward).parameters.items()
@@ -69,7 +72,7 @@ def _named(forward: Callable[..., object], encoder: Any) -> Callable[..., object
     def named(*arguments: object, **options: object) -> object:
         return forward(*arguments, **options)
 
-    named.__signature__ = inspect.Signature([*own, *more, rest])  # type: ignore[attr-defined]
+    named.__signature__ = inspect.Signature([*declared, *more, rest])  # type: ignore[attr-defined]
     return named
 
 
@@ -357,8 +360,69 @@ def _with_cut_edges(chain: LinearChain, labels: Tensor) -> LinearChain:
     place = chain.mask.cumsum(1)
     edges = {}
     for name, is_edge in (("start", place == 1), ("end", place == place[:, -1:])):
-        own = getattr(scores, name)
+        of_edge = getattr(scores, name)
         label = (labels * (is_edge & chain.mask)).sum(1)
-        is_cut = (label >= 0) & (own[label.clamp(0, len(own) - 1)] == -math.inf)
-        edges[name] = own.masked_fill(is_cut[:, None], 0.0)
+        is_cut = (label >= 0) & (of_edge[label.clamp(0, len(of_edge) - 1)] == -math.inf)
+        edges[name] = of_edge.masked_fill(is_cut[:, None], 0.0)
     return chain.with_potentials(scores._replace(**edges))
+
+
+class _Role(IntEnum):
+    BEGINS = 0
+    CONTINUES = 1
+    ALONE = 2  # punctuation, or a piece of a script without spaces
+    SPACE = 3  # It begins a word, and the next piece continues that whatever it is.
+    SPECIAL = 4
+
+
+class WordStarts:
+    """This finds the first subword of each word. Without a tokenizer, every subword is a word."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase | None") -> None:
+        roles = [] if tokenizer is None else _roles(tokenizer)
+        self._roles = torch.tensor([*roles, _Role.BEGINS], dtype=torch.uint8, device="cpu")  # The last is for new ids.
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return a mask [B,T] that is true at each word's first subword."""
+        role = self._role(input_ids, attention_mask)
+        before = torch.nn.functional.pad(role, (1, 0), value=_Role.SPECIAL)[:, :-1]
+        begins = (role != _Role.CONTINUES) | (before == _Role.ALONE) | (before == _Role.SPECIAL)
+        return begins & (role != _Role.SPECIAL) & (before != _Role.SPACE)
+
+    def ordinary(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return a mask [B,T] that is false for padding and special tokens."""
+        return self._role(input_ids, attention_mask) != _Role.SPECIAL
+
+    def _role(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        self._roles = self._roles.to(input_ids.device)
+        roles = self._roles[input_ids.clamp(max=len(self._roles) - 1)]
+        return roles.masked_fill(attention_mask == 0, _Role.SPECIAL)
+
+
+def _roles(tokenizer: "PreTrainedTokenizerBase") -> list[_Role]:
+    backend = tokenizer.backend_tokenizer
+    ids = range(max(tokenizer.get_vocab().values()) + 1)
+    if prefix := getattr(backend.model, "continuing_subword_prefix", None):
+        tokens = (backend.id_to_token(number) or "" for number in ids)
+        texts = [token.removeprefix(prefix) if token.startswith(prefix) else " " + token for token in tokens]
+    else:  # What a piece adds to a text shows whether it brings a space.
+        word = backend.encode("a", add_special_tokens=False).ids
+        skipped = len(backend.decode(word, skip_special_tokens=False))
+        pairs = [[*word, number] for number in ids]
+        texts = [text[skipped:] for text in backend.decode_batch(pairs, skip_special_tokens=False)]
+    roles = list(map(_role_of, texts))
+    for number in tokenizer.all_special_ids:
+        roles[number] = _Role.SPECIAL
+    if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.pad_token_id):
+        roles[tokenizer.unk_token_id] = _Role.ALONE
+    return roles
+
+
+def _role_of(text: str) -> _Role:
+    import regex
+
+    if not (bare := text.strip()):
+        return _Role.SPACE
+    if is_unspaced(bare) or not regex.search(r"[\w\ufffd]", bare):  # U+FFFD stands for a part of a character.
+        return _Role.ALONE
+    return _Role.BEGINS if text[0].isspace() else _Role.CONTINUES

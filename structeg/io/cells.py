@@ -153,7 +153,7 @@ def signal_labels(column: Array, layout: Layout) -> list[str | None]:
     firsts, values = runs_of(column)
     distinct = list(dict.fromkeys(values))
     meant = _as_meant(distinct, layout) if column.dtype.kind == WRITTEN else distinct
-    names = {value: _label(own, layout) for value, own in zip(distinct, meant)}
+    names = {value: _label(text, layout) for value, text in zip(distinct, meant)}
     return np.array([names[value] for value in values], object).repeat(np.diff(firsts, append=len(column))).tolist()
 
 

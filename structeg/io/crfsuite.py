@@ -86,9 +86,9 @@ def _names(data: bytes, begin: int, count: int) -> list[str]:
     require((name, byte_order, listed) == (b"CQDB", _BYTE_ORDER, count), "its names are not where it says")
     names = []
     for number, place in enumerate(np.frombuffer(data, "<u4", count, begin + links).tolist()):
-        own, size = _RECORD.unpack_from(data, begin + place)
+        stored, size = _RECORD.unpack_from(data, begin + place)
         text = data[begin + place + _RECORD.size : begin + place + _RECORD.size + size]
-        require(own == number and text.find(0) == size - 1, "its names are out of order")
+        require(stored == number and text.find(0) == size - 1, "its names are out of order")
         names.append(text[:-1].decode(errors="surrogateescape"))
     require(len(set(names)) == count, "it has a name twice")
     return names

@@ -90,7 +90,7 @@ def read(folder: PathLike) -> ModelState:
         return migrations.current_model(ModelState(header, load(contents)), header["format_version"], folder)
 
 
-def own_files(folder: Path) -> list[Path]:
+def model_files(folder: Path) -> list[Path]:
     """List the files of the model in this folder, with the header last."""
     return [*folder.glob(_ARRAYS), folder / HEADER] if (folder / HEADER).is_file() else []
 

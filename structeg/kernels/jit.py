@@ -138,7 +138,7 @@ def kernel(function: Function, nogil: bool = True) -> Function:
 
 
 def kernel_with_gil(function: Function) -> Function:
-    """Compile a kernel that reads Python's objects."""
+    """Compile a kernel that reads Python's objects, and so must hold the GIL."""
     return kernel(function, nogil=False)
 
 

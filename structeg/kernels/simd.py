@@ -336,7 +336,7 @@ def _halves(
     pointer, stored = _address(context, builder, signature, values)
     elements = builder.bitcast(pointer, stored.element.as_pointer())
     half = ir.VectorType(stored.element, HALF).as_pointer()
-    return [builder.bitcast(own, half) for own in (elements, builder.gep(elements, [values[2]]))]
+    return [builder.bitcast(start, half) for start in (elements, builder.gep(elements, [values[2]]))]
 
 
 @intrinsic
@@ -347,7 +347,9 @@ def load_halves(typing: Context, array: types.Type, index: types.Type, shift: ty
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
         half = ir.VectorType(context.get_data_type(signature.args[0].dtype), HALF)
-        low, high = (builder.load(own, align=1, typ=half) for own in _halves(context, builder, signature, values))
+        low, high = (
+            builder.load(pointer, align=1, typ=half) for pointer in _halves(context, builder, signature, values)
+        )
         return builder.shuffle_vector(low, high, ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES))))
 
     return _of_array(array)(array, index, types.int64), generate

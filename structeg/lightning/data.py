@@ -19,10 +19,9 @@ from structeg.io.sentences import Sentence
 from structeg.io.state import Json, ModelState
 from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
-from structeg.lightning.sampling import LikeLengths, Sparing
 from structeg.lightning.trainer_state import trainer_seed
 from structeg.models.base import Model
-from structeg.models.custom.examples import TextExamples
+from structeg.models.custom.examples import LikeLengths, TextExamples, WithoutHeldOut
 from structeg.models.custom.model import NetworkModel, restored_features, saved_features
 from structeg.models.custom.nested import NetworkNestedTagger
 from structeg.models.custom.parsers import NetworkDependencyParser, NetworkSpanParser
@@ -35,8 +34,8 @@ from structeg.models.tagger.build import read_word_vectors
 from structeg.nn.sparse import SparseLinear
 from structeg.structures.nested.corpus import FACTORS
 from structeg.text.rules import Rules
+from structeg.training.build import build_inputs, training_set_from
 from structeg.training.options import RunOptions
-from structeg.training.start import build_inputs, built_from
 
 Source = Any  # a path, a corpus by name, or examples in any form that `structeg.fit` takes
 _SAMPLE = 200  # sentences, by which a `WordEncoder` scales its vectors
@@ -116,10 +115,10 @@ class TextDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         """Return the training batches, each of sentences of like length, in a new order for each epoch."""
-        examples: TextExamples | Sparing = self._examples_of("train")
+        examples: TextExamples | WithoutHeldOut = self._examples_of("train")
         module = None if self.trainer is None else self.trainer.lightning_module
         if self._data["val"] is None and getattr(module, "_needs_held_out", False):
-            examples = Sparing(self._examples_of("train"), self.batch_size)
+            examples = WithoutHeldOut(self._examples_of("train"), self.batch_size)
         order: Sampler[int] = RandomSampler(examples)
         if (trainer := self.trainer) is not None:  # This one's order follows from the epoch, also after a resume.
             order = DistributedSampler(examples, trainer.world_size, trainer.global_rank, seed=trainer_seed())
@@ -319,7 +318,7 @@ class TaggingDataModule(TextDataModule):
             raise InputError(
                 f"{data.origin.name} holds a signal, and TaggingDataModule reads tokens; give a DataLoader"
             )
-        built = built_from(chosen, RunOptions(), self._reader, data, None)
+        built = training_set_from(chosen, RunOptions(), self._reader, data, None)
         self.model, gold = (NetworkNestedTagger if nested else NetworkTagger).of(built)
         self._learn_words(built.sentences, word_vectors, encoder)
         self._examples["train"] = examples = self.model.examples_of([sentence.inputs for sentence in built.sentences])

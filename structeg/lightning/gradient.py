@@ -10,13 +10,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from structeg.errors import InputError, check_positive
 from structeg.io.state import Json
 from structeg.lightning import trainer_state
-from structeg.lightning.sampling import Sparing
 from structeg.lightning.scoring import ScoringModule
 from structeg.models.custom.batches import evidence_in, inputs_of, labelled, losses_of
+from structeg.models.custom.examples import WithoutHeldOut
 from structeg.models.custom.model import Scored, model_of
 from structeg.models.custom.network import AddsVectors, evaluating
-from structeg.nn.reduction import reduced
 from structeg.nn.sparse import use_sparse_gradients
+from structeg.structures.common.objectives import reduced
 
 
 class GradientModule(ScoringModule):
@@ -87,7 +87,7 @@ class GradientModule(ScoringModule):
 
     def on_train_start(self) -> None:
         examples = getattr(self.trainer.train_dataloader, "dataset", None)
-        self._features = model_of(examples.dataset if isinstance(examples, Sparing) else examples)
+        self._text_model = model_of(examples.dataset if isinstance(examples, WithoutHeldOut) else examples)
         self.report = None
 
     def training_step(self, batch: object, batch_idx: int = 0) -> Tensor:
@@ -101,16 +101,16 @@ class GradientModule(ScoringModule):
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
         """Score the sentences that the data module has kept out of training, if it has, to calibrate on them."""
-        sparing = getattr(self.trainer.train_dataloader, "dataset", None)
-        if not isinstance(sparing, Sparing):
+        kept = getattr(self.trainer.train_dataloader, "dataset", None)
+        if not isinstance(kept, WithoutHeldOut):
             return
-        examples = sparing.dataset
+        examples = kept.dataset
         network = self.trainer.model if trainer_state.is_sharded(self.trainer) else self
         self._held_out = []
-        if not sparing.spared and self._features is not None:
-            self._sharpness = self._features.sharpness_for([], self._objective)
+        if not kept.held_out and self._text_model is not None:
+            self._sharpness = self._text_model.sharpness_for([], self._objective)
         with evaluating(self), self.trainer.precision_plugin.forward_context():
-            for rows in sparing.spared:
+            for rows in kept.held_out:
                 inputs = inputs_of(trainer_state.transferred(self, examples.__getitems__(rows)))
                 self._held_out.append(Scored.of(network(inputs), examples, rows))  # type: ignore[misc]
 

@@ -21,9 +21,9 @@ from structeg.io.state import Json
 from structeg.lightning import trainer_state
 from structeg.lightning.scoring import ScoringModule
 from structeg.lightning.trainer_state import SolverSlot, check_flags, main_score
-from structeg.models.custom.batches import LoaderExamples, Store, ValidationCache, without_half
+from structeg.models.custom.batches import LoaderExamples, without_half
 from structeg.models.custom.model import model_of
-from structeg.models.custom.training_set import ScorerSet, SplitNetwork
+from structeg.models.custom.training_set import ScorerSet, SplitNetwork, Store, ValidationCache
 from structeg.models.options import ModelOptions, ObjectiveName, RouteName
 from structeg.optim.ranks import Ranks
 from structeg.structures.contract.base import Structure
@@ -128,7 +128,7 @@ class EGModule(ScoringModule):
 
     @property
     def automatic_optimization(self) -> bool:
-        """Whether to pass for automatic. Lightning refuses clipping and accumulation under manual optimization."""
+        """True only while the trainer checks its flags, as it refuses clipping and accumulation if this is False."""
         return self._is_being_verified
 
     @automatic_optimization.setter
@@ -161,7 +161,7 @@ class EGModule(ScoringModule):
         saved, self._saved = self._saved, None
         self._run = run = self._new_run(examples, saved)
         self._slot = SolverSlot()
-        self._features = model_of(run.training_set.texts)
+        self._text_model = model_of(run.training_set.texts)
         if saved is not None:
             run.load(saved["progress"], saved["optimizer_states"])
             self.report = run.report
@@ -207,7 +207,7 @@ class EGModule(ScoringModule):
         metric = main_score(scores)
         if not run.has_stepped:
             head = [parameter.detach().to("cpu", copy=True) for _, parameter in run.network.head]
-            self._tuned = {"head": head, "scores": scores, "sharpness": self._calibrated(), "is_kept": False}
+            self._tuned = {"head": head, "scores": scores, "sharpness": self._updated_sharpness(), "is_kept": False}
         elif self._tuned is not None and metric in self._tuned["scores"]:
             self._tuned["is_kept"] = scores[metric] < self._tuned["scores"][metric] - _DEV_NOISE
             if run.done:
@@ -331,7 +331,7 @@ class EGModule(ScoringModule):
     def _end_epoch(self) -> None:
         """End the run's pass, log its certificate, and stop the trainer if the run is done."""
         run = self._run
-        if run.turns.by_gradient or not run.solver.passes:  # The head is another than the one that was calibrated.
+        if run.turns.by_gradient or not run.solver.passes:  # The head has changed since it was calibrated.
             self._sharpness = None
         run.end_pass()
         if run.epoch == self.trainer.max_epochs:
@@ -366,10 +366,10 @@ class EGModule(ScoringModule):
 
     def _calibrate(self) -> None:
         """Give a model that no validation has calibrated the scores of held-out examples."""
-        if self._features is not None and self._calibrated() is None:
+        if self._text_model is not None and self._updated_sharpness() is None:
             self._held_out = self._run.held_out_scores()
             if not self._held_out:
-                self._sharpness = self._features.sharpness_for([], self._objective)
+                self._sharpness = self._text_model.sharpness_for([], self._objective)
 
     def _score(self, outputs: object) -> Structure:
         """Run the scorer. Over a backbone it has no mixed precision."""

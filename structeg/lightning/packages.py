@@ -21,8 +21,8 @@ class _OfTrainersPackage:
         self.name = name
 
     def __get__(self, instance: object, owner: type) -> object:
-        own = {} if instance is None else vars(instance)
-        trainer = own.get("_trainer") or own.get("trainer")
+        attributes = {} if instance is None else vars(instance)
+        trainer = attributes.get("_trainer") or attributes.get("trainer")
         package = _OTHER if isinstance(trainer, _OTHER.Trainer) else pytorch_lightning
         return getattr(getattr(package, self.kind), self.name).__get__(instance, owner)
 

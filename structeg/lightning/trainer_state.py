@@ -1,4 +1,4 @@
-"""All that structeg needs of a trainer and that Lightning has no public hook for."""
+"""Reads and sets a trainer's state. All uses of Lightning's private parts are here."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -121,10 +121,10 @@ def why_stopped(trainer: "Trainer") -> tuple[str, str]:
     callbacks = vars(trainer)["callbacks"]
     stopped = [each for each in callbacks if getattr(getattr(each, "stopping_reason", None), "value", 0)]
     late = [each for each in callbacks if hasattr(each, "time_remaining") and (each.time_remaining() or 0) < 0]
-    own = [each for each in callbacks if type(each).__module__.partition(".")[0] not in _STOCK_PACKAGES]
+    of_user = [each for each in callbacks if type(each).__module__.partition(".")[0] not in _STOCK_PACKAGES]
     if late and not stopped:
         return "max_time", "raise max_time"
-    return " or ".join(type(each).__name__ for each in stopped or own) or "a callback", "leave it out"
+    return " or ".join(type(each).__name__ for each in stopped or of_user) or "a callback", "leave it out"
 
 
 def main_score(metrics: Mapping[str, object]) -> str:

@@ -174,13 +174,13 @@ class Features:
         places = np.empty(len(columns[0].numbers), np.int64)
         words = np.empty((len(places) + 2 * self._margin * len(lengths), self.columns), np.int32)
         done = used = 0
-        for own, numbers, shares_words in columns:
-            own_rows = rows[used : used + len(own)]
-            own_rows = np.concatenate([own_rows, rows]) if shares_words else own_rows
+        for distinct, numbers, shares_words in columns:
+            of_column = rows[used : used + len(distinct)]
+            of_column = np.concatenate([of_column, rows]) if shares_words else of_column
             numbers = numbers if numbers.ndim == 2 else numbers[:, None]
-            interning.lay_out(own_rows, numbers, lengths, self._margin, done, words, places)
+            interning.lay_out(of_column, numbers, lengths, self._margin, done, words, places)
             done += numbers.shape[1]
-            used += len(own)
+            used += len(distinct)
         return Text(words, views, len(self.vocabulary), self._margin, lengths, places)
 
     def _new_memo(self, grow: bool) -> Memo:

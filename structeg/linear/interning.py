@@ -12,7 +12,7 @@ from structeg.kernels.simd import prefetch
 
 EMPTY = -1
 GROUP, SINGLE, ATOMS = range(3)  # A template's row has its group; its column of `singles`, or −1; then its atoms or −1.
-_FIRST = 2  # `singles` holds an attribute plus this, so that 0 is pending.
+_FIRST = 2  # `singles` holds an attribute's number plus this, so that 0 means not looked up yet and 1 absent.
 _PENDING = -_FIRST
 NO_SINGLE = EMPTY + _FIRST
 _BLOCK = 128  # items, for which each loop does one simple thing, so that many wait for memory at once
@@ -129,10 +129,12 @@ def look_up(
 def _read_atoms(atoms: Array, words: Array, views: Array, anchors: Array, values: Array) -> None:
     for a in range(len(atoms)):
         anchor, offset, column, view = np.uint64(atoms[a, 0]), atoms[a, 1], np.uint64(atoms[a, 2]), atoms[a, 3]
-        own = values[a]
+        of_atom = values[a]
         for i in range(np.uint64(len(anchors))):
             place = anchors[i, anchor]
-            own[i] = place if view < 0 else views[np.uint32(words[np.uint64(place + offset), column]), np.uint64(view)]
+            of_atom[i] = (
+                place if view < 0 else views[np.uint32(words[np.uint64(place + offset), column]), np.uint64(view)]
+            )
 
 
 @helper
@@ -149,26 +151,30 @@ def _find(
 ) -> None:
     """Write each template's attributes. Those that the table lacks are `_PENDING` if it is to `grow`, else `EMPTY`."""
     for number in range(len(templates)):
-        template, own, wanted = templates[number], found[number], notes[0]
+        template, attributes, wanted = templates[number], found[number], notes[0]
         column = template[SINGLE]
         if column >= 0:
             strings = values[template[ATOMS]]
             for i in range(np.uint64(items)):
-                own[i] = (singles[np.uint32(strings[i] + 1), np.uint64(column)]) - _FIRST
+                attributes[i] = (singles[np.uint32(strings[i] + 1), np.uint64(column)]) - _FIRST
         else:
             for i in range(np.uint64(items)):
-                own[i] = _PENDING
+                attributes[i] = _PENDING
             for atom in template[ATOMS:]:
-                for i in range(np.uint64(items if atom >= 0 else 0)):
-                    own[i] |= values[np.uint64(atom), i] >> 31  # A negative value makes it `EMPTY`.
+                if atom < 0:
+                    break
+                for i in range(np.uint64(items)):
+                    attributes[i] |= values[np.uint64(atom), i] >> 31  # A negative value makes it `EMPTY`.
         waiting = np.uint64(0)
         for i in range(np.uint64(items)):
             wanted[waiting] = i
-            waiting += np.uint64(own[i] == _PENDING)
-        if waiting:
-            _search(template, values, waiting, keys, slots, _PENDING if grow else EMPTY, notes, own)
-        for i in range(np.uint64(items if waiting and column >= 0 else 0)):
-            singles[np.uint32(values[template[ATOMS], i] + 1), np.uint64(column)] = own[i] + _FIRST
+            waiting += np.uint64(attributes[i] == _PENDING)
+        if not waiting:
+            continue
+        _search(template, values, waiting, keys, slots, _PENDING if grow else EMPTY, notes, attributes)
+        if column >= 0:
+            for i in range(np.uint64(items)):
+                singles[np.uint32(values[template[ATOMS], i] + 1), np.uint64(column)] = attributes[i] + _FIRST
 
 
 @helper
@@ -190,7 +196,9 @@ def _search(
         places[n] = _term(0, group)
     for position in range(1, keys.shape[1]):
         atom = template[ATOMS + position - 1]
-        for n in range(waiting if atom >= 0 else np.uint64(0)):
+        if atom < 0:
+            break
+        for n in range(waiting):
             places[n] += _term(position, values[np.uint64(atom), wanted[n]])
     for n in range(waiting):
         places[n] = _slot_at(slots, places[n])
@@ -200,7 +208,9 @@ def _search(
             differences[n] = keys[np.uint32(max(number, 0)), 0] ^ group
         for k in range(np.uint64(keys.shape[1] - 1)):
             atom = template[np.uint64(ATOMS) + k]
-            for n in range(waiting if atom >= 0 else np.uint64(0)):
+            if atom < 0:
+                break
+            for n in range(waiting):
                 i = wanted[n]
                 differences[n] |= keys[np.uint32(max(found[i], 0)), k + np.uint64(1)] ^ values[np.uint64(atom), i]
         left = np.uint64(0)

@@ -35,7 +35,7 @@ class FeatureMatrix(NamedTuple):
     least_usage: float  # A row of parts that is used less than this leaves the weights alone.
     stiffness: Array = _NO_VALUES  # [rows], by which `push` divides a row's change and threshold; empty if all are 1
     precision: Array | None = None  # empty, with the dtype of the products with `dense`; None if that has no columns
-    sums_roughly: bool = False  # whether scores are added up in the weights' own precision, as a step allows
+    sums_in_weights_dtype: bool = False  # whether scores are added up in the weights' own precision, as a step allows
 
 
 class Items(NamedTuple):
@@ -157,8 +157,8 @@ def with_rows_of(matrix: FeatureMatrix, ids: Array, rows: int) -> tuple[FeatureM
         used[is_first.nonzero()[0][:, None] + np.arange(height)] = True
     numbers = (np.cumsum(used) - used).astype(np.int32)
     attributes = np.zeros(len(matrix.attributes), np.int32)  # The other examples' pages are never touched.
-    for own in places:
-        attributes[own] = numbers[matrix.attributes[own]]
+    for of_block in places:
+        attributes[of_block] = numbers[matrix.attributes[of_block]]
     support = matrix.support[used] if len(matrix.support) else matrix.support
     return matrix._replace(attributes=attributes, support=support), used
 

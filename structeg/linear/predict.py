@@ -38,9 +38,9 @@ def potentials(matrix: FeatureMatrix, corpus: Corpus, begin: int, end: int, weig
     constraints = np.empty((most, padded(matrix.columns)))
     row = 0
     for i in range(begin, end):
-        own = parts[row : row + count_rows(matrix, i)]
-        score(matrix, i, min(i + 1, end - 1), table, 0.0, own)
-        constrain(corpus, i, constraints[: len(own)])
-        combine(own, 1.0, constraints, 1.0, own)
-        row += len(own)
+        example = parts[row : row + count_rows(matrix, i)]
+        score(matrix, i, min(i + 1, end - 1), table, 0.0, example)
+        constrain(corpus, i, constraints[: len(example)])
+        combine(example, 1.0, constraints, 1.0, example)
+        row += len(example)
     return parts

@@ -125,7 +125,7 @@ def _prefetch_ahead(matrix: FeatureMatrix, place: int, weights: Array, r: int, k
 
 @inline
 def _halves_at(columns: int, k: int) -> tuple[int, int]:
-    """Return where the two halves of a row's block k begin, if both are to lie in the row: the first, and the shift."""
+    """Return the start of block k's first half and the offset of its second, moved left to stay within the row."""
     begin = min(k, columns - HALF)
     return begin, min(k + HALF, columns - HALF) - begin
 
@@ -147,7 +147,7 @@ def _summed(
 def _score_plainly(matrix: FeatureMatrix, item: int, weights: Array, r: int, k: int, out: Array, row: int) -> None:
     """Write one block of an item's scores, with no shrinking."""
     begin, shift = _halves_at(matrix.columns, k)
-    if matrix.sums_roughly:
+    if matrix.sums_in_weights_dtype:
         found = _summed(matrix, item, weights, r, begin, shift, weights)
     else:
         found = _summed(matrix, item, weights, r, begin, shift, out)
@@ -215,8 +215,8 @@ def _score_packed(
             if threshold or len(matrix.values):
                 for place in places:
                     row = np.uint32(matrix.attributes[place])
-                    own = _over_stiffness(matrix, row, threshold) if threshold else 0.0
-                    found += _shrunk_scalar(weights[row, 0], own) * _value(matrix, place)
+                    of_row = _over_stiffness(matrix, row, threshold) if threshold else 0.0
+                    found += _shrunk_scalar(weights[row, 0], of_row) * _value(matrix, place)
             else:
                 for place in places:
                     found += flat[np.uint32(matrix.attributes[place])]

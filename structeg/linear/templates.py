@@ -60,7 +60,7 @@ def views_of(words: list[str], views: Sequence[str]) -> Iterator[Iterable[str]]:
             yield map(_AFFIXES[view], lower)
         elif view in ("shape", "form"):
             surplus = _REPEATED if view == "shape" else _LONG_RUNS
-            yield map({own: surplus.sub("", own) for own in set(classes)}.__getitem__, classes)
+            yield map({kinds: surplus.sub("", kinds) for kinds in set(classes)}.__getitem__, classes)
         else:
             yield words if view == "word" else lower
 

@@ -135,7 +135,7 @@ class PieceVectors(Vectors):
         """The words that are one piece."""
         pieces = self.tokenizer.decode_batch([[number] for number in range(self.tokenizer.get_vocab_size())])
         words = list(dict.fromkeys(piece.strip() for piece in pieces if piece.strip().isalnum()))
-        return [word for word, own in zip(words, self._pieces(words)) if len(own) == 1]
+        return [word for word, parts in zip(words, self._pieces(words)) if len(parts) == 1]
 
     def vectors(self, words: Iterable[str]) -> Array:
         cases = Encoded.of(case for word in words for case in (word, word.lower(), word.capitalize()))
@@ -165,7 +165,8 @@ class PieceVectors(Vectors):
     def _pieces(self, words: Sequence[str]) -> list[list[int]]:
         texts = [[word[:_LONGEST_WORD].encode(errors="replace").decode()] for word in words]
         return [
-            own.ids for own in self.tokenizer.encode_batch_fast(texts, is_pretokenized=True, add_special_tokens=False)
+            encoding.ids
+            for encoding in self.tokenizer.encode_batch_fast(texts, is_pretokenized=True, add_special_tokens=False)
         ]
 
 

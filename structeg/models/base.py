@@ -26,7 +26,6 @@ from structeg.linear.matrix import FeatureMatrix, count_examples
 from structeg.models.calibration import LogLoss, best_calibration
 from structeg.models.explanation import Asked, Explanation
 from structeg.models.ruling import text_of
-from structeg.models.weights import Weight
 from structeg.report import Report, saved_report
 from structeg.structures.corpus import Corpus
 from structeg.text.metrics import Confusion, Scores, definite_tags
@@ -51,6 +50,12 @@ class Extras(NamedTuple):
     entities: bool = False  # with their confidences
     confidences: bool = False  # of the tags
     nbest: int | None = None
+
+
+class Weight(NamedTuple):
+    feature: str
+    label: str
+    value: float
 
 
 def per_token(surprise: float, tokens: float) -> float:
@@ -225,8 +230,8 @@ class Model(ABC, Generic[Prepared, Predicted]):
         """Return `explanations` for any number of inputs. A batch of which nothing is asked is not scored."""
         found: list[list[Explanation]] = []
         for batch, held in self.batches(inputs, known):
-            own = asked[len(found) : len(found) + len(batch)]
-            found += self.explanations(batch, own, held) if any(own) else [[] for _ in own]
+            of_batch = asked[len(found) : len(found) + len(batch)]
+            found += self.explanations(batch, of_batch, held) if any(of_batch) else [[] for _ in of_batch]
         return found
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[dict[Any, float]]:
@@ -322,7 +327,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         return nullcontext() if self.needs_torch else collector_paused()
 
     def batches(self, inputs: Sequence[Inputs], known: Known = None) -> Iterator[tuple[Sequence[Inputs], Known]]:
-        """Give batches of inputs, each with its share of `known`. None ends within a text under rules."""
+        """Give batches of inputs with their share of `known`. A batch never splits a text that is under rules."""
         begin = effort = 0
         for end, one in enumerate(inputs, 1):
             effort += self.effort(one)
@@ -356,7 +361,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
             from structeg.models.encoder import Encoder
 
             model.encoder = Encoder.restore(state.nested("encoder"))
-            model.encoder.may_round = True
+            model.encoder.auto_bfloat16 = True
         model._check_encoder()
         model._restore_weights(state)
         if rules := state.setting("rules", dict[str, dict[str, object]]):
@@ -368,7 +373,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
         if self.encoder is not None:
-            self.encoder.may_round = precision == "auto"
+            self.encoder.auto_bfloat16 = precision == "auto"
             self.encoder.half_precision = precision == "bf16-mixed"
 
     def count_weights(self) -> int:
@@ -413,3 +418,16 @@ def saved_labels(state: ModelState, least: int) -> list[str]:
         least <= len(set(labels)) == len(labels) <= MOST_LABELS, f"it needs {least} to {MOST_LABELS} distinct labels"
     )
     return labels
+
+
+def in_use(weights: Array, begin: int, count: int, height: int = 1) -> Array:
+    """Tell which of `count` attributes, of `height` rows each from row `begin` on, have a weight that is not 0."""
+    return np.asarray(weights[begin : begin + count * height].reshape(count, height * weights.shape[1]).any(1))
+
+
+def largest(weights: Array, count: int) -> tuple[Array, Array]:
+    """Return the rows and columns of the largest positive entries, in order."""
+    flat = weights.ravel()
+    top = np.argpartition(-flat, count)[:count] if count < len(flat) else np.arange(len(flat))
+    top = top[np.argsort(-flat[top], kind="stable")]
+    return np.divmod(top[flat[top] > 0], weights.shape[1])

@@ -20,7 +20,7 @@ from structeg.io.sentences import Entity, Inputs, Sentence, linked
 from structeg.io.state import Json, ModelState
 from structeg.limits import MOST_BEST
 from structeg.models.base import Known, Model
-from structeg.models.evaluation import Evaluation
+from structeg.models.evaluation import Evaluation, as_share, wanted_measure
 from structeg.models.explanation import Explanation
 from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
@@ -30,7 +30,6 @@ from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of
 from structeg.models.suspects import Suspect, suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.texts import INPUT, Texts, place_of
-from structeg.models.thresholds import as_share, wanted_measure
 from structeg.report import Report, outcome_of
 from structeg.text.rules import GivenRules, Rules, read_rules
 
@@ -423,7 +422,7 @@ def open_model(path: PathLike, scorer: "Maker | None" = None, backbone: "Maker |
         state = storage.read(path)
         if "network" not in state.settings:
             return restore(state, path)
-        from structeg.models.custom.opening import from_folder
+        from structeg.models.custom.model import from_folder
 
         return from_folder(state, path, makers)
     if os.path.basename(path) == storage.HEADER:
@@ -437,6 +436,6 @@ def open_model(path: PathLike, scorer: "Maker | None" = None, backbone: "Maker |
     checkpoint = checkpoints.read(path, of_any_module=True)
     if "eg_module" not in checkpoint:
         return restore(checkpoints.model_state(checkpoint, path), path)
-    from structeg.models.custom.opening import from_checkpoint
+    from structeg.models.custom.model import from_checkpoint
 
     return from_checkpoint(checkpoint, path, makers)

@@ -19,7 +19,7 @@ _SHOWN_RULES = 5
 
 
 class Ruled(list[Any]):
-    """A result under rules is a list, whose `broken` names the rules that it breaks. No other result breaks fewer."""
+    """A result under rules is a list. Its `broken` names the rules that it breaks, if no prediction can obey all."""
 
     def __init__(self, items: Iterable[Any], broken: Sequence[str]) -> None:
         super().__init__(items)
@@ -29,7 +29,8 @@ class Ruled(list[Any]):
 def texts_of(sentences: Iterable[Sentence], reads_documents: bool) -> Iterator[list[Sentence]]:
     """Group sentences into texts. A text is a record, a document, or a sentence that is in neither.
 
-    Some tools write one document mark atop any file of tokens. That counts only for a model that `reads_documents`.
+    Some tools write one document mark atop any file of tokens. The sentences of such a file stand alone, unless the
+    model `reads_documents`.
     """
     held: list[Sentence] = []
     is_first = True
@@ -89,11 +90,11 @@ def as_text(sentence: Sentence) -> tuple[str, list[Token]]:
 def broken_in(rules: Rules, sentences: Sequence[Sentence], spans: Sequence[Sequence[Span]]) -> list[str]:
     """Name the rules that one text breaks with these spans of its sentences."""
     quotes = []
-    for sentence, own in zip(sentences, spans):
-        if own and rules.forms:
+    for sentence, of_sentence in zip(sentences, spans):
+        if of_sentence and rules.forms:
             text, tokens = as_text(sentence)
-            quotes += [text[tokens[begin].start : tokens[end - 1].end] for begin, end, _ in own]
-    return rules.broken_by([kind for own in spans for _, _, kind in own], quotes)
+            quotes += [text[tokens[begin].start : tokens[end - 1].end] for begin, end, _ in of_sentence]
+    return rules.broken_by([kind for of_sentence in spans for _, _, kind in of_sentence], quotes)
 
 
 def broken_by_text(

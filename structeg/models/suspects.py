@@ -15,7 +15,7 @@ from structeg.io import pages
 from structeg.io.sentences import Sentence
 from structeg.models.base import Model
 from structeg.models.explanation import Picture
-from structeg.models.tagger.tokens import Choice, TokenModel
+from structeg.models.tagger.tokens import LabelOdds, TokenModel
 
 _MOST_EVIDENCE = 2.0  # from the rest of the data, as log-odds
 _RETYPING = 1.0  # Another type in the same place is a likelier correction than its probability says.
@@ -48,11 +48,9 @@ def suspects(model: Model, sentences: Sequence[Sentence], count: int | None = No
     if not isinstance(model, TokenModel) or model.kind == "signal":
         raise InputError(f"suspects are for taggers and nested entities, and this model's task is {model.kind}")
     batches = model.batches([sentence.inputs for sentence in sentences], sentences)
-    choices = [own for _, labelled in batches for own in model.choices(labelled)]  # type: ignore[arg-type]
-    usage = Counter((choice.text, choice.kind) for own in choices for choice in own)
-    doubts = [
-        max((_doubt(choice, usage) for choice in own if choice.rivals), default=math.log(_TINY)) for own in choices
-    ]
+    rows = [row for _, labelled in batches for row in model.label_odds(labelled)]  # type: ignore[arg-type]
+    usage = Counter((label.text, label.kind) for row in rows for label in row)
+    doubts = [max((_doubt(label, usage) for label in row if label.rivals), default=math.log(_TINY)) for row in rows]
     order = sorted(range(len(sentences)), key=lambda n: -doubts[n])[:count]
     by_place = sorted(order)  # The sentences of a document then share a batch.
     batches = model.batches([sentences[n].inputs for n in by_place])
@@ -60,16 +58,16 @@ def suspects(model: Model, sentences: Sequence[Sentence], count: int | None = No
     return [_suspect(model, n, sentences[n], [one for one, _ in rankings[n]], doubts[n]) for n in order]
 
 
-def _doubt(choice: Choice, usage: Counter[tuple[str, str]]) -> float:
+def _doubt(label: LabelOdds, usage: Counter[tuple[str, str]]) -> float:
     """Return the log-odds of the strongest rival over the given label."""
-    elsewhere = usage[choice.text, choice.kind] - 1
+    elsewhere = usage[label.text, label.kind] - 1
 
     def odds(kind: str, probability: float, is_retyping: bool) -> float:
-        evidence = 0.0 if kind == choice.kind else math.log((usage[choice.text, kind] + 0.5) / (elsewhere + 0.5))
+        evidence = 0.0 if kind == label.kind else math.log((usage[label.text, kind] + 0.5) / (elsewhere + 0.5))
         evidence = min(max(evidence, -_MOST_EVIDENCE), _MOST_EVIDENCE)
-        return math.log(probability / (choice.probability + _TINY)) + evidence + _RETYPING * is_retyping
+        return math.log(probability / (label.probability + _TINY)) + evidence + _RETYPING * is_retyping
 
-    return max(odds(*rival) for rival in choice.rivals)
+    return max(odds(*rival) for rival in label.rivals)
 
 
 def _suspect(model: TokenModel, number: int, sentence: Sentence, best: list[Any], doubt: float) -> Suspect:

@@ -233,7 +233,7 @@ class BuildInputs:
     vectors: Array | None = None  # the encoder's, if they are at hand
     is_quiet: bool = False  # whether an earlier build has warned of the same data
     withstands_outliers: bool = True  # whether they have no part in a feature's scale
-    has_finer_templates: bool = True  # as in the run's recipe
+    has_finer_templates: bool = True  # False for a dependency parser's run that began before 0.4, with fewer
 
     @property
     def by_counts(self) -> bool:

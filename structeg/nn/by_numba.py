@@ -15,9 +15,9 @@ from torch import Tensor
 from structeg.arrays import Array
 from structeg.kernels.semirings import LOG
 from structeg.nn.crf import CRF
-from structeg.nn.reduction import reduced
 from structeg.structures.chain import cpu_batch
 from structeg.structures.common.checks import IGNORED, transforming, without_saved_tensor_hooks
+from structeg.structures.common.objectives import reduced
 from structeg.structures.dispatch.results import Context
 from structeg.structures.dispatch.table import register
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from structeg.errors import InputError, as_whole
-from structeg.nn.reduction import reduced
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED, check_mask, check_tensor, transforming
 from structeg.structures.common.deferred import reading_once
+from structeg.structures.common.objectives import reduced
 from structeg.structures.dispatch.choice import run
 from structeg.text.tags import tagging_of_names
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from structeg.errors import as_whole
-from structeg.nn.reduction import reduced
 from structeg.structures.common.checks import check_tensor
 from structeg.structures.common.deferred import reading_once
+from structeg.structures.common.objectives import reduced
 from structeg.structures.spans.structure import SpanTree
 
 

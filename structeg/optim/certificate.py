@@ -79,7 +79,7 @@ class Certificate:
     def load_state_dict(self, state: Json) -> None:
         self.primal = state["primal"]
         self.dual = state["dual"]
-        self.best = self.weights.own(state["best"])
+        self.best = self.weights.copy_of(state["best"])
 
 
 class Averages:
@@ -123,7 +123,7 @@ class Averages:
         return {"weights": snapshot(self.weights), "implied": implied, "linear": list(self.linear)}
 
     def load_state_dict(self, state: Json, weights: Weights) -> None:
-        self.weights = weights.own(state["weights"])
+        self.weights = weights.copy_of(state["weights"])
         self.implied = [vector.to(weights.point, copy=True) for vector in state["implied"]]
         self.linear = list(state["linear"])
 
@@ -320,7 +320,7 @@ class Bounds:
         overlap = inner(iterate, implied)
         # Near the optimum the overlap is at most 2P. Far above that, it cancels with `linear` and leaves rounding.
         allowance = self._rounding * max(abs(overlap) - 2 * self.certificate.primal, 0.0)
-        allowance += _most_drift_in_dual(iterate, implied, overlap) if problem.weights.is_narrow else 0.0
+        allowance += _most_drift_in_dual(iterate, implied, overlap) if problem.weights.is_float32 else 0.0
         dual_linear = linear + problem.objective.temperature * entropy + overlap - allowance
         dual = self.certificate.offer_dual(implied, dual_linear)
         progress = Progress(
@@ -373,14 +373,14 @@ class Bounds:
             raise InputError(f"the dual {certificate.dual:.8g} is above the primal {certificate.primal:.8g}: {CHANGED}")
 
     def rebuilt(self, route: Route, implied: Tensor, cause: str) -> Tensor:
-        """Derive w(α) from the duals alone, and refuse it if it is far from `implied`, which the steps kept."""
+        """Derive w(α) from the duals alone, note its `drift` from the steps' `implied`, and refuse a large one."""
         problem = self.problem
         rebuilt = route.implied(problem)
         weights = problem.weights
         self.drift = drift = distance(rebuilt, implied) / max(math.sqrt(inner(implied, implied)), 1e-3 * problem.C)
-        if not drift <= (
-            _REFUSED_DRIFT if weights.is_narrow or weights.needs_rebuilding else 1e-5 if self._exact else 2e-3
-        ):
+        is_rounded = weights.is_float32 or weights.needs_rebuilding
+        of_arithmetic = 1e-5 if self._exact else 2e-3
+        if not drift <= (_REFUSED_DRIFT if is_rounded else of_arithmetic):
             raise InputError(f"the weights differ by {drift:.2%} from those that the duals imply: {cause}")
         return rebuilt
 

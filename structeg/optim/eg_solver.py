@@ -24,7 +24,7 @@ from structeg.report import Report
 _FAR = 0.2  # Above this gap, a round is one pass.
 _MOST_EARLY_ROUNDS = 20
 _DRIFT_EVERY = 12  # passes
-_MOST_NARROW_KAPPA = 200.0  # The weights' rounding reaches w(α) times 1 + κ.
+_MOST_FLOAT32_KAPPA = 200.0  # The weights' rounding reaches w(α) times 1 + κ.
 _LOOSENESS = 2.0  # A later round ends at a gap of so many times the last move.
 
 
@@ -63,7 +63,7 @@ class EGSolver(Solver):
     def order(self, random: np.random.Generator) -> Array:
         """Return the visits of a pass. The first pass of a round visits every example once."""
         if self.rounds is not None and self.rounds.visits_all:
-            return random.permutation(self.problem.own_ids())
+            return random.permutation(self.problem.local_ids())
         return super().order(random)
 
     def settle(self, route: Route) -> Measurement | None:
@@ -74,30 +74,30 @@ class EGSolver(Solver):
         if measured.inputs_changed:
             self.forget_progress()
         certificate = self.bounds.certificate
-        if self.problem.weights.is_narrow and self._has_drifted(route):
-            self.widen(route)
+        if self.problem.weights.is_float32 and self._has_drifted(route):
+            self.to_float64(route)
             self.bounds.forget_duals()
             measured = self.bounds.evaluate(route)
             self.bounds.confirm(route, measured, self.tol)
         if self.rounds is not None:
             self.rounds.after_pass(route, certificate, self.tol)
         counts = self.passes, certificate.gap, self.tol, self.seed, self.revisits, self.joint.largest
-        self.strategy = self.strategy.advance(FinishedPass(route, measured, *counts, partial(self.widen, route)))
+        self.strategy = self.strategy.advance(FinishedPass(route, measured, *counts, partial(self.to_float64, route)))
 
-    def widen(self, route: Route) -> None:
+    def to_float64(self, route: Route) -> None:
         """Go on in float64 from the duals, if the weights have been in float32."""
         weights = self.problem.weights
-        if weights.is_narrow or weights.needs_rebuilding:
+        if weights.is_float32 or weights.needs_rebuilding:
             weights.set_precision(torch.float64)
             weights.needs_rebuilding = False
-            self.bounds.certificate.best = weights.own(self.bounds.certificate.best)
+            self.bounds.certificate.best = weights.copy_of(self.bounds.certificate.best)
             self.bounds.averages.forget()
             self.strategy.suit_route(route)
             weights.reset(route.implied(self.problem), weights.kappa)
 
     def _has_drifted(self, route: Route) -> bool:
-        """Tell whether rounding has taken w(α) further than the bounds allow. A claim to converge has measured it."""
-        if self.problem.weights.kappa > _MOST_NARROW_KAPPA:
+        """Tell whether float32 has moved w(α) too far. That is measured now and then, and at a claim to converge."""
+        if self.problem.weights.kappa > _MOST_FLOAT32_KAPPA:
             return True
         if (self.passes + 1) % _DRIFT_EVERY == 0:
             self.bounds.rebuilt(route, self.problem.weights.implied(), CHANGED)
@@ -108,7 +108,7 @@ class EGSolver(Solver):
         if not self.strategy.rebuilds_weights:
             super().audit_duals(route)
         if self.problem.weights.needs_rebuilding:
-            self.widen(route)
+            self.to_float64(route)
         self.strategy.suit_route(route)
 
     def refresh(self, route: Route) -> None:
@@ -144,7 +144,7 @@ class EGSolver(Solver):
         """
         state = migrations.current_optimizer(state)
         problem = self.problem
-        ids = problem.own_ids()
+        ids = problem.local_ids()
         if self.rounds is not None:  # An incomplete example's duals belong to a gold that this run lacks.
             origins = np.where(problem.targets.offsets < 0, origins, -1)
         self.strategy.earlier_weights = state["certificate"]["best"]

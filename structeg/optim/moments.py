@@ -51,10 +51,10 @@ def of_matrix(matrix: FeatureMatrix, rows: int, columns: int, with_tables: bool)
     first = items[: matrix.items[0, -1]]
     counts = np.zeros(rows)
     for (begin, end), height in zip(matrix.items[:, [0, -1]], matrix.heights):
-        own = items[begin:end].power(2).sum(0)
+        of_block = items[begin:end].power(2).sum(0)
         # An item of a later block may stand for many of the first, as a chain's transitions do.
         uses = 1.0 if matrix.packed or not begin else max(first.shape[0] / max(end - begin, 1) / height * _REUSE, 1.0)
-        counts += np.convolve(own, np.ones(height))[:rows] * uses
+        counts += np.convolve(of_block, np.ones(height))[:rows] * uses
     dense = as_floats(matrix.dense)
     inputs = dense.shape[1]
     if inputs:
@@ -95,7 +95,7 @@ def of_batches(problem: Problem, batches: Iterable[Batch], with_tables: bool, se
             taken += 1
     samples = problem.ranks.add_up(samples)
     squares = samples.square().sum(0)
-    tables = [_as_table(own, squares) for own in weights.split(torch.arange(size, device=samples.device))]
+    tables = [_as_table(places, squares) for places in weights.split(torch.arange(size, device=samples.device))]
     for places in tables:
         squares[places] = squares[places].mean(1, keepdim=True)
     by_labels: dict[int, Tensor] = {}  # A bias joins its layer's table.

@@ -275,7 +275,7 @@ class StallWatch:
 def _likely_cause(solver: Solver, gap: float) -> str:
     """Word the likeliest cause of a stalled gap, with its remedy."""
     problem = solver.problem
-    ids = problem.own_ids()
+    ids = problem.local_ids()
     unvisited = ids[~problem.duals.visited[ids]]
     if len(problem.duals.theta) > 1 and len(unvisited):
         return f"{len(unvisited)} examples, such as {unvisited[0]}, have had no step, so check the ids given to step"

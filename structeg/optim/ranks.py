@@ -29,7 +29,8 @@ class Ranks:
     def owns(self, ids: Array) -> Array:
         return ids % self.size == self.rank
 
-    def own(self, count: int) -> Array:
+    def share_of(self, count: int) -> Array:
+        """List this rank's examples, among so many."""
         return np.arange(self.rank, count, self.size)
 
     def add_up(self, tensor: Tensor) -> Tensor:
@@ -48,15 +49,15 @@ class Ranks:
         if self.size == 1:
             return [item]
         assert self.group is not None
-        own = torch.frombuffer(bytearray(pickle.dumps(item)), dtype=torch.uint8)
+        pickled = torch.frombuffer(bytearray(pickle.dumps(item)), dtype=torch.uint8)
         items = []
-        for rank, size in enumerate(self._each(len(own))):
+        for rank, size in enumerate(self._each(len(pickled))):
             pieces = []
             for begin in range(0, size, _PIECE_BYTES):
                 if rank == self.rank:
-                    piece = own[begin : begin + _PIECE_BYTES].to(self.device)
+                    piece = pickled[begin : begin + _PIECE_BYTES].to(self.device)
                 else:
-                    piece = own.new_empty(min(size - begin, _PIECE_BYTES), device=self.device)
+                    piece = pickled.new_empty(min(size - begin, _PIECE_BYTES), device=self.device)
                 dist.broadcast(piece, dist.get_global_rank(self.group, rank), self.group)
                 pieces.append(piece.numpy(force=True).tobytes())
             items.append(pickle.loads(b"".join(pieces)))
@@ -67,7 +68,9 @@ class Ranks:
         if self.size == 1:
             return
         for bucket in _buckets(parameters):
-            gradients = [torch.zeros_like(own) if own.grad is None else own.grad for own in bucket]
+            gradients = [
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in bucket
+            ]
             flat = self.add_up(torch.cat([gradient.flatten() for gradient in gradients])).div_(self.size)
             for parameter, piece in zip(bucket, flat.split([parameter.numel() for parameter in bucket])):
                 parameter.grad = piece.view(parameter.shape)
@@ -85,11 +88,11 @@ class Ranks:
         if self.size * max(counts) > len(point) // 2:
             self.add_up(point).div_(self.size)
             return
-        own = point.new_zeros(2, max(counts))  # the places, and their changes
-        own[0, : len(places)] = places
-        own[1, : len(places)] = point[places] - before[places]
-        every = [torch.empty_like(own) for _ in counts]
-        dist.all_gather(every, own, self.group)
+        sent = point.new_zeros(2, max(counts))  # the places, and their changes
+        sent[0, : len(places)] = places
+        sent[1, : len(places)] = point[places] - before[places]
+        every = [torch.empty_like(sent) for _ in counts]
+        dist.all_gather(every, sent, self.group)
         point[places] = before[places]
         for (changed, changes), count in zip(every, counts):
             point[changed[:count].long()] += changes[:count] / self.size
@@ -108,7 +111,7 @@ class Subset(Ranks):
     def owns(self, ids: Array) -> Array:
         return np.isin(ids, self.ids)
 
-    def own(self, count: int) -> Array:
+    def share_of(self, count: int) -> Array:
         return self.ids
 
 

@@ -63,9 +63,9 @@ def solve_simplex_qp(
     check_positive("tol", tol)
     if step_size is not None:
         check_positive("step_size", step_size)
-    own = (lambda vector: vector) if isinstance(b, Tensor) else Tensor.numpy
+    as_given = (lambda vector: vector) if isinstance(b, Tensor) else Tensor.numpy
     rounding = 1e-11 if str(getattr(A, "dtype", "")).endswith("float64") else 1e-6  # A function may work in float32.
-    multiply, norm = _checked_product(A, linear, own, rounding)
+    multiply, norm = _checked_product(A, linear, as_given, rounding)
     lengths = torch.as_tensor(counts, device=linear.device).long()
 
     def by_block(values: Tensor, reduction: str) -> Tensor:
@@ -91,7 +91,7 @@ def solve_simplex_qp(
         excess = gradient - by_block(gradient, "min")
         gap = float(alpha @ excess)
         if gap <= tol or iterations >= max_iterations:
-            return Solution(own(alpha), float(alpha @ (linear + gradient)) / 2, gap, iterations, gap <= tol)
+            return Solution(as_given(alpha), float(alpha @ (linear + gradient)) / 2, gap, iterations, gap <= tol)
         iterations += 1
         for _ in range(rules.MOST_TRIALS):
             trial = normalised(theta - size * excess)
@@ -124,14 +124,14 @@ def _as_double(name: str, values: Values | Matrix, like: Tensor | None, dims: in
 
 
 def _checked_product(
-    A: Matrix, like: Tensor, own: Callable[[Tensor], Values], rounding: float
+    A: Matrix, like: Tensor, as_given: Callable[[Tensor], Values], rounding: float
 ) -> tuple[Callable[[Tensor], Tensor], float]:
     """Check A, and return v → Av and its norm. A function or a large matrix is examined on a Krylov subspace."""
     matrix = None if callable(A) else _as_double("A", A, like, 2)
 
     def multiply(vector: Tensor) -> Tensor:
         if callable(A):
-            return _as_double("A(vector)", A(own(vector.clone())), like)
+            return _as_double("A(vector)", A(as_given(vector.clone())), like)
         return cast(Tensor, matrix) @ vector
 
     seen = matrix

@@ -19,7 +19,7 @@ from structeg.io import migrations
 from structeg.io.state import Json
 from structeg.kernels.jit import clock
 from structeg.optim.certificate import Bounds, PassBounds
-from structeg.optim.problem.duals import own_share
+from structeg.optim.problem.duals import local_share
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import Measurement, Route
 from structeg.report import Report
@@ -88,7 +88,7 @@ class Solver(ABC):
         sweeps = self.sweeps[min(self.passes, len(self.sweeps) - 1)]
         count = math.ceil(sweeps * math.ceil(examples / ranks.size) / batch_size)
         if self._steps_jointly and count == 1:
-            return [ranks.own(examples)]
+            return [ranks.share_of(examples)]
         random = np.random.default_rng([self.seed, self.passes, ranks.rank])
         ids = np.concatenate([self.order(random) for _ in range(sweeps)])
         return [ids[n * batch_size : (n + 1) * batch_size] for n in range(count)]
@@ -132,7 +132,7 @@ class Solver(ABC):
 
     def order(self, random: np.random.Generator) -> Array:
         """Return the visits of a pass: at first a permutation, then a draw that favours large gaps."""
-        ids = self.problem.own_ids()
+        ids = self.problem.local_ids()
         priorities = self.problem.duals.priorities[ids]
         if self.share_by_gap and priorities.sum() > 0:
             expected = self.share_by_gap * len(ids) * priorities / priorities.sum() + (1 - self.share_by_gap)
@@ -257,7 +257,7 @@ class Solver(ABC):
         for name, value in self._settings().items():
             if name != PROCESSES and state["settings"][name] != value:
                 raise InputError(f"the state was saved with {name} {state['settings'][name]}, but this has {value}")
-        share = own_share(state["ranks"], state["settings"][PROCESSES], problem.ranks, len(problem.duals))
+        share = local_share(state["ranks"], state["settings"][PROCESSES], problem.ranks, len(problem.duals))
         problem.duals.load_state_dict(share["duals"])
         problem.weights.load_state_dict(state["weights"])
         problem.C = state["progress"]["C"]

@@ -120,8 +120,9 @@ def _note_run(entry: Array, t: int, sentence: int, begin: int, end: int) -> None
     is_elsewhere = entry[_BEST + 1] != sentence
     if end - begin > entry[_BEST + 3] - entry[_BEST + 2]:
         use = _BEST
-        for n in range(4 if is_elsewhere else 0):
-            entry[_RIVAL + n] = entry[_BEST + n]
+        if is_elsewhere:
+            for n in range(4):
+                entry[_RIVAL + n] = entry[_BEST + n]
     elif is_elsewhere and end - begin > entry[_RIVAL + 3] - entry[_RIVAL + 2]:
         use = _RIVAL
     else:

@@ -123,11 +123,11 @@ def score_tags(
     pairs = []
     agreed = tokens = 0
     rows = zip(gold, predicted, untagged or [()] * len(gold), hints or [NO_HINTS] * len(gold), strict=True)
-    for truth, guess, further, own in rows:
-        known = definite_tags(truth, tagging, own)
+    for truth, guess, further, row_hints in rows:
+        known = definite_tags(truth, tagging, row_hints)
         tokens += len(known) - known.count(None)
         agreed += len(known) if known == guess else sum(a == b for a, b in zip(known, guess, strict=True))
-        true_spans, guessed = counted_spans(truth, guess, tagging, strict, own)
+        true_spans, guessed = counted_spans(truth, guess, tagging, strict, row_hints)
         pairs.append(([*true_spans, *further], guessed))
     scores = score_spans(pairs, may_nest=any(untagged))
     return {"accuracy": agreed / tokens if tokens else 0.0, "tokens": tokens} | scores

@@ -21,7 +21,7 @@ from structeg.text.tokens import SPACES, Cutting, Token, with_plain_quotes
 from structeg.text.traits import FLAGS, LENGTH
 
 BLOCK = 1 << 17  # characters, whose arrays stay in the cache
-# Why a sentence begins at a token, if not because of a stop. For that, the cause is the stop's own place.
+# Why a sentence begins at a token. A cause from 0 up is the index of the stop that ended the one before.
 GOES_ON, TEXT, PARAGRAPH, LINE, TOO_LONG = range(-1, -6, -1)
 _WRAPPED = 50, 100  # the least and the most characters of a line that an editor has wrapped
 _SPACE, _BREAK, _PARAGRAPH_BREAK = 1, 2, 3
@@ -74,15 +74,16 @@ class Prose(NamedTuple):
     opens_line: Array | None  # within a sentence; None if a line break is no more than a space there
     firsts: Array  # each sentence's first token, and then the number of tokens
     documents: Array  # each document's first sentence, and then the number of sentences
-    causes: Array  # by token, of a sentence's beginning there. They go on into the next sentence.
+    causes: Array  # for each token, why a sentence begins there, or `GOES_ON`. It extends past the last token.
 
     def listed(self) -> list[str]:
         words = self.words.decoded()
         touches = (self.starts[1:] == self.ends[:-1]) & (self.causes[1 : len(words)] == GOES_ON)
         for t in touches.nonzero()[0].tolist():
             words[t + 1] = Attached(words[t + 1])
-        for t in () if self.opens_line is None else self.opens_line.nonzero()[0].tolist():
-            words[t] = LineOpener(words[t])
+        if self.opens_line is not None:
+            for t in self.opens_line.nonzero()[0].tolist():
+                words[t] = LineOpener(words[t])
         return words
 
     def between(self, starts: Array, ends: Array) -> Iterator[str]:

@@ -115,8 +115,8 @@ class Rule(NamedTuple):
             return kinds.count(self.kind) < self.value
         if self.form is None:
             return self.kind in kinds and any(kind in self.value for kind in kinds[kinds.index(self.kind) :])
-        own = (text for kind, text in zip(kinds, texts) if kind == self.kind)
-        return not all(self.form.fits(text, time.monotonic() + PATTERN_SECONDS) for text in own)
+        of_kind = (text for kind, text in zip(kinds, texts) if kind == self.kind)
+        return not all(self.form.fits(text, time.monotonic() + PATTERN_SECONDS) for text in of_kind)
 
 
 class Rules(tuple[Rule, ...]):
@@ -227,7 +227,7 @@ def _from_yaml(path: str | os.PathLike[str]) -> object:
             for key, count in Counter(key.value for key, _ in node.value).items():
                 if count > 1:
                     raise InputError(f"{path} has {key!r:.40} twice in one place")
-            return mapping | {key.value: None for key, own in node.value if own.value in _NULLS and not own.style}
+            return mapping | {key.value: None for key, value in node.value if value.value in _NULLS and not value.style}
 
     try:
         loaded = yaml.load(Path(path).read_bytes(), Loader)

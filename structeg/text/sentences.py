@@ -27,10 +27,6 @@ class Passage(NamedTuple):
     gap: str  # what lies between it and the sentence before
     cause: Cause  # of the cut before it
 
-    def between(self, start: int, end: int) -> str:
-        first = self.tokens[0].start
-        return self.text[start - first : end - first]
-
 
 def passages(parts: Iterable[str], cutting: Cutting) -> Iterator[Passage]:
     """Cut a text into sentences. `parts` add up to it, and none ends inside a word. Lines with their endings do."""

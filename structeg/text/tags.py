@@ -104,7 +104,7 @@ class Tagging:
         found: dict[str, str] = {}
         for label in labels:
             prefix, kind = self.role(label)
-            finer = [fine for fine, own in zip("SBIE", _SCHEMES[self.scheme].prefixes) if own == prefix]
+            finer = [fine for fine, coarse in zip("SBIE", _SCHEMES[self.scheme].prefixes) if coarse == prefix]
             found |= {self._tag(fine, kind): label for fine in finer} or {label: label}
         return found
 
@@ -306,7 +306,7 @@ def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
         prefixes = {match["prefix"].upper() for match in typed}
         if not typed and len(matches) == len(others) and not any(match["type"] for match in matches):
             prefixes = {match["prefix"] for match in matches}  # B, I and O alone
-            prefixes = prefixes if any(prefixes <= own for own in PREFIXES.values()) else set()
+            prefixes = prefixes if any(prefixes <= allowed for allowed in PREFIXES.values()) else set()
         elif pattern is SUFFIXED or lower:
             is_sure = len(typed) == len(others) and (len(prefixes) > 1 or outside in counts)
             is_likely = outside in counts and 2 * len(typed) > len(others) and prefixes >= {"B", "I"}
@@ -314,7 +314,7 @@ def _by_affixes(counts: Mapping[str, int]) -> tuple[Tagging, list[str]]:
         elif outside != OUTSIDE or OUTSIDE not in counts:  # Among plain labels, a few may look like tags.
             prefixes = prefixes if 2 * len(typed) > len(others) else set()
         if prefixes & {"B", "I"}:
-            fitting = [name for name, own in PREFIXES.items() if prefixes <= own and name != BARE]
+            fitting = [name for name, allowed in PREFIXES.items() if prefixes <= allowed and name != BARE]
             separator = typed[0]["separator"] if typed else "-"
             reader = Tagging("IOB2", separator, pattern is SUFFIXED, outside, lower)
             return reader, ["IO"] if prefixes == {"I"} else fitting or [name for name in PREFIXES if name != BARE]

@@ -24,7 +24,7 @@ FULL_STOP = 1 << 9
 ENDS_IN_ASCII = 1 << 10
 CLOSING = 1 << 11
 CONTINUING = 1 << 12
-# A text sets these two, for a stop that its model knows to end nothing: after the word before it, or with none there.
+# These mark a stop that is part of a learned abbreviation: together with the word before it, or by itself.
 EXCUSED = 1 << 13
 EXCUSED_ALONE = 1 << 14
 

@@ -41,7 +41,7 @@ def calibrate(run: Run) -> bool:
     if run.dev:
         losses = [model.log_loss(run.dev)]
     else:
-        ids = np.random.default_rng(run.run_options.seed).permutation(run.ranks.own(len(run.training_set)))
+        ids = np.random.default_rng(run.run_options.seed).permutation(run.ranks.share_of(len(run.training_set)))
         trials = run.training_set.trials(ids, run.unseen)
         losses = [_small_model(run, trial).log_loss(trial.held_out) for trial in trials]
     model.calibrate(losses, run.options.objective)

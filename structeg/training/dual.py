@@ -216,7 +216,7 @@ class DualRun(SolverRun):
             return 0
         sizes = dual_sizes(self.training_set, self.route)
         targets = 3 * sizes[list(self.training_set.evidence)].sum()
-        return 8 * int(sizes[self.solver.problem.own_ids()].sum() + targets)
+        return 8 * int(sizes[self.solver.problem.local_ids()].sum() + targets)
 
     def _check_memory(self) -> None:
         weights = self.training_set.parameter

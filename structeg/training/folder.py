@@ -42,7 +42,7 @@ class RunFiles:
         self.checkpoint = checkpoints.last_in(root)
         self.report = self._free_name("report.json", storage.REPORTS)
         self.history = self._free_name("history.json", storage.HISTORIES)
-        holds_a_run = self.checkpoint.exists() or storage.own_files(self.model)
+        holds_a_run = self.checkpoint.exists() or storage.model_files(self.model)
         self.config = self._free_name(
             "config.yaml", _CONFIGS if holds_a_run else files.NEW
         )  # `--print_config` looks alike.
@@ -60,10 +60,10 @@ class RunFiles:
         """List the run's files. The model's header comes last, so a copy that has it is whole."""
         singles = (self.checkpoint, self.config, self.report, self.history)
         shares = checkpoints.share_files(self.checkpoint)
-        return [*shares, *(path for path in singles if path.is_file()), *storage.own_files(self.model)]
+        return [*shares, *(path for path in singles if path.is_file()), *storage.model_files(self.model)]
 
     def model_header(self) -> bytes | None:
-        return (self.model / storage.HEADER).read_bytes() if storage.own_files(self.model) else None
+        return (self.model / storage.HEADER).read_bytes() if storage.model_files(self.model) else None
 
     def has_checkpoint_of(self, other: "RunFiles") -> bool:
         return self.checkpoint.is_file() and filecmp.cmp(self.checkpoint, other.checkpoint, shallow=False)

@@ -219,7 +219,7 @@ class GradientRun(Run):
 
     @torch.no_grad()
     def _primal(self) -> float:
-        batches = self.training_set.by_size(self.ranks.own(len(self.training_set)))
+        batches = self.training_set.by_size(self.ranks.share_of(len(self.training_set)))
         sums = (float(self.training_set.losses(ids, self.options.objective).sum()) for ids in batches)
         (losses,) = self.ranks.totals(sum(sums))
         primal = float(self._penalty()) + self.C * losses

@@ -45,7 +45,7 @@ class Recipe:
     vector_type: str = "int16"  # of the stored vectors
     drops_unlabelled: bool = True  # whether the rows of which nothing is known are left out
     withstands_outliers: bool = True  # whether they have no part in a feature's scale
-    has_finer_templates: bool = True  # whether a dependency parser has all those of today
+    has_finer_templates: bool = True  # whether a dependency parser has the feature templates that 0.4 added
     spares_held_out: bool = True  # whether fine-tuning leaves some examples unseen, where there is no dev data
 
 

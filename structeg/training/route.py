@@ -39,7 +39,7 @@ _GPU_PARTS = 2**22  # of a padded batch
 _FEWEST_STEPS = 32
 _FIRST_KAPPA = 2.0  # times C‖x‖², for vectors, all of which share all weights. From 0, κ would take passes to rise.
 _LEAST_SINGLE_TOL = 1e-5  # Many dense inputs are multiplied in float32, unless `tol` is near its rounding.
-_LEAST_NARROW_TOL = 1e-4  # The same for many sparse weights, which are also kept in float32.
+_LEAST_FLOAT32_TOL = 1e-4  # The same for many sparse weights, which are also kept in float32.
 _MANY_WEIGHTS = 8192
 _BYTES_A_WEIGHT = 128  # w, its averages, the proximal term and the like
 _MOST_MEMORY = 0.7  # of what is free. The rest is for a step's own buffers, and for the encoder.
@@ -100,13 +100,8 @@ def adapt_to_features(problem: Problem, training_set: MatrixSet, is_fused: bool,
     problem.weights.kappa = _FIRST_KAPPA * problem.C * dense_square(matrix)
     problem.well_scaled = not (len(matrix.values) or training_set.has_raw_vectors)
     problem.single_precision = is_fused and matrix.dense.size >= MANY_INPUTS and tol >= _LEAST_SINGLE_TOL
-    if (
-        is_fused
-        and rows
-        and not problem.weights.l1
-        and tol >= _LEAST_NARROW_TOL
-        and _is_large_and_sparse(problem, training_set)
-    ):
+    allows_rounding = tol >= _LEAST_FLOAT32_TOL and not problem.weights.l1
+    if is_fused and rows and allows_rounding and _is_large_and_sparse(problem, training_set):
         problem.weights.set_precision(torch.float32)
 
 

@@ -60,7 +60,7 @@ class Run(ABC):
         self.steps = 0
         self.cursor = 0  # the steps of this pass that are done
         self.planned = 0  # and all its steps; 0 if that is not known
-        self._judge: Callable[[], float] | None = None  # of the dev data
+        self._dev_score: Callable[[], float] | None = None  # of the dev data
         self.unseen = np.zeros(0, np.int64)  # the examples that gradient steps on an encoder leave out, to calibrate
         if options.finetune_epochs and not dev and run_options.recipe.spares_held_out:
             self.unseen = left_unseen(len(training_set), run_options.seed)
@@ -192,8 +192,8 @@ class Run(ABC):
         score = None
         if self.dev:
             self.training_set.update_model()
-            self._judge = self._judge or self.model.judge(self.dev)
-            score = self._judge()
+            self._dev_score = self._dev_score or self.model.judge(self.dev)
+            score = self._dev_score()
         self.history.append(report.as_dict() | {"C": self.C, "dev": score})
 
     def _gradient_batches(self) -> list[Array]:
@@ -201,19 +201,19 @@ class Run(ABC):
         options = self.run_options
         size = (options.batch_size or _GRADIENT_BATCH) * options.accumulate_grad_batches * self.ranks.size
         order = np.random.default_rng([options.seed, self.epoch]).permutation(len(self.training_set))
-        order = self._regrouped(order, size)
+        order = self._grouped_by_length(order, size)
         steps = (order[begin : begin + size] for begin in range(0, len(order), size))
         shares = (ids[self.ranks.rank :: self.ranks.size] for ids in steps)
         return [ids[~np.isin(ids, self.unseen)] for ids in shares]
 
-    def _regrouped(self, order: Array, size: int) -> Array:
+    def _grouped_by_length(self, order: Array, size: int) -> Array:
         """Return the order of an epoch by gradient, in which each `size` examples are a step, given a random one."""
         return order
 
     def _encode_again(self, ids: Array | None = None) -> None:
         """Renew the inputs of these examples, by default this process's, after the encoder has changed."""
-        self.training_set.encode_again(self.ranks.own(len(self.training_set)) if ids is None else ids)
-        self._judge = None
+        self.training_set.encode_again(self.ranks.share_of(len(self.training_set)) if ids is None else ids)
+        self._dev_score = None
 
 
 class CountsRun(Run):

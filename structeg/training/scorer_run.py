@@ -15,18 +15,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from structeg.arrays import Array
+from structeg.arrays import Array, in_batches
 from structeg.errors import InputError
 from structeg.io import migrations
 from structeg.io.state import Json
-from structeg.models.custom.batches import evidence_in, in_batches, labelled, losses_of
+from structeg.models.custom.batches import evidence_in, labelled, losses_of
 from structeg.models.custom.examples import with_like_lengths
 from structeg.models.custom.model import Scored
 from structeg.models.custom.plain import LayerSet, measured_primal, recognise
 from structeg.models.custom.training_set import ScorerSet
 from structeg.models.options import ModelOptions
 from structeg.models.training_set import Trial, for_trial
-from structeg.nn.reduction import reduced
 from structeg.nn.sparse import use_sparse_gradients
 from structeg.optim.batch import Closure
 from structeg.optim.eg_solver import EGSolver
@@ -35,6 +34,7 @@ from structeg.optim.optimizer import StallWatch
 from structeg.optim.problem.problem import Targets, define_problem
 from structeg.optim.solver import Solver, full_precision
 from structeg.report import Report
+from structeg.structures.common.objectives import reduced
 from structeg.structures.contract.base import Structure
 from structeg.training.calibration import TRIAL_TOL, solve_roughly, trial_weights
 from structeg.training.dual import SolverRun
@@ -177,7 +177,7 @@ class ScorerRun(SolverRun):
         """
         examples = self.training_set
         assert examples.texts is not None
-        ids = np.random.default_rng(self.run_options.seed).permutation(self.ranks.own(len(examples)))
+        ids = np.random.default_rng(self.run_options.seed).permutation(self.ranks.share_of(len(examples)))
         unseen = self.unseen[self.ranks.owns(self.unseen)]
         trained, held_out = for_trial(ids, unseen)
         if not len(trained):
@@ -246,7 +246,7 @@ class ScorerRun(SolverRun):
             problem.targets = Targets.of(evidence, sizes)
         return EGSolver(problem, tol, self.run_options.seed)
 
-    def _regrouped(self, order: Array, size: int) -> Array:
+    def _grouped_by_length(self, order: Array, size: int) -> Array:
         examples = self.training_set
         if examples.texts is None:
             return order

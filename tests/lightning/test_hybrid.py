@@ -19,7 +19,8 @@ from structeg.examples.hybrid import Hybrid
 from structeg.examples.own_module import LinearTagger
 from structeg.io.sources import SAMPLE
 from structeg.lightning import EGModule, TaggingDataModule, WordEncoder
-from structeg.models.custom.batches import Labelled, Store, TrainingCache
+from structeg.models.custom.batches import Labelled
+from structeg.models.custom.training_set import Store, TrainingCache
 from structeg.nn import CRF, SparseLinear
 from tests import toys
 from tests.lightning.test_module import DATA, loader

@@ -17,10 +17,8 @@ from torch.testing import assert_close
 
 import structeg
 from structeg import InputError
-from structeg.examples.biaffine import Biaffine
-from structeg.examples.bilstm import BiLSTM
 from structeg.examples.hybrid import Hybrid
-from structeg.examples.spans import SpanScorer
+from structeg.examples.networks import Biaffine, BiLSTM, SpanScorer
 from structeg.lightning import EGModule, GradientModule, ParsingDataModule, TaggingDataModule, WordEncoder
 from structeg.nn import CRF
 from tests import toys

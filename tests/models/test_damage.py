@@ -110,7 +110,7 @@ def test_loading_while_two_others_save(tmp_path):
         assert state.arrays["values"][0] == state.settings["number"]
         seen.add(state.settings["number"])
     assert len(seen) > 1
-    assert len(storage.own_files(tmp_path)) == 2
+    assert len(storage.model_files(tmp_path)) == 2
     assert storage.read(tmp_path).settings["number"] in (1, 3)
 
 

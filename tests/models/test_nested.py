@@ -16,8 +16,8 @@ from structeg.linear import predict
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.text import mistakes, nesting
+from structeg.training.build import build_training_set
 from structeg.training.options import RunOptions
-from structeg.training.start import build_training_set
 from tests import toys
 
 QUIET = {"enable_progress_bar": False}

@@ -6,7 +6,7 @@ import pytest
 
 import structeg
 from structeg import InputError
-from structeg.linear.resources import PatternMarks
+from structeg.models.tagger.resources import PatternMarks
 
 ADDRESSES = "https://a.org/x_(y)?q=1&r=2", "www.b.de/c", "ada.o'm+x@mail-box.co.uk"
 

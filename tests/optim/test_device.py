@@ -56,7 +56,7 @@ def trusted():
 
 def run_of(route, rows=ROWS, dense=None, **options):
     from structeg.models.reading import DataReader
-    from structeg.training.start import build_training_set
+    from structeg.training.build import build_training_set
 
     options = ModelOptions(**{"C": 0.5, "tol": 1e-9, "route": route} | options)
     training_set = build_training_set(options, RunOptions(), DataReader(), rows)

@@ -11,9 +11,9 @@ from structeg.linear.product import open_table, push, score
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.optim import eg_solver
+from structeg.training.build import build_training_set
 from structeg.training.dual import dual_run
 from structeg.training.options import RunOptions
-from structeg.training.start import build_training_set
 
 
 def run_of(passes=500, **options):
@@ -38,12 +38,12 @@ def test_every_pass_bounds_the_optimum_that_float64_finds(objective, tol, tight)
     assert narrow.solver.report.primal == pytest.approx(primal_by_autograd(narrow), rel=1e-12)
 
 
-@pytest.mark.parametrize("limit", ["MOST_DRIFT", "_MOST_NARROW_KAPPA"])
+@pytest.mark.parametrize("limit", ["MOST_DRIFT", "_MOST_FLOAT32_KAPPA"])
 def test_it_goes_on_in_float64_where_rounding_grows(limit, monkeypatch):
     monkeypatch.setattr(eg_solver, limit, 1e-9)
     run = run_of(objective="log", tol=1e-4, C=10.0)
     assert run.done
-    assert not run.solver.problem.weights.is_narrow
+    assert not run.solver.problem.weights.is_float32
     assert run.solver.bounds.drift < 1e-7
 
 

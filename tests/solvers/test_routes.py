@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from structeg.models.options import ModelOptions
 from structeg.models.reading import DataReader
 from structeg.optim import rules
+from structeg.training.build import build_training_set
 from structeg.training.dual import DualRun, dual_run
 from structeg.training.options import RunOptions
-from structeg.training.start import build_training_set
 from tests import toys
 from tests.enumeration import bracketings, is_tree
 from tests.problems import certifies, optimum

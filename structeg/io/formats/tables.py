@@ -259,7 +259,7 @@ def _heading(rows: Sequence[_Row]) -> _Heading:
     units = [
         row.line
         for row in rows[:first]
-        if row.line > header.line and any(cell.strip() and _is_number(own) for cell, own in zip(row.cells, data))
+        if row.line > header.line and any(cell.strip() and _is_number(below) for cell, below in zip(row.cells, data))
     ]
     names = [cell.strip() for cell in header.cells[: header.width]]
     body = [row for row in rows if row.line > header.line and row.line not in units]

@@ -95,7 +95,9 @@ class WebAnnoFormat(Format):
         if self.purpose is Purpose.KEEP:
             given = self._spans(block)
             spans = [span for span in spans if span not in given]
-        elif not self._lacks_layer and any(own.kind != "SP" or own.name.startswith("ROLE_") for own in self._features):
+        elif not self._lacks_layer and any(
+            feature.kind != "SP" or feature.name.startswith("ROLE_") for feature in self._features
+        ):
             raise self.lines.error(
                 "new spans would break this file's relations or chains; add --keep or --json", sentence.line
             )
@@ -219,11 +221,15 @@ class WebAnnoFormat(Format):
             return trained
         found = of_spans = [feature for feature in self._features if feature.kind == "SP"]
         if isinstance(column, int):
-            found = [own for number, own in enumerate(self._features, _FIRST_FEATURE + 1) if number == column]
+            found = [feature for number, feature in enumerate(self._features, _FIRST_FEATURE + 1) if number == column]
         elif column is not None:
-            found = [own for own in of_spans if column in (str(own), own.name, str(own).partition(".")[0])]
+            found = [
+                feature
+                for feature in of_spans
+                if column in (str(feature), feature.name, str(feature).partition(".")[0])
+            ]
         if len(found) > 1:
-            found = [own for own in found if str(own) == "NamedEntity.value"]
+            found = [feature for feature in found if str(feature) == "NamedEntity.value"]
         if len(found) != 1:
             names = ", ".join(map(str, of_spans)) or "it has none"
             raise InputError(

@@ -12,9 +12,8 @@ from structeg.io.state import ModelState
 from structeg.linear import predict
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, count_examples, pad_columns
-from structeg.models.base import Known, Model, saved_labels
+from structeg.models.base import Known, Model, Weight, in_use, largest, saved_labels
 from structeg.models.calibration import LogLoss, binary_surprise, evenly_spread
-from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.multiclass.corpus import Classes
 from structeg.text.metrics import Scores, score_tags
 from structeg.text.tags import Tagging

@@ -1,33 +1,27 @@
-"""Loads a user's batches in any order, and caches a backbone's outputs so that it runs once for each example.
+"""Takes a user's batches apart, and loads them in any order.
 
 A batch is (inputs, gold), (inputs, gold, weight), or a dict with `labels` and perhaps `weight`.
 """
 
-import hashlib
 import math
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import MappingKey, PyTree, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from structeg.arrays import Array
+from structeg.arrays import Array, in_batches
 from structeg.errors import InputError
-from structeg.io import files
 from structeg.models.custom.examples import Incomplete
-from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.base import Structure
 from structeg.structures.contract.conditioning import BatchEvidence, incomplete_losses
 
 _WHY = "EG keeps duals for each example, and visits the examples in its own order"
 _SAMPLED = 32  # examples that are loaded twice, to see that they stay the same
-_FILE_BYTES = 2**28
 
 
 class Labelled(NamedTuple):
@@ -58,9 +52,9 @@ def evidence_in(batch: object) -> BatchEvidence | None:
 
 
 def labelled(batch: object) -> Labelled:
-    """Take a batch of any of the three forms apart. Where labels are incomplete, the gold is their stand-ins."""
+    """Take a batch of any of the three forms apart. Where labels are incomplete, the gold has them filled in."""
     if isinstance(batch, Mapping) and "labels" in batch:
-        gold = batch["labels"] if evidence_in(batch) is None else batch["evidence"].stand_ins
+        gold = batch["labels"] if evidence_in(batch) is None else batch["evidence"].completed
         return Labelled(inputs_of(batch), gold, batch.get("weight"))
     if isinstance(batch, tuple | list) and len(batch) in (2, 3):
         return Labelled(batch[0], batch[1], batch[2] if len(batch) == 3 else None)
@@ -74,7 +68,7 @@ def inputs_of(batch: object) -> object:
     if isinstance(batch, Mapping):
         of_gold = ("labels", "weight") if evidence_in(batch) is None else ("labels", "weight", "evidence")
         inputs = {name: value for name, value in batch.items() if name not in of_gold}
-        if isinstance(inputs.get("lengths"), np.ndarray):  # Our data modules so keep DDP from moving them.
+        if isinstance(inputs.get("lengths"), np.ndarray):  # As an array, DDP leaves them on the CPU.
             inputs["lengths"] = torch.from_numpy(inputs["lengths"])
         return inputs
     return batch[0] if isinstance(batch, tuple | list) else batch
@@ -137,10 +131,6 @@ class LoaderExamples:
                 )
 
 
-def in_batches(ids: Array, size: int) -> list[Array]:
-    return [ids[first : first + size] for first in range(0, len(ids), size)]
-
-
 def _indices(loader: DataLoader) -> tuple[Array, int]:
     """Return the data set's items that the loader's sampler gives, and its batch size."""
     by_size = loader.batch_size is not None
@@ -177,126 +167,3 @@ def _same(a: object, b: object) -> bool:
     if isinstance(a, Sequence) and isinstance(b, Sequence):
         return len(a) == len(b) and all(map(_same, a, b))
     return True
-
-
-class Store:
-    """Allocates arrays in memory up to so many bytes, and after that in mapped files that have no name."""
-
-    def __init__(self, most_bytes: int, folder: str) -> None:
-        self.room = most_bytes
-        self.folder = folder
-        self._mapped: Array = np.empty(0, np.uint8)
-
-    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Array:
-        size = int(np.prod(shape)) * dtype.itemsize
-        if size <= self.room:
-            self.room -= size
-            return np.empty(shape, dtype)
-        if size > len(self._mapped):
-            with files.writing(self.folder):
-                os.makedirs(self.folder, exist_ok=True)
-                with tempfile.TemporaryFile(dir=self.folder) as file:
-                    files.reserve(file, max(size, _FILE_BYTES))
-                    self._mapped = np.asarray(np.memmap(file, np.uint8, "r+"))
-        taken, self._mapped = self._mapped[:size], self._mapped[-(-size // 64) * 64 :]
-        return taken.view(dtype).reshape(shape)
-
-    def copy(self, array: Array) -> Array:
-        kept = self.empty(array.shape, array.dtype)
-        kept[...] = array
-        return kept
-
-
-class _Kept:
-    """One batch of tensors, in any nest of tuples and dicts."""
-
-    def __init__(self, outputs: object, count: int, store: Store) -> None:
-        with_paths, self.nest = tree_flatten_with_path(outputs)
-        leaves = [leaf for _, leaf in with_paths]
-        self.paddings = [-1 if path[-1:] == (MappingKey("attributes"),) else 0 for path, _ in with_paths]
-        self.stays_on_cpu = [isinstance(leaf, Tensor) and leaf.device.type == "cpu" for leaf in leaves]
-        for leaf in leaves:
-            if leaf is not None and not (isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)):
-                found = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
-                raise InputError(f"a backbone must return tensors with a row for each of {count} examples, got {found}")
-        self.arrays = [None if leaf is None else store.copy(leaf.to_dense().numpy(force=True)) for leaf in leaves]
-
-    def rebuilt(self, arrays: Sequence[Array | None], device: torch.device) -> PyTree:
-        """Put copies of these arrays into the batch's nest, since a scorer may change its inputs in place."""
-        tensors = [
-            None if array is None else torch.from_numpy(array).to("cpu" if stays else device, copy=True)
-            for array, stays in zip(arrays, self.stays_on_cpu)
-        ]
-        return tree_unflatten(tensors, self.nest)
-
-
-class TrainingCache:
-    """Gives any examples as a batch. Zeros pad the outputs, −1 any `attributes`, and −100 the gold labels."""
-
-    def __init__(self, store: Store, device: torch.device) -> None:
-        self.store = store
-        self.device = device
-        self._batches: list[tuple[Array, _Kept]] = []
-        self._places: dict[int, tuple[_Kept, int]] = {}
-
-    def add(self, ids: Array, batch: Labelled) -> None:
-        kept = _Kept((batch.gold, batch.weight, batch.inputs), len(ids), self.store)
-        self._batches.append((ids, kept))
-        self._places |= {i: (kept, row) for row, i in enumerate(ids.tolist())}
-
-    def __iter__(self) -> Iterator[tuple[Array, Labelled]]:
-        """Give the batches as they came."""
-        for ids, kept in self._batches:
-            gold, weight, inputs = kept.rebuilt(kept.arrays, self.device)
-            yield ids, Labelled(inputs, gold, weight)
-
-    def batch(self, ids: Array) -> Labelled:
-        places = [self._places[i] for i in ids.tolist()]
-        first = places[0][0]
-        arrays: list[Array | None] = [None] * len(first.arrays)
-        for leaf, padding in enumerate([IGNORED, *first.paddings[1:]]):
-            if first.arrays[leaf] is not None:
-                arrays[leaf] = _stacked([cast(Array, kept.arrays[leaf])[row] for kept, row in places], padding)
-        gold, weight, inputs = first.rebuilt(arrays, self.device)
-        return Labelled(inputs, gold, weight)
-
-
-def _stacked(rows: list[Array], padding: int) -> Array:
-    shape = np.max([row.shape for row in rows], 0).astype(int)
-    dtype = np.int64 if padding == IGNORED else rows[0].dtype
-    batch = np.full((len(rows), *shape), padding, dtype)
-    for number, row in enumerate(rows):
-        batch[number : number + 1][(slice(None), *[slice(size) for size in row.shape])] = row
-    return batch
-
-
-class ValidationCache:
-    """Keeps a backbone's outputs by a batch's place in its loader, for as long as the same inputs come there."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._batches: dict[tuple[int, int], tuple[bytes, _Kept]] = {}
-
-    def outputs(self, place: tuple[int, int], batch: Labelled, encode: Callable[[object], object]) -> object:
-        digest = _digest(batch.inputs)
-        if place in self._batches:
-            known, kept = self._batches[place]
-            return kept.rebuilt(kept.arrays, batch.gold.device) if known == digest else encode(batch.inputs)
-        outputs = encode(batch.inputs)
-        if digest is not None:
-            self._batches[place] = digest, _Kept(outputs, len(batch.gold), self.store)
-        return outputs
-
-
-def _digest(inputs: object) -> bytes | None:
-    """Return a digest of a batch's inputs, or None if they are of a kind that cannot be compared."""
-    digest = hashlib.blake2b()
-    for leaf in tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs):
-        if isinstance(leaf, Tensor):
-            digest.update(str(leaf.shape).encode())
-            digest.update(leaf.to_dense().flatten().contiguous().view(torch.uint8).numpy(force=True).data)
-        elif isinstance(leaf, str | int | float | None):
-            digest.update(repr(leaf).encode())
-        else:
-            return None
-    return digest.digest()

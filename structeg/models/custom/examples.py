@@ -1,21 +1,22 @@
-"""Sentences as the padded tensors that a user's network takes."""
+"""Sentences as the padded tensors that a user's network takes, and which of them make up a training batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import BatchSampler, Dataset, DistributedSampler, Subset
 
-from structeg.arrays import Array, ranges, starts_of
+from structeg.arrays import Array, in_batches, ranges, starts_of
 from structeg.io.sentences import Inputs, Sentence, words_in
 from structeg.io.state import Json
 from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Model
 from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.encoder.network import Subwords
+from structeg.models.training_set import left_unseen
 from structeg.nn.sparse import packed
 from structeg.structures.common.checks import IGNORED
 from structeg.structures.contract.conditioning import BatchEvidence
@@ -32,24 +33,24 @@ class Gold(NamedTuple):
     labels: Array  # with −100 for what is unknown
     is_whole: Array  # for each sentence: whether its labels are a whole structure that the model can give
     evidence: Mapping[int, Evidence] = {}  # in training, by sentence, where the labels are incomplete
-    stand_ins: Array | None = None  # then also the labels, completed in any way that agrees with the evidence
+    completed: Array | None = None  # then also the labels, filled in in any way that agrees with the evidence
     is_chart: bool = False  # whether a word's row has an entry for each word, and so a batch's width
 
     @property
     def whole_labels(self) -> Array:
         """The labels for code that needs a whole structure for every sentence."""
-        return self.labels if self.stand_ins is None else self.stand_ins
+        return self.labels if self.completed is None else self.completed
 
 
 class Incomplete(NamedTuple):
     """A batch has this under `evidence` if some of its labels are incomplete."""
 
-    stand_ins: Tensor
+    completed: Tensor
     evidence: BatchEvidence
 
 
 class TextExamples(Dataset[Json]):
-    """It holds some sentences' inputs and labels by word, and gives any of the sentences as one batch.
+    """Some sentences' inputs and labels by word, of which any can be taken as one batch.
 
     A batch's positions are words. After `add_subwords` they may be subwords, and a word then stands at its first one.
     """
@@ -140,8 +141,8 @@ class TextExamples(Dataset[Json]):
         batch["labels"] = torch.from_numpy(padded(labels[:, : shape[1]] if gold.is_chart else labels, IGNORED))
         evidence = [gold.evidence.get(index) for index in chosen.tolist()]
         if any(evidence):
-            stand_ins = torch.from_numpy(padded(gold.whole_labels[words], IGNORED))
-            batch["evidence"] = Incomplete(stand_ins, BatchEvidence.of(evidence))
+            completed = torch.from_numpy(padded(gold.whole_labels[words], IGNORED))
+            batch["evidence"] = Incomplete(completed, BatchEvidence.of(evidence))
         return batch
 
     def _attributes_of(self, words: Array, shape: tuple[int, int], at: tuple[Array, Array]) -> Array:
@@ -176,3 +177,28 @@ def with_like_lengths(order: Array, lengths: Array, size: int) -> list[Array]:
         groups.sort(key=lambda group: (len(group) < size, group[len(group) // 2]))
         batches += [pool[group] for group in groups]
     return batches
+
+
+class LikeLengths(BatchSampler):
+    """This batches a sampler's sentences by length. Under DDP, Lightning gives it each process's own sampler."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        sampler: Any = self.sampler
+        examples = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
+        lengths = cast(TextExamples, examples).lengths
+        order = np.fromiter(sampler, np.int64)
+        for batch in with_like_lengths(order, lengths, self.batch_size):
+            yield batch.tolist()
+
+
+class WithoutHeldOut(Subset[Json]):
+    """The training examples without a few that calibrate the model. `held_out` has those, in batches."""
+
+    dataset: TextExamples
+
+    def __init__(self, examples: TextExamples, batch_size: int) -> None:
+        held_out = left_unseen(len(examples), seed=0)
+        kept = np.setdiff1d(np.arange(len(examples)), held_out)
+        super().__init__(examples, kept.tolist())
+        self.lengths = examples.lengths[kept]
+        self.held_out = in_batches(held_out[np.argsort(examples.lengths[held_out])], batch_size)

@@ -1,8 +1,8 @@
-"""What every kind of model shares when a user's network gives its scores."""
+"""What every kind of model shares when a user's network gives its scores, and how such a model is opened."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
@@ -13,19 +13,20 @@ from torch import Tensor
 
 from structeg.arrays import Array
 from structeg.errors import InputError
+from structeg.io import migrations
+from structeg.io.files import PathLike
 from structeg.io.sentences import Inputs, Sentence
 from structeg.io.state import Json, ModelState, opening, require
-from structeg.models.base import Model, Predicted
+from structeg.models.base import Model, Predicted, Weight
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise
 from structeg.models.checkpoints import packed_model, unpacked_model
 from structeg.models.custom.examples import Gold, TextExamples
-from structeg.models.custom.network import Network
+from structeg.models.custom.network import Maker, Network, as_array, plain_arguments, weights_of
 from structeg.models.custom.vocabulary import Vocabulary
 from structeg.models.encoder.network import Subwords
 from structeg.models.options import shareable_name
 from structeg.models.registry import kind_named
 from structeg.models.tagger.tokens import NamedTokens, TokenModel
-from structeg.models.weights import Weight
 from structeg.structures.chain.structure import LinearChain
 from structeg.structures.common.checks import IGNORED
 from structeg.structures.common.parts import map_parts, present
@@ -307,3 +308,36 @@ def best_labels(structure: Structure) -> Array:
     if (labels.flatten(1) == IGNORED).all(1).any():
         check_scores(structure)
     return labels.numpy(force=True)
+
+
+def from_folder(state: ModelState, path: PathLike, makers: Mapping[str, Maker | None]) -> NetworkModel:
+    """Make a saved model, and its network by the user's classes."""
+    with opening(path):
+        model = restored(state)
+        network = state.nested("network")
+    model.network = Network.restore(network, makers, model.arguments(), path)
+    return model
+
+
+def from_checkpoint(checkpoint: Json, path: PathLike, makers: Mapping[str, Maker | None]) -> NetworkModel:
+    """Make the model of an `EGModule` or a `GradientModule`, and its network by the user's classes."""
+    network = ModelState({}, {})
+    with opening(path):
+        migrations.upgrade_eg_module(checkpoint, 1)
+        saved = checkpoint["eg_module"]
+        if "features" not in saved:
+            raise InputError(f"{path} was not trained on structeg's data modules; open it with load_from_checkpoint")
+        if saved.get("has_custom_forward"):
+            raise InputError(f"the module of {path} has a forward of its own; open it with its load_from_checkpoint")
+        model = restored_features(saved["features"])
+        model.sharpness = saved["sharpness"] or 1.0
+        model.training = {"calibrated": saved["sharpness"] is not None}
+        hyperparameters = checkpoint.get("hyper_parameters", {})
+        for name, arguments in plain_arguments(hyperparameters).items():
+            if weights := weights_of(name, checkpoint["state_dict"]):
+                given = hyperparameters.get(name)
+                class_path = given["class_path"] if isinstance(given, dict) else f"that was its {name}"
+                arrays = {key: as_array(key, value) for key, value in weights.items()}
+                network.nest(name, ModelState({"class": class_path, "arguments": arguments}, arrays))
+    model.network = Network.restore(network, makers, model.arguments(), path)
+    return model

@@ -72,8 +72,8 @@ class NetworkDependencyParser(_NetworkParser[Parse], DependencyParser):  # type:
         scores = {i: parser._evidence(labels[i]) for i in np.flatnonzero(~is_whole).tolist()}
         evidence = {i: Evidence(row, np.isinf(row) * 1.0) for i, row in scores.items()}
         joined = np.concatenate(labels)
-        stand_ins = np.column_stack([np.concatenate(trees), joined[:, 1].clip(min=0)])
-        return parser, tagged, Gold(sentences, joined, is_whole, evidence, stand_ins)
+        completed = np.column_stack([np.concatenate(trees), joined[:, 1].clip(min=0)])
+        return parser, tagged, Gold(sentences, joined, is_whole, evidence, completed)
 
     def gold_of(self, sentences: Sequence[Sentence]) -> Gold:
         labels = []

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from structeg.arrays import Array, ranges, starts_of
 from structeg.linear.matrix import Block, Items, assemble, pad_columns
 from structeg.linear.scorer import Scorer
-from structeg.models.custom.batches import Labelled, Store
-from structeg.models.custom.training_set import ScorerSet
+from structeg.models.custom.batches import Labelled
+from structeg.models.custom.training_set import ScorerSet, Store
 from structeg.models.tagger.build import ChainScorer
 from structeg.models.training_set import MatrixSet
 from structeg.nn.crf import CRF
@@ -128,7 +128,7 @@ def recognise(examples: ScorerSet) -> LayerSet | None:
 def measured_primal(examples: ScorerSet, shortcut: LayerSet, problem: Problem, reported: float) -> float:
     """Return the objective that the scorer itself has at its present weights, from this process's examples.
 
-    With incomplete labels, it is the `reported` one, corrected by the two's difference on the labels' stand-ins.
+    With incomplete labels, it is `reported` plus the scorer's loss less the matrix's, both on the completed labels.
     """
 
     def total(batches: Iterable[tuple[Structure, Tensor, Tensor | Array | None]]) -> float:
@@ -138,13 +138,19 @@ def measured_primal(examples: ScorerSet, shortcut: LayerSet, problem: Problem, r
             losses += float(found.sum() if weight is None else found @ torch.as_tensor(weight).to(found))
         return problem.C * problem.ranks.totals(losses)[0]
 
-    own = total((examples.network.scorer(inputs), gold, weight) for _, (inputs, gold, weight) in examples.in_bulk())
+    of_scorer = total(
+        (examples.network.scorer(inputs), gold, weight) for _, (inputs, gold, weight) in examples.in_bulk()
+    )
     if shortcut.evidence:
         given = shortcut.sample_weights
-        batches = shortcut.scored_batches(problem.own_ids())
-        return reported + own - total((one, gold, None if given is None else given[ids]) for one, gold, ids in batches)
+        batches = shortcut.scored_batches(problem.local_ids())
+        return (
+            reported
+            + of_scorer
+            - total((one, gold, None if given is None else given[ids]) for one, gold, ids in batches)
+        )
     weights = torch.cat(shortcut.layers.rows()).flatten().double()
-    return float(weights @ weights / 2 + problem.weights.l1 * weights.abs().sum()) + own
+    return float(weights @ weights / 2 + problem.weights.l1 * weights.abs().sum()) + of_scorer
 
 
 Calls = dict[nn.Module, list[Tensor]]  # each layer's inputs

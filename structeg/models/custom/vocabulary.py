@@ -15,7 +15,7 @@ from structeg.linear.word_vectors import Vectors
 PADDING = 0
 UNKNOWN = 1
 _FIRST = 2  # the number of the first word, and of the first character
-_LEAST_COUNT = 2  # What training sees only once stands for what it has never seen.
+_LEAST_COUNT = 2  # A word or character that is seen once counts as unknown, so that the unknown embedding trains.
 _ENDS = 12  # A longer word is spelled by so many characters from each of its ends.
 
 

@@ -66,12 +66,12 @@ def check_loaded(name: object, network: nn.Module, account: Mapping[str, Iterabl
         )
     parts = {key.partition(".")[0] for key in used}
     prefix = f"{getattr(network, 'base_model_prefix', '')}."
-    own = [
+    of_encoder = [
         key
         for key in left_over
         if not parts.isdisjoint(name.partition(".")[0] for name in (key, key.removeprefix(prefix)))
     ]
-    if dropped := [key for key in own if "pooler" not in key.split(".")]:
+    if dropped := [key for key in of_encoder if "pooler" not in key.split(".")]:
         message = "%s has %d weights for which its config has no place, such as %s; they are not used"
         logging.getLogger("structeg").warning(message, name, len(dropped), dropped[0])
 
@@ -208,7 +208,7 @@ class Subwords:
             found: list[list[Piece]] = [[] for _ in words]
             for piece, word, offsets in zip(encoding.ids, encoding.word_ids, encoding.offsets):
                 found[word or 0].append(Piece(piece, *offsets))
-            yield [own or [Piece(self.unknown, 0, len(word))] for own, word in zip(found, words)]
+            yield [pieces or [Piece(self.unknown, 0, len(word))] for pieces, word in zip(found, words)]
 
 
 class Frame(NamedTuple):
@@ -254,11 +254,11 @@ def over_windows(
     if torch.compiler.is_exporting() or width <= frame.size:
         return network(ids, attention_mask, **more)
     windows: list[Window] = []
-    for row, (own, attended) in enumerate(zip(ids.numpy(force=True), attention_mask.numpy(force=True))):
+    for row, (row_ids, attended) in enumerate(zip(ids.numpy(force=True), attention_mask.numpy(force=True))):
         places = np.flatnonzero(attended)
-        if own[places[: len(frame.before)]].tolist() == frame.before:
+        if row_ids[places[: len(frame.before)]].tolist() == frame.before:
             places = places[len(frame.before) :]
-        if own[places[len(places) - len(frame.after) :]].tolist() == frame.after:
+        if row_ids[places[len(places) - len(frame.after) :]].tolist() == frame.after:
             places = places[: len(places) - len(frame.after)]
         slots = row * width + places
         windows += frame.windows((_PLACES + slots).tolist(), np.arange(len(places)), slots)

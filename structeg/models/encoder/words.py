@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         self.scales_dimensions = True  # whether each has a scale of its own
         self.stored_as = "int16"  # the type of `training_vectors`
         self.half_precision = False  # whether to compute in bfloat16
-        self.may_round = False  # whether it does so by itself for many words, on a processor that is faster with it
+        self.auto_bfloat16 = False  # whether it does so by itself for many words, on a processor that is faster with it
         self.cache: Path | None = None  # the folder for `training_vectors`
         self.register_buffer("centre", torch.zeros(self.size))
         self.register_buffer("scale", torch.ones(self.size))
@@ -142,14 +142,17 @@ class Encoder(nn.Module):
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_buffer(state.arrays["tokenizer"].tobytes())  # as today's library writes it
-        own = self.state()
+        present = self.state()
         # A pooler's weights may be random.
-        names = [name for name in own.arrays if name.startswith("network.") and ".pooler." not in name]
+        names = [name for name in present.arrays if name.startswith("network.") and ".pooler." not in name]
         return (
             tokenizer.to_str() == self.subwords.tokenizer.to_str()
             and _usable_window(self.network, state.settings["window"]) == self.frame.size
             and state.settings["layers"] in (None, self.layers)
-            and (not weights_too or all(np.array_equal(own.arrays[name], state.arrays.get(name, ())) for name in names))
+            and (
+                not weights_too
+                or all(np.array_equal(present.arrays[name], state.arrays.get(name, ())) for name in names)
+            )
         )
 
     @classmethod
@@ -238,11 +241,11 @@ class Encoder(nn.Module):
             sharing.setdefault(id(text), []).append(number)
         for members, words in zip(sharing.values(), self.subwords.pieces([texts[n] for n, *_ in sharing.values()])):
             starts = starts_of([len(word) for word in words])
-            own = ranges(begins[members], lengths[members])
-            places = starts[own]
+            of_members = ranges(begins[members], lengths[members])
+            places = starts[of_members]
             slots = ranges(bases[members], lengths[members])
             if self.last_subword:
-                places = np.concatenate([places, starts[own + 1] - 1])
+                places = np.concatenate([places, starts[of_members + 1] - 1])
                 slots = np.concatenate([2 * slots, 2 * slots + 1])
             yield from self.frame.windows([piece.id for word in words for piece in word], places, slots)
 
@@ -252,7 +255,7 @@ class Encoder(nn.Module):
         centres = self.centre.view(-1, self.width)
         scales = self.scale.view(-1, self.width)
 
-        is_bulk = self.may_round and device.type == "cpu" and sum(map(len, sentences)) >= _MANY_WORDS
+        is_bulk = self.auto_bfloat16 and device.type == "cpu" and sum(map(len, sentences)) >= _MANY_WORDS
         half_precision = self.half_precision or (is_bulk and has_bfloat16())
 
         def averaged(ids: Tensor, attention_mask: Tensor) -> Tensor:

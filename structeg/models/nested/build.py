@@ -3,20 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
+from structeg.arrays import Array
 from structeg.errors import InputError
 from structeg.io.lines import Notices
 from structeg.io.sentences import Sentence, in_documents
 from structeg.limits import WIDEST_ENTITY
 from structeg.linear.features import Features
+from structeg.linear.scorer import Scorer
 from structeg.models.nested.evidence import span_scores
 from structeg.models.nested.model import NestedTagger, SpanScores
-from structeg.models.nested.scorer import NestedScorer, count_spans
 from structeg.models.tagger.build import dense_inputs, features_for, resources_for, shown, tagging_for
 from structeg.models.tagger.evidence import check_types
 from structeg.models.tagger.tokens import marked_spans
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.evidence import Evidence
+from structeg.structures.nested.corpus import NestedTexts
+from structeg.structures.nested.structure import NestedSpans
 from structeg.text import nesting
 from structeg.text.tags import Span
 
@@ -80,7 +84,7 @@ def _widest(marked: Sequence[Sequence[Span]]) -> int:
 def _missed_cost(sentences: Sequence[Sentence], marked: Sequence[Sequence[Span]], widest: int, at_par: int) -> float:
     """Choose what a miss costs. It is the dearer, the rarer entities are among all spans."""
     lengths = np.array([sentence.length for sentence in sentences])
-    rarity = count_spans(lengths, widest).sum() / sum(map(len, marked))
+    rarity = _count_spans(lengths, widest).sum() / sum(map(len, marked))
     return float(np.clip(np.sqrt(rarity / at_par), 1.0, _MOST_MISSED_COST).round(1))
 
 
@@ -105,3 +109,35 @@ def _trainable(
     if not is_quiet:
         notices.log()
     return gold
+
+
+class NestedScorer(Scorer[NestedTexts]):
+    """Gives the scores as `NestedSpans`, with one for each span. So it has more duals than the fused route."""
+
+    def structure(self, ids: Array, blocks: list[Tensor]) -> NestedSpans:
+        firsts, lasts, inner = blocks[0].unbind(2)
+        widths = blocks[1][:, None, :, 0]
+        lengths = self.sizes(0, ids)
+        ends = np.minimum(np.arange(lengths.max())[:, None] + np.arange(widths.shape[2]), lengths.max() - 1)
+        inner = inner * self.corpus.inside
+        running = inner.cumsum(1)
+        spans = (firsts + inner - running)[:, :, None] + (lasts + running)[:, self.tensor(ends)] + widths
+        return NestedSpans(
+            spans,
+            self.tensor(lengths),
+            flat=self.corpus.flat,
+            missed_cost=self.corpus.missed_cost,
+            backend=self.backend,
+        )
+
+    def gold(self, ids: Array) -> Tensor:
+        return self.padded(self.corpus.labels, self.corpus.starts, ids)[..., : self.sizes(1, ids).max()].long()
+
+    def dual_sizes(self) -> Array:
+        return _count_spans(np.diff(self.corpus.starts), self.corpus.labels.shape[1]) * self.corpus.choices
+
+
+def _count_spans(lengths: Array, widest: int) -> Array:
+    """Count the spans of up to `widest` tokens in sentences of these lengths."""
+    widths = np.minimum(lengths, widest)
+    return lengths * widths - widths * (widths - 1) // 2

@@ -19,14 +19,13 @@ from structeg.limits import WIDEST_ENTITY
 from structeg.linear import predict
 from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
-from structeg.models.base import Extras, Known, RankedEntities, saved_labels
+from structeg.models.base import Extras, Known, RankedEntities, Weight, in_use, largest, saved_labels
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
 from structeg.models.explanation import Asked, Explanation, entity_at, spans_of
 from structeg.models.nested import explain
 from structeg.models.nested.evidence import evidence_of
 from structeg.models.tagger.resources import Resources
-from structeg.models.tagger.tokens import LEAST_RIVAL, ROUNDING, Choice, TokenModel
-from structeg.models.weights import Weight, in_use, largest
+from structeg.models.tagger.tokens import LEAST_RIVAL, ROUNDING, LabelOdds, TokenModel
 from structeg.structures.nested import corpus, cpu
 from structeg.structures.nested.corpus import FACTORS, NestedTexts
 from structeg.text import mistakes, nesting
@@ -189,7 +188,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
             for one, chances in zip(inputs, self.likely_parts(inputs, least, known))
         ]
 
-    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
+    def label_odds(self, sentences: Sequence[Sentence]) -> list[list[LabelOdds]]:
         found = []
         for sentence, chances in zip(sentences, self.likely_parts([s.inputs for s in sentences], LEAST_RIVAL)):
             gold, judged = self.judged_parts(sentence, list(chances))
@@ -199,7 +198,7 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
                 shares = {label: chances.get((begin, end, label), 0.0) for label in self.labels}
                 shares[""] = max(1 - sum(shares.values()), 0.0)
                 rivals = [(other, p, bool(kind and other)) for other, p in shares.items() if other != kind and p]
-                choices.append(Choice(" ".join(sentence.words[begin:end]), kind, shares.get(kind, 0.0), rivals))
+                choices.append(LabelOdds(" ".join(sentence.words[begin:end]), kind, shares.get(kind, 0.0), rivals))
             found.append(choices)
         return found
 

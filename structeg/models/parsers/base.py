@@ -139,7 +139,7 @@ class TreeParser(Parser[Prepared, Tree]):
         return [{} if tree is None else self._constituents(self._chart_of(tree)) for tree in trees]
 
     def likely_parts(self, inputs: Sequence[Inputs], least: float, known: Known = None) -> list[Constituents]:
-        return [{span: p for span, p in own.items() if p >= least} for own in self.marginals(inputs)]
+        return [{span: p for span, p in chances.items() if p >= least} for chances in self.marginals(inputs)]
 
     def judged_parts(self, sentence: Sentence, parts: list[Span]) -> tuple[list[Span], list[Span]]:
         (tree,) = trees_of([sentence])

@@ -72,7 +72,9 @@ def tag_for_training(given: BuildInputs, tags: Sequence[Sequence[str]]) -> tuple
         logging.getLogger("structeg").warning(message, given.name, left_out, len(sentences), options.longest)
     inputs = [[sentence.words] for sentence in sentences]
     vectors = read_word_vectors(options.word_vectors, given.encoding)
-    templates = _TAG_TEMPLATES + _FINER_TAG_TEMPLATES * (given.has_finer_templates and options.task == "dependency")
+    templates = _TAG_TEMPLATES
+    if given.has_finer_templates and options.task == "dependency":
+        templates += _FINER_TAG_TEMPLATES
     tagger = train_helper(given, templates, inputs, tags, sentences, vectors=vectors)
     predicted = list(map(list, tags))
     if len(sentences) >= _SMALL and not given.by_counts:

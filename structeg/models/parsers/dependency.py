@@ -19,12 +19,11 @@ from structeg.linear import bilinear
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, assemble
 from structeg.linear.templates import parse
-from structeg.models.base import Known
+from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.parsers.base import Parser, Stretches, Tagged, restore_helper
 from structeg.models.parsers.splitter import Surface, conllu_of
 from structeg.models.tagger.model import Tagger
-from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.arcs.corpus import Arcs
 from structeg.structures.spanning.corpus import CrossingArcs
 from structeg.text.metrics import Scores, score_arcs

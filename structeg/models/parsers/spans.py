@@ -17,9 +17,8 @@ from structeg.kernels.simd import LANES
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble
 from structeg.linear.templates import parse
-from structeg.models.base import Known
+from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.parsers.base import SPAN_TEMPLATES, Stretches, Tagged, TreeParser
-from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.spans.corpus import SpanTrees
 from structeg.text.trees import Chain, Tree, restored
 

@@ -20,10 +20,9 @@ from structeg.linear import predict
 from structeg.linear.features import Anchors, Features
 from structeg.linear.matrix import Block, Items, assemble
 from structeg.linear.templates import Template, parse
-from structeg.models.base import Known
+from structeg.models.base import Known, Weight, in_use, largest
 from structeg.models.parsers.base import SPAN_TEMPLATES, Stretches, Tagged, TreeParser
 from structeg.models.parsers.grammar import Grammar, Pruned
-from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.structures.grammar.corpus import Forests
 from structeg.structures.grammar.cpu import Rules, sorted_rules

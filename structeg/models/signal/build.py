@@ -13,8 +13,7 @@ from structeg.errors import InputError
 from structeg.io.sentences import Sentence, steps_in
 from structeg.limits import LONGEST_SENTENCE
 from structeg.models.signal.model import SignalTagger, pieces
-from structeg.models.signal.scaling import Scaling
-from structeg.models.signal.windows import widths_for
+from structeg.models.signal.scaling import Scaling, widths_for
 from structeg.models.tagger.build import labelled_set, tags_for
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.training_set import BuildInputs, MatrixSet, Trial

@@ -20,11 +20,10 @@ from structeg.io.table import as_vectors
 from structeg.kernels.jit import kernel
 from structeg.limits import LONGEST_SIGNAL
 from structeg.linear.matrix import FeatureMatrix
-from structeg.models.base import Known, Model
+from structeg.models.base import Known, Model, Weight, largest
 from structeg.models.calibration import LogLoss, evenly_spread
 from structeg.models.signal.scaling import Scaling
 from structeg.models.tagger.model import Tagger
-from structeg.models.weights import Weight, largest
 from structeg.text.rules import GivenRules, Rules
 from structeg.text.tags import Span, Tagging
 

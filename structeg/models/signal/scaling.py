@@ -1,6 +1,7 @@
-"""From a signal's own units to the inputs of its model."""
+"""Turns a signal's own units into its model's inputs: standard scores, and their means and spreads over windows."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,13 +9,21 @@ import numpy as np
 from structeg.arrays import Array
 from structeg.io.state import ModelState, require
 from structeg.kernels.jit import kernel
+from structeg.kernels.simd import LANES, above, load, load_some, maximum, minimum, store, where
+from structeg.kernels.vectors import aligned, first, load_scores, log, padded, store_scores
 from structeg.linear.outliers import FARTHEST, FEW_OUTLIERS, usual_range
-from structeg.models.signal.windows import MEASURES, WIDEST, fill_windows
 
 _STEPS = 2048  # at a time, which stay in the cache
 _SAMPLE = 100_000  # steps, which show each feature's usual range
 _NO_WINDOWS = np.zeros((0, 2), np.int64)
 _LEAST_DEVIATION = 0.1  # of a window's input. One that hardly varies is not magnified further.
+WIDEST = 4096  # steps
+MEASURES = "mean", "spread"
+_NARROWEST = 4
+_FACTOR = 4  # between one width and the next
+_COUNT = 3
+_MOST_INPUTS = 400  # that windows may add. Many features get the wider windows alone.
+_LEAST_VARIANCE = 1e-4  # as a share of the feature's whole variance
 
 
 class Scaling(NamedTuple):
@@ -39,7 +48,9 @@ class Scaling(NamedTuple):
         """Find each feature's centre, scale and reach, and which get a square, a mark of gaps or a repeat."""
         steps = sum(map(len, sequences))
         sample = np.concatenate([sequence[:: steps // _SAMPLE + 1] for sequence in sequences])
-        least, most = np.transpose([usual_range(own) if withstands_outliers else (-np.inf, np.inf) for own in sample.T])
+        least, most = np.transpose(
+            [usual_range(feature) if withstands_outliers else (-np.inf, np.inf) for feature in sample.T]
+        )
         repeated = np.flatnonzero(((sample < least) | (sample > most)).sum(0) > FEW_OUTLIERS)
         least = np.append(least, np.full(len(repeated), -np.inf))
         most = np.append(most, np.full(len(repeated), np.inf))
@@ -52,9 +63,9 @@ class Scaling(NamedTuple):
                     is_outlier = (chunk < least) | (chunk > most)
                     yield np.where(is_outlier, np.nan, chunk.astype(np.float64)), is_outlier
 
-        extremes = [(np.fmin.reduce(chunk), np.fmax.reduce(chunk)) for chunk, _ in usual_chunks()]
-        low = np.nan_to_num(np.fmin.reduce([own for own, _ in extremes]))
-        high = np.nan_to_num(np.fmax.reduce([own for _, own in extremes]))
+        lows, highs = zip(*((np.fmin.reduce(chunk), np.fmax.reduce(chunk)) for chunk, _ in usual_chunks()))
+        low = np.nan_to_num(np.fmin.reduce(lows))
+        high = np.nan_to_num(np.fmax.reduce(highs))
         half = np.where(high > low, high / 2 - low / 2, 1.0)
         middle = low / 2 + high / 2
         sums = np.zeros((5, len(low)))
@@ -124,7 +135,7 @@ class Scaling(NamedTuple):
         scale = state.array("scale", np.float64, len(centre))
         reach = state.array("reach", np.float64, len(centre))
         squared, gappy, repeated = (state.array(name, np.int64, None) for name in ("squared", "gappy", "repeated"))
-        are_inside = all(((own >= 0) & (own < len(centre))).all() for own in (squared, gappy))
+        are_inside = all(((numbers >= 0) & (numbers < len(centre))).all() for numbers in (squared, gappy))
         are_inside &= bool(((repeated >= 0) & (repeated < len(centre) - len(repeated))).all())
         are_positive = (scale > 0).all() and (reach > 0).all()
         require(are_inside and are_positive and np.isfinite(centre).all(), "its scaling is out of range")
@@ -150,14 +161,14 @@ class Scaling(NamedTuple):
         out = np.empty((len(given), self.size), np.float32)
         chunk = np.ascontiguousarray(_with_repeats(given, self.repeated), np.float64)
         standardise(chunk, self.centre, 1 / self.scale, self.squared, self.gappy, self.reach, out)
-        own = out[begin - first :][: self._chunk]
+        inputs = out[begin - first :][: self._chunk]
         if len(self.reaches):
             scores = np.where(np.isnan(chunk[:, : self.width]), np.float32(np.nan), out[:, : self.width])
-            windows = np.empty((len(own), len(self.reaches), len(MEASURES), self.width), np.float32)
+            windows = np.empty((len(inputs), len(self.reaches), len(MEASURES), self.width), np.float32)
             centre, factor = (one.reshape(windows.shape[1:]) for one in (self.window_centre, self.window_factor))
             fill_windows(scores, begin - first, self.reaches, centre, factor, windows)
-            own[:, -len(self.window_centre) :] = windows.reshape(len(own), -1)
-        return own
+            inputs[:, -len(self.window_centre) :] = windows.reshape(len(inputs), -1)
+        return inputs
 
 
 def in_chunks(steps: Array) -> Iterator[Array]:
@@ -186,3 +197,58 @@ def standardise(
         for n in range(len(gappy)):
             row[count + len(squared) + n] = np.isnan(steps[t, gappy[n]])
         row[count + len(squared) + len(gappy)] = 1.0
+
+
+def widths_for(labels: Sequence[Sequence[str | None]], features: int) -> list[int]:
+    """Choose the widths by how long a label usually lasts. Where it changes every few steps, there are none."""
+    runs = [length for sequence in labels for length in _run_lengths(sequence)]
+    widest = min(2 ** int(np.log2(np.median(runs))), WIDEST) if runs else 0
+    widths = [widest // _FACTOR**number for number in range(min(_COUNT, _MOST_INPUTS // (len(MEASURES) * features)))]
+    return [width for width in reversed(widths) if width >= _NARROWEST]
+
+
+def _run_lengths(labels: Sequence[str | None]) -> Iterator[int]:
+    """Give how long each label lasts. Unknown steps between two of one label count toward it."""
+    known = (t for t, label in enumerate(labels) if label is not None)
+    for _, run in groupby(known, labels.__getitem__):
+        steps = list(run)
+        yield steps[-1] - steps[0] + 1
+
+
+@kernel
+def fill_windows(scores: Array, begin: int, reaches: Array, centre: Array, factor: Array, out: Array) -> None:
+    """Write the means and the logs of the variances of `scores`, which may hold NaN, for the steps from `begin` on.
+
+    A window reaches so many steps back and ahead, as far as there are any. `out` is [steps, windows, 2, features],
+    standardised by `centre` and `factor`. Where under half of a window is known, its spread shrinks toward 0.
+    """
+    length, count = scores.shape
+    size = padded(count)
+    sums = aligned(length + 1, 3 * size)  # before each step: the known values' number, their sum, and their squares'
+    for t in range(length):
+        for d in range(0, count, LANES):
+            value = load_scores(scores, (t, d), count - d)
+            is_known = above(value, -np.inf)
+            value = where(is_known, value, 0.0)
+            store(sums, (t + 1, d), load(sums, (t, d)) + where(is_known, 1.0, 0.0))
+            store(sums, (t + 1, size + d), load(sums, (t, size + d)) + value)
+            store(sums, (t + 1, 2 * size + d), load(sums, (t, 2 * size + d)) + value * value)
+    for t in range(len(out)):
+        for window in range(len(reaches)):
+            low = max(begin + t - reaches[window, 0], 0)
+            high = min(begin + t + reaches[window, 1] + 1, length)
+            half = (reaches[window, 0] + reaches[window, 1] + 1) / 2
+            for d in range(0, count, LANES):
+                known = load(sums, (high, d)) - load(sums, (low, d))
+                share = 1.0 / maximum(known, 1.0)
+                mean = (load(sums, (high, size + d)) - load(sums, (low, size + d))) * share
+                square = (load(sums, (high, 2 * size + d)) - load(sums, (low, 2 * size + d))) * share
+                spread = log(maximum(square - mean * mean, 0.0) + _LEAST_VARIANCE)
+                trusts = minimum(known, 1.0), minimum(maximum(known - 1.0, 0.0) * (1 / (half - 1)), 1.0)
+                for measure in range(2):
+                    place = window, measure, d
+                    centred = (spread if measure else mean) - load_some(centre, place, first(count - d))
+                    standard = centred * load_some(factor, place, first(count - d))
+                    store_scores(
+                        out, (t, window, measure, d), standard * (trusts[1] if measure else trusts[0]), count - d
+                    )

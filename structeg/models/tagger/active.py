@@ -25,7 +25,7 @@ from structeg.optim.fused.route import FusedRoute
 from structeg.optim.general.route import GeneralRoute
 from structeg.optim.problem.problem import Problem
 from structeg.optim.route import Measurement
-from structeg.structures.lattice.corpus import Lattices
+from structeg.structures.chain.lattices import Lattices
 
 _FIRST_RIVALS = 2  # at random for each token, so that every label learns at once where it does not belong
 _NOMINEES = 3  # for a token in one pass
@@ -227,13 +227,13 @@ class ActiveRoute(FusedRoute):
 
     def measure(self, problem: Problem, weights: Tensor) -> Measurement:
         within = super().measure(problem, weights)
-        losses, self.nominees = self._over_all_labels(problem, weights, len(self.training_set.lattices.nodes) - 1)
+        losses, self.nominees = self._over_all_labels(problem, weights, nominates=True)
         self.violations = np.maximum(losses - within.loss, 0.0)
         self.gaps = within.smooth_loss - within.linear - problem.temperature * within.entropy
         return within._replace(loss=losses, smooth_loss=within.smooth_loss + self.violations)
 
     def losses(self, problem: Problem, weights: Tensor) -> Array:
-        return self._over_all_labels(problem, weights, 0)[0]
+        return self._over_all_labels(problem, weights, nominates=False)[0]
 
     def node_marginals(self, problem: Problem) -> Array:
         lattices = self.training_set.lattices
@@ -242,12 +242,12 @@ class ActiveRoute(FusedRoute):
         active_kernels.node_marginals(self.matrix, lattices, self._dual_arrays(problem), ids, marginals)
         return marginals
 
-    def _over_all_labels(self, problem: Problem, weights: Tensor, tokens: int) -> tuple[Array, Nominees]:
-        """Return the losses, and the nominees of so many tokens: all or none."""
+    def _over_all_labels(self, problem: Problem, weights: Tensor, nominates: bool) -> tuple[Array, Nominees]:
+        """Return the losses, and each token's nominees if it `nominates`."""
         active = self.training_set
         chains = active.model.sparse_chains(active.as_sparse(weights))
         losses = np.zeros(len(active))
-        shape = tokens, _NOMINEES
+        shape = len(active.lattices.nodes) - 1 if nominates else 0, _NOMINEES
         nominees = Nominees(np.empty(shape, np.int16), np.empty(shape), np.empty(shape[0], np.int16))
         noise = np.random.default_rng(len(active.pairs)).gumbel(0.0, problem.temperature, 2**14)
         seconds = len(active.lattices.nodes) * chains.moves.size * 1e-10

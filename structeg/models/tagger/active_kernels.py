@@ -10,7 +10,7 @@ from structeg.linear.interning import EMPTY, slot_of
 from structeg.linear.matrix import FeatureMatrix
 from structeg.linear.product import count_rows, most_rows
 from structeg.optim.fused.visit import DualArrays, buffer_memory, buffers_in, load_marginals
-from structeg.structures.lattice.corpus import Lattices, constrain, count_nodes, workspace
+from structeg.structures.chain.lattices import Lattices, constrain, count_nodes, workspace
 
 
 class Ancestry(NamedTuple):

@@ -20,14 +20,13 @@ from structeg.linear import templates
 from structeg.linear.attributes import NamedAttributes
 from structeg.linear.features import Features
 from structeg.linear.matrix import FeatureMatrix
-from structeg.linear.resources import Lexicon, PatternMarks
 from structeg.linear.scorer import Scorer
 from structeg.linear.word_vectors import Vectors, WordVectors
 from structeg.models.reading import warn_if_numbered
 from structeg.models.tagger.chain import ChainScores
 from structeg.models.tagger.evidence import check_types
 from structeg.models.tagger.model import Tagger
-from structeg.models.tagger.resources import NumericColumn, Resources, as_numbers
+from structeg.models.tagger.resources import Lexicon, NumericColumn, PatternMarks, Resources, as_numbers
 from structeg.models.tagger.tokens import with_word_vectors
 from structeg.models.training_set import BuildInputs, MatrixSet, label_set
 from structeg.structures.chain.corpus import Chains
@@ -319,7 +318,7 @@ class ChainScorer(Scorer[Chains]):
         return LinearChain(tokens[:, :, 0], transitions, mask, None, start, end, backend=self.backend)
 
     def device_inference(self) -> DeviceInference | None:
-        from structeg.structures.chain.by_triton.corpus import inference
+        from structeg.structures.chain.by_triton import inference
 
         tokens, steps, _ = np.diff(self.matrix.items)
         return inference(self.matrix.columns, is_stepwise=bool((steps == tokens - 1).all()))

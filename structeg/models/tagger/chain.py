@@ -20,12 +20,11 @@ from structeg.linear.features import Features
 from structeg.linear.matrix import Block, FeatureMatrix, Items, assemble, pad_columns, without_dense
 from structeg.linear.sparse import SparseWeights
 from structeg.linear.word_vectors import Folded
-from structeg.models.base import saved_labels
+from structeg.models.base import Weight, in_use, largest, saved_labels
 from structeg.models.tagger import sparse_kernels
 from structeg.models.tagger.posterior import Posteriors
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import TokenModel, encoded_words
-from structeg.models.weights import Weight, in_use, largest
 from structeg.structures.chain.corpus import Chains
 from structeg.text.numbering import Numbering
 from structeg.text.tags import Span, Tagging
@@ -208,11 +207,11 @@ class ChainModel(TokenModel[FeatureMatrix, list[str]]):
                 parts = predict.potentials(matrix, chains, begin, end, self.weights)
             else:
                 parts = sparse_kernels.potentials(matrix, self._sparse_chains(self.sparse), begin)
-            own = slice(begin, end + 1)
+            edges = slice(begin, end + 1)
             if folded is not None:
-                tokens = ranges(rows[begin:end] - rows[begin], np.diff(starts[own]))
+                tokens = ranges(rows[begin:end] - rows[begin], np.diff(starts[edges]))
                 parts[tokens, : len(self.states)] += folded[starts[begin] : starts[end]]
-            yield Posteriors(parts, rows[own] - rows[begin], starts[own] - starts[begin], len(self.states))
+            yield Posteriors(parts, rows[edges] - rows[begin], starts[edges] - starts[begin], len(self.states))
             begin = end
 
     # Weights, saving and loading.

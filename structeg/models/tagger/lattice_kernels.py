@@ -1,8 +1,10 @@
 """Searches the product of a text's chain and the rules' automata, and keeps the part that matters as a lattice.
 
 A node is a token's label, with the state of every automaton there. An *event* moves the automata: an entity of some
-type begins, or one lacks its form. The event −1 is none. An edge is kept if a bound on the score of the paths through
-it reaches a floor. The bounds come from a backward pass over the chain and the few automata of a `Guide`.
+type begins, or one breaks a *form*, which is a `pattern` or `one_of` rule. The event −1 is none.
+
+An edge is kept if a bound on the score of the paths through it reaches a floor. The bounds come from a backward pass
+over the chain and the few automata of a `Guide`.
 In `LOG`, an even sample of the edges below the floor is kept too, with their scores raised to it.
 """
 
@@ -49,7 +51,7 @@ class Guide(NamedTuple):
     penalty: float  # for each broken rule
 
 
-class Chain(NamedTuple):
+class TextScores(NamedTuple):
     """The scores of a whole text. Each sentence's scores for its start and end are among its tokens'."""
 
     emissions: Array
@@ -77,7 +79,7 @@ def span_key(event: int, begin: int, end: int, length: int) -> int:
 
 
 @kernel
-def lay_out(rows: Array, starts: Array, count: int, chain: Chain) -> None:
+def lay_out(rows: Array, starts: Array, count: int, chain: TextScores) -> None:
     """Fill the chain's `emissions` and `steps` from its `parts`, which are those of sentences."""
     for i in range(len(starts) - 1):
         parts, length = chain.parts[rows[i] : rows[i + 1]], starts[i + 1] - starts[i]
@@ -93,10 +95,12 @@ def lay_out(rows: Array, starts: Array, count: int, chain: Chain) -> None:
 
 
 @helper
-def _look_ahead(chain: Chain, automata: Automata, guide: Guide, bounds: Array, t: int, state: int, out: Array) -> None:
+def _look_ahead(
+    chain: TextScores, automata: Automata, guide: Guide, bounds: Array, t: int, state: int, out: Array
+) -> None:
     """Bound the scores from token t on, by its label: in `out[0]` if that begins an entity, else in `out[1]`.
 
-    Of a form, this sees only whether any span that has it lies at the token.
+    For a form, the bound checks only that some matching span begins at the token, or covers it.
     """
     for label, kind in enumerate(automata.kinds):
         beginning = guide.moves[state, kind]
@@ -111,7 +115,7 @@ def _look_ahead(chain: Chain, automata: Automata, guide: Guide, bounds: Array, t
 
 
 @inline
-def _through(chain: Chain, automata: Automata, ahead: Array, t: int, label: int, k: int) -> Vector:
+def _through(chain: TextScores, automata: Automata, ahead: Array, t: int, label: int, k: int) -> Vector:
     """Bound the scores after a label, for one block of those that token t may have."""
     if chain.steps[t] < 0:
         return load(ahead, (0, k))
@@ -120,7 +124,7 @@ def _through(chain: Chain, automata: Automata, ahead: Array, t: int, label: int,
 
 
 @inline
-def _bound_after(chain: Chain, automata: Automata, ahead: Array, t: int, label: int, semiring: int) -> float:
+def _bound_after(chain: TextScores, automata: Automata, ahead: Array, t: int, label: int, semiring: int) -> float:
     best = splat(NEVER)
     for k in range(0, len(automata.kinds), LANES):
         best = maximum(_through(chain, automata, ahead, t, label, k), best)
@@ -136,7 +140,7 @@ def _bound_after(chain: Chain, automata: Automata, ahead: Array, t: int, label: 
 
 
 @kernel
-def fill_bounds(chain: Chain, automata: Automata, guide: Guide, semiring: int, bounds: Array) -> float:
+def fill_bounds(chain: TextScores, automata: Automata, guide: Guide, semiring: int, bounds: Array) -> float:
     """Bound the scores after each token, by the guide's state and the label. Return the bound for the whole text."""
     ahead = np.full((2, chain.emissions.shape[1]), NEVER)
     for state in range(len(guide.endings)):
@@ -167,7 +171,7 @@ def _move(automata: Automata, guide: Guide, event: int, node: Array, states: Arr
 
 
 @helper
-def _next_end(chain: Chain, event: int, begin: int, least: int) -> int:
+def _next_end(chain: TextScores, event: int, begin: int, least: int) -> int:
     """Find the first end from `least` on of a span that has the form and this beginning. It is −1 if there is none."""
     length = len(chain.emissions)
     key = span_key(event, begin, least, length)
@@ -180,7 +184,7 @@ def _next_end(chain: Chain, event: int, begin: int, least: int) -> int:
 
 @inline
 def _step(
-    chain: Chain,
+    chain: TextScores,
     automata: Automata,
     guide: Guide,
     t: int,
@@ -239,7 +243,7 @@ def _slot_of(slots: Array, nodes: Array, first: int, key: int) -> int:
 
 @inline
 def _drawn(reach: Vector, kept: int, floor: float, credit: float, ahead: Array) -> tuple[int, float]:
-    """Draw among the lanes below the floor, each by its share of that. A lane is drawn whenever `credit` passes 1."""
+    """Sample the pruned lanes systematically, each with the chance exp(reach − floor). `credit` carries the rest on."""
     shares = exp(where(kept, NEVER, reach - floor))
     drawn = 0
     if credit + total(shares) < 1:
@@ -255,7 +259,7 @@ def _drawn(reach: Vector, kept: int, floor: float, credit: float, ahead: Array) 
 
 @helper
 def _search(
-    chain: Chain,
+    chain: TextScores,
     automata: Automata,
     guide: Guide,
     bounds: Array,
@@ -330,7 +334,7 @@ def _search(
 
 @kernel
 def search(
-    chain: Chain,
+    chain: TextScores,
     automata: Automata,
     guide: Guide,
     bounds: Array,

@@ -19,13 +19,12 @@ from structeg.models.calibration import Calibration, LogLoss, binary_surprise, e
 from structeg.models.explanation import Asked, Explanation, span_of
 from structeg.models.ruling import as_text, text_of
 from structeg.models.tagger import explain
-from structeg.models.tagger.automata import Compiled
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
 from structeg.models.tagger.likely import likely_spans
 from structeg.models.tagger.posterior import Posteriors, best_chain
-from structeg.models.tagger.ruled import RuledChain, check_size
-from structeg.models.tagger.tokens import LEAST_RIVAL, Choice
+from structeg.models.tagger.ruled import RuleAutomata, RuledChain, check_size
+from structeg.models.tagger.tokens import LEAST_RIVAL, LabelOdds
 from structeg.text import mistakes
 from structeg.text.hints import NO_HINTS
 from structeg.text.metrics import Confusion, Scores, confusion_matrix, counted_spans, definite_tags, rates, score_tags
@@ -41,7 +40,7 @@ class Tagger(ChainModel):
     kind = "tagger"
     most_calibrated: ClassVar[int] = 20_000  # tokens
     ranks_whole_texts = True
-    _compiled: Compiled | None = None  # the latest rules
+    _compiled: RuleAutomata | None = None  # the latest rules
 
     @property
     def metric(self) -> str:
@@ -173,7 +172,7 @@ class Tagger(ChainModel):
             for rows in _pieces(self.label_marginals(group), group.starts)
         ]
 
-    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
+    def label_odds(self, sentences: Sequence[Sentence]) -> list[list[LabelOdds]]:
         numbers = Numbering.of(self.labels)
         roles = list(map(self.tagging.role, self.labels))
         groups = self.groups([sentence.inputs for sentence in sentences])
@@ -191,7 +190,7 @@ class Tagger(ChainModel):
                 given = numbers.get(label, -1)
                 likely = [k for k in (row > LEAST_RIVAL).nonzero()[0].tolist() if k != given]
                 rivals = [(roles[k][1], float(row[k]), roles[k][0] == prefix) for k in likely]
-                choices.append(Choice(word, kind, float(row[given]) if given >= 0 else 0.0, rivals))
+                choices.append(LabelOdds(word, kind, float(row[given]) if given >= 0 else 0.0, rivals))
             found.append(choices)
         return found
 
@@ -370,7 +369,7 @@ class Tagger(ChainModel):
 
     def _ruled(self, group: Posteriors, text: RuledText, sentences: Sequence[Sentence]) -> RuledChain:
         if (compiled := self._compiled) is None or compiled.rules is not text.rules:
-            self._compiled = compiled = Compiled(text.rules, self._kinds.tolist(), self.separate)
+            self._compiled = compiled = RuleAutomata(text.rules, self._kinds.tolist(), self.separate)
         spelled = [
             (*as_text(sentence), start) for sentence, start in zip(sentences, group.starts.tolist()) if text.rules.forms
         ]

@@ -232,7 +232,9 @@ def _span_probabilities(
                     if separate[path[end - 1], j] and marginals[end, j] > 0:
                         _fill_sources(parts, length, labels, work, is_rescaled, end, j)
                         probability += marginals[end, j] * work.flipped[0, path[end - 1]]
-            for t in range(end - 1, max(begin - 1, 0) if probability else end, -1):
+            for t in range(end - 1, max(begin - 1, 0), -1):
+                if not probability:
+                    break
                 _fill_sources(parts, length, labels, work, is_rescaled, t, path[t])
                 share = 0.0
                 for k in range(labels):

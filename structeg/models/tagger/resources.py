@@ -1,28 +1,33 @@
-"""What a tagger knows of a token beyond its columns' strings: its document, lexicons, vectors and numbers."""
+"""What a tagger knows of a token beyond its columns' strings: its document, lexicons, patterns, vectors and numbers."""
 
 import math
+import unicodedata
 import zlib
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, starmap
+from operator import attrgetter
+from pathlib import PurePath
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from structeg.arrays import Array, ranges
 from structeg.errors import InputError
+from structeg.io.lines import Lines
 from structeg.io.sentences import Columns, Document, InDocument, Inputs, ProseInputs, words_in
 from structeg.io.state import Json, ModelState, pack_strings, require
 from structeg.linear import templates
 from structeg.linear.features import Column, Table
 from structeg.linear.matrix import Items
 from structeg.linear.outliers import FEW_OUTLIERS, damped, usual_range
-from structeg.linear.resources import Lexicon, PatternMarks
 from structeg.linear.templates import Template
 from structeg.linear.word_vectors import Vectors, restored_vectors
 from structeg.text import mentions
 from structeg.text.numbering import Encoded
-from structeg.text.prose import LineOpener
+from structeg.text.prose import LineOpener, spelled_out
+from structeg.text.rules import Pattern
 from structeg.text.traits import traits_of
 
 _LEXICON = "word@N[0] word@N[-1] word@N[1] word@N[0]|shape[0]"
@@ -63,6 +68,63 @@ class NumericColumn(NamedTuple):
         return f"{'unclipped' if self.is_repeat else 'number'}@{self.column}"
 
 
+class Lexicon:
+    def __init__(self, title: str, keys: Iterable[str]) -> None:
+        self.title = title
+        self.keys = sorted(set(keys) - {""})
+
+    @classmethod
+    def of(cls, title: str | None, names: Lines | Sequence[str]) -> Self:
+        """Take a list of names, or one from each line of a file. There, what follows a tab is left out."""
+        source = names.name if isinstance(names, Lines) else str(title)
+        listed = (line.strip().partition("\t")[0] for line in names) if isinstance(names, Lines) else names
+        lexicon = cls(PurePath(source).stem if title is None else title, map(_folded, listed))
+        if not lexicon.keys:
+            raise InputError(f"{source}: the lexicon has no names")
+        return lexicon
+
+    def column(self, words: Sequence[str]) -> list[str]:
+        """Mark each word's place in a name as B, I, E or S, and O outside. From the left, the longest name wins."""
+        folded = list(map(_folded, words))
+        places: list[str] = []
+        while len(places) < len(words):
+            places += _places(self._longest(folded, len(places))) or "O"
+        return [f"{self.title}:{place}" for place in places]
+
+    def _longest(self, folded: list[str], begin: int) -> int:
+        longest = 0
+        text = ""
+        for end in range(begin, len(folded)):
+            text += folded[end]
+            nearest = bisect_left(self.keys, text)
+            if not folded[end] or nearest == len(self.keys) or not self.keys[nearest].startswith(text):
+                break
+            if self.keys[nearest] == text:
+                longest = end + 1 - begin
+        return longest
+
+
+class PatternMarks:
+    """Marks the words in which a regular expression matches, as a lexicon marks a name's."""
+
+    def __init__(self, title: str, source: str) -> None:
+        self.title = title
+        self.pattern = Pattern(title, source)
+
+    def column(self, words: Sequence[str]) -> list[str]:
+        text, tokens = spelled_out(words)
+        places = ["O"] * len(words)
+        for start, end in self.pattern.places_in(text):
+            first = bisect_right(tokens, start, key=attrgetter("end"))
+            last = bisect_left(tokens, end, key=attrgetter("start"))
+            places[first:last] = _places(last - first)
+        return [f"{self.title}:{place}" for place in places]
+
+
+def _places(length: int) -> str:
+    return "S" * length if length < 2 else "B" + "I" * (length - 2) + "E"
+
+
 @dataclass
 class Resources:
     """What templates read as further columns, after the user's: lexicons, patterns, line breaks and mentions."""
@@ -90,7 +152,7 @@ class Resources:
             found += templates.parse(_LEXICON.replace("N", str(column)))
         if self.line_breaks:
             numbered_lines = templates.parse(_LINES.replace("N", str(given_columns + len(self.markers))))
-            found += map(Template, _LINES.replace("N", "line").split(), (own.atoms for own in numbered_lines))
+            found += map(Template, _LINES.replace("N", "line").split(), (template.atoms for template in numbered_lines))
         if self.mentions:
             for name in _MENTIONS.split():
                 numbered = name
@@ -171,15 +233,15 @@ def _mentions(inputs: Sequence[Inputs], training: bool) -> Column:
     begins: dict[Document, int] = {}
     places = []  # each sentence's first token among the inputs' and among the documents', and its length
     done = 0
-    for own in map(words_in, inputs):
-        if isinstance(own, InDocument) and not (training and zlib.crc32(ascii(own).encode()) % _ALONE == 0):
-            if own.document not in begins:
-                begins[own.document] = len(words)
-                starts += [len(words) + start for start in own.document.starts[1:]]
+    for sentence in map(words_in, inputs):
+        if isinstance(sentence, InDocument) and not (training and zlib.crc32(ascii(sentence).encode()) % _ALONE == 0):
+            if sentence.document not in begins:
+                begins[sentence.document] = len(words)
+                starts += [len(words) + start for start in sentence.document.starts[1:]]
                 firsts.append(len(starts) - 1)
-                words += own.document.words
-            places.append((done, begins[own.document] + own.begin, len(own)))
-        done += len(own)
+                words += sentence.document.words
+            places.append((done, begins[sentence.document] + sentence.begin, len(sentence)))
+        done += len(sentence)
     numbers = np.zeros((done, len(mentions.NAMES)), np.int32)
     encoded = Encoded.of(words)
     if places:
@@ -203,3 +265,8 @@ def _number(cell: str) -> float:
         return float(cell)
     except (TypeError, ValueError):
         return math.nan
+
+
+def _folded(text: str) -> str:
+    """Remove case and spaces, so that it does not matter how a name was cut into tokens."""
+    return "".join(unicodedata.normalize("NFC", text).casefold().split())

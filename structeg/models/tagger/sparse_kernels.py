@@ -11,7 +11,7 @@ from structeg.kernels.simd import LANES, above, largest, load, maximum, prefetch
 from structeg.kernels.vectors import NEVER, add_to, aligned, fill, first, peak
 from structeg.linear.matrix import FeatureMatrix, pad_columns
 from structeg.linear.sparse import Rows, SparseWeights
-from structeg.structures.lattice.corpus import Lattices
+from structeg.structures.chain.lattices import Lattices
 
 _FULL_SHARE = 1 / 6
 _MOST_FULL_ENTRIES = 2**20
@@ -238,7 +238,9 @@ def hinge_losses(
             before = gold
         gold_score += chains.moves[count + 1, before]
         losses[i] = max(_viterbi(chains, length, work) + length - gold_score, 0.0)
-        for t in range(length if len(nominees.path) else 0):
+        if not len(nominees.path):
+            continue
+        for t in range(length):
             nominees.path[token + t] = work.path[t]
             active = lattices.labels[lattices.nodes[token + t] : lattices.nodes[token + t + 1]]
             _nominate(

@@ -28,12 +28,12 @@ from structeg.text.tags import IOB2, OUTSIDE, PLAIN, Span, Tagging, scheme_named
 
 _ANCHORS = {"tokens": Anchors(places=1), "steps": Anchors(places=1)}
 LEAST_RIVAL = 1e-5  # probability
-ROUNDING = 1 - 1e-9  # A span reaches a wanted confidence if it has this share of it.
+ROUNDING = 1 - 1e-9  # on a threshold, so that rounding does not drop a span that lies exactly on it
 _MOST_COLUMNS = 1000
 _SPELLING = {"scheme": str | None, "separator": str, "suffixed": bool, "outside": str, "lower": bool}
 
 
-class Choice(NamedTuple):
+class LabelOdds(NamedTuple):
     """A token's or a span's given label, with the model's probabilities of it and of its rivals."""
 
     text: str
@@ -55,11 +55,11 @@ class NamedTokens(NamedTuple):
         if (matrix := self.matrix) is None:
             return []
         item = matrix.items[0, sentence] + t
-        own = slice(*matrix.pointers[item : item + 2])
-        values = matrix.values[own].tolist() if len(matrix.values) else repeat(1.0)
+        places = slice(*matrix.pointers[item : item + 2])
+        values = matrix.values[places].tolist() if len(matrix.values) else repeat(1.0)
         word = self.words[sentence][t]
         return [
-            (f"{word}: {self.names[row]}", value, row) for row, value in zip(matrix.attributes[own].tolist(), values)
+            (f"{word}: {self.names[row]}", value, row) for row, value in zip(matrix.attributes[places].tolist(), values)
         ]
 
     def with_rest(self, named: list[tuple[str, float]], whole: float) -> list[tuple[str, float]]:
@@ -96,8 +96,8 @@ class TokenModel(Model[Prepared, Predicted]):
         if self.features is None or has_attributes != isinstance(self.features, NamedAttributes):
             raise InputError(f"this model was trained on {self.layout.format or 'arrays'}, not on {layout.format}")
         if layout.scheme is not None and scheme_named(layout.scheme) != self.tagging.scheme:
-            own = self.tagging.scheme or PLAIN
-            raise InputError(f"this model was trained with the scheme {own}; for {layout.scheme}, train it again")
+            scheme = self.tagging.scheme or PLAIN
+            raise InputError(f"this model was trained with the scheme {scheme}; for {layout.scheme}, train it again")
         if isinstance(self.features, Features):
             given = len(layout.input_columns) if FORMATS[str(layout.format)].has_columns else 0
             if given < self.columns - 1:
@@ -141,8 +141,8 @@ class TokenModel(Model[Prepared, Predicted]):
         """The types of its entities."""
 
     @abstractmethod
-    def choices(self, sentences: Sequence[Sentence]) -> list[list[Choice]]:
-        """Return the choices that each sentence's known labels have made."""
+    def label_odds(self, sentences: Sequence[Sentence]) -> list[list[LabelOdds]]:
+        """For each labelled token or span, return the probabilities of its given label and of the alternatives."""
 
     def judged_parts(self, sentence: Sentence, parts: list[Span]) -> tuple[list[Span], list[Span]]:
         return self._counted(sentence, parts, strict=False)
@@ -262,8 +262,8 @@ def with_word_vectors(encoded: Array | None, resources: Resources, inputs: Seque
     """Put the inputs from any word vectors beside those from any encoder."""
     if resources.vectors is None:
         return encoded
-    own = resources.vectors.inputs(*encoded_words(inputs))
-    return own if encoded is None else np.hstack([encoded, as_stored(own, encoded.dtype)])
+    of_words = resources.vectors.inputs(*encoded_words(inputs))
+    return of_words if encoded is None else np.hstack([encoded, as_stored(of_words, encoded.dtype)])
 
 
 def marked_spans(sentence: Sentence, tagging: Tagging, strict: bool = False) -> list[Span]:

@@ -62,7 +62,7 @@ class FusedRoute(Route):
         weights = problem.weights
         weights.parameters_are_iterate = False
         fused = self._for_kernels(problem, weights.point, weights.threshold)
-        fused = fused._replace(matrix=fused.matrix._replace(sums_roughly=True))
+        fused = fused._replace(matrix=fused.matrix._replace(sums_in_weights_dtype=True))
         if weights.stiffness is None or weights.curvature is not None:
             return fused
         by_row = self._as_table(weights.stiffness)[:, 0].copy()
@@ -101,7 +101,7 @@ class FusedRoute(Route):
         return of_matrix(self.matrix, rows, columns, with_tables)
 
     def sketch(self, problem: Problem, rows: int, rounds: int, random: np.random.Generator) -> Sketch:
-        ids = problem.own_ids()
+        ids = problem.local_ids()
         fused = self._for_kernels(problem, problem.weights.point, threshold=0.0)
         noise = random.standard_normal(_NOISE + self.sizes.max())
         starts = random.integers(_NOISE, size=(len(ids), rounds))
@@ -114,16 +114,16 @@ class FusedRoute(Route):
 
     def _measure(self, problem: Problem, weights: Tensor, mode: int, implied: Tensor | None = None) -> Measurement:
         loss, smooth_loss, linear, entropy = self._evaluate(problem, weights, mode, implied)
-        items = np.diff(self.matrix.items[0])[problem.own_ids()]
+        items = np.diff(self.matrix.items[0])[problem.local_ids()]
         positions = np.sqrt(items) if self.matrix.packed else items  # A packed item is a pair of positions.
         return Measurement(loss, smooth_loss, linear, entropy, 2.0 * positions.sum())
 
     def _evaluate(self, problem: Problem, weights: Tensor, mode: int, implied: Tensor | None = None) -> Array:
-        ids = problem.own_ids()
+        ids = problem.local_ids()
         fused = self._for_kernels(problem, weights, threshold=0.0)  # These weights are already shrunk.
         out = np.zeros((4, len(self.sizes)))
         sums, threads = (
-            (_NO_SUMS if problem.weights.is_narrow else fused.weights, torch.get_num_threads())
+            (_NO_SUMS if problem.weights.is_float32 else fused.weights, torch.get_num_threads())
             if implied is None
             else (self._as_table(implied), 1)
         )
@@ -161,7 +161,7 @@ class FusedRoute(Route):
         if problem.cost is not None:
             raise InputError("the fused route takes its costs from its corpus")
         duals = problem.duals
-        ids = problem.own_ids()
+        ids = problem.local_ids()
         duals.reserve(ids, self.sizes[ids])
         cached = duals.used <= _MOST_CACHED and not duals.mapped and not duals.holds_marginals
         self._marginals = np.empty(duals.used if cached else 0)

@@ -30,7 +30,7 @@ from structeg.optim.fused.visit import (
 )
 from structeg.structures.corpus import Corpus, Workspace, infer
 
-_NARROW_USAGE = 1e4  # times the least usage, for weights in float32, which would round such a change away
+_FLOAT32_USAGE = 1e4  # For float32 weights, the least change that is pushed is this much larger, or it rounds away.
 
 
 @kernel
@@ -80,7 +80,7 @@ def visit(
     scale = constants.weight_step * sample_weight
     growth = 0.0  # of ‖w‖²
     overlap = 0.0  # ⟨Δμ, s⟩
-    least = matrix.least_usage * (_NARROW_USAGE if table.rows.itemsize == 4 else 1.0)
+    least = matrix.least_usage * (_FLOAT32_USAGE if table.rows.itemsize == 4 else 1.0)
     pushed = buffers.marginals
     for _ in range(rules.MOST_TRIALS):
         propose_theta(buffers, step_size, temperature, bonus)
@@ -120,7 +120,7 @@ def propose_theta(buffers: Buffers, step_size: float, temperature: float, bonus:
 
 @helper
 def _compare(buffers: Buffers, pushed: Array, least: float) -> tuple[float, float, float]:
-    """Fill `spare` with the changes over `least` that the weights have yet to answer to.
+    """Write to `spare` the change of the marginals since the last push, with entries below `least` set to 0.
 
     Return ⟨μ, θ⟩ of the trial, ⟨Δμ, ℓ + s⟩, and ⟨those changes, s⟩.
     """

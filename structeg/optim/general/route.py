@@ -103,7 +103,7 @@ class GeneralRoute(Route):
     def losses(self, problem: Problem, weights: Tensor) -> Array:
         problem.weights.set_parameters(weights)
         columns = _Columns(problem)
-        with trusting(_is_trusted(problem, problem.own_ids())):
+        with trusting(_is_trusted(problem, problem.local_ids())):
             for batch in self.batches(problem, graph=False):
                 columns.add(batch, batch.loss(problem.objective.temperature))
         return columns.read(count=1, reserve=False)[0]
@@ -131,7 +131,7 @@ class GeneralRoute(Route):
         count = len(problem.duals)
         seen = ~problem.ranks.owns(np.arange(count))
         with torch.set_grad_enabled(graph):
-            for structure, gold, ids in self.examples.scored_batches(problem.ranks.own(count)):
+            for structure, gold, ids in self.examples.scored_batches(problem.ranks.share_of(count)):
                 batch = Batch(problem, structure, gold, ids)
                 batch.rows &= ~seen[ids]
                 seen[ids] = True
@@ -144,7 +144,7 @@ class GeneralRoute(Route):
 
     def _checked_measure(self, problem: Problem, weights: Tensor, implied: Tensor | None) -> Measurement:
         problem.weights.set_parameters(weights)
-        with trusting(trusted := _is_trusted(problem, problem.own_ids())):
+        with trusting(trusted := _is_trusted(problem, problem.local_ids())):
             measured = self._measure(problem, weights, implied)
         if trusted and (measured.inputs_changed or not np.isfinite(measured.smooth_loss).all()):
             for _ in self.batches(problem, graph=False):  # Their checks name what is wrong.

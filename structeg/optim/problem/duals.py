@@ -280,7 +280,7 @@ class Duals:
         self.theta = larger
 
 
-def own_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
+def local_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples: int) -> Json:
     """Return this rank's duals from those that `saved_by` ranks have saved, dealt out again if need be."""
     needed = [ranks.rank] if saved_by == ranks.size else range(saved_by)
     if not needed or any(rank not in shares for rank in needed):
@@ -290,12 +290,12 @@ def own_share(shares: Mapping[int, Json], saved_by: int, ranks: Ranks, examples:
     dealt = Duals(examples, torch.device("cpu"), None)
     drawn = np.zeros(examples, np.int64)
     pieces = [dealt.theta]
-    own = ranks.own(examples)
+    local = ranks.share_of(examples)
     for rank in needed:
         saved = Duals(examples, torch.device("cpu"), None)
         share = shares[rank]
         saved.load_state_dict(share["duals"])
-        ids = own[own % saved_by == rank]
+        ids = local[local % saved_by == rank]
         for name in ("sizes", "visited", "step_sizes", "priorities", "sample_weights"):
             getattr(dealt, name)[ids] = getattr(saved, name)[ids]
         drawn[ids] = share["drawn"].numpy(force=True)[ids]

@@ -131,9 +131,9 @@ class Problem:
         """The share of the best step along its line toward which each example's step size adapts."""
         return 0.7 if self.objective.temperature else 1.0
 
-    def own_ids(self) -> Array:
+    def local_ids(self) -> Array:
         """List the examples whose duals this process holds."""
-        return self.ranks.own(len(self.duals))
+        return self.ranks.share_of(len(self.duals))
 
     def incomplete_ids(self) -> Array:
         """List those of this process's examples whose labels are incomplete."""

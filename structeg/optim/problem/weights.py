@@ -51,7 +51,7 @@ class Weights:
         return self.decay is None and self.scales is None and self.curvature is None
 
     @property
-    def is_narrow(self) -> bool:
+    def is_float32(self) -> bool:
         """Whether the vectors are float32, which halves the memory that each step and each pass has to fetch."""
         return self.point.dtype == torch.float32
 
@@ -59,9 +59,9 @@ class Weights:
         if dtype != self.point.dtype:
             self._buffers.clear()
             self.point = long_zeros(len(self.point), self.point.device, dtype).copy_(self.point)
-            self.centre = self.own(self.centre)
+            self.centre = self.copy_of(self.centre)
 
-    def own(self, vector: Tensor | None) -> Tensor | None:
+    def copy_of(self, vector: Tensor | None) -> Tensor | None:
         """Return a copy of a vector, in the precision and on the device of the others."""
         return None if vector is None else long_zeros(len(vector), self.point.device, self.point.dtype).copy_(vector)
 
@@ -223,13 +223,13 @@ class Weights:
         is_rounded = state["point"].dtype != torch.float64
         if not is_rounded:
             self.set_precision(torch.float64)
-        self.needs_rebuilding = is_rounded and not self.is_narrow
+        self.needs_rebuilding = is_rounded and not self.is_float32
         self.point.copy_(state["point"])
         for name in ("centre", "scales", "strengths", "implied"):
             require(state[name] is None or state[name].shape == self.point.shape, f"its {name} has the wrong shape")
-        self.centre = self.own(state["centre"])
-        self.scales = self.own(state["scales"])
-        self.strengths = self.own(state["strengths"])
+        self.centre = self.copy_of(state["centre"])
+        self.scales = self.copy_of(state["scales"])
+        self.strengths = self.copy_of(state["strengths"])
         self._set_kappa(state["kappa"])
         if state["implied"] is not None:
             self.set_implied(state["implied"])
@@ -257,7 +257,7 @@ class Weights:
 
 def inner(a: Tensor, b: Tensor) -> float:
     """Return ⟨a, b⟩, summed in float64."""
-    return float(a @ b) if a.dtype == b.dtype == torch.float64 else _narrow_inner(a.numpy(), b.numpy())
+    return float(a @ b) if a.dtype == b.dtype == torch.float64 else _inner_in_float64(a.numpy(), b.numpy())
 
 
 def distance(wide: Tensor, other: Tensor) -> float:
@@ -268,7 +268,7 @@ def distance(wide: Tensor, other: Tensor) -> float:
 
 
 @kernel
-def _narrow_inner(a: Array, b: Array) -> float:
+def _inner_in_float64(a: Array, b: Array) -> float:
     whole = len(a) - len(a) % LANES
     sums = splat(0.0)
     for place in range(0, whole, LANES):

@@ -29,7 +29,7 @@ class FinishedPass(NamedTuple):
     seed: int
     revisits: Array  # each example's visits, apart from its first ever
     largest_step: int  # the most examples that a step has had
-    widen: Callable[[], None]  # turns the weights to float64, which all but the plainest steps need
+    to_float64: Callable[[], None]  # turns the weights to float64, which all but the plainest steps need
 
     def random(self, rank: int) -> np.random.Generator:
         """Return random numbers that a resumed run repeats."""

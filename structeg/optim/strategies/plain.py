@@ -82,7 +82,7 @@ class Plain(Strategy):
     def suit_route(self, route: Route) -> None:
         weights = self.problem.weights
         if self.previous is not None and self.previous.dtype != weights.point.dtype:
-            self.previous = weights.own(self.previous)
+            self.previous = weights.copy_of(self.previous)
         if self.previous is not None and len(self.previous) < len(weights.point):
             self.previous = weights.lengthened(self.previous)
         if weights.strengths is not None and not route.can_apply(weights.strengths):
@@ -93,12 +93,12 @@ class Plain(Strategy):
         problem = self.problem
         route = finished.route
         parts, examples, batch_size = problem.ranks.totals(
-            finished.bounds.gold_parts, len(problem.own_ids()), finished.largest_step
+            finished.bounds.gold_parts, len(problem.local_ids()), finished.largest_step
         )
         example_parts = parts / examples
         earlier, self.earlier_weights = self.earlier_weights, None
         if may_suit_whole_batch(problem, example_parts):
-            finished.widen()
+            finished.to_float64()
             moments = route.moments(problem, True, finished.seed)
             if can_precondition(moments):
                 whole_batch = WholeBatch.begin(problem, moments)
@@ -108,7 +108,7 @@ class Plain(Strategy):
         step_parts = example_parts * batch_size
         if not may_need_strengths(problem, batch_size, step_parts):
             return None
-        finished.widen()
+        finished.to_float64()
         found = strengths_for(problem, route.moments(problem, False, finished.seed).counts, step_parts)
         if found is None or not route.can_apply(found.by_weight):
             return None
@@ -124,7 +124,7 @@ class Plain(Strategy):
         if visited < len(problem.duals):
             return None
         self.may_change_strategy = False
-        finished.widen()
+        finished.to_float64()
         following = FollowingCurvature(problem)
         return following if following.begin(finished.route, finished.random(problem.ranks.rank)) else None
 
@@ -190,7 +190,7 @@ class Plain(Strategy):
         return state | {name: getattr(self, name) for name in _COUNTS}
 
     def load_state_dict(self, state: Json) -> None:
-        self.previous = self.problem.weights.own(state["previous"])
+        self.previous = self.problem.weights.copy_of(state["previous"])
         self.gaps = list(state["gaps"])
         self.may_change_strategy &= state["may_turn"]
         for name in _COUNTS:

@@ -26,7 +26,7 @@ from structeg.kernels.vectors import NEGLIGIBLE, NEVER, aligned, exp, fill, fini
 _MOST = 1e130
 _FLOOR = 1e-150
 _NOISE = 1e-100
-_HARMLESS = math.log(1e150)  # A bound on all worths together, under which no backward pass need look at them.
+_HARMLESS = math.log(1e150)  # While Kᵀ over the rescaled partition is below this, underflow cannot matter.
 
 
 class Scratch(NamedTuple):

@@ -4,17 +4,19 @@ The kernel here takes many labels. It reads their transitions a tile at a time, 
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from structeg.kernels.tiles import Pointer, Task, divide, flag, kernel, total
+from structeg.kernels.tiles import Pointer, Scalar, Task, divide, flag, kernel, total
 from structeg.structures.backends import programs
 from structeg.structures.backends.on_gpu import MOST_PLACES, Found, register, rows_of, run_programs
 from structeg.structures.backends.programs import Link, give_again, give_once, paths
 from structeg.structures.backends.self_check import Scorer
 from structeg.structures.chain.by_triton import narrow
-from structeg.structures.chain.by_triton.narrow import Parts
+from structeg.structures.chain.by_triton.narrow import Parts, Row
 from structeg.structures.chain.structure import LinearChain, check_shapes
+from structeg.structures.corpus import DeviceInference
 
 _MOST_LABELS = 256  # A program has one multiprocessor. With more labels, `shallow` gains by using them all.
 
@@ -132,3 +134,37 @@ def _example(chain: LinearChain, scores: Scorer) -> LinearChain:
 
 
 register(LinearChain, _solve, _example, _variant, suits=lambda chain: chain._like.shape[2] <= _MOST_LABELS)
+
+
+@triton.jit
+def _parts(rows: Pointer, length: Scalar, count: Scalar, K: Scalar) -> Parts:
+    return Parts(rows, rows + length * K, rows + (count - 2) * K, rows + (count - 1) * K)
+
+
+@triton.jit
+def _infer(
+    scores: Pointer,
+    out: Pointer,
+    notes: Pointer,
+    length: Scalar,
+    count: Scalar,
+    K: Scalar,
+    TASK: tl.constexpr,
+) -> Scalar:
+    row = Row(_parts(scores, length, count, K), scores, scores, notes, K, length < 0, length >= 0, length >= 0)
+    first = length * 0
+    alpha, last, shift, _ = narrow.forward(row, first, length, narrow.one_hot(0, TASK), first - 1, TASK.gradient, TASK)
+    value, _, used = narrow.close(row, alpha, shift, last, TASK)
+    if TASK.gradient:
+        marginals = _parts(out, length, count, K)
+        narrow.write_end(row, marginals, used, last, TASK)
+        narrow.backward(row, marginals, first, length, used, TASK)
+    return value
+
+
+def inference(count: int, is_stepwise: bool) -> DeviceInference | None:
+    if count > narrow.MOST_LABELS:
+        return None
+    lanes = narrow.lanes_for(count)
+    task = Task(double=True, stepwise=is_stepwise, rows=lanes)
+    return DeviceInference(_infer, task, narrow.warps_for(lanes, True), narrow.NOTES.value * lanes)

@@ -1,5 +1,6 @@
-"""A corpus of lattices, for the fused kernels. A node is one of a token's active labels, and the first is the gold one.
+"""A corpus of chains in which each token has only a few labels, for the fused kernels.
 
+A node is one of a token's active labels, and the first is the gold one.
 The feature matrix is packed. A sentence's parts are its nodes, and then its edges: by token, by the node that they
 enter, and by the node that they leave.
 """

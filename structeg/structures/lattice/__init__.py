@@ -1,1 +1,0 @@
-"""Chains in which each position has only a few of the labels."""
