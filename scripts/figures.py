@@ -1,13 +1,10 @@
-"""Draws the manual's pictures into docs/: `python -m scripts.figures`. It needs STRUCTEG_DATA."""
+"""Draws the pictures of tagging.md and nested.md: `python -m scripts.figures`. It needs STRUCTEG_DATA."""
 
 import json
-import re
-import sys
 import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
 
 import structeg
 from scripts.benchmarks.common import data
@@ -31,24 +28,6 @@ def gap() -> Figure:
     gaps.set(title="Gap on CoNLL-2003", xlabel="pass", xticks=passes[1::2])
     scores.plot(passes, [100 * row["dev"] for row in rows], "o-", color=ORANGE, markersize=3)
     scores.set(title="Dev F1", xlabel="pass", xticks=passes[1::2])
-    return figure
-
-
-def speed() -> Figure:
-    """From the first table of benchmarks.md."""
-    table = (DOCS / "benchmarks.md").read_text().partition("## Speed")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `[\w.]+` \| ([^|]+) \| ([^|]+) \|.*\| ([\d.]+) \|$", table, re.MULTILINE)
-    figure = Figure(figsize=(8.5, 0.9 + 0.3 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [float(ratio) for _, _, ratio in rows]
-    names = [f"{work}, beside {peer}".replace("`", "") for work, peer, _ in rows]
-    colours = [BLUE if ratio > 1 else ORANGE for ratio in ratios]
-    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, log=True)
-    axes.bar_label(bars, [f"{ratio:g}×" for ratio in ratios], padding=3)
-    axes.axvline(1, color=GREY)
-    axes.set(xlabel="times as fast as the peer, on a CPU", xlim=(min(ratios) / 3, max(ratios) * 3))
-    axes.xaxis.set_major_formatter(ScalarFormatter())
-    axes.invert_yaxis()
     return figure
 
 
@@ -76,10 +55,12 @@ def nested() -> Figure:
     return figure
 
 
+def save(figure: Figure, name: str) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / f"{name}.png", dpi=100)
+
+
 if __name__ == "__main__":
-    for draw in (gap, speed, nested):
-        if draw.__name__ in (sys.argv[1:] or [draw.__name__]):
-            figure = draw()
-            for axes in figure.axes:
-                axes.spines[["top", "right"]].set_visible(False)
-            figure.savefig(DOCS / f"{draw.__name__}.png", dpi=100)
+    for draw in (gap, nested):
+        save(draw(), draw.__name__)

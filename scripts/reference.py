@@ -20,8 +20,8 @@ _FORMATS = """
     columns conllu conll2012 hipe webanno records span_records prose tables treebank attributes
 """
 _TOPICS = {
-    "File formats": ["io.sources", *(f"io.formats.{name}" for name in _FORMATS.split())],
-    "Features": ["linear.templates"],
+    "File formats": ["io.sources", *(f"io.formats.{name}" for name in _FORMATS.split()), "text.sentences"],
+    "Features": ["linear.templates", "models.signal.scaling"],
 }
 _HEAD = """# Reference
 

@@ -126,8 +126,8 @@ def train():
 @pytest.fixture
 def interrupt_at(monkeypatch):
     """Presses Ctrl-C during each of these steps of a run."""
+    from structeg.training.build import _HELPER
     from structeg.training.run import Run
-    from structeg.training.start import _HELPER
 
     steps = set()
 

@@ -4,6 +4,8 @@ from importlib import import_module
 
 import torch
 
+from scripts.benchmarks import headline
+
 GROUPS = (
     "values",
     "tagger",
@@ -29,17 +31,6 @@ GROUPS = (
     "rivals",
     "processes",
 )
-# These make the README's figures and its picture.
-HEADLINE = (
-    "tagger.log",
-    "tagger.default",
-    "clock.tagger",
-    "layers.chain",
-    "layers.trees",
-    "structures",
-    "signals.decoding",
-    "rivals.liblinear",
-)
 
 
 def main() -> None:
@@ -47,7 +38,7 @@ def main() -> None:
     for group in GROUPS:
         module = import_module(f"scripts.benchmarks.{group}")
         found |= {f"{group}.{function.__name__}": function for function in module.BENCHMARKS}
-    asked = [name for given in sys.argv[1:] for name in (HEADLINE if given == "headline" else [given])]
+    asked = [name for given in sys.argv[1:] for name in (headline.NAMES if given == "headline" else [given])]
     chosen = [name for wanted in asked for name in found if wanted in (name, name.partition(".")[0], "all")]
     if not chosen:
         sys.exit("\n".join(f"{name:24}{inspect.getdoc(function)}" for name, function in found.items()))
@@ -55,6 +46,8 @@ def main() -> None:
         print(f"\n== {name}: {inspect.getdoc(found[name])}", flush=True)
         torch.set_num_threads(1)
         found[name]()
+    if "headline" in sys.argv[1:]:
+        headline.write()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import structeg
-from scripts.benchmarks.common import ALL_CORES, ONE_CORE, data, python, say, tagged
+from scripts.benchmarks.common import ALL_CORES, ONE_CORE, RESULTS, data, python, say, tagged
 from scripts.benchmarks.prose import spaced
 
 _RELEASE = "d20ff41"
@@ -63,6 +63,7 @@ def _compare(name: str, *command: str, threads: bool = False) -> None:
         )
         found.append((process.seconds if command else float(process.output), process.gigabytes))
     (ours, our_memory), (theirs, their_memory) = found
+    RESULTS[name] = (ours,)
     say(
         f"{name}: {ours:.3g} s and {our_memory:.2f} GB against {theirs:.3g} s and {their_memory:.2f} GB; "
         f"ratio {theirs / ours:.1f}"

@@ -32,11 +32,12 @@ from structeg.training.options import RunOptions
 ONE_CORE = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 ALL_CORES = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
 say = functools.partial(print, flush=True)
+RESULTS: dict[str, tuple[float, ...]] = {}  # Our figure and then the peer's, for `headline.py` to write.
 
 
 def data(name: str) -> str:
     if "STRUCTEG_DATA" not in os.environ:
-        sys.exit("set STRUCTEG_DATA to the folder of corpora; docs/benchmarks.md lists its files")
+        sys.exit("set STRUCTEG_DATA to the folder of corpora; scripts/benchmarks/README.md lists its files")
     return str(Path(os.environ["STRUCTEG_DATA"], name))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import structeg
-from scripts.benchmarks.common import python, say, timed
+from scripts.benchmarks.common import RESULTS, python, say, timed
 
 Work = Callable[[], Any]
 CHAINS = [(1, 15, 9), (32, 64, 9), (32, 128, 17), (32, 64, 45)]
@@ -92,7 +92,8 @@ def compare(
 ) -> None:
     """Each library's time, and its ratio to the first one's. On the CPU, also memory and the first call."""
     wait, times = torch.cuda.synchronize if device == "cuda" else lambda: None, []
-    say(f"{make.__name__[:-5]} {sizes}, {'decoding' if decode else 'forward and backward'}")
+    title = f"{make.__name__.removesuffix('_work')} {sizes}, {'decoding' if decode else 'loss'}"
+    say(title)
     for library in libraries:
         if library in PEERS and find_spec(PEERS[library]) is None:
             say(f"  {library:13} skipped: it is not installed")
@@ -104,6 +105,7 @@ def compare(
             arguments = json.dumps([make.__name__, library, sizes, decode])
             line += python("-m", __spec__.name, arguments, environment=os.environ).output.rstrip()
         say(line)
+    RESULTS[title] = tuple(times)
 
 
 def _all_cores() -> None:
@@ -136,7 +138,35 @@ def trees() -> None:
         compare(grammar_work, ["structeg", "torch-struct"], sizes)
 
 
-BENCHMARKS = [chain, extremes, trees]
+def _listed_grammar_work(sizes: tuple[int, ...]) -> Work:
+    """The grammar of `grammar_work`, as a list of all its rules."""
+    batch, width, count, tags = sizes
+    index = torch.cartesian_prod(torch.arange(count), *[torch.arange(count + tags)] * 2)
+    parts = [_learnable(*shape, device="cpu") for shape in [(batch, width, tags), (batch, len(index)), (batch, count)]]
+    return _backward(lambda: structeg.WCFG(*parts, rule_index=index).log_partition().sum(), *parts)
+
+
+def _multiclass_work(backend: str) -> Work:
+    scores = _learnable(256, 20, device="cpu")
+    return _backward(lambda: structeg.Multiclass(scores, backend=backend).log_partition().sum(), scores)
+
+
+def special_cases() -> None:
+    """Each CPU kernel for a special case, beside the more general one that would otherwise run."""
+    _all_cores()
+    pairs = {
+        f"matmul on chains of {sizes}": [chain_work(backend, sizes, False) for backend in ("matmul", "numba")]
+        for sizes in [(32, 64, 128), (32, 128, 500)]
+    }
+    sizes = 4, 20, 16, 16
+    pairs[f"a dense grammar of {sizes}"] = [grammar_work("structeg", sizes, False), _listed_grammar_work(sizes)]
+    pairs["softmax on (256, 20)"] = [_multiclass_work(backend) for backend in ("softmax", "reference")]
+    for name, works in pairs.items():
+        special, general = map(timed, works)
+        say(f"{name}: {special * 1e3:.3f} ms against {general * 1e3:.3f} ms; ratio {general / special:.1f}")
+
+
+BENCHMARKS = [chain, extremes, trees, special_cases]
 
 if __name__ == "__main__":  # In a fresh process: the first call on tiny input, then the memory of one at full size.
     name, library, sizes, decode = json.loads(sys.argv[1])

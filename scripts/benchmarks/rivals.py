@@ -8,7 +8,20 @@ import numpy as np
 import torch
 
 import structeg
-from scripts.benchmarks.common import conll, conll_set, data, dual_run, eg, first, ocr, passes, plain_set, say, timed
+from scripts.benchmarks.common import (
+    RESULTS,
+    conll,
+    conll_set,
+    data,
+    dual_run,
+    eg,
+    first,
+    ocr,
+    passes,
+    plain_set,
+    say,
+    timed,
+)
 from structeg.estimators import LinearClassifier
 
 
@@ -111,6 +124,7 @@ def liblinear() -> None:
             if (weights**2).sum() / 2 + structeg.Multiclass(scores).loss(gold, objective).sum() <= optimum * (1 + 1e-3):
                 break
         a, b = (timed(lambda model=model, X=X, y=y: model.fit(X, y)) for model in (ours, peer))
+        RESULTS[f"{name}, {objective}"] = a, b
         say(
             f"{name}, {objective}: {a * 1e3:.1f} ms ({ours.n_iter_} passes) against {b * 1e3:.1f} ms; "
             f"{a / b:.1f} times as long"

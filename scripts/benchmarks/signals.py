@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import structeg
-from scripts.benchmarks.common import data, ocr, say, timed
+from scripts.benchmarks.common import RESULTS, data, ocr, say, timed
 
 
 def simulated(steps: int, seed: int) -> tuple[Any, Any]:
@@ -63,8 +63,9 @@ def decoding() -> None:
     signal, states = simulated(1_000_000, 2)
     model = structeg.fit([(signal[:20_000], states[:20_000])], enable_progress_bar=False)
     hmm, _ = supervised_hmm([signal], [states], "diag")
-    own, theirs = timed(lambda: model.predict([signal]), 3), timed(lambda: hmm.predict(signal), 3)
-    say(f"structeg {own:.2f} s, hmmlearn's Viterbi {theirs:.2f} s: {theirs / own:.1f} x")
+    ours, theirs = timed(lambda: model.predict([signal]), 3), timed(lambda: hmm.predict(signal), 3)
+    RESULTS["signal"] = ours, theirs
+    say(f"structeg {ours:.2f} s, hmmlearn's Viterbi {theirs:.2f} s; ratio {theirs / ours:.1f}")
 
 
 def accuracy() -> None:

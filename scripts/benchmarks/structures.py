@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import structeg
-from scripts.benchmarks.common import say, timed
+from scripts.benchmarks.common import RESULTS, say, timed
 
 Work = Callable[[], object]
 TREES = [(32, 40), (8, 80)]
@@ -32,6 +32,7 @@ def _backward(value: Callable[[], Tensor], *inputs: Tensor) -> Work:
 def _compare(name: str, ours: Work, peer: str, theirs: Work) -> None:
     mine = timed(ours, 0.5)
     other = timed(theirs, 0.5)
+    RESULTS[name] = mine, other
     say(f"{name}: {mine * 1e3:.2f} ms; {peer} {other * 1e3:.2f} ms; ratio {other / mine:.2f}")
 
 
@@ -193,8 +194,8 @@ def grammars() -> None:
     _start()
     parts = _learnable(4, 30, 60), _learnable(4, 30, 90, 90), _learnable(4, 30)
     _compare("argmax", lambda: structeg.WCFG(*parts).argmax(), "torch-struct", lambda: SentCFG(parts).argmax)
-    own = _backward(lambda: structeg.WCFG(*parts).log_partition(), *parts)
-    _compare("one sample", lambda: structeg.WCFG(*parts).sample(), "our value and backward", own)
+    loss = _backward(lambda: structeg.WCFG(*parts).log_partition(), *parts)
+    _compare("one sample", lambda: structeg.WCFG(*parts).sample(), "our value and backward", loss)
 
 
 BENCHMARKS = [dependencies, segments, sparse, covariances, grammars]

@@ -12,6 +12,7 @@ from scripts.benchmarks.attributes import attribute_lists
 from scripts.benchmarks.common import (
     ALL_CORES,
     ONE_CORE,
+    RESULTS,
     conll,
     conll_set,
     data,
@@ -58,14 +59,15 @@ def _race(C: float, c1: float) -> None:
     close = [n for n, (_, loss) in enumerate(trainer.trace) if loss * C <= optimum * (1 + 1e-4)]
     last = close[0] if close else len(trainer.trace) - 1
     seconds, loss = trainer.trace[last]
+    RESULTS[f"optimum at C = {C:g}"] = near.seconds, seconds
     say(f"CRFsuite: {loss * C / optimum - 1:.2g} from the optimum after {last + 1} iterations, {seconds:.1f} s")
     say(
         f"ratio {'' if close else 'over '}{seconds / near.seconds:.0f} to come as close, "
         f"{seconds / certified.seconds:.0f} to certify it"
     )
-    for name, own in others.items():
+    for name, our_time in others.items():
         theirs = seconds + (trainer.began - began) * (name == "from dicts")
-        say(f"{name}: {own:.2f} s against {theirs:.1f}; ratio {theirs / own:.0f}")
+        say(f"{name}: {our_time:.2f} s against {theirs:.1f}; ratio {theirs / our_time:.0f}")
 
 
 def _middle_run(training_set: MatrixSet, C: float, c1: float, optimum: float) -> tuple[Report, Report]:
@@ -130,13 +132,12 @@ def default() -> None:
         peer.open(f"{folder}/crfsuite")
         words = [sentence.inputs[0] for sentence in conll("test")]
         peers = model._model.score(conll("test"), [peer.tag(extract(sentence)) for sentence in words])["f1"]
-        say(
-            f"F1: dev {100 * evaluate(folder, dev)['f1']:.2f}, test {100 * evaluate(folder, test)['f1']:.2f}; "
-            f"CRFsuite's test {100 * peers:.2f}"
-        )
+        dev_f1, test_f1 = (100 * evaluate(folder, file)["f1"] for file in (dev, test))
+        say(f"F1: dev {dev_f1:.2f}, test {test_f1:.2f}; CRFsuite's test {100 * peers:.2f}")
         a, b = timed(lambda: model.predict(words)), timed(lambda: [peer.tag(extract(sentence)) for sentence in words])
         tokens = sum(map(len, words))
         say(f"labelling: {tokens / a:,.0f} tokens/s against {tokens / b:,.0f}; ratio {b / a:.1f}")
+    RESULTS.update({"whole fit": (ours.seconds, theirs.seconds), "F1": (test_f1, 100 * peers), "tagging": (a, b)})
 
 
 def corpora() -> None:

@@ -111,7 +111,10 @@ def restored_vectors(state: ModelState) -> Vectors:
 
 
 class PieceVectors(Vectors):
-    """A word's vector comes from its pieces' rows, so every word has one. The table is int8, times `scales`."""
+    """A word's vector comes from its pieces' rows, so every word has one. The table is int8, times `scales`.
+
+    The vector is the mean of the pieces, in three casings, along the table's first principal components.
+    """
 
     def __init__(self, tokenizer: "Tokenizer", table: Array, scales: Array) -> None:
         self.tokenizer = tokenizer

@@ -81,7 +81,8 @@ class ModelOptions:
         last_subword: whether a word's vector has that of its last subword beside that of its first.
         bioes: whether a tagger of chunks also learns which tokens end one. Its tags stay in the data's scheme.
         context: whether a tagger reads the document around a sentence; by default it does where the data marks
-            documents and has chunks, with the default features and no fine-tuning.
+            documents and has chunks, with the default features and no fine-tuning. Training hides the document from a
+            third of the sentences.
         lexicons: for a tagger, files with a name of one or several words on each line; or a dict from a title to such a
             file or to a list of names.
         patterns: for a tagger, a dict from a title to a regular expression. The tokens that it matches get a feature.
@@ -95,7 +96,8 @@ class ModelOptions:
         step_size: η, for online_eg, batch_eg and compact_eg.
         start: their first θ on the gold parts.
         route: fused (CPU kernels), active (the same on a few labels for each token), general (PyTorch, on any device),
-            or auto.
+            or auto. From 64 labels on, auto is active, given hinge, one process, and no vectors or edge features. Its
+            gap still covers all labels.
         backend: the layer's kernel on the general route and under a gradient optimizer, such as triton.
         init_from: an earlier run's folder. Sentences that it had too start from their duals there.
         dual_storage: cpu, or a folder for a memory-mapped file.

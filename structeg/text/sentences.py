@@ -1,6 +1,8 @@
 """Gives running text sentence by sentence, and learns from training data where a sentence may end.
 
 A boundary inside a name loses the entity. So a model gives up each kind of boundary that a training span runs over.
+If that is a line break or a blank line, each one becomes a feature of the next word instead. A span such as
+`Ave. North` makes `Ave.` an abbreviation, and if such words are varied, the model gives up cutting at stops.
 """
 
 from collections import Counter

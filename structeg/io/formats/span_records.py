@@ -10,6 +10,9 @@
 A span may also be {"span": [start, end], "type": ...}. Texts that were rejected, skipped or never annotated are left
 out. `label` moves the spans that a record had to a key such as `gold_label`, and gives Label Studio `predictions`.
 
+Prodigy's yes-or-no tasks leave the rest of their text unknown. A rejected span is not an entity of that type, and a
+tagger learns that none begins at the span's first word.
+
 In training, a span that cuts a token splits it. `evaluate` cuts text as `label` does, so there such a span is missed.
 White space at a span's edge is trimmed. Of spans that overlap, a tagger learns the longer, or else the earlier.
 

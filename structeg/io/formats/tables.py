@@ -4,6 +4,13 @@ The label is the last column, unless another is named like one, such as `label`,
 by a column of ids. That is one named like `subject` or `clip_id`, or a first one with one run of each value. Without
 one, blank lines divide them. Titles above the header and units below it are skipped. With semicolons, numbers may have
 a decimal comma. In NPZ, X may also be [sequences, steps, features].
+
+Of several columns of ids, the one that gives the most sequences names them. Other labels are known by a name such as
+`label_2` or `annotator`, or because the label decides their value. A column that nearly repeats the labels could be a
+good sensor or a second annotator, so `fit` then asks for `feature_columns`.
+
+Labels and ids are text, so `1.1` and `1.10` differ, and `none` is a label. R's row names are skipped. `label` replaces
+its own earlier `predicted` column, and puts `'` before any cell that a spreadsheet would run as a formula.
 """
 
 import csv

@@ -1,4 +1,12 @@
-"""Turns a signal's own units into its model's inputs: standard scores, and their means and spreads over windows."""
+"""Turns a signal's own units into its model's inputs: standard scores, and their means and spreads over windows.
+
+A step has up to three windows, of which the widest is about as long as a label usually lasts. A window skips missing
+values, and never reaches into another sequence. There are none if labels last under four steps. From 67 features on
+there are fewer, and from 201 none.
+
+Wild readings, such as a sensor's 65535, do not set a feature's scale, and their effect is damped. If there are over
+five, they may be the true readings of a rare state, so the model also gets that feature at its whole scale.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
