@@ -63,7 +63,9 @@ def rows_of(kind):
     return [{"tree": tree} for tree in toys.treebank(3).splitlines()]
 
 
-@pytest.mark.parametrize("kind", ["tagger", "spans", "classifier", "dependency", "parser"])
+@pytest.mark.parametrize(
+    "kind", ["tagger", "spans", "classifier", "dependency", pytest.param("parser", marks=pytest.mark.slow)]
+)
 def test_a_rows_weight_counts_as_its_repetition_and_other_keys_are_named(kind, train, tmp_path, caplog):
     first, *others = rows_of(kind)
     options = {"task": "tagger" if kind == "spans" else kind, "objective": "log", "tol": 1e-7}

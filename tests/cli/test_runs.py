@@ -90,6 +90,7 @@ def test_a_signal_saves_and_says_how_to_resume(number, fit, tmp_path):
     assert weights(tmp_path) == weights(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     assert kills.survive(tmp_path, 3, seed=0) == 3
 
@@ -193,6 +194,7 @@ def test_the_ranks_files_stay_with_their_checkpoint(fit, cli, tmp_path):
     assert "rank1.pt is missing" in fit(tmp_path, "sample:train", *options, "--ckpt_path", "last", status=1).err
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(fit, tmp_path):
     fit(tmp_path / "one", "sample:train", "--config", "crf")
     with socket.create_server(("127.0.0.1", 0)) as free:

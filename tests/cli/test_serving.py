@@ -36,6 +36,7 @@ def lightly(*arguments, cache, text=""):
     return done
 
 
+@pytest.mark.slow
 def test_a_model_is_served_from_kernels_that_were_built_for_a_family(tmp_path):
     structeg.fit(toys.pairs(), objective="log", enable_progress_bar=False).save(tmp_path / "model")
     lightly("compile", tmp_path / "model", cache=tmp_path / "kernels")

@@ -14,8 +14,8 @@ ONE_EACH += ["spanning", "segments", "segments from spans", "alignment", "sparse
 @pytest.mark.parametrize(
     ("architecture", "dtype", "operation", "labels"),
     [
-        ("80", "bfloat16", "argmax", "37"),
-        ("89", "float64", "marginals", "17"),
+        pytest.param("80", "bfloat16", "argmax", "37", marks=pytest.mark.slow),
+        pytest.param("89", "float64", "marginals", "17", marks=pytest.mark.slow),
         ("90", "float32", "softmax_margin", "9"),
     ],
 )

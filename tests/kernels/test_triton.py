@@ -24,7 +24,6 @@ from tests.kernels.cases import damaged, outcome
 triton = pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TAGS = ["O", *(f"{prefix}-{kind}" for kind in "ABCD" for prefix in "BI")]
-every_case = pytest.mark.parametrize("name", cases.BUILDERS)
 main_cases = pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] * bool(re.search("step|37|with|bare", n))) for n in cases.BUILDERS],
@@ -78,7 +77,7 @@ def loss_and_gradients(structure, labels, objective, cost=None):
     return losses, torch.autograd.grad(losses, tracked, torch.tensor([0.5, -2.0, 3.0]).to(losses))
 
 
-@every_case
+@main_cases
 @pytest.mark.usefixtures("small_tiles")
 def test_every_operation_over_several_tiles_and_without_races(name, monkeypatch):
     ours = cases.build(name, monkeypatch, scores)

@@ -43,7 +43,12 @@ def test_no_word_is_lost_to_a_window_or_to_the_tokenizer(encoder):
 
 @pytest.mark.parametrize(
     ("kind", "config"),
-    [("tagger", "frozen"), ("tagger", "hybrid"), ("parser", "parser"), ("dependency", "dependency_encoder")],
+    [
+        ("tagger", "frozen"),
+        ("tagger", "hybrid"),
+        ("parser", "parser"),
+        pytest.param("dependency", "dependency_encoder", marks=pytest.mark.slow),
+    ],
 )
 def test_a_frozen_encoder_is_cached_certified_and_saved_with_the_model(kind, config, encoder, fit, cli, tmp_path):
     shutil.copytree(encoder, tmp_path / "encoder")
@@ -124,6 +129,7 @@ def test_a_sentence_in_a_document_has_that_texts_vectors(encoder):
     assert model.vectors(together[-1:]) == pytest.approx(wanted[-len(sentences[-1]) :], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_vectors_in_16_bits_have_the_optimum_of_those_in_32(encoder, tmp_path, monkeypatch):
     options = {"encoder": encoder, "objective": "log", "tol": 1e-4, "enable_progress_bar": False, "task": "dependency"}
     train = toys.write("dependency", tmp_path)

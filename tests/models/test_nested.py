@@ -124,6 +124,7 @@ def test_the_fused_kernels_with_many_types_and_wide_spans(flat):
 
 
 @pytest.mark.parametrize("options", [{"features": "none"}, {"finetune_epochs": 1}])
+@pytest.mark.slow
 def test_with_an_encoder(options, encoder, tmp_path):
     trained = structeg.fit(rows(), config="nested", encoder=encoder, C=3.0, tol=0.1, **options, **QUIET)
     trained.save(tmp_path / "model")

@@ -114,6 +114,7 @@ def test_only_wrapped_lines_are_joined():
 
 
 @pytest.mark.skipif("STRUCTEG_DATA" not in os.environ, reason="needs the corpora")
+@pytest.mark.slow
 def test_a_real_treebank(tmp_path):
     train_text, gold = (
         "\n\n".join(Path(os.environ["STRUCTEG_DATA"], f"ud_en_ewt/{split}.conllu").read_text().split("\n\n")[:count])

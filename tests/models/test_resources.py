@@ -90,7 +90,15 @@ def test_a_words_vector_comes_from_the_encoders_table_and_the_encoder_never_runs
     assert np.isfinite(vectors.vectors(["", "\u200b", "\ud800", "x" * 10_000])).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"task": "nested"}, {"edge_features": True}, {"encoder": True, "missed": 0.1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"task": "nested"}, marks=pytest.mark.slow),
+        {"edge_features": True},
+        {"encoder": True, "missed": 0.1},
+    ],
+)
 def test_a_saved_model_with_a_table_scores_as_training_did(encoder, options, tmp_path):
     options = options | {"encoder": encoder} if "encoder" in options else options
     model = reopened(structeg.fit(toys.pairs(), word_vectors=encoder, **options, **QUIET), tmp_path)

@@ -69,6 +69,7 @@ def legal_batch(size, width):
     return emissions, labels % 3, mask
 
 
+@pytest.mark.slow
 def test_compiling_the_whole_graph():
     module, (emissions, labels, mask) = Decoder(), legal_batch(3, 6)
     compiled = torch.compile(module, fullgraph=True)

@@ -27,7 +27,7 @@ class Stepwise(torch.nn.Module):
         return chain.max_score(), *chain.marginals()[:2]
 
 
-@pytest.mark.parametrize("kind", [Decoder, Stepwise])
+@pytest.mark.parametrize("kind", [Decoder, pytest.param(Stepwise, marks=pytest.mark.slow)])
 def test_onnxruntime_agrees_at_other_sizes(kind, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     module = kind().eval()

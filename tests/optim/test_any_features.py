@@ -152,6 +152,7 @@ def test_chains_on_vectors_far_from_the_origin():
 
 
 @pytest.mark.parametrize("size", [5, 50, 100])
+@pytest.mark.slow
 def test_products_in_float32_certify_the_same_optimum(size, monkeypatch):
     X, y = chains(100, size, scale=0.3)
     least, exact = lbfgs_chain_optimum(X, y, 0.5), fit_chains(X, y, 0.5, 1e-5)

@@ -151,7 +151,7 @@ def test_a_resume_is_exact(kind, objective):
     assert_resumes_exactly(models, whole, second, passes=4)
 
 
-@pytest.mark.parametrize("kind", [Signal, Words])
+@pytest.mark.parametrize("kind", [Signal, pytest.param(Words, marks=pytest.mark.slow)])
 def test_another_C_and_other_inputs(kind):
     model = kind()
     optimizer = model.optimizer()

@@ -84,6 +84,7 @@ def test_the_printed_algorithms_agree_step_for_step(solver, kind, tmp_path):
 
 
 @pytest.mark.parametrize("solver", ["frank_wolfe", "smo", "smo_eg"])
+@pytest.mark.slow
 def test_the_fused_rivals_reach_egs_optimum(solver, tmp_path):
     training_set = build("tagger", tmp_path, solver="smo")
     best = solve(training_set, 5000, C=0.02, tol=1e-6)

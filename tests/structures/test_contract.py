@@ -17,6 +17,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 UNUSABLE = {"numba"} if DEVICE == "cuda" else set() if find_spec("triton") else {"triton"}
 PAIRS = [(name, backend) for name, case in CASES.items() for backend in case().backends if backend not in UNUSABLE]
 KINDS = {"plain": {}, "forbidden": {"forbid": 0.12, "seed": 1}, "huge": {"scale": 400.0, "seed": 2}}
+MAIN = "chain", "tree with empty", "sparse grammar", "segments", "arcs", "spanning arcs", "nested spans", "alignment"
 pytestmark = pytest.mark.quick
 every_backend = pytest.mark.parametrize(("name", "backend"), PAIRS)
 
@@ -65,7 +66,7 @@ def close(found, wanted, tolerance=1e-9):
     assert_close(found.detach().cpu().double(), wanted.detach(), rtol=tolerance, atol=tolerance)
 
 
-@every_backend
+@with_triton_for(*MAIN)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_log_partition_and_gradients(name, backend, kind, dtype):
@@ -79,7 +80,7 @@ def test_log_partition_and_gradients(name, backend, kind, dtype):
         close(found, gradient, tolerance)
 
 
-@every_backend
+@with_triton_for(*MAIN)
 @pytest.mark.parametrize("kind", KINDS)
 def test_best_entropy_and_count(name, backend, kind):
     truth = truth_of(name, kind)
@@ -112,7 +113,7 @@ def test_marginals_are_expected_indicators(name, backend):
         close(found, wanted.cpu())
 
 
-@every_backend
+@with_triton_for(*MAIN)
 @pytest.mark.parametrize("objective", ["log", "hinge", "softmax_margin"])
 def test_losses_and_their_gradients(name, backend, objective):
     truth = truth_of(name)

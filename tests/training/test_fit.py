@@ -177,6 +177,7 @@ def test_a_classifiers_rows_of_numbers_keep_their_width(train):
         model.predict(pandas.DataFrame(np.eye(3)))
 
 
+@pytest.mark.slow
 def test_a_parser_that_allows_crossing_arcs_learns_them(tmp_path):
     train = functools.partial(structeg.fit, enable_progress_bar=False)
     arcs = [(3, "nsubj", "NOUN"), (0, "root", "AUX"), (2, "xcomp", "VERB"), (1, "acl", "ADJ")]

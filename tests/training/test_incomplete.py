@@ -143,7 +143,10 @@ def test_unmarked_entities(task, missed):
     assert train(rows, HELD_OUT, task=task, missed=missed).evaluate(HELD_OUT)["f1"] > 0.9
 
 
-@pytest.mark.parametrize("options", [{}, {"projective": False}, {"route": "general", "objective": "log"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"projective": False}, marks=pytest.mark.slow), {"route": "general", "objective": "log"}],
+)
 def test_unknown_heads(options, tmp_path):
     draw = random.Random(0).random
     rows = [line.split("\t") for line in toys.conllu(40).split("\n")]

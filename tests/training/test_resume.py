@@ -65,7 +65,7 @@ def test_other_columns_are_refused(train, tmp_path):
         train(path, run=tmp_path, ckpt_path="last", feature_columns=[3, 2])
 
 
-@pytest.mark.parametrize("kind", ["tagger", "parser"])
+@pytest.mark.parametrize("kind", ["tagger", pytest.param("parser", marks=pytest.mark.slow)])
 def test_another_encoder_under_the_same_name_is_refused(kind, train, encoder, tmp_path):
     folder = shutil.copytree(encoder, tmp_path / "encoder")
     options = {"task": kind, "encoder": folder, "run": tmp_path, "ckpt_path": "last"}
