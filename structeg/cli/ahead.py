@@ -10,7 +10,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -42,7 +42,7 @@ _LOG = logging.getLogger("structeg")
 _WORDS = ["Ada", "saw", "Mei"]
 
 
-def compile_ahead(works: Sequence[str], processor: str | None) -> Path:
+def compile_ahead(works: Sequence[str], processor: str | None, opener: Callable[[str], Model] = open_model) -> Path:
     """Compile the kernels for each of `works`, a name in `WORKS` or a model. Return the folder that holds them."""
     if processor not in (None, "generic") and platform.machine().lower() not in ("x86_64", "amd64"):
         raise InputError(f"--cpu {processor} needs an x86-64 machine to build on; here, give generic")
@@ -54,7 +54,10 @@ def compile_ahead(works: Sequence[str], processor: str | None) -> Path:
         level = _LOG.level
         _LOG.setLevel(logging.ERROR)
         try:
-            _use(work)
+            if work in WORKS:
+                _exercise(work)
+            else:
+                _serve(opener(work))
         finally:
             _LOG.setLevel(level)
     if processor is not None:
@@ -79,10 +82,7 @@ def _writable_folder() -> Path:
     raise InputError("no folder for the kernels is writable; name one in NUMBA_CACHE_DIR")
 
 
-def _use(work: str) -> None:
-    if work not in WORKS:
-        _serve(open_model(work))
-        return
+def _exercise(work: str) -> None:
     from structeg.cli import exercises
 
     if work == "layers":

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from structeg.errors import InputError
-from structeg.io.formats.annotations import usual_counting
+from structeg.io.formats.annotations import Excerpt, usual_counting
 from structeg.io.formats.base import Format
 from structeg.io.formats.json_items import json_line
 from structeg.io.formats.prose import SpanFormat
@@ -16,6 +16,7 @@ from structeg.io.sentences import (
     Purpose,
     Sentence,
 )
+from structeg.io.state import Json
 from structeg.models.base import Model, per_token
 from structeg.models.explanation import spans_of
 from structeg.models.labelling import Details, Labeller, sentence_batches
@@ -76,24 +77,56 @@ def _for_doccano(model: Model, item: _Item, details: Details) -> str:
     return json_line({"text": text, "label": spans, "meta": meta})
 
 
-def suspect_line(suspect: Suspect, layout: Layout) -> str:
-    """Write a suspect for doccano, with the suggested spans as its labels and the given ones in its `meta`."""
+def suspect_lines(suspects: Iterable[Suspect], layout: Layout) -> Iterator[str]:
+    """Write suspects for doccano, with the suggested spans as labels and the given ones in `meta`.
+
+    The suspects in one annotated text share a line, which has all of that text, so that it can replace the old one.
+    """
+    by_text: dict[int, list[Suspect]] = {}
+    for suspect in suspects:
+        source = suspect._source.source
+        by_text.setdefault(id(source.whole if isinstance(source, Excerpt) else suspect), []).append(suspect)
+    for group in by_text.values():
+        first = group[0]
+        is_excerpt = isinstance(first._source.source, Excerpt)
+        record, more = _in_whole_text(group, layout) if is_excerpt else _in_sentence(first, layout)
+        meta = {"place": first._source.place, "line": first.line, "sentence": first.sentence}
+        yield json_line(record | {"meta": meta | {"doubt": round(first.doubt, 3)} | more})
+
+
+def _in_sentence(suspect: Suspect, layout: Layout) -> tuple[Json, Json]:
+    """Return a suspect's record, and what its `meta` says of the given spans."""
     sentence = suspect._source
     if not isinstance(sentence.inputs[0], list):  # It has attributes, and no words.
         sentence = replace(sentence, inputs=[list(suspect.words)])
     _, given, suggested = suspect._picture
     text, spans = _in_offsets(sentence, layout, suggested)
-    meta = {
-        "place": sentence.place,
-        "line": suspect.line,
-        "sentence": suspect.sentence,
-        "doubt": round(suspect.doubt, 3),
-    }
-    return json_line({"text": text, "label": spans, "meta": meta | {"given": _in_offsets(sentence, layout, given)[1]}})
+    return {"text": text, "label": spans}, {"given": _in_offsets(sentence, layout, given)[1]}
+
+
+def _in_whole_text(suspects: Sequence[Suspect], layout: Layout) -> tuple[Json, Json]:
+    """Return the same for the suspects in one text. Its other sentences keep their spans."""
+    whole = suspects[0]._source.source_as(Excerpt).whole
+    given = [mark[:3] for mark in whole.marks if not mark.is_rejected]
+    spans = given
+    doubted = []
+    for suspect in suspects:
+        tokens = suspect._source.source_as(Excerpt).tokens
+        first, last = tokens[0].start, tokens[-1].end
+        spans = [span for span in spans if span[1] <= first or span[0] >= last]
+        spans += [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in suspect._picture[2]]
+        doubted.append(whole.text[first:last])
+    record = {**whole.identity, "text": whole.text, "label": _counted(whole.text, layout, sorted(spans))}
+    return record, {"given": _counted(whole.text, layout, given), "doubted": doubted}
 
 
 def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
-    """Return a sentence's text, and these spans with the offsets that its tool counts."""
+    """Return a sentence's text, and these spans of its tokens with the offsets that its tool counts."""
     text, tokens = as_text(sentence)
+    in_text = [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in spans]
+    return text, _counted(text, layout, in_text)
+
+
+def _counted(text: str, layout: Layout, spans: Iterable[Span]) -> list[list[object]]:
     counted = usual_counting(layout).counted
-    return text, [[*counted(text, [tokens[begin].start, tokens[end - 1].end]), kind] for begin, end, kind in spans]
+    return [[*counted(text, [start, end]), kind] for start, end, kind in spans]

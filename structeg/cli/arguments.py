@@ -67,6 +67,11 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", f"--data.{name}", type=kinds.get(name, str), metavar="X")
 
 
+def _add_classes(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--scorer", metavar="CLASS", help="the class of a network of your own, such as mine.Net")
+    command.add_argument("--backbone", metavar="CLASS", help="the class of its backbone, if that is yours too")
+
+
 def parser() -> argparse.ArgumentParser:
     main = _Parser("structeg", description="Train and run taggers, parsers and classifiers.")
     main.add_argument("--version", action="version", version=__version__)
@@ -78,10 +83,7 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument(first, help=meaning)
         if first == "model":
-            command.add_argument(
-                "--scorer", metavar="CLASS", help="the class of a network of your own, such as mine.Net"
-            )
-            command.add_argument("--backbone", metavar="CLASS", help="the class of its backbone, if that is yours too")
+            _add_classes(command)
             command.add_argument("--encoder-precision", default="auto", metavar="X", help="32-true or bf16-mixed")
         return command
 
@@ -114,6 +116,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--against", metavar="OTHER", help="compare with another model")
     evaluate.add_argument("--against-scorer", metavar="CLASS", help="its network's class, if that is another")
     evaluate.add_argument("--thresholds", action="store_true", help="show precision and recall by confidence")
+    evaluate.add_argument("--min-confidence", "--min_confidence", type=float, metavar="P", help="show them at this one")
     for measure in ("precision", "recall"):
         evaluate.add_argument(f"--{measure}", type=float, metavar="P", help=f"find the confidence for this {measure}")
     evaluate.add_argument(
@@ -133,6 +136,7 @@ def parser() -> argparse.ArgumentParser:
     )
     ahead.add_argument("works", nargs="*", metavar="WHAT", help=works)
     ahead.add_argument("--cpu", choices=FAMILIES, help="also build for any processor of this family")
+    _add_classes(ahead)
     plot = add("plot", "draw a run's primal, dual, gap and dev score", "run", "the run's folder")
     plot.add_argument("--output", metavar="FILE", help="by default RUN/plot.png")
     return main

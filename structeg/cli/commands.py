@@ -7,11 +7,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
 
-from structeg.cli.annotating import least_sure, suspect_line
+from structeg.cli.annotating import least_sure, suspect_lines
 from structeg.errors import InputError, printable
 from structeg.io import files, pages, storage
 from structeg.io.layout import LAYOUT_OPTIONS
@@ -26,9 +25,6 @@ from structeg.models.suspects import suspects
 from structeg.text.metrics import Scores
 from structeg.text.mistakes import OUTCOMES
 from structeg.text.rules import Rules
-
-if TYPE_CHECKING:
-    from structeg.models.custom.network import Maker
 
 _MARK = "A run of structeg"
 _PLOTS = files.marked("an earlier plot", _MARK.encode(), within=2**20)  # A PDF has its title at the end.
@@ -59,7 +55,8 @@ def evaluate(arguments: Namespace) -> None:
         if arguments.precision is arguments.recall is None
         else wanted_measure(arguments.precision, arguments.recall)
     )
-    printed = wanted, arguments.against, arguments.json, arguments.errors, arguments.confusion, arguments.thresholds
+    thresholds = arguments.thresholds if arguments.min_confidence is None else [arguments.min_confidence]
+    printed = wanted, arguments.against, arguments.json, arguments.errors, arguments.confusion, thresholds
     if arguments.suspects is not None and any(printed):
         raise InputError("--suspects writes one list for an annotation tool, in place of the scores")
     evaluation = _evaluation(model, arguments)
@@ -67,20 +64,20 @@ def evaluate(arguments: Namespace) -> None:
         other = Namespace(**vars(arguments) | {"model": arguments.against, "rules": None})
         other.scorer = arguments.against_scorer or arguments.scorer
         evaluation.compare_with(_evaluation(_model(other), other))
-    result = evaluation.result(arguments.errors, arguments.confusion, arguments.thresholds)
+    result = evaluation.result(arguments.errors, arguments.confusion, thresholds)
     if wanted is not None:
-        result["min_confidence"] = evaluation.curve.threshold(*wanted)
+        result["min_confidence"] = evaluation.threshold(*wanted)
     if arguments.html is not None:
         evaluation.write_page(arguments.html, os.path.basename(arguments.file))
     if arguments.suspects is not None:
         doubted = suspects(model, evaluation.sentences, arguments.suspects)
-        sys.stdout.writelines(suspect_line(one, model.layout) for one in doubted)
+        sys.stdout.writelines(suspect_lines(doubted, model.layout))
         return
     if arguments.json:
         print(json.dumps(result))
         return
     _print_scores(evaluation.scores, model.units)
-    if arguments.thresholds:
+    if thresholds:
         _print_table(pages.THRESHOLD_HEADER, pages.threshold_rows(result["thresholds"]))
     if wanted is not None:
         advice = "give --min-confidence" if model.kind in ("tagger", "nested") else "keep the marginals from"
@@ -122,7 +119,7 @@ def export(arguments: Namespace) -> None:
 def compile(arguments: Namespace) -> None:
     from structeg.cli.ahead import compile_ahead
 
-    print(compile_ahead(arguments.works, arguments.cpu))
+    print(compile_ahead(arguments.works, arguments.cpu, partial(_opened, arguments)))
 
 
 def plot(arguments: Namespace) -> None:
@@ -132,10 +129,16 @@ def plot(arguments: Namespace) -> None:
 
 
 def _model(arguments: Namespace) -> Model:
-    makers = _own_class("scorer", arguments.scorer), _own_class("backbone", arguments.backbone)
-    model = open_model(arguments.model, *makers)
+    model = _opened(arguments, arguments.model)
     model.set_precision(arguments.encoder_precision)
     return model
+
+
+def _opened(arguments: Namespace, path: str) -> Model:
+    """Open a model. The classes of a user's network may lie in the current folder."""
+    if arguments.scorer or arguments.backbone:
+        sys.path.append(os.getcwd())
+    return open_model(path, arguments.scorer, arguments.backbone)
 
 
 def _evaluation(model: Model, arguments: Namespace) -> Evaluation:
@@ -152,19 +155,6 @@ def _rules(model: Model, arguments: Namespace) -> Rules:
     return Rules() if arguments.rules == "none" else model.checked_rules(arguments.rules)
 
 
-def _own_class(name: str, path: str | None) -> "Maker | None":
-    """Import the class that an option names, from the current folder too."""
-    if path is None:
-        return None
-    sys.path.append(os.getcwd())
-    try:
-        return resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"--{name} must name a class such as mine.Net, and {path} cannot be imported: {error}"
-        ) from None
-
-
 def _reader(arguments: Namespace) -> DataReader:
     return DataReader({name: getattr(arguments, name) for name in LAYOUT_OPTIONS}, arguments.encoding or "utf-8")
 
@@ -175,6 +165,8 @@ def _print_scores(scores: Scores, units: tuple[str, str]) -> None:
     print("  ".join(f"{name} {100 * score:.2f}" for name, score in scores.items() if isinstance(score, float)))
     for line in pages.interval_lines(scores):
         print(line)
+    if "broken_texts" in scores:
+        print(f"texts that break a rule: {scores['broken_texts']:,}")
     if rows := scores.get("types"):
         width = max(4, *(len(printable(name)) for name in rows))
         print(f"\n{'type':{width}}  precision  recall      f1   found    gold")

@@ -134,8 +134,13 @@ class _TextCLI(_OwnModuleCLI):
         super().before_instantiate_classes()
         config = self.config[str(self.subcommand)]
         scorer = config.get("model.init_args.scorer.class_path")
-        if scorer is not None and config.get("data.init_args.word_vectors") is None:
+        if scorer is None:
+            return
+        classes = filter(None, [scorer, config.get("model.init_args.backbone.class_path")])
+        if config.get("data.init_args.word_vectors") is None:
             check_needs_no_vectors(resolve_name(scorer))
+        elif not any("vectors" in inspect.signature(resolve_name(path)).parameters for path in classes):
+            raise InputError(f"the data's word_vectors would go unused, since {scorer} has no argument named vectors")
 
     def fit(self, **arguments: Any) -> None:
         for callback in vars(self.trainer)["callbacks"]:

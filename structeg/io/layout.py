@@ -10,7 +10,8 @@ from structeg.limits import MOST_LABELS
 from structeg.text.tokens import Cutting, always_cutting, never_cutting
 
 UNKNOWN = "?"
-CUTS = "auto", "sentences", "never"  # where texts are cut: around the training spans, at every sentence, or nowhere
+# Texts are cut around the training spans, at every sentence, at every line break too, or nowhere.
+CUTS = "auto", "sentences", "lines", "never"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
 _SPACED_TYPE = re.compile(r"^([BIESLUM][-_])\s+")
 _LEARNED = ("width", "counting", "controls", "cutting", "inner_columns", "header", "has_text_labels")
@@ -76,6 +77,8 @@ def with_cutting(layout: Layout, cutting: Cutting) -> Layout:
         cutting = never_cutting(cutting)
     elif layout.cut == "sentences":
         cutting = always_cutting(cutting)
+    elif layout.cut == "lines":
+        cutting = replace(cutting, ends_at_lines=True, joins_wrapped=False)
     return replace(layout, cutting=cutting)
 
 

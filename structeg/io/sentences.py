@@ -21,7 +21,7 @@ from structeg.io.lines import Origin
 from structeg.limits import LONGEST_CONTEXT
 from structeg.text.hints import NO_HINTS, Hints
 from structeg.text.prose import Prose
-from structeg.text.rules import RuledText
+from structeg.text.rules import NO_VERDICT, RuledText, Verdict
 from structeg.text.splitting import Written
 from structeg.text.tags import IOB2, OUTSIDE, Span, Tagging
 from structeg.text.trees import Tree
@@ -168,7 +168,7 @@ class Prediction:
     confidences: Array | None = None  # of the tags
     nbest: Sequence[tuple["Prediction", float]] | None = None
     reasons: Sequence[Reason] = ()  # for each entity
-    broken: Sequence[str] = ()  # the rules that its text's prediction breaks
+    verdict: Verdict = NO_VERDICT  # on its text's prediction
 
     @property
     def labels(self) -> object:

@@ -391,6 +391,7 @@ class ParsingDataModule(TextDataModule):
         given = build_inputs(chosen, RunOptions(), self._reader, data)
         parser, tagged, gold = (NetworkSpanParser if has_brackets else NetworkDependencyParser).build(given)
         parser.layout = data.layout
+        parser.remember(gold.sentences)
         self.model = parser
         self._learn_words(gold.sentences, word_vectors, encoder)
         self._examples["train"] = parser.prepare_tagged(tagged)
@@ -407,5 +408,6 @@ def _as_it_is(batch: object) -> object:
 
 
 def _without_vocabulary(state: ModelState) -> ModelState:
-    settings = {name: value for name, value in state.settings.items() if name not in ("vocabulary", "encoder_name")}
+    newer = "vocabulary", "encoder_name", "checksums"
+    settings = {name: value for name, value in state.settings.items() if name not in newer}
     return ModelState(settings, {name: a for name, a in state.arrays.items() if not name.startswith("vocabulary.")})

@@ -18,7 +18,7 @@ from structeg.io.state import Json
 from structeg.models import statistics
 from structeg.models.base import Known, Model
 from structeg.models.explanation import Asked, Explanations
-from structeg.models.ruling import broken_by_text, texts_of, unlabelled_under
+from structeg.models.ruling import texts_of, unlabelled_under, verdicts_by_text
 from structeg.models.suspects import suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.text import mistakes
@@ -29,6 +29,7 @@ _MOST_GROUPS = 200  # of documents, which are scored one by one for an interval
 _SHOWN = 25  # suspects and explanations on a page
 LEAST_CONFIDENCE = 1e-4
 _SHOWN_CONFIDENCES = 0.01, 0.05, 0.1, 0.3, 0.5, 0.7, 0.9, 0.95, 0.99
+_EXCLUSIVE = 0.5  # Parts that are likelier than this cannot overlap or exclude each other.
 _TRIED = 2000  # confidences, at most
 _RISK = 0.05  # Half of the promised one in ten is left for the choice among so many confidences.
 
@@ -46,8 +47,8 @@ class Evaluation:
         if unknown := sum(map(model.count_unknown, sentences)):
             self.scores["unknown_tokens"] = unknown
         if ruled:
-            broken = broken_by_text(ruled, (model.as_prediction(one).spans for one in self.predictions))
-            self.scores["broken_texts"] = sum(map(bool, broken.values()))
+            verdicts = verdicts_by_text(ruled, (model.as_prediction(one).spans for one in self.predictions))
+            self.scores["broken_texts"] = sum(bool(verdict.broken) for verdict in verdicts.values())
         if len(self._edges) > 2 and find_spec("scipy"):  # A server may lack it.
             self.scores[f"{model.main_score}_interval"] = statistics.interval(*self._tallies)
 
@@ -64,15 +65,25 @@ class Evaluation:
                 self._tallies, other._tallies, difference
             )
 
+    def threshold(self, measure: str, wanted: float) -> float:
+        """Return the confidence at which this precision or recall holds on new data."""
+        if self.model.was_trained_on(self.sentences):
+            raise InputError(
+                "this data trained the model, so a threshold from it would fail on new text; "
+                "give labelled data that was kept out of training"
+            )
+        return self.curve.threshold(measure, wanted)
+
     @cached_property
     def curve(self) -> "Curve":
         sizes = np.diff(self._edges)
         return Curve(self.model, self.sentences, np.arange(len(sizes)).repeat(sizes), self.ruled)
 
-    def result(self, errors: bool, confusion: bool, thresholds: bool) -> Scores:
+    def result(self, errors: bool, confusion: bool, thresholds: bool | Sequence[float]) -> Scores:
         result = dict(self.scores)
         if thresholds:
-            result["thresholds"] = self.curve.table()
+            listed = _SHOWN_CONFIDENCES if thresholds is True else np.unique(thresholds).tolist()
+            result["thresholds"] = self.curve.table([as_share("a threshold", least) for least in listed])
         if confusion:
             result["confusion"] = mistakes.confusion(self._compared)
             if self._matrix is not None:
@@ -85,7 +96,7 @@ class Evaluation:
         """Write the scores and the mistakes as a page of HTML. A signal's plain labels get only their matrix."""
         model = self.model
         compared = None if model.kind == "signal" and self._matrix else self._compared
-        rows = pages.threshold_rows(self.curve.table())
+        rows = pages.threshold_rows(self.curve.table(_SHOWN_CONFIDENCES))
         chapters = {"Precision and recall by confidence": pages.table(pages.THRESHOLD_HEADER, rows)}
         if model.kind != "signal":
             doubted = Explanations(one for one in suspects(model, self.sentences, _SHOWN) if one.doubt > 0)
@@ -156,12 +167,12 @@ class Curve:
             rows += [(document, chances[part], part in wanted) for part in judged]
         self.documents, self.confidences, self.are_right = np.array(rows).reshape(-1, 3).T
 
-    def table(self) -> list[Json]:
-        right, found = (counts.sum(0).astype(int).tolist() for counts in self._counts(np.array(_SHOWN_CONFIDENCES)))
+    def table(self, thresholds: Sequence[float]) -> list[Json]:
+        right, found = (counts.sum(0).astype(int).tolist() for counts in self._counts(np.array(thresholds)))
         gold = int(self.gold.sum())
         return [
             {"min_confidence": least} | rates(correct, count, gold)
-            for least, correct, count in zip(_SHOWN_CONFIDENCES, right, found)
+            for least, correct, count in zip(thresholds, right, found)
         ]
 
     def threshold(self, measure: str, wanted: float) -> float:
@@ -170,14 +181,18 @@ class Curve:
             raise InputError("a threshold needs several labelled texts, in which the model finds something")
         ordered = np.sort(self.confidences[self.are_right > 0] if self.are_right.any() else self.confidences)
         tried = np.unique(ordered[:: len(ordered) // _TRIED + 1])
+        if measure == "precision":
+            tried = np.unique(tried.clip(_EXCLUSIVE))
         right, found = self._counts(tried)
         total = found if measure == "precision" else np.broadcast_to(self.gold[:, None], found.shape)
         bounds = statistics.lower_bound(right, total, _RISK, samples=2)
         if not len(enough := np.flatnonzero(bounds >= wanted)):
             most = np.floor(1000 * bounds.max()) / 1000
+            is_reached = (right.sum(0) >= wanted * total.sum(0).clip(1)).any()
+            cause = "it is reached here, but perhaps by luck, so label more" if is_reached else "the model is too weak"
             raise InputError(
                 f"this data cannot support a {measure} of {wanted:g}; the most that it can is {most:g}, "
-                f"at a confidence of {tried[bounds.argmax()]:.4g}"
+                f"at a confidence of {tried[bounds.argmax()]:.4g}; {cause}"
             )
         return float(tried[enough[0 if measure == "precision" else -1]])
 
@@ -194,7 +209,7 @@ class Curve:
 
 def wanted_measure(precision: object, recall: object) -> tuple[str, float]:
     if (precision is None) == (recall is None):
-        raise InputError("a threshold needs either a precision or a recall, such as 0.95")
+        raise InputError("a threshold needs either a precision or a recall, such as 0.95, and not both")
     measure, wanted = ("recall", recall) if precision is None else ("precision", precision)
     return measure, as_share(measure, wanted)
 

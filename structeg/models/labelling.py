@@ -14,7 +14,7 @@ from structeg.errors import InputError, option
 from structeg.io import files
 from structeg.io.formats.base import Format
 from structeg.io.formats.column_checks import ColumnFormat
-from structeg.io.formats.json_items import json_line, with_broken
+from structeg.io.formats.json_items import json_line, with_verdict
 from structeg.io.formats.prose import BratFormat, ProseFormat, RawFormat, raw_sentences
 from structeg.io.formats.records import JsonFormat
 from structeg.io.sentences import (
@@ -32,9 +32,9 @@ from structeg.io.sentences import (
 from structeg.models.base import Extras, Model
 from structeg.models.explanation import spans_of
 from structeg.models.reading import DataReader, checked_for
-from structeg.models.ruling import broken_by_text, put_under, texts_of
+from structeg.models.ruling import put_under, texts_of, verdicts_by_text, warn_of_broken
 from structeg.text.prose import Prose, cut_prose
-from structeg.text.rules import Rules
+from structeg.text.rules import NO_VERDICT, Rules
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,9 @@ class Labeller:
             return sentences, annotated  # These are large, so they are made as they are written.
         predictions = list(annotated)
         if details.rules:
-            broken = broken_by_text(sentences, (prediction.spans for prediction in predictions))
+            verdicts = verdicts_by_text(sentences, (prediction.spans for prediction in predictions))
             for sentence, prediction in zip(sentences, predictions):
-                prediction.broken = () if sentence.ruled is None else broken[sentence.ruled]
+                prediction.verdict = NO_VERDICT if sentence.ruled is None else verdicts[sentence.ruled]
         if least:
             for prediction, entities in zip(predictions, self.model.likely_entities(inputs, least, known)):
                 prediction.entities = entities
@@ -137,7 +137,7 @@ class Labeller:
                 for number, reason in enumerate(self._reasons):
                     record["entities"][number] |= reason
                 self._reasons.clear()
-                yield json_line(with_broken(record, prediction.broken))
+                yield json_line(with_verdict(record, prediction.verdict))
 
     def _in_prose(self, prose: Prose) -> tuple[Prose, EntityTable, list[Reason]]:
         """Find the entities in a block of raw text, and their reasons if those are wanted."""
@@ -151,13 +151,14 @@ class Labeller:
     def _ruled_prose(self, reader: RawFormat) -> str:
         """Return the output for a file of raw text, which the rules see whole."""
         text = "".join(reader.blocks())
-        sentences = sentences_for(self.model, raw_sentences([text], self.model.layout.cutting))
+        sentences = sentences_for(self.model, raw_sentences([text], reader.layout.cutting))
         if not sentences:
+            warn_of_broken([(reader.lines.name, self.details.rules.broken_by([], []))])
             return ""
         put_under(self.details.rules, sentences, reader.lines.name)
         predictions = list(self._predicted(sentences)[1])
-        (prose,) = cut_prose([text], self.model.layout.cutting, False, np.array([0, len(text)]))
-        return reader.write_prose(prose, *_as_table(sentences, predictions), predictions[0].broken)
+        (prose,) = cut_prose([text], reader.layout.cutting, False, np.array([0, len(text)]))
+        return reader.write_prose(prose, *_as_table(sentences, predictions), predictions[0].verdict)
 
     def ending(self) -> str:
         return "" if self.as_json else self.reader.ending()

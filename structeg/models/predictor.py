@@ -26,12 +26,12 @@ from structeg.models.known import KnownReader
 from structeg.models.labelling import warn_if_uncalibrated
 from structeg.models.reading import Data, DataReader
 from structeg.models.registry import restore
-from structeg.models.ruling import Ruled, broken_by_text, put_under, text_of
+from structeg.models.ruling import Ruled, put_under, text_of, verdicts_by_text
 from structeg.models.suspects import Suspect, suspects
 from structeg.models.tagger.tokens import TokenModel
 from structeg.models.texts import INPUT, Texts, place_of
 from structeg.report import Report, outcome_of
-from structeg.text.rules import GivenRules, Rules, read_rules
+from structeg.text.rules import GivenRules, Rules, Verdict, read_rules
 
 if TYPE_CHECKING:
     from structeg.models.custom.network import Maker
@@ -86,13 +86,13 @@ class Predictor:
         dependency parser it is a head, a (head, relation) or None for each word.
 
         `rules` are a dict or a YAML file, and take the place of those that the model was saved with. Under rules, each
-        result has `broken`, which names those that it breaks.
+        result has `broken`, which names those that it breaks, and `enforced`, which names those that changed it.
         """
         model = self._model
         with model.making_objects():
             inputs, held = self._inputs(sentences, document, known, rules)
             predictions = model.predict(inputs, held)
-            return self._with_broken(map(model.for_python, predictions), held, lambda: predictions)
+            return self._with_verdicts(map(model.for_python, predictions), held, lambda: predictions)
 
     def marginals(
         self,
@@ -111,7 +111,7 @@ class Predictor:
         model = self._probabilistic()
         inputs, held = self._inputs(sentences, document, known, rules)
         found = (one for batch in model.batches(inputs, held) for one in model.marginals(*batch))
-        return self._with_broken(found, held, lambda: model.predict(inputs, held))
+        return self._with_verdicts(found, held, lambda: model.predict(inputs, held))
 
     def nbest(
         self,
@@ -143,11 +143,11 @@ class Predictor:
         if not _is_ruled(held):
             return found
         for rank in range(max(map(len, rankings))):
-            broken = self._broken(held, [ranked[rank % len(ranked)][0] for ranked in rankings], warns=rank == 0)
-            for ranked, names in zip(found, broken):
+            verdicts = self._verdicts(held, [ranked[rank % len(ranked)][0] for ranked in rankings], warns=rank == 0)
+            for ranked, verdict in zip(found, verdicts):
                 if rank < len(ranked):
-                    ranked[rank] = Ruled(ranked[rank][0], names), ranked[rank][1]
-        return [Ruled(ranked, ranked[0][0].broken) for ranked in found]
+                    ranked[rank] = Ruled(ranked[rank][0], verdict), ranked[rank][1]
+        return [Ruled(ranked, ranked[0][0].verdict) for ranked in found]
 
     def entities(
         self,
@@ -223,14 +223,14 @@ class Predictor:
         encoding: str = "utf-8",
         rules: GivenRules | None = None,
         against: "Predictor | PathLike | None" = None,
-        thresholds: bool = False,
+        thresholds: bool | Sequence[float] = False,
         **layout: object,
     ) -> Json:
         """Score the model on labelled data, which is as for `structeg.fit`. It gives what `evaluate --json` does.
 
         The main score has a 95% interval, such as `f1_interval`. `against` is another model, which obeys its own
         rules. It adds `difference` and `difference_interval`.
-        `thresholds` adds precision and recall by confidence.
+        `thresholds` adds precision and recall at several confidences, or at those that it lists.
         """
         if not isinstance(html, str | os.PathLike | None):
             raise InputError(f"html must be the path of a file to write, got {html!r:.60}")
@@ -268,12 +268,12 @@ class Predictor:
         """Find a `min_confidence` at which this precision or recall holds on new text, nine times in ten.
 
         `data` must be of the same kind as that text, and must not have trained the model. If it cannot support the
-        wish, an `InputError` says what it can.
+        wish, an `InputError` says what it can. For a precision, the result is at least 0.5.
         """
         wanted = wanted_measure(precision, recall)
         model, obeyed = self._probabilistic(), self._rules(rules)
         sentences = _reader("threshold", layout, encoding).held_out(model, data, name="data")
-        return Evaluation(model, sentences, False, obeyed).curve.threshold(*wanted)
+        return Evaluation(model, sentences, False, obeyed).threshold(*wanted)
 
     def suspects(self, data: Data, *, encoding: str = "utf-8", **layout: object) -> list[Suspect]:
         """Rank labelled sentences, such as the training data, by how likely their labels are wrong, the worst first."""
@@ -353,17 +353,17 @@ class Predictor:
             put_under(rules, text, place_of(number))
         return inputs, ruled
 
-    def _with_broken(self, results: Iterable[Any], held: Known, predict: Callable[[], Sequence[object]]) -> list[Any]:
-        """List the sentences' results. Under rules, each list among them names those that its prediction breaks."""
+    def _with_verdicts(self, results: Iterable[Any], held: Known, predict: Callable[[], Sequence[object]]) -> list[Any]:
+        """List the sentences' results. Under rules, each list among them has the verdict on its prediction."""
         if not _is_ruled(held):
             return list(results)
-        pairs = zip(results, self._broken(held, predict(), warns=True))
-        return [Ruled(result, broken) if isinstance(result, list) else result for result, broken in pairs]
+        pairs = zip(results, self._verdicts(held, predict(), warns=True))
+        return [Ruled(result, verdict) if isinstance(result, list) else result for result, verdict in pairs]
 
-    def _broken(self, sentences: Sequence[Sentence], predictions: Sequence[object], warns: bool) -> list[list[str]]:
-        """Name for each sentence the rules that its text breaks."""
-        broken = broken_by_text(sentences, (self._model.as_prediction(one).spans for one in predictions), warns)
-        return [broken[sentence.ruled] for sentence in sentences if sentence.ruled]
+    def _verdicts(self, sentences: Sequence[Sentence], predictions: Sequence[object], warns: bool) -> list[Verdict]:
+        """Give each sentence the verdict on its text."""
+        verdicts = verdicts_by_text(sentences, (self._model.as_prediction(one).spans for one in predictions), warns)
+        return [verdicts[sentence.ruled] for sentence in sentences if sentence.ruled]
 
     def _checked(self, sentences: Iterable[object], check: Callable[[object], Checked]) -> list[Checked]:
         examples = Examples(INPUT, self._model.sentences_in(_as_list(sentences)))
@@ -391,8 +391,9 @@ def load(
 ) -> Predictor:
     """Open a saved model, or the one in a checkpoint. No code in it runs, and a sparse model imports no torch.
 
-    A network of your own needs its `scorer`, and its `backbone` unless that was a `WordEncoder`. Each is a class, which
-    gets the data's sizes and the arguments of its config by name; or a module, which gets the weights.
+    A network of your own needs its `scorer`, and its `backbone` unless that was a `WordEncoder`. Each is a class or
+    its name, such as "mine.Net", and gets the data's sizes and the arguments of its config. Or it is a module, which
+    gets the weights.
 
     A built-in model's encoder takes many words at once in bfloat16, if the processor is faster with that. The
     `precision` 32-true forbids this, and bf16-mixed asks for it in every call.

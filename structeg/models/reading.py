@@ -71,7 +71,8 @@ class DataOptions:
         allow_nan: whether NaN and empty cells in a signal are missing values, and no error.
         label_names: the names of numbered tags in JSON Lines.
         cut: where texts are cut into sentences. With auto, never at a kind of place that a training span runs over.
-            With never, each text stays whole. With sentences, at every stop and line break that ends one.
+            With never, each text stays whole. With sentences, at every stop and line break that ends one. With
+            lines, also at every line break that looks wrapped, for a file with one text on each line.
         batch_size: examples in a step of one process; by default 2048 fused (512 over several), 64 general (up
             to 512 on a GPU), and 16 by gradient.
     """

@@ -10,7 +10,7 @@ from typing import Any
 from structeg.io.formats.annotations import Excerpt
 from structeg.io.sentences import Sentence
 from structeg.text.prose import spelled_out
-from structeg.text.rules import RuledText, Rules
+from structeg.text.rules import RuledText, Rules, Verdict
 from structeg.text.sentences import Passage
 from structeg.text.tags import Span
 from structeg.text.tokens import Token
@@ -19,11 +19,19 @@ _SHOWN_RULES = 5
 
 
 class Ruled(list[Any]):
-    """A result under rules is a list. Its `broken` names the rules that it breaks, if no prediction can obey all."""
+    """A result under rules is a list. Its `broken` names the rules that it breaks, if no prediction can obey all.
 
-    def __init__(self, items: Iterable[Any], broken: Sequence[str]) -> None:
+    Its `enforced` names those that it obeys, and that the model's prediction without rules would break.
+    """
+
+    def __init__(self, items: Iterable[Any], verdict: Verdict) -> None:
         super().__init__(items)
-        self.broken = list(broken)
+        self.broken = list(verdict.broken)
+        self.enforced = list(verdict.enforced)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.broken, self.enforced)
 
 
 def texts_of(sentences: Iterable[Sentence], reads_documents: bool) -> Iterator[list[Sentence]]:
@@ -97,22 +105,36 @@ def broken_in(rules: Rules, sentences: Sequence[Sentence], spans: Sequence[Seque
     return rules.broken_by([kind for of_sentence in spans for _, _, kind in of_sentence], quotes)
 
 
-def broken_by_text(
+def note_unruled(text: RuledText, sentences: Sequence[Sentence], spans: Sequence[Sequence[Span]]) -> None:
+    """Note which of a text's rules are broken by the spans that its model finds without them."""
+    text.resisted.update(broken_in(text.rules, sentences, spans))
+
+
+def verdict_on(rules: Rules, sentences: Sequence[Sentence], spans: Sequence[Sequence[Span]]) -> Verdict:
+    """Judge the spans that a model has found in one text's sentences."""
+    broken = broken_in(rules, sentences, spans)
+    text = sentences[0].ruled if sentences else None
+    return Verdict(broken, () if text is None else sorted(text.resisted.difference(broken)))
+
+
+def verdicts_by_text(
     sentences: Sequence[Sentence], spans: Iterable[Sequence[Span]], warns: bool = True
-) -> dict[RuledText, list[str]]:
-    """Name the rules that each of these sentences' texts breaks, and by default warn of them."""
+) -> dict[RuledText, Verdict]:
+    """Judge each of these sentences' texts, and by default warn of the broken rules."""
     found = {}
     for text, members in groupby(zip(sentences, spans), lambda pair: pair[0].ruled):
         if text is not None:
-            found[text] = broken_in(text.rules, *zip(*members))
+            found[text] = verdict_on(text.rules, *zip(*members))
     if warns:
-        warn_of_broken((text.place, names) for text, names in found.items())
+        warn_of_broken((text.place, verdict.broken) for text, verdict in found.items())
     return found
 
 
 def warn_of_broken(broken: Iterable[tuple[str, Sequence[str]]], what: str = "texts cannot obey every rule") -> None:
     """Count the texts that break rules, given the place of each and the rules that it breaks."""
     if faulty := [(place, names) for place, names in broken if names]:
-        counts = Counter(name for _, names in faulty for name in names).most_common(_SHOWN_RULES)
-        listed = ", ".join(f"{name} in {count:,}" for name, count in counts)
+        counts = Counter(name for _, names in faulty for name in names)
+        listed = ", ".join(f"{name} in {count:,}" for name, count in counts.most_common(_SHOWN_RULES))
+        if len(counts) > _SHOWN_RULES:
+            listed += f", and {len(counts) - _SHOWN_RULES} more"
         logging.getLogger("structeg").warning(f"{faulty[0][0]}: some {what} ({len(faulty):,} in all): {listed}")

@@ -19,7 +19,7 @@ from structeg.models.base import Known, Model, RankedEntities, per_token
 from structeg.models.explanation import Asked, Explanation, Explanations, span_of, spans_of
 from structeg.models.known import KnownReader
 from structeg.models.labelling import entities_in, sentences_for
-from structeg.models.ruling import Ruled, broken_in, put_under, warn_of_broken
+from structeg.models.ruling import Ruled, put_under, verdict_on, warn_of_broken
 from structeg.models.tagger.tokens import TokenModel
 from structeg.structures.derivations import Edges, best_derivations, only
 from structeg.text.prose import BLOCK, cut_prose, in_blocks
@@ -58,7 +58,7 @@ class Texts(NamedTuple):
             return [next(in_strings if isinstance(text, str) else in_tokens) for text in texts]
 
     def likely(self, least: float) -> list[list[Entity]]:
-        """Return the spans that are likely enough. Under rules, `broken` is that of the best prediction."""
+        """Return the spans that are likely enough. Under rules, the verdict is that on the best prediction."""
         model = self.model
 
         def with_best(inputs: Sequence[Inputs], known: Known) -> list[tuple[list[Entity], Sequence[Span]]]:
@@ -70,8 +70,8 @@ class Texts(NamedTuple):
             return [text.placed(entities) for text, entities in results]
         found = []
         for text, pairs in self._with_results(with_best):
-            broken = broken_in(self.rules, text.sentences, [best for _, best in pairs])
-            found.append(Ruled(text.placed([entities for entities, _ in pairs]), broken))
+            verdict = verdict_on(self.rules, text.sentences, [best for _, best in pairs])
+            found.append(Ruled(text.placed([entities for entities, _ in pairs]), verdict))
         return _warning_of_broken(found)
 
     def explained(self, spans: Iterable[object] | None) -> list[list[Explanation]]:
@@ -104,7 +104,7 @@ class Texts(NamedTuple):
             else:
                 readings = _best_combinations(rankings, count)
             ranked: list[Any] = [(text.joined(entities), probability) for entities, probability in readings]
-            found.append(Ruled(ranked, ranked[0][0].broken) if self.rules else ranked)
+            found.append(Ruled(ranked, ranked[0][0].verdict) if self.rules else ranked)
         return _warning_of_broken(found) if self.rules else found
 
     def uncertainty(self) -> list[float]:
@@ -154,10 +154,10 @@ class _Text(NamedTuple):
         return [self._placed(n, entity) for n, entities in enumerate(found) for entity in entities]
 
     def joined(self, found: Sequence[list[Entity]]) -> list[Entity]:
-        """Return a prediction's entities in their places, with the rules that they break."""
+        """Return a prediction's entities in their places, with the verdict of any rules."""
         if not self.rules:
             return self.placed(found)
-        return Ruled(self.placed(found), broken_in(self.rules, self.sentences, list(map(spans_of, found))))
+        return Ruled(self.placed(found), verdict_on(self.rules, self.sentences, list(map(spans_of, found))))
 
     def placed_explanation(self, sentence: int, why: Explanation) -> Explanation:
         rival = [self._placed(sentence + shift, entity) for shift, entity in zip(why._sentences, why.rival)]

@@ -121,8 +121,8 @@ def cut_prose(blocks: Iterable[str], cutting: Cutting, in_documents: bool, edges
         words, rows = _as_read(written, cutting, is_ascii=text.isascii())
         codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
         tokens = np.empty((_ROWS, len(rows) + 2), np.int64)
-        rules = cutting.ends_at_stops, cutting.ends_at_lines, cutting.ends_at_paragraphs, cutting.longest
-        _cut(codes, _GAPS, rows, *rules, edges, offset, line_start, tokens)
+        rules = cutting.ends_at_stops, cutting.ends_at_lines, cutting.ends_at_paragraphs, cutting.joins_wrapped
+        _cut(codes, _GAPS, rows, *rules, cutting.longest, edges, offset, line_start, tokens)
         is_last = block is None or offset + len(text) >= edges[-1]
         sentences, documents = _group(tokens, is_last, in_documents)
         end = int(tokens[_FIRSTS, sentences])
@@ -180,6 +180,7 @@ def _cut(
     at_stops: bool,
     at_lines: bool,
     at_paragraphs: bool,
+    joins_wrapped: bool,
     longest: int,
     edges: Array,
     offset: int,
@@ -204,7 +205,7 @@ def _cut(
             cause = TEXT
         elif at_paragraphs and breaks > 1:
             cause = PARAGRAPH
-        elif breaks and at_lines and not _is_wrapped(rows[t - 1, FLAGS], end - line_start, flags):
+        elif breaks and at_lines and not (joins_wrapped and _is_wrapped(rows[t - 1, FLAGS], end - line_start, flags)):
             cause = LINE
         elif stop >= 0 and not closes and (breaks or begins_sentence(rows[stop, FLAGS], start > end, flags)):
             cause = stop

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -49,7 +49,17 @@ class Pattern:
             raise InputError(f"the pattern of {printable(name)} is no regular expression: {error}") from None
 
     def fits(self, text: str, deadline: float) -> bool | None:
-        """Tell whether it matches the whole text. It is None if no longer text that begins so can match either."""
+        """Tell whether it matches the whole text, as written or with each run of white space as one space.
+
+        It is None if no longer text that begins so can match either.
+        """
+        as_written = self._fits_as_written(text, deadline)
+        if as_written or (spaced := " ".join(text.split())) == text:
+            return as_written
+        when_spaced = self._fits_as_written(spaced, deadline)
+        return as_written if when_spaced is None else when_spaced
+
+    def _fits_as_written(self, text: str, deadline: float) -> bool | None:
         try:
             match = self._compiled.fullmatch(text, partial=True, timeout=max(deadline - time.monotonic(), 0))
         except TimeoutError:
@@ -165,6 +175,17 @@ class RuledText:
 
     rules: Rules
     place: str  # for messages
+    resisted: set[str] = field(default_factory=set)  # the rules that the model, left to itself, would break
+
+
+class Verdict(NamedTuple):
+    """This names the rules that a text's prediction breaks, and those that it obeys only because it was made to."""
+
+    broken: Sequence[str] = ()
+    enforced: Sequence[str] = ()
+
+
+NO_VERDICT = Verdict()
 
 
 def read_rules(given: GivenRules) -> dict[str, dict[str, Any]]:
@@ -179,6 +200,8 @@ def read_rules(given: GivenRules) -> dict[str, dict[str, Any]]:
         except msgspec.ValidationError as error:
             problem = str(error).replace("`$.", "").replace("`", "")
             hint = "; in YAML, put it in quotes" if "one_of[" in problem else ""
+            if problem.endswith("at one_of"):
+                hint = "; list the texts themselves, as in [EUR, USD]"
             if "unknown field" in problem or "object" in problem:
                 hint = f"; a type's rules are {', '.join(_Entry.__struct_fields__)}"
             raise InputError(f"the rules of {kind!r:.40}: {problem}{hint}") from None

@@ -58,6 +58,7 @@ class Cutting:
     ends_at_stops: bool = True  # such as a full stop or a question mark
     ends_at_lines: bool = True
     ends_at_paragraphs: bool = True
+    joins_wrapped: bool = True  # whether a line that looks wrapped goes on in the next
     abbreviations: Sequence[str] = ()  # words with the stop after them, such as "Ave.", which then ends nothing
     longest: int = 500  # the tokens after which a sentence ends in any case
     keeps_addresses: bool = False  # whether a URL or an e-mail address is one token
@@ -168,7 +169,7 @@ def never_cutting(cutting: Cutting) -> Cutting:
 
 def always_cutting(cutting: Cutting) -> Cutting:
     """Return the cutting under which every kind of boundary ends a sentence."""
-    ending = replace(cutting, ends_at_stops=True, ends_at_lines=True, ends_at_paragraphs=True)
+    ending = replace(cutting, ends_at_stops=True, ends_at_lines=True, ends_at_paragraphs=True, joins_wrapped=True)
     return replace(ending, abbreviations=(), longest=Cutting.longest)
 
 

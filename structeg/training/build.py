@@ -62,8 +62,8 @@ def training_set_from(
     if _could_use_vectors(options, training_set.model, sentences):
         remedy = f"{option('model.word_vectors')} FacebookAI/roberta-base"
         training_set.advice = f"with so little data, pretrained vectors often add several points; try {remedy}"
-        logging.getLogger("structeg").info("%s", training_set.advice)
     training_set.model.layout = layout
+    training_set.model.remember(sentences)
     training_set.scorer.backend = options.backend
     if options.rules:
         training_set.model.rules = training_set.model.checked_rules(options.rules)

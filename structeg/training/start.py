@@ -121,6 +121,8 @@ def start_run(
         options = replace(options, task=_task_for(options, data))
     check_model_options(options)  # The data may have shown another task.
     training_set = training_set_from(options, run_options, reader, data, val)
+    if training_set.advice:
+        logging.getLogger("structeg").info("%s", training_set.advice)
     longest = options.longest if options.kind.limits_length else None
     dev = [] if val is None else reader.held_out(training_set.model, val, longest)
     if options.solver == "counts":

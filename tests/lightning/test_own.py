@@ -21,6 +21,7 @@ from structeg.examples.hybrid import Hybrid
 from structeg.examples.networks import Biaffine, BiLSTM, SpanScorer
 from structeg.lightning import EGModule, GradientModule, ParsingDataModule, TaggingDataModule, WordEncoder
 from structeg.nn import CRF
+from structeg.structures.contract.conditioning import sharpened
 from tests import toys
 from tests.counting import counting, slow_copies, with_triton
 from tests.kernels.test_triton import interpreted
@@ -135,6 +136,13 @@ def test_a_trained_network_is_a_model_like_any_other(kind, tmp_path):
             structeg.load(path)
     with pytest.raises(InputError, match=r"does not fit .* has shape"):
         structeg.load(tmp_path / "model", scorer=functools.partial(scorer, size=8))
+
+    class Edited(type(module.scorer)):
+        def forward(self, batch):
+            return sharpened(super().forward(batch), 1.01)
+
+    with pytest.raises(InputError, match="gives other scores"):
+        structeg.load(tmp_path / "model", scorer=functools.partial(Edited, size=16))
     with pytest.raises(InputError, match="cannot be pickled"):
         pickle.dumps(model)
     if kind in ("tagger", "nested"):
@@ -365,6 +373,27 @@ class Untyped(nn.Module):
         return self.crf(self.out(nn.functional.dropout(self.words(batch["words"]), 0.1, self.training)), batch["mask"])
 
 
+@pytest.mark.parametrize("odd", ["random", "bfloat16", "short"])
+def test_a_network_opens_though_its_scores_vary_and_names_a_sentence_on_which_it_fails(odd, tmp_path):
+    class Odd(Untyped):
+        def forward(self, batch):
+            if odd == "short" and batch["mask"].shape[1] != 5:
+                raise IndexError
+            vectors = nn.functional.dropout(self.words(batch["words"]), 0.5, odd == "random")
+            return self.crf(self.out(vectors), batch["mask"])
+
+    data = TaggingDataModule(
+        *[[(SENTENCE, WANTED["tagger"]), (SENTENCE[::-1], ["O"] * 5)] * 2 + [([*"aabbc"], ["O"] * 5)]] * 2
+    )
+    trainer(max_epochs=1).fit(module := GradientModule(Odd(data.labels, data.num_words)), data)
+    (module.bfloat16() if odd == "bfloat16" else module).tagger.save(tmp_path / "model")
+    model = structeg.load(tmp_path / "model", scorer=Odd)
+    assert len(model.predict([SENTENCE])[0]) == 5
+    if odd == "short":
+        with pytest.raises(IndexError, match="longest sentence has 10 tokens"):
+            model.predict([SENTENCE * 2])
+
+
 def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     train, dev = toys.write("tagger", tmp_path), toys.write("tagger", tmp_path, "dev", 9, 1)
@@ -393,6 +422,10 @@ def test_the_command_leaves_a_run_with_the_best_epochs_model(cli, tmp_path, monk
     new = "--data.predict", tmp_path / "new.txt", "--data.format", "raw"
     assert cli("predict", "--config", run / "config.yaml", *new).out == labelled
     assert "--scorer" in cli("label", run / "model", tmp_path / "new.txt", status=1).err
+    assert "PYTHONPATH" in cli("label", run / "model", tmp_path / "new.txt", "--scorer", "yours.Net", status=1).err
+    assert structeg.load(run / "model", scorer="mine.Untyped").evaluate(dev)["f1"] == scores["f1"]
+    cli("compile", run / "model", "--scorer", "mine.Untyped")
+    assert "go unused" in cli("fit", "--config", tmp_path / "own.yaml", "--data.word_vectors", dev, status=1).err
 
     changed = "--config", run / "config.yaml", "--ckpt_path", "last", "--model.optimizer.lr", 0.1
     assert "a resume keeps those" in cli("fit", *changed, status=1).err

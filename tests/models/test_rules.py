@@ -110,6 +110,9 @@ def assert_equal_to_enumeration(model, tagging, r, rules, tolerance):
     if not any(rules.values()):
         return True
     assert set(predicted[0].broken) == readings[0][3]
+    unruled = enumerated(model, tagging.spans, sentences, {}, known)[0][2]
+    resisted = broken(rules, [(kind, " ".join(sentences[n][a:b])) for n, a, b, kind in unruled])
+    assert set(predicted[0].enforced) == resisted - readings[0][3]
     ranked = model.nbest(sentences, 7, **given)
     assert [[tags for tags, _ in shares] for shares in zip(*ranked)] == [reading[1] for reading in readings[:7]]
     assert [set(tags.broken) for tags, _ in ranked[0]] == [reading[3] for reading in readings[:7]]
@@ -190,6 +193,8 @@ def test_nested_entities_keep_to_forms_and_refuse_the_other_rules(train):
         (entities,) = model.entities([WORDS[:3]], rules=rules, known=known)
         assert [(0, e.start, e.end, e.label) for e in entities] == readings[0][2]
         chances = [sum(p for p, _, own, _ in readings if span in own) for span in readings[0][2]]
+        unruled = enumerated(model, list, [WORDS[:3]], {}, known)[0][2]
+        assert set(entities.enforced) == broken(rules, [(kind, " ".join(WORDS[a:b])) for _, a, b, kind in unruled])
         assert [e.confidence for e in entities] == pytest.approx(chances)
         assert [p for _, p in model.nbest([WORDS[:3]], 3, rules=rules, known=known)[0]] == pytest.approx(
             [r[0] for r in readings[:3]]
@@ -240,6 +245,13 @@ def test_a_text_stays_whole_in_any_batch(invoices, monkeypatch):
     alone = [model.entities([text])[0] for text in texts]
     monkeypatch.setattr("structeg.models.base._BATCH_EFFORT", 1)
     assert model.entities(texts) == alone
+
+
+@pytest.mark.parametrize("pattern", [r"Total \d+\.50", r"Total\s\d+\.50", r"Total\r\n *\d+\.50"])
+def test_a_pattern_matches_over_a_line_break(train, pattern):
+    model = train([{"text": f"Pay Total\n{n}.50 now", "label": [[4, 15, "TOTAL"]]} for n in range(10, 20)])
+    (found,) = model.entities(["Pay Total\r\n  31.50 now"], rules={"TOTAL": {"pattern": pattern}})
+    assert ([entity.text for entity in found], found.broken, found.enforced) == (["Total\r\n  31.50"], [], [])
 
 
 def test_fit_counts_the_examples_that_break_a_rule(train, caplog):
@@ -307,6 +319,15 @@ def test_the_command_line_obeys_rules_in_every_form(invoices, cli, tmp_path):
         ] == wanted
     (tmp_path / "a.txt").write_text("Total 31.50 EUR\n\nThanks")
     assert [line["broken_rules"] for line in labelled(*raw[:-1])] == [["NUMBER.at_least"]] * 2
+    assert len(labelled(*raw[:-1], "--cut", "never")) == 1
+    assert labelled(tmp_path / "a.jsonl")[0]["enforced_rules"] == [
+        "CURRENCY.at_most",
+        "CURRENCY.one_of",
+        "TOTAL.at_most",
+    ]
+    (tmp_path / "a.txt").write_text("")
+    assert "NUMBER.at_least in 1" in cli("label", invoices, *raw[:-1]).err
+    assert "texts that break a rule: 1\n" in cli("evaluate", invoices, tmp_path / "a.jsonl").out
     scores = json.loads(cli("evaluate", invoices, tmp_path / "a.jsonl", "--json").out)
     assert (scores["broken_texts"], scores["types"]["TOTAL"]["found"]) == (1, 2)
     assert structeg.load(invoices).evaluate(rows, rules={})["types"]["TOTAL"]["found"] == 3

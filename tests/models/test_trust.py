@@ -179,6 +179,24 @@ def test_a_changed_type_in_the_training_data_is_the_first_suspect(train, cli, tm
     assert model.evaluate(tmp_path / "b.jsonl")["gold"] == 2
 
 
+def test_a_texts_suspects_share_one_line_that_can_replace_it(train, cli, tmp_path):
+    text = "Ada saw Rome. Mei saw Oslo. Ada saw Oslo."
+    right = [
+        [14 * n + start, 14 * n + end, kind] for n in range(3) for start, end, kind in ((0, 3, "PER"), (8, 12, "LOC"))
+    ]
+    rows = [{"id": f"t{n}", "text": text, "label": right} for n in range(20)]
+    rows[7]["label"] = [[0, 3, "LOC"], *right[1:5]]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    train(rows).save(tmp_path / "model")
+    row = json.loads(cli("evaluate", tmp_path / "model", tmp_path / "a.jsonl", "--suspects", 2).out)
+    meta = row.pop("meta")
+    assert row == rows[7] | {"label": right}
+    assert (meta["line"], meta["given"], sorted(meta["doubted"])) == (8, rows[7]["label"], [text[28:], text[:13]])
+    assert (
+        json.loads(cli("label", tmp_path / "model", tmp_path / "a.jsonl", "--json").out.splitlines()[7])["id"] == "t7"
+    )
+
+
 def clustered(random, documents, trials):
     """Counts [documents, trials] whose documents differ in size and in their chance, which is 0.85 on average."""
     total = random.integers(1, 50, (documents, trials))
@@ -250,16 +268,24 @@ def test_a_threshold_gives_its_rate_or_says_what_the_data_can(sample, cli):
     for measure in ("precision", "recall"):
         least = model.threshold("sample:test", **{measure: 0.8})
         assert rates(least)[measure] > 0.85
+        (row,) = json.loads(cli("evaluate", sample, "sample:test", "--min-confidence", least, "--json").out)[
+            "thresholds"
+        ]
+        assert row.items() >= rates(least).items()
         assert cli("evaluate", sample, "sample:test", f"--{measure}", 0.8, "--thresholds").out.endswith(
             f"--min-confidence {least}\n"
         )
-        with pytest.raises(InputError, match=f"cannot support a {measure} of 0.999") as error:
+        with pytest.raises(InputError, match=f"cannot support a {measure} of 0.999.*label more") as error:
             model.threshold("sample:test", **{measure: 0.999})
         assert (
             model.threshold("sample:test", **{measure: float(re.search(r"can is ([\d.]+),", str(error.value))[1])}) > 0
         )
     with pytest.raises(InputError, match="either a precision or a recall"):
         model.threshold("sample:test")
+    assert model.threshold("sample:test", precision=0.3) == 0.5
+    assert "trained the model" in cli("evaluate", sample, "sample:train", "--recall", 0.8, status=1).err
+    with pytest.raises(InputError, match="too weak"):
+        model.threshold([(["Omar", "sang"], ["O", "B-LOC"])] * 9, precision=0.5)
 
 
 @pytest.mark.parametrize(("kind", "score"), [("dependency", "las"), ("parser", "f1"), ("signal", "accuracy")])
@@ -269,14 +295,17 @@ def test_parsers_and_signals_have_intervals_and_thresholds(runs, train, kind, sc
         dev = [
             (labels[:, None] + random.normal(0, 0.3, (30, 1)), labels) for labels in random.integers(2, size=(20, 30))
         ]
-        model = train(dev)
+        seen, dev = dev[:10], dev[10:]
+        model = train(seen)
     else:
-        folder, dev, _ = runs(kind)
+        folder, seen, dev = runs(kind)
         model = structeg.load(folder / "model")
     scores = model.evaluate(dev, thresholds=True)
     assert scores[f"{score}_interval"][0] < scores[score] <= scores[f"{score}_interval"][1]
     assert scores["thresholds"][4]["f1"] == pytest.approx(scores[score], abs=0.1)
-    assert 0 < model.threshold(dev, precision=0.6) <= 1
+    assert 0.5 <= model.threshold(dev, precision=0.6) <= 1
+    with pytest.raises(InputError, match="this data trained the model"):
+        model.threshold(seen, precision=0.6)
 
 
 def test_the_flags_of_label_and_the_report(sample, cli, tmp_path):

@@ -60,7 +60,7 @@ def test_a_whole_record_shows_the_model_its_line_breaks(train):
 
     scores = train(lists(40, 0), cut="never").evaluate(lists(20, 1))
     assert (scores["sentences"], scores["f1"]) == (20, 1)
-    with pytest.raises(InputError, match="cut must be one of auto, sentences, never"):
+    with pytest.raises(InputError, match="cut must be one of auto, sentences, lines, never"):
         train(lists(1, 0), cut="whole")
 
 
@@ -107,3 +107,12 @@ def test_a_parser_finds_sentences_that_no_space_divides(train):
 def test_a_parser_keeps_a_long_word_whole(word, train):
     parser = train(treebank([["Odo", "saw", "Mei", "."]] * 3, " "), task="dependency")
     assert f"\t{word}\t" in parser.parse([f"Odo saw {word} ."])[0]
+
+
+def test_a_file_with_a_text_on_each_line_is_cut_at_every_one(train, cli, tmp_path):
+    lines = ["My parcel has still not come, and I spoke about it with Ada", "Marsh is where I live"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    train([(["Ada", "sang"], ["B-PER", "O"])]).save(tmp_path / "model")
+    for cut, wanted in ("auto", ["\n".join(lines)]), ("lines", lines):
+        written = cli("label", tmp_path / "model", tmp_path / "a.txt", "--format", "raw", "--cut", cut).out
+        assert [json.loads(line)["sentence"] for line in written.splitlines()] == wanted

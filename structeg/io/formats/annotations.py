@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from structeg.io.sentences import Entity, Purpose, Sentence
 from structeg.text.hints import Hints
 from structeg.text.offsets import CHARACTERS, COUNTINGS, Counting, counting_matters, counting_named
 from structeg.text.prose import Attached
+from structeg.text.rules import NO_VERDICT, Verdict
 from structeg.text.sentences import cutting_around, passages
 from structeg.text.tags import IOB2, OUTSIDE, CutSpan, Span
 from structeg.text.tokens import ADDRESS, Cutting, Token, is_address
@@ -64,8 +65,9 @@ class Text:
     splits: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)  # the tokens that spans cut, and where
     found: list[Found] = field(default_factory=list)  # so far
     kept: Collection[tuple[int, int, str]] = ()  # its own marks, where a prediction keeps those
-    marks: Sequence[Mark] = ()  # those of a training text, which may have to be cut again
-    broken: Sequence[str] = ()  # the rules that its prediction breaks
+    marks: Sequence[Mark] = ()  # its own, with no white space at their ends
+    verdict: Verdict = NO_VERDICT  # on its prediction
+    identity: Mapping[str, object] = field(default_factory=dict)  # its record's `id`, if that has one
     is_crossed: bool = False  # whether an entity runs over a place where the text would be cut
 
     @property
@@ -90,11 +92,11 @@ def sentences_of(
     cut = [passage.tokens for passage in passages([whole.text], layout.cutting)]
     line = origin.number
     trimmed = _trimmed([token for tokens in cut for token in tokens], marks or (), origin)
+    whole.marks = trimmed
     whole.kept = {mark[:3] for mark in trimmed} if purpose is Purpose.KEEP else ()
     if purpose in (Purpose.TRAIN, Purpose.KEEP):
         count = len(cut)
         cut = _around(whole, cut, [mark for mark in trimmed if _is_entity(mark)], origin)
-        whole.marks = trimmed
         whole.is_crossed = len(cut) < count
     for number, (tokens, inside) in enumerate(zip(cut, _by_sentence(cut, trimmed))):
         check_length(origin, len(tokens))

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from structeg.io.lines import Lines
 from structeg.io.state import Json
+from structeg.text.rules import Verdict
 from structeg.text.tags import Span
 
 BLANK = object()  # stands for an empty line
-_BROKEN = "broken_rules"
+_VERDICT_KEYS = "broken_rules", "enforced_rules"
 _BETWEEN = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()
 
@@ -20,12 +21,12 @@ def json_line(record: object) -> str:
     return (line if line.isprintable() else json.dumps(record)) + "\n"
 
 
-def with_broken(record: object, broken: Sequence[str]) -> object:
-    """Name in a record the rules that its prediction breaks, in place of those of an earlier prediction."""
+def with_verdict(record: object, verdict: Verdict) -> object:
+    """Name in a record the broken and the enforced rules, in place of those of an earlier prediction."""
     if not isinstance(record, dict):
         return record
-    kept = {key: value for key, value in record.items() if key != _BROKEN} if _BROKEN in record else record
-    return kept | {_BROKEN: list(broken)} if broken else kept
+    kept = {key: value for key, value in record.items() if key not in _VERDICT_KEYS}
+    return kept | {key: list(names) for key, names in zip(_VERDICT_KEYS, verdict) if names}
 
 
 def entity_record(span: Span, text: str | None = None, confidence: float | None = None) -> Json:

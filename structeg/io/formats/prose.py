@@ -38,7 +38,7 @@ from structeg.io.formats.annotations import (
     usual_counting,
 )
 from structeg.io.formats.base import Format
-from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line, with_broken
+from structeg.io.formats.json_items import BLANK, JsonItems, entity_record, json_line, with_verdict
 from structeg.io.formats.span_records import CluenerRecord, SpanRecord, as_span_record, span_record
 from structeg.io.layout import Layout, tidy_label
 from structeg.io.lines import Lines, Origin
@@ -47,6 +47,7 @@ from structeg.io.state import Json
 from structeg.limits import LONGEST_LINE
 from structeg.text.offsets import CHARACTERS, counting_named
 from structeg.text.prose import BLOCK, Prose, cut_prose, in_blocks
+from structeg.text.rules import NO_VERDICT, Verdict
 from structeg.text.sentences import Passage, count_line_breaks, passages
 from structeg.text.tokens import Cutting
 
@@ -78,13 +79,13 @@ class ProseFormat(Format):
         if (whole := self._finished_text(sentence, prediction)) is None:
             return None
         entities = [entity_record((start, end, kind), whole.text[start:end], p) for start, end, kind, p in whole.found]
-        return {"file": self.lines.name, "text": whole.text, "entities": entities}
+        return {"file": self.lines.name, **whole.identity, "text": whole.text, "entities": entities}
 
     def _finished_text(self, sentence: Sentence, prediction: Prediction) -> Text | None:
         """Add the sentence's entities to its text, and return the text if it ends here."""
         whole, tokens = sentence.source_as(Excerpt)
         whole.found += [in_characters(entity, tokens) for entity in prediction.entities]
-        whole.broken = prediction.broken
+        whole.verdict = prediction.verdict
         return None if tokens else whole
 
     @classmethod
@@ -122,7 +123,7 @@ class RawFormat(Format):
         raise NotImplementedError("raw text is written by `write_prose`")
 
     def write_prose(
-        self, prose: Prose, entities: EntityTable, reasons: Sequence[Reason], broken: Sequence[str] = ()
+        self, prose: Prose, entities: EntityTable, reasons: Sequence[Reason], verdict: Verdict = NO_VERDICT
     ) -> str:
         """Return the lines of the next sentences. They are what `json_line` gives, in a third of its time."""
         found = self._places(prose, entities.begins, entities.ends)
@@ -145,12 +146,9 @@ class RawFormat(Format):
             for (start, end, text), (a, b) in zip(sentences, shares)
         ]
         self._offset += self.counting.size(prose.text)
-        return "".join(
-            [
-                line + "\n" if line.isprintable() and not broken else json_line(with_broken(json.loads(line), broken))
-                for line in lines
-            ]
-        )
+        if any(verdict):
+            return "".join(json_line(with_verdict(json.loads(line), verdict)) for line in lines)
+        return "".join([line + "\n" if line.isprintable() else json_line(json.loads(line)) for line in lines])
 
     def _places(self, prose: Prose, begins: Array, ends: Array) -> Iterator[tuple[int, int, str]]:
         """Give the offsets and the quoted text of these runs of tokens."""
@@ -360,7 +358,7 @@ class SpanFormat(ProseFormat):
 
     def _written(self, whole: Text, confidence: bool) -> str:
         record = cast(SpanRecord, whole.record).with_predictions(whole, confidence)
-        return self.items.written(with_broken(record, whole.broken))
+        return self.items.written(with_verdict(record, whole.verdict))
 
 
 class CluenerFormat(SpanFormat):

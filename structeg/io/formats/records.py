@@ -14,7 +14,7 @@ from typing import cast
 from structeg.errors import InputError, option
 from structeg.io.cells import is_signal
 from structeg.io.formats.base import NUMERIC_SHARE, Format, as_weight, check_length, depth_tags, inner_spans, set_spans
-from structeg.io.formats.json_items import BLANK, JsonItems, with_broken
+from structeg.io.formats.json_items import BLANK, JsonItems, with_verdict
 from structeg.io.layout import UNKNOWN, Layout, are_numbered, tidy_label
 from structeg.io.lines import Lines, Origin
 from structeg.io.sentences import Inputs, Prediction, Purpose, Sentence
@@ -211,7 +211,7 @@ class JsonFormat(Format):
     def write(self, sentence: Sentence, prediction: Prediction) -> str:
         if sentence.source is None:
             return "\n"
-        return self.items.written(with_broken(self._labelled_record(sentence, prediction), prediction.broken))
+        return self.items.written(with_verdict(self._labelled_record(sentence, prediction), prediction.verdict))
 
     def learned_layout(self, sentences: Sequence[Sentence]) -> Layout:
         is_training = self.purpose is Purpose.TRAIN

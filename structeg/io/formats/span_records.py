@@ -81,7 +81,7 @@ class SpanRecord:
     tools_keys: ClassVar[Collection[str]] = _OF_TOOLS  # which training does not report as unused
 
     def sentences(self, purpose: Purpose) -> Iterator[Sentence]:
-        whole = Text(self._text(), self)
+        whole = Text(self._text(), self, identity={"id": self.record["id"]} if "id" in self.record else {})
         marks = None if purpose is Purpose.LABEL else self._marks()
         if marks is None and purpose in (Purpose.KEEP, Purpose.LABEL):
             self._choose_counting(whole)
@@ -208,7 +208,9 @@ class SpanRecord:
         except InputError:  # Spans that are not needed stop nothing.
             marks = []
         if not (marks or self.layout.offsets or self.layout.counting):
-            self.origin.notice(f"emoji or CRLFs count as in Python, and {option('data.offsets')} names another count")
+            self.origin.notice(
+                f"offsets count emoji and CRLFs as Python does; for another count, give {option('data.offsets')}"
+            )
 
     def _with_marks(self, marks: Sequence[Mark], scores: Sequence[float] | None) -> object:
         """Return the record with these spans. Those that it had move to a key that begins with `gold_`."""

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
@@ -35,6 +36,7 @@ from structeg.structures.contract.conditioning import sharpened
 
 Found = TypeVar("Found")
 _BATCH_EFFORT = 4096  # padding included, in the units of `Model.effort`
+_PROBED_WORDS = 12
 _LIKELY = 0.05  # A part of this probability counts in calibration, though it is not predicted.
 
 
@@ -112,7 +114,13 @@ class NetworkModel(Model[TextExamples, Predicted]):
         waiting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         while len(waiting):
             rows, waiting = np.split(waiting, [max(_BATCH_EFFORT // self.effort(examples.sentences[waiting[0]]), 1)])
-            structure = self.checked_structure(self.network(examples.__getitems__(rows)), examples, rows)
+            try:
+                scored = self.network(examples.__getitems__(rows))
+            except Exception as error:
+                longest = f"{counts[rows[0]]:,} tokens: {examples.sentences[rows[0]][0]!r:.100}"
+                error.add_note(f"Your network failed on a batch whose longest sentence has {longest}")
+                raise
+            structure = self.checked_structure(scored, examples, rows)
             for row, result in zip(rows.tolist(), read(structure, rows), strict=True):
                 found[row] = result
         return found
@@ -181,6 +189,14 @@ class NetworkModel(Model[TextExamples, Predicted]):
 
     # Saving.
 
+    def probe(self) -> Json | None:
+        """Return a batch of one made-up sentence, whose scores tell one network from another. It needs words."""
+        if self.vocabulary is None:
+            return None
+        words = list(islice(self.vocabulary.words, 0, None, len(self.vocabulary.words) // _PROBED_WORDS + 1)) or ["a"]
+        features = [["0"] * len(words)] * (getattr(self, "columns", 1) - 1)
+        return self.prepare([[words, *features]]).__getitems__([0])
+
     def features_state(self) -> ModelState:
         """Return the saved state of all but the network."""
         state = super().state()
@@ -195,7 +211,8 @@ class NetworkModel(Model[TextExamples, Predicted]):
         state = self.features_state()
         if self.encoder_name is not None:
             state.settings["encoder_name"] = shareable_name(self.encoder_name)
-        state.nest("network", self.network.state(None if self.vocabulary is None else self.vocabulary.vectors))
+        vectors = None if self.vocabulary is None else self.vocabulary.vectors
+        state.nest("network", self.network.state(vectors, self.probe()))
         return state
 
     @classmethod
@@ -241,6 +258,7 @@ class NetworkTokenModel(NetworkModel[Predicted], TokenModel[TextExamples, Predic
         model = cls(built_in.labels, built_in.tagging, built_in.features, built_in.scores, built_in.resources)  # type: ignore[call-arg]
         model.layout = built_in.layout
         model.rules = built_in.rules
+        model.checksums = built_in.checksums
         return model
 
     def named_tokens(self, inputs: Sequence[Inputs]) -> NamedTokens:
@@ -316,6 +334,7 @@ def from_folder(state: ModelState, path: PathLike, makers: Mapping[str, Maker | 
         model = restored(state)
         network = state.nested("network")
     model.network = Network.restore(network, makers, model.arguments(), path)
+    model.network.check_same(network, model.probe(), path)
     return model
 
 

@@ -6,11 +6,12 @@ A saved model names the modules' classes only for messages. The user gives them,
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import TypeGuard
+from pkgutil import resolve_name
+from typing import TypeGuard, cast
 
 import numpy as np
 import torch
@@ -22,9 +23,16 @@ from structeg.io.files import PathLike
 from structeg.io.state import Json, ModelState, opening, require
 from structeg.models.encoder import Encoder
 from structeg.models.encoder import network as networks
+from structeg.structures.common.parts import present
+from structeg.structures.contract.base import Structure
 
-Maker = nn.Module | Callable[..., nn.Module]  # a module, or a class or a function that makes one
+Maker = nn.Module | Callable[..., nn.Module] | str  # a module, or a class or a function that makes one, or its name
 PARTS = "scorer", "backbone"
+_NEEDS = "it needs the code and the arguments that it was trained with, which functools.partial can give"
+_PROBED_SCORES = 256
+_FORBIDDING = 1e3  # A score of this size stands for minus infinity.
+_FINE_DRIFT = 0.001
+_COARSE_DRIFT = 0.05
 _COMPILED = "_orig_mod."  # what `torch.compile` puts into the names of weights
 
 
@@ -102,8 +110,11 @@ class Network:
         found = getattr(self.module, name)
         return getattr(found, "_orig_mod", found)
 
-    def state(self, vectors: Array | None) -> ModelState:
-        """Return the parts' weights. Pretrained `vectors` are saved too, unless a weight has their shape."""
+    def state(self, vectors: Array | None, probe: Json | None) -> ModelState:
+        """Return the parts' weights, and their scores for the batch `probe`.
+
+        Pretrained `vectors` are saved too, unless a weight has their shape.
+        """
         if self.has_custom_forward:
             raise InputError("this model cannot be saved, since its module has a forward of its own; save a checkpoint")
         weights = self.module.state_dict() if self.gathered is None else self.gathered
@@ -120,7 +131,39 @@ class Network:
                 state.nest(name, ModelState(settings, arrays))
         if vectors is not None and all(array.shape != vectors.shape for array in state.arrays.values()):
             state.arrays["vectors"] = vectors
+        if probe is not None and self.gathered is None:
+            with suppress(Exception):  # A network may need more than a made-up sentence has. It then goes unchecked.
+                scores, again = self._scores_of(probe, seed=0), self._scores_of(probe, seed=1)
+                if np.allclose(scores, again):
+                    state.arrays["probed"] = scores
+                    state.settings["drift"] = self._drift
         return state
+
+    def check_same(self, saved: ModelState, probe: Json | None, path: PathLike) -> None:
+        """Refuse other code or arguments than those of the saved network, even if its weights fit them."""
+        if probe is None or (wanted := saved.arrays.get("probed")) is None:
+            return
+        with opening(path):
+            drift = max(saved.setting("drift", float), self._drift)
+        found = self._scores_of(probe, seed=0)
+        if found.shape != wanted.shape or not np.linalg.norm(found - wanted) <= drift * np.linalg.norm(wanted):
+            raise InputError(f"this network gives other scores than the one that was saved as {path}; {_NEEDS}")
+
+    @property
+    def _drift(self) -> float:
+        """The share by which rounding may change its scores. A GPU may round coarsely whatever the weights' type."""
+        has_exact_weights = all(weight.is_cpu and weight.element_size() >= 4 for weight in self.module.parameters())
+        has_exact_products = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+        return _FINE_DRIFT if has_exact_weights and has_exact_products else _COARSE_DRIFT
+
+    def _scores_of(self, batch: Json, seed: int) -> Array:
+        """Return some of the parts' scores for a batch, with 0 for what is forbidden."""
+        parts = Network(Stack(cast(nn.Module, self.part("scorer")), self.part("backbone")))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            scores = present(cast(Structure, parts(batch))._scores)[0].flatten().float()
+        sample = scores[:: len(scores) // _PROBED_SCORES + 1]
+        return sample.where(sample.abs() < _FORBIDDING, 0.0).numpy(force=True)
 
     @classmethod
     def restore(cls, state: ModelState, makers: Mapping[str, Maker | None], sizes: Json, path: PathLike) -> "Network":
@@ -139,7 +182,8 @@ class Network:
                 raise InputError(f"{path} needs your own code; give the class {classes[name]} as {option(name)}")
             if name in saved and maker is not None:
                 failure = f"this {name} does not fit {path}, which was trained as {classes[name]}"
-                parts[name] = maker if isinstance(maker, nn.Module) else _made(maker, sizes | arguments[name], failure)
+                found = _imported(maker, name) if isinstance(maker, str) else maker
+                parts[name] = found if isinstance(found, nn.Module) else _made(found, sizes | arguments[name], failure)
                 _load(parts[name], saved[name].arrays, failure)
             elif maker is not None and name not in parts:
                 raise InputError(f"{path} has no {name}; leave out {option(name)}")
@@ -220,8 +264,18 @@ def _load(part: nn.Module, arrays: Mapping[str, Array], failure: str) -> None:
             problem = f"{key} has shape {list(present[key].shape)}, and was saved as {list(weights[key].shape)}"
         else:
             continue
-        raise InputError(f"{failure}: {problem}; it needs the code and the arguments that it was trained with")
+        raise InputError(f"{failure}: {problem}; {_NEEDS}")
     part.load_state_dict({key: weights[key].view(tensor.shape) for key, tensor in present.items()})
+
+
+def _imported(path: str, part: str) -> Callable[..., nn.Module]:
+    try:
+        return resolve_name(path)
+    except ModuleNotFoundError as error:
+        problem = f"{error}; put its file in the current folder, or that file's folder in PYTHONPATH"
+    except (ImportError, AttributeError, ValueError) as error:
+        problem = f"{error}; name the module and the class, as in mine.Net"
+    raise InputError(f"the {part} {path} cannot be imported: {problem}")
 
 
 def _made(maker: Callable[..., nn.Module], arguments: Json, failure: str) -> nn.Module:

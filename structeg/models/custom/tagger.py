@@ -181,6 +181,7 @@ def _as_built_in(tagger: NetworkTagger) -> Tagger | None:
     built_in.encoder = encoder
     built_in.layout = tagger.layout
     built_in.rules = tagger.rules
+    built_in.checksums = tagger.checksums
     built_in.sharpness = tagger.sharpness
     built_in.training = tagger.training
     return built_in

@@ -11,11 +11,12 @@ from structeg.models.ruling import as_text
 from structeg.models.tagger.tokens import marked_spans
 from structeg.structures.evidence import REQUIRED
 from structeg.text import nesting
+from structeg.text.rules import Rules
 from structeg.text.tags import Span, Tagging
 
 
 def evidence_of(sentence: Sentence, tagging: Tagging, labels: Sequence[str], widest: int, is_flat: bool) -> Array:
-    """Return what a sentence's known labels and its rules add to the scores [spans, K]."""
+    """Return what a sentence's known labels add to the scores [spans, K]."""
     spans = marked_spans(sentence, tagging) if sentence.labels else []
     for number, span in enumerate(spans):
         if span[2] not in labels:
@@ -24,19 +25,27 @@ def evidence_of(sentence: Sentence, tagging: Tagging, labels: Sequence[str], wid
             raise sentence.error(f"a known span has over {widest} tokens, the model's max_width")
         if any(nesting.clash(span, other, is_flat) for other in spans[:number]):
             raise sentence.error("two known spans overlap in a way that this model's entities cannot")
-    firsts = starts_of(np.minimum(np.arange(sentence.length, 0, -1), widest))  # of each word's spans
-    scores = np.zeros((firsts[-1], len(labels)))
     if sentence.labels:
-        scores = span_scores(sentence, spans, tagging, labels, widest)
-    if sentence.ruled is None:
-        return scores
-    for rule in sentence.ruled.rules:
-        column = scores[:, labels.index(rule.kind)]
-        is_allowed = column == REQUIRED
+        return span_scores(sentence, spans, tagging, labels, widest)
+    return np.zeros((_first_spans(sentence, widest)[-1], len(labels)))
+
+
+def ruled_out(rules: Rules, sentence: Sentence, evidence: Array, labels: Sequence[str], widest: int) -> Array:
+    """Return what rules add to a sentence's scores [spans, K]. They spare the spans that its evidence requires."""
+    firsts = _first_spans(sentence, widest)
+    scores = np.zeros_like(evidence)
+    for rule in rules:
+        label = labels.index(rule.kind)
+        is_allowed = evidence[:, label] == REQUIRED
         allowed = rule.allowed_spans(*as_text(sentence), widest)
         is_allowed[[firsts[begin] + end - begin - 1 for begin, end in allowed]] = True
-        column[~is_allowed] = -math.inf
+        scores[~is_allowed, label] = -math.inf
     return scores
+
+
+def _first_spans(sentence: Sentence, widest: int) -> Array:
+    """Return where each word's spans begin among all, and then their number."""
+    return starts_of(np.minimum(np.arange(sentence.length, 0, -1), widest))
 
 
 def span_scores(

@@ -23,7 +23,8 @@ from structeg.models.base import Extras, Known, RankedEntities, Weight, in_use, 
 from structeg.models.calibration import Calibration, LogLoss, best_calibration, binary_surprise, evenly_spread
 from structeg.models.explanation import Asked, Explanation, entity_at, spans_of
 from structeg.models.nested import explain
-from structeg.models.nested.evidence import evidence_of
+from structeg.models.nested.evidence import evidence_of, ruled_out
+from structeg.models.ruling import note_unruled
 from structeg.models.tagger.resources import Resources
 from structeg.models.tagger.tokens import LEAST_RIVAL, ROUNDING, LabelOdds, TokenModel
 from structeg.structures.nested import corpus, cpu
@@ -211,8 +212,12 @@ class NestedTagger(TokenModel[SpanInputs, list[Span]]):
         """Give the scores of each input's spans given what is known of it, or None if it has no words."""
         for table, sentence in zip(self._free_tables(inputs), known or repeat(None)):
             if table is not None and sentence is not None:
-                evidence = evidence_of(sentence, self.tagging, self.labels, self.scores.widest, table.is_flat)
-                table.scores[0][self._fitting(sentence.length)] += evidence
+                widest, fitting = self.scores.widest, self._fitting(sentence.length)
+                evidence = evidence_of(sentence, self.tagging, self.labels, widest, table.is_flat)
+                table.scores[0][fitting] += evidence
+                if (text := sentence.ruled) is not None:
+                    note_unruled(text, [sentence], [self.best_spans(table)])
+                    table.scores[0][fitting] += ruled_out(text.rules, sentence, evidence, self.labels, widest)
             yield table
 
     def best_spans(self, table: SpanTable) -> list[Span]:

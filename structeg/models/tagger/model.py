@@ -17,7 +17,7 @@ from structeg.linear.matrix import FeatureMatrix
 from structeg.models.base import Extras, Known, RankedEntities
 from structeg.models.calibration import Calibration, LogLoss, binary_surprise, evenly_spread
 from structeg.models.explanation import Asked, Explanation, span_of
-from structeg.models.ruling import as_text, text_of
+from structeg.models.ruling import as_text, note_unruled, text_of
 from structeg.models.tagger import explain
 from structeg.models.tagger.chain import ChainModel
 from structeg.models.tagger.evidence import EvidenceReader
@@ -93,7 +93,9 @@ class Tagger(ChainModel):
                 yield from singles
                 continue
             check_size(text.place, length, len(sentences), len(self.states))
-            group = self._ruled(Posteriors.joined([single for _, single in singles]), text, sentences)
+            paths, unruled = zip(*singles)
+            note_unruled(text, sentences, [self.tagging.spans(self.tags(path)) for path in paths])
+            group = self._ruled(Posteriors.joined(unruled), text, sentences)
             yield group.best_paths(), group
 
     def surprises(self, inputs: Sequence[Inputs], known: Known = None) -> list[float]:
