@@ -148,7 +148,13 @@ def _listed_grammar_work(sizes: tuple[int, ...]) -> Work:
 
 def _multiclass_work(backend: str) -> Work:
     scores = _learnable(256, 20, device="cpu")
-    return _backward(lambda: structeg.Multiclass(scores, backend=backend).log_partition().sum(), scores)
+
+    def loss() -> torch.Tensor:
+        classes = structeg.Multiclass(scores)
+        classes._backend = backend  # Users have no such choice.
+        return classes.log_partition().sum()
+
+    return _backward(loss, scores)
 
 
 def special_cases() -> None:
@@ -156,7 +162,7 @@ def special_cases() -> None:
     _all_cores()
     pairs = {
         f"matmul on chains of {sizes}": [chain_work(backend, sizes, False) for backend in ("matmul", "numba")]
-        for sizes in [(32, 64, 128), (32, 128, 500)]
+        for sizes in [(32, 50, 448), (32, 128, 500)]
     }
     sizes = 4, 20, 16, 16
     pairs[f"a dense grammar of {sizes}"] = [grammar_work("structeg", sizes, False), _listed_grammar_work(sizes)]

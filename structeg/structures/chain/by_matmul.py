@@ -18,7 +18,7 @@ from structeg.structures.dispatch.table import hand_over, register
 _MOST = 1e130
 _FLOOR = 1e-150
 _NOISE = 1e-100
-_MANY_LABELS = 128  # From here on, matrix products over the batch beat the CPU's kernel for one chain at a time.
+_MANY_LABELS = 448  # From here on, matrix products over the batch mostly beat the CPU's kernel for one chain at a time.
 
 
 def _sweep(chain: LinearChain) -> tuple[Tensor, Callable[[], list[Tensor]]] | None:
