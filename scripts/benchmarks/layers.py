@@ -147,14 +147,14 @@ def _listed_grammar_work(sizes: tuple[int, ...]) -> Work:
 
 
 def _multiclass_work(backend: str) -> Work:
-    scores = _learnable(256, 20, device="cpu")
+    scores = torch.randn(256, 20)
 
-    def loss() -> torch.Tensor:
+    def marginals() -> object:
         classes = structeg.Multiclass(scores)
         classes._backend = backend  # Users have no such choice.
-        return classes.log_partition().sum()
+        return classes.marginals()
 
-    return _backward(loss, scores)
+    return marginals
 
 
 def special_cases() -> None:
@@ -166,7 +166,7 @@ def special_cases() -> None:
     }
     sizes = 4, 20, 16, 16
     pairs[f"a dense grammar of {sizes}"] = [grammar_work("structeg", sizes, False), _listed_grammar_work(sizes)]
-    pairs["softmax on (256, 20)"] = [_multiclass_work(backend) for backend in ("softmax", "reference")]
+    pairs["marginals of (256, 20) by softmax"] = [_multiclass_work(backend) for backend in ("softmax", "reference")]
     for name, works in pairs.items():
         special, general = map(timed, works)
         say(f"{name}: {special * 1e3:.3f} ms against {general * 1e3:.3f} ms; ratio {general / special:.1f}")
