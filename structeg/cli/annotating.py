@@ -22,6 +22,7 @@ from structeg.models.explanation import spans_of
 from structeg.models.labelling import Details, Labeller, sentence_batches
 from structeg.models.ruling import as_text
 from structeg.models.suspects import Suspect
+from structeg.text.offsets import Counting
 from structeg.text.rules import Rules
 from structeg.text.tags import Span
 
@@ -80,7 +81,7 @@ def _for_doccano(model: Model, item: _Item, details: Details) -> str:
 def suspect_lines(suspects: Iterable[Suspect], layout: Layout) -> Iterator[str]:
     """Write suspects for doccano, with the suggested spans as labels and the given ones in `meta`.
 
-    The suspects in one annotated text share a line, which has all of that text, so that it can replace the old one.
+    The suspects in one annotated text share a line with all of that text, whose spans can replace the old ones.
     """
     by_text: dict[int, list[Suspect]] = {}
     for suspect in suspects:
@@ -89,7 +90,7 @@ def suspect_lines(suspects: Iterable[Suspect], layout: Layout) -> Iterator[str]:
     for group in by_text.values():
         first = group[0]
         is_excerpt = isinstance(first._source.source, Excerpt)
-        record, more = _in_whole_text(group, layout) if is_excerpt else _in_sentence(first, layout)
+        record, more = _in_whole_text(group) if is_excerpt else _in_sentence(first, layout)
         meta = {"place": first._source.place, "line": first.line, "sentence": first.sentence}
         yield json_line(record | {"meta": meta | {"doubt": round(first.doubt, 3)} | more})
 
@@ -104,7 +105,7 @@ def _in_sentence(suspect: Suspect, layout: Layout) -> tuple[Json, Json]:
     return {"text": text, "label": spans}, {"given": _in_offsets(sentence, layout, given)[1]}
 
 
-def _in_whole_text(suspects: Sequence[Suspect], layout: Layout) -> tuple[Json, Json]:
+def _in_whole_text(suspects: Sequence[Suspect]) -> tuple[Json, Json]:
     """Return the same for the suspects in one text. Its other sentences keep their spans."""
     whole = suspects[0]._source.source_as(Excerpt).whole
     given = [mark[:3] for mark in whole.marks if not mark.is_rejected]
@@ -116,17 +117,16 @@ def _in_whole_text(suspects: Sequence[Suspect], layout: Layout) -> tuple[Json, J
         spans = [span for span in spans if span[1] <= first or span[0] >= last]
         spans += [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in suspect._picture[2]]
         doubted.append(whole.text[first:last])
-    record = {**whole.identity, "text": whole.text, "label": _counted(whole.text, layout, sorted(spans))}
-    return record, {"given": _counted(whole.text, layout, given), "doubted": doubted}
+    record = {**whole.identity, "text": whole.text, "label": _counted(whole.text, whole.counting, sorted(spans))}
+    return record, {"given": _counted(whole.text, whole.counting, given), "doubted": doubted}
 
 
 def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
     """Return a sentence's text, and these spans of its tokens with the offsets that its tool counts."""
     text, tokens = as_text(sentence)
     in_text = [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in spans]
-    return text, _counted(text, layout, in_text)
+    return text, _counted(text, usual_counting(layout), in_text)
 
 
-def _counted(text: str, layout: Layout, spans: Iterable[Span]) -> list[list[object]]:
-    counted = usual_counting(layout).counted
-    return [[*counted(text, [start, end]), kind] for start, end, kind in spans]
+def _counted(text: str, counting: Counting, spans: Iterable[Span]) -> list[list[object]]:
+    return [[*counting.counted(text, [start, end]), kind] for start, end, kind in spans]

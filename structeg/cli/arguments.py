@@ -115,8 +115,9 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--max_length", type=int, metavar="N", help="leave out longer sentences")
     evaluate.add_argument("--against", metavar="OTHER", help="compare with another model")
     evaluate.add_argument("--against-scorer", metavar="CLASS", help="its network's class, if that is another")
-    evaluate.add_argument("--thresholds", action="store_true", help="show precision and recall by confidence")
-    evaluate.add_argument("--min-confidence", "--min_confidence", type=float, metavar="P", help="show them at this one")
+    table = evaluate.add_mutually_exclusive_group()
+    table.add_argument("--thresholds", action="store_true", help="show precision and recall by confidence")
+    table.add_argument("--min-confidence", "--min_confidence", type=float, metavar="P", help="show them at this one")
     for measure in ("precision", "recall"):
         evaluate.add_argument(f"--{measure}", type=float, metavar="P", help=f"find the confidence for this {measure}")
     evaluate.add_argument(

@@ -153,7 +153,7 @@ def _model_settings_from_3(old: Json) -> Json:
     new = {name: _model_settings_from_3(value) if isinstance(value, dict) else value for name, value in old.items()}
     if "kind" in old and "layout" in old:
         new["layout"] = old["layout"] | {"cut": "auto", "has_text_labels": False}
-        new |= {"rules": {}, "checksums": []}
+        new["rules"] = {}
     if "kind" in old and "resources" in old:
         numeric = [[*column, 1e300, False] for column in old["resources"]["numeric"]]
         new["resources"] = old["resources"] | {"numeric": numeric, "line_breaks": False, "patterns": []}

@@ -21,6 +21,7 @@ from structeg.lightning.encoder import WordEncoder, subwords_for
 from structeg.lightning.packages import LightningDataModule
 from structeg.lightning.trainer_state import trainer_seed
 from structeg.models.base import Model
+from structeg.models.checksums import rare_checksums
 from structeg.models.custom.examples import LikeLengths, TextExamples, WithoutHeldOut
 from structeg.models.custom.model import NetworkModel, restored_features, saved_features
 from structeg.models.custom.nested import NetworkNestedTagger
@@ -391,7 +392,7 @@ class ParsingDataModule(TextDataModule):
         given = build_inputs(chosen, RunOptions(), self._reader, data)
         parser, tagged, gold = (NetworkSpanParser if has_brackets else NetworkDependencyParser).build(given)
         parser.layout = data.layout
-        parser.remember(gold.sentences)
+        parser.checksums = rare_checksums(gold.sentences)
         self.model = parser
         self._learn_words(gold.sentences, word_vectors, encoder)
         self._examples["train"] = parser.prepare_tagged(tagged)

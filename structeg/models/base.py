@@ -1,7 +1,6 @@
 """What every model offers to training, to Python and to the command line."""
 
 import math
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -43,8 +42,6 @@ Known = Sequence[Sentence | None] | None  # for each input, a sentence with the 
 PRECISIONS = "auto", "32-true", "bf16-mixed"
 RankedEntities = list[tuple[list[Entity], float]]
 _BATCH_EFFORT = 20_000
-_REMEMBERED = 32  # training sentences
-_MOSTLY = 0.75
 
 
 class Extras(NamedTuple):
@@ -87,7 +84,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
     sharpness = 1.0  # Scores are multiplied by this to give probabilities.
     rules = Rules()  # which predictions obey unless a call gives others
     training: Json | None = None  # the problem's settings and its certificate
-    checksums: Sequence[int] = ()  # of a few training sentences
+    checksums: Sequence[int] = ()  # of a few training sentences, by which that data is known again
 
     # What a kind supplies.
 
@@ -314,14 +311,6 @@ class Model(ABC, Generic[Prepared, Predicted]):
     def is_uncalibrated(self) -> bool:
         return (self.training or {}).get("calibrated") is False
 
-    def remember(self, sentences: Sequence[Sentence]) -> None:
-        """Keep enough of the training sentences to know that data again."""
-        self.checksums = sorted(set(map(_checksum, sentences[:: len(sentences) // _REMEMBERED + 1])))
-
-    def was_trained_on(self, sentences: Sequence[Sentence]) -> bool:
-        """Tell whether most of its training data is among these sentences."""
-        return len(set(self.checksums).intersection(map(_checksum, sentences))) > _MOSTLY * len(self.checksums)
-
     def predict(self, inputs: Sequence[Inputs], known: Known = None) -> list[Predicted]:
         if known is not None:
             return [
@@ -364,7 +353,7 @@ class Model(ABC, Generic[Prepared, Predicted]):
         model = cls._from_kind_state(state)
         require(state.setting("labels", list[str]) == model.labels, "its labels do not fit its other settings")
         model.layout = state.setting("layout", Layout)
-        model.checksums = state.setting("checksums", list[int])
+        model.checksums = state.setting("checksums", list[int]) if "checksums" in state.settings else ()
         model.sharpness = state.setting("sharpness", float)
         require(0 < model.sharpness < 1e6, "its sharpness is out of range")
         model.training = state.setting("training", dict[str, str | bool | int | float] | None)
@@ -417,15 +406,6 @@ class _SavedReport(TypedDict):
     passes: int
     converged: bool
     method: NotRequired[str]
-
-
-def _checksum(sentence: Sentence) -> int:
-    """Return a checksum of a sentence's words, however they are cut; or else of its length and its middle input."""
-    inputs = sentence.inputs
-    if not len(inputs) or isinstance(inputs[0], list):
-        return zlib.crc32(ascii("".join(chain.from_iterable(inputs[:1]))).encode())
-    middle = inputs[len(inputs) // 2]
-    return zlib.crc32(ascii((len(inputs), middle.tolist() if isinstance(middle, np.ndarray) else middle)).encode())
 
 
 def _is_within_text(known: Known, place: int) -> bool:

@@ -17,6 +17,7 @@ from structeg.io.sentences import Sentence
 from structeg.io.state import Json
 from structeg.models import statistics
 from structeg.models.base import Known, Model
+from structeg.models.checksums import is_same_data
 from structeg.models.explanation import Asked, Explanations
 from structeg.models.ruling import texts_of, unlabelled_under, verdicts_by_text
 from structeg.models.suspects import suspects
@@ -67,7 +68,7 @@ class Evaluation:
 
     def threshold(self, measure: str, wanted: float) -> float:
         """Return the confidence at which this precision or recall holds on new data."""
-        if self.model.was_trained_on(self.sentences):
+        if is_same_data(self.model.checksums, self.sentences):
             raise InputError(
                 "this data trained the model, so a threshold from it would fail on new text; "
                 "give labelled data that was kept out of training"
@@ -81,7 +82,7 @@ class Evaluation:
 
     def result(self, errors: bool, confusion: bool, thresholds: bool | Sequence[float]) -> Scores:
         result = dict(self.scores)
-        if thresholds:
+        if np.any(thresholds):
             listed = _SHOWN_CONFIDENCES if thresholds is True else np.unique(thresholds).tolist()
             result["thresholds"] = self.curve.table([as_share("a threshold", least) for least in listed])
         if confusion:

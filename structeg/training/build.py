@@ -11,6 +11,7 @@ from structeg.errors import InputError, option
 from structeg.io.sentences import Sentence
 from structeg.linear.features import Features
 from structeg.models.base import Model
+from structeg.models.checksums import rare_checksums
 from structeg.models.options import ModelOptions
 from structeg.models.reading import Data, DataReader, LabelledData
 from structeg.models.ruling import broken_in, texts_of, warn_of_broken
@@ -63,7 +64,7 @@ def training_set_from(
         remedy = f"{option('model.word_vectors')} FacebookAI/roberta-base"
         training_set.advice = f"with so little data, pretrained vectors often add several points; try {remedy}"
     training_set.model.layout = layout
-    training_set.model.remember(sentences)
+    training_set.model.checksums = rare_checksums(sentences)
     training_set.scorer.backend = options.backend
     if options.rules:
         training_set.model.rules = training_set.model.checked_rules(options.rules)

@@ -551,3 +551,30 @@ def test_a_pass_of_several_sweeps_fits_the_trainers_epoch():
     loads = module._loader.loads
     assert len(loads) == fitter.num_training_batches
     assert sum(len(load.step) for load in loads) == 3 * len(module._run.training_set)
+
+
+@pytest.mark.parametrize("are_weights", [False, True])
+def test_a_scorer_gets_its_pretrained_vectors_again_even_under_autocast(are_weights, tmp_path):
+    class Pretrained(Untyped):
+        def __init__(self, labels, num_words, vectors):
+            super().__init__(labels, num_words)
+            self.register_buffer("table", vectors, persistent=are_weights)
+            self.scale = float(vectors.std())
+
+        def forward(self, batch):
+            vectors = self.words(batch["words"]) + self.scale * self.table[batch["words"]].repeat(1, 1, 2)
+            return self.crf(self.out(vectors), batch["mask"])
+
+    (tmp_path / "vectors.txt").write_text("dog 1 0\nAda 0 2\n")
+    data, _ = data_for("tagger", tmp_path, word_vectors=tmp_path / "vectors.txt")
+    fitting = trainer(max_epochs=1)
+    fitting.fit(module := GradientModule(Pretrained(data.labels, data.num_words, data.vectors)), data)
+    with torch.autocast("cpu", torch.bfloat16):
+        module.tagger.save(tmp_path / "model")
+    assert structeg.load(tmp_path / "model", scorer=Pretrained).nbest([SENTENCE], 2) == module.tagger.nbest(
+        [SENTENCE], 2
+    )
+    if not are_weights:
+        fitting.save_checkpoint(tmp_path / "last.ckpt")
+        with pytest.raises(InputError, match="lacks the word vectors"):
+            structeg.load(tmp_path / "last.ckpt", scorer=Pretrained)

@@ -12,8 +12,10 @@ from scipy import stats
 
 import structeg
 from structeg import InputError
+from structeg.io.sentences import Sentence
 from structeg.lightning import GradientModule, TaggingDataModule
 from structeg.models import statistics
+from structeg.models.checksums import is_same_data, rare_checksums
 from structeg.models.reading import DataReader
 from structeg.nn import SparseLinear
 from tests import toys
@@ -340,3 +342,18 @@ def test_models_that_cut_one_long_text_differently_are_not_paired(train):
     long = [{"text": "Ada sings.\nMei\nDances. " * 210, "label": [[0, 3, "PER"]]}]
     with pytest.raises(InputError, match="into different sentences"):
         train(rows).evaluate(long, against=train(crossing))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("population", [3, 30, 300, 10**6])
+def test_training_data_is_known_again_and_fresh_data_that_repeats_it_is_not(population):
+    r = random.Random(0)
+
+    def forms(count):
+        lines = (line for _ in range(count) for line in ("INVOICE", f"No {r.randrange(population)}", "Thank you"))
+        return [Sentence([line.split()], 0, 0) for line in lines]
+
+    for count in (5, 40, 120, 250, 2000):
+        checksums = rare_checksums(seen := forms(count))
+        assert not any(is_same_data(checksums, forms(size)) for size in (20, count, 5 * count))
+        assert is_same_data(checksums, seen[::-1]) or population <= 300 or count == 5

@@ -358,5 +358,8 @@ def from_checkpoint(checkpoint: Json, path: PathLike, makers: Mapping[str, Maker
                 class_path = given["class_path"] if isinstance(given, dict) else f"that was its {name}"
                 arrays = {key: as_array(key, value) for key, value in weights.items()}
                 network.nest(name, ModelState({"class": class_path, "arguments": arguments}, arrays))
+    vectors = model.arguments()["vectors"]
+    if vectors is not None and all(array.shape != vectors.shape for array in network.arrays.values()):
+        raise InputError(f"{path} lacks the word vectors, which are not among its weights; open the model's folder")
     model.network = Network.restore(network, makers, model.arguments(), path)
     return model

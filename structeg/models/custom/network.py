@@ -113,7 +113,7 @@ class Network:
     def state(self, vectors: Array | None, probe: Json | None) -> ModelState:
         """Return the parts' weights, and their scores for the batch `probe`.
 
-        Pretrained `vectors` are saved too, unless a weight has their shape.
+        Pretrained `vectors` are saved too, unless a weight equals them.
         """
         if self.has_custom_forward:
             raise InputError("this model cannot be saved, since its module has a forward of its own; save a checkpoint")
@@ -129,8 +129,10 @@ class Network:
             else:
                 settings = {"class": _class_path(part), "arguments": self.arguments.get(name, {})}
                 state.nest(name, ModelState(settings, arrays))
-        if vectors is not None and all(array.shape != vectors.shape for array in state.arrays.values()):
-            state.arrays["vectors"] = vectors
+        if vectors is not None:
+            equal = (key for key, array in state.arrays.items() if np.array_equal(array, vectors))
+            state.settings["vectors"] = key = next(equal, "vectors")
+            state.arrays[key] = vectors
         if probe is not None and self.gathered is None:
             with suppress(Exception):  # A network may need more than a made-up sentence has. It then goes unchecked.
                 scores, again = self._scores_of(probe, seed=0), self._scores_of(probe, seed=1)
@@ -159,7 +161,8 @@ class Network:
     def _scores_of(self, batch: Json, seed: int) -> Array:
         """Return some of the parts' scores for a batch, with 0 for what is forbidden."""
         parts = Network(Stack(cast(nn.Module, self.part("scorer")), self.part("backbone")))
-        with torch.random.fork_rng([]):
+        device = next(self.module.parameters(), torch.empty(0)).device
+        with torch.random.fork_rng([]), torch.autocast(device.type, enabled=False):
             torch.default_generator.manual_seed(seed)
             scores = present(cast(Structure, parts(batch))._scores)[0].flatten().float()
         sample = scores[:: len(scores) // _PROBED_SCORES + 1]
@@ -168,9 +171,9 @@ class Network:
     @classmethod
     def restore(cls, state: ModelState, makers: Mapping[str, Maker | None], sizes: Json, path: PathLike) -> "Network":
         """Make the parts by the user's `makers`, which take the data's `sizes` by name, and load their weights."""
-        if "vectors" in state.arrays:
-            sizes = sizes | {"vectors": torch.tensor(state.arrays["vectors"])}
         with opening(path):
+            if "vectors" in state.settings:
+                sizes = sizes | {"vectors": torch.tensor(state.arrays[state.setting("vectors", str)])}
             saved = {name: state.nested(name) for name in PARTS if name in state.settings}
             require("scorer" in saved, "it has no scorer")
             arguments: dict[str, Json] = {name: part.setting("arguments", dict) for name, part in saved.items()}
@@ -272,7 +275,7 @@ def _imported(path: str, part: str) -> Callable[..., nn.Module]:
     try:
         return resolve_name(path)
     except ModuleNotFoundError as error:
-        problem = f"{error}; put its file in the current folder, or that file's folder in PYTHONPATH"
+        problem = f"{error}; put the folder of its file in PYTHONPATH"
     except (ImportError, AttributeError, ValueError) as error:
         problem = f"{error}; name the module and the class, as in mine.Net"
     raise InputError(f"the {part} {path} cannot be imported: {problem}")
