@@ -55,7 +55,9 @@ def evaluate(arguments: Namespace) -> None:
         if arguments.precision is arguments.recall is None
         else wanted_measure(arguments.precision, arguments.recall)
     )
-    thresholds = arguments.thresholds if arguments.min_confidence is None else [arguments.min_confidence]
+    thresholds = arguments.thresholds
+    if arguments.min_confidence is not None:
+        thresholds = [as_share("--min-confidence", arguments.min_confidence)]
     printed = wanted, arguments.against, arguments.json, arguments.errors, arguments.confusion, thresholds
     if arguments.suspects is not None and any(printed):
         raise InputError("--suspects writes one list for an annotation tool, in place of the scores")

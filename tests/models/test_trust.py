@@ -285,6 +285,7 @@ def test_a_threshold_gives_its_rate_or_says_what_the_data_can(sample, cli):
     with pytest.raises(InputError, match="either a precision or a recall"):
         model.threshold("sample:test")
     assert model.threshold("sample:test", precision=0.3) == 0.5
+    assert "must be a number from" in cli("evaluate", sample, "sample:test", "--min-confidence", 0, status=1).err
     assert "trained the model" in cli("evaluate", sample, "sample:train", "--recall", 0.8, status=1).err
     with pytest.raises(InputError, match="too weak"):
         model.threshold([(["Omar", "sang"], ["O", "B-LOC"])] * 9, precision=0.5)
