@@ -42,7 +42,7 @@ _LOG = logging.getLogger("structeg")
 _WORDS = ["Ada", "saw", "Mei"]
 
 
-def compile_ahead(works: Sequence[str], processor: str | None, opener: Callable[[str], Model] = open_model) -> Path:
+def compile_ahead(works: Sequence[str], processor: str | None, opener: Callable[[str], Model]) -> Path:
     """Compile the kernels for each of `works`, a name in `WORKS` or a model. Return the folder that holds them."""
     if processor not in (None, "generic") and platform.machine().lower() not in ("x86_64", "amd64"):
         raise InputError(f"--cpu {processor} needs an x86-64 machine to build on; here, give generic")

@@ -25,6 +25,7 @@ from structeg.models.suspects import Suspect
 from structeg.text.offsets import Counting
 from structeg.text.rules import Rules
 from structeg.text.tags import Span
+from structeg.text.tokens import Token
 
 
 class _Item(NamedTuple):
@@ -115,7 +116,7 @@ def _in_whole_text(suspects: Sequence[Suspect]) -> tuple[Json, Json]:
         tokens = suspect._source.source_as(Excerpt).tokens
         first, last = tokens[0].start, tokens[-1].end
         spans = [span for span in spans if span[1] <= first or span[0] >= last]
-        spans += [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in suspect._picture[2]]
+        spans += _in_characters(tokens, suspect._picture[2])
         doubted.append(whole.text[first:last])
     record = {**whole.identity, "text": whole.text, "label": _counted(whole.text, whole.counting, sorted(spans))}
     return record, {"given": _counted(whole.text, whole.counting, given), "doubted": doubted}
@@ -124,9 +125,13 @@ def _in_whole_text(suspects: Sequence[Suspect]) -> tuple[Json, Json]:
 def _in_offsets(sentence: Sentence, layout: Layout, spans: Sequence[Span]) -> tuple[str, list[list[object]]]:
     """Return a sentence's text, and these spans of its tokens with the offsets that its tool counts."""
     text, tokens = as_text(sentence)
-    in_text = [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in spans]
-    return text, _counted(text, usual_counting(layout), in_text)
+    return text, _counted(text, usual_counting(layout), _in_characters(tokens, spans))
 
 
-def _counted(text: str, counting: Counting, spans: Iterable[Span]) -> list[list[object]]:
-    return [[*counting.counted(text, [start, end]), kind] for start, end, kind in spans]
+def _in_characters(tokens: Sequence[Token], spans: Sequence[Span]) -> list[Span]:
+    return [(tokens[begin].start, tokens[end - 1].end, kind) for begin, end, kind in spans]
+
+
+def _counted(text: str, counting: Counting, spans: Sequence[Span]) -> list[list[object]]:
+    places = counting.counted(text, [place for span in spans for place in span[:2]])
+    return [[start, end, kind] for start, end, (_, _, kind) in zip(places[::2], places[1::2], spans)]

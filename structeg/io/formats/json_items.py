@@ -23,7 +23,7 @@ def json_line(record: object) -> str:
 
 def with_verdict(record: object, verdict: Verdict) -> object:
     """Name in a record the broken and the enforced rules, in place of those of an earlier prediction."""
-    if not isinstance(record, dict):
+    if not isinstance(record, dict) or (not any(verdict) and record.keys().isdisjoint(_VERDICT_KEYS)):
         return record
     kept = {key: value for key, value in record.items() if key not in _VERDICT_KEYS}
     return kept | {key: list(names) for key, names in zip(_VERDICT_KEYS, verdict) if names}

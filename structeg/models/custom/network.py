@@ -101,9 +101,13 @@ class Network:
     @torch.no_grad()
     def __call__(self, batch: Json) -> object:
         """Return the scorer's structure for a batch, without dropout."""
-        tensors = chain(self.module.parameters(), self.module.buffers(), [torch.empty(0, device="cpu")])
         with evaluating(self.module):
-            return self.module(on_device(batch, next(tensors).device))
+            return self.module(on_device(batch, self._device))
+
+    @property
+    def _device(self) -> torch.device:
+        tensors = chain(self.module.parameters(), self.module.buffers(), [torch.empty(0, device="cpu")])
+        return next(tensors).device
 
     def part(self, name: str) -> nn.Module | None:
         """Return the scorer or the backbone, without any wrapper of `torch.compile`."""
@@ -161,8 +165,7 @@ class Network:
     def _scores_of(self, batch: Json, seed: int) -> Array:
         """Return some of the parts' scores for a batch, with 0 for what is forbidden."""
         parts = Network(Stack(cast(nn.Module, self.part("scorer")), self.part("backbone")))
-        device = next(self.module.parameters(), torch.empty(0)).device
-        with torch.random.fork_rng([]), torch.autocast(device.type, enabled=False):
+        with torch.random.fork_rng([]), torch.autocast(parts._device.type, enabled=False):
             torch.default_generator.manual_seed(seed)
             scores = present(cast(Structure, parts(batch))._scores)[0].flatten().float()
         sample = scores[:: len(scores) // _PROBED_SCORES + 1]
